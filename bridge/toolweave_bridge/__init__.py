@@ -1,0 +1,1 @@
+"""Tools, the catalog that scripts see, and the pipeline that every call takes."""

@@ -1,0 +1,53 @@
+"""The exceptions that reach a user's program.
+
+ToolweaveError
+├── UsageError    the calling program made a mistake
+├── ToolError     a tool call failed
+└── StartError    the sandbox could not start
+"""
+
+from pydantic import ValidationError
+
+_MAX_LISTED_FAULTS = 5
+
+
+class ToolweaveError(Exception):
+    """The base of every Toolweave exception."""
+
+
+class UsageError(ToolweaveError, ValueError):
+    """The calling program made a mistake."""
+
+
+class ToolError(ToolweaveError):
+    """A tool call failed. Raised by a tool, its message reaches the script as it is."""
+
+
+class StartError(ToolweaveError):
+    """The sandbox could not start on this machine."""
+
+
+def describe(error: BaseException) -> str:
+    """Word an exception for a script or a model."""
+    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        return describe(error.exceptions[0])
+    if isinstance(error, ToolError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def describe_invalid(error: ValidationError) -> str:
+    """List pydantic's faults by path, without the values, which may be huge."""
+    faults = error.errors(include_url=False, include_input=False, include_context=False)
+    return list_faults([at_path(fault["loc"], fault["msg"]) for fault in faults[: _MAX_LISTED_FAULTS + 1]])
+
+
+def at_path(path: tuple[int | str, ...], message: str) -> str:
+    """Put a path such as `rows[2].id` before a message."""
+    written = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+    return f"{written[:200]}: {message}" if written else message
+
+
+def list_faults(faults: list[str]) -> str:
+    """Join the first few faults into one line."""
+    return "; ".join(faults[:_MAX_LISTED_FAULTS]) + ("; and more" if len(faults) > _MAX_LISTED_FAULTS else "")

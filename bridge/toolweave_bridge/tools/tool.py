@@ -1,0 +1,107 @@
+"""`Tool`, and the decorator that makes one from a function."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, TypedDict, Unpack, get_args, overload
+
+from jsonschema_rs import ReferencingError
+
+from toolweave_bridge.errors import ToolError, UsageError
+from toolweave_bridge.tools.signature import context_parameter, read_signature
+from toolweave_bridge.tools.validation import Validator, model_validator, schema_validator
+
+Exposure = Literal["direct", "codemode", "deferred", "hidden"]
+
+_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """A heading for related tools. It never changes their names."""
+
+    name: str
+    description: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tool:
+    """Something that a script or a model may call. The handler takes keyword arguments."""
+
+    name: str
+    description: str = ""
+    input_schema: Mapping[str, Any] = field(default_factory=lambda: {"type": "object"})
+    output_schema: Mapping[str, Any] | None = None
+    handler: Callable[..., Any]
+    read_only: bool = False
+    idempotent: bool = False
+    exposure: Exposure = "codemode"
+    timeout: float | None = None
+    namespace: Namespace | None = None
+    # A field, so that `dataclasses.replace` keeps a decorated function's typed validation.
+    _typed_validator: Validator | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
+            raise UsageError(f"A tool's name is 1 to 256 characters, none of them control characters: {self.name!r}")
+        if not callable(self.handler):
+            raise UsageError(f"The handler of {self.name} is not callable")
+        if self.exposure not in get_args(Exposure):
+            raise UsageError(f"The exposure of {self.name} is {self.exposure!r}, not one of {get_args(Exposure)}")
+        if self.timeout is not None and not self.timeout > 0:
+            raise UsageError(f"The timeout of {self.name} must be a positive number of seconds")
+        if not isinstance(self.namespace, Namespace | None):
+            raise UsageError(f"The namespace of {self.name} must be a Namespace(name, description)")
+
+    @cached_property
+    def _validate(self) -> Validator:
+        try:
+            return self._typed_validator or schema_validator(self.input_schema)
+        except (TypeError, ValueError, ReferencingError) as error:
+            cause = str(error).splitlines()[0]
+            raise ToolError(f"The input schema of {self.name} does not compile: {cause}") from error
+
+    @cached_property
+    def _context_parameter(self) -> str | None:
+        return context_parameter(self.handler)
+
+    @cached_property
+    def _is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.handler)
+
+
+class _Options(TypedDict, total=False):
+    name: str
+    description: str
+    read_only: bool
+    idempotent: bool
+    exposure: Exposure
+    timeout: float
+    namespace: Namespace
+
+
+@overload
+def tool(function: Callable[..., Any], /, **options: Unpack[_Options]) -> Tool: ...
+@overload
+def tool(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(
+    function: Callable[..., Any] | None = None, /, **options: Unpack[_Options]
+) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    """Make a `Tool` of a function, from its name, docstring and annotations."""
+    if unknown := options.keys() - _Options.__annotations__.keys():
+        raise UsageError(f"@tool has no option {min(unknown)!r}; it takes {', '.join(_Options.__annotations__)}")
+    if function is None:
+        return lambda decorated: tool(decorated, **options)
+    if not inspect.isroutine(function):
+        raise UsageError(f"@tool takes a function, and its options by keyword, but got {function!r}")
+    model, input_schema, output_schema = read_signature(function)
+    settings: _Options = {"name": function.__name__, "description": inspect.getdoc(function) or "", **options}
+    return Tool(
+        input_schema=input_schema,
+        output_schema=output_schema,
+        handler=function,
+        _typed_validator=model_validator(model),
+        **settings,
+    )
