@@ -1,0 +1,1 @@
+"""TypeScript declarations of tools, for a model to read."""

@@ -1,0 +1,135 @@
+"""Turn one schema's keywords into a type. The caller translates the schemas within it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from toolweave_bridge.declarations import remarks
+from toolweave_bridge.declarations.document import Schema, list_at, map_at
+from toolweave_bridge.declarations.expression import (
+    ANY_OBJECT,
+    EMPTY_OBJECT,
+    NEVER,
+    NULL,
+    UNKNOWN,
+    Binding,
+    Type,
+    array_of,
+    braces,
+    intersection,
+    union,
+)
+from toolweave_bridge.declarations.text import literal, member_name
+
+Translate = Callable[[object], Type]
+
+_SCALARS = {
+    "string": Type("string"),
+    "number": Type("number"),
+    "integer": Type("number", facts=("integer",)),
+    "boolean": Type("boolean"),
+    "null": NULL,
+}
+_IMPLIED_BY = {
+    "object": ("properties", "required", "additionalProperties", "patternProperties"),
+    "array": ("items", "prefixItems"),
+}
+
+
+def type_of(schema: Schema, targets: list[object], *, operand: Translate, member: Translate) -> Type:
+    """All of a schema's keywords hold at once, so its type is their intersection.
+
+    `targets` are what it refers to. `operand` translates a schema of the same value, and `member` one of a value
+    within it.
+    """
+    parts = [operand(part) for part in (*targets, *list_at(schema, "allOf"))]
+    parts.append(_own_type(schema, member))
+    for keyword in ("anyOf", "oneOf"):
+        if options := list_at(schema, keyword):
+            parts.append(union([operand(option) for option in options]))
+    parts += _conditions(schema, operand)
+    whole = intersection(parts)
+    if schema.get("nullable") is True:
+        whole = union([whole, NULL])
+    return whole.noting(remarks.descriptions(schema), remarks.facts(schema))
+
+
+def _own_type(schema: Schema, member: Translate) -> Type:
+    if values := [schema["const"]] if "const" in schema else list_at(schema, "enum"):
+        return union(Type(literal(value) or UNKNOWN.text) for value in values)
+    declared = list_at(schema, "type") or [schema.get("type")]
+    kinds = dict.fromkeys(kind for kind in declared if isinstance(kind, str) and kind in (*_SCALARS, *_IMPLIED_BY))
+    if not kinds:
+        kinds = dict.fromkeys(kind for kind, hints in _IMPLIED_BY.items() if any(hint in schema for hint in hints))
+    compound = {"object": _object, "array": _array}
+    options = [_SCALARS[kind] if kind in _SCALARS else compound[kind](schema, member) for kind in kinds]
+    return union(options) if options else UNKNOWN
+
+
+def _object(schema: Schema, member: Translate) -> Type:
+    required = dict.fromkeys((name for name in list_at(schema, "required") if isinstance(name, str)), True)
+    properties = dict(map_at(schema, "properties"))
+    properties |= {name: True for name in required if name not in properties}
+    members = [_property(name, value, name in required, member) for name, value in properties.items()]
+    others = _other_properties(schema, member)
+
+    if others == UNKNOWN and not members:
+        whole = ANY_OBJECT
+    elif others == NEVER:
+        is_described = members or "properties" in schema or schema.get("additionalProperties") is False
+        whole = Type(braces(members)) if is_described else ANY_OBJECT
+    else:
+        signature = others.commented(f"[key: string]: {others.text}")
+        if members and others.text != UNKNOWN.text:
+            # In one pair of braces, TypeScript would hold the named members to the signature too.
+            whole = Type(f"{braces(members)} & {braces([signature])}", Binding.INTERSECTION)
+        else:
+            whole = Type(braces([*members, signature]))
+    return replace(whole, needs_members=bool(required or schema.get("minProperties")))
+
+
+def _property(name: str, schema: object, is_required: bool, member: Translate) -> str:
+    value = member(schema)
+    if isinstance(schema, Mapping):
+        value = value.noting(remarks.telling_title(schema, name))
+    return value.commented(f"{member_name(name)}{'' if is_required else '?'}: {value.text}")
+
+
+def _other_properties(schema: Schema, member: Translate) -> Type:
+    """The type of the properties that the schema invites without naming them."""
+    options = [
+        member(value).noting(facts=[f"keys matching {remarks.brief(pattern)}"])
+        for pattern, value in map_at(schema, "patternProperties").items()
+    ]
+    return union([*options, member(schema.get("additionalProperties", schema.get("unevaluatedProperties", False)))])
+
+
+def _array(schema: Schema, member: Translate) -> Type:
+    # Before 2020, a tuple was a list under `items`.
+    is_old_tuple = isinstance(schema.get("items"), list | tuple)
+    leading = [member(item) for item in list_at(schema, "items" if is_old_tuple else "prefixItems")]
+    rest = member(schema.get("additionalItems" if is_old_tuple else "items", schema.get("unevaluatedItems", True)))
+    if not leading:
+        return array_of(rest)
+    least, most = schema.get("minItems"), schema.get("maxItems")
+    # Tuples seldom state `minItems`, yet mean every position to be filled.
+    filled = least if isinstance(least, int) else len(leading)
+    elements = [
+        item.commented(item.text if index < filled else f"{item.within(Binding.ATOM)}?")
+        for index, item in enumerate(leading)
+    ]
+    if rest != NEVER and not (isinstance(most, int) and most <= len(leading)):
+        elements.append(rest.commented(f"...{rest.within(Binding.ATOM)}[]"))
+    return Type(f"[{', '.join(elements)}]")
+
+
+def _conditions(schema: Schema, operand: Translate) -> Iterator[Type]:
+    """TypeScript has no conditions on values, so each becomes a choice whose comment says when it applies."""
+    if "if" in schema and ("then" in schema or "else" in schema):
+        then, otherwise = (operand(schema[key]) if key in schema else EMPTY_OBJECT for key in ("then", "else"))
+        yield union([then.noting(facts=[f"if {remarks.brief(schema['if'])}"]), otherwise])
+    for keyword in ("dependentSchemas", "dependencies"):
+        for name, dependent in map_at(schema, keyword).items():
+            if isinstance(dependent, list | tuple):
+                yield UNKNOWN.noting(facts=[f"{remarks.brief(name)} needs {remarks.brief(dependent)}"])
+            else:
+                yield union([operand(dependent).noting(facts=[f"with {remarks.brief(name)}"]), EMPTY_OBJECT])

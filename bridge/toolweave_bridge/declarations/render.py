@@ -1,0 +1,51 @@
+"""Declare the `tools` object of a script."""
+
+from collections.abc import Mapping
+from itertools import groupby
+
+from toolweave_bridge.declarations.aliases import Aliases
+from toolweave_bridge.declarations.document import Document
+from toolweave_bridge.declarations.expression import Type
+from toolweave_bridge.declarations.text import comment, indent, member_name, one_line
+from toolweave_bridge.tools.tool import Tool
+
+
+def declare_tools(tools: Mapping[str, Tool]) -> str:
+    """Give the TypeScript for these tools, keyed by the identifiers under which a script reaches them.
+
+    The mapping's order does not matter. A part of a schema that cannot be understood becomes `unknown`.
+    """
+    identifiers = sorted(tools, key=lambda identifier: (_heading(tools[identifier]), identifier))
+    inputs = {identifier: Document(tools[identifier].input_schema) for identifier in identifiers}
+    outputs = {identifier: Document(tools[identifier].output_schema) for identifier in identifiers}
+    aliases = Aliases([*inputs.values(), *outputs.values()])
+
+    members: list[str] = []
+    for heading, group in groupby(identifiers, key=lambda identifier: _heading(tools[identifier])):
+        if heading:
+            members.append(heading)
+        for identifier in group:
+            arguments, result = aliases.translate(inputs[identifier]), aliases.translate(outputs[identifier])
+            members += _description(tools[identifier])
+            members.append(_signature(identifier, arguments, result))
+    body = "{\n" + indent("\n".join(members)) + "\n}" if members else "{}"
+    return "\n".join([*aliases.declarations(), f"declare const tools: {body};"])
+
+
+def _heading(tool: Tool) -> str:
+    if tool.namespace is None:
+        return ""
+    name, description = one_line(tool.namespace.name), one_line(tool.namespace.description)
+    return f"// {name}: {description}" if description else f"// {name}"
+
+
+def _description(tool: Tool) -> list[str]:
+    # Line breaks are kept, since descriptions hold lists and examples.
+    lines = tool.description.splitlines() if isinstance(tool.description, str) else []
+    filled = [text for line in lines if (text := one_line(line))]
+    return [comment(*filled)] if filled else []
+
+
+def _signature(identifier: str, arguments: Type, result: Type) -> str:
+    parameter = arguments.commented(f"args{'' if arguments.needs_members else '?'}: {arguments.text}")
+    return f"{member_name(identifier)}({parameter}): Promise<{result.commented()}>;"
