@@ -1,0 +1,1 @@
+"""The workspace tools: files inside one folder, and a shell under its own grant."""

@@ -1,0 +1,146 @@
+"""`grep`: the matching lines of a file or of every file beneath a folder, in bounded memory."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from io import BufferedReader, TextIOWrapper
+from pathlib import Path
+
+from toolweave._workspace.access import Access, Refusal, printable
+from toolweave._workspace.globs import Glob
+from toolweave._workspace.line_pattern import LinePattern
+from toolweave._workspace.report import Report
+from toolweave._workspace.text import Binary, open_text
+from toolweave._workspace.walking import Entry, Walk, note_skipped
+
+_BLOCK_LENGTH = 2**16
+_SHOWN_LINE_LENGTH = 500
+_UNDECODED = "\ufffd"
+
+
+def search(
+    access: Access, pattern: str, path: str, *, glob: str, ignore_case: bool, literal: bool, context: int, limit: int
+) -> str:
+    report = Report(limit=limit, counting="matches", when_empty="No matches found")
+    searcher = _Searcher(access, LinePattern(pattern, literal=literal, ignore_case=ignore_case), context, report)
+    selection = _Selection(glob)
+    with access.locate(path, "search") as real:
+        # This only chooses the way: each opens the path afresh, following no link.
+        if real.is_dir():
+            searcher.search_folder(real, selection)
+        else:
+            with access.file(real) as file:
+                searcher.search_file(file, printable(Path(path).name))
+    return report.text()
+
+
+class _Selection:
+    """The `glob` argument. It picks files, even ignored ones, or after a `!` leaves files and folders out."""
+
+    def __init__(self, pattern: str) -> None:
+        self._excludes = pattern.startswith("!")
+        self._glob = Glob(pattern.removeprefix("!")) if pattern else None
+
+    def overrule(self, entry: Entry) -> bool | None:
+        if self._glob is None:
+            return None
+        if self._glob.matches(entry.path, is_folder=entry.is_folder):
+            return not self._excludes
+        return None if self._excludes or entry.is_folder else False
+
+
+@dataclass(frozen=True)
+class _Searcher:
+    access: Access
+    pattern: LinePattern
+    context: int
+    report: Report
+
+    def search_folder(self, real: Path, selection: _Selection) -> None:
+        with closing(Walk(self.access, real, self.report, selection.overrule).entries()) as entries:
+            for entry in entries:
+                if entry.is_file:
+                    self._search_entry(entry)
+                if self.report.is_full:
+                    return
+
+    def _search_entry(self, entry: Entry) -> None:
+        try:
+            with self.access.file_in(entry.parent, entry.name) as file:
+                self.search_file(file, entry.path)
+        except Binary:
+            pass
+        except (OSError, Refusal) as error:
+            note_skipped(self.report, entry, error)
+
+    def search_file(self, file: BufferedReader, name: str) -> None:
+        before: deque[tuple[int, str]] = deque(maxlen=self.context)
+        context_until = 0
+        with open_text(file, errors="replace") as stream:
+            for number, line, matches in self._lines(stream, name):
+                if matches and self.report.admit():
+                    while before:
+                        self._show(name, *before.popleft(), "-")
+                    self._show(name, number, line, ":")
+                    context_until = number + self.context
+                elif number <= context_until:
+                    self._show(name, number, line, "-")
+                else:
+                    before.append((number, line[: _SHOWN_LINE_LENGTH + 1]))
+                if self.report.is_full and number >= context_until:
+                    return
+
+    def _lines(self, stream: TextIOWrapper, name: str) -> Iterator[tuple[int, str, bool]]:
+        """Yield each line that may be shown, with its number and whether it matches."""
+        first = 1
+        for block in self._blocks(stream, name):
+            if not self.pattern.is_ascii:
+                self._note_undecoded(block, name)
+            matching = self.pattern.matching_lines(block)
+            if matching or self.context:
+                lines = block.split("\n")
+                for index in _near(matching, len(lines), self.context):
+                    yield first + index, lines[index], index in matching
+            first += block.count("\n") + 1
+
+    def _blocks(self, stream: TextIOWrapper, name: str) -> Iterator[str]:
+        """Yield runs of whole lines, joined by LF."""
+        longest = self.pattern.longest_line
+        while block := stream.read(min(_BLOCK_LENGTH, longest)):
+            self.access.stop_if_cancelled()
+            if not block.endswith("\n"):
+                block += stream.readline(longest)
+            if not block.endswith("\n") and self._skip_line(stream):
+                self.report.note(f"Lines over {longest:,} characters were searched only in part", name)
+            yield block.replace("\r\n", "\n").removesuffix("\n")
+
+    def _skip_line(self, stream: TextIOWrapper) -> bool:
+        """Pass over the rest of a line, and say whether it held any text."""
+        skipped = False
+        while rest := stream.readline(_BLOCK_LENGTH):
+            self.access.stop_if_cancelled()
+            skipped = skipped or bool(rest.strip("\r\n"))
+            if rest.endswith("\n"):
+                break
+        return skipped
+
+    def _show(self, name: str, number: int, line: str, separator: str) -> None:
+        if len(line) > _SHOWN_LINE_LENGTH:
+            line = f"{line[:_SHOWN_LINE_LENGTH]}... [truncated]"
+            self.report.note(f"Some lines truncated to {_SHOWN_LINE_LENGTH} chars; read gives them whole")
+        self._note_undecoded(line, name)
+        self.report.add(f"{name}{separator}{number}{separator} {line}")
+
+    def _note_undecoded(self, text: str, name: str) -> None:
+        if _UNDECODED in text:
+            self.report.note("Bytes that are not UTF-8 count as U+FFFD, which may hide matches in", name)
+
+
+def _near(matching: set[int], count: int, context: int) -> Iterator[int]:
+    """Yield in order the positions within `context` of a match, or of an edge, beyond which there may be one."""
+    reached = 0
+    for anchor in (-1, *sorted(matching), count):
+        end = min(count, anchor + context + 1)
+        yield from range(max(reached, anchor - context), end)
+        reached = end

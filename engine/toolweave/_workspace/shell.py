@@ -1,0 +1,120 @@
+"""`bash`: run a command in its own process group, and keep a bounded part of what it prints."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from toolweave._workspace.access import reason
+from toolweave_bridge.errors import ToolError
+
+# Kept from each end of the output, which would otherwise grow for as long as the command prints.
+_KEPT_BYTES = 2**19
+_QUOTED_CHARACTERS = 4000
+_POLL_SECONDS = 0.05
+# A background process may hold the pipe open for good, so the shell's exit ends the wait soon after.
+_LINGER_SECONDS = 0.2
+_REAP_SECONDS = 2
+
+
+class _Output:
+    """The start and the end of what came through a pipe."""
+
+    def __init__(self, pipe: int) -> None:
+        self._pipe = pipe
+        self._kept = bytearray()
+        self.omitted = 0
+        os.set_blocking(pipe, False)
+
+    async def read_more(self) -> bool:
+        """Wait briefly for output, and say whether more may come."""
+        with anyio.move_on_after(_POLL_SECONDS):
+            await anyio.wait_readable(self._pipe)
+        try:
+            data = os.read(self._pipe, 2 * _KEPT_BYTES)
+        except BlockingIOError:
+            return True
+        self._kept += data
+        if (excess := len(self._kept) - 2 * _KEPT_BYTES) > 0:
+            del self._kept[_KEPT_BYTES : _KEPT_BYTES + excess]
+            self.omitted += excess
+        return bool(data)
+
+    def text(self) -> str:
+        gap = f"\n\n[... {self.omitted} bytes omitted ...]\n\n".encode() if self.omitted else b""
+        return (self._kept[:_KEPT_BYTES] + gap + self._kept[_KEPT_BYTES:]).decode(errors="replace")
+
+
+async def run_command(folder: Path, command: str, timeout: float | None) -> dict[str, Any]:
+    started = time.monotonic()
+    process = _start(folder, command)
+    assert process.stdout
+    with process.stdout as pipe:
+        output = _Output(pipe.fileno())
+        try:
+            with anyio.fail_after(timeout):
+                status = await _read_until_exit(process, output)
+            await _linger(output)
+        except TimeoutError:
+            await _kill_group(process)
+            printed = output.text()[-_QUOTED_CHARACTERS:].rstrip()
+            raise ToolError(f"{printed}\n\nCommand timed out after {timeout:g} seconds".lstrip()) from None
+        except BaseException:
+            await _kill_group(process)
+            raise
+    return {
+        "output": output.text(),
+        "truncated": output.omitted > 0,
+        "exit_code": status if status >= 0 else 128 - status,
+        "wall_time_seconds": round(time.monotonic() - started, 3),
+    }
+
+
+def _start(folder: Path, command: str) -> subprocess.Popen[bytes]:
+    if "\0" in command:
+        raise ToolError("Cannot run a command that has a NUL character")
+    try:
+        # Not awaited: a cancellation during an asynchronous start would kill the shell and miss its children.
+        return subprocess.Popen(
+            ["bash", "-c", command],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise ToolError(f"Cannot start bash in the workspace: {reason(error)}") from error
+
+
+async def _read_until_exit(process: subprocess.Popen[bytes], output: _Output) -> int:
+    while process.poll() is None and await output.read_more():
+        pass
+    return await _exit_status(process)
+
+
+async def _linger(output: _Output) -> None:
+    deadline = time.monotonic() + _LINGER_SECONDS
+    while await output.read_more() and time.monotonic() < deadline:
+        pass
+
+
+async def _exit_status(process: subprocess.Popen[bytes]) -> int:
+    delay = 0.001
+    while (status := process.poll()) is None:
+        await anyio.sleep(delay)
+        delay = min(2 * delay, _POLL_SECONDS)
+    return status
+
+
+async def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    # macOS answers EPERM for a group of which only zombies remain.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with anyio.move_on_after(_REAP_SECONDS, shield=True):
+        await _exit_status(process)
