@@ -47,7 +47,7 @@ def printable(name: str) -> str:
 def reason(error: OSError | Refusal) -> str:
     """Word a failure without the host's absolute paths."""
     if isinstance(error, OSError) and error.errno:
-        return f"{os.strerror(error.errno).lower()} ({errno.errorcode[error.errno]})"
+        return f"{os.strerror(error.errno).lower()}, {errno.errorcode[error.errno]}"
     return str(error)
 
 

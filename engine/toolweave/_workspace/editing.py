@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from toolweave._workspace.access import Access, Refusal
-from toolweave._workspace.text import MAX_TEXT_BYTES, encoding_of, open_text, read_text, require_decoded
+from toolweave._workspace.text import MAX_TEXT_BYTES, decode, require_text, take_mark
 from toolweave._workspace.writing import changing, replace
 
 
@@ -32,17 +32,17 @@ def edit_file(access: Access, path: str, replacements: Sequence[Replacement]) ->
         changing(folder, real.name),
     ):
         with access.file_in(folder, real.name) as file:
-            encoding, previous = encoding_of(file), os.fstat(file.fileno())
+            previous = os.fstat(file.fileno())
             if previous.st_size > MAX_TEXT_BYTES:
                 raise Refusal(f"it is larger than {MAX_TEXT_BYTES // 2**20} MiB")
-            with open_text(file) as stream:
-                original = read_text(stream, -1)
-        require_decoded(original, encoding.codec)
+            require_text(file)
+            mark = take_mark(file)
+            original = decode(file.read())
         edited = "".join(_splice(access, original, _match_all(access, original, replacements)))
         if edited == original:
             raise Refusal("the edits would change nothing")
-        replace(access, folder, real.name, encoding.mark + edited.encode(encoding.codec), previous)
-    return f"Successfully replaced {len(replacements)} block(s) in {access.name_of(path)}."
+        replace(access, folder, real.name, mark + edited.encode(), previous)
+    return f"Edited {access.name_of(path)}"
 
 
 def _match_all(access: Access, original: str, replacements: Sequence[Replacement]) -> list[_Match]:

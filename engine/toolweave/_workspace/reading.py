@@ -3,13 +3,12 @@
 import base64
 import os
 import re
-from collections.abc import Iterator
-from io import BufferedReader, TextIOWrapper
+from io import BufferedReader
 
 from toolweave._workspace.access import Access, Refusal
-from toolweave._workspace.text import MAX_TEXT_BYTES, open_text, read_text, require_decoded
+from toolweave._workspace.text import MAX_TEXT_BYTES, decode, require_text, take_mark
 
-_CHUNK_LENGTH = 2**18
+_CHUNK_BYTES = 2**18
 # Base64 adds a third, and the result's other fields need a little room.
 _MAX_IMAGE_BYTES = MAX_TEXT_BYTES // 4 * 3 - 100
 _IMAGE_SIGNATURES = {
@@ -29,10 +28,9 @@ def read_file(access: Access, path: str, offset: int, limit: int | None) -> str 
                 raise Refusal(f"the image has {size:,} bytes before base64, and {_TOO_LARGE}")
             data = base64.b64encode(file.read(size)).decode()
             return {"type": "image", "data": data, "mimeType": mime_type}
-        with open_text(file) as stream:
-            if size > MAX_TEXT_BYTES and offset == 1 and limit is None:
-                raise Refusal(f"it has {size:,} bytes, and {_TOO_LARGE}. Read it in parts with offset and limit")
-            return _join(_select_lines(access, stream, offset, limit))
+        require_text(file)
+        take_mark(file)
+        return decode(_select_lines(access, file, offset, limit), offset)
 
 
 def _image_type(file: BufferedReader) -> str | None:
@@ -40,32 +38,21 @@ def _image_type(file: BufferedReader) -> str | None:
     return next((mime_type for mime_type, signature in _IMAGE_SIGNATURES.items() if re.match(signature, head)), None)
 
 
-def _select_lines(access: Access, stream: TextIOWrapper, offset: int, limit: int | None) -> Iterator[str]:
-    """Yield the pieces of `text.split("\\n")[offset - 1:][:limit]`, joined, without ever holding the whole text."""
-    line = 1
-    while chunk := read_text(stream, _CHUNK_LENGTH):
+def _select_lines(access: Access, file: BufferedReader, offset: int, limit: int | None) -> bytearray:
+    """Give `text.split("\\n")[offset - 1:][:limit]`, joined, without ever holding the rest of the text."""
+    selected, line = bytearray(), 1
+    while chunk := file.read(_CHUNK_BYTES):
         access.stop_if_cancelled()
-        first_line, line = line, line + chunk.count("\n")
+        first_line, line = line, line + chunk.count(b"\n")
         if line < offset:
             continue
         if first_line < offset:
-            chunk, first_line = chunk.split("\n", offset - first_line)[-1], offset
-        is_last = False
+            chunk, first_line = chunk.split(b"\n", offset - first_line)[-1], offset
         if limit is not None and line >= offset + limit:
-            chunk, is_last = "\n".join(chunk.split("\n")[: offset + limit - first_line]), True
-        require_decoded(chunk, stream.encoding, first_line)
-        yield chunk
-        if is_last:
-            return
+            return selected + b"\n".join(chunk.split(b"\n")[: offset + limit - first_line])
+        selected += chunk
+        if len(selected) > MAX_TEXT_BYTES:
+            raise Refusal(f"{_TOO_LARGE}. Read fewer lines, with offset and limit")
     if line < offset:
         raise Refusal(f"offset {offset} is past its end, which is on line {line}")
-
-
-def _join(pieces: Iterator[str]) -> str:
-    kept, length = [], 0
-    for piece in pieces:
-        length += len(piece)
-        if length > MAX_TEXT_BYTES:
-            raise Refusal(f"those lines are too long, since {_TOO_LARGE}. Lower the limit")
-        kept.append(piece)
-    return "".join(kept)
+    return selected

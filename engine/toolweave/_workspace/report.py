@@ -19,7 +19,7 @@ class Report:
         """Count one more result if there is room. Only a result that does not fit proves that the list was cut."""
         if self._count == self._limit:
             self.is_full = True
-            self.note(f"{self._limit} {self._counting} limit reached. Use limit={self._limit * 2} for more")
+            self.note(f"{self._limit} {self._counting} limit reached; a higher limit gives the rest")
         else:
             self._count += 1
         return not self.is_full

@@ -11,7 +11,7 @@ from toolweave._workspace.access import Access, Refusal, printable
 from toolweave._workspace.globs import Glob
 from toolweave._workspace.line_pattern import LinePattern
 from toolweave._workspace.report import Report
-from toolweave._workspace.text import Binary, open_text
+from toolweave._workspace.text import Binary, require_text
 from toolweave._workspace.walking import Entry, Walk, note_skipped
 
 _BLOCK_LENGTH = 2**16
@@ -77,7 +77,8 @@ class _Searcher:
     def search_file(self, file: BufferedReader, name: str) -> None:
         before: deque[tuple[int, str]] = deque(maxlen=self.context)
         context_until = 0
-        with open_text(file, errors="replace") as stream:
+        require_text(file)
+        with TextIOWrapper(file, "utf-8-sig", errors="replace", newline="\n") as stream:
             for number, line, matches in self._lines(stream, name):
                 if matches and self.report.admit():
                     while before:
@@ -128,7 +129,7 @@ class _Searcher:
     def _show(self, name: str, number: int, line: str, separator: str) -> None:
         if len(line) > _SHOWN_LINE_LENGTH:
             line = f"{line[:_SHOWN_LINE_LENGTH]}... [truncated]"
-            self.report.note(f"Some lines truncated to {_SHOWN_LINE_LENGTH} chars; read gives them whole")
+            self.report.note(f"Long lines are cut at {_SHOWN_LINE_LENGTH} characters; read gives them whole")
         self._note_undecoded(line, name)
         self.report.add(f"{name}{separator}{number}{separator} {line}")
 

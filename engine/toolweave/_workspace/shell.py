@@ -1,10 +1,11 @@
 """`bash`: run a command in its own process group, and keep a bounded part of what it prints."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +24,28 @@ _REAP_SECONDS = 2
 
 
 class _Output:
-    """The start and the end of what came through a pipe."""
+    """Collects the start and the end of what comes through a pipe."""
 
     def __init__(self, pipe: int) -> None:
         self._pipe = pipe
         self._kept = bytearray()
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = self._loop.create_future()
         self.omitted = 0
-        os.set_blocking(pipe, False)
+        self._loop.add_reader(pipe, self._read)
 
-    async def read_more(self) -> bool:
-        """Wait briefly for output, and say whether more may come."""
-        with anyio.move_on_after(_POLL_SECONDS):
-            await anyio.wait_readable(self._pipe)
-        try:
-            data = os.read(self._pipe, 2 * _KEPT_BYTES)
-        except BlockingIOError:
-            return True
+    def _read(self) -> None:
+        data = os.read(self._pipe, _KEPT_BYTES)
+        if not data:
+            self.close()
+            self.ended.set_result(None)
         self._kept += data
         if (excess := len(self._kept) - 2 * _KEPT_BYTES) > 0:
             del self._kept[_KEPT_BYTES : _KEPT_BYTES + excess]
             self.omitted += excess
-        return bool(data)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._pipe)
 
     def text(self) -> str:
         gap = f"\n\n[... {self.omitted} bytes omitted ...]\n\n".encode() if self.omitted else b""
@@ -54,16 +56,16 @@ async def run_command(folder: Path, command: str, timeout: float | None) -> dict
     started = time.monotonic()
     process = _start(folder, command)
     assert process.stdout
-    with process.stdout as pipe:
-        output = _Output(pipe.fileno())
+    with process.stdout as pipe, closing(_Output(pipe.fileno())) as output:
         try:
-            with anyio.fail_after(timeout):
-                status = await _read_until_exit(process, output)
-            await _linger(output)
+            # asyncio's timeout, because anyio's swallows a `Task.cancel()` that lands as it expires.
+            async with asyncio.timeout(timeout):
+                status = await _exit_status(process)
+            await asyncio.wait([output.ended], timeout=_LINGER_SECONDS)
         except TimeoutError:
             await _kill_group(process)
             printed = output.text()[-_QUOTED_CHARACTERS:].rstrip()
-            raise ToolError(f"{printed}\n\nCommand timed out after {timeout:g} seconds".lstrip()) from None
+            raise ToolError(f"{printed}\n\nbash timed out after {timeout:g} s and was killed".lstrip()) from None
         except BaseException:
             await _kill_group(process)
             raise
@@ -92,22 +94,10 @@ def _start(folder: Path, command: str) -> subprocess.Popen[bytes]:
         raise ToolError(f"Cannot start bash in the workspace: {reason(error)}") from error
 
 
-async def _read_until_exit(process: subprocess.Popen[bytes], output: _Output) -> int:
-    while process.poll() is None and await output.read_more():
-        pass
-    return await _exit_status(process)
-
-
-async def _linger(output: _Output) -> None:
-    deadline = time.monotonic() + _LINGER_SECONDS
-    while await output.read_more() and time.monotonic() < deadline:
-        pass
-
-
 async def _exit_status(process: subprocess.Popen[bytes]) -> int:
     delay = 0.001
     while (status := process.poll()) is None:
-        await anyio.sleep(delay)
+        await asyncio.sleep(delay)
         delay = min(2 * delay, _POLL_SECONDS)
     return status
 

@@ -70,7 +70,7 @@ class Walk:
 
     def _enter(self, entry: Entry, real: Path, rules: IgnoreRules) -> Iterator[Entry]:
         if len(real.parts) - len(self.access.root.parts) >= MAX_DEPTH:
-            self.report.note(f"Skipped, {MAX_DEPTH} folders deep", entry.path)
+            self.report.note(f"Skipped ({MAX_DEPTH} folders deep)", entry.path)
             return
         try:
             with self.access.subfolder(entry.parent, entry.name) as folder:
@@ -89,7 +89,7 @@ class Walk:
 def note_skipped(report: Report, entry: Entry, error: OSError | Refusal) -> None:
     """Say that an entry could not be opened, unless it is protected or has just been removed."""
     if not isinstance(error, Protected | FileNotFoundError):
-        report.note(f"Skipped, {reason(error)}", entry.path)
+        report.note(f"Skipped ({reason(error)})", entry.path)
 
 
 def _prefix(folder: Path, base: Path) -> str:

@@ -77,7 +77,7 @@ class Workspace:
         return [replace(each, namespace=_NAMESPACE, description=" ".join(each.description.split())) for each in tools]
 
     async def _read(self, path: str, offset: _Count = 1, limit: _Count | None = None) -> Any:
-        """Give a file's whole text, or `limit` lines from line `offset` (1 is the first). Lines may end in CRLF.
+        """Give a UTF-8 file's whole text, or `limit` lines from line `offset` (1 is the first). Lines may end in CRLF.
         A PNG, JPEG, GIF or WebP file gives an image for `image()`.
         """
         return await self._in_thread(self._file_threads, lambda access: read_file(access, path, offset or 1, limit))

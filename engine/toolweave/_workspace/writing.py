@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from toolweave._workspace.access import Access, Refusal
 from toolweave._workspace.protection import fold, identity
-from toolweave._workspace.text import Encoding, encoding_of
+from toolweave._workspace.text import take_mark
 
 # Shared by every workspace in the process. A fixed set, so that nothing is kept for each file.
 _LOCKS = [threading.Lock() for _ in range(256)]
@@ -22,11 +22,11 @@ def write_file(access: Access, path: str, content: str) -> str:
         try:
             with access.file_in(folder, real.name) as file:
                 # `read` hides the byte order mark, so a read followed by a write must not lose it.
-                encoding, previous = encoding_of(file), os.fstat(file.fileno())
+                mark, previous = take_mark(file), os.fstat(file.fileno())
         except FileNotFoundError:
-            encoding, previous = Encoding(), None
-        replace(access, folder, real.name, encoding.encode(content), previous)
-    return f"Successfully wrote to {access.name_of(path)}"
+            mark, previous = b"", None
+        replace(access, folder, real.name, mark + content.encode().removeprefix(mark), previous)
+    return f"Wrote {access.name_of(path)}"
 
 
 @contextmanager
