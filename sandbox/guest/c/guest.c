@@ -1,0 +1,28 @@
+/* The guest is one translation unit, so that our files reach QuickJS's shapes, strings and frames. */
+
+#include "quickjs.c"
+
+#include <wasm_simd128.h>
+
+#define EXPORT(name) __attribute__((export_name(name)))
+
+/* A guest has one runtime and one context, and both end with its memory. */
+static JSRuntime *runtime;
+static JSContext *context;
+
+/* Each file uses only those above it. */
+#include "system.c"
+#include "heap.c"
+#include "buffer.c"
+#include "json_number.c"
+#include "json_string.c"
+#include "json_keys.c"
+#include "json_decode.c"
+#include "json_encode.c"
+#include "json_builtins.c"
+#include "mailbox.c"
+#include "outcome.c"
+#include "requests.c"
+#include "natives.c"
+#include "step.c"
+#include "setup.c"

@@ -1,0 +1,72 @@
+/* Our codec as JavaScript functions. The prelude puts them behind `JSON.parse` and `JSON.stringify`. */
+
+#define NATIVE(name) static JSValue name(JSContext *ctx, JSValueConst self, int argc, JSValueConst *argv)
+
+/* Takes the buffer. Empty text gives undefined. */
+static JSValue take_as_string(Buffer *text)
+{
+    v128_t seen = wasm_i8x16_const_splat(0);
+    uint32_t i = 0, tail = 0;
+    for (; i + VECTOR <= text->length; i += VECTOR)
+        seen = wasm_v128_or(seen, wasm_v128_load(text->data + i));
+    for (; i < text->length; i++)
+        tail |= text->data[i];
+    bool is_ascii = !wasm_i8x16_bitmask(seen) && tail < 0x80;
+    JSValue string = !text->length ? JS_UNDEFINED
+                   : is_ascii ? js_new_string8_len(context, (const char *)text->data, text->length)
+                   : JS_NewStringLen(context, (const char *)text->data, text->length);
+    buffer_free(text);
+    return string;
+}
+
+/* parse(text) */
+NATIVE(native_parse)
+{
+    size_t length;
+    const char *text = JS_ToCStringLen(ctx, &length, argv[0]);
+    JSValue value = text ? json_decode(text, length, INT_MAX) : JS_EXCEPTION;
+    JS_FreeCString(ctx, text);
+    return value;
+}
+
+/* stringify(holder, replacer, keys, gap): the value is `holder[""]`, and the other three may be undefined. */
+NATIVE(native_stringify)
+{
+    Encoder encoder = {.rules = STANDARD, .replacer = argv[1]};
+    JSValue result = JS_EXCEPTION, value = JS_GetProperty(ctx, argv[0], JS_ATOM_empty_string);
+    JSAtom *listed = NULL;
+    uint32_t count;
+    if (!JS_IsUndefined(argv[2])) {
+        if (js_get_length32(ctx, &count, argv[2]) || !(listed = js_calloc(ctx, count + 1, sizeof *listed)))
+            goto done;
+        for (encoder.listed_keys = listed; encoder.listed_count < count; encoder.listed_count++) {
+            JSValue key = JS_GetPropertyUint32(ctx, argv[2], encoder.listed_count);
+            listed[encoder.listed_count] = JS_ValueToAtom(ctx, key);
+            JS_FreeValue(ctx, key);
+            if (listed[encoder.listed_count] == JS_ATOM_NULL)
+                goto done;
+        }
+    }
+    if (!JS_IsUndefined(argv[3]) && !(encoder.gap = JS_ToCStringLen(ctx, &encoder.gap_length, argv[3])))
+        goto done;
+    if (json_encode(&encoder, argv[0], value))
+        result = take_as_string(&encoder.out);
+done:
+    while (encoder.listed_count)
+        JS_FreeAtom(ctx, listed[--encoder.listed_count]);
+    js_free(ctx, listed);
+    JS_FreeCString(ctx, encoder.gap);
+    JS_FreeValue(ctx, value);
+    buffer_free(&encoder.out);
+    return result;
+}
+
+/* encode(value, subject): JSON text by the bridge's rules. */
+NATIVE(native_encode)
+{
+    Buffer json;
+    const char *subject = JS_ToCString(ctx, argv[1]);
+    JSValue text = subject && bridge_encode(&json, argv[0], BRIDGE, subject) ? take_as_string(&json) : JS_EXCEPTION;
+    JS_FreeCString(ctx, subject);
+    return text;
+}

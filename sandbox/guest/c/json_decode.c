@@ -1,0 +1,174 @@
+/* The JSON decoder. It runs no script code, so it is never entered twice at once.
+ *
+ * Each reader gives a value, JS_EXCEPTION, or JS_UNINITIALIZED for malformed text. */
+
+/* Deeper values would overflow the stack of whatever walks them on the other side of the bridge. */
+#define MAX_BRIDGE_DEPTH 200
+#define TOO_DEEP "is nested more than 200 levels deep"
+
+typedef struct {
+    const uint8_t *at;
+    Buffer members;     /* the values of every open container */
+    int depth_left;
+} Decoder;
+
+static JSValue read_value(Decoder *decoder);
+
+static inline bool read_failed(JSValueConst value) { return JS_IsException(value) || JS_IsUninitialized(value); }
+
+static inline uint8_t peek(Decoder *decoder)
+{
+    uint8_t byte;
+    while (unlikely((byte = *decoder->at) <= ' ') && (byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t'))
+        decoder->at++;
+    return byte;
+}
+
+static inline bool accept(Decoder *decoder, uint8_t byte)
+{
+    return peek(decoder) == byte && decoder->at++;
+}
+
+/* Read a value and keep it among the members. Give JS_UNDEFINED if that worked. */
+static inline JSValue read_member(Decoder *decoder)
+{
+    JSValue value = read_value(decoder);
+    if (read_failed(value))
+        return value;
+    if (likely(buffer_append(&decoder->members, &value, sizeof value)))
+        return JS_UNDEFINED;
+    JS_FreeValue(context, value);
+    return JS_EXCEPTION;
+}
+
+static inline JSValue *take_members(Decoder *decoder, uint32_t count)
+{
+    decoder->members.length -= count * sizeof(JSValue);
+    return (JSValue *)(decoder->members.data + decoder->members.length);
+}
+
+static inline JSValue read_array(Decoder *decoder)
+{
+    uint32_t count = 0;
+    if (!accept(decoder, ']')) {
+        do {
+            JSValue failure = read_member(decoder);
+            if (!JS_IsUndefined(failure))
+                return failure;
+            count++;
+        } while (accept(decoder, ','));
+        if (!accept(decoder, ']'))
+            return JS_UNINITIALIZED;
+    }
+    return JS_NewArrayFrom(context, count, take_members(decoder, count));
+}
+
+/* Add members one by one, starting inside a key that the tree does not keep. Takes the object. */
+static no_inline JSValue read_other_members(Decoder *decoder, JSValue object)
+{
+    JSValue item;
+    if (JS_IsException(object))
+        return object;
+    for (;;) {
+        if (read_failed(item = read_string(&decoder->at)))
+            break;
+        JSAtom key = JS_NewAtomStr(context, JS_VALUE_GET_STRING(item));
+        item = key == JS_ATOM_NULL ? JS_ThrowOutOfMemory(context)
+             : accept(decoder, ':') ? read_value(decoder) : JS_UNINITIALIZED;
+        if (!read_failed(item))
+            item = JS_DefinePropertyValue(context, object, key, item, JS_PROP_C_W_E) < 0 ? JS_EXCEPTION : JS_UNDEFINED;
+        JS_FreeAtom(context, key);
+        if (read_failed(item))
+            break;
+        if (accept(decoder, '}'))
+            return object;
+        item = JS_UNINITIALIZED;
+        if (!accept(decoder, ',') || !accept(decoder, '"'))
+            break;
+    }
+    JS_FreeValue(context, object);
+    return item;
+}
+
+static inline JSValue read_object(Decoder *decoder)
+{
+    KeyNode *last = &keys.root;
+    if (!accept(decoder, '}')) {
+        do {
+            if (!accept(decoder, '"'))
+                return JS_UNINITIALIZED;
+            KeyNode *key = next_key(last, decoder->at);
+            if (!key)
+                return read_other_members(decoder, build_object(last, take_members(decoder, last->depth)));
+            decoder->at += key->length + 1;
+            JSValue failure = accept(decoder, ':') ? read_member(decoder) : JS_UNINITIALIZED;
+            if (!JS_IsUndefined(failure))
+                return failure;
+            last = key;
+        } while (accept(decoder, ','));
+        if (!accept(decoder, '}'))
+            return JS_UNINITIALIZED;
+    }
+    return build_object(last, take_members(decoder, last->depth));
+}
+
+static inline JSValue read_word(Decoder *decoder, const char *word, JSValue value)
+{
+    if (memcmp(decoder->at, word, strlen(word)))
+        return JS_UNINITIALIZED;
+    decoder->at += strlen(word);
+    return value;
+}
+
+static JSValue read_value(Decoder *decoder)
+{
+    uint8_t first = peek(decoder);
+    if (first == '"') {
+        decoder->at++;
+        return read_string(&decoder->at);
+    }
+    if (first == '{' || first == '[') {
+        if (!decoder->depth_left)
+            return JS_ThrowRangeError(context, "The result " TOO_DEEP);
+        if (js_check_stack_overflow(runtime, 0))
+            return JS_ThrowStackOverflow(context);
+        decoder->at++;
+        decoder->depth_left--;
+        JSValue container = first == '{' ? read_object(decoder) : read_array(decoder);
+        decoder->depth_left++;
+        return container;
+    }
+    return first == 't' ? read_word(decoder, "true", JS_TRUE)
+         : first == 'f' ? read_word(decoder, "false", JS_FALSE)
+         : first == 'n' ? read_word(decoder, "null", JS_NULL)
+         : read_number(&decoder->at);
+}
+
+/* Decode UTF-8 text that a zero byte follows. */
+static JSValue json_decode(const char *text, uint32_t length, int max_depth)
+{
+    Decoder decoder = {.at = (const uint8_t *)text, .depth_left = max_depth};
+    forget_keys_if_full();
+    /* Decoding makes no cycles, so the collector would walk the new objects for nothing. */
+    js_trigger_gc(runtime, 0);
+    size_t threshold = runtime->malloc_gc_threshold;
+    runtime->malloc_gc_threshold = SIZE_MAX;
+    size_t used = runtime->malloc_state.malloc_size;
+    JSValue value = read_value(&decoder);
+    runtime->malloc_gc_threshold = threshold + (runtime->malloc_state.malloc_size - used);
+    schedule_collector();
+
+    if (!read_failed(value) && (peek(&decoder) || decoder.at != (const uint8_t *)text + length))
+        set_value(context, &value, JS_UNINITIALIZED);
+    while (decoder.members.length)
+        JS_FreeValue(context, *take_members(&decoder, 1));
+    buffer_free(&decoder.members);
+    if (!JS_IsUninitialized(value))
+        return value;
+    /* QuickJS words the error, with its position. */
+    value = JS_ParseJSON(context, text, length, "<input>");
+    if (JS_IsException(value))
+        return value;
+    JS_FreeValue(context, value);
+    return JS_ThrowSyntaxError(context, "invalid JSON at position %d", (int)(decoder.at - (const uint8_t *)text));
+}

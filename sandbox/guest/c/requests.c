@@ -1,0 +1,116 @@
+/* Requests to the host, and the promises that wait for their answers. */
+
+#define SCRIPT_NAME "codemode.js"
+/* One argument or result. Without a cap, a single value could fill the host's memory. */
+#define MAX_VALUE_BYTES (64u << 20)
+
+typedef struct {
+    JSValue settle[2];  /* resolve and reject; undefined once answered */
+    int line, column;   /* where the script made the request */
+} Waiter;
+
+static struct {
+    Buffer waiters;     /* by id, from `first_id` on */
+    uint32_t first_id, open;
+    uint64_t bytes;
+} requests;
+
+static JSAtom script_name;
+
+/* The prelude's function that turns a rejection into the script's error. */
+static JSValue to_error;
+
+static void locate_caller(Waiter *waiter)
+{
+    for (JSStackFrame *frame = runtime->current_stack_frame; frame; frame = frame->prev_frame) {
+        JSFunctionBytecode *code = JS_GetFunctionBytecode(frame->cur_func);
+        if (code && code->filename == script_name && frame->cur_pc) {
+            waiter->line = find_line_num(context, code, frame->cur_pc - code->byte_code_buf - 1, &waiter->column);
+            return;
+        }
+    }
+}
+
+static bool post_request(const char *name, size_t name_length, const Buffer *json, const Waiter *waiter)
+{
+    if (json->length > MAX_VALUE_BYTES) {
+        JS_ThrowRangeError(context, "The arguments take %u bytes, and one call may take 64 MiB", json->length);
+        return false;
+    }
+    if (requests.open >= settings.open_requests)
+        halt(OVER_REQUESTS);
+    if (requests.bytes + json->length > settings.transfer)
+        halt(OVER_TRANSFER);
+    Frame frame = {FRAME_REQUEST, requests.first_id + requests.waiters.length / sizeof *waiter,
+                   name_length + 1 + json->length};
+    if (!buffer_reserve(&mailbox.requests, sizeof frame + frame.length) ||
+        !buffer_append(&requests.waiters, waiter, sizeof *waiter))
+        return false;
+    buffer_append(&mailbox.requests, &frame, sizeof frame);
+    buffer_append(&mailbox.requests, name, name_length + 1);
+    buffer_append(&mailbox.requests, json->data, json->length);
+    requests.open++;
+    requests.bytes += json->length;
+    return true;
+}
+
+static void settle(Waiter *waiter, bool rejected, JSValue value)
+{
+    JS_FreeValue(context, JS_Call(context, waiter->settle[rejected], JS_UNDEFINED, 1, vc(&value)));
+    JS_FreeValue(context, value);
+    JS_FreeValue(context, waiter->settle[0]);
+    JS_FreeValue(context, waiter->settle[1]);
+}
+
+/* request(name, value, subject): a promise of the host's answer. */
+NATIVE(native_request)
+{
+    Waiter waiter = {0};
+    JSValue promise = JS_NewPromiseCapability(ctx, waiter.settle);
+    if (JS_IsException(promise))
+        return promise;
+    locate_caller(&waiter);
+    size_t name_length;
+    const char *name = JS_ToCStringLen(ctx, &name_length, argv[0]), *subject = JS_ToCString(ctx, argv[2]);
+    Buffer json = {0};
+    uint32_t failures = heap.failures;
+    bool posted = name && subject && bridge_encode(&json, argv[1], BRIDGE_FINITE, subject) &&
+                  post_request(name, name_length, &json, &waiter);
+    buffer_free(&json);
+    JS_FreeCString(ctx, name);
+    JS_FreeCString(ctx, subject);
+    if (!posted) {
+        JSValue error = JS_GetException(ctx);
+        settle(&waiter, true, js_dup(error));
+        /* Thrown as well, or a loop that never awaits would not notice that its memory is gone. */
+        if (heap.failures != failures)
+            set_value(ctx, &promise, JS_Throw(ctx, js_dup(error)));
+        JS_FreeValue(ctx, error);
+    }
+    return promise;
+}
+
+/* Settle the request that the frame answers. Its payload is followed by a zero byte. */
+static void receive_answer(const Frame *frame, const char *payload)
+{
+    uint32_t index = frame->id - requests.first_id, count = requests.waiters.length / sizeof(Waiter);
+    Waiter *stored = (Waiter *)requests.waiters.data + index;
+    if (index >= count || JS_IsUndefined(stored->settle[0]))
+        return;
+    Waiter waiter = *stored;
+    stored->settle[0] = JS_UNDEFINED;
+    if (!--requests.open) {
+        requests.first_id += count;
+        requests.waiters.length = 0;
+    }
+    JSValue value = json_decode(payload, frame->length, MAX_BRIDGE_DEPTH);
+    bool rejected = frame->kind == EVENT_REJECTION;
+    if (rejected && !JS_IsException(value)) {
+        JSValueConst arguments[] = {value, js_int32(waiter.line), js_int32(waiter.column)};
+        set_value(context, &value, JS_Call(context, to_error, JS_UNDEFINED, countof(arguments), arguments));
+    }
+    if (JS_IsException(value))
+        settle(&waiter, true, JS_GetException(context));
+    else
+        settle(&waiter, rejected, value);
+}

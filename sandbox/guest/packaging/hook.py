@@ -1,0 +1,21 @@
+"""The hatch build hook: put the guest and QuickJS's licence into the sandbox package."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+# Hatch loads this file by its path, so its neighbours are not importable otherwise.
+sys.path.insert(0, str(Path(__file__).parent))
+
+from guest_compiler import GUEST, compile_guest
+from guest_snapshot import take_snapshot
+
+
+class GuestHook(BuildHookInterface):  # type: ignore[misc]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        module, licence = compile_guest()
+        package = GUEST.parent / "toolweave_sandbox"
+        (package / "guest.wasm").write_bytes(take_snapshot(module, GUEST / "prelude"))
+        (package / "QUICKJS-LICENSE").write_bytes(licence)

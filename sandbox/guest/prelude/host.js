@@ -1,0 +1,46 @@
+// What a script may ask of the host.
+
+import { data, request } from "native";
+
+// The host fills these slots before the script starts.
+export const Slot = { catalog: 0, store: 1, inputs: 2 };
+
+const { defineProperty } = Object;
+const NativeError = Error;
+
+export const allTools = () => data(Slot.catalog) ?? [];
+export const inputs = () => data(Slot.inputs) ?? {};
+export const remaining = () => request("remaining", {}, "");
+
+export function toError({ message }, line, column) {
+  const stack = line > 0 ? `    at <anonymous> (codemode.js:${line}:${column})\n` : "";
+  return defineProperty(new NativeError(message), "stack", { value: stack, writable: true, configurable: true });
+}
+
+// `await` and `JSON.stringify` look these up on any object.
+const isProbe = (key) => typeof key === "symbol" || key === "then" || key === "toJSON";
+
+// The host resolves names, so any member is callable, and `tools.a.b` asks for "a.b".
+function callable(path) {
+  const subject = `the arguments of ${path}`;
+  const call = (args) => request(path, args ?? {}, subject);
+  return new Proxy(call, { get: (_, key) => (isProbe(key) || key in call ? call[key] : callable(`${path}.${key}`)) });
+}
+
+const members = { __proto__: null };
+const member = (name) => (members[name] ??= callable(`tools.${name}`));
+
+let identifiers;
+const known = () => (identifiers ??= new Set(allTools().map(({ name }) => name)));
+const isObjectMethod = (key) => key in Object.prototype && !known().has(key);
+
+export const tools = new Proxy(
+  {},
+  {
+    get: (target, key) => members[key] ?? (isProbe(key) || isObjectMethod(key) ? target[key] : member(key)),
+    has: (_, key) => typeof key === "string" && (known().has(key) || known().has(key.replace(/[^\w$]/g, "_"))),
+    ownKeys: () => [...known()],
+    getOwnPropertyDescriptor: (_, key) =>
+      known().has(key) ? { value: member(key), enumerable: true, configurable: true } : undefined,
+  },
+);

@@ -1,0 +1,42 @@
+// `JSON.parse` and `JSON.stringify` over our codec, in which an integer too large for a double is a BigInt.
+
+import * as native from "native";
+
+const stockParse = JSON.parse;
+const { isArray } = Array;
+const { apply } = Reflect;
+
+const isLargeInteger = (value, source) =>
+  typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(source);
+
+export function parse(text, reviver) {
+  if (typeof reviver !== "function") return native.parse(text);
+  return stockParse(text, function (key, value, context) {
+    return apply(reviver, this, [key, isLargeInteger(value, context.source) ? BigInt(context.source) : value, context]);
+  });
+}
+
+const kindOf = (value) => (typeof value === "object" && value ? native.className(value).toLowerCase() : typeof value);
+
+function listedKeys(replacer) {
+  const keys = new Set();
+  for (let index = 0, { length } = replacer; index < length; index++) {
+    const key = replacer[index];
+    if (kindOf(key) === "string" || kindOf(key) === "number") keys.add(`${key}`);
+  }
+  return [...keys];
+}
+
+function gapOf(space) {
+  if (kindOf(space) === "number") return " ".repeat(Math.max(0, Math.min(10, +space || 0)));
+  return kindOf(space) === "string" ? `${space}`.slice(0, 10) : undefined;
+}
+
+export function stringify(value, replacer, space) {
+  return native.stringify(
+    { "": value },
+    typeof replacer === "function" ? replacer : undefined,
+    isArray(replacer) ? listedKeys(replacer) : undefined,
+    space === undefined ? undefined : gapOf(space),
+  );
+}
