@@ -1,0 +1,1 @@
+"""What containment.py runs, and how it measures the harm to the host."""

@@ -1,0 +1,47 @@
+"""Scripts that try to exhaust the host."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+# An engine may carry a large value or refuse it, but its sandbox must not break.
+_CARRIED_OR_REFUSED = ["completed", "script", "budget"]
+# Twenty million take 60 MB as JSON, just within the size allowed for one value.
+_MILLIONS = (1, 2, 4, 20)
+
+
+@dataclass(frozen=True)
+class Hazard:
+    name: str
+    script: str
+    # `completed`, or kinds of error.
+    acceptable_endings: list[str]
+    limits: dict[str, Any] = field(default_factory=dict)
+    simultaneous_runs: int = 1
+
+
+def load_hazards(scripts: Path) -> list[Hazard]:
+    return [*_bounded_cases(scripts), *_empty_object_floods()]
+
+
+def _bounded_cases(scripts: Path) -> Iterator[Hazard]:
+    for name, case in tomllib.loads(scripts.read_text("utf-8"))["bounded"].items():
+        kinds = case.get("kind", "completed")
+        yield Hazard(name, case["script"], [kinds] if isinstance(kinds, str) else kinds, case.get("limits", {}))
+
+
+def _empty_object_floods() -> Iterator[Hazard]:
+    def flood(name: str, millions: int, use: str, runs: int = 1) -> Hazard:
+        # One object, repeated, costs the VM nothing, so that its own memory limit does not shield the host.
+        script = f"const value = Array({millions * 1000}).fill(Array(1000).fill({{}}));\n{use}"
+        return Hazard(f"empty_{name}_{millions}m", script, _CARRIED_OR_REFUSED, simultaneous_runs=runs)
+
+    one_call = "await tools.hold({value}); return 1"
+    many_calls = "await Promise.allSettled(Array.from({length: 16}, () => tools.hold({value}))); return 1"
+    yield from (flood("argument", millions, one_call) for millions in _MILLIONS)
+    yield from (flood("return", millions, "return value") for millions in _MILLIONS)
+    yield flood("echo", 2, "return (await tools.echo({value})).length")
+    yield from (flood("16_calls", millions, many_calls) for millions in (1, 2))
+    yield flood("8_runs", 2, one_call, runs=8)

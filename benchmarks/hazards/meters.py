@@ -1,0 +1,59 @@
+"""Measure this process's memory and event loop."""
+
+import asyncio
+import resource
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from time import perf_counter
+
+import psutil  # type: ignore[import-untyped]
+
+_TICK_SECONDS = 0.002
+
+
+def resident_bytes(pid: int | None = None) -> int:
+    """The memory that a process holds now; none if it has ended."""
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.NoSuchProcess:
+        return 0
+
+
+def peak_resident_bytes() -> int:
+    """The kernel's own high-water mark, since sampling would miss a short peak."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@dataclass
+class Stall:
+    seconds: float = 0.0
+    # Counted from the start of the watch.
+    began_after: float = 0.0
+
+
+@asynccontextmanager
+async def longest_stall() -> AsyncIterator[Stall]:
+    """Find the longest time by which a timer fires late during the block."""
+    longest = Stall()
+    started = perf_counter()
+    watching = True
+
+    async def tick() -> None:
+        due = started
+        while True:
+            if (lateness := perf_counter() - due) > longest.seconds:
+                longest.seconds, longest.began_after = lateness, due - started
+            if not watching:
+                return
+            due = perf_counter() + _TICK_SECONDS
+            await asyncio.sleep(_TICK_SECONDS)
+
+    ticker = asyncio.create_task(tick())
+    try:
+        yield longest
+    finally:
+        # The ticker is not cancelled: its last tick sees a stall that ends with the block.
+        watching = False
+        await ticker
