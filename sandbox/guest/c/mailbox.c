@@ -3,7 +3,7 @@
 typedef enum { EVENT_SETTINGS = 1, EVENT_DATA, EVENT_CLOCK, EVENT_SCRIPT, EVENT_ANSWER, EVENT_REJECTION } Event;
 typedef enum { WAITING, RETURNED, THREW, OVER_MEMORY, OVER_REQUESTS, OVER_TRANSFER, OVER_OUTPUT } State;
 
-#define FRAME_REQUEST 22
+typedef enum { FRAME_REQUEST = 22, FRAME_UNREADABLE } Notice;
 
 typedef struct __attribute__((packed)) {
     uint8_t kind;

@@ -3,6 +3,7 @@
 #define SCRIPT_NAME "codemode.js"
 /* One argument or result. Without a cap, a single value could fill the host's memory. */
 #define MAX_VALUE_BYTES (64u << 20)
+#define MAX_NAME_BYTES 1500
 
 typedef struct {
     JSValue settle[2];  /* resolve and reject; undefined once answered */
@@ -33,6 +34,10 @@ static void locate_caller(Waiter *waiter)
 
 static bool post_request(const char *name, size_t name_length, const Buffer *json, const Waiter *waiter)
 {
+    if (name_length > MAX_NAME_BYTES) {
+        JS_ThrowRangeError(context, "No tool has so long a name");
+        return false;
+    }
     if (json->length > MAX_VALUE_BYTES) {
         JS_ThrowRangeError(context, "The arguments take %u bytes, and one call may take 64 MiB", json->length);
         return false;
@@ -46,9 +51,12 @@ static bool post_request(const char *name, size_t name_length, const Buffer *jso
     if (!buffer_reserve(&mailbox.requests, sizeof frame + frame.length) ||
         !buffer_append(&requests.waiters, waiter, sizeof *waiter))
         return false;
-    buffer_append(&mailbox.requests, &frame, sizeof frame);
-    buffer_append(&mailbox.requests, name, name_length + 1);
-    buffer_append(&mailbox.requests, json->data, json->length);
+    /* The length moves last, since fuel can run out at any point and the worker then reads what is there. */
+    uint8_t *end = mailbox.requests.data + mailbox.requests.length;
+    memcpy(end, &frame, sizeof frame);
+    memcpy(end + sizeof frame, name, name_length + 1);
+    memcpy(end + sizeof frame + name_length + 1, json->data, json->length);
+    mailbox.requests.length += sizeof frame + frame.length;
     requests.open++;
     requests.bytes += json->length;
     return true;
@@ -109,8 +117,10 @@ static void receive_answer(const Frame *frame, const char *payload)
         JSValueConst arguments[] = {value, js_int32(waiter.line), js_int32(waiter.column)};
         set_value(context, &value, JS_Call(context, to_error, JS_UNDEFINED, countof(arguments), arguments));
     }
-    if (JS_IsException(value))
-        settle(&waiter, true, JS_GetException(context));
-    else
-        settle(&waiter, rejected, value);
+    if (JS_IsException(value)) {
+        value = JS_GetException(context);
+        rejected = true;
+        buffer_append(&mailbox.requests, &(Frame){FRAME_UNREADABLE, frame->id}, sizeof(Frame));
+    }
+    settle(&waiter, rejected, value);
 }

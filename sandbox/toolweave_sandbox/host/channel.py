@@ -1,0 +1,88 @@
+"""The host's end of a worker's socket. It never blocks the event loop."""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable
+
+_CHUNK = 1 << 18
+_JOINED_BYTES = 1 << 20
+
+
+class Channel:
+    """Calls `on_data` with each chunk, and `on_lost` once with whether the worker left our bytes unread."""
+
+    def __init__(self, connection: socket.socket, scratch: memoryview) -> None:
+        self.on_data: Callable[[memoryview], None] = lambda data: None
+        self.on_lost: Callable[[bool], None] = lambda unread: None
+        self.closed = False
+        self._socket, self._scratch = connection, scratch
+        self._loop = asyncio.get_running_loop()
+        self._unsent: deque[memoryview] = deque()
+        connection.setblocking(False)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _JOINED_BYTES)
+        self.resume_reading()
+
+    @staticmethod
+    def new_scratch() -> memoryview:
+        """Channels on one event loop can share the buffer into which they read."""
+        return memoryview(bytearray(_CHUNK))
+
+    def send(self, parts: list[bytes], size: int) -> None:
+        if self.closed:
+            return
+        waiting = bool(self._unsent)
+        self._unsent.extend(map(memoryview, [b"".join(parts)] if size < _JOINED_BYTES else parts))
+        if not waiting and not self._write():
+            self._loop.add_writer(self._socket, self._write_more)
+
+    def pause_reading(self) -> None:
+        self._loop.remove_reader(self._socket)
+
+    def resume_reading(self) -> None:
+        if not self.closed:
+            self._loop.add_reader(self._socket, self._read)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+            self._socket.close()
+            self._unsent.clear()
+
+    def _write(self) -> bool:
+        """Send what the socket takes, and say whether nothing is left."""
+        try:
+            while self._unsent:
+                sent = self._socket.send(self._unsent[0])
+                if sent < len(self._unsent[0]):
+                    self._unsent[0] = self._unsent[0][sent:]
+                    return False
+                self._unsent.popleft()
+        except BlockingIOError:
+            return False
+        except OSError:
+            self._lose(unread=True)
+        return True
+
+    def _write_more(self) -> None:
+        if self._write() and not self.closed:
+            self._loop.remove_writer(self._socket)
+
+    def _read(self) -> None:
+        try:
+            count = self._socket.recv_into(self._scratch)
+        except BlockingIOError:
+            return
+        except OSError:
+            self._lose(unread=True)
+            return
+        if count:
+            self.on_data(self._scratch[:count])
+        else:
+            self._lose(unread=False)
+
+    def _lose(self, *, unread: bool) -> None:
+        self.close()
+        self.on_lost(unread)

@@ -1,0 +1,227 @@
+"""One script on one worker. Nothing that the worker sends is trusted."""
+
+import asyncio
+import struct
+from collections.abc import Sequence
+from typing import Protocol
+
+import msgspec
+
+from toolweave_sandbox.host.allowance import Allowance, Grant
+from toolweave_sandbox.host.messages import Answer, Outcome, OutputItem, Program, Report, Request
+from toolweave_sandbox.host.pool import Worker
+from toolweave_sandbox.wire import (
+    ALLOTMENT,
+    CLOCK,
+    HEADER,
+    MAX_VALUE_BYTES,
+    SETTINGS,
+    Command,
+    Event,
+    FrameReader,
+    Notice,
+    ProtocolError,
+    State,
+    frame,
+)
+
+MAX_OUTPUT_CHARACTERS = 16 << 20
+MAX_OUTPUT_ITEMS = 100_000
+
+_MAX_NAME_BYTES = 1500
+_MAX_FRAME_BYTES = {
+    Notice.SUMMARY: ALLOTMENT.size,
+    # A character takes at most six bytes of JSON.
+    Notice.OUTPUT: 6 * MAX_OUTPUT_CHARACTERS + 64 * MAX_OUTPUT_ITEMS,
+    Notice.REQUEST: _MAX_NAME_BYTES + 1 + MAX_VALUE_BYTES,
+    Notice.UNREADABLE: 0,
+    Notice.VALUE: MAX_VALUE_BYTES,
+    Notice.DONE: 16 << 20,
+}
+# Smaller frames are bounded well enough by their count, and never wait behind another run's large ones.
+_UNMETERED_BYTES = 1 << 14
+# How long a stopped worker has to send the output so far.
+_SALVAGE_SECONDS = 0.04
+
+_read_item = msgspec.json.Decoder(OutputItem).decode
+_read_report = msgspec.json.Decoder(Report).decode
+
+
+class Listener(Protocol):
+    def requested(self, request: Request) -> None: ...
+
+    def could_not_read(self, request_id: int) -> None:
+        """The answer was too deep, or too large for the VM's memory."""
+
+    def waiting(self) -> None:
+        """The step is over, and the script needs answers."""
+
+    def ended(self, outcome: Outcome) -> None: ...
+
+    def lost(self, reason: str, *, never_began: bool) -> None: ...
+
+
+class Execution:
+    def __init__(self, worker: Worker, allowance: Allowance, listener: Listener) -> None:
+        self.output: list[OutputItem] = []
+        self.fuel = self.peak_memory = 0
+        self.in_step = False
+        self._worker, self._channel, self._allowance = worker, worker.channel, allowance
+        self._listener: Listener | None = listener
+        self._frames = FrameReader()
+        self._steps = self._characters = self._open_requests = self._last_request = 0
+        self._outcome: Outcome | None = None
+        self._has_ended = self._is_broken = False
+        self._grant: Grant | None = None
+        self._grants: list[Grant] = []
+        self._salvaged: asyncio.Event | None = None
+        self._channel.on_data, self._channel.on_lost = self._receive, self._lose
+
+    def begin(self, program: Program, clock_ms: float) -> None:
+        commands = [frame(Command.BEGIN, 0, ALLOTMENT.pack(program.fuel, program.memory))]
+        if program.data[0] != self._worker.preloaded:
+            self._worker.preloaded = program.data[0]
+            commands.insert(0, frame(Command.PRELOAD, 0, frame(Event.DATA, 0, program.data[0])))
+        self._open_requests, self._last_request = program.open_requests, -1
+        settings = SETTINGS.pack(program.seed, program.memory, program.open_requests, program.transfer)
+        events = [
+            frame(Event.SETTINGS, 0, settings),
+            *(frame(Event.DATA, slot, json) for slot, json in enumerate(program.data) if slot),
+            frame(Event.CLOCK, 0, CLOCK.pack(clock_ms)),
+            frame(Event.SCRIPT, 0, program.source),
+        ]
+        self._step(commands, events)
+
+    def deliver(self, answers: Sequence[Answer], clock_ms: float) -> None:
+        """Take the next step. The script must be waiting."""
+        events = [frame(Event.CLOCK, 0, CLOCK.pack(clock_ms))]
+        for number, ok, json in answers:
+            events += HEADER.pack(Event.ANSWER if ok else Event.REJECTION, number, len(json)), json
+        self._step([], events)
+
+    async def salvage(self) -> None:
+        """Stop a script that is still computing, and briefly wait for its output."""
+        self._listener = None
+        if self.in_step and not self._is_broken:
+            self._is_broken, self._salvaged = True, asyncio.Event()
+            self._worker.stop()
+            timer = asyncio.get_running_loop().call_later(_SALVAGE_SECONDS, self._salvaged.set)
+            await self._salvaged.wait()
+            timer.cancel()
+
+    def close(self) -> bool:
+        """Let go of the worker, and say whether it can serve another script."""
+        self._listener = None
+        for grant in self._grants:
+            grant.release()
+        reusable = not (self.in_step or self._is_broken or self._frames.header())
+        if reusable and self._steps and not self._has_ended:
+            self._channel.send([frame(Command.ABANDON)], 0)
+        self._is_broken, self._frames = True, FrameReader()
+        return reusable
+
+    def _step(self, commands: list[bytes], events: list[bytes]) -> None:
+        self.in_step = True
+        self._steps += 1
+        size = sum(map(len, events))
+        self._channel.send([*commands, HEADER.pack(Command.STEP, 0, size), *events], size)
+
+    def _receive(self, data: bytes | memoryview) -> None:
+        self._frames.feed(data)
+        try:
+            while header := self._frames.header():
+                kind, number, length = header
+                if length > _MAX_FRAME_BYTES.get(kind, -1) or not self.in_step:
+                    raise ProtocolError(f"a frame of kind {kind} and {length} bytes")
+                if length > _UNMETERED_BYTES and not self._admit(length):
+                    return
+                if (payload := self._frames.take(length)) is None:
+                    return
+                grant, self._grant = self._grant, None
+                self._handle(kind, number, payload, grant)
+        except (ProtocolError, ValueError, struct.error) as error:
+            self._channel.close()
+            self._fail(f"The worker broke the protocol: {error}", never_began=False)
+
+    def _admit(self, length: int) -> bool:
+        """Claim memory for a frame. Until it is granted, the rest stays in the worker."""
+        if not self._grant:
+            self._grant = self._allowance.claim(length)
+            self._grants.append(self._grant)
+            if not self._grant.ready.done():
+                self._channel.pause_reading()
+                self._grant.ready.add_done_callback(self._read_on)
+        return self._grant.ready.done()
+
+    def _read_on(self, ready: "asyncio.Future[None]") -> None:
+        if not ready.cancelled() and not self._channel.closed:
+            self._channel.resume_reading()
+            self._receive(b"")
+
+    def _handle(self, kind: int, number: int, payload: bytearray, grant: Grant | None) -> None:
+        if kind == Notice.REQUEST:
+            self._take_request(number, payload, grant)
+            return
+        if kind == Notice.SUMMARY:
+            fuel, self.peak_memory = ALLOTMENT.unpack(payload)
+            self.fuel = max(self.fuel, fuel)
+            self._outcome = Outcome(State(number)) if number else None
+        elif kind == Notice.DONE:
+            self._finish_step(payload)
+        elif kind == Notice.OUTPUT:
+            self._take_output(payload)
+        elif kind == Notice.VALUE and self._outcome:
+            self._outcome.value, grant = payload, None
+        elif kind == Notice.UNREADABLE and self._listener:
+            self._listener.could_not_read(number)
+        if grant:
+            grant.release()
+
+    def _take_request(self, number: int, payload: bytearray, grant: Grant | None) -> None:
+        # A tool's name may hold a zero byte, and JSON cannot.
+        name_end = payload.rindex(0, 0, _MAX_NAME_BYTES + 1)
+        if number != self._last_request + 1:
+            raise ProtocolError("a request is out of order")
+        self._last_request = number
+        request = Request(number, payload[:name_end].decode(errors="replace"), payload, grant)
+        del payload[: name_end + 1]
+        if self._outcome and len(self._outcome.late_requests) < self._open_requests:
+            self._outcome.late_requests.append(request)
+        elif self._listener and not self._outcome:
+            self._listener.requested(request)
+        elif grant:
+            grant.release()
+
+    def _take_output(self, lines: bytearray) -> None:
+        if len(self.output) + lines.count(b"\n") > MAX_OUTPUT_ITEMS:
+            raise ProtocolError("too many items of output")
+        items = list(map(_read_item, lines.split(b"\n")[:-1]))
+        self._characters += sum(len(item.text or "") + len(item.data or "") for item in items)
+        if self._characters > MAX_OUTPUT_CHARACTERS:
+            raise ProtocolError("too much output")
+        self.output += items
+
+    def _finish_step(self, report: bytearray) -> None:
+        if self._outcome and report:
+            self._outcome.report = _read_report(report)
+        self.in_step, self._has_ended = False, self._outcome is not None
+        if self._salvaged:
+            self._salvaged.set()
+        elif self._listener and self._outcome:
+            self._is_broken = self._outcome.state in (State.TRAPPED, State.STOPPED)
+            self._listener.ended(self._outcome)
+        elif self._listener:
+            self._listener.waiting()
+
+    def _lose(self, unread: bool) -> None:
+        # A worker that died while idle, or with its supervisor, says nothing about this script.
+        untouched = self._steps == 1 and self.in_step and self._last_request < 0
+        self._fail("The worker process died", never_began=untouched and (unread or not self._worker.supervision.alive))
+
+    def _fail(self, reason: str, *, never_began: bool) -> None:
+        self._is_broken = True
+        if self._salvaged:
+            self._salvaged.set()
+        if listener := self._listener:
+            self._listener = None
+            listener.lost(reason, never_began=never_began)

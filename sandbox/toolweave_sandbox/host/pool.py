@@ -1,0 +1,112 @@
+"""The pool of worker processes.
+
+At most `max_workers` are lent at once, and callers beyond that are served in arrival order. The worker lent is the
+one that was idle for the shortest time: its pages are the warmest, and the rest can then age and be trimmed.
+"""
+
+import asyncio
+import itertools
+import time
+from dataclasses import dataclass
+
+from toolweave_sandbox.host.channel import Channel
+from toolweave_sandbox.host.supervision import SandboxUnavailable, Supervision
+
+IDLE_SECONDS = 30.0
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    number: int
+    channel: Channel
+    supervision: Supervision
+    preloaded: bytes | None = None
+    idle_since: float = 0.0
+
+    def stop(self) -> None:
+        """Have the process ended. If it is inside a step, it first sends the output so far."""
+        self.supervision.stop_worker(self.number)
+
+
+class WorkerPool:
+    def __init__(self, max_workers: int) -> None:
+        self._places = asyncio.Semaphore(max_workers)
+        self._numbers = itertools.count()
+        self._scratch = Channel.new_scratch()
+        self._idle: list[Worker] = []
+        self._supervision: Supervision | None = None
+        self._starting: asyncio.Task[Supervision] | None = None
+        self._trimmer: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    async def start(self) -> None:
+        self.give_back(await self.borrow(), reusable=True)
+        self._trim()
+
+    async def borrow(self) -> Worker:
+        await self._places.acquire()
+        try:
+            while self._idle:
+                worker = self._idle.pop()
+                if not worker.channel.closed:
+                    return worker
+            supervision = await self._live_supervision()
+            number = next(self._numbers)
+            return Worker(number, Channel(supervision.start_worker(number), self._scratch), supervision)
+        except BaseException as error:
+            self._places.release()
+            if isinstance(error, OSError):
+                raise SandboxUnavailable(str(error)) from error
+            raise
+
+    def give_back(self, worker: Worker, *, reusable: bool) -> None:
+        self._places.release()
+        if not reusable or self._closed or worker.channel.closed:
+            self._retire(worker)
+            return
+        # An idle worker has nothing to say, so any sign from it ends it.
+        worker.channel.on_data = worker.channel.on_lost = lambda _: self._retire(worker)
+        worker.idle_since = time.monotonic()
+        self._idle.append(worker)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._trimmer:
+            self._trimmer.cancel()
+        while self._idle:
+            self._idle.pop().channel.close()
+        if self._starting and self._supervision:
+            self._starting.cancel()
+            self._supervision.kill()
+        if self._supervision:
+            await self._supervision.close()
+
+    async def _live_supervision(self) -> Supervision:
+        if self._closed:
+            raise SandboxUnavailable("the engine is closed")
+        if not self._starting:
+            if self._supervision and self._supervision.alive:
+                return self._supervision
+            self._starting = asyncio.create_task(self._replace_supervisor())
+        # One replacement serves every waiter, and outlives any that gives up.
+        return await asyncio.shield(self._starting)
+
+    async def _replace_supervisor(self) -> Supervision:
+        try:
+            if self._supervision:
+                self._supervision.kill()
+                await self._supervision.close()
+            self._supervision = Supervision()
+            await self._supervision.wait_until_ready()
+            return self._supervision
+        finally:
+            self._starting = None
+
+    def _retire(self, worker: Worker) -> None:
+        worker.channel.close()
+        worker.stop()
+
+    def _trim(self) -> None:
+        while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > IDLE_SECONDS:
+            self._retire(self._idle.pop(0))
+        self._trimmer = asyncio.get_running_loop().call_later(IDLE_SECONDS / 3, self._trim)

@@ -1,0 +1,69 @@
+"""Compile the guest for this machine once, and load it from a private cache after that."""
+
+import hashlib
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import multiprocess
+import wasmtime
+from wasmtime import _ffi
+
+from toolweave_sandbox.paths import GUEST
+
+# QuickJS's guard watches only the stack in linear memory. These are large enough that it trips first.
+WASM_STACK = 32 << 20
+THREAD_STACK = 40 << 20
+
+
+def load_guest(cache: Path) -> tuple[wasmtime.Engine, wasmtime.Module]:
+    if not _is_private(cache):
+        with TemporaryDirectory() as scratch:
+            return _load_from(Path(scratch))
+    return _load_from(cache)
+
+
+def _is_private(folder: Path) -> bool:
+    """Loading a compiled module runs its machine code, so nobody else may be able to write one."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.lstat()
+    except OSError:
+        return False
+    return status.st_uid == os.getuid() and not stat.S_IMODE(status.st_mode) & 0o022 and os.access(folder, os.W_OK)
+
+
+def _load_from(folder: Path) -> tuple[wasmtime.Engine, wasmtime.Module]:
+    engine = _new_engine()
+    compiled = folder / f"{hashlib.sha256(GUEST.read_bytes()).hexdigest()[:32]}.cwasm"
+    # Wasmtime also refuses a file from another version or processor.
+    with suppress(wasmtime.WasmtimeError):
+        return engine, wasmtime.Module.deserialize_file(engine, str(compiled))
+    # The compiler starts threads, and a process that forks must have none.
+    compiler = multiprocess.get_context("fork").Process(target=_compile, args=(compiled,))
+    compiler.start()
+    compiler.join()
+    return engine, wasmtime.Module.deserialize_file(engine, str(compiled))
+
+
+def _new_engine() -> wasmtime.Engine:
+    config = wasmtime.Config()
+    config.consume_fuel = True
+    config.max_wasm_stack = WASM_STACK
+    # Wasmtime aborts unless this is the larger, and its Python package has no public setter.
+    _ffi.wasmtime_config_async_stack_size_set(config.ptr(), WASM_STACK + (1 << 20))
+    # The worker keeps one view of the VM's memory.
+    config.memory_may_move = False
+    return wasmtime.Engine(config)
+
+
+def _compile(target: Path) -> None:
+    machine_code = wasmtime.Module(_new_engine(), GUEST.read_bytes()).serialize()
+    partial = target.with_suffix(f".{os.getpid()}")
+    with partial.open("wb") as file:
+        file.write(machine_code)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(target)

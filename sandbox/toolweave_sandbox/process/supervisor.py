@@ -1,0 +1,105 @@
+"""The supervisor: it loads the guest once, then forks and stops workers on the host's orders.
+
+It has no threads, so forking is safe, and it was started with an empty environment, so workers hold no secrets.
+"""
+
+import gc
+import os
+import select
+import socket
+import sys
+import time
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import multiprocess
+
+from toolweave_sandbox.process.module import load_guest
+from toolweave_sandbox.process.worker import Worker
+from toolweave_sandbox.wire import ORDER, READY, START
+
+# How long a worker has to send its script's output before it is killed.
+_GRACE_SECONDS = 0.1
+_TICK_SECONDS = 1.0
+
+
+class Supervisor:
+    def __init__(self, control: socket.socket, cache: Path) -> None:
+        self._control = control
+        self._host = os.getppid()
+        self._guest = load_guest(cache)
+        self._unborn: OrderedDict[int, int] = OrderedDict()
+        self._workers: dict[int, Any] = {}
+        self._stopping: dict[Any, float] = {}
+        self._orders = select.poll()
+        self._orders.register(control, select.POLLIN)
+        # Nothing is ever written here. The workers read the end of it when this process dies.
+        self._lifeline, _ = os.pipe()
+
+    def run(self) -> None:
+        try:
+            # A process that the host forked may keep the socket open after the host's death.
+            while self._take_orders() and os.getppid() == self._host:
+                # One at a time, so that an order to stop never waits behind many forks.
+                if self._unborn:
+                    self._fork(*self._unborn.popitem(last=False))
+                self._reap()
+        finally:
+            workers = multiprocess.active_children()
+            for worker in workers:
+                worker.kill()
+            for worker in workers:
+                worker.join()
+
+    def _take_orders(self) -> bool:
+        wait = 0 if self._unborn else _GRACE_SECONDS / 4 if self._stopping else _TICK_SECONDS
+        while self._orders.poll(wait * 1000):
+            order, descriptors, _, _ = socket.recv_fds(self._control, ORDER.size, 1)
+            if not order:
+                return False
+            verb, number = ORDER.unpack(order)
+            if verb == START:
+                self._unborn[number] = descriptors[0]
+            elif number in self._unborn:
+                os.close(self._unborn.pop(number))
+            elif worker := self._workers.pop(number, None):
+                worker.terminate()
+                self._stopping[worker] = time.monotonic() + _GRACE_SECONDS
+            wait = 0
+        return True
+
+    def _fork(self, number: int, channel: int) -> None:
+        worker = multiprocess.get_context("fork").Process(target=self._become_worker, args=(channel,))
+        try:
+            worker.start()
+            self._workers[number] = worker
+        except OSError:
+            pass  # The host sees the channel close, and fails that run alone.
+        finally:
+            os.close(channel)
+
+    def _become_worker(self, channel: int) -> None:
+        low, high = sorted((channel, self._lifeline))
+        for first, last in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
+            os.closerange(first, last)
+        Worker(socket.socket(fileno=channel), *self._guest).run(self._lifeline)
+
+    def _reap(self) -> None:
+        for worker, deadline in list(self._stopping.items()):
+            if not worker.is_alive():
+                del self._stopping[worker]
+                worker.close()
+            elif time.monotonic() > deadline:
+                worker.kill()
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    supervisor = Supervisor(control, Path(sys.argv[2]))
+    # The host reads stderr only to explain a failed start.
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+    # Collecting in a worker would otherwise copy the pages that it shares with this process.
+    gc.freeze()
+    control.sendall(READY)
+    supervisor.run()

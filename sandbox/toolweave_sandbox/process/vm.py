@@ -1,0 +1,124 @@
+"""One QuickJS instance, driven through the mailbox in its memory."""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import wasmtime
+from wasmtime import _ffi
+
+from toolweave_sandbox.wire import ProtocolError, State
+
+_WORD = struct.Struct("<I")
+_BUFFER = struct.Struct("<III")  # address, length, capacity
+# Offsets in guest/c/mailbox.c.
+_STATE, _PEAK_MEMORY, _INBOX, OUTPUT, REQUESTS, VALUE, REPORT = 0, 4, 8, 20, 32, 44, 56
+
+_STACK_TOP = 2 << 20
+_ADDRESS_SPACE = 1 << 32
+# The guest's allocator enforces the limit on the heap. Wasmtime's cap backs it up, leaving room for the stack,
+# the static data and the guest's reserves.
+_MEMORY_OVERHEAD = 12 << 20
+
+_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+_TRAP_STATES = {wasmtime.TrapCode.OUT_OF_FUEL: State.OVER_FUEL, wasmtime.TrapCode.STACK_OVERFLOW: State.OVER_STACK}
+
+
+class Vm:
+    """A fresh VM. It serves one script."""
+
+    def __init__(self, engine: wasmtime.Engine, module: wasmtime.Module) -> None:
+        self._store = wasmtime.Store(engine)
+        self._context = self._store._context()
+        exports: Any = wasmtime.Instance(self._store, module, []).exports(self._store)
+        self._step, self._reserve = ctypes.byref(exports["step"]._func), ctypes.byref(exports["reserve"]._func)
+        self._memory = exports["memory"]
+        self._size: int = self._memory.data_len(self._store)
+        self._base = ctypes.addressof(self._memory.data_ptr(self._store).contents)
+        self._bytes = memoryview((ctypes.c_ubyte * _ADDRESS_SPACE).from_address(self._base)).cast("B")
+        self._fuel = 1 << 40
+        self._store.set_fuel(self._fuel)
+        self._mailbox: int = exports["mailbox"](self._store)
+        self._advise(self._size, _ADDRESS_SPACE - self._size, _MADV_HUGEPAGE)
+
+    def close(self) -> None:
+        self._store.close()
+
+    def warm(self) -> Iterator[None]:
+        """Take ahead the page faults that a typical script would cause, pausing after each piece."""
+        piece = 128 << 10
+        for start in range(_STACK_TOP - piece // 2, self._size, piece):
+            self._advise(start, min(piece, self._size - start), _MADV_POPULATE_WRITE)
+            yield
+
+    def allow(self, fuel: int, memory: int) -> None:
+        self._fuel = fuel
+        self._store.set_fuel(fuel)
+        self._store.set_limits(memory_size=memory + _MEMORY_OVERHEAD)
+
+    def open_inbox(self, length: int) -> memoryview | State:
+        """Give the place for the next batch of events, or the state in which the VM ended for lack of one."""
+        _WORD.pack_into(self._bytes, self._mailbox + _INBOX + 4, length)
+        if length > self._word(self._mailbox + _INBOX + 8) and (state := self._call(self._reserve)):
+            return state
+        return self.read(_INBOX)
+
+    def step(self) -> State:
+        return self._call(self._step)
+
+    def read(self, box: int) -> memoryview:
+        address, length, _ = _BUFFER.unpack_from(self._bytes, self._mailbox + box)
+        return self._view(address, length)
+
+    def clear(self, box: int) -> None:
+        _WORD.pack_into(self._bytes, self._mailbox + box + 4, 0)
+
+    def copy_while_running(self, box: int) -> bytes:
+        """Copy a box from another thread. The guest only appends to it, but may move it to do so."""
+        while True:
+            address, length, _ = _BUFFER.unpack_from(self._bytes, self._mailbox + box)
+            # The store belongs to the running thread, so the kernel checks these bounds: this process is ending.
+            content = bytes(self._bytes[address : address + length])
+            if _WORD.unpack_from(self._bytes, self._mailbox + box)[0] == address:
+                return content
+
+    @property
+    def fuel_used(self) -> int:
+        return self._fuel - self._store.get_fuel()
+
+    @property
+    def peak_memory(self) -> int:
+        return self._word(self._word(self._mailbox + _PEAK_MEMORY))
+
+    def _word(self, address: int) -> int:
+        return int.from_bytes(self._view(address, 4), "little")
+
+    def _view(self, address: int, length: int) -> memoryview:
+        """Every address that the guest gives is checked here."""
+        if address + length > self._size:
+            self._size = self._memory.data_len(self._store)
+            if address + length > self._size:
+                raise ProtocolError("the guest points outside its memory")
+        return self._bytes[address : address + length]
+
+    def _call(self, function: Any) -> State:
+        # `Func.__call__` looks up and checks types each time, which costs more than a short step.
+        trap = ctypes.POINTER(_ffi.wasm_trap_t)()
+        error = _ffi.wasmtime_func_call_unchecked(self._context, function, None, 0, ctypes.byref(trap))
+        if error:
+            raise wasmtime.WasmtimeError._from_ptr(error)
+        state = State(self._word(self._mailbox + _STATE))
+        if trap:
+            # The guest traps on purpose to end at once, and sets its state first.
+            code = wasmtime.Trap._from_ptr(trap).trap_code
+            return state or (_TRAP_STATES.get(code, State.TRAPPED) if code else State.TRAPPED)
+        return state
+
+    def _advise(self, start: int, length: int, advice: int) -> None:
+        if sys.platform == "linux":
+            _madvise(self._base + start, length, advice)

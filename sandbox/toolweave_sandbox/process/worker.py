@@ -1,0 +1,129 @@
+"""A worker process: it runs one script at a time, each in a VM that was made while it was idle."""
+
+import os
+import select
+import signal
+import socket
+import threading
+from typing import NoReturn
+
+import wasmtime
+
+from toolweave_sandbox.process.module import THREAD_STACK
+from toolweave_sandbox.process.vm import OUTPUT, REPORT, REQUESTS, VALUE, Vm
+from toolweave_sandbox.wire import (
+    ALLOTMENT,
+    HEADER,
+    LATE_REQUEST_BYTES,
+    MAX_VALUE_BYTES,
+    Command,
+    Notice,
+    State,
+    frame,
+    split_frames,
+)
+
+_JOINED_BYTES = 1 << 16
+
+
+class Worker:
+    def __init__(self, channel: socket.socket, engine: wasmtime.Engine, module: wasmtime.Module) -> None:
+        self._channel, self._engine, self._module = channel, engine, module
+        self._incoming = channel.makefile("rb")
+        self._arrivals = select.poll()
+        self._arrivals.register(channel, select.POLLIN)
+        self._preload = b""
+        self._vm = Vm(engine, module)
+        self._in_step = False
+        self._sending = threading.Lock()
+
+    def run(self, supervisor_pipe: int) -> NoReturn:
+        """Serve on a thread with a large stack. This one stays free, so the worker can end whatever the script does."""
+        signal.signal(signal.SIGTERM, lambda *_: self._send_output_and_exit())
+        threading.stack_size(THREAD_STACK)
+        threading.Thread(target=self._serve).start()
+        os.read(supervisor_pipe, 1)
+        os._exit(0)
+
+    def _serve(self) -> NoReturn:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        try:
+            self._warm()
+            while header := self._incoming.read(HEADER.size):
+                kind, _, length = HEADER.unpack(header)
+                if kind == Command.STEP:
+                    self._step(length)
+                elif kind == Command.BEGIN:
+                    self._vm.allow(*ALLOTMENT.unpack(self._incoming.read(length)))
+                elif kind == Command.PRELOAD:
+                    self._preload = self._incoming.read(length)
+                    self._renew_vm()
+                elif kind == Command.ABANDON:
+                    self._renew_vm()
+                    self._warm()
+        finally:
+            os._exit(0)
+
+    def _renew_vm(self) -> None:
+        self._vm.close()
+        self._vm = Vm(self._engine, self._module)
+        inbox = self._vm.open_inbox(len(self._preload))
+        assert isinstance(inbox, memoryview)
+        inbox[:] = self._preload
+        self._vm.step()
+
+    def _warm(self) -> None:
+        for _ in self._vm.warm():
+            if self._arrivals.poll(0):
+                return
+
+    def _step(self, length: int) -> None:
+        inbox = self._vm.open_inbox(length)
+        if isinstance(inbox, State):
+            state = inbox
+            while length:
+                length -= len(self._incoming.read(min(length, _JOINED_BYTES))) or length
+        else:
+            self._incoming.readinto(inbox)
+            self._in_step = True
+            state = self._vm.step()
+        with self._sending:
+            self._in_step = False
+            self._send(self._describe_step(state))
+            self._vm.clear(OUTPUT)
+            self._vm.clear(REQUESTS)
+        if state is not State.WAITING:
+            self._renew_vm()
+            self._warm()
+
+    def _describe_step(self, state: State) -> list[bytes | memoryview]:
+        vm = self._vm
+        value = vm.read(VALUE) if state is State.RETURNED else b""
+        if len(value) > MAX_VALUE_BYTES:
+            state, value = State.OVER_VALUE, b""
+        parts: list[bytes | memoryview] = [frame(Notice.SUMMARY, state, ALLOTMENT.pack(vm.fuel_used, vm.peak_memory))]
+        if output := vm.read(OUTPUT):
+            parts += HEADER.pack(Notice.OUTPUT, 0, len(output)), output
+        if state is State.WAITING:
+            return [*parts, vm.read(REQUESTS), frame(Notice.DONE)]
+        late = split_frames(vm.read(REQUESTS))
+        parts.append(b"".join(frame(kind, number, payload[:LATE_REQUEST_BYTES]) for kind, number, payload in late))
+        if value:
+            parts += HEADER.pack(Notice.VALUE, 0, len(value)), value
+        report = vm.read(REPORT) if state in (State.RETURNED, State.THREW) else b""
+        return [*parts, frame(Notice.DONE, 0, report)]
+
+    def _send(self, parts: list[bytes | memoryview]) -> None:
+        for part in [b"".join(parts)] if sum(map(len, parts)) < _JOINED_BYTES else parts:
+            self._channel.sendall(part)
+
+    def _send_output_and_exit(self) -> NoReturn:
+        try:
+            with self._sending:
+                if self._in_step:
+                    output = self._vm.copy_while_running(OUTPUT)
+                    summary = frame(Notice.SUMMARY, State.STOPPED, ALLOTMENT.pack(0, self._vm.peak_memory))
+                    self._send([summary, HEADER.pack(Notice.OUTPUT, 0, len(output)), output, frame(Notice.DONE)])
+                os._exit(0)
+        finally:
+            os._exit(1)

@@ -1,0 +1,98 @@
+"""The frames that pass between host, worker and guest. guest/c/mailbox.c holds the same numbers."""
+
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+
+HEADER = struct.Struct("<BII")  # kind, id, length of the payload
+SETTINGS = struct.Struct("<32sIIQ")  # seed, memory, open requests, transfer
+CLOCK = struct.Struct("<d")  # milliseconds since 1970
+ALLOTMENT = struct.Struct("<QQ")  # fuel and memory: allowed in BEGIN, used in SUMMARY
+ORDER = struct.Struct("<cQ")  # to the supervisor: START or STOP, and a worker's number
+
+START, STOP, READY = b"+", b"-", b"!"
+
+# One argument, result or returned value. The host holds each whole.
+MAX_VALUE_BYTES = 64 << 20
+# What is kept of a request that comes with the outcome, and so never starts.
+LATE_REQUEST_BYTES = 4096
+
+
+class Event:
+    """What the guest reads. A batch of these is the payload of PRELOAD or STEP."""
+
+    SETTINGS, DATA, CLOCK, SCRIPT, ANSWER, REJECTION = range(1, 7)
+
+
+class Command:
+    """From host to worker."""
+
+    PRELOAD, BEGIN, STEP, ABANDON = range(16, 20)
+
+
+class Notice:
+    """From worker to host. Each step gives a SUMMARY first and DONE last."""
+
+    SUMMARY, OUTPUT, REQUEST, UNREADABLE, VALUE, DONE = range(20, 26)
+
+
+class State(IntEnum):
+    """Where a script stands after a step. It travels as the id of the SUMMARY."""
+
+    WAITING = 0
+    RETURNED = 1
+    THREW = 2
+    OVER_MEMORY = 3
+    OVER_REQUESTS = 4
+    OVER_TRANSFER = 5
+    OVER_OUTPUT = 6
+    # The worker decides the rest.
+    OVER_VALUE = 7
+    OVER_FUEL = 8
+    OVER_STACK = 9
+    TRAPPED = 10
+    STOPPED = 11
+
+
+class ProtocolError(Exception):
+    """The other side sent what the protocol does not allow."""
+
+
+def frame(kind: int, identifier: int = 0, payload: bytes | memoryview = b"") -> bytes:
+    return HEADER.pack(kind, identifier, len(payload)) + payload
+
+
+def split_frames(batch: memoryview) -> Iterator[tuple[int, int, memoryview]]:
+    """Give the kind, id and payload of each frame in a whole batch."""
+    at = 0
+    while at < len(batch):
+        kind, identifier, length = HEADER.unpack_from(batch, at)
+        at += HEADER.size + length
+        yield kind, identifier, batch[at - length : at]
+
+
+class FrameReader:
+    """Collects frames from a stream. A header is seen first, so that a payload can be refused or made to wait."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes | memoryview) -> None:
+        self._buffer += data
+
+    def header(self) -> tuple[int, int, int] | None:
+        return HEADER.unpack_from(self._buffer) if len(self._buffer) >= HEADER.size else None
+
+    def take(self, length: int) -> bytearray | None:
+        """Remove the first frame and give its payload, or None if it has not all arrived."""
+        buffer, end = self._buffer, HEADER.size + length
+        if len(buffer) < end:
+            return None
+        if length < len(buffer) - end:
+            payload = buffer[HEADER.size : end]
+            del buffer[:end]
+            return payload
+        # Copy whichever part is smaller, so that a large payload is never held twice.
+        self._buffer = buffer[end:]
+        del buffer[end:], buffer[: HEADER.size]
+        return buffer
