@@ -1,7 +1,35 @@
 """Run a model's JavaScript in a sandbox, with every tool call validated and bounded."""
 
+from toolweave._engine import Engine, run
+from toolweave._runs.result import RunError, RunResult, Usage
+from toolweave._sessions.session import Session
 from toolweave_bridge.errors import StartError, ToolError, ToolweaveError, UsageError
+from toolweave_bridge.limits import Limits
+from toolweave_bridge.pipeline.hooks import Call, Hooks
+from toolweave_bridge.pipeline.records import CallRecord, Progress
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Namespace, Tool, tool
+from toolweave_sandbox.host.messages import OutputItem
 
-__all__ = ["Context", "Namespace", "StartError", "Tool", "ToolError", "ToolweaveError", "UsageError", "tool"]
+__all__ = [
+    "Call",
+    "CallRecord",
+    "Context",
+    "Engine",
+    "Hooks",
+    "Limits",
+    "Namespace",
+    "OutputItem",
+    "Progress",
+    "RunError",
+    "RunResult",
+    "Session",
+    "StartError",
+    "Tool",
+    "ToolError",
+    "ToolweaveError",
+    "Usage",
+    "UsageError",
+    "run",
+    "tool",
+]

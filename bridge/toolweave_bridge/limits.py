@@ -1,0 +1,60 @@
+"""The limits of a run, and what a script is told when it passes one."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from toolweave_bridge.errors import UsageError, describe_invalid
+
+_MIB = 1 << 20
+_MAX_COUNT = 1 << 62
+
+
+class Limits(BaseModel):
+    """What one run may use. Where limits are layered, only the fields that were set override."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    timeout: Annotated[float, Field(gt=0)] = 120.0
+    fuel: Annotated[int, Field(gt=0, le=_MAX_COUNT)] = 100_000_000_000
+    memory: Annotated[int, Field(ge=_MIB, le=2048 * _MIB)] = 256 * _MIB
+    calls: Annotated[int, Field(ge=0, le=1_000_000_000)] = 1000
+    concurrent_calls: Annotated[int, Field(gt=0)] = 32
+    transfer: Annotated[int, Field(ge=0, le=_MAX_COUNT)] = 256 * _MIB
+    output_tokens: Annotated[int, Field(gt=0)] = 10_000
+
+    def __init__(self, /, **fields: Any) -> None:
+        if unknown := fields.keys() - Limits.model_fields.keys():
+            raise UsageError(f"There is no limit {min(unknown)!r}. The limits are {', '.join(Limits.model_fields)}")
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise UsageError(f"Bad limit: {describe_invalid(error)}") from None
+
+
+def overridden(base: Limits, override: Limits | None) -> Limits:
+    if override is None:
+        return base
+    if not isinstance(override, Limits):
+        raise UsageError(f"`limits` takes a Limits, not a {type(override).__name__}")
+    changes = {name: getattr(override, name) for name in override.model_fields_set}
+    return base.model_copy(update=changes) if changes else base
+
+
+_ADVICE = {
+    "timeout": "Make independent calls in parallel, or do part of the work and store() a cursor",
+    "fuel": "Look for an endless loop, or compute less",
+    "memory": "Fetch in pages, and keep only the fields you need",
+    "calls": "Use tools that take a batch, or do part of the work and store() a cursor",
+    "transfer": "Ask for less data, and pass ids in place of contents",
+}
+_UNITS = {"timeout": " s", "memory": " bytes", "transfer": " bytes"}
+
+
+class LimitPassed(Exception):
+    """The run must end."""
+
+    def __init__(self, limits: Limits, name: str) -> None:
+        value = getattr(limits, name)
+        amount = f"{value:g}" if isinstance(value, float) else f"{value:,}"
+        super().__init__(f"The run passed its `{name}` limit of {amount}{_UNITS.get(name, '')}. {_ADVICE[name]}.")

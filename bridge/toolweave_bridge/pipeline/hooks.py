@@ -1,0 +1,46 @@
+"""The host's own code around each call."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.tools.tool import Tool
+
+
+@dataclass(slots=True, kw_only=True)
+class Call:
+    """What a hook sees. It may change `arguments` before the call, and `result` after it."""
+
+    id: str
+    parent_id: str | None
+    tool: Tool
+    arguments: dict[str, Any]
+    principal: Mapping[str, Any] | None
+    deps: Any
+    result: Any = None
+    error: str | None = None
+
+
+Hook = Callable[[Call], Any]
+
+
+class Hooks:
+    """Functions, plain or async, that run in order around every call. One that raises denies the call."""
+
+    def __init__(self, *, before_call: Hook | Iterable[Hook] = (), after_call: Hook | Iterable[Hook] = ()) -> None:
+        self.before_call, self.after_call = _listed(before_call), _listed(after_call)
+
+
+def _listed(hooks: Hook | Iterable[Hook]) -> tuple[Hook, ...]:
+    listed = tuple(hooks) if isinstance(hooks, Iterable) else (hooks,)
+    if not all(map(callable, listed)):
+        raise UsageError("A hook is a function that takes one Call")
+    return listed
+
+
+async def run_hooks(hooks: tuple[Hook, ...], call: Call) -> None:
+    for hook in hooks:
+        if inspect.isawaitable(returned := hook(call)):
+            await returned

@@ -1,0 +1,124 @@
+"""Python values as JSON. A value is written exactly, or refused with its path."""
+
+import dataclasses
+import math
+import re
+from collections import deque
+from collections.abc import Mapping, MappingView, Set
+from functools import cache
+from typing import Any
+
+import msgspec
+from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from toolweave_bridge.errors import at_path
+
+MAX_DEPTH = 200
+
+Path = tuple[int | str, ...]
+
+
+class NotJson(ValueError):
+    """JSON cannot hold the value."""
+
+
+@cache
+def _holds_bytes(model: type[BaseModel]) -> bool:
+    return "'type': 'bytes'" in repr(model.__pydantic_core_schema__)
+
+
+def _simplify(value: Any) -> Any:
+    """Convert one value that msgspec does not know."""
+    if isinstance(value, BaseModel):
+        # In JSON mode pydantic reads bytes as UTF-8 text, and they must cross as base64.
+        return value.model_dump(mode="python" if _holds_bytes(type(value)) else "json", by_alias=True)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, deque | range | Set | MappingView):
+        return list(value)  # type: ignore[call-overload]
+    for base in (str, int, float):
+        if isinstance(value, base):
+            return base(value)
+    if not hasattr(value, "__next__"):
+        try:
+            return to_jsonable_python(value)
+        except PydanticSerializationError:
+            pass
+    raise NotJson(f"a {type(value).__name__} is not JSON")
+
+
+_to_json = msgspec.json.Encoder(enc_hook=_simplify).encode
+_to_msgpack = msgspec.msgpack.Encoder(enc_hook=_simplify).encode
+_NON_FINITE_IN_MSGPACK = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+_FAILURES = (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError)
+
+decode = msgspec.json.Decoder().decode
+
+
+def encode(value: Any) -> bytes:
+    """Raise `NotJson` for what JSON cannot hold."""
+    try:
+        json = _to_json(value)
+        # msgspec writes NaN and infinity as null. MessagePack keeps them, and is far quicker than a walk in Python.
+        if b"null" not in json or not _NON_FINITE_IN_MSGPACK.search(_to_msgpack(value)):
+            return json
+    except _FAILURES:
+        pass
+    return _to_json(_checked(value, (), set()))
+
+
+def mend(text: str) -> str:
+    """Replace each half of a surrogate pair that stands alone with U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _checked(value: Any, path: Path, ancestors: set[int]) -> Any:
+    """The slow way: copy the value, mending its text, until the fault is found."""
+    if type(value) is str:
+        return mend(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise NotJson(at_path(path, f"{value} is not JSON"))
+    if id(value) in ancestors:
+        raise NotJson(at_path(path, "a circular reference is not JSON"))
+    if len(path) > MAX_DEPTH:
+        raise NotJson(f"it is nested more than {MAX_DEPTH} levels deep")
+    ancestors.add(id(value))
+    try:
+        members = _members(value, path)
+        if isinstance(members, dict):
+            return {
+                _checked_key(key, path): _checked(item, (*path, str(key)), ancestors) for key, item in members.items()
+            }
+        if isinstance(members, list):
+            return [_checked(item, (*path, index), ancestors) for index, item in enumerate(members)]
+        return members
+    finally:
+        ancestors.discard(id(value))
+
+
+def _members(value: Any, path: Path) -> Any:
+    """Give a container's members as a dict or list, and anything else as plain data."""
+    try:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, list | tuple | deque | Set):
+            return list(value)
+        if isinstance(value, BaseModel):
+            return _simplify(value)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        _to_json(value)
+        return msgspec.to_builtins(value, enc_hook=_simplify)
+    except _FAILURES as error:
+        raise NotJson(at_path(path, str(error))) from None
+
+
+def _checked_key(key: Any, path: Path) -> Any:
+    if isinstance(key, str):
+        return mend(key)
+    try:
+        _to_json({key: None})
+    except _FAILURES:
+        raise NotJson(at_path(path, f"a {type(key).__name__} cannot be a key in JSON")) from None
+    return key

@@ -1,0 +1,69 @@
+"""The bound on what scripts can make the host hold.
+
+Bytes alone do not bound it: `[{},{},…]` takes 24 times its size as Python objects. So JSON from a script is weighed
+before it is decoded, and every run of an engine draws on the same two allowances.
+"""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from toolweave_bridge.values.encoding import NotJson, decode
+from toolweave_sandbox.host.allowance import Allowance, Grant
+
+# Apart, so that a call which holds queued bytes can always get to decode them.
+_QUEUED_BYTES = 96 << 20
+_DECODED_BYTES = 128 << 20
+
+_UNMETERED_BYTES = 1 << 12
+_SLICE = 1 << 18
+# What CPython allocates for a small dict, for a list, and for a member with its slot.
+_WEIGHTS = {b"{": 184, b"[": 88, b",": 48, b":": 48}
+
+
+class TooHeavy(NotJson):
+    """Decoding would take more than the whole allowance."""
+
+
+class HostMemory:
+    def __init__(self) -> None:
+        self.queued = Allowance(_QUEUED_BYTES)
+        self._decoded = Allowance(_DECODED_BYTES)
+
+    async def decode(self, json: bytes | bytearray) -> tuple[Any, Grant | None]:
+        """Decode a script's JSON once there is room. Release the grant when the value is dropped."""
+        if len(json) <= _UNMETERED_BYTES:
+            return decode_untrusted(json), None
+        # One character beyond Latin-1 widens its whole string.
+        grant = self._decoded.claim(await _weigh_containers(json) + len(json) * (1 if json.isascii() else 4))
+        try:
+            await grant.ready
+            return decode_untrusted(json), grant
+        except BaseException:
+            grant.release()
+            raise
+
+
+def decode_untrusted(json: bytes | bytearray) -> Any:
+    try:
+        return decode(json)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise NotJson(str(error)) from None
+
+
+async def _weigh_containers(json: bytes | bytearray) -> int:
+    """Count the punctuation outside strings, a slice at a time so that the event loop goes on."""
+    weight, at, in_string = 0, 0, False
+    while at < len(json):
+        if at:
+            await asyncio.sleep(0)
+        piece = bytes(json[at : at + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        at += _SLICE + piece.endswith(b"\\")
+        spans = piece.split(b'"')
+        outside = b"".join(spans[in_string::2])
+        in_string ^= len(spans) % 2 == 0
+        weight += sum(outside.count(mark) * size for mark, size in _WEIGHTS.items())
+        if weight > _DECODED_BYTES:
+            raise TooHeavy("it has too many objects, arrays and members for the host to hold; send it in parts")
+    return weight

@@ -1,0 +1,50 @@
+"""What a run gives back."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, computed_field
+
+from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_sandbox.host.messages import OutputItem
+
+ErrorKind = Literal["script", "timeout", "budget", "aborted", "sandbox"]
+
+
+@dataclass(slots=True)
+class RunError:
+    """Why a run failed."""
+
+    kind: ErrorKind
+    message: str
+    stack: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Usage:
+    """What a run used. `bytes_in` counts results, and `bytes_out` arguments."""
+
+    wall_ms: float = 0.0
+    fuel: int = 0
+    peak_memory: int = 0
+    calls: int = 0
+    bytes_in: int = 0
+    bytes_out: int = 0
+
+
+class RunResult(BaseModel):
+    """The end of a run. `text` is all that the model should read."""
+
+    run_id: str
+    status: Literal["completed", "failed"]
+    value: Any = None
+    output: list[OutputItem]
+    error: RunError | None = None
+    calls: list[CallRecord]
+    usage: Usage
+    text: str
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ok(self) -> bool:
+        return self.status == "completed"

@@ -1,0 +1,88 @@
+"""What the model reads of a run."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from toolweave._runs.result import RunError
+from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_bridge.values.encoding import encode
+from toolweave_sandbox.host.messages import OutputItem
+
+CHARACTERS_PER_TOKEN = 4
+_LISTED_CALLS = 10
+_LINE = 300
+
+
+@dataclass(slots=True)
+class Ending:
+    """How a run ended. `json` is the value as it was sent, or None if there is none."""
+
+    error: RunError | None = None
+    value: Any = None
+    json: bytes | bytearray | None = None
+    unhandled: list[str] = field(default_factory=list)
+
+
+def script_text(ending: Ending, output: Sequence[OutputItem], calls: Sequence[CallRecord], tokens: int) -> str:
+    printed = [item.text if item.text is not None else f"[image: {item.mime_type}]" for item in output]
+    if ending.json is not None:
+        printed.append(_value_text(ending, tokens))
+    notes = _notes(ending, calls)
+    if ending.error:
+        notes.insert(0, f"Script error: {ending.error.message}\n{ending.error.stack or ''}".rstrip())
+    elif not printed:
+        notes.insert(0, "The script gave no output. Use `return` or text() to see a value.")
+    return _fit("Script failed" if ending.error else "Script completed", "\n".join(printed), "\n".join(notes), tokens)
+
+
+def call_text(ending: Ending, calls: Sequence[CallRecord], tokens: int) -> str:
+    body = f"Error: {ending.error.message}" if ending.error else _value_text(ending, tokens)
+    return _fit("", body, "\n".join(_notes(ending, calls) if len(calls) > 1 or _is_cut_off(ending) else []), tokens)
+
+
+def _is_cut_off(ending: Ending) -> bool:
+    return ending.error is not None and ending.error.kind != "script"
+
+
+def _value_text(ending: Ending, tokens: int) -> str:
+    return ending.value if isinstance(ending.value, str) else (ending.json or b"").decode()
+
+
+def _notes(ending: Ending, calls: Sequence[CallRecord]) -> list[str]:
+    """Say what the model must know before it tries again, most important first."""
+    notes = _list_calls("These writes may or may not have happened; check before you repeat them:", calls, "uncertain")
+    if ending.error:
+        writes = [call for call in calls if not call.read_only]
+        notes += _list_calls("These writes finished, and are not undone:", writes, "ok")
+    else:
+        notes += _list_calls("These calls were cancelled because nothing awaited them:", calls, "cancelled")
+    return notes + [f"Unhandled rejection: {cut(message, _LINE)}" for message in dict.fromkeys(ending.unhandled)]
+
+
+def _list_calls(heading: str, calls: Sequence[CallRecord], status: str) -> list[str]:
+    chosen = [call for call in calls if call.status == status]
+    lines = [f"- {call.tool} {cut(encode(call.arguments).decode(), 120)}" for call in chosen[:_LISTED_CALLS]]
+    if rest := Counter(call.tool for call in chosen[_LISTED_CALLS:]):
+        lines.append("- and " + ", ".join(f"{count} more of {tool}" for tool, count in rest.items()))
+    return [heading, *lines] if lines else []
+
+
+def _fit(heading: str, body: str, notes: str, tokens: int) -> str:
+    """Notes are cut last, since an error matters more than the output before it."""
+    room = tokens * CHARACTERS_PER_TOKEN - len(heading) - 2
+    notes = cut(notes, max(room - len(body), room * 3 // 4))
+    text = "\n".join(part for part in (heading, cut(body, room - len(notes)), notes) if part)
+    return text[: tokens * CHARACTERS_PER_TOKEN]
+
+
+def cut(text: str, room: int) -> str:
+    """Keep the start and the end."""
+    if len(text) <= room:
+        return text
+    marker = f"…[{len(text):,} characters, cut]…"
+    kept = room - len(marker)
+    if kept <= 0:
+        return text[: max(room, 0)]
+    return text[: kept - kept // 3] + marker + text[len(text) - kept // 3 :]

@@ -1,0 +1,45 @@
+"""The values that scripts keep with `store` and `load`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from toolweave_bridge.values.encoding import NotJson, decode, encode
+from toolweave_bridge.values.memory import decode_untrusted
+
+# As in guest/prelude/store.js.
+_MAX_VALUE_CHARACTERS = 256 << 10
+_MAX_TOTAL_CHARACTERS = 1 << 20
+
+# JSON text by key, or None for a deletion.
+Writes = Mapping[str, str | None]
+
+
+class Store:
+    """Unchanging, so a run reads the store as it was when the run began."""
+
+    def __init__(self, texts: dict[str, str]) -> None:
+        self._texts = texts
+
+    def updated(self, writes: Writes) -> "Store":
+        return Store({key: text for key, text in {**self._texts, **writes}.items() if text is not None})
+
+    def values(self) -> dict[str, Any]:
+        return {key: decode(text) for key, text in self._texts.items()}
+
+    @cached_property
+    def json(self) -> bytes:
+        return encode(self._texts)
+
+
+EMPTY_STORE = Store({})
+
+
+def check_writes(writes: Writes) -> None:
+    """The guest enforces all this, but is not trusted to."""
+    texts = {key: text for key, text in writes.items() if text is not None}
+    sizes = [len(text) for text in texts.values()]
+    if max(sizes, default=0) > _MAX_VALUE_CHARACTERS or sum(sizes) + sum(map(len, texts)) > _MAX_TOTAL_CHARACTERS:
+        raise NotJson("the store is over its limit")
+    for text in texts.values():
+        decode_untrusted(text.encode())
