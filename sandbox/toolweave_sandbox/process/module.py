@@ -45,6 +45,7 @@ def _load_from(folder: Path) -> tuple[wasmtime.Engine, wasmtime.Module]:
     compiler = multiprocess.get_context("fork").Process(target=_compile, args=(compiled,))
     compiler.start()
     compiler.join()
+    compiler.close()
     return engine, wasmtime.Module.deserialize_file(engine, str(compiled))
 
 

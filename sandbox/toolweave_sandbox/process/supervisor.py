@@ -80,9 +80,10 @@ class Supervisor:
             os.close(channel)
 
     def _become_worker(self, channel: int) -> None:
-        low, high = sorted((channel, self._lifeline))
-        for first, last in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
-            os.closerange(first, last)
+        self._control.close()
+        # Below the lifeline is the compiled module, which each VM maps. Above it are the other workers' descriptors.
+        os.closerange(self._lifeline + 1, channel)
+        os.closerange(channel + 1, os.sysconf("SC_OPEN_MAX"))
         Worker(socket.socket(fileno=channel), *self._guest).run(self._lifeline)
 
     def _reap(self) -> None:
