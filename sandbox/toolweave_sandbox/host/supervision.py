@@ -104,7 +104,9 @@ class Supervision:
     def _order(self, order: bytes, channel: socket.socket | None) -> None:
         self._unsent.append((order, channel))
         if len(self._unsent) == 1 and not self._send_orders():
-            self._loop.add_writer(self._control, lambda: self._send_orders() and self._loop.remove_writer(self._control))
+            self._loop.add_writer(
+                self._control, lambda: self._send_orders() and self._loop.remove_writer(self._control)
+            )
 
     def _send_orders(self) -> bool:
         while self._unsent:
