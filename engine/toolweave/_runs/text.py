@@ -1,7 +1,7 @@
 """What the model reads of a run."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,25 +28,25 @@ class Ending:
 def script_text(ending: Ending, output: Sequence[OutputItem], calls: Sequence[CallRecord], tokens: int) -> str:
     printed = [item.text if item.text is not None else f"[image: {item.mime_type}]" for item in output]
     if ending.json is not None:
-        printed.append(_value_text(ending, tokens))
+        printed.append(_value_text(ending))
     notes = _notes(ending, calls)
     if ending.error:
         notes.insert(0, f"Script error: {ending.error.message}\n{ending.error.stack or ''}".rstrip())
     elif not printed:
         notes.insert(0, "The script gave no output. Use `return` or text() to see a value.")
-    return _fit("Script failed" if ending.error else "Script completed", "\n".join(printed), "\n".join(notes), tokens)
+    return _fit("Script failed" if ending.error else "Script completed", printed, "\n".join(notes), tokens)
 
 
 def call_text(ending: Ending, calls: Sequence[CallRecord], tokens: int) -> str:
-    body = f"Error: {ending.error.message}" if ending.error else _value_text(ending, tokens)
-    return _fit("", body, "\n".join(_notes(ending, calls) if len(calls) > 1 or _is_cut_off(ending) else []), tokens)
+    body = f"Error: {ending.error.message}" if ending.error else _value_text(ending)
+    return _fit("", [body], "\n".join(_notes(ending, calls) if len(calls) > 1 or _is_cut_off(ending) else []), tokens)
 
 
 def _is_cut_off(ending: Ending) -> bool:
     return ending.error is not None and ending.error.kind != "script"
 
 
-def _value_text(ending: Ending, tokens: int) -> str:
+def _value_text(ending: Ending) -> str:
     return ending.value if isinstance(ending.value, str) else (ending.json or b"").decode()
 
 
@@ -69,20 +69,48 @@ def _list_calls(heading: str, calls: Sequence[CallRecord], status: str) -> list[
     return [heading, *lines] if lines else []
 
 
-def _fit(heading: str, body: str, notes: str, tokens: int) -> str:
+def _fit(heading: str, body: Sequence[str], notes: str, tokens: int) -> str:
     """Notes are cut last, since an error matters more than the output before it."""
     room = tokens * CHARACTERS_PER_TOKEN - len(heading) - 2
-    notes = cut(notes, max(room - len(body), room * 3 // 4))
-    text = "\n".join(part for part in (heading, cut(body, room - len(notes)), notes) if part)
+    notes = cut(notes, max(room - _length(body), room * 3 // 4))
+    text = "\n".join(part for part in (heading, _cut_lines(body, room - len(notes)), notes) if part)
     return text[: tokens * CHARACTERS_PER_TOKEN]
 
 
 def cut(text: str, room: int) -> str:
     """Keep the start and the end."""
-    if len(text) <= room:
-        return text
-    marker = f"…[{len(text):,} characters, cut]…"
+    return _cut_lines([text], room)
+
+
+def _cut_lines(lines: Sequence[str], room: int) -> str:
+    """Join only the lines that show, since output may be hundreds of times the room."""
+    length = _length(lines)
+    if length <= room:
+        return "\n".join(lines)
+    marker = f"…[{length:,} characters, cut]…"
     kept = room - len(marker)
     if kept <= 0:
-        return text[: max(room, 0)]
-    return text[: kept - kept // 3] + marker + text[len(text) - kept // 3 :]
+        return _start(lines, max(room, 0))
+    return _start(lines, kept - kept // 3) + marker + _end(lines, kept // 3)
+
+
+def _length(lines: Sequence[str]) -> int:
+    return sum(map(len, lines)) + max(len(lines) - 1, 0)
+
+
+def _start(lines: Sequence[str], count: int) -> str:
+    return "\n".join(line[:count] for line in _enough(lines, count))[:count]
+
+
+def _end(lines: Sequence[str], count: int) -> str:
+    last = [line[-count:] for line in _enough(reversed(lines), count)]
+    return "\n".join(reversed(last))[-count:] if count else ""
+
+
+def _enough(lines: Iterable[str], count: int) -> Iterator[str]:
+    """Give lines until, joined, they hold `count` characters."""
+    for line in lines:
+        yield line
+        count -= len(line) + 1
+        if count < 0:
+            return
