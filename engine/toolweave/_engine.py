@@ -1,6 +1,7 @@
 """`Engine`: the tools, the workers, and every way to start a run."""
 
 import asyncio
+import inspect
 import os
 import re
 import warnings
@@ -22,6 +23,7 @@ from toolweave_bridge.pipeline.records import Progress
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import HostMemory
+from toolweave_bridge.values.nesting import check_depth
 from toolweave_sandbox.host.pool import WorkerPool
 from toolweave_sandbox.host.supervision import SandboxUnavailable, cache_folder
 from toolweave_sandbox.wire import MAX_VALUE_BYTES
@@ -46,6 +48,8 @@ class Engine:
         limits: Limits | None = None,
         max_workers: int = 256,
     ) -> None:
+        if not isinstance(tools, Iterable):
+            raise UsageError("`tools` takes a list of tools")
         if not isinstance(hooks, Hooks | None):
             raise UsageError("`hooks` takes Hooks(before_call=..., after_call=...)")
         if not isinstance(max_workers, int) or max_workers < 1:
@@ -161,6 +165,8 @@ class Engine:
     ) -> Order:
         if run_id is not None and not (isinstance(run_id, str) and _RUN_ID.fullmatch(run_id)):
             raise UsageError(f"A run_id is 1 to 64 letters, digits, dashes or underscores, not {run_id!r}")
+        if progress is not None and (not callable(progress) or inspect.iscoroutinefunction(progress)):
+            raise UsageError("`progress` takes a plain function, since calls do not wait for it")
         session = _checked(session)
         return Order(
             run_id=run_id or os.urandom(8).hex(),
@@ -240,4 +246,8 @@ def _json_object(value: Any, name: str) -> bytes:
     json = _json(value, name)
     if not json.startswith(b"{"):
         raise UsageError(f"`{name}` must be a JSON object, not a {type(value).__name__}")
+    try:
+        check_depth(json)
+    except NotJson as error:
+        raise UsageError(f"Bad `{name}`: {error}") from None
     return json

@@ -1,6 +1,7 @@
 """What a model is told: the `codemode` tool, the direct tools, and a section for the system prompt."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 from toolweave_bridge.catalog import CODEMODE, Catalog
@@ -29,7 +30,7 @@ def definitions(catalog: Catalog) -> list[dict[str, Any]]:
     declared = {name: tool for name, tool in catalog.tools.items() if tool.exposure == "codemode"}
     description = f"{_DESCRIPTION}\n\n```ts\n{declare_tools(declared)}\n```" if declared else _DESCRIPTION
     listed = [(CODEMODE, description, _CODE_SCHEMA)] + [
-        (name, tool.description, dict(tool.input_schema))
+        (name, tool.description, dict(tool.input_schema) if isinstance(tool.input_schema, Mapping) else {})
         for name, tool in catalog.tools.items()
         if tool.exposure == "direct"
     ]

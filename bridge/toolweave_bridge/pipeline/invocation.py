@@ -20,6 +20,7 @@ from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_bridge.values.nesting import check_depth
 from toolweave_sandbox.host.allowance import Grant
 from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
@@ -86,8 +87,11 @@ class Invocation:
         except _Refusal as refusal:
             self._settle(refusal.status, Reply(error=mend(refusal.message[:_MAX_MESSAGE_CHARACTERS])))
         except LimitPassed as passed:
+            # The tool has finished. Record that before the run's end cancels all that is open, and reply after it.
+            recorded = self._record_end("ok", None)
             self._pipeline.on_limit(passed)
-            self._settle("ok", Reply(error=str(passed)))
+            if recorded and self._on_reply:
+                self._on_reply(Reply(error=str(passed)))
         except Exception as error:
             self._settle("error", Reply(error=mend(describe(error)[:_MAX_MESSAGE_CHARACTERS])))
 
@@ -133,6 +137,8 @@ class Invocation:
 
     async def _decode_arguments(self) -> Any:
         try:
+            if not self._scope.serves_script:
+                check_depth(self._json)
             # What a tool passes on is already in the host, and waiting for room beneath a holder could deadlock.
             if self._scope.depth:
                 return decode_untrusted(self._json)
@@ -203,26 +209,32 @@ class Invocation:
             json = encode(result)
             if len(json) > MAX_VALUE_BYTES:
                 raise ToolError(f"it takes {len(json):,} bytes, and one result may take 64 MiB")
+            if not self._scope.serves_script:
+                check_depth(json)
         except Exception as error:
             cause = str(error) if isinstance(error, NotJson) else describe(error)
             raise _Refusal("error", f"{self.record.tool} ran, but its result cannot be sent: {cause}") from None
         return json
 
     def _settle(self, status: CallStatus, reply: Reply) -> None:
+        if self._record_end(status, reply.error) and self._on_reply:
+            self._on_reply(reply)
+
+    def _record_end(self, status: CallStatus, error: str | None) -> bool:
+        """Give False if the call had already ended."""
         record = self.record
         if record.status != "pending":
-            return
+            return False
         if self._children:
             self._children.close()
         record.status = status
         if self._started:
             record.duration_ms = round((time.perf_counter() - self._started) * 1000, 3)
-        if reply.error is not None:
-            record.error = reply.error[:MAX_ERROR_CHARACTERS]
+        if error is not None:
+            record.error = error[:MAX_ERROR_CHARACTERS]
         del self._scope.open[self]
         self._pipeline.announce(record)
-        if self._on_reply:
-            self._on_reply(reply)
+        return True
 
 
 async def _call_in_thread(tool: Tool, keywords: dict[str, Any]) -> Any:

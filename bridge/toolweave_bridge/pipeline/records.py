@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from toolweave_bridge.values.encoding import NotJson
 from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_bridge.values.nesting import check_depth
 
 CallStatus = Literal["ok", "error", "invalid", "denied", "cancelled", "uncertain", "pending"]
 
@@ -38,6 +39,7 @@ class Progress:
 def bounded_arguments(json: bytes | bytearray) -> Any:
     if len(json) <= _MAX_ARGUMENT_BYTES:
         try:
+            check_depth(json)
             return decode_untrusted(json)
         except NotJson:
             pass

@@ -58,6 +58,11 @@ class Scope:
         self._count = 0
         self._closed = False
 
+    @property
+    def serves_script(self) -> bool:
+        """Otherwise the caller is a tool or the host program, and no VM checks the values."""
+        return self.parent_id is not None and not self.depth
+
     def start(
         self,
         name: str,

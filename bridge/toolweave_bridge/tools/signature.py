@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
@@ -24,12 +25,18 @@ class _UntitledSchema(GenerateJsonSchema):
 def _is_context(annotation: Any) -> bool:
     if isinstance(annotation, str):
         return bool(_CONTEXT_AS_TEXT.fullmatch(annotation))
-    return annotation is Context or get_args(annotation) == (Context, type(None))
+    return annotation is Context or get_args(annotation) in ((Context, type(None)), (type(None), Context))
 
 
 def context_parameter(handler: Callable[..., Any]) -> str | None:
     """Name the parameter that takes a `Context`, if there is one."""
-    parameters = inspect.signature(handler).parameters.values()
+    try:
+        parameters = inspect.signature(handler).parameters.values()
+    except ValueError:
+        return None  # Some built-ins have no signature.
+    # Annotations that name what is imported only for type checking are matched as text.
+    with suppress(Exception):
+        parameters = inspect.signature(handler, eval_str=True).parameters.values()
     return next((parameter.name for parameter in parameters if _is_context(parameter.annotation)), None)
 
 

@@ -50,7 +50,7 @@ class Tool:
             raise UsageError(f"The handler of {self.name} is not callable")
         if self.exposure not in get_args(Exposure):
             raise UsageError(f"The exposure of {self.name} is {self.exposure!r}, not one of {get_args(Exposure)}")
-        if self.timeout is not None and not self.timeout > 0:
+        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise UsageError(f"The timeout of {self.name} must be a positive number of seconds")
         if not isinstance(self.namespace, Namespace | None):
             raise UsageError(f"The namespace of {self.name} must be a Namespace(name, description)")

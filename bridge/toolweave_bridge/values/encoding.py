@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections import deque
-from collections.abc import Mapping, MappingView, Set
+from collections.abc import Mapping, Set, ValuesView
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from toolweave_bridge.errors import at_path
 
 MAX_DEPTH = 200
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 Path = tuple[int | str, ...]
 
@@ -35,8 +36,8 @@ def _simplify(value: Any) -> Any:
         return value.model_dump(mode="python" if _holds_bytes(type(value)) else "json", by_alias=True)
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, deque | range | Set | MappingView):
-        return list(value)  # type: ignore[call-overload]
+    if isinstance(value, deque | range | Set | ValuesView):
+        return list(value)
     for base in (str, int, float):
         if isinstance(value, base):
             return base(value)
@@ -82,7 +83,7 @@ def _checked(value: Any, path: Path, ancestors: set[int]) -> Any:
     if id(value) in ancestors:
         raise NotJson(at_path(path, "a circular reference is not JSON"))
     if len(path) > MAX_DEPTH:
-        raise NotJson(f"it is nested more than {MAX_DEPTH} levels deep")
+        raise NotJson(TOO_DEEP)
     ancestors.add(id(value))
     try:
         members = _members(value, path)

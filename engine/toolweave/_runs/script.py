@@ -6,7 +6,7 @@ from functools import partial
 
 from toolweave._runs.options import read_options
 from toolweave._runs.outcomes import error_of
-from toolweave._runs.result import RunError
+from toolweave._runs.result import ErrorKind, RunError
 from toolweave._runs.run import Order, Run, Services
 from toolweave._runs.text import Ending, script_text
 from toolweave._sessions.store import check_writes
@@ -85,8 +85,8 @@ class ScriptRun(Run[Outcome | _NeverBegan]):
                 if grant:
                     grant.release()
         except NotJson as error:
-            kind = "budget" if isinstance(error, TooHeavy) else "script"
-            return Ending(RunError(kind, f"The script's result cannot be kept: {error}"))  # type: ignore[arg-type]
+            kind: ErrorKind = "budget" if isinstance(error, TooHeavy) else "script"
+            return Ending(RunError(kind, f"The script's result cannot be kept: {error}"))
         self._order.session._commit(outcome.report.writes)
         return ending
 
@@ -129,6 +129,7 @@ class ScriptRun(Run[Outcome | _NeverBegan]):
     def could_not_read(self, request_id: int) -> None:
         if (record := self._records.get(request_id)) and record.status == "ok":
             record.status, record.error = "error", f"{record.tool} ran, but its result is too deep or large for the VM"
+            self._pipeline.announce(record)
 
     def waiting(self) -> None:
         self._deliver()
