@@ -1,0 +1,5 @@
+"""`python -m toolweave`."""
+
+from toolweave._cli.app import main
+
+main()

@@ -1,0 +1,40 @@
+"""The `toolweave` command. Each subcommand is loaded only when it is asked for, which keeps start-up short."""
+
+import sys
+import warnings
+from importlib import import_module
+from typing import Any
+
+import click
+
+from toolweave._cli.terminal import Exit, warn
+from toolweave_bridge.errors import ToolweaveError
+
+_MODULES = {"run": "running", "tools": "listing"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f"toolweave._cli.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        warnings.showwarning = lambda message, *_, **__: warn(f"Warning: {message}")
+        try:
+            return super().invoke(ctx)
+        except ToolweaveError as error:
+            warn(f"Error: {error}")
+            sys.exit(Exit.USAGE)
+        except KeyboardInterrupt:
+            sys.exit(Exit.INTERRUPTED)
+
+
+@click.group("toolweave", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="toolweave")
+def main() -> None:
+    """Run JavaScript that calls your tools, in a sandbox."""

@@ -1,0 +1,72 @@
+"""A run's calls as a tree, drawn as they happen."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+from rich.tree import Tree
+
+from toolweave._cli.terminal import one_line
+from toolweave_bridge.pipeline.records import CallRecord, Progress
+from toolweave_bridge.values.encoding import encode
+
+_ROWS = 16
+_STYLES = {"ok": "green", "pending": "cyan", "cancelled": "dim", "uncertain": "bold yellow"}
+
+
+@contextmanager
+def live_calls() -> Iterator[Callable[[Progress], None]]:
+    calls: dict[str, CallRecord] = {}
+    began = time.monotonic()
+
+    def draw() -> Tree:
+        listed = list(calls.values())
+        counts = ", ".join(f"{count:,} {status}" for status, count in Counter(c.status for c in listed).items())
+        return call_tree(f"{time.monotonic() - began:.1f} s, calls: {counts or 'none'}", listed, _ROWS)
+
+    with Live(console=Console(stderr=True), get_renderable=draw, refresh_per_second=8) as live:
+        yield lambda progress: calls.__setitem__(progress.call.id, progress.call)
+        live.transient = not calls
+
+
+def call_tree(title: str, calls: Sequence[CallRecord], rows: int) -> Tree:
+    """Where not all fit, calls that are running or went wrong come first."""
+    by_id = {call.id: call for call in calls}
+    shown: set[str] = set()
+    for call in sorted(calls, key=lambda call: call.status == "ok")[:rows]:
+        ancestor: CallRecord | None = call
+        while ancestor:
+            shown.add(ancestor.id)
+            ancestor = by_id.get(ancestor.parent_id or "")
+
+    root = Tree(Text(title), guide_style="dim")
+    nodes: dict[str | None, Tree] = {}
+    left_out: dict[Tree, Counter[str]] = defaultdict(Counter)
+    for call in calls:
+        parent = nodes.get(call.parent_id, root)
+        if call.id in shown:
+            nodes[call.id] = parent.add(_label(call))
+        else:
+            left_out[parent][one_line(call.tool)] += 1
+    for parent, counts in left_out.items():
+        parent.add(_line((", ".join(f"{count:,} more of {tool}" for tool, count in counts.items()), "dim")))
+    return root
+
+
+def _label(call: CallRecord) -> Text:
+    arguments = encode(call.arguments).decode()
+    return _line(
+        (call.status, _STYLES.get(call.status, "red")),
+        (f" {one_line(call.tool)}", "bold"),
+        (f" {one_line(arguments[:60])}{'…' * (len(arguments) > 60)}", "dim"),
+        (f" {call.duration_ms:,.1f} ms" if call.duration_ms else "", ""),
+        (f" {one_line(call.error[:200])}" if call.error else "", "red"),
+    )
+
+
+def _line(*parts: tuple[str, str]) -> Text:
+    return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")

@@ -1,0 +1,65 @@
+"""The forms in which options are typed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.limits import Limits
+from toolweave_bridge.values.encoding import NotJson, mend
+from toolweave_bridge.values.memory import decode_untrusted
+
+
+def read_json(text: str, subject: str) -> Any:
+    try:
+        return decode_untrusted(mend(text).encode())
+    except NotJson as error:
+        raise UsageError(f"{subject} is not JSON: {error}") from None
+
+
+def split_pairs(pairs: Iterable[str], option: str, form: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (equals and name.removesuffix(":")):
+            raise UsageError(f"{option} takes {form}, not {pair!r}")
+        if name.removesuffix(":") in (seen.removesuffix(":") for seen in found):
+            raise UsageError(f"{option} {name.removesuffix(':')} is given twice")
+        found[name] = value
+    return found
+
+
+def read_inputs(pairs: Iterable[str]) -> dict[str, Any]:
+    return {
+        name.removesuffix(":"): read_json(value, f"--input {name[:-1]}") if name.endswith(":") else value
+        for name, value in split_pairs(pairs, "--input", "NAME=TEXT or NAME:=JSON").items()
+    }
+
+
+def read_limits(pairs: Iterable[str]) -> Limits:
+    given = split_pairs(pairs, "--limit", "NAME=VALUE")
+    return Limits(**{name.replace("-", "_"): _number_or_text(value) for name, value in given.items()})
+
+
+def _number_or_text(text: str) -> float | str:
+    """Pydantic reads whole numbers from text exactly, but takes no exponent there."""
+    try:
+        return float(text) if "e" in text.lower() else text
+    except ValueError:
+        return text
+
+
+def read_script(file: str | None, code: str | None, max_characters: int) -> str:
+    if code is not None and file is None:
+        return code
+    if file is None or code is not None:
+        raise click.UsageError("Give one script: a FILE, - for standard input, or -e CODE.")
+    try:
+        with click.open_file(file, encoding="utf-8-sig") as source:
+            # One more than fits is enough for the engine to refuse it.
+            return str(source.read(max_characters + 1))
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"Cannot read {file}: it is not UTF-8 text. Save it as UTF-8") from None

@@ -1,0 +1,27 @@
+"""`toolweave run`."""
+
+import click
+
+from toolweave._cli.attending import Watcher, attend
+from toolweave._cli.parameters import read_inputs, read_script
+from toolweave._cli.setup import Setup, with_setup
+from toolweave._runs.result import RunResult
+from toolweave._runs.script import MAX_SOURCE_BYTES
+
+
+@click.command()
+@click.argument("file", required=False)
+@click.option("-e", "code", metavar="CODE", help="The script itself, in place of FILE.")
+@click.option("--input", "pairs", metavar="NAME=TEXT|NAME:=JSON", multiple=True, help="A member of `inputs`.")
+@with_setup
+@click.option("--strict", is_flag=True, help="Also fail if any call did.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
+def run(setup: Setup, file: str | None, code: str | None, pairs: tuple[str, ...], strict: bool, as_json: bool) -> None:
+    """Run a script from FILE, or from standard input if FILE is -."""
+    source, inputs, engine = read_script(file, code, MAX_SOURCE_BYTES), read_inputs(pairs), setup.engine()
+
+    async def work(progress: Watcher) -> RunResult:
+        session = await engine.session(principal=setup.principal)
+        return await engine.run(source, session=session, inputs=inputs, progress=progress)
+
+    attend(engine, work, as_json=as_json, strict=strict)

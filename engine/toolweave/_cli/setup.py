@@ -1,0 +1,65 @@
+"""The options that all commands with tools share, and the engine that they describe."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from toolweave._cli.parameters import read_json, read_limits
+from toolweave._cli.tools_file import code_paths, load_tools
+from toolweave._engine import Engine
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+
+_OPTIONS = [
+    click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A Python file of @tool functions."),
+    click.option("--workspace", type=_FOLDER, help="Grant the file tools inside this folder."),
+    click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
+    click.option("--limit", "limits", metavar="NAME=VALUE", multiple=True, help="Set a limit, such as timeout=30."),
+    click.option("--principal", "principal_json", metavar="JSON", help="Whose session it is."),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    tool_files: tuple[Path, ...]
+    workspace: Path | None
+    shell: bool
+    limits: tuple[str, ...]
+    principal_json: str | None
+
+    @property
+    def principal(self) -> Any:
+        return None if self.principal_json is None else read_json(self.principal_json, "--principal")
+
+    def engine(self) -> Engine:
+        if self.shell and not self.workspace:
+            raise click.UsageError("--shell needs a --workspace to run in.")
+        # Standard output is for the result alone.
+        with redirect_stdout(sys.stderr):
+            tools = [tool for path in self.tool_files for tool in load_tools(path)]
+        return Engine(
+            tools=tools,
+            workspace=self.workspace,
+            shell=self.shell,
+            protect=[path for file in self.tool_files for path in code_paths(file)],
+            limits=read_limits(self.limits),
+        )
+
+
+def with_setup(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the shared options to a command, which gets them as `setup`."""
+
+    @functools.wraps(command)
+    def gathering(**options: Any) -> None:
+        setup = Setup(**{field.name: options.pop(field.name) for field in dataclasses.fields(Setup)})
+        command(setup=setup, **options)
+
+    return functools.reduce(lambda decorated, option: option(decorated), reversed(_OPTIONS), gathering)

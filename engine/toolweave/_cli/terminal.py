@@ -1,0 +1,34 @@
+"""Writing to the user. Text from scripts and tools must never act on the terminal."""
+
+import re
+import sys
+from enum import IntEnum
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
+# In a label, a line break or a change of direction could also forge its neighbours.
+_CONTROLS_IN_LABELS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Exit(IntEnum):
+    COMPLETED = 0
+    FAILED = 1
+    USAGE = 2
+    INTERRUPTED = 130
+
+
+def _escape(control: re.Match[str]) -> str:
+    # JSON's own form, so that printed JSON keeps its meaning.
+    return f"\\u{ord(control[0]):04x}"
+
+
+def one_line(text: str) -> str:
+    return _CONTROLS_IN_LABELS.sub(_escape, text)
+
+
+def say(text: str) -> None:
+    sys.stdout.buffer.write(_CONTROLS.sub(_escape, text).encode() + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def warn(text: str) -> None:
+    print(_CONTROLS.sub(_escape, text), file=sys.stderr)

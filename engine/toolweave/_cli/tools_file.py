@@ -1,0 +1,51 @@
+"""Load the tools of a Python file."""
+
+import sys
+import traceback
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+
+from toolweave_bridge.errors import UsageError, describe
+from toolweave_bridge.tools.tool import Tool
+
+
+def load_tools(path: Path) -> list[Tool]:
+    """Give each `Tool` that the file names, alone or in a list."""
+    members = _run_file(path.resolve()).values()
+    candidates = (item for member in members for item in (member if isinstance(member, list | tuple) else [member]))
+    tools = list(dict.fromkeys(item for item in candidates if isinstance(item, Tool)))
+    if not tools:
+        raise UsageError(f"{path} has no tools. Decorate its functions with @tool, from toolweave")
+    return tools
+
+
+def code_paths(path: Path) -> list[Path]:
+    """What Python would execute at the next start: the file, the neighbours that it imported, and their bytecode."""
+    folder = path.resolve().parent
+    files = (getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if _is_in(name, folder))
+    sources = [path, *(Path(file) for file in files if file)]
+    return [*sources, *{source.resolve().with_name("__pycache__") for source in sources}]
+
+
+def _is_in(module_name: str, folder: Path) -> bool:
+    top = module_name.partition(".")[0]
+    return (folder / top).is_dir() or (folder / f"{top}.py").is_file()
+
+
+def _run_file(path: Path) -> dict[str, object]:
+    # Its own name could displace a module, as a file called email.py would.
+    name = f"toolweave_tools_{len(sys.modules)}"
+    loader = SourceFileLoader(name, str(path))
+    spec = spec_from_loader(name, loader)
+    assert spec
+    module = sys.modules[name] = module_from_spec(spec)
+    # Last, so that a file which a script wrote beside it cannot stand in for an installed package.
+    sys.path.append(str(path.parent))
+    try:
+        loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = f", line {frames[-1].lineno}" if frames else ""
+        raise UsageError(f"Cannot load {path.name}{line}: {describe(error)}") from error
+    return vars(module)
