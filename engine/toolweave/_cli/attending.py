@@ -1,8 +1,10 @@
 """See one run through: show its progress, stop it on a signal, print its result and exit with its status."""
 
 import asyncio
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any, NoReturn
@@ -15,22 +17,27 @@ from toolweave_bridge.pipeline.records import Progress
 Watcher = Callable[[Progress], object] | None
 Work = Callable[[Watcher], Coroutine[Any, Any, RunResult]]
 
+# A tool that ignores its cancellation would otherwise keep the process alive for good.
+_EXIT_SECONDS = 2.0
+
 
 def attend(engine: Engine, work: Work, *, as_json: bool, strict: bool) -> NoReturn:
-    endings: list[tuple[RunResult, bool]] = []
+    async def main() -> Exit:
+        with redirect_stdout(sys.stderr):
+            result, interrupted = await _until_signal(engine, work)
+        say(result.model_dump_json() if as_json else result.text.removeprefix("Script completed\n"))
+        status = Exit.INTERRUPTED if interrupted else _status(result, strict)
+        last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        last_resort.daemon = True
+        last_resort.start()
+        return status
 
-    async def main() -> None:
-        # Not returned, since asyncio takes the repr of a task's result, which is slow for a large one.
-        endings.append(await _until_signal(engine, work))
+    sys.exit(asyncio.run(main()))
 
-    with redirect_stdout(sys.stderr):
-        asyncio.run(main())
-    result, interrupted = endings[0]
-    say(result.model_dump_json() if as_json else result.text.removeprefix("Script completed\n"))
-    if interrupted:
-        sys.exit(Exit.INTERRUPTED)
+
+def _status(result: RunResult, strict: bool) -> Exit:
     failed_call = any(call.status != "ok" for call in result.calls)
-    sys.exit(Exit.COMPLETED if result.ok and not (strict and failed_call) else Exit.FAILED)
+    return Exit.COMPLETED if result.ok and not (strict and failed_call) else Exit.FAILED
 
 
 async def _until_signal(engine: Engine, work: Work) -> tuple[RunResult, bool]:
