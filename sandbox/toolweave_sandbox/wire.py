@@ -31,9 +31,13 @@ class Command:
 
 
 class Notice:
-    """From worker to host. Each step gives a SUMMARY first and DONE last."""
+    """From worker to host. Each step gives a SUMMARY first and DONE last.
 
-    SUMMARY, OUTPUT, REQUEST, UNREADABLE, VALUE, DONE = range(20, 26)
+    Only DONE follows the VALUE. The host holds the value against its allowance, so a later frame that had to wait
+    for room could wait for good.
+    """
+
+    SUMMARY, OUTPUT, REQUEST, UNREADABLE, REPORT, VALUE, DONE = range(20, 27)
 
 
 class State(IntEnum):
@@ -79,6 +83,9 @@ class FrameReader:
 
     def feed(self, data: bytes | memoryview) -> None:
         self._buffer += data
+
+    def is_empty(self) -> bool:
+        return not self._buffer
 
     def header(self) -> tuple[int, int, int] | None:
         return HEADER.unpack_from(self._buffer) if len(self._buffer) >= HEADER.size else None

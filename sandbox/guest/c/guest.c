@@ -18,6 +18,7 @@ static JSContext *context;
 #include "json_string.c"
 #include "json_keys.c"
 #include "json_decode.c"
+#include "json_revive.c"
 #include "json_encode.c"
 #include "json_builtins.c"
 #include "mailbox.c"
@@ -25,4 +26,5 @@ static JSContext *context;
 #include "requests.c"
 #include "natives.c"
 #include "step.c"
+#include "iterators.c"
 #include "setup.c"

@@ -19,12 +19,14 @@ static JSValue take_as_string(Buffer *text)
     return string;
 }
 
-/* parse(text) */
+/* parse(text, reviver) */
 NATIVE(native_parse)
 {
     size_t length;
     const char *text = JS_ToCStringLen(ctx, &length, argv[0]);
-    JSValue value = text ? json_decode(text, length, INT_MAX) : JS_EXCEPTION;
+    JSValue value = !text ? JS_EXCEPTION
+                  : JS_IsFunction(ctx, argv[1]) ? json_revive(text, length, argv[1])
+                  : json_decode(text, length, INT_MAX);
     JS_FreeCString(ctx, text);
     return value;
 }

@@ -96,7 +96,7 @@ static const JSCFunctionListEntry NATIVES[] = {
     JS_CFUNC_DEF("evaluate", 1, native_evaluate),
     JS_CFUNC_DEF("exit", 0, native_exit),
     JS_CFUNC_DEF("launch", 1, native_launch),
-    JS_CFUNC_DEF("parse", 1, native_parse),
+    JS_CFUNC_DEF("parse", 2, native_parse),
     JS_CFUNC_DEF("register", 4, native_register),
     JS_CFUNC_DEF("request", 3, native_request),
     JS_CFUNC_DEF("stringify", 4, native_stringify),

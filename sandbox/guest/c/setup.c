@@ -54,6 +54,7 @@ static void create_context(void)
     JS_AddIntrinsicPromise(context);
     JS_AddIntrinsicAToB(context);
     JS_AddPerformance(context);
+    guard_iterators();
     script_name = JS_NewAtom(context, SCRIPT_NAME);
 }
 

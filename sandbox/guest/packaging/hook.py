@@ -13,7 +13,8 @@ from guest_compiler import GUEST, compile_guest
 from guest_snapshot import take_snapshot
 
 
-class GuestHook(BuildHookInterface):  # type: ignore[misc]
+# The base class is untyped without hatchling, and its type parameters differ between versions.
+class GuestHook(BuildHookInterface):  # type: ignore[misc, type-arg, unused-ignore]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         module, licence = compile_guest()
         package = GUEST.parent / "toolweave_sandbox"

@@ -2,19 +2,9 @@
 
 import * as native from "native";
 
-const stockParse = JSON.parse;
 const { isArray } = Array;
-const { apply } = Reflect;
 
-const isLargeInteger = (value, source) =>
-  typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(source);
-
-export function parse(text, reviver) {
-  if (typeof reviver !== "function") return native.parse(text);
-  return stockParse(text, function (key, value, context) {
-    return apply(reviver, this, [key, isLargeInteger(value, context.source) ? BigInt(context.source) : value, context]);
-  });
-}
+export const { parse } = native;
 
 const kindOf = (value) => (typeof value === "object" && value ? native.className(value).toLowerCase() : typeof value);
 

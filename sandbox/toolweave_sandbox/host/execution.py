@@ -28,6 +28,7 @@ from toolweave_sandbox.wire import (
 MAX_OUTPUT_CHARACTERS = 16 << 20
 MAX_OUTPUT_ITEMS = 100_000
 
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MAX_NAME_BYTES = 1500
 _MAX_FRAME_BYTES = {
     Notice.SUMMARY: ALLOTMENT.size,
@@ -35,8 +36,9 @@ _MAX_FRAME_BYTES = {
     Notice.OUTPUT: 6 * MAX_OUTPUT_CHARACTERS + 64 * MAX_OUTPUT_ITEMS,
     Notice.REQUEST: _MAX_NAME_BYTES + 1 + MAX_VALUE_BYTES,
     Notice.UNREADABLE: 0,
+    Notice.REPORT: 16 << 20,
     Notice.VALUE: MAX_VALUE_BYTES,
-    Notice.DONE: 16 << 20,
+    Notice.DONE: 0,
 }
 # Smaller frames are bounded well enough by their count, and never wait behind another run's large ones.
 _UNMETERED_BYTES = 1 << 14
@@ -45,6 +47,15 @@ _SALVAGE_SECONDS = 0.04
 
 _read_item = msgspec.json.Decoder(OutputItem).decode
 _read_report = msgspec.json.Decoder(Report).decode
+
+
+def _size_of(item: OutputItem) -> int:
+    if item.type == "image":
+        if item.data is not None and item.mime_type in _IMAGE_TYPES and item.text is None:
+            return len(item.data)
+    elif item.text is not None and item.data is None and item.mime_type is None:
+        return len(item.text)
+    raise ProtocolError(f"a malformed {item.type} item")
 
 
 class Listener(Protocol):
@@ -114,7 +125,7 @@ class Execution:
         self._listener = None
         for grant in self._grants:
             grant.release()
-        reusable = not (self.in_step or self._is_broken or self._frames.header())
+        reusable = self._frames.is_empty() and not (self.in_step or self._is_broken)
         if reusable and self._steps and not self._has_ended:
             self._channel.send([frame(Command.ABANDON)], 0)
         self._is_broken, self._frames = True, FrameReader()
@@ -139,7 +150,7 @@ class Execution:
                     return
                 grant, self._grant = self._grant, None
                 self._handle(kind, number, payload, grant)
-        except (ProtocolError, ValueError, struct.error) as error:
+        except (ProtocolError, ValueError, RecursionError, struct.error) as error:
             self._channel.close()
             self._fail(f"The worker broke the protocol: {error}", never_began=False)
 
@@ -167,13 +178,18 @@ class Execution:
             self.fuel = max(self.fuel, fuel)
             self._outcome = Outcome(State(number)) if number else None
         elif kind == Notice.DONE:
-            self._finish_step(payload)
+            self._finish_step()
         elif kind == Notice.OUTPUT:
             self._take_output(payload)
-        elif kind == Notice.VALUE and self._outcome:
+        elif kind == Notice.UNREADABLE:
+            if self._listener:
+                self._listener.could_not_read(number)
+        elif not self._outcome or self._outcome.value is not None:
+            raise ProtocolError("a report or value is out of place")
+        elif kind == Notice.REPORT:
+            self._outcome.report = _read_report(payload)
+        else:
             self._outcome.value, grant = payload, None
-        elif kind == Notice.UNREADABLE and self._listener:
-            self._listener.could_not_read(number)
         if grant:
             grant.release()
 
@@ -196,14 +212,12 @@ class Execution:
         if len(self.output) + lines.count(b"\n") > MAX_OUTPUT_ITEMS:
             raise ProtocolError("too many items of output")
         items = list(map(_read_item, lines.split(b"\n")[:-1]))
-        self._characters += sum(len(item.text or "") + len(item.data or "") for item in items)
+        self._characters += sum(map(_size_of, items))
         if self._characters > MAX_OUTPUT_CHARACTERS:
             raise ProtocolError("too much output")
         self.output += items
 
-    def _finish_step(self, report: bytearray) -> None:
-        if self._outcome and report:
-            self._outcome.report = _read_report(report)
+    def _finish_step(self) -> None:
         self.in_step, self._has_ended = False, self._outcome is not None
         if self._salvaged:
             self._salvaged.set()

@@ -65,7 +65,8 @@ class WorkerPool:
             self._retire(worker)
             return
         # An idle worker has nothing to say, so any sign from it ends it.
-        worker.channel.on_data = worker.channel.on_lost = lambda _: self._retire(worker)
+        worker.channel.on_data = lambda data: self._retire(worker)
+        worker.channel.on_lost = lambda unread: self._retire(worker)
         worker.idle_since = time.monotonic()
         self._idle.append(worker)
 

@@ -108,10 +108,11 @@ class Worker:
             return [*parts, vm.read(REQUESTS), frame(Notice.DONE)]
         late = split_frames(vm.read(REQUESTS))
         parts.append(b"".join(frame(kind, number, payload[:LATE_REQUEST_BYTES]) for kind, number, payload in late))
+        if state in (State.RETURNED, State.THREW) and (report := vm.read(REPORT)):
+            parts += HEADER.pack(Notice.REPORT, 0, len(report)), report
         if value:
             parts += HEADER.pack(Notice.VALUE, 0, len(value)), value
-        report = vm.read(REPORT) if state in (State.RETURNED, State.THREW) else b""
-        return [*parts, frame(Notice.DONE, 0, report)]
+        return [*parts, frame(Notice.DONE)]
 
     def _send(self, parts: list[bytes | memoryview]) -> None:
         for part in [b"".join(parts)] if sum(map(len, parts)) < _JOINED_BYTES else parts:

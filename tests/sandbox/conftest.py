@@ -1,0 +1,7 @@
+import pytest
+from sandbox.processes import Gate
+
+
+@pytest.fixture
+def gate():
+    return Gate()
