@@ -15,7 +15,7 @@ _KEYS = ["", "a", "ab", "b", "id", "__proto__", "toJSON", "length", "constructor
 _KEYS += ["2147483647", "2147483648", "4294967294", "4294967295", "k" * 31, "k" * 32, "é", 'q"']
 _DOUBLES = [0.1, 5e-324, 2.2250738585072014e-308, 1.7976931348623157e308, 1e21, 1e-7, 1e23, 2.0**53, 2.0**-7, 0.3]
 _INTEGERS = [0, 2**31 - 1, 2**31, 2**32, SAFE - 1, SAFE]
-_NOISE = [*'{}[]",:\\ \t\n\r-+.eE0159utfn/\'x', "\x00", "\x0b", "\x0c", "\x1f", "\xa0", "\ufeff", "\ud800", "é", "//"]
+_NOISE = [*"{}[]\",:\\ \t\n\r-+.eE0159utfn/'x", "\x00", "\x0b", "\x0c", "\x1f", "\xa0", "\ufeff", "\ud800", "é", "//"]
 
 
 class Documents:
@@ -50,7 +50,9 @@ class Documents:
         """A number with a fraction or an exponent, in more digits or fewer than a double needs."""
         random = self.random
         whole = random.randrange(10 ** random.randint(0, 18))
-        fraction = "".join(random.choices("0123456789" + random.choice(["", "0" * 50, "9" * 50]), k=random.randint(1, 21)))
+        fraction = "".join(
+            random.choices("0123456789" + random.choice(["", "0" * 50, "9" * 50]), k=random.randint(1, 21))
+        )
         exponent = random.choice(["", "", "", "e5", "E+02", "e-17", f"e{random.randint(-340, 280)}"])
         return f"{random.choice(['', '-'])}{whole}.{fraction}{exponent}"
 

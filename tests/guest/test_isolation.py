@@ -24,7 +24,9 @@ async def test_nothing_leaks_to_the_next_run(engine, ending):
     """
     first = await engine.run(vandal + ending, inputs={"secret": 1}, limits=Limits(fuel=10**8, timeout=0.2))
     assert first.output[0].text == "left"
-    result = await engine.run("return [typeof left, JSON.parse('1'), ALL_TOOLS.length > 0, inputs, typeof load('left')]")
+    result = await engine.run(
+        "return [typeof left, JSON.parse('1'), ALL_TOOLS.length > 0, inputs, typeof load('left')]"
+    )
     assert result.value == ["undefined", 1, True, {}, "undefined"]
     assert result.output == []
 
@@ -59,7 +61,9 @@ async def test_there_is_no_way_out_but_tools(engine):
 
 @pytest.mark.parametrize("work", ["for (;;);", "/(a+)+b/.test('a'.repeat(60))", "for (;;) await null"])
 async def test_fuel_limit(engine, work):
-    result = await engine.run(f"text('before'); try {{ {work} }} finally {{ text('after') }}", limits=Limits(fuel=10**8))
+    result = await engine.run(
+        f"text('before'); try {{ {work} }} finally {{ text('after') }}", limits=Limits(fuel=10**8)
+    )
     assert result.error.kind == "budget"
     assert "`fuel`" in result.error.message
     assert [item.text for item in result.output] == ["before"]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from guest.documents import SAFE, Documents, as_doubles
 
 SEEDS = range(3)

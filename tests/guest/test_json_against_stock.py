@@ -4,6 +4,7 @@ import json
 
 import pytest
 import quickjs
+
 from guest.documents import Documents
 
 SEEDS = range(3)

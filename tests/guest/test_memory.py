@@ -33,7 +33,9 @@ async def test_running_out_is_catchable(engine, name):
 @pytest.mark.parametrize("pause", ["", "await null;"])
 @pytest.mark.parametrize("name", FILLERS)
 async def test_memory_limit(engine, name, pause):
-    result = await engine.run(f"globalThis.kept = []; for (;;) {{ {pause} {FILLERS[name]} }}", limits=Limits(memory=4 * MIB))
+    result = await engine.run(
+        f"globalThis.kept = []; for (;;) {{ {pause} {FILLERS[name]} }}", limits=Limits(memory=4 * MIB)
+    )
     assert result.error.kind == "budget"
     assert "`memory`" in result.error.message
     # Beyond the limit is only the reserve in which the error is built.

@@ -1,4 +1,5 @@
 import pytest
+
 from sandbox.processes import Gate
 
 

@@ -25,7 +25,7 @@ def load(cache):
 
 def test_the_guest_is_compiled_once_into_a_private_folder(cache):
     assert load(cache) == b"original"
-    (compiled,) = cache.iterdir()
+    (compiled,) = cache.glob("*.cwasm")
     written = compiled.stat()
     assert load(cache) == b"original"
     assert compiled.stat().st_mtime_ns == written.st_mtime_ns
@@ -42,11 +42,11 @@ DAMAGE = {
 @pytest.mark.parametrize("name", DAMAGE)
 def test_a_corrupt_file_is_replaced(cache, name):
     load(cache)
-    (compiled,) = cache.iterdir()
+    (compiled,) = cache.glob("*.cwasm")
     intact = compiled.read_bytes()
     compiled.write_bytes(DAMAGE[name](intact))
     assert load(cache) == b"original"
-    assert [file.read_bytes() for file in cache.iterdir()] == [intact]
+    assert [file.read_bytes() for file in cache.glob("*.cwasm")] == [intact]
 
 
 @pytest.mark.parametrize("fault", ["group", "others", "link", "file"])

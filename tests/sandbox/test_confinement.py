@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from sandbox.processes import workers
 
+from sandbox.processes import workers
 from toolweave import Engine
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -7,8 +7,8 @@ import sys
 
 import psutil
 import pytest
-from sandbox.processes import supervisor, until, until_dead, until_reaped, workers
 
+from sandbox.processes import supervisor, until, until_dead, until_reaped, workers
 from toolweave import Engine
 from toolweave_sandbox.host import pool
 
@@ -139,7 +139,9 @@ async def test_killing_the_host_ends_everything(forks):
     with subprocess.Popen([sys.executable, "-c", HOST.format(forks=forks)], stdout=subprocess.PIPE) as host:
         try:
             child = int(host.stdout.readline())
-            processes = [process for process in psutil.Process(host.pid).children(recursive=True) if process.pid != child]
+            processes = [
+                process for process in psutil.Process(host.pid).children(recursive=True) if process.pid != child
+            ]
         finally:
             host.kill()
     try:

@@ -3,8 +3,8 @@
 import asyncio
 
 import pytest
-from sandbox.processes import supervisor, until, until_reaped, workers
 
+from sandbox.processes import supervisor, until, until_reaped, workers
 from toolweave import Engine, Limits
 from toolweave_bridge.values import memory
 from toolweave_sandbox.host import pool

@@ -90,13 +90,19 @@ class WorkerPool:
                 return self._supervision
             self._starting = asyncio.create_task(self._replace_supervisor())
         # One replacement serves every waiter, and outlives any that gives up.
-        return await asyncio.shield(self._starting)
+        starting = self._starting
+        await asyncio.wait([starting])
+        if starting.cancelled():
+            raise SandboxUnavailable("the engine is closed")
+        return starting.result()
 
     async def _replace_supervisor(self) -> Supervision:
         try:
             if self._supervision:
                 self._supervision.kill()
                 await self._supervision.close()
+            if self._closed:
+                raise SandboxUnavailable("the engine is closed")
             self._supervision = Supervision()
             await self._supervision.wait_until_ready()
             return self._supervision

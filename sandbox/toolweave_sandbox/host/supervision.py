@@ -61,6 +61,8 @@ class Supervision:
             if await self._loop.sock_recv(self._control, 1) != READY:
                 lines = stderr.read().decode(errors="replace").strip().splitlines()
                 raise SandboxUnavailable(lines[-1] if lines else "its supervisor was killed")
+        # It sends nothing more, so the socket turns readable only when it dies.
+        self._loop.add_reader(self._control, self._bury)
 
     @property
     def alive(self) -> bool:
@@ -83,6 +85,7 @@ class Supervision:
         """End the supervisor and its workers."""
         if self._control.fileno() < 0:
             return
+        self._loop.remove_reader(self._control)
         self._loop.remove_writer(self._control)
         self._control.close()
         self._send_orders()
@@ -93,6 +96,11 @@ class Supervision:
         if self._process.returncode is None:
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _bury(self) -> None:
+        self._loop.remove_reader(self._control)
+        self.kill()
+        self._process.wait()
 
     def _wait_or_kill(self) -> None:
         try:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,9 +39,10 @@ def _is_private(folder: Path) -> bool:
 def _load_from(folder: Path) -> tuple[wasmtime.Engine, wasmtime.Module]:
     engine = _new_engine()
     compiled = folder / f"{hashlib.sha256(GUEST.read_bytes()).hexdigest()[:32]}.cwasm"
-    # Wasmtime also refuses a file from another version or processor.
-    with suppress(wasmtime.WasmtimeError):
-        return engine, wasmtime.Module.deserialize_file(engine, str(compiled))
+    # Wasmtime refuses a file from another version or processor, but does not notice damaged code.
+    with suppress(OSError, wasmtime.WasmtimeError):
+        if compiled.with_suffix(".crc").read_bytes() == _checksum(compiled.read_bytes()):
+            return engine, wasmtime.Module.deserialize_file(engine, str(compiled))
     # The compiler starts threads, and a process that forks must have none.
     compiler = multiprocess.get_context("fork").Process(target=_compile, args=(compiled,))
     compiler.start()
@@ -68,3 +70,8 @@ def _compile(target: Path) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(target)
+    target.with_suffix(".crc").write_bytes(_checksum(machine_code))
+
+
+def _checksum(machine_code: bytes | bytearray) -> bytes:
+    return b"%08x" % zlib.crc32(machine_code)
