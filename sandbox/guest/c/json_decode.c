@@ -130,7 +130,8 @@ static JSValue read_value(Decoder *decoder)
     if (first == '{' || first == '[') {
         if (!decoder->depth_left)
             return JS_ThrowRangeError(context, "The result " TOO_DEEP);
-        if (js_check_stack_overflow(runtime, 0))
+        /* Nested arrays use only the wasm stack, which QuickJS's guard cannot see. */
+        if (js_check_stack_overflow(runtime, 0) || decoder->depth_left == INT_MAX - 50000)
             return JS_ThrowStackOverflow(context);
         decoder->at++;
         decoder->depth_left--;
