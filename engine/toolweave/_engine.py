@@ -132,7 +132,7 @@ class Engine:
             raise UsageError("A call's name and id are strings")
         services, order = self._open_services(), self._order(session, limits, deps, progress, call_id=call_id)
         if name != CODEMODE:
-            return await self._finish(DirectRun(services, order, name, _json({} if arguments is None else arguments)))
+            return await self._finish(DirectRun(services, order, name, {} if arguments is None else arguments))
         code = arguments.get("code") if isinstance(arguments, Mapping) else None
         script = ScriptRun(services, order, mend(code).encode() if isinstance(code, str) else b"", b"{}")
         if not isinstance(code, str):
@@ -217,6 +217,8 @@ def _workspace_tools(root: StrPath | None, shell: bool, protect: Iterable[StrPat
         if shell:
             raise UsageError("`shell` needs a `workspace` to run in")
         return []
+    if not isinstance(root, str | os.PathLike):
+        raise UsageError(f"`workspace` takes the path of a folder, not a {type(root).__name__}")
     if isinstance(protect, str | os.PathLike):
         raise UsageError("`protect` takes a list of paths")
     if shell:

@@ -49,7 +49,7 @@ async def report(progress): ...
         (lambda engine: engine.run("1", session="chat"), "session"),
         (lambda engine: engine.run("1", progress=report), "plain function"),
         (lambda engine: engine.call(None), "name"),
-        (lambda engine: engine.call("echo", {"value": object()}), "value"),
+        (lambda engine: Engine(workspace=3), "workspace"),
         (lambda engine: engine.session(tools="echo"), "list"),
         (lambda engine: engine.session(principal="ada"), "principal"),
         (lambda engine: Engine(max_workers=0), "max_workers"),

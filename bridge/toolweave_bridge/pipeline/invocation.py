@@ -5,7 +5,6 @@ import inspect
 import math
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio.to_thread
@@ -184,13 +183,16 @@ class Invocation:
         timer = asyncio.get_running_loop().call_later(tool.timeout, self._time_out, tool) if tool.timeout else None
         try:
             result = await (tool.handler(**keywords) if tool._is_async else _call_in_thread(tool, keywords))
-        except (Exception, SystemExit) as error:
+        except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
             raise _Refusal("error", describe(error)) from None
         finally:
             if timer:
                 timer.cancel()
             if self._children:
                 self._children.close()
+        self.record.ran = self.record.status == "pending"
         return self._encode_result(result)
 
     def _time_out(self, tool: Tool) -> None:
@@ -240,5 +242,23 @@ class Invocation:
 async def _call_in_thread(tool: Tool, keywords: dict[str, Any]) -> Any:
     # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
     limiter = anyio.CapacityLimiter(math.inf)
-    result = await anyio.to_thread.run_sync(partial(tool.handler, **keywords), abandon_on_cancel=True, limiter=limiter)
+    thread = asyncio.create_task(
+        anyio.to_thread.run_sync(_outcome_of, tool, keywords, abandon_on_cancel=True, limiter=limiter)
+    )
+    try:
+        result, error = await asyncio.shield(thread)
+    except asyncio.CancelledError:
+        # The call has settled, but its thread cannot be stopped, so it keeps its turn.
+        await asyncio.wait([thread])
+        raise
+    if error:
+        raise error
     return await result if inspect.isawaitable(result) else result
+
+
+def _outcome_of(tool: Tool, keywords: dict[str, Any]) -> tuple[Any, BaseException | None]:
+    """A task that ended with SystemExit would stop the event loop."""
+    try:
+        return tool.handler(**keywords), None
+    except BaseException as error:
+        return None, error

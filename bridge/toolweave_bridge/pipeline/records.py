@@ -23,6 +23,8 @@ class CallRecord:
     tool: str
     read_only: bool = False
     status: CallStatus = "pending"
+    # The tool returned, even if its result then failed to reach the caller.
+    ran: bool = False
     duration_ms: float = 0.0
     error: str | None = None
     arguments: Any = None

@@ -15,7 +15,7 @@ from toolweave_bridge.pipeline.hooks import Hooks
 from toolweave_bridge.pipeline.invocation import Invocation, Reply
 from toolweave_bridge.pipeline.records import CallRecord, Progress
 from toolweave_bridge.values.encoding import NotJson, decode, encode
-from toolweave_bridge.values.memory import HostMemory
+from toolweave_bridge.values.memory import RunMemory
 from toolweave_sandbox.host.allowance import Grant
 
 # Tools that call each other in a circle would otherwise build ever longer ids, until `calls` ran out.
@@ -32,7 +32,7 @@ class Pipeline:
     catalog: Catalog
     budget: Budget
     hooks: Hooks
-    memory: HostMemory
+    memory: RunMemory
     principal: Mapping[str, Any] | None
     deps: Any
     on_limit: Callable[[LimitPassed], None]

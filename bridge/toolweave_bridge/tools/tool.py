@@ -48,6 +48,8 @@ class Tool:
             raise UsageError(f"A tool's name is 1 to 256 characters, none of them control characters: {self.name!r}")
         if not callable(self.handler):
             raise UsageError(f"The handler of {self.name} is not callable")
+        if not (isinstance(self.read_only, bool) and isinstance(self.idempotent, bool)):
+            raise UsageError(f"`read_only` and `idempotent` of {self.name} must be True or False")
         if self.exposure not in get_args(Exposure):
             raise UsageError(f"The exposure of {self.name} is {self.exposure!r}, not one of {get_args(Exposure)}")
         if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):

@@ -8,6 +8,7 @@ import jsonschema_rs
 from pydantic import BaseModel, ValidationError
 
 from toolweave_bridge.errors import at_path, describe_invalid, list_faults
+from toolweave_bridge.values.encoding import encode
 
 Validator = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -23,12 +24,20 @@ def model_validator(model: type[BaseModel]) -> Validator:
     def validate(arguments: dict[str, Any]) -> dict[str, Any]:
         try:
             checked = model.model_validate(arguments)
-        except ValidationError as error:
-            raise InvalidArguments(describe_invalid(error)) from None
+        except ValidationError:
+            checked = _validate_as_json(model, arguments)
         keywords = {parameter: getattr(checked, name) for name, parameter in parameters.items()}
         return {**checked.model_extra, **keywords} if checked.model_extra else keywords
 
     return validate
+
+
+def _validate_as_json(model: type[BaseModel], arguments: dict[str, Any]) -> BaseModel:
+    """Slower, but only so does a strict model take a date from text or a tuple from an array."""
+    try:
+        return model.model_validate_json(encode(arguments))
+    except ValidationError as error:
+        raise InvalidArguments(describe_invalid(error)) from None
 
 
 def schema_validator(schema: Mapping[str, Any]) -> Validator:

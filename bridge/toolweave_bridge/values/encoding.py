@@ -25,15 +25,15 @@ class NotJson(ValueError):
 
 
 @cache
-def _holds_bytes(model: type[BaseModel]) -> bool:
-    return "'type': 'bytes'" in repr(model.__pydantic_core_schema__)
+def _is_loose(model: type[BaseModel]) -> bool:
+    return bool(re.search("'type': '(bytes|any)'|'extra_behavior': 'allow'", repr(model.__pydantic_core_schema__)))
 
 
 def _simplify(value: Any) -> Any:
     """Convert one value that msgspec does not know."""
     if isinstance(value, BaseModel):
-        # In JSON mode pydantic reads bytes as UTF-8 text, and they must cross as base64.
-        return value.model_dump(mode="python" if _holds_bytes(type(value)) else "json", by_alias=True)
+        # In JSON mode pydantic reads bytes as UTF-8 text, and writes an untyped infinity as null.
+        return value.model_dump(mode="python" if _is_loose(type(value)) else "json", by_alias=True)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, deque | range | Set | ValuesView):

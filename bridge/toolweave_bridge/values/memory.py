@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from toolweave_bridge.values.encoding import NotJson, decode
-from toolweave_sandbox.host.allowance import Allowance, Grant
+from toolweave_sandbox.host.allowance import Allowance, Grant, Share
 
 # Apart, so that a call which holds queued bytes can always get to decode them.
 _QUEUED_BYTES = 96 << 20
@@ -28,8 +28,12 @@ class TooHeavy(NotJson):
 
 class HostMemory:
     def __init__(self) -> None:
-        self.queued = Allowance(_QUEUED_BYTES)
-        self._decoded = Allowance(_DECODED_BYTES)
+        self.queued, self.decoded = Allowance(_QUEUED_BYTES), Allowance(_DECODED_BYTES)
+
+
+class RunMemory:
+    def __init__(self, host: HostMemory) -> None:
+        self.queued, self._decoded = Share(host.queued), Share(host.decoded)
 
     async def decode(self, json: bytes | bytearray) -> tuple[Any, Grant | None]:
         """Decode a script's JSON once there is room. Release the grant when the value is dropped."""

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 from toolweave._cli.terminal import Exit, say
@@ -23,8 +23,7 @@ _EXIT_SECONDS = 2.0
 
 def attend(engine: Engine, work: Work, *, as_json: bool, strict: bool) -> NoReturn:
     async def main() -> Exit:
-        with redirect_stdout(sys.stderr):
-            result, interrupted = await _until_signal(engine, work)
+        result, interrupted = await _until_signal(engine, work)
         say(result.model_dump_json() if as_json else result.text.removeprefix("Script completed\n"))
         status = Exit.INTERRUPTED if interrupted else _status(result, strict)
         last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])

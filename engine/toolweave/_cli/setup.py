@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 import click
 
 from toolweave._cli.parameters import read_json, read_limits
+from toolweave._cli.terminal import reserve_stdout
 from toolweave._cli.tools_file import code_paths, load_tools
 from toolweave._engine import Engine
 
@@ -42,9 +41,8 @@ class Setup:
     def engine(self) -> Engine:
         if self.shell and not self.workspace:
             raise click.UsageError("--shell needs a --workspace to run in.")
-        # Standard output is for the result alone.
-        with redirect_stdout(sys.stderr):
-            tools = [tool for path in self.tool_files for tool in load_tools(path)]
+        reserve_stdout()
+        tools = [tool for path in self.tool_files for tool in load_tools(path, self.workspace)]
         return Engine(
             tools=tools,
             workspace=self.workspace,

@@ -1,8 +1,11 @@
 """Writing to the user. Text from scripts and tools must never act on the terminal."""
 
+import os
 import re
 import sys
 from enum import IntEnum
+from functools import cache
+from typing import BinaryIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
 # In a label, a line break or a change of direction could also forge its neighbours.
@@ -25,9 +28,19 @@ def one_line(text: str) -> str:
     return _CONTROLS_IN_LABELS.sub(_escape, text)
 
 
+@cache
+def reserve_stdout() -> BinaryIO:
+    """Keep standard output for results. What tools and their child processes print goes to standard error."""
+    reserved = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return reserved
+
+
 def say(text: str) -> None:
-    sys.stdout.buffer.write(_CONTROLS.sub(_escape, text).encode() + b"\n")
-    sys.stdout.buffer.flush()
+    stdout = reserve_stdout()
+    stdout.write(_CONTROLS.sub(_escape, text).encode() + b"\n")
+    stdout.flush()
 
 
 def warn(text: str) -> None:

@@ -10,9 +10,12 @@ from toolweave_bridge.errors import UsageError, describe
 from toolweave_bridge.tools.tool import Tool
 
 
-def load_tools(path: Path) -> list[Tool]:
+def load_tools(path: Path, workspace: Path | None) -> list[Tool]:
     """Give each `Tool` that the file names, alone or in a list."""
     members = _run_file(path.resolve()).values()
+    if workspace and path.resolve().is_relative_to(workspace.resolve()):
+        # A script could write a module there, for a tool to import later.
+        sys.path.remove(str(path.resolve().parent))
     candidates = (item for member in members for item in (member if isinstance(member, list | tuple) else [member]))
     tools = list(dict.fromkeys(item for item in candidates if isinstance(item, Tool)))
     if not tools:
@@ -25,6 +28,8 @@ def code_paths(path: Path) -> list[Path]:
     folder = path.resolve().parent
     files = (getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if _is_in(name, folder))
     sources = [path, *(Path(file) for file in files if file)]
+    # A package imports its own modules at any time.
+    sources += [folder / name for name in list(sys.modules) if "." not in name and (folder / name).is_dir()]
     return [*sources, *{source.resolve().with_name("__pycache__") for source in sources}]
 
 

@@ -4,17 +4,24 @@ from toolweave._runs.result import RunError
 from toolweave._runs.run import Order, Run, Services
 from toolweave._runs.text import Ending, call_text
 from toolweave_bridge.pipeline.invocation import Reply
-from toolweave_bridge.values.encoding import NotJson
+from toolweave_bridge.values.encoding import NotJson, encode
 from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 
 class DirectRun(Run[Reply]):
-    def __init__(self, services: Services, order: Order, name: str, arguments: bytes) -> None:
+    def __init__(self, services: Services, order: Order, name: str, arguments: object) -> None:
         super().__init__(services, order, parent_id=None)
         self._name, self._arguments = name, arguments
 
     async def _drive(self) -> Ending:
-        self._scope.start(self._name, self._arguments, self.end, call_id=self._order.call_id or self._order.run_id)
+        try:
+            json = encode(self._arguments)
+            if len(json) > MAX_VALUE_BYTES:
+                raise NotJson("they take more than 64 MiB")
+        except NotJson as error:
+            return Ending(RunError("script", f"Invalid arguments for {self._name[:256]}: {error}"))
+        self._scope.start(self._name, json, self.end, call_id=self._order.call_id or self._order.run_id)
         reply = await self._ended
         if isinstance(reply, RunError):
             return Ending(reply)

@@ -15,7 +15,7 @@ from toolweave_bridge.pipeline.budget import Budget
 from toolweave_bridge.pipeline.hooks import Hooks
 from toolweave_bridge.pipeline.records import Progress
 from toolweave_bridge.pipeline.scope import Pipeline, Scope
-from toolweave_bridge.values.memory import HostMemory
+from toolweave_bridge.values.memory import HostMemory, RunMemory
 from toolweave_sandbox.host.messages import OutputItem
 from toolweave_sandbox.host.pool import WorkerPool
 
@@ -63,7 +63,7 @@ class Run(ABC, Generic[Success]):
             catalog=order.catalog,
             budget=Budget(order.limits),
             hooks=services.hooks,
-            memory=services.memory,
+            memory=RunMemory(services.memory),
             principal=order.session.principal,
             deps=order.deps,
             on_limit=lambda passed: self.end(RunError("budget", str(passed))),

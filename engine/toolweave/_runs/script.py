@@ -60,7 +60,7 @@ class ScriptRun(Run[Outcome | _NeverBegan]):
             except SandboxUnavailable as error:
                 self.end(RunError("sandbox", f"The sandbox could not start: {error}"))
             if self._worker and not self._ended.done():
-                self._execution = Execution(self._worker, self._services.memory.queued, self)
+                self._execution = Execution(self._worker, self._pipeline.memory.queued, self)
                 self._execution.begin(self._program, _clock_ms())
             how = await self._ended
             if not isinstance(how, _NeverBegan):
@@ -80,7 +80,7 @@ class ScriptRun(Run[Outcome | _NeverBegan]):
         try:
             check_writes(outcome.report.writes)
             if outcome.value is not None:
-                ending.value, grant = await self._services.memory.decode(outcome.value)
+                ending.value, grant = await self._pipeline.memory.decode(outcome.value)
                 ending.json = outcome.value
                 if grant:
                     grant.release()

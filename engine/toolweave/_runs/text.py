@@ -52,17 +52,17 @@ def _value_text(ending: Ending) -> str:
 
 def _notes(ending: Ending, calls: Sequence[CallRecord]) -> list[str]:
     """Say what the model must know before it tries again, most important first."""
-    notes = _list_calls("These writes may or may not have happened; check before you repeat them:", calls, "uncertain")
-    if ending.error:
-        writes = [call for call in calls if not call.read_only]
-        notes += _list_calls("These writes finished, and are not undone:", writes, "ok")
-    else:
-        notes += _list_calls("These calls were cancelled because nothing awaited them:", calls, "cancelled")
+    uncertain = [call for call in calls if call.status == "uncertain" and not call.ran]
+    notes = _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
+    finished = [call for call in calls if call.ran and not call.read_only and (ending.error or call.status != "ok")]
+    notes += _list_calls("These writes finished, and are not undone:", finished)
+    if not ending.error:
+        cancelled = [call for call in calls if call.status == "cancelled"]
+        notes += _list_calls("These calls were cancelled because nothing awaited them:", cancelled)
     return notes + [f"Unhandled rejection: {cut(message, _LINE)}" for message in dict.fromkeys(ending.unhandled)]
 
 
-def _list_calls(heading: str, calls: Sequence[CallRecord], status: str) -> list[str]:
-    chosen = [call for call in calls if call.status == status]
+def _list_calls(heading: str, chosen: Sequence[CallRecord]) -> list[str]:
     lines = [f"- {call.tool} {cut(encode(call.arguments).decode(), 120)}" for call in chosen[:_LISTED_CALLS]]
     if rest := Counter(call.tool for call in chosen[_LISTED_CALLS:]):
         lines.append("- and " + ", ".join(f"{count} more of {tool}" for tool, count in rest.items()))

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from toolweave_sandbox.host.allowance import Allowance, Grant
+from toolweave_sandbox.host.allowance import Grant, Share
 from toolweave_sandbox.host.messages import Answer, Outcome, OutputItem, Program, Report, Request
 from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.wire import (
@@ -73,7 +73,7 @@ class Listener(Protocol):
 
 
 class Execution:
-    def __init__(self, worker: Worker, allowance: Allowance, listener: Listener) -> None:
+    def __init__(self, worker: Worker, allowance: Share, listener: Listener) -> None:
         self.output: list[OutputItem] = []
         self.fuel = self.peak_memory = 0
         self.in_step = False
