@@ -3,6 +3,7 @@
 ToolweaveError
 ├── UsageError    the calling program made a mistake
 ├── ToolError     a tool call failed
+├── StorageError  a session or journal is damaged, or cannot be read or written
 └── StartError    the sandbox could not start
 """
 
@@ -21,6 +22,10 @@ class UsageError(ToolweaveError, ValueError):
 
 class ToolError(ToolweaveError):
     """A tool call failed. Raised by a tool, its message reaches the script as it is."""
+
+
+class StorageError(ToolweaveError):
+    """A session or journal is damaged, or cannot be read or written."""
 
 
 class StartError(ToolweaveError):

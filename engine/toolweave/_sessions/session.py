@@ -1,30 +1,184 @@
-"""A session: whose it is, what it reaches, and its store."""
+"""A session: whose it is, what it reaches, and its branching history."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from toolweave._sessions.store import EMPTY_STORE, Writes
+from toolweave._sessions import projection
+from toolweave._sessions.cursor import Cursor, Fields
+from toolweave._sessions.entries import OWN_TYPES, STORE_TYPE, now
+from toolweave._sessions.projection import Message
+from toolweave._storage.locations import StrPath, storage_at
+from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
+from toolweave_bridge.values.checked import json_object
+
+_PLACING = ("id", "parentId")
+_WITH_METHODS = {"message": "add_message", "compaction": "compact", "context_edit": "edit", "branch_summary": "branch"}
 
 
 class Session:
     """Made by `Engine.session`."""
 
     def __init__(
-        self,
-        *,
-        principal: Mapping[str, Any] | None = None,
-        tools: tuple[str, ...] | None = None,
-        limits: Limits | None = None,
+        self, cursor: Cursor, principal: Mapping[str, Any] | None, tools: tuple[str, ...] | None, limits: Limits | None
     ) -> None:
         self.principal = principal
-        self._tools, self._limits = tools, limits
-        self._store = EMPTY_STORE
+        self._cursor, self._tree, self._tools, self._limits = cursor, cursor.tree, tools, limits
+        self._tidied_at = 0.0
+
+    @property
+    def id(self) -> str:
+        return self._cursor.header.id
+
+    @property
+    def leaf(self) -> str | None:
+        """The entry that the next one goes beneath, or None before the first."""
+        return self._cursor.leaf
 
     async def store(self) -> dict[str, Any]:
-        """Give a copy of the values that scripts have stored."""
-        return self._store.values()
+        """Give a copy of the values that scripts have stored on this branch."""
+        await self._cursor.refresh()
+        return self._tree.store_at(self.leaf).values()
 
-    def _commit(self, writes: Writes) -> None:
-        if writes:
-            self._store = self._store.updated(writes)
+    async def context(self) -> list[Message]:
+        """Give the messages that a model sees on this branch."""
+        await self._cursor.refresh()
+        return self._context()
+
+    async def entries(self) -> list[dict[str, Any]]:
+        """Give the raw history of every branch, oldest first."""
+        await self._cursor.refresh()
+        return [entry.fields() for entry in self._tree.entries]
+
+    async def branch(self, entry_id: str | None, *, summary: str | None = None) -> None:
+        """Go on from another entry, or from nothing. A `summary` tells the model of the branch that was left."""
+        await self._cursor.refresh()
+        fields = {"type": "branch_summary", "fromId": self.leaf or "root", "summary": _text(summary or "", "summary")}
+        self._cursor.move(entry_id)
+        if summary:
+            await self._add(lambda _: fields)
+
+    async def add_message(self, message: Mapping[str, Any]) -> str:
+        """Append a message in Pi's shape, and give its entry's id."""
+        checked = json_object(message, "message")
+        if not isinstance(checked.get("role"), str):
+            raise UsageError("A message needs a `role`, such as user, assistant or toolResult")
+        if checked["role"] == "system":
+            _check_prompt(checked.get("sections", {}), checked.get("toolsAdded", []) + checked.get("toolsRemoved", []))
+        if "content" in checked:
+            checked["content"] = projection.as_content(checked["role"], checked["content"])
+        return await self._add(lambda _: _message_entry(checked))
+
+    async def set_prompt(
+        self, *, sections: Mapping[str, str | None] | None = None, tools: Sequence[Mapping[str, Any]] | None = None
+    ) -> str | None:
+        """Record a change to the prompt's named sections, or to the whole list of tools. Give None if nothing differs."""
+        given = json_object({"sections": sections or {}, "tools": tools}, "prompt")
+        _check_prompt(given["sections"], given["tools"] or [])
+        declared = None if tools is None else [_in_pi_shape(tool) for tool in given["tools"]]
+
+        def build(_: str) -> Fields | None:
+            change = projection.prompt_change(projection.current_prompt(self._context()), given["sections"], declared)
+            return change and _message_entry(change)
+
+        return await self._cursor.add(build)
+
+    async def compact(
+        self,
+        summary: str,
+        *,
+        keep_from: str | None = None,
+        tokens_before: int = 0,
+        usage: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Let a summary stand for the messages before the entry `keep_from`, or for all of them."""
+        extra = json_object({"tokensBefore": tokens_before} | ({"usage": usage} if usage else {}), "usage")
+
+        def build(entry_id: str) -> Fields:
+            if keep_from is not None:
+                self._check_on_branch(keep_from)
+            fields = {"type": "compaction", "timestamp": now(), "summary": _text(summary, "summary")}
+            fields |= {"firstKeptEntryId": keep_from or entry_id} | extra
+            prompt = projection.current_prompt(self._context())
+            return fields | ({"systemMessage": prompt | {"timestamp": _clock()}} if prompt else {})
+
+        return await self._add(build)
+
+    async def edit(self, entry_id: str, content: str | Sequence[Mapping[str, Any]] | None) -> str:
+        """From here on, show the model other content for a message, or with None leave it out."""
+        content = json_object({"content": content}, "content")["content"]
+        if not isinstance(content, str | list | None):
+            raise UsageError("An edit's `content` is text, a list of blocks, or None")
+
+        def build(_: str) -> Fields:
+            self._check_on_branch(entry_id)
+            role = (projection.message_of(self._tree.by_id[entry_id]) or {}).get("role")
+            if role not in projection.EDITABLE_ROLES:
+                raise UsageError(f"Entry {entry_id} is not a user, assistant, tool result or custom message")
+            replacement = None if content is None else {"content": projection.as_content(role, content)}
+            return {"type": "context_edit", "targetId": entry_id, "replacement": replacement}
+
+        return await self._add(build)
+
+    async def add_entry(self, entry: Mapping[str, Any]) -> str:
+        """Append an entry of any other type, such as `custom`, `usage` or `label`."""
+        fields = json_object(entry, "entry")
+        kind, custom_type = fields.get("type"), str(fields.get("customType"))
+        if not isinstance(kind, str) or kind == "session" or any(name in fields for name in _PLACING):
+            raise UsageError("An entry needs a `type`, and gets its `id` and `parentId` from the session")
+        if kind in _WITH_METHODS:
+            raise UsageError(f"Add a {kind} entry with session.{_WITH_METHODS[kind]}()")
+        if custom_type.startswith(OWN_TYPES):
+            raise UsageError(f"Only the engine adds {custom_type} entries. Those of {STORE_TYPE} are open to you")
+        return await self._add(lambda _: fields)
+
+    async def fork(self, location: StrPath | None = None, *, id: str | None = None) -> "Session":
+        """Copy this branch into a new session of the same principal. Journals stay behind."""
+        await self._cursor.refresh()
+        cursor = Cursor(storage_at(location, id))
+        members = {"parentSession": self._cursor.storage.location, "principal": self._cursor.header.principal}
+        if not await cursor.create(id, members, [entry.line for entry in self._tree.path(self.leaf)]):
+            raise UsageError(f"Cannot fork into {cursor.storage.location}: a session is there already")
+        return Session(cursor, self.principal, self._tools, self._limits)
+
+    async def delete(self) -> None:
+        """Remove the session and its journals for good."""
+        await self._cursor.delete()
+
+    def _context(self) -> list[Message]:
+        return [message for _, message in projection.project(self._tree.path(self.leaf))]
+
+    async def _add(self, build: Callable[[str], Fields]) -> str:
+        entry_id = await self._cursor.add(build)
+        assert entry_id
+        return entry_id
+
+    def _check_on_branch(self, entry_id: str) -> None:
+        if not any(entry.id == entry_id for entry in self._tree.ancestry(self.leaf)):
+            raise UsageError(f"There is no entry {entry_id!r} on this branch")
+
+
+def _clock() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def _message_entry(message: Message) -> Fields:
+    return {"type": "message", "message": {**message, "timestamp": message.get("timestamp", _clock())}}
+
+
+def _text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"`{name}` takes text, not a {type(value).__name__}")
+    return value
+
+
+def _check_prompt(sections: Any, tools: Any) -> None:
+    if not (isinstance(sections, dict) and all(isinstance(text, str | None) for text in sections.values())):
+        raise UsageError("A prompt's `sections` maps names to text, or to None for one that is removed")
+    if not (isinstance(tools, list) and all(isinstance(t, dict) and isinstance(t.get("name"), str) for t in tools)):
+        raise UsageError("A prompt's tools are a list of declarations, each with a `name`")
+
+
+def _in_pi_shape(tool: dict[str, Any]) -> dict[str, Any]:
+    return {"parameters" if name == "input_schema" else name: value for name, value in tool.items()}

@@ -1,10 +1,12 @@
 """The values that scripts keep with `store` and `load`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from toolweave_bridge.values.encoding import NotJson, decode, encode
+import msgspec
+
+from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import decode_untrusted
 
 # As in guest/prelude/store.js.
@@ -33,6 +35,23 @@ class Store:
 
 
 EMPTY_STORE = Store({})
+
+
+def entry_data(writes: Writes) -> dict[str, Any]:
+    """The data of a `codemode-store` entry."""
+    values = {key: msgspec.Raw(text.replace("\n", " ")) for key, text in writes.items() if text is not None}
+    return {"set": values, "delete": [key for key, text in writes.items() if text is None]}
+
+
+def writes_of(entries_data: Iterable[Any]) -> Writes:
+    """Fold such data, oldest first. As in Pi, data of another shape changes nothing."""
+    deleted = object()
+    latest: dict[str, Any] = {}
+    for data in entries_data:
+        match data:
+            case {"set": dict(values), "delete": list(keys)} if all(isinstance(key, str) for key in keys):
+                latest |= dict.fromkeys(keys, deleted) | values
+    return {mend(key): None if value is deleted else encode(value).decode() for key, value in latest.items()}
 
 
 def check_writes(writes: Writes) -> None:

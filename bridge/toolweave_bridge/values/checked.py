@@ -1,0 +1,32 @@
+"""JSON from the calling program, whose faults are the caller's."""
+
+from typing import Any
+
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.values.encoding import NotJson, decode, encode
+from toolweave_bridge.values.nesting import check_depth
+from toolweave_sandbox.wire import MAX_VALUE_BYTES
+
+
+def json_bytes(value: Any, name: str) -> bytes:
+    try:
+        json = encode(value)
+        if len(json) > MAX_VALUE_BYTES:
+            raise NotJson("the JSON takes more than 64 MiB")
+        check_depth(json)
+    except NotJson as error:
+        raise UsageError(f"Bad `{name}`: {error}") from None
+    return json
+
+
+def json_object_bytes(value: Any, name: str) -> bytes:
+    json = json_bytes(value, name)
+    if not json.startswith(b"{"):
+        raise UsageError(f"`{name}` must be a JSON object, not a {type(value).__name__}")
+    return json
+
+
+def json_object(value: Any, name: str) -> dict[str, Any]:
+    """Give a copy that holds only plain JSON."""
+    copy: dict[str, Any] = decode(json_object_bytes(value, name))
+    return copy

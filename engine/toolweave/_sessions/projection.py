@@ -1,0 +1,117 @@
+"""From a branch's entries to the messages that a model sees, by the rules of Pi's session format."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from toolweave._sessions.entries import Entry, milliseconds
+
+Message = dict[str, Any]
+
+EDITABLE_ROLES = ("user", "assistant", "toolResult", "custom")
+_BLOCK_ROLES = ("assistant", "toolResult")
+_SHOWN = ("message", "custom_message", "branch_summary")
+
+
+def project(path: Sequence[Entry]) -> list[tuple[str, Message]]:
+    """Give each message with the id of the entry that it comes from."""
+    cut = next((at for at in reversed(range(len(path))) if path[at].type == "compaction"), None)
+    shown: list[tuple[str, Message]] = []
+    kept: Sequence[Entry] = ()
+    if cut is not None:
+        fields = path[cut].fields()
+        shown = [(path[cut].id, message) for message in _checkpoint(fields)]
+        start = next((at for at in range(cut) if path[at].id == fields.get("firstKeptEntryId")), cut)
+        kept, path = path[start:cut], path[cut + 1 :]
+    # The checkpoint stands for the system messages before it.
+    shown += [(source, message) for source, message in _messages(kept) if message.get("role") != "system"]
+    shown += _messages(path)
+    edits = (entry.fields() for entry in (*kept, *path) if entry.type == "context_edit")
+    latest = {str(edit.get("targetId")): edit.get("replacement") for edit in edits}
+    return [
+        (source, _edited(message, latest[source]) if source in latest else message)
+        for source, message in shown
+        if latest.get(source, True) is not None
+    ]
+
+
+def message_of(entry: Entry) -> Message | None:
+    if entry.type not in _SHOWN:
+        return None
+    fields = entry.fields()
+    if entry.type == "custom_message":
+        return _stamped("custom", fields, "customType", "display", "details") | {"content": _or(fields, "content", [])}
+    if entry.type == "branch_summary":
+        return _stamped("branchSummary", fields, "summary", "fromId") if fields.get("summary") else None
+    if not isinstance(message := fields.get("message"), dict):
+        return None
+    if message.get("role") in ("system", "user", *_BLOCK_ROLES):
+        message["content"] = _or(message, "content", "" if message["role"] == "system" else [])
+    return message
+
+
+def as_content(role: str, content: Any) -> Any:
+    return [{"type": "text", "text": content}] if role in _BLOCK_ROLES and isinstance(content, str) else content
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, list):
+        return "\n".join(str(block["text"]) for block in content if isinstance(block, dict) and "text" in block)
+    return content if isinstance(content, str) else ""
+
+
+def current_prompt(messages: Iterable[Message]) -> Message | None:
+    """Fold the system messages into one that holds the whole prompt and every tool."""
+    changes = [message for message in messages if message.get("role") == "system"]
+    sections: dict[str, str] = {}
+    tools: dict[str, Any] = {}
+    for change in changes:
+        sections = {name: text for name, text in (sections | _or(change, "sections", {})).items() if text is not None}
+        for tool in _or(change, "toolsRemoved", ()):
+            tools.pop(tool["name"], None)
+        tools |= {tool["name"]: tool for tool in _or(change, "toolsAdded", ())}
+    content = "\n\n".join(filter(None, (text_of(change.get("content")) for change in changes)))
+    return _system(content, sections=sections, toolsAdded=list(tools.values())) if changes else None
+
+
+def prompt_change(
+    current: Message | None, sections: Mapping[str, str | None], tools: Sequence[Mapping[str, Any]] | None
+) -> Message | None:
+    """The system message that brings about these sections and tools, if anything differs."""
+    old_sections, old_tools = (current or {}).get("sections", {}), (current or {}).get("toolsAdded", [])
+    new_tools = old_tools if tools is None else tools
+    names, old_by_name = {tool["name"] for tool in new_tools}, {tool["name"]: tool for tool in old_tools}
+    change = _system(
+        "",
+        sections={name: text for name, text in sections.items() if old_sections.get(name) != text},
+        toolsAdded=[tool for tool in new_tools if old_by_name.get(tool["name"]) != tool],
+        toolsRemoved=[{"name": name} for name in old_by_name if name not in names],
+    )
+    return None if change == _system("") else change
+
+
+def _system(content: str, **members: Any) -> Message:
+    return {"role": "system", "content": content} | {name: value for name, value in members.items() if value}
+
+
+def _messages(entries: Iterable[Entry]) -> list[tuple[str, Message]]:
+    return [(entry.id, message) for entry in entries if (message := message_of(entry))]
+
+
+def _checkpoint(compaction: Message) -> list[Message]:
+    summary = _stamped("compactionSummary", compaction, "summary", "tokensBefore")
+    return [compaction["systemMessage"], summary] if compaction.get("systemMessage") else [summary]
+
+
+def _stamped(role: str, fields: Message, *names: str) -> Message:
+    members = {name: fields[name] for name in names if name in fields}
+    return {"role": role, **members, "timestamp": milliseconds(fields.get("timestamp"))}
+
+
+def _edited(message: Message, replacement: Any) -> Message:
+    if message.get("role") not in EDITABLE_ROLES or not isinstance(replacement, dict):
+        return message
+    return message | {"content": as_content(message["role"], replacement.get("content"))}
+
+
+def _or(fields: Message, name: str, default: Any) -> Any:
+    return default if fields.get(name) is None else fields[name]

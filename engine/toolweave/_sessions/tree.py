@@ -1,0 +1,139 @@
+"""A session's entries as a tree, kept up to date as lines arrive."""
+
+import codecs
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from toolweave._sessions.entries import EXPIRY_TYPE, RUN_TYPE, STORE_TYPE, VERSION, Entry, Header, read_entry
+from toolweave._sessions.store import EMPTY_STORE, Store, writes_of
+from toolweave_bridge.errors import StorageError
+
+_CACHED_STORES = 16
+
+
+class Anchor(msgspec.Struct, gc=False):
+    """Where a run's journal stood at one of its outcomes."""
+
+    hash: str
+    bytes: int
+
+
+class RunMark(msgspec.Struct, rename="camel", gc=False):
+    """What is looked up in a `toolweave-run` entry."""
+
+    run_id: str
+    session: str
+    status: str
+    journal: Anchor
+
+
+class _RunEntry(msgspec.Struct):
+    data: RunMark
+
+
+_read_run = msgspec.json.Decoder(_RunEntry).decode
+
+
+class Tree:
+    def __init__(self, location: str) -> None:
+        self.header: Header | None = None
+        self.entries: list[Entry] = []
+        self.by_id: dict[str, Entry] = {}
+        # Each run's outcomes, in order.
+        self.runs: dict[str, list[RunMark]] = {}
+        self.expired: set[str] = set()
+        self._location, self._lines = location, 0
+        self._stores: dict[str, Store] = {}
+
+    @property
+    def newest(self) -> str | None:
+        return self.entries[-1].id if self.entries else None
+
+    def take(self, lines: Sequence[bytes]) -> None:
+        """Add all of the lines, or none."""
+        header, new = self.header, dict[str, Entry]()
+        for number, line in enumerate(lines, self._lines + 1):
+            try:
+                if not line.strip():
+                    continue
+                if header:
+                    entry = self._placed(read_entry(line), new)
+                    new[entry.id] = entry
+                else:
+                    header = self._read_header(line)
+            except (ValueError, RecursionError) as error:
+                fault = "is damaged" if header else "is not a session"
+                raise StorageError(f"{self._location} {fault}: line {number}: {error}") from None
+        self.header = header
+        self._lines += len(lines)
+        self.by_id |= new
+        self.entries += new.values()
+        for entry in new.values():
+            if entry.custom_type:
+                self._index(entry)
+
+    def ancestry(self, entry_id: str | None) -> Iterator[Entry]:
+        """From an entry up to its root."""
+        while entry_id is not None:
+            entry = self.by_id[entry_id]
+            yield entry
+            entry_id = entry.parent_id
+
+    def path(self, entry_id: str | None) -> list[Entry]:
+        return list(self.ancestry(entry_id))[::-1]
+
+    def continuation(self, entry_id: str | None, position: int) -> list[str | None]:
+        """The entry, then what was added beneath it once the session had `position` entries, oldest first.
+
+        Older descendants are left out, since they are the branch that someone stepped back from.
+        """
+        line = {entry_id: None}
+        for entry in self.entries[position:]:
+            if entry.parent_id in line:
+                line[entry.id] = None
+        return list(line)
+
+    def store_at(self, entry_id: str | None) -> Store:
+        changes, store = [], EMPTY_STORE
+        for entry in self.ancestry(entry_id):
+            if entry.id in self._stores:
+                store = self._stores[entry.id]
+                break
+            if entry.is_custom(STORE_TYPE):
+                changes.append(entry)
+        if changes:
+            store = store.updated(writes_of(entry.fields().get("data") for entry in reversed(changes)))
+        if entry_id is not None:
+            self._stores[entry_id] = store
+            if len(self._stores) > _CACHED_STORES:
+                del self._stores[next(iter(self._stores))]
+        return store
+
+    def _read_header(self, line: bytes) -> Header:
+        header = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8), type=Header)
+        if header.type != "session":
+            raise ValueError("it does not begin with a session header")
+        if header.version != VERSION:
+            remedy = "Upgrade Toolweave" if header.version > VERSION else "Open it once in Pi, which converts it"
+            raise StorageError(f"{self._location} has format version {header.version}, not {VERSION}. {remedy}")
+        return header
+
+    def _placed(self, entry: Entry, new: dict[str, Entry]) -> Entry:
+        if entry.id in self.by_id or entry.id in new:
+            raise ValueError(f"an earlier entry has the id {entry.id!r}")
+        if not (entry.parent_id is None or entry.parent_id in new or entry.parent_id in self.by_id):
+            raise ValueError(f"no earlier line holds its parent, {entry.parent_id!r}")
+        return entry
+
+    def _index(self, entry: Entry) -> None:
+        # One that cannot be read is kept as any unknown entry is. `verify` then finds its journal unaccounted for.
+        with suppress(ValueError, KeyError, TypeError):
+            if entry.is_custom(RUN_TYPE):
+                mark = _read_run(entry.line).data
+                self.runs.setdefault(mark.run_id, []).append(mark)
+            elif entry.is_custom(EXPIRY_TYPE):
+                data: Any = entry.fields()["data"]
+                self.expired.update(data["runIds"])

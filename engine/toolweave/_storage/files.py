@@ -1,0 +1,194 @@
+"""A session in a file, which several processes may share, with its journals in a folder beside it."""
+
+import asyncio
+import fcntl
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from toolweave._storage import disk
+from toolweave._storage.disk import PRIVATE_FILE, PRIVATE_FOLDER, Reported
+from toolweave._storage.interface import Chunks, Extent, Log, Take
+from toolweave_bridge.errors import StorageError
+
+SUFFIX = ".jsonl"
+# The lock is held for microseconds, so only a frozen process keeps it this long.
+_LOCK_SECONDS = 30.0
+
+
+class FileStorage:
+    def __init__(self, path: Path) -> None:
+        # Resolved, so that every spelling of the file has the same journals.
+        self.location = os.path.realpath(path)
+        self._path, self._runs = Path(self.location), Path(f"{self.location}.runs")
+        self._size = 0
+        self._inode: int | None = None
+        self._torn = b""
+        self._lacks_line_break = False
+
+    async def read(self, take: Take) -> None:
+        with Reported("read", self.location):
+            try:
+                status = self._path.stat()
+            except FileNotFoundError:
+                if self._size:
+                    raise
+                return
+            if (status.st_ino, status.st_size) == (self._inode, self._size):
+                return
+            file = await self._open_locked(os.O_RDONLY, fcntl.LOCK_SH)
+            try:
+                self._take_new(file, take)
+            finally:
+                disk.unlock_and_close(file)
+
+    async def append(self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False) -> None:
+        with Reported("write to", self.location):
+            if is_new := not self._size:
+                self._path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            file = await self._open_locked(os.O_RDWR | os.O_APPEND | (os.O_CREAT if is_new else 0), fcntl.LOCK_EX)
+            try:
+                self._take_new(file, take)
+                if lines := compose():
+                    self._write(file, lines)
+                    take(lines)
+                if durable:
+                    fcntl.flock(file, fcntl.LOCK_UN)
+                    await disk.sync(file, *[str(self._path.parent)] * is_new)
+            finally:
+                disk.unlock_and_close(file)
+
+    async def delete(self) -> None:
+        with Reported("delete", self.location):
+            with suppress(FileNotFoundError):
+                await asyncio.to_thread(shutil.rmtree, self._runs)
+            Path(f"{self.location}.torn").unlink(missing_ok=True)
+            self._path.unlink(missing_ok=True)
+
+    async def journals(self) -> dict[str, Extent]:
+        found = {}
+        with Reported("list", str(self._runs)), suppress(FileNotFoundError), os.scandir(self._runs) as files:
+            for file in files:
+                if file.name.endswith(SUFFIX) and not file.name.startswith("."):
+                    with suppress(FileNotFoundError):
+                        status = file.stat()
+                        found[file.name.removesuffix(SUFFIX)] = Extent(status.st_size, status.st_mtime)
+        return found
+
+    async def claim(self, name: str) -> Log | None:
+        path, flags = self.journal_location(name), os.O_RDWR | os.O_APPEND | os.O_CREAT
+        with Reported("open", path):
+            try:
+                file = os.open(path, flags, PRIVATE_FILE)
+            except FileNotFoundError:
+                self._runs.mkdir(PRIVATE_FOLDER, exist_ok=True)
+                file = os.open(path, flags, PRIVATE_FILE)
+            try:
+                if disk.try_lock(file, fcntl.LOCK_EX):
+                    return _FileLog(file, path, (str(self._runs), str(self._path.parent)))
+            except OSError:
+                os.close(file)
+                raise
+            os.close(file)
+            return None
+
+    async def is_claimed(self, name: str) -> bool:
+        path = self.journal_location(name)
+        with Reported("open", path), suppress(FileNotFoundError), Path(path).open("rb") as file:
+            return not disk.try_lock(file.fileno(), fcntl.LOCK_SH)
+        return False
+
+    async def read_journal(self, name: str) -> bytes | None:
+        path = self.journal_location(name)
+        with Reported("read", path), suppress(FileNotFoundError):
+            return Path(path).read_bytes()
+        return None
+
+    async def remove_journal(self, name: str) -> None:
+        path = self.journal_location(name)
+        with Reported("delete", path):
+            Path(f"{path}.torn").unlink(missing_ok=True)
+            Path(path).unlink(missing_ok=True)
+
+    def journal_location(self, name: str) -> str:
+        return f"{self.location}.runs/{name}{SUFFIX}"
+
+    async def _open_locked(self, flags: int, mode: int) -> int:
+        file, deadline = os.open(self.location, flags, PRIVATE_FILE), time.monotonic() + _LOCK_SECONDS
+        try:
+            while not disk.try_lock(file, mode):
+                if time.monotonic() > deadline:
+                    raise StorageError(f"Another process has kept {self.location} locked for {_LOCK_SECONDS:g} s")
+                await asyncio.sleep(0.001)
+        except BaseException:
+            os.close(file)
+            raise
+        return file
+
+    def _take_new(self, file: int, take: Take) -> None:
+        status = os.fstat(file)
+        if self._size and (status.st_ino != self._inode or status.st_size < self._size):
+            raise StorageError(f"{self.location} was replaced or cut short while it was open. Open it again")
+        self._inode = status.st_ino
+        if status.st_size == self._size:
+            self._torn = b""
+            return
+        data = disk.read_from(file, self._size)
+        *lines, tail = data.split(b"\n")
+        # With no line before it, this may be some other file, which must be left as it is.
+        torn = tail if (self._size or lines) and tail.strip() and not _is_json(tail) else b""
+        take([*lines, tail] if tail and not torn else lines)
+        if torn and torn != self._torn:
+            disk.report_torn(self.location, torn)
+        if taken := len(data) - len(torn):
+            self._size += taken
+            self._lacks_line_break = bool(tail and not torn)
+        self._torn = torn
+
+    def _write(self, file: int, lines: Sequence[bytes]) -> None:
+        if self._torn:
+            disk.set_aside(file, self.location, self._torn, self._size)
+            self._torn = b""
+        data = b"\n" * self._lacks_line_break + b"\n".join(lines) + b"\n"
+        disk.append_whole(file, data, self._size)
+        self._size += len(data)
+        self._lacks_line_break = False
+
+
+class _FileLog:
+    def __init__(self, file: int, path: str, folders: tuple[str, ...]) -> None:
+        self._file, self._path, self._unsynced_folders = file, path, folders
+        data = disk.read_from(file, 0) if os.fstat(file).st_size else b""
+        self._size = data.rfind(b"\n") + 1
+        self.earlier, self._torn = data[: self._size], data[self._size :]
+        if self._torn:
+            disk.report_torn(path, self._torn)
+
+    def append(self, chunks: Chunks) -> None:
+        with Reported("write to", self._path):
+            if self._torn:
+                disk.set_aside(self._file, self._path, self._torn, self._size)
+                self._torn = b""
+            data = b"".join(chunks)
+            disk.append_whole(self._file, data, self._size)
+            self._size += len(data)
+
+    async def sync(self) -> None:
+        with Reported("sync", self._path):
+            await disk.sync(self._file, *self._unsynced_folders)
+        self._unsynced_folders = ()
+
+    async def close(self) -> None:
+        disk.unlock_and_close(self._file)
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,56 @@
+"""What each kind of storage provides."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+# Is handed each line of the session once, without its line break. If it raises, the lines are offered again.
+Take = Callable[[Sequence[bytes]], None]
+Chunks = Sequence[bytes | bytearray]
+
+
+class Extent(NamedTuple):
+    size: int
+    modified: float
+
+
+class Log(Protocol):
+    """A journal under an exclusive claim, which ends with `close` or with its process."""
+
+    # The whole lines that it held when it was claimed.
+    earlier: bytes
+
+    def append(self, chunks: Chunks) -> None:
+        """Add whole lines."""
+
+    async def sync(self) -> None:
+        """Return once what was appended would survive a power cut."""
+
+    async def close(self) -> None: ...
+
+
+class Storage(Protocol):
+    """One session and its journals. Every method raises `StorageError`, naming the place and the cause."""
+
+    location: str
+
+    async def read(self, take: Take) -> None:
+        """Pass on the lines that are new. A session that does not exist has none."""
+
+    async def append(self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False) -> None:
+        """Under the session's lock: pass on the new lines, add what `compose` gives, and pass that on too."""
+
+    async def delete(self) -> None: ...
+
+    async def journals(self) -> dict[str, Extent]: ...
+
+    async def claim(self, name: str) -> Log | None:
+        """Make the journal if need be. Give None if someone else has it."""
+
+    async def is_claimed(self, name: str) -> bool: ...
+
+    async def read_journal(self, name: str) -> bytes | None:
+        """Give all that it holds, which may end in part of a line, or None if there is no such journal."""
+
+    async def remove_journal(self, name: str) -> None: ...
+
+    def journal_location(self, name: str) -> str: ...
