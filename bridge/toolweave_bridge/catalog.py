@@ -14,6 +14,9 @@ from toolweave_bridge.values.encoding import encode
 
 CODEMODE = "codemode"
 
+# Lists of names and glob patterns. A tool must match something in each.
+Reach = tuple[tuple[str, ...], ...]
+
 
 class UnknownTool(Exception):
     """No one tool has that name."""
@@ -30,8 +33,8 @@ def _loosened(name: str) -> str:
 class Catalog:
     """Unchanging. A name never binds to another tool because a session is narrowed or a tool is hidden."""
 
-    def __init__(self, tools: Iterable[Tool], patterns: tuple[str, ...] | None = None) -> None:
-        self._all = tuple(tools)
+    def __init__(self, tools: Iterable[Tool], reach: Reach = ()) -> None:
+        self._all, self.reach = tuple(tools), reach
         by_name: dict[str, Tool] = {}
         for tool in self._all:
             if not isinstance(tool, Tool):
@@ -45,11 +48,11 @@ class Catalog:
         self.tools = {
             self.identifiers[name]: tool
             for name, tool in by_name.items()
-            if tool.exposure != "hidden" and (patterns is None or self._matches(name, patterns))
+            if tool.exposure != "hidden" and all(self._matches(name, patterns) for patterns in reach)
         }
 
-    def narrowed(self, patterns: tuple[str, ...] | None) -> "Catalog":
-        return self if patterns is None else Catalog(self._all, patterns)
+    def narrowed(self, reach: Reach) -> "Catalog":
+        return Catalog(self._all, reach) if reach else self
 
     def resolve(self, name: str) -> Tool:
         """Find a tool by name, by identifier, or by a spelling that fits it alone."""

@@ -1,27 +1,25 @@
 """One call, from its name to its result."""
 
 import asyncio
-import inspect
-import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import anyio.to_thread
-
 from toolweave_bridge.catalog import UnknownTool
-from toolweave_bridge.errors import ToolError, describe
+from toolweave_bridge.errors import describe
 from toolweave_bridge.limits import LimitPassed
-from toolweave_bridge.pipeline.hooks import Call, run_hooks
+from toolweave_bridge.pipeline import stages
+from toolweave_bridge.pipeline.decisions import Reason, denial
+from toolweave_bridge.pipeline.hooks import Call
+from toolweave_bridge.pipeline.ledger import Json, Unfinished, digest_of
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, bounded_arguments
+from toolweave_bridge.pipeline.stages import Refusal
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_bridge.values.nesting import check_depth
 from toolweave_sandbox.host.allowance import Grant
-from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 if TYPE_CHECKING:
     from toolweave_bridge.pipeline.scope import Scope
@@ -34,32 +32,37 @@ class Reply(NamedTuple):
     error: str | None = None
 
 
-class _Refusal(Exception):
-    def __init__(self, status: CallStatus, message: str) -> None:
-        self.status, self.message = status, message
+class _Held(Exception):
+    """The call can go no further until someone decides."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
 
 
 class Invocation:
-    def __init__(self, scope: "Scope", call_id: str, name: str, json: bytes | bytearray, grant: Grant | None) -> None:
-        self._scope, self._pipeline, self._json = scope, scope.pipeline, json
+    def __init__(
+        self,
+        scope: "Scope",
+        record: CallRecord,
+        tool: Tool | UnknownTool,
+        json: Json,
+        grant: Grant | None,
+        earlier: Unfinished | None = None,
+    ) -> None:
+        self.record = record
+        self._scope, self._pipeline, self._tool, self._json = scope, scope.pipeline, tool, json
+        self._earlier = earlier
         self._grants = [grant] if grant else []
         self._task: asyncio.Task[None] | None = None
         self._on_reply: Callable[[Reply], None] | None = None
         self._children: Scope | None = None
         self._started = 0.0
-        # What the call is if it is cut off now.
+        # The earlier call whose place this one takes.
+        self._source: str | None = None
+        # An earlier attempt may have taken effect, so nothing short of a result makes the call certain.
+        self._in_doubt = bool(earlier and earlier.in_doubt)
         self._if_interrupted: CallStatus = "cancelled"
-        self._tool: Tool | UnknownTool
-        try:
-            self._tool = tool = self._pipeline.catalog.resolve(name)
-            name, read_only = tool.name, tool.read_only
-        except UnknownTool as error:
-            self._tool, name, read_only = error, mend(name[:256]), False
-        self.record = CallRecord(
-            id=call_id, parent_id=scope.parent_id, tool=name, read_only=read_only, arguments=bounded_arguments(json)
-        )
-        self._pipeline.records.append(self.record)
-        self._pipeline.announce(self.record)
+        self._pipeline.announce(record)
         scope.open[self] = None
 
     def start(self, on_reply: Callable[[Reply], None]) -> None:
@@ -70,69 +73,88 @@ class Invocation:
 
     def cancel(self, reason: str = "was cancelled") -> None:
         """Settle the call now. A tool that ignores its cancellation is left behind."""
-        if self.record.status == "pending":
+        if self in self._scope.open:
             if self._if_interrupted == "uncertain":
                 reason += " after it started, so it may have taken effect"
-            self._settle(self._if_interrupted, Reply(error=f"{self.record.tool} {reason}"))
+            self._fail(self._if_interrupted, f"{self.record.tool} {reason}")
             if self._task:
                 self._task.cancel()
+
+    def suspend(self) -> None:
+        """Leave a held call as it is, for a later attempt."""
+        del self._scope.open[self]
+        if self._in_doubt:
+            self.record.status = "uncertain"
+            self._pipeline.announce(self.record)
 
     async def _run(self) -> None:
         try:
             async with self._scope.turns:
                 json = await self._pass_through()
-            self._pipeline.budget.charge_transfer(bytes_in=len(json))
-            self._settle("ok", Reply(json))
-        except _Refusal as refusal:
-            self._settle(refusal.status, Reply(error=mend(refusal.message[:_MAX_MESSAGE_CHARACTERS])))
+        except _Held as held:
+            self._hold(held.reason)
+        except Refusal as refusal:
+            self._fail(refusal.status, refusal.message)
         except LimitPassed as passed:
-            # The tool has finished. Record that before the run's end cancels all that is open, and reply after it.
-            recorded = self._record_end("ok", None)
             self._pipeline.on_limit(passed)
-            if recorded and self._on_reply:
-                self._on_reply(Reply(error=str(passed)))
         except Exception as error:
-            self._settle("error", Reply(error=mend(describe(error)[:_MAX_MESSAGE_CHARACTERS])))
+            self._fail("error", describe(error))
+        else:
+            self._succeed(json)
 
     def _let_go(self, task: "asyncio.Task[None]") -> None:
         self._pipeline.tasks.discard(task)
         self._task, self._json = None, b""
-        self.cancel()
+        if self not in self._scope.held:
+            self.cancel()
         for grant in self._grants:
             grant.release()
 
     async def _pass_through(self) -> bytes:
+        if self._in_doubt and (resolved := self._follow_decision()):
+            return resolved
         tool, pipeline = self._tool, self._pipeline
         if isinstance(tool, UnknownTool):
-            raise _Refusal("invalid", str(tool))
+            raise Refusal("invalid", str(tool))
         if self._scope.read_only and not tool.read_only:
-            raise _Refusal("denied", f"{tool.name} may write, and nothing beneath a read-only tool may")
+            raise Refusal("denied", f"{tool.name} may write, and nothing beneath a read-only tool may")
         arguments = await self._decode_arguments()
-        keywords = self._validate(tool, arguments)
-        if not (pipeline.hooks.before_call or pipeline.hooks.after_call):
-            return await self._execute(tool, keywords)
+        keywords = stages.validate(tool, arguments)
+        # Taken before the hooks, which may add something that differs each time.
+        digest = digest_of(arguments) if pipeline.effects.count and not (tool.read_only or self._in_doubt) else None
+        call = None
+        if pipeline.hooks.before_call or pipeline.hooks.after_call:
+            call = self._for_hooks(tool, arguments)
+            if pipeline.hooks.before_call:
+                keywords = stages.validate(tool, await self._before_call(call))
+        if digest and (reused := self._reuse(tool, digest)):
+            return reused
+        if call and pipeline.hooks.after_call:
+            return await self._execute_and_review(call, keywords)
+        return await self._execute(tool, keywords)
 
-        call = Call(
-            id=self.record.id,
-            parent_id=self.record.parent_id,
-            tool=tool,
-            arguments=arguments,
-            principal=pipeline.principal,
-            deps=pipeline.deps,
-        )
-        if pipeline.hooks.before_call:
-            keywords = self._validate(tool, await self._before_call(call))
-        try:
-            json = await self._execute(tool, keywords)
-        except _Refusal as refusal:
-            call.error = refusal.message
-            await self._after_call(call)
-            raise
-        if not pipeline.hooks.after_call:
-            return json
-        call.result = decode(json)
-        await self._after_call(call)
-        return self._encode_result(call.result)
+    def _follow_decision(self) -> bytes | None:
+        """Give the result that someone supplied, or None if the call is to run again."""
+        assert self._earlier
+        decision = self._earlier.decision
+        if not decision and not self._earlier.idempotent:
+            raise _Held("uncertain")
+        if decision and decision.action == "deny":
+            raise Refusal("denied", f"{denial(self.record.tool, decision)}. Its earlier attempt may have taken effect")
+        return encode(decision.value) if decision and decision.action == "resolve" else None
+
+    def _reuse(self, tool: Tool, digest: str) -> bytes | None:
+        self._stop_if_settled()
+        effect = self._pipeline.effects.take(self._scope.root_id or self.record.id, tool.name, digest)
+        if not effect:
+            return None
+        self._source = effect.call_id
+        if effect.result is None and not self._scope.is_retried:
+            self._in_doubt = True
+            if not self._scope.depth:
+                raise _Held("uncertain")
+            raise Refusal("denied", f"{tool.name} was not called: an earlier run's call may have taken effect")
+        return effect.result
 
     async def _decode_arguments(self) -> Any:
         try:
@@ -143,90 +165,110 @@ class Invocation:
                 return decode_untrusted(self._json)
             arguments, grant = await self._pipeline.memory.decode(self._json)
         except NotJson as error:
-            raise _Refusal("invalid", f"Invalid arguments for {self.record.tool}: {error}") from None
+            raise Refusal("invalid", f"Invalid arguments for {self.record.tool}: {error}") from None
         self._json = b""
         while self._grants:
             self._grants.pop().release()
         self._grants += [grant] if grant else []
         return arguments
 
-    def _validate(self, tool: Tool, arguments: Any) -> dict[str, Any]:
-        try:
-            if not isinstance(arguments, dict):
-                raise InvalidArguments("pass one object of named arguments, such as { name: value }")
-            return tool._validate(arguments)
-        except InvalidArguments as error:
-            raise _Refusal("invalid", f"Invalid arguments for {tool.name}: {error}") from None
+    def _for_hooks(self, tool: Tool, arguments: dict[str, Any]) -> Call:
+        return Call(
+            id=self.record.id,
+            parent_id=self.record.parent_id,
+            tool=tool,
+            arguments=arguments,
+            principal=self._pipeline.principal,
+            deps=self._pipeline.deps,
+        )
 
     async def _before_call(self, call: Call) -> Any:
-        try:
-            await run_hooks(self._pipeline.hooks.before_call, call)
-            json = encode(call.arguments)
-        except Exception as error:
-            raise _Refusal("denied", f"{call.tool.name} was denied: {describe(error)}") from None
-        self.record.arguments = bounded_arguments(json)
+        given = encode(call.arguments)
+        json = await stages.before_call(self._pipeline.hooks, call)
+        if json != given:
+            self.record.arguments = bounded_arguments(json)
+            if self._pipeline.ledger:
+                self._pipeline.ledger.rewritten(self.record, json)
         return decode(json)
 
-    async def _after_call(self, call: Call) -> None:
+    async def _execute_and_review(self, call: Call, keywords: dict[str, Any]) -> bytes:
         try:
-            await run_hooks(self._pipeline.hooks.after_call, call)
-        except Exception as error:
-            raise _Refusal("denied", f"{call.tool.name} ran, but its result was withheld: {describe(error)}") from None
+            call.result = decode(await self._execute(call.tool, keywords))
+        except Refusal as refusal:
+            call.error = refusal.message
+            await stages.after_call(self._pipeline.hooks, call)
+            raise
+        await stages.after_call(self._pipeline.hooks, call)
+        return stages.encode_result(call.tool, call.result, for_script=self._scope.serves_script)
 
     async def _execute(self, tool: Tool, keywords: dict[str, Any]) -> bytes:
-        if self.record.status != "pending":
-            raise asyncio.CancelledError  # A hook swallowed the cancellation.
+        self._stop_if_settled()
+        self._pipeline.budget.charge_execution()
+        if self._pipeline.ledger and not tool.read_only:
+            await self._pipeline.ledger.intend(self.record, idempotent=tool.idempotent)
+            self._stop_if_settled()
         if tool._context_parameter:
             keywords = {**keywords, tool._context_parameter: self._new_context(tool)}
         self._started = time.perf_counter()
-        self._if_interrupted = "cancelled" if tool.read_only else "uncertain"
+        self._in_doubt, self._if_interrupted = False, "cancelled" if tool.read_only else "uncertain"
         timer = asyncio.get_running_loop().call_later(tool.timeout, self._time_out, tool) if tool.timeout else None
         try:
-            result = await (tool.handler(**keywords) if tool._is_async else _call_in_thread(tool, keywords))
-        except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
-            raise
-        except BaseException as error:
-            raise _Refusal("error", describe(error)) from None
+            result = await stages.call_handler(tool, keywords)
         finally:
             if timer:
                 timer.cancel()
             if self._children:
                 self._children.close()
-        self.record.ran = self.record.status == "pending"
-        return self._encode_result(result)
+        self.record.ran = self in self._scope.open
+        return stages.encode_result(tool, result, for_script=self._scope.serves_script)
+
+    def _stop_if_settled(self) -> None:
+        if self not in self._scope.open:
+            raise asyncio.CancelledError  # A hook swallowed the cancellation.
 
     def _time_out(self, tool: Tool) -> None:
         self._if_interrupted = "error" if tool.read_only else "uncertain"
         self.cancel(f"timed out at {tool.timeout:g} s")
 
     def _new_context(self, tool: Tool) -> Context:
-        self._children = self._scope.nested(self.record.id, read_only=tool.read_only)
+        self._children = self._scope.nested(self.record, self._earlier)
         pipeline = self._pipeline
         return Context(
             call_id=self.record.id, principal=pipeline.principal, deps=pipeline.deps, _call=self._children.call
         )
 
-    def _encode_result(self, result: Any) -> bytes:
-        try:
-            json = encode(result)
-            if len(json) > MAX_VALUE_BYTES:
-                raise ToolError(f"it takes {len(json):,} bytes, and one result may take 64 MiB")
-            if not self._scope.serves_script:
-                check_depth(json)
-        except Exception as error:
-            cause = str(error) if isinstance(error, NotJson) else describe(error)
-            raise _Refusal("error", f"{self.record.tool} ran, but its result cannot be sent: {cause}") from None
-        return json
+    def _hold(self, reason: Reason) -> None:
+        if self in self._scope.open:
+            self._scope.held.add(self)
+            if self._pipeline.ledger:
+                self._pipeline.ledger.held(self.record, reason, self._source)
+            self._pipeline.on_hold()
 
-    def _settle(self, status: CallStatus, reply: Reply) -> None:
-        if self._record_end(status, reply.error) and self._on_reply:
+    def _succeed(self, json: bytes) -> None:
+        is_reused = self._source is not None and not self._started
+        if not self._record_end("reused" if is_reused else "ok", json, None):
+            return
+        reply = Reply(json)
+        self._pipeline.budget.calls -= is_reused
+        try:
+            self._pipeline.budget.charge_transfer(bytes_in=len(json))
+        except LimitPassed as passed:
+            self._pipeline.on_limit(passed)
+            reply = Reply(error=str(passed))
+        if self._on_reply:
             self._on_reply(reply)
 
-    def _record_end(self, status: CallStatus, error: str | None) -> bool:
+    def _fail(self, status: CallStatus, message: str) -> None:
+        message = mend(message[:_MAX_MESSAGE_CHARACTERS])
+        if self._record_end("uncertain" if self._in_doubt else status, None, message) and self._on_reply:
+            self._on_reply(Reply(error=message))
+
+    def _record_end(self, status: CallStatus, json: bytes | None, error: str | None) -> bool:
         """Give False if the call had already ended."""
         record = self.record
-        if record.status != "pending":
+        if self not in self._scope.open:
             return False
+        del self._scope.open[self]
         if self._children:
             self._children.close()
         record.status = status
@@ -234,31 +276,7 @@ class Invocation:
             record.duration_ms = round((time.perf_counter() - self._started) * 1000, 3)
         if error is not None:
             record.error = error[:MAX_ERROR_CHARACTERS]
-        del self._scope.open[self]
+        if self._pipeline.ledger:
+            self._pipeline.ledger.ended(record, json, error, self._source)
         self._pipeline.announce(record)
         return True
-
-
-async def _call_in_thread(tool: Tool, keywords: dict[str, Any]) -> Any:
-    # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
-    limiter = anyio.CapacityLimiter(math.inf)
-    thread = asyncio.create_task(
-        anyio.to_thread.run_sync(_outcome_of, tool, keywords, abandon_on_cancel=True, limiter=limiter)
-    )
-    try:
-        result, error = await asyncio.shield(thread)
-    except asyncio.CancelledError:
-        # The call has settled, but its thread cannot be stopped, so it keeps its turn.
-        await asyncio.wait([thread])
-        raise
-    if error:
-        raise error
-    return await result if inspect.isawaitable(result) else result
-
-
-def _outcome_of(tool: Tool, keywords: dict[str, Any]) -> tuple[Any, BaseException | None]:
-    """A task that ended with SystemExit would stop the event loop."""
-    try:
-        return tool.handler(**keywords), None
-    except BaseException as error:
-        return None, error

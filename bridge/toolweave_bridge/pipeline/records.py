@@ -7,7 +7,7 @@ from toolweave_bridge.values.encoding import NotJson
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_bridge.values.nesting import check_depth
 
-CallStatus = Literal["ok", "error", "invalid", "denied", "cancelled", "uncertain", "pending"]
+CallStatus = Literal["ok", "error", "invalid", "denied", "cancelled", "uncertain", "pending", "reused"]
 
 # A run keeps a record of every call, so each must stay small.
 _MAX_ARGUMENT_BYTES = 2048

@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolweave_bridge.catalog import Catalog
+from toolweave_bridge.catalog import Catalog, UnknownTool
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.budget import Budget
 from toolweave_bridge.pipeline.hooks import Hooks
 from toolweave_bridge.pipeline.invocation import Invocation, Reply
-from toolweave_bridge.pipeline.records import CallRecord, Progress
-from toolweave_bridge.values.encoding import NotJson, decode, encode
+from toolweave_bridge.pipeline.records import CallRecord, Progress, bounded_arguments
+from toolweave_bridge.pipeline.ledger import Effects, Json, Ledger, Origin, Unfinished
+from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import RunMemory
 from toolweave_sandbox.host.allowance import Grant
 
@@ -36,7 +38,10 @@ class Pipeline:
     principal: Mapping[str, Any] | None
     deps: Any
     on_limit: Callable[[LimitPassed], None]
+    on_hold: Callable[[], None]
     progress: Callable[[Progress], object] | None
+    ledger: Ledger | None
+    effects: Effects = field(default_factory=Effects)
     records: list[CallRecord] = field(default_factory=list)
     tasks: set["asyncio.Task[None]"] = field(default_factory=set)
 
@@ -51,11 +56,16 @@ class Pipeline:
 class Scope:
     """Each parent has its own `concurrent_calls`, so a tool that waits for its calls never starves them."""
 
-    def __init__(self, pipeline: Pipeline, parent_id: str | None, *, read_only: bool = False, depth: int = 0) -> None:
-        self.pipeline, self.parent_id, self.read_only, self.depth = pipeline, parent_id, read_only, depth
+    def __init__(self, pipeline: Pipeline, parent_id: str | None) -> None:
+        self.pipeline, self.parent_id = pipeline, parent_id
         self.turns = asyncio.Semaphore(pipeline.budget.limits.concurrent_calls)
         self.open: dict[Invocation, None] = {}
-        self._count = 0
+        self.held: set[Invocation] = set()
+        self.count = self.depth = 0
+        self.read_only = False
+        # For a tool's calls: the outermost call above them, and whether someone decided that it runs again.
+        self.root_id: str | None = None
+        self.is_retried = False
         self._closed = False
 
     @property
@@ -63,32 +73,45 @@ class Scope:
         """Otherwise the caller is a tool or the host program, and no VM checks the values."""
         return self.parent_id is not None and not self.depth
 
+    @property
+    def is_stuck(self) -> bool:
+        """Every open call waits for a decision."""
+        return bool(self.held) and len(self.held) == len(self.open)
+
     def start(
         self,
         name: str,
-        json: bytes | bytearray,
+        json: Json,
         on_reply: Callable[[Reply], None],
         *,
         grant: Grant | None = None,
         call_id: str | None = None,
+        origin: Origin | None = None,
     ) -> Invocation | None:
         """Begin a call. Give None, and never reply, if the run has ended or ends by this call."""
         if self._closed:
             return None
         try:
-            self.pipeline.budget.charge_call()
+            self.pipeline.budget.charge_call(self.pipeline.effects.count)
             self.pipeline.budget.charge_transfer(bytes_out=len(json))
         except LimitPassed as passed:
             self.pipeline.on_limit(passed)
             return None
-        invocation = Invocation(self, call_id or self._next_id(), name, json, grant)
+        invocation = self._admit(call_id or self._next_id(), name, json, grant, origin)
         invocation.start(on_reply)
         return invocation
 
-    def list_as_cancelled(self, name: str, json: bytes | bytearray) -> None:
+    def start_again(self, earlier: Unfinished, json: Json, on_reply: Callable[[Reply], None]) -> None:
+        """Go on with a call that an earlier attempt made, and was charged for."""
+        if not self._closed:
+            record = earlier.record
+            record.status, record.error = "pending", None
+            Invocation(self, record, self._resolve(record.tool), json, None, earlier).start(on_reply)
+
+    def list_as_cancelled(self, name: str, json: Json) -> None:
         """Record a call that was made as the run ended."""
         if len(self.pipeline.records) < self.pipeline.budget.limits.calls:
-            Invocation(self, self._next_id(), name, json, None).cancel()
+            self._admit(self._next_id(), name, json, None, None).cancel()
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """`Context.call`."""
@@ -110,15 +133,44 @@ class Scope:
             raise ToolError(reply.error)
         return decode(reply.json)
 
-    def nested(self, parent_id: str, *, read_only: bool) -> "Scope":
-        return Scope(self.pipeline, parent_id, read_only=read_only, depth=self.depth + 1)
+    def nested(self, parent: CallRecord, earlier: Unfinished | None) -> "Scope":
+        scope = Scope(self.pipeline, parent.id)
+        scope.read_only, scope.depth, scope.root_id = parent.read_only, self.depth + 1, self.root_id or parent.id
+        scope.is_retried = self.is_retried or bool(earlier and earlier.in_doubt and earlier.decision)
+        scope.count = earlier.children if earlier else 0
+        return scope
+
+    def suspend(self) -> None:
+        while self.held:
+            self.held.pop().suspend()
 
     def close(self) -> None:
         """Cancel what is still open. Every record is final when this returns."""
         self._closed = True
+        self.held.clear()
         for invocation in list(self.open):
             invocation.cancel()
 
+    def _admit(self, call_id: str, name: str, json: Json, grant: Grant | None, origin: Origin | None) -> Invocation:
+        tool = self._resolve(name)
+        record = CallRecord(
+            id=call_id,
+            parent_id=self.parent_id,
+            tool=tool.name if isinstance(tool, Tool) else mend(name[:256]),
+            read_only=isinstance(tool, Tool) and tool.read_only,
+            arguments=bounded_arguments(json),
+        )
+        self.pipeline.records.append(record)
+        if self.pipeline.ledger:
+            self.pipeline.ledger.called(record, json, origin)
+        return Invocation(self, record, tool, json, grant)
+
+    def _resolve(self, name: str) -> Tool | UnknownTool:
+        try:
+            return self.pipeline.catalog.resolve(name)
+        except UnknownTool as error:
+            return error
+
     def _next_id(self) -> str:
-        self._count += 1
-        return f"{self.parent_id}/{self._count}"
+        self.count += 1
+        return f"{self.parent_id}/{self.count}"

@@ -1,0 +1,45 @@
+"""Calls that wait for a person, and what the person says."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
+
+from toolweave_bridge.errors import UsageError
+
+Action = Literal["retry", "deny", "resolve"]
+Reason = Literal["uncertain"]
+
+ACTIONS: dict[Reason, tuple[Action, ...]] = {"uncertain": ("retry", "deny", "resolve")}
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """For an uncertain call: `retry` it, `deny` it, or `resolve` it with the `value` that it would have returned."""
+
+    action: Action
+    _: KW_ONLY
+    by: str | None = None
+    reason: str | None = None
+    value: Any = None
+
+    def __post_init__(self) -> None:
+        if self.action not in get_args(Action):
+            raise UsageError(f"A decision is one of {', '.join(get_args(Action))}, not {self.action!r}")
+        if not (isinstance(self.by, str | None) and isinstance(self.reason, str | None)):
+            raise UsageError("A decision's `by` and `reason` are text")
+        if self.value is not None and self.action != "resolve":
+            raise UsageError("Only a decision to resolve takes a `value`")
+
+
+@dataclass(slots=True, kw_only=True)
+class PendingCall:
+    """A call that a paused run waits on, with its whole arguments."""
+
+    id: str
+    tool: str
+    arguments: Any
+    reason: Reason
+
+
+def denial(tool: str, decision: Decision) -> str:
+    by = f" by {decision.by}" if decision.by else ""
+    return f"{tool} was denied{by}" + (f": {decision.reason}" if decision.reason else "")

@@ -1,0 +1,96 @@
+"""The parts of a call that run other people's code: validators, hooks and the tool."""
+
+import asyncio
+import inspect
+import math
+from typing import Any
+
+import anyio.to_thread
+
+from toolweave_bridge.errors import ToolError, describe
+from toolweave_bridge.pipeline.hooks import Call, Hooks, run_hooks
+from toolweave_bridge.pipeline.records import CallStatus
+from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.validation import InvalidArguments
+from toolweave_bridge.values.encoding import NotJson, encode
+from toolweave_bridge.values.nesting import check_depth
+from toolweave_sandbox.wire import MAX_VALUE_BYTES
+
+
+class Refusal(Exception):
+    """The call ends without a result."""
+
+    def __init__(self, status: CallStatus, message: str) -> None:
+        self.status, self.message = status, message
+
+
+def validate(tool: Tool, arguments: Any) -> dict[str, Any]:
+    try:
+        if not isinstance(arguments, dict):
+            raise InvalidArguments("pass one object of named arguments, such as { name: value }")
+        return tool._validate(arguments)
+    except InvalidArguments as error:
+        raise Refusal("invalid", f"Invalid arguments for {tool.name}: {error}") from None
+
+
+async def before_call(hooks: Hooks, call: Call) -> bytes:
+    """Give the arguments as the hooks leave them."""
+    try:
+        await run_hooks(hooks.before_call, call)
+        return encode(call.arguments)
+    except Exception as error:
+        raise Refusal("denied", f"{call.tool.name} was denied: {describe(error)}") from None
+
+
+async def after_call(hooks: Hooks, call: Call) -> None:
+    try:
+        await run_hooks(hooks.after_call, call)
+    except Exception as error:
+        raise Refusal("denied", f"{call.tool.name} ran, but its result was withheld: {describe(error)}") from None
+
+
+async def call_handler(tool: Tool, keywords: dict[str, Any]) -> Any:
+    try:
+        return await (tool.handler(**keywords) if tool._is_async else _call_in_thread(tool, keywords))
+    except (Refusal, asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        raise Refusal("error", describe(error)) from None
+
+
+def encode_result(tool: Tool, result: Any, *, for_script: bool) -> bytes:
+    try:
+        json = encode(result)
+        if len(json) > MAX_VALUE_BYTES:
+            raise ToolError(f"it takes {len(json):,} bytes, and one result may take 64 MiB")
+        if not for_script:
+            check_depth(json)
+    except Exception as error:
+        cause = str(error) if isinstance(error, NotJson) else describe(error)
+        raise Refusal("error", f"{tool.name} ran, but its result cannot be sent: {cause}") from None
+    return json
+
+
+async def _call_in_thread(tool: Tool, keywords: dict[str, Any]) -> Any:
+    # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
+    limiter = anyio.CapacityLimiter(math.inf)
+    thread = asyncio.create_task(
+        anyio.to_thread.run_sync(_outcome_of, tool, keywords, abandon_on_cancel=True, limiter=limiter)
+    )
+    try:
+        result, error = await asyncio.shield(thread)
+    except asyncio.CancelledError:
+        # The call has settled, but its thread cannot be stopped, so it keeps its turn.
+        await asyncio.wait([thread])
+        raise
+    if error:
+        raise error
+    return await result if inspect.isawaitable(result) else result
+
+
+def _outcome_of(tool: Tool, keywords: dict[str, Any]) -> tuple[Any, BaseException | None]:
+    """A task that ended with SystemExit would stop the event loop."""
+    try:
+        return tool.handler(**keywords), None
+    except BaseException as error:
+        return None, error

@@ -1,0 +1,132 @@
+"""A run's outcome in its session. The journal is the commit point, and the entries follow from it."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from toolweave._journal import records
+from toolweave._journal.history import Ended, History
+from toolweave._sessions.cursor import Cursor, Fields, Place
+from toolweave._sessions.entries import EXPIRY_TYPE, RUN_TYPE, STORE_TYPE, custom, new_id
+from toolweave._sessions.store import entry_data
+from toolweave._storage.interface import Extent
+from toolweave_bridge.errors import StorageError
+from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_bridge.values.encoding import encode
+
+ENTRY_VERSION = 1
+_LISTED_CALLS = 50
+_LISTED_CHARACTERS = 200
+
+
+def entries_of(start: records.Start, ended: Ended, closing: records.Closing) -> dict[str, Fields]:
+    """Their ids come from the outcome's hash, so whoever writes them again finds them there."""
+    outcome = ended.outcome
+    data = {
+        "version": ENTRY_VERSION,
+        "runId": start.run_id,
+        "callId": start.call_id,
+        "session": start.session,
+        "status": outcome.status,
+        "error": outcome.error and {"kind": outcome.error.kind, "message": outcome.error.message[:1000]},
+        "usage": outcome.usage,
+        "calls": _listed(closing.calls),
+        "callCount": len(closing.calls),
+        "journal": {"hash": ended.hash, "bytes": ended.size},
+    }
+    run = {ended.hash[16:32]: custom(RUN_TYPE, data)}
+    return {ended.hash[:16]: custom(STORE_TYPE, entry_data(closing.writes)), **run} if closing.writes else dict(run)
+
+
+async def commit(cursor: Cursor, start: records.Start, ended: Ended, closing: records.Closing) -> None:
+    """The run has happened whether or not the session can be written now."""
+    place, entries = Place(start.entry, start.position), entries_of(start, ended, closing)
+    try:
+        await cursor.commit(place, entries)
+    except StorageError as error:
+        cursor.owe(place, entries)
+        warnings.warn(f"{error}. Run {start.run_id} is safe in its journal, and will be added from there", stacklevel=1)
+
+
+async def catch_up(cursor: Cursor, history: History) -> None:
+    for ended in history.outcomes:
+        if ended.hash[16:32] not in cursor.tree.by_id:
+            await commit(cursor, history.start, ended, ended.closing())
+
+
+def parse(cursor: Cursor, run_id: str, content: bytes | None) -> History | None:
+    """Give None if the run never began. Raise if this is not the journal that the session knows."""
+    location = cursor.storage.journal_location(run_id)
+    if not content or b"\n" not in content:
+        return None
+    history = History(content, location)
+    if (history.start.run_id, history.start.session) != (run_id, cursor.header.id):
+        raise StorageError(f"{location} belongs to run {history.start.run_id} of session {history.start.session}")
+    hashes = {ended.hash for ended in history.outcomes}
+    if any(mark.journal.hash not in hashes for mark in cursor.tree.runs.get(run_id, ())):
+        raise StorageError(f"{location} is damaged: it lacks the outcome that the session records")
+    return history
+
+
+async def open_histories(cursor: Cursor) -> list[History]:
+    """Read the runs that nobody is running and the session does not show as finished, and catch it up with them."""
+    await cursor.refresh()
+    histories = []
+    for run_id, extent in sorted((await run_journals(cursor)).items(), key=lambda item: item[1].modified):
+        if _is_finished(cursor, run_id, extent) or await cursor.storage.is_claimed(run_id):
+            continue
+        try:
+            await cursor.refresh()
+            history = parse(cursor, run_id, await cursor.storage.read_journal(run_id))
+        except StorageError as error:
+            # One damaged journal must not put the whole session out of reach.
+            warnings.warn(str(error), stacklevel=1)
+            continue
+        if history:
+            await catch_up(cursor, history)
+            histories.append(history)
+    return histories
+
+
+async def expire(cursor: Cursor, seconds: float) -> None:
+    """The session says which journals expired, so that `verify` can tell them from ones that were taken away."""
+    storage, oldest = cursor.storage, time.time() - seconds
+    old = [
+        run_id
+        for run_id, extent in (await run_journals(cursor)).items()
+        if extent.modified <= oldest and _is_finished(cursor, run_id, extent) and not await storage.is_claimed(run_id)
+    ]
+    if new := [run_id for run_id in old if run_id not in cursor.tree.expired]:
+        tip = Place(cursor.tree.newest, len(cursor.tree.entries))
+        await cursor.commit(tip, {new_id(): custom(EXPIRY_TYPE, {"runIds": new})}, durable=True)
+    for run_id in old:
+        await storage.remove_journal(run_id)
+
+
+async def run_journals(cursor: Cursor) -> dict[str, Extent]:
+    """Lists of tools are kept beside them, under names with a dot."""
+    return {name: extent for name, extent in (await cursor.storage.journals()).items() if "." not in name}
+
+
+def _is_finished(cursor: Cursor, run_id: str, extent: Extent) -> bool:
+    marks = cursor.tree.runs.get(run_id, ())
+    return any(mark.status != "paused" and mark.journal.bytes == extent.size for mark in marks)
+
+
+def _listed(calls: Sequence[CallRecord]) -> list[dict[str, Any]]:
+    """Where not all fit, uncertain calls come first, then other writes."""
+    if len(calls) > _LISTED_CALLS:
+        chosen = sorted(calls, key=lambda call: (call.status != "uncertain", call.read_only))[:_LISTED_CALLS]
+        ids = {call.id for call in chosen}
+        calls = [call for call in calls if call.id in ids]
+    return [
+        {
+            "id": call.id,
+            "tool": call.tool,
+            "status": call.status,
+            "ms": call.duration_ms,
+            "arguments": encode(call.arguments).decode()[:_LISTED_CHARACTERS],
+        }
+        for call in calls
+    ]

@@ -1,0 +1,163 @@
+"""The lines of a journal. docs/formats.md describes them. Those with `data` say what it holds."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from toolweave._runs.result import RunError, Usage
+from toolweave_bridge.catalog import Reach
+from toolweave_bridge.pipeline.decisions import Action, Reason
+from toolweave_bridge.pipeline.records import CallRecord, CallStatus
+from toolweave_sandbox.host.messages import OutputItem
+
+VERSION = 1
+NOTHING = msgspec.Raw()
+
+
+class Line(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True, kw_only=True, gc=False):
+    """No member has keys that a user chose, so the first `,"data":` of a line is where its data begins."""
+
+
+class Start(Line):
+    """Data: a `Setting`."""
+
+    version: int
+    run_id: str
+    session: str
+    entry: str | None
+    position: int
+    time: int
+    seed: str
+    guest: str
+    limits: dict[str, Any]
+    call_id: str | None = None
+    reuse: str | None = None
+
+
+class Setting(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """What a run was given: a script with its inputs, or a tool with its arguments."""
+
+    source: str | None = None
+    tool: str | None = None
+    inputs: msgspec.Raw
+    principal: dict[str, Any] | None = None
+    reach: Reach = ()
+    store: msgspec.Raw = NOTHING
+    tools: msgspec.Raw = NOTHING
+    # In place of a long list of tools, the journal that holds it for every run of the session.
+    tools_in: str | None = None
+
+
+class Resume(Line):
+    time: int
+    guest: str
+    limits: dict[str, Any]
+
+
+class Inherited(Line):
+    """A write of the run that is reused. Data: its result, unless it is uncertain."""
+
+    call: str
+    tool: str
+    digest: str
+
+
+class Reuse(Line):
+    """Follows the inherited writes, which count only once it is there."""
+
+    run_id: str
+    seed: str
+    count: int
+
+
+class Step(Line):
+    clock: int
+    answers: list[int]
+
+
+class Call(Line):
+    """Data: the arguments."""
+
+    call: str
+    parent: str | None
+    tool: str
+    read_only: bool = False
+    request: int | None = None
+    name: str | None = None
+
+
+class Rewrite(Line):
+    """Data: the arguments as hooks left them."""
+
+    call: str
+
+
+class Hold(Line):
+    call: str
+    reason: Reason
+    source: str | None = None
+
+
+class Decided(Line, tag="decision"):
+    """Data: the value, for `resolve`."""
+
+    call: str
+    action: Action
+    time: int
+    by: str | None = None
+    reason: str | None = None
+
+
+class Intent(Line):
+    call: str
+    idempotent: bool = False
+
+
+class Result(Line):
+    """Data: the result, if there is one."""
+
+    call: str
+    status: CallStatus
+    ms: float
+    ran: bool = False
+    error: str | None = None
+    source: str | None = None
+
+
+class Request(Line):
+    """A request of the script that is no tool call. Data: what it sent."""
+
+    request: int
+    name: str
+
+
+class Answer(Line):
+    """Data: the answer to such a request, unless it failed."""
+
+    request: int
+    error: str | None = None
+
+
+class Outcome(Line):
+    """Data: a `Closing`."""
+
+    status: Literal["completed", "failed", "paused"]
+    # The run cannot go on, whatever is decided or raised.
+    final: bool
+    # The script itself ended, so a replay must end in the same way.
+    by_script: bool
+    usage: Usage
+    error: RunError | None = None
+
+
+class Closing(msgspec.Struct, omit_defaults=True, kw_only=True):
+    text: str
+    calls: list[CallRecord]
+    output: list[OutputItem]
+    value: msgspec.Raw = NOTHING
+    writes: dict[str, str | None] = {}
+
+
+AnyLine = (
+    Start | Resume | Inherited | Reuse | Step | Call | Rewrite | Hold | Decided | Intent | Result | Request | Answer
+) | Outcome

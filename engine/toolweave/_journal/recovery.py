@@ -1,0 +1,96 @@
+"""What a history means for the next attempt: which calls go on, which wait, and which writes must not repeat."""
+
+from collections.abc import Iterator
+
+from toolweave._journal.history import History, PastCall, PastRequest
+from toolweave_bridge.pipeline.budget import Budget
+from toolweave_bridge.pipeline.decisions import PendingCall, Reason
+from toolweave_bridge.pipeline.ledger import Effect, Unfinished, digest_of
+from toolweave_bridge.values.encoding import decode
+
+_SUCCEEDED = ("ok", "reused")
+
+
+def unfinished_call(request: PastRequest) -> Unfinished | None:
+    """Give None if the request has an answer that stands."""
+    call = request.call
+    if not call or request.delivered or (call.reply and call.record.status not in ("cancelled", "uncertain")):
+        return None
+    return Unfinished(
+        record=call.record,
+        in_doubt=call.in_doubt,
+        idempotent=_is_safe_to_repeat(call),
+        decision=call.decision,
+        children=len(call.children),
+    )
+
+
+def pending_calls(history: History) -> list[PendingCall]:
+    waiting = ((request.call, _reason_to_wait(request)) for request in history.requests.values() if request.call)
+    return [
+        PendingCall(
+            id=call.record.id,
+            tool=call.record.tool,
+            arguments=decode(call.final_arguments or call.arguments),
+            reason=reason,
+        )
+        for call, reason in waiting
+        if reason
+    ]
+
+
+def effects_for_resume(history: History) -> list[Effect]:
+    """A call that runs again must not repeat the writes that it had finished through its context."""
+    effects = [effect for effect in history.inherited if effect.call_id not in history.taken]
+    for request in history.requests.values():
+        if request.call and unfinished_call(request):
+            beneath = (effect for child in request.call.children for effect in _effects(child, history))
+            effects += (e._replace(beneath=request.call.record.id) for e in beneath if e.result is not None)
+    return effects
+
+
+def effects_for_reuse(history: History) -> list[Effect]:
+    """With those that the run inherited and never reached, so that a chain of corrections loses none."""
+    own = [effect for call in history.calls.values() if not call.parent for effect in _effects(call, history)]
+    return own + [effect for effect in history.inherited if effect.call_id not in history.taken]
+
+
+def restore_budget(history: History, budget: Budget) -> None:
+    for call in history.calls.values():
+        if not call.is_late:
+            budget.calls += call.record.status != "reused"
+            budget.executed += call.record.ran and call.record.status == "ok"
+            budget.bytes_out += len(call.arguments)
+            budget.bytes_in += len(call.reply.json) if call.reply and call.reply.error is None else 0
+    for request in history.requests.values():
+        if request.answer:
+            budget.bytes_out += len(request.json)
+            budget.bytes_in += len(request.answer.json)
+
+
+def _reason_to_wait(request: PastRequest) -> Reason | None:
+    unfinished = unfinished_call(request)
+    if unfinished and unfinished.in_doubt and not (unfinished.idempotent or unfinished.decision):
+        return "uncertain"
+    return None
+
+
+def _is_safe_to_repeat(call: PastCall) -> bool:
+    return call.idempotent and not _hides_doubt(call)
+
+
+def _hides_doubt(call: PastCall) -> bool:
+    return any((child.in_doubt and not child.idempotent) or _hides_doubt(child) for child in call.children)
+
+
+def _effects(call: PastCall, history: History) -> Iterator[Effect]:
+    record = call.record
+    if record.read_only or record.id in history.taken:
+        return
+    if call.reply and record.status in _SUCCEEDED:
+        yield Effect(record.id, record.tool, digest_of(decode(call.arguments)), call.reply.json)
+        return
+    if call.in_doubt and not _is_safe_to_repeat(call):
+        yield Effect(record.id, record.tool, digest_of(decode(call.arguments)), None)
+    for child in call.children:
+        yield from _effects(child, history)
