@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.tools.tool import Tool
@@ -35,6 +35,7 @@ class Catalog:
 
     def __init__(self, tools: Iterable[Tool], reach: Reach = ()) -> None:
         self._all, self.reach = tuple(tools), reach
+        self._narrowed = lru_cache(maxsize=64)(partial(Catalog, self._all))
         by_name: dict[str, Tool] = {}
         for tool in self._all:
             if not isinstance(tool, Tool):
@@ -52,7 +53,7 @@ class Catalog:
         }
 
     def narrowed(self, reach: Reach) -> "Catalog":
-        return Catalog(self._all, reach) if reach else self
+        return self._narrowed(reach) if reach else self
 
     def resolve(self, name: str) -> Tool:
         """Find a tool by name, by identifier, or by a spelling that fits it alone."""

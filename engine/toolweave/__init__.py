@@ -3,8 +3,9 @@
 from toolweave._engine import Engine, run
 from toolweave._runs.result import RunError, RunResult, Usage
 from toolweave._sessions.session import Session
-from toolweave_bridge.errors import StartError, ToolError, ToolweaveError, UsageError
+from toolweave_bridge.errors import StartError, StorageError, ToolError, ToolweaveError, UsageError
 from toolweave_bridge.limits import Limits
+from toolweave_bridge.pipeline.decisions import Decision, PendingCall
 from toolweave_bridge.pipeline.hooks import Call, Hooks
 from toolweave_bridge.pipeline.records import CallRecord, Progress
 from toolweave_bridge.tools.context import Context
@@ -15,7 +16,10 @@ __all__ = [
     "Call",
     "CallRecord",
     "Context",
+    "Decision",
     "Engine",
+    "PendingCall",
+    "StorageError",
     "Hooks",
     "Limits",
     "Namespace",

@@ -1,36 +1,38 @@
 """`Engine`: the tools, the workers, and every way to start a run."""
 
 import asyncio
-import inspect
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from datetime import timedelta
+from functools import partial
+from hashlib import sha256
 from typing import Any, Self
 
 from toolweave import _prompts
-from toolweave._runs.direct import DirectRun
-from toolweave._runs.result import RunError, RunResult
-from toolweave._runs.run import Order, Run, Services
-from toolweave._runs.script import ScriptRun
+from toolweave._arguments import check_decisions, check_progress, check_session, retention_seconds, tool_patterns
+from toolweave._lifecycle import opening, oversight, resuming, starting
+from toolweave._lifecycle.attempts import new_run
+from toolweave._lifecycle.custody import check_run_id
+from toolweave._runs.jobs import Unfit, call_job, script_job
+from toolweave._runs.order import Job, Order, Services, Watcher
+from toolweave._runs.result import RunResult
+from toolweave._runs.run import CLOSED
+from toolweave._runs.text import Ending
 from toolweave._sessions.session import Session
-from toolweave_bridge.catalog import CODEMODE, Catalog
+from toolweave._storage.locations import StrPath
+from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.errors import StartError, UsageError
 from toolweave_bridge.limits import Limits, overridden
+from toolweave_bridge.pipeline.decisions import Decision
 from toolweave_bridge.pipeline.hooks import Hooks
-from toolweave_bridge.pipeline.records import Progress
 from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
+from toolweave_bridge.values.checked import json_object, json_object_bytes
+from toolweave_bridge.values.encoding import mend
 from toolweave_bridge.values.memory import HostMemory
-from toolweave_bridge.values.nesting import check_depth
 from toolweave_sandbox.host.pool import WorkerPool
 from toolweave_sandbox.host.supervision import SandboxUnavailable, cache_folder
-from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
-StrPath = str | os.PathLike[str]
-
-_RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _DEFAULT_LIMITS = Limits()
 
 
@@ -47,6 +49,7 @@ class Engine:
         hooks: Hooks | None = None,
         limits: Limits | None = None,
         max_workers: int = 256,
+        retain: float | timedelta | None = None,
     ) -> None:
         if not isinstance(tools, Iterable):
             raise UsageError("`tools` takes a list of tools")
@@ -54,13 +57,12 @@ class Engine:
             raise UsageError("`hooks` takes Hooks(before_call=..., after_call=...)")
         if not isinstance(max_workers, int) or max_workers < 1:
             raise UsageError("`max_workers` must be a whole number, at least 1")
-        catalog = Catalog([*tools, *_workspace_tools(workspace, shell, protect)])
-        self._catalog = lru_cache(maxsize=64)(catalog.narrowed)
+        self._catalog = Catalog([*tools, *_workspace_tools(workspace, shell, protect)])
         self._hooks = hooks or Hooks()
         self._limits = overridden(_DEFAULT_LIMITS, limits)
         self._max_workers = max_workers
+        self._retain = retention_seconds(retain)
         self._services: Services | None = None
-        self._runs: set[Run[Any]] = set()
 
     async def __aenter__(self) -> Self:
         if self._services:
@@ -73,30 +75,40 @@ class Engine:
             if isinstance(error, SandboxUnavailable):
                 raise StartError(f"The sandbox could not start: {error}") from error
             raise
-        self._services = Services(pool=pool, memory=HostMemory(), hooks=self._hooks, stragglers=set())
+        self._services = Services(pool=pool, memory=HostMemory(), hooks=self._hooks, catalog=self._catalog)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         services, self._services = self._services, None
-        for active in self._runs:
-            active.end(RunError("aborted", "The engine was closed"))
         if services:
+            services.is_open = False
+            for active in services.runs:
+                active.fail("aborted", CLOSED)
             await services.pool.close()
 
     async def session(
         self,
+        location: StrPath | None = None,
         *,
+        id: str | None = None,
+        at: str | None = None,
         principal: Mapping[str, Any] | None = None,
         tools: Iterable[str] | None = None,
         limits: Limits | None = None,
     ) -> Session:
-        """Make a session. `tools` narrows what it reaches to these names or glob patterns."""
-        patterns = None if tools is None else tuple(tools)
-        if isinstance(tools, str) or not all(isinstance(pattern, str) for pattern in patterns or ()):
-            raise UsageError("A session's `tools` is a list of names or glob patterns")
+        """Open or make a session: in a file, in a folder under its `id`, or in memory.
+
+        `at` is the entry to go on from. `tools` narrows what it reaches to these names or glob patterns.
+        """
+        patterns, owner = tool_patterns(tools), None if principal is None else json_object(principal, "principal")
         overridden(self._limits, limits)
-        owner = None if principal is None else decode(_json_object(principal, "principal"))
-        return Session(principal=owner, tools=patterns, limits=limits)
+        cursor = await opening.open_own(location, id, owner)
+        await opening.settle(cursor)
+        if self._retain is not None:
+            await opening.tidy(cursor, self._retain)
+        if at is not None:
+            cursor.move(at)
+        return Session(cursor, owner, () if patterns is None else (patterns,), limits)
 
     async def run(
         self,
@@ -107,14 +119,18 @@ class Engine:
         inputs: Mapping[str, Any] | None = None,
         deps: Any = None,
         run_id: str | None = None,
-        progress: Callable[[Progress], object] | None = None,
+        reuse: str | None = None,
+        progress: Watcher | None = None,
     ) -> RunResult:
         """Run a script. Its failure is a result; only the caller's mistakes raise."""
         if not isinstance(code, str):
             raise UsageError(f"A script is a str, not a {type(code).__name__}")
-        order = self._order(session, limits, deps, progress, run_id=run_id)
-        inputs_json = b"{}" if inputs is None else _json_object(inputs, "inputs")
-        return await self._finish(ScriptRun(self._open_services(), order, mend(code).encode(), inputs_json))
+        if run_id is not None:
+            check_run_id(run_id)
+        if reuse is not None and session is None:
+            raise UsageError("`reuse` needs the `session` of the earlier run")
+        job = partial(script_job, code, b"{}" if inputs is None else json_object_bytes(inputs, "inputs"))
+        return await self._start(job, session, limits, deps, progress, run_id=run_id, reuse=reuse)
 
     async def call(
         self,
@@ -125,65 +141,103 @@ class Engine:
         limits: Limits | None = None,
         deps: Any = None,
         call_id: str | None = None,
-        progress: Callable[[Progress], object] | None = None,
+        progress: Watcher | None = None,
     ) -> RunResult:
         """Run any call that a model made, `codemode` included. The model's mistakes are results."""
         if not isinstance(name, str) or not isinstance(call_id, str | None):
             raise UsageError("A call's name and id are strings")
-        services, order = self._open_services(), self._order(session, limits, deps, progress, call_id=call_id)
-        if name != CODEMODE:
-            return await self._finish(DirectRun(services, order, name, {} if arguments is None else arguments))
-        code = arguments.get("code") if isinstance(arguments, Mapping) else None
-        script = ScriptRun(services, order, mend(code).encode() if isinstance(code, str) else b"", b"{}")
-        if not isinstance(code, str):
-            script.end(RunError("script", f"{CODEMODE} takes the script as a string in `code`"))
-        return await self._finish(script)
+        call_id = mend(call_id) if call_id else None
+        # A call's id may be any text, and a run's names a file.
+        run_id = call_id and sha256(call_id.encode()).hexdigest()[:16]
+        job = partial(call_job, name, arguments)
+        return await self._start(job, session, limits, deps, progress, run_id=run_id, call_id=call_id)
+
+    async def resume(
+        self,
+        run_id: str,
+        *,
+        session: Session,
+        decisions: Mapping[str, Decision] | None = None,
+        limits: Limits | None = None,
+        deps: Any = None,
+        progress: Watcher | None = None,
+    ) -> RunResult:
+        """Go on with a run that paused, crashed or met a limit. One that cannot get further gives its result again."""
+        check_session(session)
+        check_progress(progress)
+        check_decisions({} if decisions is None else decisions)
+        given = resuming.Resumption(
+            reach=session._reach, limits=limits, deps=deps, progress=progress, decisions=decisions or {}
+        )
+        return await resuming.resume(self._open_services(), session._cursor, run_id, given)
+
+    async def replay(self, run_id: str, *, session: Session) -> RunResult:
+        """Run a script again from its journal. No tool executes, and nothing is stored."""
+        check_session(session)
+        return await resuming.replay(self._open_services(), session._cursor, run_id)
+
+    async def unfinished(self, session: Session) -> list[RunResult]:
+        """Give the runs that paused or crashed, oldest first."""
+        check_session(session)
+        return await oversight.unfinished(session._cursor)
+
+    async def cancel(self, run_id: str, *, session: Session) -> RunResult:
+        """End a run for good. Its finished writes stand."""
+        check_session(session)
+        return await oversight.cancel(self._services, session._cursor, run_id)
 
     async def definitions(self, session: Session | None = None) -> list[dict[str, Any]]:
         """Give the tools to declare to a model, each with `name`, `description` and `input_schema`."""
-        return _prompts.definitions(self._catalog(_checked(session)._tools))
+        return _prompts.definitions(self._grant(session)[0])
 
     async def instructions(self, session: Session | None = None) -> str:
         """Give a section for the system prompt."""
-        session = _checked(session)
-        return _prompts.instructions(self._catalog(session._tools), overridden(self._limits, session._limits))
+        return _prompts.instructions(*self._grant(session))
 
     def _open_services(self) -> Services:
         if not self._services:
             raise UsageError("The engine is not open. Use `async with Engine(...) as engine`")
         return self._services
 
-    def _order(
+    def _grant(self, session: Session | None) -> tuple[Catalog, Limits]:
+        check_session(session, optional=True)
+        if not session:
+            return self._catalog, self._limits
+        return self._catalog.narrowed(session._reach), overridden(self._limits, session._limits)
+
+    async def _start(
         self,
+        make_job: Callable[[], Job],
         session: Session | None,
         limits: Limits | None,
         deps: Any,
-        progress: Callable[[Progress], object] | None,
+        progress: Watcher | None,
         *,
-        run_id: str | None = None,
+        run_id: str | None,
         call_id: str | None = None,
-    ) -> Order:
-        if run_id is not None and not (isinstance(run_id, str) and _RUN_ID.fullmatch(run_id)):
-            raise UsageError(f"A run_id is 1 to 64 letters, digits, dashes or underscores, not {run_id!r}")
-        if progress is not None and (not callable(progress) or inspect.iscoroutinefunction(progress)):
-            raise UsageError("`progress` takes a plain function, since calls do not wait for it")
-        session = _checked(session)
-        return Order(
+        reuse: str | None = None,
+    ) -> RunResult:
+        check_progress(progress)
+        services, (catalog, granted) = self._open_services(), self._grant(session)
+        order = Order(
             run_id=run_id or os.urandom(8).hex(),
             call_id=call_id,
-            session=session,
-            catalog=self._catalog(session._tools),
-            limits=overridden(overridden(self._limits, session._limits), limits),
+            job=Job(),
+            catalog=catalog,
+            limits=overridden(granted, limits),
             deps=deps,
             progress=progress,
         )
-
-    async def _finish(self, run: Run[Any]) -> RunResult:
-        self._runs.add(run)
         try:
-            return await run.finish()
-        finally:
-            self._runs.discard(run)
+            order.job = make_job()
+        except Unfit as unfit:
+            order.job = unfit.job
+            return new_run(services, order).result(Ending(unfit.error))
+        if session:
+            order.cursor, order.principal = session._cursor, session.principal
+            if self._retain is not None:
+                await opening.tidy(session._cursor, self._retain)
+        return await starting.start(services, order, is_named=run_id is not None, limits=limits, reuse=reuse)
 
 
 def run(
@@ -226,30 +280,3 @@ def _workspace_tools(root: StrPath | None, shell: bool, protect: Iterable[StrPat
     from toolweave._workspace.workspace import Workspace
 
     return Workspace(root, protect=[*protect, cache_folder().parent]).tools(shell=shell)
-
-
-def _checked(session: Session | None) -> Session:
-    if not isinstance(session, Session | None):
-        raise UsageError(f"`session` takes what `await engine.session()` gives, not a {type(session).__name__}")
-    return session or Session()
-
-
-def _json(value: Any, name: str = "arguments") -> bytes:
-    try:
-        json = encode(value)
-    except NotJson as error:
-        raise UsageError(f"Bad `{name}`: {error}") from None
-    if len(json) > MAX_VALUE_BYTES:
-        raise UsageError(f"Bad `{name}`: the JSON takes more than 64 MiB")
-    return json
-
-
-def _json_object(value: Any, name: str) -> bytes:
-    json = _json(value, name)
-    if not json.startswith(b"{"):
-        raise UsageError(f"`{name}` must be a JSON object, not a {type(value).__name__}")
-    try:
-        check_depth(json)
-    except NotJson as error:
-        raise UsageError(f"Bad `{name}`: {error}") from None
-    return json

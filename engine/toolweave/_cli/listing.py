@@ -17,7 +17,7 @@ def tools(setup: Setup, query: tuple[str, ...], as_json: bool) -> None:
     words = " ".join(query).casefold().split()
     found = {
         name: tool
-        for name, tool in setup.engine()._catalog(None).tools.items()
+        for name, tool in setup.engine()._catalog.tools.items()
         if all(word in f"{name} {tool.description}".casefold() for word in words)
     }
     if as_json:

@@ -1,36 +1,38 @@
 """A run that is one tool call, with no script."""
 
+from toolweave._runs.order import Order, Services
 from toolweave._runs.result import RunError
-from toolweave._runs.run import Order, Run, Services
+from toolweave._runs.run import Run
 from toolweave._runs.text import Ending, call_text
 from toolweave_bridge.pipeline.invocation import Reply
-from toolweave_bridge.values.encoding import NotJson, encode
+from toolweave_bridge.pipeline.ledger import Origin
+from toolweave_bridge.values.encoding import NotJson
 from toolweave_bridge.values.memory import decode_untrusted
-from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 
 class DirectRun(Run[Reply]):
-    def __init__(self, services: Services, order: Order, name: str, arguments: object) -> None:
+    def __init__(self, services: Services, order: Order) -> None:
         super().__init__(services, order, parent_id=None)
-        self._name, self._arguments = name, arguments
 
     async def _drive(self) -> Ending:
-        try:
-            json = encode(self._arguments)
-            if len(json) > MAX_VALUE_BYTES:
-                raise NotJson("they take more than 64 MiB")
-        except NotJson as error:
-            return Ending(RunError("script", f"Invalid arguments for {self._name[:256]}: {error}"))
-        self._scope.start(self._name, json, self.end, call_id=self._order.call_id or self._order.run_id)
+        order, name = self.order, self.order.job.tool or ""
+        if order.history:
+            self._take_over(order.history)
+        if order.history and order.history.requests:
+            self._go_on_with(order.history.requests[0], self.end)
+        else:
+            self._scope.start(name, order.job.inputs, self.end, call_id=order.call_id or order.run_id, origin=Origin(0, name))
+        if self._journal:
+            self._journal.flush()
         reply = await self._ended
-        if isinstance(reply, RunError):
-            return Ending(reply)
+        if isinstance(reply, Ending):
+            return reply
         if reply.error is not None:
             return Ending(RunError("script", reply.error))
         try:
             return Ending(value=decode_untrusted(reply.json), json=reply.json)
         except NotJson as error:
-            return Ending(RunError("script", f"{self._name} ran, but its result cannot be read: {error}"))
+            return Ending(RunError("script", f"{name} ran, but its result cannot be read: {error}"))
 
     def _text(self, ending: Ending) -> str:
         return call_text(ending, self._pipeline.records, self._limits.output_tokens)

@@ -1,4 +1,4 @@
-"""A script's `// @options:` line, which may only lower the host's limits."""
+"""A script's `// @options:` line, which may lower the host's limits and name a run to reuse."""
 
 from typing import Annotated
 
@@ -12,6 +12,7 @@ MAX_OPTIONS_BYTES = 1024
 class Options(msgspec.Struct, forbid_unknown_fields=True):
     timeout_ms: Annotated[float, msgspec.Meta(gt=0)] | None = None
     max_output_tokens: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    reuse: str | None = None
 
     def lower(self, limits: Limits) -> Limits:
         timeout = min(limits.timeout, self.timeout_ms / 1000) if self.timeout_ms else limits.timeout

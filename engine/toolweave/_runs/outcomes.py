@@ -1,6 +1,10 @@
-"""Word the ways in which the VM ends without a value."""
+"""From how the VM ended to how the run does."""
 
-from toolweave._runs.result import RunError
+from toolweave._runs.result import ErrorKind, RunError
+from toolweave._runs.text import Ending
+from toolweave._sessions.store import check_writes
+from toolweave_bridge.values.encoding import NotJson
+from toolweave_bridge.values.memory import RunMemory, TooHeavy
 from toolweave_bridge.limits import LimitPassed, Limits
 from toolweave_sandbox.host.messages import Outcome
 from toolweave_sandbox.wire import State
@@ -23,7 +27,29 @@ _OTHERS = {
 }
 
 
-def error_of(outcome: Outcome, limits: Limits) -> RunError:
+async def ending_of(outcome: Outcome, limits: Limits, memory: RunMemory) -> Ending:
+    ending = Ending(
+        unhandled=[thrown.message for thrown in outcome.report.unhandled],
+        by_script=outcome.state not in (State.TRAPPED, State.STOPPED),
+    )
+    if outcome.state is not State.RETURNED:
+        ending.error = _error_of(outcome, limits)
+        return ending
+    try:
+        check_writes(outcome.report.writes)
+        if outcome.value is not None:
+            ending.value, grant = await memory.decode(outcome.value)
+            ending.json = outcome.value
+            if grant:
+                grant.release()
+    except NotJson as error:
+        kind: ErrorKind = "budget" if isinstance(error, TooHeavy) else "script"
+        return Ending(RunError(kind, f"The script's result cannot be kept: {error}"), by_script=True)
+    ending.writes = outcome.report.writes
+    return ending
+
+
+def _error_of(outcome: Outcome, limits: Limits) -> RunError:
     if thrown := outcome.report.error:
         return RunError("script", thrown.message, thrown.stack or None)
     if outcome.state in _LIMITS:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
 
+from toolweave_bridge.pipeline.decisions import PendingCall
 from toolweave_bridge.pipeline.records import CallRecord
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -33,14 +34,15 @@ class Usage:
 
 
 class RunResult(BaseModel):
-    """The end of a run. `text` is all that the model should read."""
+    """Where a run stands. `text` is all that the model should read."""
 
     run_id: str
-    status: Literal["completed", "failed"]
+    status: Literal["completed", "failed", "paused", "running"]
     value: Any = None
     output: list[OutputItem]
     error: RunError | None = None
     calls: list[CallRecord]
+    pending: list[PendingCall]
     usage: Usage
     text: str
 

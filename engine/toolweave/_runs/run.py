@@ -3,59 +3,37 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from toolweave._runs.result import RunError, RunResult, Usage
+from toolweave._journal.history import History, PastRequest
+from toolweave._journal.recovery import effects_for_resume, restore_budget, unfinished_call
+from toolweave._runs.order import Order, Services
+from toolweave._runs.result import ErrorKind, RunError, RunResult, Usage
 from toolweave._runs.text import Ending
-from toolweave._sessions.session import Session
-from toolweave_bridge.catalog import Catalog
-from toolweave_bridge.limits import LimitPassed, Limits
+from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.budget import Budget
-from toolweave_bridge.pipeline.hooks import Hooks
-from toolweave_bridge.pipeline.records import Progress
+from toolweave_bridge.pipeline.invocation import Reply
+from toolweave_bridge.pipeline.ledger import Effects
 from toolweave_bridge.pipeline.scope import Pipeline, Scope
-from toolweave_bridge.values.memory import HostMemory, RunMemory
+from toolweave_bridge.values.memory import RunMemory
 from toolweave_sandbox.host.messages import OutputItem
-from toolweave_sandbox.host.pool import WorkerPool
 
 # How long cancelled tools have to clean up before the result is returned without them.
 _CLEANUP_SECONDS = 0.02
 
+CLOSED = "The engine was closed"
+
 Success = TypeVar("Success")
-
-
-@dataclass(slots=True, kw_only=True)
-class Services:
-    """What an engine lends to all its runs."""
-
-    pool: WorkerPool
-    memory: HostMemory
-    hooks: Hooks
-    # Tools that outlived their run. The event loop itself keeps only weak references to tasks.
-    stragglers: set["asyncio.Task[None]"]
-
-
-@dataclass(slots=True, kw_only=True)
-class Order:
-    """What the caller asked of one run."""
-
-    run_id: str
-    call_id: str | None
-    session: Session
-    catalog: Catalog
-    limits: Limits
-    deps: Any
-    progress: Callable[[Progress], object] | None
 
 
 class Run(ABC, Generic[Success]):
     def __init__(self, services: Services, order: Order, parent_id: str | None) -> None:
-        self._services, self._order, self._limits = services, order, order.limits
+        self.order = order
+        self._services, self._limits, self._journal = services, order.limits, order.journal
         self._loop = asyncio.get_running_loop()
         self._began = self._loop.time()
         self._deadline = asyncio.timeout_at(self._began + order.limits.timeout)
-        self._ended: asyncio.Future[Success | RunError] = self._loop.create_future()
+        self._ended: asyncio.Future[Success | Ending] = self._loop.create_future()
         self._usage = Usage()
         self._output: list[OutputItem] = []
         self._pipeline = Pipeline(
@@ -64,25 +42,42 @@ class Run(ABC, Generic[Success]):
             budget=Budget(order.limits),
             hooks=services.hooks,
             memory=RunMemory(services.memory),
-            principal=order.session.principal,
+            principal=order.principal,
             deps=order.deps,
-            on_limit=lambda passed: self.end(RunError("budget", str(passed))),
+            on_limit=lambda passed: self.fail("budget", str(passed)),
+            on_hold=self._pause_if_stuck,
             progress=order.progress,
+            ledger=order.journal,
         )
         self._scope = Scope(self._pipeline, parent_id)
+        if order.journal:
+            order.journal.on_failure = lambda error: self.fail("aborted", str(error))
+        if order.history:
+            self._restore(order.history)
+        if order.inheritance and not (order.history and order.history.reused_run):
+            self._pipeline.effects = Effects(order.inheritance.effects)
 
-    def end(self, how: Success | RunError) -> None:
-        """Completion, failure, a limit and the engine's closing all come here, and the earliest decides."""
+    @property
+    def is_caught_up(self) -> bool:
+        """It has come as far as its journal, so how it ends belongs there."""
+        return True
+
+    def end(self, how: Success | Ending) -> None:
+        """Completion, failure, a pause, a limit and the engine's closing all come here, and the earliest decides."""
         if not self._ended.done():
             self._ended.set_result(how)
             # Now, so that no queued call starts before the run's task wakes.
             self._scope.close()
 
-    async def finish(self) -> RunResult:
+    def fail(self, kind: ErrorKind, message: str) -> None:
+        self.end(Ending(RunError(kind, message)))
+
+    async def finish(self) -> Ending:
+        self._services.runs.add(self)
         try:
             try:
                 async with self._deadline:
-                    ending = await self._drive()
+                    ending = await self._drive() if self._services.is_open else Ending(RunError("aborted", CLOSED))
             except TimeoutError:
                 ending = Ending(RunError("timeout", str(LimitPassed(self._limits, "timeout"))))
             self._ended.cancel()
@@ -91,13 +86,30 @@ class Run(ABC, Generic[Success]):
             if self._pipeline.tasks:
                 await asyncio.wait(self._pipeline.tasks, timeout=_CLEANUP_SECONDS)
         finally:
+            self._services.runs.discard(self)
             self._ended.cancel()
             self._scope.close()
             self._release()
             for task in self._pipeline.tasks:
                 self._services.stragglers.add(task)
                 task.add_done_callback(self._services.stragglers.discard)
-        return self._result(ending)
+        return ending
+
+    def result(self, ending: Ending) -> RunResult:
+        budget, usage = self._pipeline.budget, self._usage
+        usage.calls, usage.bytes_in, usage.bytes_out = budget.calls, budget.bytes_in, budget.bytes_out
+        usage.wall_ms = round((self._loop.time() - self._began) * 1000, 3)
+        return RunResult(
+            run_id=self.order.run_id,
+            status=ending.status,
+            value=ending.value,
+            output=self._output,
+            error=ending.error,
+            calls=self._pipeline.records,
+            pending=[],
+            usage=usage,
+            text=self._text(ending),
+        )
 
     @abstractmethod
     async def _drive(self) -> Ending:
@@ -112,17 +124,36 @@ class Run(ABC, Generic[Success]):
     def _release(self) -> None:
         """Give back what the run holds, however it ended."""
 
-    def _result(self, ending: Ending) -> RunResult:
-        budget, usage = self._pipeline.budget, self._usage
-        usage.calls, usage.bytes_in, usage.bytes_out = budget.calls, budget.bytes_in, budget.bytes_out
-        usage.wall_ms = round((self._loop.time() - self._began) * 1000, 3)
-        return RunResult(
-            run_id=self._order.run_id,
-            status="failed" if ending.error else "completed",
-            value=ending.value,
-            output=self._output,
-            error=ending.error,
-            calls=self._pipeline.records,
-            usage=usage,
-            text=self._text(ending),
-        )
+    def _pause_if_stuck(self) -> None:
+        if self._scope.is_stuck:
+            self._scope.suspend()
+            self.end(Ending(is_paused=True))
+
+    def _set_deadline(self, seconds: float) -> None:
+        if not self._deadline.expired():
+            self._deadline.reschedule(self._began + seconds)
+
+    def _restore(self, history: History) -> None:
+        calls = [call for call in history.calls.values() if not call.is_late]
+        self._pipeline.records += (call.record for call in calls)
+        self._pipeline.effects = Effects(effects_for_resume(history))
+        self._scope.count = sum(not call.parent for call in calls)
+        restore_budget(history, self._pipeline.budget)
+
+    def _take_over(self, history: History) -> None:
+        """The time that earlier attempts took counts against the limit, and the time to replay them does not."""
+        self._began = self._loop.time() - history.spent_ms / 1000
+        self._set_deadline(self._limits.timeout)
+        try:
+            self._pipeline.budget.charge_transfer()
+            if history.spent_ms >= self._limits.timeout * 1000:
+                self.fail("timeout", str(LimitPassed(self._limits, "timeout")))
+        except LimitPassed as passed:
+            self._pipeline.on_limit(passed)
+
+    def _go_on_with(self, request: PastRequest, on_reply: Callable[[Reply], None]) -> None:
+        """See through a call whose answer an earlier attempt did not deliver."""
+        if earlier := unfinished_call(request):
+            self._scope.start_again(earlier, request.json, on_reply)
+        elif request.call and request.call.reply:
+            on_reply(request.call.reply)

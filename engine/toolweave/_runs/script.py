@@ -1,27 +1,28 @@
 """A run of a script: it passes the VM's requests to the pipeline, and the answers back in batches."""
 
-import os
-import time
 from functools import partial
+from typing import NamedTuple
 
+from toolweave._journal import records
+from toolweave._journal.chain import as_data
+from toolweave._journal.writer import clock_ms
 from toolweave._runs.options import read_options
-from toolweave._runs.outcomes import error_of
-from toolweave._runs.result import ErrorKind, RunError
-from toolweave._runs.run import Order, Run, Services
+from toolweave._runs.order import Order, Services
+from toolweave._runs.outcomes import ending_of
+from toolweave._runs.playback import as_answer
+from toolweave._runs.result import RunError
+from toolweave._runs.run import CLOSED, Run
 from toolweave._runs.text import Ending, script_text
-from toolweave._sessions.store import check_writes
+from toolweave_bridge.errors import ToolweaveError
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.invocation import Reply
+from toolweave_bridge.pipeline.ledger import Effects, Json, Origin
 from toolweave_bridge.pipeline.records import CallRecord
-from toolweave_bridge.values.encoding import NotJson, encode
-from toolweave_bridge.values.memory import TooHeavy
+from toolweave_bridge.values.encoding import encode
 from toolweave_sandbox.host.execution import Execution
 from toolweave_sandbox.host.messages import Answer, Outcome, Program, Request
 from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.host.supervision import SandboxUnavailable
-from toolweave_sandbox.wire import State
-
-MAX_SOURCE_BYTES = 1 << 20
 
 _TOOL_PREFIX = "tools."
 # Room for requests that are not tool calls, beside the `calls` limit.
@@ -30,65 +31,74 @@ _SPARE_REQUESTS = 1000
 _MAX_ATTEMPTS = 300
 
 
-class _NeverBegan:
-    """The worker was already dead, so another may take the script."""
+class _Restart(NamedTuple):
+    """None of the script has run: its worker was already dead, or it needs the seed of a run that it reuses."""
+
+    reuse: str | None = None
 
 
-class ScriptRun(Run[Outcome | _NeverBegan]):
-    def __init__(self, services: Services, order: Order, source: bytes, inputs: bytes) -> None:
+class ScriptRun(Run[Outcome | _Restart]):
+    def __init__(self, services: Services, order: Order) -> None:
         super().__init__(services, order, parent_id=order.call_id or order.run_id)
-        self._program = Program(
-            source=source,
-            seed=os.urandom(32),
-            fuel=order.limits.fuel,
-            memory=order.limits.memory,
-            open_requests=order.limits.calls + _SPARE_REQUESTS,
-            transfer=order.limits.transfer,
-            data=(order.catalog.listing, order.session._store.json, inputs),
-        )
+        self._inheritance = order.inheritance
+        self._first_clock: int | None = None
         self._worker: Worker | None = None
         self._execution: Execution | None = None
         self._answers: list[Answer] = []
         self._records: dict[int, CallRecord] = {}
 
     async def _drive(self) -> Ending:
-        if len(self._program.source) > MAX_SOURCE_BYTES:
-            return Ending(RunError("budget", "The script passed the source limit of 1 MiB. Pass data as inputs."))
         for _ in range(_MAX_ATTEMPTS):
             try:
                 self._worker = await self._services.pool.borrow()
             except SandboxUnavailable as error:
-                self.end(RunError("sandbox", f"The sandbox could not start: {error}"))
+                self.fail("sandbox", f"The sandbox could not start: {error}")
             if self._worker and not self._ended.done():
-                self._execution = Execution(self._worker, self._pipeline.memory.queued, self)
-                self._execution.begin(self._program, _clock_ms())
+                self._begin(self._worker)
             how = await self._ended
-            if not isinstance(how, _NeverBegan):
-                return Ending(how) if isinstance(how, RunError) else await self._conclude(how)
+            if not isinstance(how, _Restart):
+                return how if isinstance(how, Ending) else await self._conclude(how)
             self._release()
             self._ended = self._loop.create_future()
+            if how.reuse and (fault := await self._inherit(how.reuse)):
+                return Ending(fault)
+            if not self._services.is_open:
+                return Ending(RunError("aborted", CLOSED))
         return Ending(RunError("sandbox", "Worker processes die as they start"))
+
+    def _begin(self, worker: Worker) -> None:
+        job, limits, inherited = self.order.job, self.order.limits, self._inheritance
+        if self._first_clock is None:
+            self._first_clock = self._record_step([])
+        program = Program(
+            source=(job.source or "").encode(),
+            seed=inherited.seed if inherited else job.seed,
+            fuel=limits.fuel,
+            memory=limits.memory,
+            open_requests=limits.calls + _SPARE_REQUESTS + (len(inherited.effects) if inherited else 0),
+            transfer=limits.transfer,
+            data=(job.listing, job.store, job.inputs),
+        )
+        self._execution = Execution(worker, self._pipeline.memory.queued, self)
+        self._execution.begin(program, self._first_clock)
+        if self._journal:
+            self._journal.flush()
+
+    async def _inherit(self, run_id: str) -> RunError | None:
+        if not self.order.inherit:
+            return RunError("script", "Cannot reuse a run: this one has no session")
+        try:
+            self._inheritance = await self.order.inherit(run_id)
+        except ToolweaveError as error:
+            return RunError("script", f"Cannot reuse: {error}")
+        self._pipeline.effects = Effects(self._inheritance.effects)
+        return None
 
     async def _conclude(self, outcome: Outcome) -> Ending:
         for request in outcome.late_requests:
             if request.name.startswith(_TOOL_PREFIX):
                 self._scope.list_as_cancelled(request.name.removeprefix(_TOOL_PREFIX), request.json)
-        ending = Ending(unhandled=[thrown.message for thrown in outcome.report.unhandled])
-        if outcome.state is not State.RETURNED:
-            ending.error = error_of(outcome, self._limits)
-            return ending
-        try:
-            check_writes(outcome.report.writes)
-            if outcome.value is not None:
-                ending.value, grant = await self._pipeline.memory.decode(outcome.value)
-                ending.json = outcome.value
-                if grant:
-                    grant.release()
-        except NotJson as error:
-            kind: ErrorKind = "budget" if isinstance(error, TooHeavy) else "script"
-            return Ending(RunError(kind, f"The script's result cannot be kept: {error}"))
-        self._order.session._commit(outcome.report.writes)
-        return ending
+        return await ending_of(outcome, self._limits, self._pipeline.memory)
 
     async def _wind_down(self) -> None:
         if self._execution:
@@ -106,64 +116,91 @@ class ScriptRun(Run[Outcome | _NeverBegan]):
         self._answers = []
 
     def _text(self, ending: Ending) -> str:
-        return script_text(ending, self._output, self._pipeline.records, self._limits.output_tokens)
+        return script_text(
+            ending,
+            self._output,
+            self._pipeline.records,
+            self._limits.output_tokens,
+            reuse=self.order.run_id if self.order.cursor else None,
+            unreached=self._pipeline.effects.count,
+        )
 
     # The execution calls the next five.
 
     def requested(self, request: Request) -> None:
-        reply = partial(self._answer, request.id)
-        if request.name.startswith(_TOOL_PREFIX):
-            name = request.name.removeprefix(_TOOL_PREFIX)
-            if invocation := self._scope.start(name, request.json, reply, grant=request.grant):
-                self._records[request.id] = invocation.record
+        if not request.name.startswith(_TOOL_PREFIX):
+            self._serve(request.id, request.name, request.json)
             return
-        try:
-            answer = self._serve(request)
-            self._pipeline.budget.charge_transfer(bytes_in=len(answer), bytes_out=len(request.json))
-            reply(Reply(answer))
-        except ValueError as error:
-            self.end(RunError("script", str(error)))
-        except LimitPassed as passed:
-            self._pipeline.on_limit(passed)
+        name, origin = request.name.removeprefix(_TOOL_PREFIX), Origin(request.id, request.name)
+        reply = partial(self._answer, request.id)
+        if invocation := self._scope.start(name, request.json, reply, grant=request.grant, origin=origin):
+            self._records[request.id] = invocation.record
 
     def could_not_read(self, request_id: int) -> None:
-        if (record := self._records.get(request_id)) and record.status == "ok":
+        if (record := self._records.get(request_id)) and record.status in ("ok", "reused"):
             record.status, record.error = "error", f"{record.tool} ran, but its result is too deep or large for the VM"
             self._pipeline.announce(record)
 
     def waiting(self) -> None:
         self._deliver()
+        self._pause_if_stuck()
 
     def ended(self, outcome: Outcome) -> None:
         self.end(outcome)
 
     def lost(self, reason: str, *, never_began: bool) -> None:
-        if never_began and not self._ended.done():
-            self._ended.set_result(_NeverBegan())
+        if never_began:
+            self._restart()
         else:
-            self.end(RunError("sandbox", reason))
+            self.fail("sandbox", reason)
 
-    def _serve(self, request: Request) -> bytes:
+    def _restart(self, reuse: str | None = None) -> None:
+        if not self._ended.done():
+            self._ended.set_result(_Restart(reuse))
+
+    def _serve(self, request_id: int, name: str, json: Json) -> None:
         """Answer a request that is not a tool call."""
-        if request.name == "options":
-            self._limits = read_options(request.json).lower(self._limits)
-            if not self._deadline.expired():
-                self._deadline.reschedule(self._began + self._limits.timeout)
-            return b"null"
-        if request.name == "remaining" and self._execution:
+        try:
+            answer = self._set_options(json) if name == "options" else self._look_up(name)
+            if self._ended.done():
+                return
+            self._pipeline.budget.charge_transfer(bytes_in=len(answer), bytes_out=len(json))
+        except ValueError as error:
+            self.fail("script", str(error))
+        except LimitPassed as passed:
+            self._pipeline.on_limit(passed)
+        else:
+            if self._journal:
+                self._journal.write(records.Request(request=request_id, name=name), as_data(json))
+                self._journal.write(records.Answer(request=request_id), answer)
+            self._answer(request_id, Reply(answer))
+
+    def _set_options(self, json: Json) -> bytes:
+        options = read_options(json)
+        self._limits = options.lower(self._limits)
+        self._set_deadline(self._limits.timeout)
+        if options.reuse and not self._inheritance:
+            if self._pipeline.records:
+                raise ValueError("A run cannot be reused once calls have been made")
+            self._restart(options.reuse)
+        elif options.reuse and self._inheritance and options.reuse != self._inheritance.run_id:
+            raise ValueError(f"Cannot reuse run {options.reuse}: the host has this run reuse {self._inheritance.run_id}")
+        return b"null"
+
+    def _look_up(self, name: str) -> bytes:
+        if name == "remaining" and self._execution:
             left = {
                 "timeout": round(self._began + self._limits.timeout - self._loop.time(), 3),
                 "fuel": self._limits.fuel - self._execution.fuel,
                 "memory": max(0, self._limits.memory - self._execution.peak_memory),
             }
             return encode(left | self._pipeline.budget.remaining())
-        raise ValueError(f"The host has no service named {request.name[:100]!r}")
+        raise ValueError(f"The host has no service named {name[:100]!r}")
 
     def _answer(self, request_id: int, reply: Reply) -> None:
         if self._ended.done():
             return
-        ok = reply.error is None
-        self._answers.append(Answer(request_id, ok, reply.json if ok else encode({"message": reply.error})))
+        self._answers.append(as_answer(request_id, reply))
         if len(self._answers) == 1:
             # Calls that finish in this turn of the loop go in one batch.
             self._loop.call_soon(self._deliver)
@@ -171,8 +208,16 @@ class ScriptRun(Run[Outcome | _NeverBegan]):
     def _deliver(self) -> None:
         if self._answers and self._execution and not self._execution.in_step and not self._ended.done():
             answers, self._answers = self._answers, []
-            self._execution.deliver(answers, _clock_ms())
+            self._execution.deliver(answers, self._record_step(answers))
+            if self._journal:
+                self._journal.flush_if_long()
 
+    def _record_step(self, answers: list[Answer]) -> int:
+        clock = clock_ms()
+        if self._journal:
+            self._journal.write(records.Step(clock=clock, answers=[answer.id for answer in answers]))
+        return clock
 
-def _clock_ms() -> float:
-    return time.time_ns() // 1_000_000
+    def _pause_if_stuck(self) -> None:
+        if self._execution and not (self._execution.in_step or self._answers):
+            super()._pause_if_stuck()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from toolweave._runs.result import RunError
 from toolweave_bridge.pipeline.records import CallRecord
@@ -13,6 +13,7 @@ from toolweave_sandbox.host.messages import OutputItem
 CHARACTERS_PER_TOKEN = 4
 _LISTED_CALLS = 10
 _LINE = 300
+_PAUSED = "The run is paused until the host resumes it. Do not start it again."
 
 
 @dataclass(slots=True)
@@ -23,27 +24,54 @@ class Ending:
     value: Any = None
     json: bytes | bytearray | None = None
     unhandled: list[str] = field(default_factory=list)
+    writes: dict[str, str | None] = field(default_factory=dict)
+    is_paused: bool = False
+    # Not by a deadline or anything else that a replay could not repeat.
+    by_script: bool = False
+
+    @property
+    def status(self) -> Literal["completed", "failed", "paused"]:
+        return "paused" if self.is_paused else "failed" if self.error else "completed"
 
 
-def script_text(ending: Ending, output: Sequence[OutputItem], calls: Sequence[CallRecord], tokens: int) -> str:
+def script_text(
+    ending: Ending,
+    output: Sequence[OutputItem],
+    calls: Sequence[CallRecord],
+    tokens: int,
+    *,
+    reuse: str | None = None,
+    unreached: int = 0,
+) -> str:
+    """`reuse` is the run's id, if it can be reused. It never reached so many of the writes that it had inherited."""
     printed = [item.text if item.text is not None else f"[image: {item.mime_type}]" for item in output]
     if ending.json is not None:
         printed.append(_value_text(ending))
     notes = _notes(ending, calls)
+    if unreached and not ending.is_paused:
+        notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
     if ending.error:
         notes.insert(0, f"Script error: {ending.error.message}\n{ending.error.stack or ''}".rstrip())
+        if reuse and (unreached or any(_has_written(call) or call.status == "uncertain" for call in calls)):
+            notes.append(f'So that no write repeats, begin the corrected script with\n// @options: {{"reuse": "{reuse}"}}')
+    elif ending.is_paused:
+        notes.insert(0, _PAUSED)
     elif not printed:
         notes.insert(0, "The script gave no output. Use `return` or text() to see a value.")
-    return _fit("Script failed" if ending.error else "Script completed", printed, "\n".join(notes), tokens)
+    return _fit(f"Script {ending.status}", printed, "\n".join(notes), tokens)
 
 
 def call_text(ending: Ending, calls: Sequence[CallRecord], tokens: int) -> str:
-    body = f"Error: {ending.error.message}" if ending.error else _value_text(ending)
+    body = f"Error: {ending.error.message}" if ending.error else _PAUSED if ending.is_paused else _value_text(ending)
     return _fit("", [body], "\n".join(_notes(ending, calls) if len(calls) > 1 or _is_cut_off(ending) else []), tokens)
 
 
+def _has_written(call: CallRecord) -> bool:
+    return not call.read_only and (call.ran or call.status in ("ok", "reused"))
+
+
 def _is_cut_off(ending: Ending) -> bool:
-    return ending.error is not None and ending.error.kind != "script"
+    return ending.is_paused or (ending.error is not None and ending.error.kind != "script")
 
 
 def _value_text(ending: Ending) -> str:
@@ -54,9 +82,10 @@ def _notes(ending: Ending, calls: Sequence[CallRecord]) -> list[str]:
     """Say what the model must know before it tries again, most important first."""
     uncertain = [call for call in calls if call.status == "uncertain" and not call.ran]
     notes = _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
-    finished = [call for call in calls if call.ran and not call.read_only and (ending.error or call.status != "ok")]
+    is_complete = ending.status == "completed"
+    finished = [call for call in calls if _has_written(call) and not (is_complete and call.status in ("ok", "reused"))]
     notes += _list_calls("These writes finished, and are not undone:", finished)
-    if not ending.error:
+    if is_complete:
         cancelled = [call for call in calls if call.status == "cancelled"]
         notes += _list_calls("These calls were cancelled because nothing awaited them:", cancelled)
     return notes + [f"Unhandled rejection: {cut(message, _LINE)}" for message in dict.fromkeys(ending.unhandled)]

@@ -26,6 +26,7 @@ class Cursor:
         self.storage, self.tree = storage, Tree(storage.location)
         self.leaf: str | None = None
         self.kept_listings: set[str] = set()
+        self.tidied_at: float | None = None
         self._seen = 0
         # Whoever steps back to an entry wants a branch of their own, and must not be drawn onto another's.
         self._pinned = False

@@ -9,6 +9,7 @@ from toolweave._sessions.cursor import Cursor, Fields
 from toolweave._sessions.entries import OWN_TYPES, STORE_TYPE, now
 from toolweave._sessions.projection import Message
 from toolweave._storage.locations import StrPath, storage_at
+from toolweave_bridge.catalog import Reach
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.values.checked import json_object
@@ -21,11 +22,10 @@ class Session:
     """Made by `Engine.session`."""
 
     def __init__(
-        self, cursor: Cursor, principal: Mapping[str, Any] | None, tools: tuple[str, ...] | None, limits: Limits | None
+        self, cursor: Cursor, principal: Mapping[str, Any] | None, reach: Reach, limits: Limits | None
     ) -> None:
         self.principal = principal
-        self._cursor, self._tree, self._tools, self._limits = cursor, cursor.tree, tools, limits
-        self._tidied_at = 0.0
+        self._cursor, self._tree, self._reach, self._limits = cursor, cursor.tree, reach, limits
 
     @property
     def id(self) -> str:
@@ -73,7 +73,7 @@ class Session:
     async def set_prompt(
         self, *, sections: Mapping[str, str | None] | None = None, tools: Sequence[Mapping[str, Any]] | None = None
     ) -> str | None:
-        """Record a change to the prompt's named sections, or to the whole list of tools. Give None if nothing differs."""
+        """Record a change to the prompt's named sections, or to the list of tools. Give None if nothing differs."""
         given = json_object({"sections": sections or {}, "tools": tools}, "prompt")
         _check_prompt(given["sections"], given["tools"] or [])
         declared = None if tools is None else [_in_pi_shape(tool) for tool in given["tools"]]
@@ -140,7 +140,7 @@ class Session:
         members = {"parentSession": self._cursor.storage.location, "principal": self._cursor.header.principal}
         if not await cursor.create(id, members, [entry.line for entry in self._tree.path(self.leaf)]):
             raise UsageError(f"Cannot fork into {cursor.storage.location}: a session is there already")
-        return Session(cursor, self.principal, self._tools, self._limits)
+        return Session(cursor, self.principal, self._reach, self._limits)
 
     async def delete(self) -> None:
         """Remove the session and its journals for good."""

@@ -1,0 +1,40 @@
+"""Checks of what a program passes to the engine. Each raises `UsageError`."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+
+from toolweave._sessions.session import Session
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.pipeline.decisions import Decision
+
+
+def check_session(session: object, *, optional: bool = False) -> None:
+    if not (isinstance(session, Session) or (optional and session is None)):
+        raise UsageError(f"`session` takes what `await engine.session()` gives, not a {type(session).__name__}")
+
+
+def check_progress(progress: object) -> None:
+    if progress is not None and (not callable(progress) or inspect.iscoroutinefunction(progress)):
+        raise UsageError("`progress` takes a plain function, since calls do not wait for it")
+
+
+def check_decisions(decisions: object) -> None:
+    if not (isinstance(decisions, Mapping) and all(isinstance(one, Decision) for one in decisions.values())):
+        raise UsageError('`decisions` maps call ids to decisions, such as {call.id: Decision("retry")}')
+
+
+def tool_patterns(tools: Iterable[str] | None) -> tuple[str, ...] | None:
+    if tools is None:
+        return None
+    patterns = tuple(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else None
+    if patterns is None or not all(isinstance(pattern, str) for pattern in patterns):
+        raise UsageError("A session's `tools` is a list of names or glob patterns")
+    return patterns
+
+
+def retention_seconds(retain: float | timedelta | None) -> float | None:
+    seconds = retain.total_seconds() if isinstance(retain, timedelta) else retain
+    if seconds is not None and (isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds >= 0)):
+        raise UsageError("`retain` takes a timedelta or a number of seconds, at least 0")
+    return seconds

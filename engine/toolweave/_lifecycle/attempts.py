@@ -1,0 +1,48 @@
+"""One attempt at a run, from its first step to its outcome in the journal."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from toolweave._journal.recovery import pending_calls
+from toolweave._lifecycle.custody import Custody, read_known
+from toolweave._lifecycle.reusing import inherit
+from toolweave._runs.direct import DirectRun
+from toolweave._runs.order import Order, Services
+from toolweave._runs.result import RunError, RunResult
+from toolweave._runs.resumed import ResumedRun
+from toolweave._runs.run import Run
+from toolweave._runs.script import ScriptRun
+from toolweave._runs.text import Ending
+from toolweave_bridge.errors import StorageError
+
+
+def new_run(services: Services, order: Order) -> Run[Any]:
+    if order.job.source is None:
+        return DirectRun(services, order)
+    return ResumedRun(services, order, order.history) if order.history else ScriptRun(services, order)
+
+
+async def attempt(services: Services, order: Order, custody: Custody) -> RunResult:
+    order.journal, order.history, order.inherit = custody.journal, custody.history, partial(inherit, custody.cursor, custody.journal, order.run_id)
+    run = new_run(services, order)
+    try:
+        ending = await run.finish()
+    except asyncio.CancelledError:
+        # Nobody gets this run's result, so if it may have written, it stays unfinished for someone to find.
+        if not (custody.journal.has_intents or custody.history or order.inheritance):
+            ending = Ending(RunError("aborted", "The run's caller was cancelled"))
+            with suppress(StorageError):
+                await custody.conclude(run.result(ending), ending)
+        raise
+    result = run.result(ending)
+    if not run.is_caught_up:
+        return result
+    try:
+        await custody.conclude(result, ending)
+    except StorageError as error:
+        return run.result(Ending(RunError("aborted", str(error))))
+    if ending.is_paused:
+        result.pending = pending_calls(await read_known(custody.cursor, order.run_id))
+    return result

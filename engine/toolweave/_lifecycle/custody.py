@@ -1,0 +1,151 @@
+"""A run's journal, while this process alone has it."""
+
+import asyncio
+import re
+from typing import Self
+
+import msgspec
+
+from toolweave._journal import records
+from toolweave._journal.commits import catch_up, commit, entries_of, parse
+from toolweave._journal.history import Ended, History
+from toolweave._journal.writer import Journal
+from toolweave._lifecycle.recorded import result_of
+from toolweave._runs.result import RunError, RunResult
+from toolweave._runs.text import Ending
+from toolweave._sessions.cursor import Cursor, Place
+from toolweave._storage.claims import claim_within
+from toolweave._storage.interface import Log
+from toolweave_bridge.errors import StorageError, UsageError
+
+_RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+# Whoever only looks whether a run is claimed holds its lock for a moment.
+_MOMENT = 0.25
+
+
+def check_run_id(run_id: object) -> None:
+    if not (isinstance(run_id, str) and _RUN_ID.fullmatch(run_id)):
+        raise UsageError(f"A run_id is 1 to 64 letters, digits, dashes or underscores, not {run_id!r}")
+
+
+class Custody:
+    def __init__(self, cursor: Cursor, log: Log, history: History | None) -> None:
+        self.cursor, self.history = cursor, history
+        self.journal = Journal(log, history.hash if history else b"")
+        self._start = history.start if history else None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.journal.close()
+
+    def begin(self, start: records.Start, setting: records.Setting) -> None:
+        self._start = start
+        self.journal.write(start, msgspec.json.encode(setting))
+
+    async def conclude(self, result: RunResult, ending: Ending, *, for_good: bool = False) -> None:
+        """Write the outcome, which is the commit point, and then the session's entries."""
+        assert self._start and result.status != "running"
+        journal = self.journal
+        outcome = records.Outcome(
+            status=result.status,
+            final=for_good or result.ok or bool(result.error and result.error.kind == "script"),
+            by_script=ending.by_script,
+            usage=result.usage,
+            error=result.error,
+        )
+        closing = records.Closing(
+            text=result.text,
+            calls=result.calls,
+            output=result.output,
+            value=records.NOTHING if ending.json is None else msgspec.Raw(ending.json),
+            writes=ending.writes,
+        )
+        journal.write(outcome, msgspec.json.encode(closing))
+        journal.flush()
+        journal.check()
+        ended = Ended(outcome, b"", journal.hash.decode(), journal.size)
+        try:
+            # A run that changed nothing can simply run again after a power cut.
+            if journal.has_intents or ending.writes or self.history:
+                await journal.sync()
+            await commit(self.cursor, self._start, ended, closing)
+        except asyncio.CancelledError:
+            self.cursor.owe(Place(self._start.entry, self._start.position), entries_of(self._start, ended, closing))
+            raise
+
+    async def seal(self, message: str) -> RunResult:
+        """End a run that nobody is running, unless it cannot go on anyway."""
+        assert self.history
+        if self.history.ended and self.history.ended.outcome.final:
+            return result_of(self.history)
+        ending = Ending(RunError("aborted", message))
+        result = result_of(self.history, instead=ending)
+        await self.conclude(result, ending, for_good=True)
+        return result
+
+
+async def take_new(cursor: Cursor, run_id: str) -> Custody:
+    """For an id that nobody else can know."""
+    await cursor.refresh()
+    log = await cursor.storage.claim(run_id) or await claim_within(cursor.storage, run_id, 10 * _MOMENT)
+    if not log:
+        raise StorageError(f"Another process keeps {cursor.storage.journal_location(run_id)} locked")
+    return Custody(cursor, log, None)
+
+
+async def take_named(cursor: Cursor, run_id: str, seconds: float) -> Custody | None:
+    """The run may or may not have begun. Give None if someone is still running it after so long."""
+    await cursor.refresh()
+    _check_own(cursor, run_id)
+    if not (log := await claim_within(cursor.storage, run_id, max(seconds, _MOMENT))):
+        return None
+    try:
+        await cursor.refresh()
+        if history := parse(cursor, run_id, log.earlier):
+            await catch_up(cursor, history)
+        elif run_id in cursor.tree.runs:
+            raise _absence(cursor, run_id)
+    except BaseException:
+        await log.close()
+        raise
+    return Custody(cursor, log, history)
+
+
+async def take_known(cursor: Cursor, run_id: str, seconds: float = 0.0) -> tuple[Custody, History]:
+    check_run_id(run_id)
+    await cursor.refresh()
+    # Looked for first, since a claim makes the journal.
+    if b"\n" not in (await cursor.storage.read_journal(run_id) or b"") and not await cursor.storage.is_claimed(run_id):
+        raise _absence(cursor, run_id)
+    if not (custody := await take_named(cursor, run_id, seconds)):
+        raise UsageError(f"Run {run_id} is running")
+    if not custody.history:
+        await custody.journal.close()
+        raise _absence(cursor, run_id)
+    return custody, custody.history
+
+
+async def read_known(cursor: Cursor, run_id: str) -> History:
+    """Without a claim, so the run may be going on."""
+    check_run_id(run_id)
+    await cursor.refresh()
+    if not (history := parse(cursor, run_id, await cursor.storage.read_journal(run_id))):
+        raise _absence(cursor, run_id)
+    return history
+
+
+def _check_own(cursor: Cursor, run_id: str) -> None:
+    marks = cursor.tree.runs.get(run_id)
+    if marks and marks[-1].session != cursor.header.id:
+        raise UsageError(f"Run {run_id} belongs to the session that this one was forked from")
+    if run_id in cursor.tree.expired:
+        raise UsageError(f"The journal of run {run_id} has expired")
+
+
+def _absence(cursor: Cursor, run_id: str) -> Exception:
+    _check_own(cursor, run_id)
+    if run_id in cursor.tree.runs:
+        return StorageError(f"{cursor.storage.journal_location(run_id)} is missing or empty")
+    return UsageError(f"There is no run {run_id} in {cursor.storage.location}")

@@ -1,0 +1,29 @@
+"""Finding the runs that have not ended, and ending them."""
+
+from toolweave._journal.commits import open_histories
+from toolweave._lifecycle.custody import take_known
+from toolweave._lifecycle.recorded import result_of
+from toolweave._runs.order import Services
+from toolweave._runs.result import RunResult
+from toolweave._sessions.cursor import Cursor
+
+_CANCELLED = "The run was cancelled"
+_WIND_DOWN_SECONDS = 10.0
+
+
+async def unfinished(cursor: Cursor) -> list[RunResult]:
+    histories = await open_histories(cursor)
+    return [result_of(past) for past in histories if not past.ended or past.ended.outcome.status == "paused"]
+
+
+async def cancel(services: Services | None, cursor: Cursor, run_id: str) -> RunResult:
+    """A run that is going on is stopped if this engine has it."""
+    wait = 0.0
+    for run in services.runs if services else ():
+        order = run.order
+        if order.run_id == run_id and order.journal and order.cursor and order.cursor.header.id == cursor.header.id:
+            run.fail("aborted", _CANCELLED)
+            wait = _WIND_DOWN_SECONDS
+    custody, _ = await take_known(cursor, run_id, wait)
+    async with custody:
+        return await custody.seal(_CANCELLED)

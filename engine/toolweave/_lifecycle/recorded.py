@@ -1,0 +1,60 @@
+"""What a journal says of its run, with no script run."""
+
+from toolweave._journal.history import History
+from toolweave._journal.recovery import pending_calls, restore_budget
+from toolweave._runs.result import RunResult, Usage
+from toolweave._runs.text import Ending, call_text, script_text
+from toolweave_bridge.pipeline.budget import Budget
+from toolweave_bridge.values.encoding import decode
+
+
+def result_of(history: History, *, instead: Ending | None = None) -> RunResult:
+    """A run that crashed counts as paused."""
+    result = _as_ended(history) or _as_left(history)
+    if instead or not history.ended:
+        ending, tokens = instead or Ending(is_paused=True), history.limits.output_tokens
+        result.status, result.error = ending.status, ending.error
+        result.text = (
+            call_text(ending, result.calls, tokens)
+            if history.setting.source is None
+            else script_text(ending, result.output, result.calls, tokens, reuse=result.run_id)
+        )
+    if result.status == "paused":
+        result.pending = pending_calls(history)
+    return result
+
+
+def still_running(run_id: str) -> RunResult:
+    text = "The run is still going on. Do not start it again."
+    return RunResult(run_id=run_id, status="running", output=[], calls=[], pending=[], usage=Usage(), text=text)
+
+
+def _as_ended(history: History) -> RunResult | None:
+    if not history.ended:
+        return None
+    outcome, closing = history.ended.outcome, history.ended.closing()
+    return RunResult(
+        run_id=history.start.run_id,
+        status=outcome.status,
+        value=decode(bytes(closing.value)) if closing.value else None,
+        output=closing.output,
+        error=outcome.error,
+        calls=closing.calls,
+        pending=[],
+        usage=outcome.usage,
+        text=closing.text,
+    )
+
+
+def _as_left(history: History) -> RunResult:
+    budget = Budget(history.limits)
+    restore_budget(history, budget)
+    return RunResult(
+        run_id=history.start.run_id,
+        status="paused",
+        output=[],
+        calls=[call.record for call in history.calls.values()],
+        pending=[],
+        usage=Usage(wall_ms=history.spent_ms, calls=budget.calls, bytes_in=budget.bytes_in, bytes_out=budget.bytes_out),
+        text="",
+    )

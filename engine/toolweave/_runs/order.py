@@ -1,0 +1,76 @@
+"""What a run is given."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from toolweave._journal.history import History
+from toolweave._journal.writer import Journal
+from toolweave._sessions.cursor import Cursor
+from toolweave_bridge.catalog import Catalog
+from toolweave_bridge.limits import Limits
+from toolweave_bridge.pipeline.hooks import Hooks
+from toolweave_bridge.pipeline.ledger import Effect
+from toolweave_bridge.pipeline.records import Progress
+from toolweave_bridge.values.memory import HostMemory
+from toolweave_sandbox.host.pool import WorkerPool
+
+if TYPE_CHECKING:
+    from toolweave._runs.run import Run
+
+Watcher = Callable[[Progress], object]
+
+
+@dataclass(slots=True, kw_only=True)
+class Services:
+    """What an engine lends to all its runs."""
+
+    pool: WorkerPool
+    memory: HostMemory
+    hooks: Hooks
+    catalog: Catalog
+    is_open: bool = True
+    runs: set["Run[Any]"] = field(default_factory=set)
+    # Tools that outlived their run. The event loop itself keeps only weak references to tasks.
+    stragglers: set["asyncio.Task[None]"] = field(default_factory=set)
+
+
+@dataclass(slots=True, kw_only=True)
+class Job:
+    """What stays the same in every attempt at a run: a script with its inputs, or a tool with its arguments."""
+
+    source: str | None = None
+    tool: str | None = None
+    inputs: bytes = b"{}"
+    store: bytes = b"{}"
+    listing: bytes = b"[]"
+    seed: bytes = b""
+
+
+class Inheritance(NamedTuple):
+    """What a corrected script takes from the run before it."""
+
+    run_id: str
+    seed: bytes
+    effects: Sequence[Effect]
+
+
+@dataclass(slots=True, kw_only=True)
+class Order:
+    """One attempt at a run."""
+
+    run_id: str
+    call_id: str | None
+    job: Job
+    catalog: Catalog
+    limits: Limits
+    principal: Mapping[str, Any] | None = None
+    deps: Any = None
+    progress: Watcher | None = None
+    # A run without a session has none of the rest.
+    cursor: Cursor | None = None
+    journal: Journal | None = None
+    history: History | None = None
+    inheritance: Inheritance | None = None
+    inherit: Callable[[str], Awaitable[Inheritance]] | None = None

@@ -1,0 +1,123 @@
+"""Runs that begin by replaying their journal."""
+
+from functools import partial
+
+from toolweave._journal.history import History
+from toolweave._runs.options import read_options
+from toolweave._runs.order import Order, Services
+from toolweave._runs.playback import Diverged, Playback
+from toolweave._runs.result import RunError
+from toolweave._runs.script import ScriptRun
+from toolweave._runs.text import Ending
+from toolweave_sandbox.host.messages import Outcome, Request
+from toolweave_sandbox.paths import guest_fingerprint
+from toolweave_sandbox.wire import State
+
+# A replay repeats the computing of its run, perhaps on a slower machine.
+_TIME_FACTOR, _SPARE_SECONDS = 2, 1.0
+
+
+class ResumedRun(ScriptRun):
+    """No tool executes until the script has made every recorded request again."""
+
+    def __init__(self, services: Services, order: Order, history: History) -> None:
+        super().__init__(services, order)
+        self._history, self._playback, self._is_live = history, Playback(history), False
+        self._first_clock = history.steps[0].clock if history.steps else None
+        self._records = {number: past.call.record for number, past in history.requests.items() if past.call}
+
+    @property
+    def is_caught_up(self) -> bool:
+        return self._playback.is_exhausted
+
+    async def _drive(self) -> Ending:
+        self._allow_for_replay()
+        return await super()._drive()
+
+    def requested(self, request: Request) -> None:
+        if self._playback.is_exhausted:
+            self._go_live()
+            super().requested(request)
+            return
+        if request.grant:
+            request.grant.release()
+        try:
+            if not self._ended.done() and self._playback.match(request).name == "options":
+                self._limits = read_options(request.json).lower(self._limits)
+                self._allow_for_replay()
+        except Diverged as divergence:
+            self.fail("aborted", str(divergence))
+
+    def waiting(self) -> None:
+        if self._playback.is_exhausted:
+            self._go_live()
+            super().waiting()
+        elif self._execution and not self._ended.done():
+            try:
+                self._execution.deliver(*self._playback.next_step())
+            except Diverged as divergence:
+                self.fail("aborted", str(divergence))
+
+    def ended(self, outcome: Outcome) -> None:
+        if not self._playback.is_exhausted and outcome.state in (State.RETURNED, State.THREW):
+            self.fail("aborted", str(self._playback.ended_early()))
+        elif not self._is_live:
+            self._began = self._loop.time() - self._history.spent_ms / 1000
+        super().ended(outcome)
+
+    def _allow_for_replay(self) -> None:
+        self._set_deadline(_TIME_FACTOR * self._limits.timeout + _SPARE_SECONDS)
+
+    def _go_live(self) -> None:
+        if self._is_live or self._ended.done():
+            return
+        self._is_live = True
+        self._take_over(self._history)
+        for number, past in self._history.requests.items():
+            if past.delivered:
+                continue
+            if past.call:
+                self._go_on_with(past, partial(self._answer, number))
+            elif past.answer:
+                self._answer(number, past.answer)
+            else:
+                self._serve(number, past.name, past.json)
+
+
+class Replay(ResumedRun):
+    """It stops where the journal does, and must end as the run did."""
+
+    def _go_live(self) -> None:
+        self.end(self._recorded_ending())
+
+    async def _conclude(self, outcome: Outcome) -> Ending:
+        recorded = self._history.ended
+        if recorded and not recorded.outcome.by_script:
+            return self._recorded_ending()
+        ending = await super()._conclude(outcome)
+        if difference := self._difference(ending):
+            return Ending(RunError("aborted", f"The replay diverged after its last call: {difference}"))
+        return ending
+
+    def _recorded_ending(self) -> Ending:
+        recorded = self._history.ended
+        if recorded and recorded.outcome.by_script:
+            return Ending(RunError("aborted", "The replay diverged after its last call: the script went on"))
+        error = recorded.outcome.error if recorded else None
+        return Ending(error, is_paused=not error)
+
+    def _difference(self, ending: Ending) -> str | None:
+        recorded, execution = self._history.ended, self._execution
+        if not (recorded and execution):
+            return None
+        outcome, closing = recorded.outcome, recorded.closing()
+        is_same_guest = self._history.guest == guest_fingerprint()
+        if not is_same_guest and outcome.error and outcome.error.kind == "budget":
+            return None
+        if ending.status != outcome.status:
+            return f"it {ending.status}, and the run had {outcome.status}"
+        if (bytes(closing.value), closing.output, closing.writes) != (ending.json or b"", execution.output, ending.writes):
+            return "its value, output or stored values differ"
+        if is_same_guest and execution.fuel != outcome.usage.fuel:
+            return f"it used {execution.fuel:,} fuel, and the run had used {outcome.usage.fuel:,}"
+        return None
