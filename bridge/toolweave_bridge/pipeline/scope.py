@@ -13,8 +13,8 @@ from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.budget import Budget
 from toolweave_bridge.pipeline.hooks import Hooks
 from toolweave_bridge.pipeline.invocation import Invocation, Reply
-from toolweave_bridge.pipeline.records import CallRecord, Progress, bounded_arguments
 from toolweave_bridge.pipeline.ledger import Effects, Json, Ledger, Origin, Unfinished
+from toolweave_bridge.pipeline.records import CallRecord, Progress, bounded_arguments
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import RunMemory

@@ -5,8 +5,8 @@ import click
 from toolweave._cli.attending import Watcher, attend
 from toolweave._cli.parameters import read_inputs, read_script
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._runs.result import RunResult
 from toolweave._runs.jobs import MAX_SOURCE_BYTES
+from toolweave._runs.result import RunResult
 
 
 @click.command()

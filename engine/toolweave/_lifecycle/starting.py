@@ -31,7 +31,9 @@ async def start(
     if not cursor:
         run = new_run(services, order)
         return run.result(await run.finish())
-    custody = await (take_named(cursor, order.run_id, order.limits.timeout) if is_named else take_new(cursor, order.run_id))
+    custody = await (
+        take_named(cursor, order.run_id, order.limits.timeout) if is_named else take_new(cursor, order.run_id)
+    )
     if not custody:
         return still_running(order.run_id)
     async with custody:

@@ -21,7 +21,9 @@ class DirectRun(Run[Reply]):
         if order.history and order.history.requests:
             self._go_on_with(order.history.requests[0], self.end)
         else:
-            self._scope.start(name, order.job.inputs, self.end, call_id=order.call_id or order.run_id, origin=Origin(0, name))
+            self._scope.start(
+                name, order.job.inputs, self.end, call_id=order.call_id or order.run_id, origin=Origin(0, name)
+            )
         if self._journal:
             self._journal.flush()
         reply = await self._ended

@@ -3,9 +3,9 @@
 from toolweave._runs.result import ErrorKind, RunError
 from toolweave._runs.text import Ending
 from toolweave._sessions.store import check_writes
+from toolweave_bridge.limits import LimitPassed, Limits
 from toolweave_bridge.values.encoding import NotJson
 from toolweave_bridge.values.memory import RunMemory, TooHeavy
-from toolweave_bridge.limits import LimitPassed, Limits
 from toolweave_sandbox.host.messages import Outcome
 from toolweave_sandbox.wire import State
 

@@ -116,7 +116,11 @@ class Replay(ResumedRun):
             return None
         if ending.status != outcome.status:
             return f"it {ending.status}, and the run had {outcome.status}"
-        if (bytes(closing.value), closing.output, closing.writes) != (ending.json or b"", execution.output, ending.writes):
+        if (bytes(closing.value), closing.output, closing.writes) != (
+            ending.json or b"",
+            execution.output,
+            ending.writes,
+        ):
             return "its value, output or stored values differ"
         if is_same_guest and execution.fuel != outcome.usage.fuel:
             return f"it used {execution.fuel:,} fuel, and the run had used {outcome.usage.fuel:,}"

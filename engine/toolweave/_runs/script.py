@@ -184,7 +184,9 @@ class ScriptRun(Run[Outcome | _Restart]):
                 raise ValueError("A run cannot be reused once calls have been made")
             self._restart(options.reuse)
         elif options.reuse and self._inheritance and options.reuse != self._inheritance.run_id:
-            raise ValueError(f"Cannot reuse run {options.reuse}: the host has this run reuse {self._inheritance.run_id}")
+            raise ValueError(
+                f"Cannot reuse run {options.reuse}: the host has this run reuse {self._inheritance.run_id}"
+            )
         return b"null"
 
     def _look_up(self, name: str) -> bytes:

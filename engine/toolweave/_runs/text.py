@@ -53,7 +53,9 @@ def script_text(
     if ending.error:
         notes.insert(0, f"Script error: {ending.error.message}\n{ending.error.stack or ''}".rstrip())
         if reuse and (unreached or any(_has_written(call) or call.status == "uncertain" for call in calls)):
-            notes.append(f'So that no write repeats, begin the corrected script with\n// @options: {{"reuse": "{reuse}"}}')
+            notes.append(
+                f'So that no write repeats, begin the corrected script with\n// @options: {{"reuse": "{reuse}"}}'
+            )
     elif ending.is_paused:
         notes.insert(0, _PAUSED)
     elif not printed:
