@@ -116,7 +116,7 @@ async def test_brackets_in_text_are_not_nesting(engine):
 
 async def test_a_models_too_deep_arguments_are_a_result(engine):
     result = await engine.call("echo", {"value": nested(400)})
-    assert json.loads(result.model_dump_json())["calls"][0]["status"] == "invalid"
+    assert json.loads(result.model_dump_json())["status"] == "failed"
     assert "200 levels" in result.text
 
 

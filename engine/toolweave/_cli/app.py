@@ -10,7 +10,14 @@ import click
 from toolweave._cli.terminal import Exit, warn
 from toolweave_bridge.errors import ToolweaveError
 
-_MODULES = {"run": "running", "tools": "listing"}
+_MODULES = {
+    "run": "running",
+    "resume": "resuming",
+    "replay": "resuming",
+    "cancel": "resuming",
+    "session": "sessions",
+    "tools": "listing",
+}
 
 
 class _Commands(click.Group):

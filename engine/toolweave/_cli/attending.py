@@ -9,22 +9,25 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
-from toolweave._cli.terminal import Exit, say
+from toolweave._cli.terminal import Exit, say, warn
 from toolweave._engine import Engine
 from toolweave._runs.result import RunResult
 from toolweave_bridge.pipeline.records import Progress
 
 Watcher = Callable[[Progress], object] | None
 Work = Callable[[Watcher], Coroutine[Any, Any, RunResult]]
+Adviser = Callable[[RunResult], str | None]
 
 # A tool that ignores its cancellation would otherwise keep the process alive for good.
 _EXIT_SECONDS = 2.0
 
 
-def attend(engine: Engine, work: Work, *, as_json: bool, strict: bool) -> NoReturn:
+def attend(engine: Engine, work: Work, *, as_json: bool, strict: bool, advise: Adviser | None = None) -> NoReturn:
     async def main() -> Exit:
         result, interrupted = await _until_signal(engine, work)
-        say(result.model_dump_json() if as_json else result.text.removeprefix("Script completed\n"))
+        show_result(result, as_json=as_json)
+        if advise and (advice := advise(result)):
+            warn(advice)
         status = Exit.INTERRUPTED if interrupted else _status(result, strict)
         last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
         last_resort.daemon = True
@@ -34,8 +37,14 @@ def attend(engine: Engine, work: Work, *, as_json: bool, strict: bool) -> NoRetu
     sys.exit(asyncio.run(main()))
 
 
+def show_result(result: RunResult, *, as_json: bool) -> None:
+    say(result.model_dump_json() if as_json else result.text.removeprefix("Script completed\n"))
+
+
 def _status(result: RunResult, strict: bool) -> Exit:
-    failed_call = any(call.status != "ok" for call in result.calls)
+    if result.status == "paused":
+        return Exit.PAUSED
+    failed_call = any(call.status not in ("ok", "reused") for call in result.calls)
     return Exit.COMPLETED if result.ok and not (strict and failed_call) else Exit.FAILED
 
 

@@ -15,7 +15,7 @@ from toolweave_bridge.pipeline.records import CallRecord, Progress
 from toolweave_bridge.values.encoding import encode
 
 _ROWS = 16
-_STYLES = {"ok": "green", "pending": "cyan", "cancelled": "dim", "uncertain": "bold yellow"}
+_STYLES = {"ok": "green", "reused": "green", "pending": "cyan", "cancelled": "dim", "uncertain": "bold yellow"}
 
 
 @contextmanager
@@ -33,11 +33,11 @@ def live_calls() -> Iterator[Callable[[Progress], None]]:
         live.transient = not calls
 
 
-def call_tree(title: str, calls: Sequence[CallRecord], rows: int) -> Tree:
+def call_tree(title: str, calls: Sequence[CallRecord], rows: int, *, with_ids: bool = False) -> Tree:
     """Where not all fit, calls that are running or went wrong come first."""
     by_id = {call.id: call for call in calls}
     shown: set[str] = set()
-    for call in sorted(calls, key=lambda call: call.status == "ok")[:rows]:
+    for call in sorted(calls, key=lambda call: call.status in ("ok", "reused"))[:rows]:
         ancestor: CallRecord | None = call
         while ancestor:
             shown.add(ancestor.id)
@@ -49,7 +49,7 @@ def call_tree(title: str, calls: Sequence[CallRecord], rows: int) -> Tree:
     for call in calls:
         parent = nodes.get(call.parent_id, root)
         if call.id in shown:
-            nodes[call.id] = parent.add(_label(call))
+            nodes[call.id] = parent.add(_label(call, with_ids))
         else:
             left_out[parent][one_line(call.tool)] += 1
     for parent, counts in left_out.items():
@@ -57,9 +57,10 @@ def call_tree(title: str, calls: Sequence[CallRecord], rows: int) -> Tree:
     return root
 
 
-def _label(call: CallRecord) -> Text:
+def _label(call: CallRecord, with_id: bool) -> Text:
     arguments = encode(call.arguments).decode()
     return _line(
+        (f"{one_line(call.id)} " if with_id else "", "dim"),
         (call.status, _STYLES.get(call.status, "red")),
         (f" {one_line(call.tool)}", "bold"),
         (f" {one_line(arguments[:60])}{'…' * (len(arguments) > 60)}", "dim"),

@@ -1,7 +1,11 @@
 """`toolweave run`."""
 
+from functools import partial
+
 import click
 
+from toolweave._cli.address import Address, session_option
+from toolweave._cli.advice import advice_on
 from toolweave._cli.attending import Watcher, attend
 from toolweave._cli.parameters import read_inputs, read_script
 from toolweave._cli.setup import Setup, with_setup
@@ -13,15 +17,34 @@ from toolweave._runs.result import RunResult
 @click.argument("file", required=False)
 @click.option("-e", "code", metavar="CODE", help="The script itself, in place of FILE.")
 @click.option("--input", "pairs", metavar="NAME=TEXT|NAME:=JSON", multiple=True, help="A member of `inputs`.")
+@session_option(required=False)
+@click.option("--at", metavar="ENTRY", help="Branch from this entry of the session.")
+@click.option("--reuse", metavar="RUN", help="Take this run's finished writes, and do not repeat them.")
 @with_setup
 @click.option("--strict", is_flag=True, help="Also fail if any call did.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
-def run(setup: Setup, file: str | None, code: str | None, pairs: tuple[str, ...], strict: bool, as_json: bool) -> None:
+def run(
+    setup: Setup,
+    file: str | None,
+    code: str | None,
+    pairs: tuple[str, ...],
+    address: Address | None,
+    at: str | None,
+    reuse: str | None,
+    strict: bool,
+    as_json: bool,
+) -> None:
     """Run a script from FILE, or from standard input if FILE is -."""
+    if not address and (at is not None or reuse is not None):
+        raise click.UsageError("--at and --reuse need a --session.")
     source, inputs, engine = read_script(file, code, MAX_SOURCE_BYTES), read_inputs(pairs), setup.engine()
 
     async def work(progress: Watcher) -> RunResult:
-        session = await engine.session(principal=setup.principal)
-        return await engine.run(source, session=session, inputs=inputs, progress=progress)
+        session = None
+        if address:
+            session = await address.for_run(at, setup.principal)
+        elif setup.principal is not None:
+            session = await engine.session(principal=setup.principal)
+        return await engine.run(source, session=session, inputs=inputs, reuse=reuse, progress=progress)
 
-    attend(engine, work, as_json=as_json, strict=strict)
+    attend(engine, work, as_json=as_json, strict=strict, advise=partial(advice_on, address) if address else None)

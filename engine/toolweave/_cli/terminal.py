@@ -16,6 +16,7 @@ class Exit(IntEnum):
     COMPLETED = 0
     FAILED = 1
     USAGE = 2
+    PAUSED = 3
     INTERRUPTED = 130
 
 

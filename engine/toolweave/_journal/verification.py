@@ -12,7 +12,7 @@ from toolweave_bridge.values.encoding import decode, encode
 @dataclass(slots=True)
 class Finding:
     run_id: str
-    is_fault: bool
+    ok: bool
     detail: str
 
 
@@ -21,9 +21,9 @@ async def verify(cursor: Cursor) -> list[Finding]:
     findings = []
     for run_id in dict.fromkeys([*cursor.tree.runs, *await run_journals(cursor)]):
         try:
-            findings.append(Finding(run_id, False, await _check(cursor, run_id)))
+            findings.append(Finding(run_id, True, await _check(cursor, run_id)))
         except StorageError as error:
-            findings.append(Finding(run_id, True, str(error)))
+            findings.append(Finding(run_id, False, str(error)))
     return findings
 
 

@@ -29,7 +29,7 @@ class Playback:
 
     def match(self, request: Request) -> PastRequest:
         past = self.history.requests[request.id] if request.id < self._expected else None
-        if not past or (past.name, past.json) != (request.name, request.json):
+        if not past or past.name != request.name or past.json != request.json:
             raise self._divergence(past, f"asked for {_shown(request.name, request.json)}")
         self._matched += 1
         return past

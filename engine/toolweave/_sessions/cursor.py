@@ -103,7 +103,7 @@ class Cursor:
 
         await self.storage.append(self._take, compose, durable=durable)
         if is_on_line:
-            self._arrive(next(reversed(entries)))
+            self._arrive(list(entries)[-1])
 
     def owe(self, began: Place, entries: Mapping[str, Fields]) -> None:
         """Until these have been committed, the session can be neither read nor added to."""

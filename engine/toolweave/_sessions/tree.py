@@ -14,6 +14,10 @@ from toolweave_bridge.errors import StorageError
 _CACHED_STORES = 16
 
 
+class NotASession(StorageError):
+    """The first line is not a session's header."""
+
+
 class Anchor(msgspec.Struct, gc=False):
     """Where a run's journal stood at one of its outcomes."""
 
@@ -65,8 +69,9 @@ class Tree:
                 else:
                     header = self._read_header(line)
             except (ValueError, RecursionError) as error:
-                fault = "is damaged" if header else "is not a session"
-                raise StorageError(f"{self._location} {fault}: line {number}: {error}") from None
+                if header:
+                    raise StorageError(f"{self._location} is damaged: line {number}: {error}") from None
+                raise NotASession(f"{self._location} is not a session: line {number}: {error}") from None
         self.header = header
         self._lines += len(lines)
         self.by_id |= new

@@ -10,6 +10,7 @@ from types import TracebackType
 from toolweave_bridge.errors import StorageError
 
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+TORN_SUFFIX = ".torn"
 
 
 class Reported:
@@ -86,7 +87,7 @@ def report_torn(path: str, tail: bytes) -> None:
 
 def set_aside(file: int, path: str, tail: bytes, size: int) -> None:
     """Move a torn last line to a file of its own, leaving `size` bytes."""
-    kept = os.open(f"{path}.torn", os.O_WRONLY | os.O_CREAT | os.O_APPEND, PRIVATE_FILE)
+    kept = os.open(path + TORN_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, PRIVATE_FILE)
     try:
         write_all(kept, tail + b"\n")
         os.fsync(kept)

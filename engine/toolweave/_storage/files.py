@@ -11,11 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from toolweave._storage import disk
-from toolweave._storage.disk import PRIVATE_FILE, PRIVATE_FOLDER, Reported
+from toolweave._storage.disk import PRIVATE_FILE, PRIVATE_FOLDER, TORN_SUFFIX, Reported
 from toolweave._storage.interface import Chunks, Extent, Log, Take
 from toolweave_bridge.errors import StorageError
 
-SUFFIX = ".jsonl"
+SUFFIX, RUNS_SUFFIX = ".jsonl", ".runs"
 # The lock is held for microseconds, so only a frozen process keeps it this long.
 _LOCK_SECONDS = 30.0
 
@@ -24,7 +24,7 @@ class FileStorage:
     def __init__(self, path: Path) -> None:
         # Resolved, so that every spelling of the file has the same journals.
         self.location = os.path.realpath(path)
-        self._path, self._runs = Path(self.location), Path(f"{self.location}.runs")
+        self._path, self._runs = Path(self.location), Path(self.location + RUNS_SUFFIX)
         self._size = 0
         self._inode: int | None = None
         self._torn = b""
@@ -66,7 +66,7 @@ class FileStorage:
         with Reported("delete", self.location):
             with suppress(FileNotFoundError):
                 await asyncio.to_thread(shutil.rmtree, self._runs)
-            Path(f"{self.location}.torn").unlink(missing_ok=True)
+            Path(self.location + TORN_SUFFIX).unlink(missing_ok=True)
             self._path.unlink(missing_ok=True)
 
     async def journals(self) -> dict[str, Extent]:
@@ -111,11 +111,11 @@ class FileStorage:
     async def remove_journal(self, name: str) -> None:
         path = self.journal_location(name)
         with Reported("delete", path):
-            Path(f"{path}.torn").unlink(missing_ok=True)
+            Path(path + TORN_SUFFIX).unlink(missing_ok=True)
             Path(path).unlink(missing_ok=True)
 
     def journal_location(self, name: str) -> str:
-        return f"{self.location}.runs/{name}{SUFFIX}"
+        return f"{self.location}{RUNS_SUFFIX}/{name}{SUFFIX}"
 
     async def _open_locked(self, flags: int, mode: int) -> int:
         file, deadline = os.open(self.location, flags, PRIVATE_FILE), time.monotonic() + _LOCK_SECONDS

@@ -14,6 +14,7 @@ from io import BufferedReader
 from pathlib import Path
 
 from toolweave._workspace.protection import ProtectedNow, Protection, fold
+from toolweave._workspace.session_files import is_session_file, lies_beside_session
 from toolweave_bridge.errors import ToolError
 
 # Resolving takes time quadratic in a path's length.
@@ -113,7 +114,7 @@ class Access:
         descriptor = self._open_folder(str(self.root), None)
         try:
             for name in real.relative_to(self.root).parts:
-                if create:
+                if create and not lies_beside_session(descriptor, name):
                     with suppress(FileExistsError):
                         os.mkdir(name, dir_fd=descriptor)
                 parent, descriptor = descriptor, self._open_folder(name, descriptor)
@@ -131,6 +132,8 @@ class Access:
             os.close(descriptor)
 
     def _open_folder(self, name: str, parent: int | None) -> int:
+        if parent is not None and lies_beside_session(parent, name):
+            raise Protected
         descriptor = os.open(name, _FOLDER_FLAGS, dir_fd=parent)
         if self.protected.holds(os.fstat(descriptor)):
             os.close(descriptor)
@@ -145,11 +148,15 @@ class Access:
             return self.file_in(parent, real.name)
 
     def file_in(self, parent: int, name: str) -> BufferedReader:
+        if lies_beside_session(parent, name):
+            raise Protected
         # Checked before as well as after, since merely opening a device can act on it.
         self._check_file(os.stat(name, dir_fd=parent, follow_symlinks=False))
         descriptor = os.open(name, _FILE_FLAGS, dir_fd=parent)
         try:
             self._check_file(os.fstat(descriptor))
+            if is_session_file(descriptor):
+                raise Protected
         except BaseException:
             os.close(descriptor)
             raise

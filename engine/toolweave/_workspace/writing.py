@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from toolweave._workspace.access import Access, Refusal
 from toolweave._workspace.protection import fold, identity
+from toolweave._workspace.session_files import is_session_content
 from toolweave._workspace.text import take_mark
 
 # Shared by every workspace in the process. A fixed set, so that nothing is kept for each file.
@@ -38,6 +39,8 @@ def changing(folder: int, name: str) -> Iterator[None]:
 
 def replace(access: Access, folder: int, name: str, data: bytes, previous: os.stat_result | None) -> None:
     """Give a file new contents, so that a reader or a crash finds the old or the new and never a part."""
+    if is_session_content(data):
+        raise Refusal("it would pass for a session or a journal")
     # A rename asks only the folder's permission.
     if previous and not os.access(name, os.W_OK, dir_fd=folder):
         raise Refusal("it is read-only")

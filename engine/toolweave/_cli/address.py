@@ -1,0 +1,57 @@
+"""Sessions as the command line names and opens them. It is the operator, so it opens anyone's."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from toolweave._lifecycle import opening
+from toolweave._sessions.cursor import Cursor
+from toolweave._sessions.session import Session
+from toolweave_bridge.values.checked import json_object
+
+
+@dataclass(frozen=True)
+class Address:
+    """`FILE`, or `FOLDER#ID`."""
+
+    typed: str
+
+    @property
+    def parts(self) -> tuple[str, str | None]:
+        location, mark, session_id = self.typed.rpartition("#")
+        is_file = not mark or "/" in session_id or Path(self.typed).is_file()
+        return (self.typed, None) if is_file else (location or ".", session_id)
+
+    @property
+    def for_shell(self) -> str:
+        return shlex.quote(self.typed)
+
+    async def read(self) -> Cursor:
+        """Open it as it is, and write nothing."""
+        return await opening.open_existing(*self.parts)
+
+    async def existing(self, at: str | None = None) -> Session:
+        return await _as_operator(await self.read(), at, None)
+
+    async def for_run(self, at: str | None, principal: Any) -> Session:
+        """Make it if need be. With no `principal`, the run is that of the session's owner."""
+        if principal is not None:
+            principal = json_object(principal, "--principal")
+        cursor = await (self.read() if at else opening.open_any(*self.parts, principal))
+        return await _as_operator(cursor, at, principal)
+
+
+async def _as_operator(cursor: Cursor, at: str | None, principal: Any) -> Session:
+    await opening.settle(cursor)
+    if at is not None:
+        cursor.move(at)
+    return Session(cursor, cursor.header.principal if principal is None else principal, (), None)
+
+
+def session_option(*, required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    explanation = "The session: a file, or FOLDER#ID."
+    return click.option("--session", "address", type=Address, metavar="PATH", required=required, help=explanation)

@@ -1,0 +1,104 @@
+"""`toolweave resume`, `replay` and `cancel`."""
+
+import asyncio
+import getpass
+import sys
+from functools import partial
+
+import click
+
+from toolweave._cli.address import Address, session_option
+from toolweave._cli.advice import advice_on
+from toolweave._cli.attending import Watcher, attend, show_result
+from toolweave._cli.parameters import read_json, read_limits
+from toolweave._cli.setup import Setup, with_setup
+from toolweave._cli.terminal import Exit, warn
+from toolweave._engine import Engine
+from toolweave._journal.history import History
+from toolweave._lifecycle import oversight
+from toolweave._lifecycle.custody import read_known
+from toolweave._runs.result import RunResult
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.pipeline.decisions import Decision
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
+
+
+@click.command()
+@click.argument("run_id", metavar="RUN")
+@session_option(required=True)
+@click.option("--retry", metavar="CALL", multiple=True, help="Run this uncertain call again.")
+@click.option("--deny", metavar="CALL", multiple=True, help="Reject this call in the script.")
+@click.option("--resolve", metavar="CALL=JSON", multiple=True, help="This uncertain call happened, with this result.")
+@click.option("--reason", metavar="TEXT", help="Why you decided so, for the journal.")
+@with_setup
+@click.option("--strict", is_flag=True, help="Also fail if any call did.")
+@_json_option
+def resume(
+    setup: Setup,
+    run_id: str,
+    address: Address,
+    retry: tuple[str, ...],
+    deny: tuple[str, ...],
+    resolve: tuple[str, ...],
+    reason: str | None,
+    strict: bool,
+    as_json: bool,
+) -> None:
+    """Go on with a run that paused, crashed or met a limit. Grant it the tools that it had."""
+    if setup.principal is not None:
+        raise click.UsageError("A resumed run keeps its principal, so leave out --principal.")
+    engine, decide = setup.engine(), partial(Decision, by=getpass.getuser(), reason=reason)
+
+    async def work(progress: Watcher) -> RunResult:
+        session = await address.existing()
+        history = await read_known(session._cursor, run_id)
+        chosen = [(call, decide("retry")) for call in retry] + [(call, decide("deny")) for call in deny]
+        for call, json in (_split_resolution(pair, history) for pair in resolve):
+            chosen.append((call, decide("resolve", value=read_json(json, f"--resolve {call}"))))
+        if len(decisions := dict(chosen)) < len(chosen):
+            raise UsageError("A call is given more than one decision")
+        limits = read_limits(setup.limits)
+        return await engine.resume(run_id, session=session, decisions=decisions, limits=limits, progress=progress)
+
+    attend(engine, work, as_json=as_json, strict=strict, advise=partial(advice_on, address))
+
+
+def _split_resolution(pair: str, history: History) -> tuple[str, str]:
+    """A model's call id may itself hold an equals sign."""
+    known = [call for call in history.calls if pair.startswith(f"{call}=")]
+    if "=" not in pair:
+        raise UsageError(f"--resolve takes CALL=JSON, not {pair!r}")
+    call = max(known, key=len, default=pair.partition("=")[0])
+    return call, pair[len(call) + 1 :]
+
+
+@click.command()
+@click.argument("run_id", metavar="RUN")
+@session_option(required=True)
+@_json_option
+def replay(run_id: str, address: Address, as_json: bool) -> None:
+    """Run a script again from its journal, with no tool executed. It exits as the run did, or with 1 if it diverges."""
+    engine = Engine()
+
+    async def work(_: Watcher) -> RunResult:
+        return await engine.replay(run_id, session=await address.existing())
+
+    attend(engine, work, as_json=as_json, strict=False)
+
+
+@click.command()
+@click.argument("run_id", metavar="RUN")
+@session_option(required=True)
+@_json_option
+def cancel(run_id: str, address: Address, as_json: bool) -> None:
+    """End an unfinished run for good. Its finished writes stand."""
+
+    async def work() -> RunResult:
+        return await oversight.cancel(None, (await address.existing())._cursor, run_id)
+
+    result = asyncio.run(work())
+    show_result(result, as_json=as_json)
+    if result.ok:
+        warn(f"Run {run_id} had already completed.")
+        sys.exit(Exit.FAILED)

@@ -1,0 +1,94 @@
+"""How sessions and recorded runs look in a terminal."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from toolweave._cli.call_tree import call_tree
+from toolweave._cli.terminal import one_line, reserve_stdout, say
+from toolweave._journal.history import History
+from toolweave._runs.result import RunResult
+from toolweave._sessions.entries import RUN_TYPE, STORE_TYPE, Entry
+from toolweave._sessions.projection import text_of
+from toolweave._sessions.summaries import Summary
+from toolweave._sessions.tree import Tree
+from toolweave_bridge.values.encoding import encode
+
+_LABEL_CHARACTERS = 90
+# Beyond this, deeper branches are no longer indented, which would take space quadratic in their number.
+_MAX_INDENT = 90
+_PIPED_WIDTH = 1000
+
+
+def branch_lines(tree: Tree) -> Iterator[str]:
+    """Only a fork indents, so a long conversation stays at the margin."""
+    assert tree.header
+    owner = f" of {encode(tree.header.principal).decode()}" if tree.header.principal is not None else ""
+    yield one_line(f"Session {tree.header.id}{owner}")
+    children: dict[str | None, list[Entry]] = defaultdict(list)
+    for entry in tree.entries:
+        children[entry.parent_id].append(entry)
+    waiting = _placed(children[None], "")
+    while waiting:
+        entry, lead, indent = waiting.pop()
+        label = one_line(f"{entry.id} {_label(entry)}"[:_LABEL_CHARACTERS])
+        yield lead + label + (" ← leaf" if entry.id == tree.newest else "")
+        waiting += _placed(children[entry.id], indent[-_MAX_INDENT:])
+
+
+def _placed(siblings: list[Entry], indent: str) -> list[tuple[Entry, str, str]]:
+    """Last first, each with what leads its own line and what leads those beneath it."""
+    if len(siblings) < 2:
+        return [(entry, indent, indent) for entry in siblings]
+    earlier = [(entry, f"{indent}├─ ", f"{indent}│  ") for entry in siblings[-2::-1]]
+    return [(siblings[-1], f"{indent}└─ ", f"{indent}   "), *earlier]
+
+
+def _label(entry: Entry) -> str:
+    fields: dict[str, Any] = entry.fields()
+    match fields:
+        case {"type": "message", "message": {"role": role} as message}:
+            return f"{role}: {_gist(text_of(message.get('content')))}"
+        case {"data": {"runId": run, "status": status, "callCount": calls}} if entry.is_custom(RUN_TYPE):
+            return f"run {run} {status}, calls: {calls}"
+        case {"data": {"set": dict(values), "delete": list(keys)}} if entry.is_custom(STORE_TYPE):
+            return "store " + " ".join([*(f"+{key}" for key in values), *(f"-{key}" for key in keys)])
+        case {"summary": str(summary)}:
+            return f"{entry.type}: {_gist(summary)}"
+    detail = next((fields[name] for name in ("customType", "targetId", "name", "modelId") if name in fields), "")
+    return f"{entry.type} {detail}".rstrip()
+
+
+def _gist(text: str) -> str:
+    return " ".join(text[: 10 * _LABEL_CHARACTERS].split())
+
+
+def print_run(history: History, result: RunResult) -> None:
+    setting, usage = history.setting, result.usage
+    say(f"Run {result.run_id} {result.status}: {usage.wall_ms:,.1f} ms, {usage.fuel:,} fuel\n")
+    if setting.source is not None:
+        say("\n".join(f"{number:>4}  {line}" for number, line in enumerate(setting.source.split("\n"), 1)) + "\n")
+    _print(call_tree(f"Calls: {len(result.calls):,}", result.calls, len(result.calls), with_ids=True))
+    say(f"\n{result.text}".rstrip())
+
+
+def print_summaries(summaries: Sequence[Summary]) -> None:
+    table = Table("Session", "Modified (UTC)", "Entries", "Runs", "Owner", "About", box=None, pad_edge=False)
+    for one in summaries:
+        owner = "" if one.principal is None else encode(one.principal).decode()
+        cells = (one.file, one.modified[:16].replace("T", " "), f"{one.entries:,}", f"{one.runs:,}", owner)
+        table.add_row(*(Text(one_line(cell), overflow="fold") for cell in (*cells, one.error or one.title)))
+    _print(table)
+
+
+def _print(renderable: RenderableType) -> None:
+    is_terminal = reserve_stdout().isatty()
+    console = Console(force_terminal=is_terminal, width=None if is_terminal else _PIPED_WIDTH)
+    with console.capture() as captured:
+        console.print(renderable)
+    reserve_stdout().write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()).encode())
+    reserve_stdout().flush()

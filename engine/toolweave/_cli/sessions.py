@@ -1,0 +1,136 @@
+"""`toolweave session`."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import click
+
+from toolweave._cli import session_views
+from toolweave._cli.address import Address
+from toolweave._cli.advice import advice_on
+from toolweave._cli.terminal import Exit, one_line, say, warn
+from toolweave._journal import verification
+from toolweave._lifecycle import oversight
+from toolweave._lifecycle.custody import read_known
+from toolweave._lifecycle.recorded import result_of
+from toolweave._runs.result import RunResult
+from toolweave._sessions.summaries import summarise_folder
+from toolweave_bridge.values.encoding import decode, encode
+
+_address = click.argument("address", metavar="SESSION", type=Address)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group()
+def session() -> None:
+    """Look into sessions, and fork, verify or delete them. A SESSION is a file, or FOLDER#ID."""
+
+
+@session.command("list")
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path), default=".")
+@_json_option
+def list_sessions(folder: Path, as_json: bool) -> None:
+    """List the sessions in FOLDER, newest first."""
+    summaries = asyncio.run(summarise_folder(folder))
+    if as_json:
+        say(encode(summaries).decode())
+    elif summaries:
+        session_views.print_summaries(summaries)
+    else:
+        warn(f"There are no sessions in {folder}")
+
+
+@session.command()
+@_address
+@click.argument("run_id", metavar="[RUN]", required=False)
+@_json_option
+def show(address: Address, run_id: str | None, as_json: bool) -> None:
+    """Draw the session's branches, or show one run's source and calls."""
+
+    async def work() -> None:
+        cursor = await address.read()
+        if run_id is None:
+            if as_json:
+                say(encode([entry.fields() for entry in cursor.tree.entries]).decode())
+            else:
+                say("\n".join(session_views.branch_lines(cursor.tree)))
+            return
+        history = await read_known(cursor, run_id)
+        result, setting = result_of(history), history.setting
+        if await cursor.storage.is_claimed(run_id):
+            result.status, result.pending, result.text = "running", [], ""
+        if as_json:
+            given = {"source": setting.source, "tool": setting.tool, "inputs": decode(bytes(setting.inputs))}
+            say(encode(given | {"principal": setting.principal, "result": result}).decode())
+        else:
+            session_views.print_run(history, result)
+
+    asyncio.run(work())
+
+
+@session.command()
+@_address
+@_json_option
+def pending(address: Address, as_json: bool) -> None:
+    """List the runs that paused or crashed, and the calls that wait for a decision."""
+
+    async def work() -> list[RunResult]:
+        return await oversight.unfinished(await address.read())
+
+    results = asyncio.run(work())
+    if as_json:
+        say(encode(results).decode())
+    elif results:
+        say("\n\n".join(advice_on(address, result) or "" for result in results))
+    else:
+        warn("No run is unfinished.")
+
+
+@session.command()
+@_address
+@click.argument("target", metavar="NEW_SESSION", type=Address)
+@click.option("--at", metavar="ENTRY", help="Copy the branch that ends here, and not the newest.")
+def fork(address: Address, target: Address, at: str | None) -> None:
+    """Copy one branch into a new session. Journals stay behind."""
+
+    async def work() -> str:
+        location, session_id = target.parts
+        return (await (await address.existing(at)).fork(location, id=session_id))._cursor.storage.location
+
+    say(one_line(asyncio.run(work())))
+
+
+@session.command()
+@_address
+@_json_option
+def verify(address: Address, as_json: bool) -> None:
+    """Check every journal against its hash chain and the session. Exit with 1 on a fault."""
+
+    async def work() -> list[verification.Finding]:
+        return await verification.verify(await address.read())
+
+    findings = asyncio.run(work())
+    faults = sum(not finding.ok for finding in findings)
+    if as_json:
+        say(encode(findings).decode())
+    else:
+        lines = [one_line(f"{'ok   ' if one.ok else 'FAULT'} {one.run_id}: {one.detail}") for one in findings]
+        say("\n".join([*lines, f"Runs: {len(findings):,}. Faults: {faults:,}."]))
+    sys.exit(Exit.FAILED if faults else Exit.COMPLETED)
+
+
+@session.command()
+@_address
+@click.option("--force", is_flag=True, help="Even if it has unfinished runs.")
+def delete(address: Address, force: bool) -> None:
+    """Remove a session and its journals for good."""
+
+    async def work() -> None:
+        cursor = await address.read()
+        if not force and (left := await oversight.unfinished(cursor)):
+            names = ", ".join(result.run_id for result in left)
+            raise click.UsageError(f"These runs are unfinished: {names}. Resume or cancel them, or pass --force.")
+        await cursor.delete()
+
+    asyncio.run(work())
