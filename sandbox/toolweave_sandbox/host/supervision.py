@@ -16,8 +16,8 @@ import platformdirs
 
 from toolweave_sandbox.wire import ORDER, READY, START, STOP
 
-# Isolated mode ignores the working directory, where a script may have written a module, but also PYTHONPATH and
-# the user's site folder. So the folders of the packages that the supervisor needs are passed to it.
+# Isolated mode ignores the working directory, where a script may have written a module. The supervisor has no site
+# folders either, and is told where the host found its packages, so that both use the same guest.
 _PACKAGES = ("toolweave_sandbox", "wasmtime", "multiprocess", "dill")
 _PROGRAM = "import sys; sys.path += sys.argv[3:]; from toolweave_sandbox.process.supervisor import main; main()"
 
@@ -32,7 +32,7 @@ def cache_folder() -> Path:
 
 def _package_folders() -> list[str]:
     specs = (find_spec(name) for name in _PACKAGES)
-    return sorted({str(Path(spec.origin).parent.parent) for spec in specs if spec and spec.origin})
+    return list(dict.fromkeys(str(Path(spec.origin).parent.parent) for spec in specs if spec and spec.origin))
 
 
 class Supervision:
@@ -43,7 +43,7 @@ class Supervision:
         self._control.setblocking(False)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-c", _PROGRAM, str(theirs.fileno()), cache_folder(), *_package_folders()],
+                [sys.executable, "-IS", "-c", _PROGRAM, str(theirs.fileno()), cache_folder(), *_package_folders()],
                 # Some builds of Python cannot start without their library path.
                 env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                 cwd="/",
