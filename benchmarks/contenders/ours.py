@@ -6,18 +6,21 @@ from importlib.metadata import version
 
 from acceptance import TOOLS
 from contenders.base import Contender, timed
-from toolweave import Engine
+from toolweave import Engine, Session
 from workloads import Workload
+
+
+def contender(engine: Engine, session: Session | None) -> Contender:
+    async def evaluate(workload: Workload) -> object:
+        result = await engine.run(workload.script, session=session)
+        if result.error:
+            raise RuntimeError(result.error.message)
+        return result.value
+
+    return Contender(version("toolweave"), timed(evaluate))
 
 
 @asynccontextmanager
 async def start() -> AsyncIterator[Contender]:
     async with Engine(tools=TOOLS) as engine:
-
-        async def evaluate(workload: Workload) -> object:
-            result = await engine.run(workload.script)
-            if result.error:
-                raise RuntimeError(result.error.message)
-            return result.value
-
-        yield Contender(version("toolweave"), timed(evaluate))
+        yield contender(engine, None)

@@ -8,7 +8,7 @@ from typing import Any
 from toolweave._journal import records
 from toolweave._journal.history import Ended, History
 from toolweave._sessions.cursor import Cursor, Fields, Place
-from toolweave._sessions.entries import EXPIRY_TYPE, RUN_TYPE, STORE_TYPE, custom, new_id
+from toolweave._sessions.entries import EXPIRY_TYPE, RUN_TYPE, STORE_TYPE, custom
 from toolweave._sessions.store import entry_data
 from toolweave._storage.interface import Extent
 from toolweave_bridge.errors import StorageError
@@ -98,8 +98,7 @@ async def expire(cursor: Cursor, seconds: float) -> None:
         if extent.modified <= oldest and _is_finished(cursor, run_id, extent) and not await storage.is_claimed(run_id)
     ]
     if new := [run_id for run_id in old if run_id not in cursor.tree.expired]:
-        tip = Place(cursor.tree.newest, len(cursor.tree.entries))
-        await cursor.commit(tip, {new_id(): custom(EXPIRY_TYPE, {"runIds": new})}, durable=True)
+        await cursor.note(custom(EXPIRY_TYPE, {"runIds": new}))
     for run_id in old:
         await storage.remove_journal(run_id)
 

@@ -99,6 +99,12 @@ class Replay(ResumedRun):
             return Ending(RunError("aborted", f"The replay diverged after its last call: {difference}"))
         return ending
 
+    def _list_late(self, calls: list[Request]) -> None:
+        # A replay has no tools to look their names up in.
+        recorded = (past for past in self._history.calls.values() if past.is_late)
+        pairs = zip(recorded, calls, strict=False)
+        self._pipeline.records += (past.record for past, call in pairs if past.arguments == call.json)
+
     def _recorded_ending(self) -> Ending:
         recorded = self._history.ended
         if recorded and recorded.outcome.by_script:
@@ -122,6 +128,8 @@ class Replay(ResumedRun):
             ending.writes,
         ):
             return "its value, output or stored values differ"
+        if len(self._pipeline.records) != len(self._history.calls):
+            return "the calls that it made as it ended differ"
         if is_same_guest and execution.fuel != outcome.usage.fuel:
             return f"it used {execution.fuel:,} fuel, and the run had used {outcome.usage.fuel:,}"
         return None

@@ -95,10 +95,13 @@ class ScriptRun(Run[Outcome | _Restart]):
         return None
 
     async def _conclude(self, outcome: Outcome) -> Ending:
-        for request in outcome.late_requests:
-            if request.name.startswith(_TOOL_PREFIX):
-                self._scope.list_as_cancelled(request.name.removeprefix(_TOOL_PREFIX), request.json)
+        self._list_late([request for request in outcome.late_requests if request.name.startswith(_TOOL_PREFIX)])
         return await ending_of(outcome, self._limits, self._pipeline.memory)
+
+    def _list_late(self, calls: list[Request]) -> None:
+        """These were made as the script ended, and never start."""
+        for call in calls:
+            self._scope.list_as_cancelled(call.name.removeprefix(_TOOL_PREFIX), call.json)
 
     async def _wind_down(self) -> None:
         if self._execution:

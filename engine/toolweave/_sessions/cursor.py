@@ -105,6 +105,10 @@ class Cursor:
         if is_on_line:
             self._arrive(list(entries)[-1])
 
+    async def note(self, fields: Fields) -> None:
+        """Add a fact about the whole session, which belongs to no branch in particular."""
+        await self.commit(Place(self.tree.newest, len(self.tree.entries)), {new_id(): fields}, durable=True)
+
     def owe(self, began: Place, entries: Mapping[str, Fields]) -> None:
         """Until these have been committed, the session can be neither read nor added to."""
         self._owed.append((began, entries))

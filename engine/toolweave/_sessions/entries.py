@@ -13,7 +13,7 @@ from toolweave_bridge.values.encoding import encode
 VERSION = 3
 STORE_TYPE = "codemode-store"
 OWN_TYPES = "toolweave-"
-RUN_TYPE, EXPIRY_TYPE = "toolweave-run", "toolweave-expired"
+RUN_TYPE, EXPIRY_TYPE, REUSE_TYPE = "toolweave-run", "toolweave-expired", "toolweave-reuse"
 
 
 class Header(msgspec.Struct):

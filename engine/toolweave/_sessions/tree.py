@@ -3,11 +3,19 @@
 import codecs
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
-from toolweave._sessions.entries import EXPIRY_TYPE, RUN_TYPE, STORE_TYPE, VERSION, Entry, Header, read_entry
+from toolweave._sessions.entries import (
+    EXPIRY_TYPE,
+    REUSE_TYPE,
+    RUN_TYPE,
+    STORE_TYPE,
+    VERSION,
+    Entry,
+    Header,
+    read_entry,
+)
 from toolweave._sessions.store import EMPTY_STORE, Store, writes_of
 from toolweave_bridge.errors import StorageError
 
@@ -49,6 +57,8 @@ class Tree:
         # Each run's outcomes, in order.
         self.runs: dict[str, list[RunMark]] = {}
         self.expired: set[str] = set()
+        # The run that last took each reused run's place.
+        self.heirs: dict[str, str] = {}
         self._location, self._lines = location, 0
         self._stores: dict[str, Store] = {}
 
@@ -140,5 +150,7 @@ class Tree:
                 mark = _read_run(entry.line).data
                 self.runs.setdefault(mark.run_id, []).append(mark)
             elif entry.is_custom(EXPIRY_TYPE):
-                data: Any = entry.fields()["data"]
-                self.expired.update(data["runIds"])
+                self.expired.update(entry.fields()["data"]["runIds"])
+            elif entry.is_custom(REUSE_TYPE):
+                data = entry.fields()["data"]
+                self.heirs[data["runId"]] = str(data["by"])
