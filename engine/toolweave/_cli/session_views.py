@@ -52,7 +52,7 @@ def _label(entry: Entry) -> str:
     fields: dict[str, Any] = entry.fields()
     match fields:
         case {"type": "message", "message": {"role": role} as message}:
-            return f"{role}: {_gist(text_of(message.get('content')))}"
+            return f"{role}: {_gist(text_of(message.get('content')))}".removesuffix(": ")
         case {"data": {"runId": run, "status": status, "callCount": calls}} if entry.is_custom(RUN_TYPE):
             return f"run {run} {status}, calls: {calls}"
         case {"data": {"set": dict(values), "delete": list(keys)}} if entry.is_custom(STORE_TYPE):

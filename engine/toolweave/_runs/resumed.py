@@ -1,7 +1,9 @@
 """Runs that begin by replaying their journal."""
 
+from dataclasses import replace
 from functools import partial
 
+from toolweave._journal.chain import as_data
 from toolweave._journal.history import History
 from toolweave._runs.options import read_options
 from toolweave._runs.order import Order, Services
@@ -9,6 +11,7 @@ from toolweave._runs.playback import Diverged, Playback
 from toolweave._runs.result import RunError
 from toolweave._runs.script import ScriptRun
 from toolweave._runs.text import Ending
+from toolweave_bridge.pipeline.records import bounded_arguments
 from toolweave_sandbox.host.messages import Outcome, Request
 from toolweave_sandbox.paths import guest_fingerprint
 from toolweave_sandbox.wire import State
@@ -102,8 +105,10 @@ class Replay(ResumedRun):
     def _list_late(self, calls: list[Request]) -> None:
         # A replay has no tools to look their names up in.
         recorded = (past for past in self._history.calls.values() if past.is_late)
-        pairs = zip(recorded, calls, strict=False)
-        self._pipeline.records += (past.record for past, call in pairs if past.arguments == call.json)
+        for past, call in zip(recorded, calls, strict=False):
+            # The guest cuts their arguments short, so the journal may hold them as a string.
+            if past.arguments == as_data(call.json):
+                self._pipeline.records.append(replace(past.record, arguments=bounded_arguments(call.json)))
 
     def _recorded_ending(self) -> Ending:
         recorded = self._history.ended
