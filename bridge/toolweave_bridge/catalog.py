@@ -13,6 +13,7 @@ from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import encode
 
 CODEMODE = "codemode"
+MCP_PREFIX = "mcp__"
 
 # Lists of names and glob patterns. A tool must match something in each.
 Reach = tuple[tuple[str, ...], ...]
@@ -22,22 +23,31 @@ class UnknownTool(Exception):
     """No one tool has that name."""
 
 
-def _as_identifier(name: str) -> str:
+def as_identifier(name: str) -> str:
     return re.sub(r"^(?=\d)|[^A-Za-z0-9_$]", "_", name)
 
 
-def _loosened(name: str) -> str:
+def loosened(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
+
+
+def as_pattern(pattern: str) -> str:
+    """A pattern may spell a server and its tools as they do themselves."""
+    if not pattern.startswith(MCP_PREFIX):
+        return pattern
+    return re.sub(r"(\[[^]]*\])|[^A-Za-z0-9_*?]", lambda match: match[1] or "_", pattern)
 
 
 class Catalog:
     """Unchanging. A name never binds to another tool because a session is narrowed or a tool is hidden."""
 
     def __init__(self, tools: Iterable[Tool], reach: Reach = ()) -> None:
-        self._all, self.reach = tuple(tools), reach
-        self._narrowed = lru_cache(maxsize=64)(partial(Catalog, self._all))
+        self.all, self.reach = tuple(tools), reach
+        # Suggestions are slow among hundreds of tools, and a script may repeat its mistake in a loop.
+        self._suggest = lru_cache(maxsize=64)(self._nearest)
+        self._narrowed = lru_cache(maxsize=64)(partial(Catalog, self.all))
         by_name: dict[str, Tool] = {}
-        for tool in self._all:
+        for tool in self.all:
             if not isinstance(tool, Tool):
                 raise UsageError(f"{tool!r} is not a Tool. Decorate a function with @tool")
             if tool.name == CODEMODE:
@@ -55,17 +65,23 @@ class Catalog:
     def narrowed(self, reach: Reach) -> "Catalog":
         return self._narrowed(reach) if reach else self
 
-    def resolve(self, name: str) -> Tool:
-        """Find a tool by name, by identifier, or by a spelling that fits it alone."""
+    def is_spelled(self, name: str) -> bool:
+        """Whether this is a tool's very name or identifier, within reach or not."""
+        return name in self._by_spelling
+
+    def resolve(self, name: str, *, within: str = "") -> Tool:
+        """Find a tool by name, by identifier, or by a spelling that fits it alone among names that begin `within`."""
         exact = self._by_spelling.get(name)
-        found = [exact] if exact else self._by_loose_name.get(_loosened(name), [])
+        found = (
+            [exact] if exact else [t for t in self._by_loose_name.get(loosened(name), ()) if t.name.startswith(within)]
+        )
         reachable = [tool for tool in found if self.identifiers[tool.name] in self.tools]
         if len(found) == 1 and reachable:
             return found[0]
         if name == CODEMODE:
             raise UnknownTool("Scripts and tools cannot start scripts")
-        near = [self.identifiers[tool.name] for tool in reachable] or self._nearest(name)
-        advice = f"Did you mean {' or '.join(near)}?" if near else "ALL_TOOLS lists the tools."
+        near = [self.identifiers[tool.name] for tool in reachable] or self._suggest(name[:100])
+        advice = f"Did you mean {' or '.join(near)}?" if near else '`await api("what you need")` finds tools.'
         raise UnknownTool(f"There is no tool named {name[:100]!r}. {advice}")
 
     @cached_property
@@ -74,27 +90,31 @@ class Catalog:
         return encode([{"name": name, "description": tool.description} for name, tool in self.tools.items()])
 
     def _matches(self, name: str, patterns: tuple[str, ...]) -> bool:
-        return any(name == p or fnmatchcase(name, p) or fnmatchcase(self.identifiers[name], p) for p in patterns)
+        identifier = self.identifiers[name]
+        return any(name == p or fnmatchcase(name, p) or fnmatchcase(identifier, as_pattern(p)) for p in patterns)
 
     @cached_property
     def _by_loose_name(self) -> dict[str, list[Tool]]:
         index = defaultdict(list)
-        for tool in dict.fromkeys(self._all):
-            index[_loosened(tool.name)].append(tool)
+        for tool in dict.fromkeys(self.all):
+            index[loosened(tool.name)].append(tool)
         return dict(index)
 
     def _nearest(self, name: str) -> list[str]:
-        wanted = _loosened(name[:100])
-        spellings = {_loosened(identifier): identifier for identifier in self.tools}
+        wanted, spellings = loosened(name), self._loose_identifiers
         suffixed = [spelling for spelling in spellings if wanted and spelling.endswith(wanted)]
         return [spellings[spelling] for spelling in suffixed[:3] or difflib.get_close_matches(wanted, spellings)]
+
+    @cached_property
+    def _loose_identifiers(self) -> dict[str, str]:
+        return {loosened(identifier): identifier for identifier in self.tools}
 
 
 def _assign_identifiers(names: Iterable[str]) -> dict[str, str]:
     """Names that would share an identifier each get a suffix from their own hash, so order never matters."""
     claims = defaultdict(list)
     for name in names:
-        claims[_as_identifier(name)].append(name)
+        claims[as_identifier(name)].append(name)
     return {
         name: identifier
         if len(rivals) == 1 or name == identifier

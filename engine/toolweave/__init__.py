@@ -8,14 +8,17 @@ from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.decisions import Decision, PendingCall
 from toolweave_bridge.pipeline.hooks import Call, Hooks
 from toolweave_bridge.pipeline.records import CallRecord, Progress
+from toolweave_bridge.sources import ServerStatus
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Namespace, Tool, tool
+from toolweave_mcp.callbacks import CredentialRequest, Question
 from toolweave_sandbox.host.messages import OutputItem
 
 __all__ = [
     "Call",
     "CallRecord",
     "Context",
+    "CredentialRequest",
     "Decision",
     "Engine",
     "Hooks",
@@ -24,8 +27,10 @@ __all__ = [
     "OutputItem",
     "PendingCall",
     "Progress",
+    "Question",
     "RunError",
     "RunResult",
+    "ServerStatus",
     "Session",
     "StartError",
     "StorageError",

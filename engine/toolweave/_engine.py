@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any, Self
 
 from toolweave import _prompts
 from toolweave._arguments import check_decisions, check_progress, check_session, retention_seconds, tool_patterns
+from toolweave._grants import Grants, workspace_tools
 from toolweave._lifecycle import opening, oversight, resuming, starting
 from toolweave._lifecycle.attempts import new_run
 from toolweave._lifecycle.custody import check_run_id
@@ -21,17 +21,22 @@ from toolweave._runs.run import CLOSED
 from toolweave._runs.text import Ending
 from toolweave._sessions.session import Session
 from toolweave._storage.locations import StrPath
-from toolweave_bridge.catalog import Catalog
+from toolweave_bridge.discovery import lookups
 from toolweave_bridge.errors import StartError, UsageError
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.pipeline.decisions import Decision
 from toolweave_bridge.pipeline.hooks import Hooks
+from toolweave_bridge.sources import ServerStatus, status_of
+from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.checked import json_object, json_object_bytes
 from toolweave_bridge.values.encoding import mend
 from toolweave_bridge.values.memory import HostMemory
+from toolweave_mcp.callbacks import Answerer, CredentialSource
+from toolweave_mcp.config.loading import McpConfig
+from toolweave_mcp.hub import Hub
 from toolweave_sandbox.host.pool import WorkerPool
-from toolweave_sandbox.host.supervision import SandboxUnavailable, cache_folder
+from toolweave_sandbox.host.supervision import SandboxUnavailable
 
 _DEFAULT_LIMITS = Limits()
 
@@ -43,6 +48,10 @@ class Engine:
         self,
         *,
         tools: Iterable[Tool] = (),
+        mcp: McpConfig = None,
+        credentials: CredentialSource | None = None,
+        on_question: Answerer | None = None,
+        semantic: bool | StrPath = False,
         workspace: StrPath | None = None,
         shell: bool = False,
         protect: Iterable[StrPath] = (),
@@ -57,7 +66,10 @@ class Engine:
             raise UsageError("`hooks` takes Hooks(before_call=..., after_call=...)")
         if not isinstance(max_workers, int) or max_workers < 1:
             raise UsageError("`max_workers` must be a whole number, at least 1")
-        self._catalog = Catalog([*tools, *_workspace_tools(workspace, shell, protect)])
+        if not isinstance(workspace, str | os.PathLike | None):
+            raise UsageError(f"`workspace` takes the path of a folder, not a {type(workspace).__name__}")
+        hub = Hub(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
+        self._grants = Grants([*tools, *workspace_tools(workspace, shell, protect, hub)], hub, semantic)
         self._hooks = hooks or Hooks()
         self._limits = overridden(_DEFAULT_LIMITS, limits)
         self._max_workers = max_workers
@@ -69,13 +81,14 @@ class Engine:
             raise UsageError("This engine is already open")
         pool = WorkerPool(self._max_workers)
         try:
+            await self._grants.open()
             await pool.start()
         except BaseException as error:
-            await pool.close()
+            await asyncio.gather(pool.close(), self._grants.hub.close())
             if isinstance(error, SandboxUnavailable):
                 raise StartError(f"The sandbox could not start: {error}") from error
             raise
-        self._services = Services(pool=pool, memory=HostMemory(), hooks=self._hooks, catalog=self._catalog)
+        self._services = Services(pool=pool, memory=HostMemory(), hooks=self._hooks, toolbox_of=self._grants.toolbox_of)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -84,7 +97,7 @@ class Engine:
             services.is_open = False
             for active in services.runs:
                 active.fail("aborted", CLOSED)
-            await services.pool.close()
+            await asyncio.gather(services.pool.close(), self._grants.hub.close())
 
     async def session(
         self,
@@ -188,22 +201,38 @@ class Engine:
 
     async def definitions(self, session: Session | None = None) -> list[dict[str, Any]]:
         """Give the tools to declare to a model, each with `name`, `description` and `input_schema`."""
-        return _prompts.definitions(self._grant(session)[0])
+        toolbox, _ = self._grant(session)
+        if session:
+            await session._cursor.refresh()
+        return await _prompts.definitions(toolbox, session._tree.loaded_at(session.leaf) if session else ())
 
     async def instructions(self, session: Session | None = None) -> str:
         """Give a section for the system prompt."""
-        return _prompts.instructions(*self._grant(session))
+        return await _prompts.instructions(*self._grant(session))
+
+    async def search(self, query: str, *, limit: int = 8, session: Session | None = None) -> list[Tool]:
+        """Give the tools that best match a description, best first."""
+        if not (isinstance(query, str) and isinstance(limit, int) and limit > 0):
+            raise UsageError("`search` takes a query as text, and a `limit` of at least 1")
+        return list((await lookups.search(self._grant(session)[0], mend(query), limit)).values())
+
+    async def servers(self, session: Session | None = None) -> list[ServerStatus]:
+        """Connect to each MCP server that is not connected, and tell how they stand."""
+        check_session(session, optional=True)
+        toolbox = self._open_services().toolbox_of(session.principal if session else None)
+        return await asyncio.gather(*map(status_of, toolbox.all_sources))
 
     def _open_services(self) -> Services:
         if not self._services:
             raise UsageError("The engine is not open. Use `async with Engine(...) as engine`")
         return self._services
 
-    def _grant(self, session: Session | None) -> tuple[Catalog, Limits]:
+    def _grant(self, session: Session | None) -> tuple[Toolbox, Limits]:
         check_session(session, optional=True)
         if not session:
-            return self._catalog, self._limits
-        return self._catalog.narrowed(session._reach), overridden(self._limits, session._limits)
+            return self._grants.toolbox_of(None), self._limits
+        toolbox = self._grants.toolbox_of(session.principal).narrowed(session._reach)
+        return toolbox, overridden(self._limits, session._limits)
 
     async def _start(
         self,
@@ -218,12 +247,12 @@ class Engine:
         reuse: str | None = None,
     ) -> RunResult:
         check_progress(progress)
-        services, (catalog, granted) = self._open_services(), self._grant(session)
+        services, (toolbox, granted) = self._open_services(), self._grant(session)
         order = Order(
             run_id=run_id or os.urandom(8).hex(),
             call_id=call_id,
             job=Job(),
-            catalog=catalog,
+            toolbox=toolbox,
             limits=overridden(granted, limits),
             deps=deps,
             progress=progress,
@@ -244,6 +273,7 @@ def run(
     code: str,
     *,
     tools: Iterable[Tool] = (),
+    mcp: McpConfig = None,
     workspace: StrPath | None = None,
     shell: bool = False,
     protect: Iterable[StrPath] = (),
@@ -258,25 +288,10 @@ def run(
     results = []
 
     async def once() -> None:
-        async with Engine(tools=tools, workspace=workspace, shell=shell, protect=protect, hooks=hooks) as engine:
+        engine = Engine(tools=tools, mcp=mcp, workspace=workspace, shell=shell, protect=protect, hooks=hooks)
+        async with engine:
             # Not returned, since asyncio takes the repr of a task's result, which is slow for a large one.
             results.append(await engine.run(code, limits=limits, inputs=inputs, deps=deps))
 
     asyncio.run(once())
     return results[0]
-
-
-def _workspace_tools(root: StrPath | None, shell: bool, protect: Iterable[StrPath]) -> list[Tool]:
-    if root is None:
-        if shell:
-            raise UsageError("`shell` needs a `workspace` to run in")
-        return []
-    if not isinstance(root, str | os.PathLike):
-        raise UsageError(f"`workspace` takes the path of a folder, not a {type(root).__name__}")
-    if isinstance(protect, str | os.PathLike):
-        raise UsageError("`protect` takes a list of paths")
-    if shell:
-        warnings.warn("The shell is granted: scripts can do all that this user can, anywhere", stacklevel=3)
-    from toolweave._workspace.workspace import Workspace
-
-    return Workspace(root, protect=[*protect, cache_folder().parent]).tools(shell=shell)

@@ -1,12 +1,18 @@
 """What a model is told: the `codemode` tool, the direct tools, and a section for the system prompt."""
 
 import copy
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from toolweave_bridge.catalog import CODEMODE, Catalog
+from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.declarations.render import declare_tools
+from toolweave_bridge.discovery.overview import overview
+from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.limits import Limits
+from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.tool import Tool
+from toolweave_mcp.resources import RESOURCES_NAMESPACE
 
 _DESCRIPTION = """\
 Run a JavaScript script that calls tools, and get back only what it returns or prints. Use it to chain calls, \
@@ -16,7 +22,14 @@ The script is the body of an async function, in a sandbox with no files, network
 - `await tools.name({...})` calls a tool, and throws if the call fails. Finished calls are not undone.
 - `return value`, `text(value)`, `console.log(...)` and `image(block)` give output.
 - `store(key, value)` and `load(key)` keep small JSON values between scripts.
-- `ALL_TOOLS` lists every tool's `name` and `description`."""
+- `await api(...)` gives TypeScript declarations for namespaces, tool names or a search, such as "merge a branch"."""
+
+_MCP_ADVICE = """\
+Scripts reach the MCP servers below as `tools.mcp__server__tool({...})`. First look up what you need, all at once: \
+`return api("server", "what you need")`. A result's `.data` is its structured content or text, \
+and `.json()` parses it."""
+
+_PROVIDER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 _CODE_SCHEMA = {
     "type": "object",
@@ -26,13 +39,20 @@ _CODE_SCHEMA = {
 }
 
 
-def definitions(catalog: Catalog) -> list[dict[str, Any]]:
-    declared = {name: tool for name, tool in catalog.tools.items() if tool.exposure == "codemode"}
+async def definitions(toolbox: Toolbox, loaded: Sequence[str]) -> list[dict[str, Any]]:
+    """Servers change this only by their direct tools, and by those that were `loaded`, so a provider's cache lasts."""
+    sources = toolbox.sources
+    await toolbox.settle(s for s in sources if "direct" in s.exposures or any(n.startswith(s.prefix) for n in loaded))
+    tools = toolbox.catalog.tools
+    declared = {name: tool for name, tool in tools.items() if tool.exposure == "codemode" and not _is_mcp(tool)}
     description = f"{_DESCRIPTION}\n\n```ts\n{declare_tools(declared)}\n```" if declared else _DESCRIPTION
+    direct = {TOOL_SEARCH.name: TOOL_SEARCH} if _defers(toolbox) and TOOL_SEARCH.name not in tools else {}
+    direct |= {name: tool for name, tool in tools.items() if tool.exposure == "direct"}
+    direct |= {name: tools[name] for name in loaded if name in tools}
     listed = [(CODEMODE, description, _CODE_SCHEMA)] + [
         (name, tool.description, dict(tool.input_schema) if isinstance(tool.input_schema, Mapping) else {})
-        for name, tool in catalog.tools.items()
-        if tool.exposure == "direct"
+        for name, tool in direct.items()
+        if _can_be_declared(tool)
     ]
     return [
         {"name": name, "description": description, "input_schema": copy.deepcopy(schema)}
@@ -40,7 +60,9 @@ def definitions(catalog: Catalog) -> list[dict[str, Any]]:
     ]
 
 
-def instructions(catalog: Catalog, limits: Limits) -> str:
+async def instructions(toolbox: Toolbox, limits: Limits) -> str:
+    await toolbox.settle(source for source in toolbox.sources if "direct" in source.exposures)
+    tools = toolbox.catalog.tools
     lines = [
         "# Scripts",
         "When a task takes several tool calls, or a result may be large, write one `codemode` script. "
@@ -48,8 +70,27 @@ def instructions(catalog: Catalog, limits: Limits) -> str:
         f"A script has {limits.timeout:g} s, {limits.calls:,} calls and {limits.output_tokens:,} tokens of output. "
         "`await remaining()` tells what is left, so a long job can `store` its cursor and stop in time.",
     ]
-    if direct := [name for name, tool in catalog.tools.items() if tool.exposure == "direct"]:
+    if direct := [name for name, tool in tools.items() if tool.exposure == "direct"]:
         lines.append(f"Scripts can also call your other tools, with the same arguments: {', '.join(direct)}.")
-    if deferred := sum(tool.exposure == "deferred" for tool in catalog.tools.values()):
-        lines.append(f"Tools that are not declared ({deferred}) are listed in `ALL_TOOLS`.")
+    if _defers(toolbox):
+        lines.append("More tools exist than are declared. Find them with `tool_search`, or in a script with `api`.")
+    if any(source.state != "disabled" for source in toolbox.sources):
+        lines += [_MCP_ADVICE, *(f"- {line}" for line in overview(toolbox))]
     return "\n".join(lines)
+
+
+def _is_mcp(tool: Tool) -> bool:
+    return tool._remote is not None or (tool.namespace is not None and tool.namespace.name == RESOURCES_NAMESPACE)
+
+
+def _defers(toolbox: Toolbox) -> bool:
+    own = (tool for tool in toolbox.catalog.tools.values() if not _is_mcp(tool))
+    return any(tool.exposure == "deferred" for tool in own) or any("deferred" in s.exposures for s in toolbox.sources)
+
+
+def _can_be_declared(tool: Tool) -> bool:
+    """Providers refuse a whole request over one such name. Scripts can still call the tool."""
+    if not tool._remote:
+        return True
+    parameters = tool.input_schema.get("properties")
+    return isinstance(parameters, dict) and all(map(_PROVIDER_NAME.fullmatch, [tool.name, *parameters]))

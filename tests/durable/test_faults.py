@@ -8,7 +8,7 @@ import pytest
 
 from durable import bank
 from toolweave import Decision, StorageError
-from toolweave._journal.verification import verify
+from toolweave._lifecycle.verification import verify
 from toolweave._storage import disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torn line|safe in its journal)")

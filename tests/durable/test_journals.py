@@ -9,8 +9,8 @@ import pytest
 from cases.fixtures import TOOLS
 from durable import bank
 from toolweave import Engine, StorageError, Tool, UsageError
-from toolweave._journal.verification import verify
 from toolweave._lifecycle.opening import open_existing
+from toolweave._lifecycle.verification import verify
 
 
 async def faults(folder):

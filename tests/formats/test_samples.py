@@ -7,7 +7,7 @@ import pytest
 
 from durable import bank
 from toolweave import Decision, Engine, Limits, UsageError
-from toolweave._journal.verification import verify
+from toolweave._lifecycle.verification import verify
 
 
 @pytest.fixture

@@ -9,13 +9,21 @@ from toolweave_bridge.declarations.expression import Type
 from toolweave_bridge.declarations.text import comment, indent, member_name, one_line
 from toolweave_bridge.tools.tool import Tool
 
+_MCP_RESULT = (
+    "/** `data` is the structured content, else the text, and `json()` parses that. Both throw on `isError`. */\n"
+    "type CallToolResult<T = any, Text = never> = "
+    "{ data: T | Text; json(): any; content: any[]; structuredContent?: T; isError?: boolean };"
+)
 
-def declare_tools(tools: Mapping[str, Tool]) -> str:
+
+def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
     """Give the TypeScript for these tools, keyed by the identifiers under which a script reaches them.
 
-    The mapping's order does not matter. A part of a schema that cannot be understood becomes `unknown`.
+    The mapping's order is kept only if it is `ranked`. A part of a schema that cannot be understood becomes `unknown`.
     """
-    identifiers = sorted(tools, key=lambda identifier: (_heading(tools[identifier]), identifier))
+    identifiers = (
+        list(tools) if ranked else sorted(tools, key=lambda identifier: (_heading(tools[identifier]), identifier))
+    )
     inputs = {identifier: Document(tools[identifier].input_schema) for identifier in identifiers}
     outputs = {identifier: Document(tools[identifier].output_schema) for identifier in identifiers}
     aliases = Aliases([*inputs.values(), *outputs.values()])
@@ -26,10 +34,25 @@ def declare_tools(tools: Mapping[str, Tool]) -> str:
             members.append(heading)
         for identifier in group:
             arguments, result = aliases.translate(inputs[identifier]), aliases.translate(outputs[identifier])
+            if tools[identifier]._remote:
+                result = _as_mcp_result(tools[identifier].output_schema, result)
             members += _description(tools[identifier])
             members.append(_signature(identifier, arguments, result))
     body = "{\n" + indent("\n".join(members)) + "\n}" if members else "{}"
-    return "\n".join([*aliases.declarations(), f"declare const tools: {body};"])
+    shared = [_MCP_RESULT] if any(tool._remote for tool in tools.values()) else []
+    return "\n".join([*shared, *aliases.declarations(), f"declare const tools: {body};"])
+
+
+def _as_mcp_result(schema: object, structure: Type) -> Type:
+    if not schema:
+        return Type("CallToolResult")
+    match schema:
+        case {"properties": dict(members)} if len(members) == 1:
+            match list(members.values()):
+                case [{"type": "string"}]:
+                    # It may only wrap the text.
+                    return Type(f"CallToolResult<{structure.commented()}, string>")
+    return Type(f"CallToolResult<{structure.commented()}>")
 
 
 def _heading(tool: Tool) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolweave_bridge.catalog import UnknownTool
@@ -14,7 +14,9 @@ from toolweave_bridge.pipeline.hooks import Call
 from toolweave_bridge.pipeline.ledger import Json, Unfinished, digest_of
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, bounded_arguments
 from toolweave_bridge.pipeline.stages import Refusal
+from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.remote import failure_of
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import decode_untrusted
@@ -44,7 +46,7 @@ class Invocation:
         self,
         scope: "Scope",
         record: CallRecord,
-        tool: Tool | UnknownTool,
+        tool: Tool | UnknownTool | None,
         json: Json,
         grant: Grant | None,
         earlier: Unfinished | None = None,
@@ -57,6 +59,8 @@ class Invocation:
         self._on_reply: Callable[[Reply], None] | None = None
         self._children: Scope | None = None
         self._started = 0.0
+        # The message of an MCP result that is an error.
+        self._reported_error: str | None = None
         # The earlier call whose place this one takes.
         self._source: str | None = None
         # An earlier attempt may have taken effect, so nothing short of a result makes the call certain.
@@ -89,8 +93,10 @@ class Invocation:
 
     async def _run(self) -> None:
         try:
+            # Outside its turn, so that calls to a slow server keep no others waiting.
+            tool = self._tool or await self._find_tool()
             async with self._scope.turns:
-                json = await self._pass_through()
+                json = await self._pass_through(tool)
         except _Held as held:
             self._hold(held.reason)
         except Refusal as refusal:
@@ -110,12 +116,21 @@ class Invocation:
         for grant in self._grants:
             grant.release()
 
-    async def _pass_through(self) -> bytes:
+    async def _find_tool(self) -> Tool | UnknownTool:
+        tool = await self._pipeline.toolbox.find(self.record.tool)
+        self._stop_if_settled()
+        if isinstance(tool, Tool):
+            self.record.tool, self.record.read_only = tool.name, tool.read_only
+            if self._pipeline.ledger:
+                self._pipeline.ledger.bound(self.record)
+        return tool
+
+    async def _pass_through(self, tool: Tool | UnknownTool) -> bytes:
         if self._in_doubt and (resolved := self._follow_decision()):
             return resolved
-        tool, pipeline = self._tool, self._pipeline
+        pipeline = self._pipeline
         if isinstance(tool, UnknownTool):
-            raise Refusal("invalid", str(tool))
+            raise Refusal("error" if isinstance(tool, Unavailable) else "invalid", str(tool))
         if self._scope.read_only and not tool.read_only:
             raise Refusal("denied", f"{tool.name} may write, and nothing beneath a read-only tool may")
         arguments = await self._decode_arguments()
@@ -194,33 +209,44 @@ class Invocation:
     async def _execute_and_review(self, call: Call, keywords: dict[str, Any]) -> bytes:
         try:
             call.result = decode(await self._execute(call.tool, keywords))
+            call.error = self._reported_error
         except Refusal as refusal:
             call.error = refusal.message
             await stages.after_call(self._pipeline.hooks, call)
             raise
         await stages.after_call(self._pipeline.hooks, call)
+        if self._reported_error:
+            self._reported_error = failure_of(call.result) or f"{call.tool.name} failed"
         return stages.encode_result(call.tool, call.result, for_script=self._scope.serves_script)
 
     async def _execute(self, tool: Tool, keywords: dict[str, Any]) -> bytes:
+        if tool._remote:
+            async with tool._remote.admit() as send:
+                result = await self._perform(tool, lambda: stages.send(tool, send, keywords, self._new_context()))
+            self._reported_error = failure_of(result)
+        else:
+            if tool._context_parameter:
+                keywords = {**keywords, tool._context_parameter: self._new_context()}
+            result = await self._perform(tool, lambda: stages.call_handler(tool, keywords))
+        self.record.ran = self in self._scope.open and not self._reported_error
+        return stages.encode_result(tool, result, for_script=self._scope.serves_script)
+
+    async def _perform(self, tool: Tool, act: Callable[[], Awaitable[Any]]) -> Any:
         self._stop_if_settled()
         self._pipeline.budget.charge_execution()
         if self._pipeline.ledger and not tool.read_only:
             await self._pipeline.ledger.intend(self.record, idempotent=tool.idempotent)
             self._stop_if_settled()
-        if tool._context_parameter:
-            keywords = {**keywords, tool._context_parameter: self._new_context(tool)}
         self._started = time.perf_counter()
         self._in_doubt, self._if_interrupted = False, "cancelled" if tool.read_only else "uncertain"
         timer = asyncio.get_running_loop().call_later(tool.timeout, self._time_out, tool) if tool.timeout else None
         try:
-            result = await stages.call_handler(tool, keywords)
+            return await act()
         finally:
             if timer:
                 timer.cancel()
             if self._children:
                 self._children.close()
-        self.record.ran = self in self._scope.open
-        return stages.encode_result(tool, result, for_script=self._scope.serves_script)
 
     def _stop_if_settled(self) -> None:
         if self not in self._scope.open:
@@ -230,11 +256,16 @@ class Invocation:
         self._if_interrupted = "error" if tool.read_only else "uncertain"
         self.cancel(f"timed out at {tool.timeout:g} s")
 
-    def _new_context(self, tool: Tool) -> Context:
+    def _new_context(self) -> Context:
         self._children = self._scope.nested(self.record, self._earlier)
         pipeline = self._pipeline
         return Context(
-            call_id=self.record.id, principal=pipeline.principal, deps=pipeline.deps, _call=self._children.call
+            call_id=self.record.id,
+            principal=pipeline.principal,
+            deps=pipeline.deps,
+            _call=self._children.call,
+            _pipeline=pipeline,
+            _record=self.record,
         )
 
     def _hold(self, reason: Reason) -> None:
@@ -245,8 +276,13 @@ class Invocation:
             self._pipeline.on_hold()
 
     def _succeed(self, json: bytes) -> None:
+        error = self._reported_error and mend(self._reported_error[:_MAX_MESSAGE_CHARACTERS])
+        # Only a script gets such an error as a result.
+        if error and not self._scope.serves_script:
+            self._fail("error", error)
+            return
         is_reused = self._source is not None and not self._started
-        if not self._record_end("reused" if is_reused else "ok", json, None):
+        if not self._record_end("error" if error else "reused" if is_reused else "ok", json, error):
             return
         reply = Reply(json)
         self._pipeline.budget.calls -= is_reused

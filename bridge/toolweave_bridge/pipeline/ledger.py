@@ -24,6 +24,9 @@ class Origin(NamedTuple):
 class Ledger(Protocol):
     def called(self, record: CallRecord, json: Json, origin: Origin | None) -> None: ...
 
+    def bound(self, record: CallRecord) -> None:
+        """The call's server has connected, and its name has found a tool."""
+
     def rewritten(self, record: CallRecord, json: Json) -> None:
         """A hook gave the call these arguments."""
 
@@ -74,6 +77,10 @@ class Effects:
         for effect in effects:
             self._waiting[effect.beneath, effect.tool, effect.digest].append(effect)
             self.count += 1
+
+    @property
+    def unreached(self) -> int:
+        return sum(len(effects) for (beneath, _, _), effects in self._waiting.items() if not beneath)
 
     def take(self, root_id: str, tool: str, digest: str) -> Effect | None:
         for beneath in (root_id, None):

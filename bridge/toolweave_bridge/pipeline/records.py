@@ -32,10 +32,13 @@ class CallRecord:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Progress:
-    """A call was made (its status is `pending`) or has ended."""
+    """A call was made (its status is `pending`), has ended, or has got so far by its server's account."""
 
     run_id: str
     call: CallRecord
+    done: float | None = None
+    total: float | None = None
+    message: str | None = None
 
 
 def bounded_arguments(json: bytes | bytearray) -> Any:

@@ -3,11 +3,11 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolweave_bridge.catalog import Catalog, UnknownTool
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.budget import Budget
@@ -15,6 +15,7 @@ from toolweave_bridge.pipeline.hooks import Hooks
 from toolweave_bridge.pipeline.invocation import Invocation, Reply
 from toolweave_bridge.pipeline.ledger import Effects, Json, Ledger, Origin, Unfinished
 from toolweave_bridge.pipeline.records import CallRecord, Progress, bounded_arguments
+from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import RunMemory
@@ -31,7 +32,7 @@ class Pipeline:
     """What all the calls of one run share."""
 
     run_id: str
-    catalog: Catalog
+    toolbox: Toolbox
     budget: Budget
     hooks: Hooks
     memory: RunMemory
@@ -41,14 +42,21 @@ class Pipeline:
     on_hold: Callable[[], None]
     progress: Callable[[Progress], object] | None
     ledger: Ledger | None
+    # Stops the run's clock while a person is asked something.
+    untimed: Callable[[], AbstractContextManager[None]]
+    # Has the session's branch declare these tools from now on.
+    load_tools: Callable[[Sequence[str]], Awaitable[None]]
     effects: Effects = field(default_factory=Effects)
     records: list[CallRecord] = field(default_factory=list)
     tasks: set["asyncio.Task[None]"] = field(default_factory=set)
 
-    def announce(self, record: CallRecord) -> None:
+    def announce(
+        self, record: CallRecord, done: float | None = None, total: float | None = None, message: str | None = None
+    ) -> None:
         if self.progress:
+            call = dataclasses.replace(record)
             try:
-                self.progress(Progress(run_id=self.run_id, call=dataclasses.replace(record)))
+                self.progress(Progress(run_id=self.run_id, call=call, done=done, total=total, message=message))
             except Exception:
                 _logger.exception("The progress callback raised")
 
@@ -106,7 +114,7 @@ class Scope:
         if not self._closed:
             record = earlier.record
             record.status, record.error = "pending", None
-            Invocation(self, record, self._resolve(record.tool), json, None, earlier).start(on_reply)
+            Invocation(self, record, self.pipeline.toolbox.resolve(record.tool), json, None, earlier).start(on_reply)
 
     def list_as_cancelled(self, name: str, json: Json) -> None:
         """Record a call that was made as the run ended."""
@@ -152,7 +160,7 @@ class Scope:
             invocation.cancel()
 
     def _admit(self, call_id: str, name: str, json: Json, grant: Grant | None, origin: Origin | None) -> Invocation:
-        tool = self._resolve(name)
+        tool = self.pipeline.toolbox.resolve(name)
         record = CallRecord(
             id=call_id,
             parent_id=self.parent_id,
@@ -164,12 +172,6 @@ class Scope:
         if self.pipeline.ledger:
             self.pipeline.ledger.called(record, json, origin)
         return Invocation(self, record, tool, json, grant)
-
-    def _resolve(self, name: str) -> Tool | UnknownTool:
-        try:
-            return self.pipeline.catalog.resolve(name)
-        except UnknownTool as error:
-            return error
 
     def _next_id(self) -> str:
         self.count += 1

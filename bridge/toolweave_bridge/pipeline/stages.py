@@ -10,6 +10,8 @@ import anyio.to_thread
 from toolweave_bridge.errors import ToolError, describe
 from toolweave_bridge.pipeline.hooks import Call, Hooks, run_hooks
 from toolweave_bridge.pipeline.records import CallStatus
+from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.remote import AnswerLost, Send
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import NotJson, encode
@@ -56,6 +58,17 @@ async def call_handler(tool: Tool, keywords: dict[str, Any]) -> Any:
         raise
     except BaseException as error:
         raise Refusal("error", describe(error)) from None
+
+
+async def send(tool: Tool, sender: Send, arguments: dict[str, Any], context: Context) -> Any:
+    try:
+        return await sender(arguments, context)
+    except AnswerLost as lost:
+        if tool.read_only:
+            raise Refusal("error", str(lost)) from None
+        raise Refusal("uncertain", f"{lost}, so {tool.name} may have taken effect") from None
+    except ToolError as error:
+        raise Refusal("error", str(error)) from None
 
 
 def encode_result(tool: Tool, result: Any, *, for_script: bool) -> bytes:

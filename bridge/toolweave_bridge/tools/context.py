@@ -2,7 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from toolweave_bridge.pipeline.records import CallRecord
+    from toolweave_bridge.pipeline.scope import Pipeline
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -13,6 +17,8 @@ class Context:
     principal: Mapping[str, Any] | None
     deps: Any
     _call: Callable[[str, Mapping[str, Any]], Awaitable[Any]] = field(repr=False)
+    _pipeline: "Pipeline" = field(repr=False)
+    _record: "CallRecord" = field(repr=False)
 
     async def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
         """Call another tool through the pipeline. Return its JSON result, or raise `ToolError`."""

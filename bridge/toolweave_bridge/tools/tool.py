@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict, Unpack, get_args, overload
 from jsonschema_rs import ReferencingError
 
 from toolweave_bridge.errors import ToolError, UsageError
+from toolweave_bridge.tools.remote import Remote
 from toolweave_bridge.tools.signature import context_parameter, read_signature
 from toolweave_bridge.tools.validation import Validator, model_validator, schema_validator
 
@@ -42,6 +43,8 @@ class Tool:
     namespace: Namespace | None = None
     # A field, so that `dataclasses.replace` keeps a decorated function's typed validation.
     _typed_validator: Validator | None = field(default=None, repr=False)
+    # Set for an MCP server's tool, whose handler gives a `CallToolResult`.
+    _remote: Remote | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):

@@ -37,11 +37,11 @@ class Address:
     async def existing(self, at: str | None = None) -> Session:
         return await _as_operator(await self.read(), at, None)
 
-    async def for_run(self, at: str | None, principal: Any) -> Session:
-        """Make it if need be. With no `principal`, the run is that of the session's owner."""
+    async def for_run(self, at: str | None, principal: Any, *, create: bool) -> Session:
+        """With no `principal`, the run is that of the session's owner."""
         if principal is not None:
             principal = json_object(principal, "--principal")
-        cursor = await (self.read() if at else opening.open_any(*self.parts, principal))
+        cursor = await (opening.open_any(*self.parts, principal) if create else self.read())
         return await _as_operator(cursor, at, principal)
 
 

@@ -4,13 +4,14 @@ import shlex
 
 from toolweave._cli.address import Address
 from toolweave._cli.terminal import one_line
+from toolweave._lifecycle.recorded import needs_attention
 from toolweave._runs.result import RunResult
 from toolweave_bridge.values.encoding import encode
 
 
 def advice_on(address: Address, result: RunResult) -> str | None:
     command = f"toolweave resume {result.run_id} --session {address.for_shell}"
-    if result.status == "paused":
+    if needs_attention(result):
         lines = [
             f"  {one_line(shlex.quote(call.id))}  {call.reason}  {one_line(call.tool)} "
             + one_line(encode(call.arguments).decode())
@@ -20,5 +21,5 @@ def advice_on(address: Address, result: RunResult) -> str | None:
         heading = f"Run {result.run_id} waits for decisions on:" if lines else f"Run {result.run_id} was interrupted."
         return "\n".join([heading, *lines, f"Go on, with the same tools: {command}{decisions}"])
     if result.error and result.error.kind in ("budget", "timeout"):
-        return f"Go on, with the same tools and a higher limit: {command} --limit NAME=VALUE"
+        return f"If --limit can raise what it met, go on with the same tools: {command} --limit NAME=VALUE"
     return f"The run's id is {result.run_id}" if result.error else None

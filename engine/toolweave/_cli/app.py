@@ -16,6 +16,7 @@ _MODULES = {
     "replay": "resuming",
     "cancel": "resuming",
     "session": "sessions",
+    "mcp": "servers",
     "tools": "listing",
 }
 

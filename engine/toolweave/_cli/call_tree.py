@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.text import Text
 from rich.tree import Tree
 
+from toolweave._cli.prompting import floor
 from toolweave._cli.terminal import one_line
 from toolweave_bridge.pipeline.records import CallRecord, Progress
 from toolweave_bridge.values.encoding import encode
@@ -29,6 +30,17 @@ def live_calls() -> Iterator[Callable[[Progress], None]]:
         return call_tree(f"{time.monotonic() - began:.1f} s, calls: {counts or 'none'}", listed, _ROWS)
 
     with Live(console=Console(stderr=True), get_renderable=draw, refresh_per_second=8) as live:
+
+        @contextmanager
+        def cleared() -> Iterator[None]:
+            live.transient = True
+            live.stop()
+            try:
+                yield
+            finally:
+                live.start()
+
+        floor.clear_display = cleared
         yield lambda progress: calls.__setitem__(progress.call.id, progress.call)
         live.transient = not calls
 

@@ -42,7 +42,7 @@ def run(
     async def work(progress: Watcher) -> RunResult:
         session = None
         if address:
-            session = await address.for_run(at, setup.principal)
+            session = await address.for_run(at, setup.principal, create=at is None and reuse is None)
         elif setup.principal is not None:
             session = await engine.session(principal=setup.principal)
         return await engine.run(source, session=session, inputs=inputs, reuse=reuse, progress=progress)

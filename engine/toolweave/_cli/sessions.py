@@ -10,8 +10,8 @@ from toolweave._cli import session_views
 from toolweave._cli.address import Address
 from toolweave._cli.advice import advice_on
 from toolweave._cli.terminal import Exit, one_line, say, warn
-from toolweave._journal import verification
-from toolweave._lifecycle import oversight
+from toolweave._lifecycle import oversight, verification
+from toolweave._lifecycle.commits import run_journals
 from toolweave._lifecycle.custody import read_known
 from toolweave._lifecycle.recorded import result_of
 from toolweave._runs.result import RunResult
@@ -55,6 +55,8 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
                 say(encode([entry.fields() for entry in cursor.tree.entries]).decode())
             else:
                 say("\n".join(session_views.branch_lines(cursor.tree)))
+                if unended := sorted((await run_journals(cursor)).keys() - cursor.tree.runs.keys()):
+                    say(one_line(f"Running or crashed, with no entry yet: {', '.join(unended)}"))
             return
         history = await read_known(cursor, run_id)
         result, setting = result_of(history), history.setting

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 import click
 
 from toolweave._cli.parameters import read_json, read_limits
+from toolweave._cli.questions import ask_in_terminal
+from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import reserve_stdout
 from toolweave._cli.tools_file import code_paths, load_tools
 from toolweave._engine import Engine
@@ -19,6 +22,9 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 _OPTIONS = [
     click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A Python file of @tool functions."),
+    click.option("--mcp", "mcp_files", type=_FILE, multiple=True, help="An MCP configuration, in place of the usual."),
+    click.option("--no-mcp", is_flag=True, help="Use no MCP server."),
+    click.option("--semantic", is_flag=True, help="Also search for tools by meaning. It needs the semantic extra."),
     click.option("--workspace", type=_FOLDER, help="Grant the file tools inside this folder."),
     click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
     click.option("--limit", "limits", metavar="NAME=VALUE", multiple=True, help="Set a limit, such as timeout=30."),
@@ -29,6 +35,9 @@ _OPTIONS = [
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     tool_files: tuple[Path, ...]
+    mcp_files: tuple[Path, ...]
+    no_mcp: bool
+    semantic: bool
     workspace: Path | None
     shell: bool
     limits: tuple[str, ...]
@@ -43,8 +52,12 @@ class Setup:
             raise click.UsageError("--shell needs a --workspace to run in.")
         reserve_stdout()
         tools = [tool for path in self.tool_files for tool in load_tools(path, self.workspace)]
+        log_servers_to_file()
         return Engine(
             tools=tools,
+            mcp=not self.no_mcp and (self.mcp_files or True),
+            on_question=ask_in_terminal if sys.stdin and sys.stdin.isatty() else None,
+            semantic=self.semantic,
             workspace=self.workspace,
             shell=self.shell,
             protect=[path for file in self.tool_files for path in code_paths(file)],

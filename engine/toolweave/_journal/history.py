@@ -71,8 +71,8 @@ class History:
         self.outcomes: list[Ended] = []
         self.inherited: list[Effect] = []
         self.reused_run: str | None = None
-        # The earlier calls whose places have been taken.
-        self.taken: set[str] = set()
+        # By an earlier call's id, the call that took its place.
+        self.taken: dict[str, PastCall] = {}
         self.spent_ms = 0.0
         self._offered: list[Effect] = []
         for number, link in enumerate(links(content, location), 1):
@@ -89,6 +89,10 @@ class History:
     def ended(self) -> Ended | None:
         """The outcome, if nothing has happened since."""
         return self.outcomes[-1] if self.outcomes and self.outcomes[-1].size == self.size else None
+
+    @property
+    def is_unfinished(self) -> bool:
+        return not self.ended or self.ended.outcome.unfinished
 
     def _begin(self, link: Link) -> None:
         if not isinstance(link.line, records.Start):
@@ -118,11 +122,14 @@ class History:
                 call = self.calls[line.call]
                 call.held, call.reply = line.reason, None
                 call.record.status, call.in_doubt = "uncertain", True
-                self._note_taken(line.source)
+                self._note_taken(line.source, call)
             case records.Decided():
                 call = self.calls[line.call]
                 call.decision = Decision(line.action, by=line.by, reason=line.reason, value=data and decode(data))
                 call.actions.append(line.action)
+            case records.Bound():
+                record = self.calls[line.call].record
+                record.tool, record.read_only = line.tool, line.read_only
             case records.Rewrite():
                 call = self.calls[line.call]
                 call.final_arguments, call.record.arguments = data, bounded_arguments(data or b"")
@@ -131,7 +138,7 @@ class History:
             case records.Answer():
                 self.requests[line.request].answer = Reply(data or b"null", line.error)
             case records.Inherited():
-                self._offered.append(Effect(line.call, line.tool, line.digest, data))
+                self._offered.append(Effect(line.call, line.tool, line.digest, data, line.beneath))
             case records.Reuse():
                 self.reused_run, self.seed = line.run_id, line.seed
                 self.inherited = self._offered[len(self._offered) - line.count :]
@@ -165,9 +172,9 @@ class History:
         record = call.record
         record.status, record.duration_ms, record.ran = line.status, line.ms, line.ran
         record.error = line.error and line.error[:MAX_ERROR_CHARACTERS]
-        call.reply, call.held = Reply(data or b"null", line.error), None
+        call.reply, call.held = Reply(error=line.error) if data is None else Reply(data), None
         call.in_doubt = line.status == "uncertain" or (line.ran and data is None and not record.read_only)
-        self._note_taken(line.source)
+        self._note_taken(line.source, call)
 
     def _add_step(self, line: records.Step) -> None:
         self.steps.append(PastStep(line.clock, line.answers, len(self.requests)))
@@ -179,6 +186,6 @@ class History:
             if not request.delivered:
                 raise ValueError(f"request {number} has no answer")
 
-    def _note_taken(self, source: str | None) -> None:
+    def _note_taken(self, source: str | None, call: PastCall) -> None:
         if source:
-            self.taken.add(source)
+            self.taken[source] = call

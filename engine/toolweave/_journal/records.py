@@ -60,6 +60,7 @@ class Inherited(Line):
     call: str
     tool: str
     digest: str
+    beneath: str | None = None
 
 
 class Reuse(Line):
@@ -84,6 +85,14 @@ class Call(Line):
     read_only: bool = False
     request: int | None = None
     name: str | None = None
+
+
+class Bound(Line):
+    """The tool that a call's name found, once its server had connected."""
+
+    call: str
+    tool: str
+    read_only: bool = False
 
 
 class Rewrite(Line):
@@ -148,6 +157,8 @@ class Outcome(Line):
     by_script: bool
     usage: Usage
     error: RunError | None = None
+    # It paused, or was cut off among its writes, so someone must resume or cancel it.
+    unfinished: bool = False
 
 
 class Closing(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -158,6 +169,6 @@ class Closing(msgspec.Struct, omit_defaults=True, kw_only=True):
     writes: dict[str, str | None] = {}
 
 
-AnyLine = (
-    Start | Resume | Inherited | Reuse | Step | Call | Rewrite | Hold | Decided | Intent | Result | Request | Answer
-) | Outcome
+AnyLine = (Start | Resume | Inherited | Reuse | Step | Request | Answer | Outcome) | (
+    Call | Bound | Rewrite | Hold | Decided | Intent | Result
+)

@@ -41,18 +41,18 @@ def pending_calls(history: History) -> list[PendingCall]:
 
 def effects_for_resume(history: History) -> list[Effect]:
     """A call that runs again must not repeat the writes that it had finished through its context."""
-    effects = [effect for effect in history.inherited if effect.call_id not in history.taken]
+    effects = list(_still_inherited(history))
     for request in history.requests.values():
-        if request.call and unfinished_call(request):
-            beneath = (effect for child in request.call.children for effect in _effects(child, history))
-            effects += (e._replace(beneath=request.call.record.id) for e in beneath if e.result is not None)
+        if (call := request.call) and unfinished_call(request):
+            beneath = (effect for child in call.children for effect in _effects(child, history, call.record.id))
+            effects += (effect for effect in beneath if effect.result is not None)
     return effects
 
 
 def effects_for_reuse(history: History) -> list[Effect]:
     """With those that the run inherited and never reached, so that a chain of corrections loses none."""
-    own = [effect for call in history.calls.values() if not call.parent for effect in _effects(call, history)]
-    return own + [effect for effect in history.inherited if effect.call_id not in history.taken]
+    own = [effect for call in history.calls.values() if not call.parent for effect in _effects(call, history, None)]
+    return [*own, *_still_inherited(history)]
 
 
 def restore_budget(history: History, budget: Budget) -> None:
@@ -83,14 +83,34 @@ def _hides_doubt(call: PastCall) -> bool:
     return any((child.in_doubt and not child.idempotent) or _hides_doubt(child) for child in call.children)
 
 
-def _effects(call: PastCall, history: History) -> Iterator[Effect]:
+def _needs_decision(call: PastCall) -> bool:
+    return (call.in_doubt and not call.idempotent) or _hides_doubt(call)
+
+
+def _has_succeeded(call: PastCall) -> bool:
+    return call.reply is not None and call.record.status in _SUCCEEDED
+
+
+def _effects(call: PastCall, history: History, beneath: str | None) -> Iterator[Effect]:
+    """What an uncertain call wrote through its context stays beneath it, and shares its fate."""
     record = call.record
     if record.read_only or record.id in history.taken:
         return
-    if call.reply and record.status in _SUCCEEDED:
-        yield Effect(record.id, record.tool, digest_of(decode(call.arguments)), call.reply.json)
+    if call.reply and _has_succeeded(call):
+        yield Effect(record.id, record.tool, digest_of(decode(call.arguments)), call.reply.json, beneath)
         return
-    if call.in_doubt and not _is_safe_to_repeat(call):
-        yield Effect(record.id, record.tool, digest_of(decode(call.arguments)), None)
+    if _needs_decision(call):
+        yield Effect(record.id, record.tool, digest_of(decode(call.arguments)), None, beneath)
+        beneath = beneath or record.id
     for child in call.children:
-        yield from _effects(child, history)
+        yield from _effects(child, history, beneath)
+
+
+def _still_inherited(history: History) -> Iterator[Effect]:
+    for effect in history.inherited:
+        if effect.call_id in history.taken:
+            continue
+        if not (heir := history.taken.get(effect.beneath or "")):
+            yield effect
+        elif not _has_succeeded(heir):
+            yield effect._replace(beneath=heir.record.id if _needs_decision(heir) else None)

@@ -101,6 +101,9 @@ class Journal:
         if len(json) > _QUEUED_BYTES or not origin:
             self.flush_if_long()
 
+    def bound(self, record: CallRecord) -> None:
+        self.write(records.Bound(call=record.id, tool=record.tool, read_only=record.read_only))
+
     def rewritten(self, record: CallRecord, json: Json) -> None:
         self.write(records.Rewrite(call=record.id), json)
         self.flush_if_long()

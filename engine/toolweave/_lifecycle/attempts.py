@@ -7,6 +7,7 @@ from typing import Any
 
 from toolweave._journal.recovery import pending_calls
 from toolweave._lifecycle.custody import Custody, read_known
+from toolweave._lifecycle.recorded import needs_attention
 from toolweave._lifecycle.reusing import inherit
 from toolweave._runs.direct import DirectRun
 from toolweave._runs.order import Order, Services
@@ -47,6 +48,6 @@ async def attempt(services: Services, order: Order, custody: Custody) -> RunResu
         await custody.conclude(result, ending)
     except StorageError as error:
         return run.result(Ending(RunError("aborted", str(error))))
-    if ending.is_paused:
+    if needs_attention(result):
         result.pending = pending_calls(await read_known(custody.cursor, order.run_id))
     return result

@@ -7,10 +7,10 @@ from typing import Self
 import msgspec
 
 from toolweave._journal import records
-from toolweave._journal.commits import catch_up, commit, entries_of, parse
 from toolweave._journal.history import Ended, History
 from toolweave._journal.writer import Journal
-from toolweave._lifecycle.recorded import result_of
+from toolweave._lifecycle.commits import catch_up, commit, entries_of, parse
+from toolweave._lifecycle.recorded import needs_attention, result_of
 from toolweave._runs.result import RunError, RunResult
 from toolweave._runs.text import Ending
 from toolweave._sessions.cursor import Cursor, Place
@@ -51,6 +51,7 @@ class Custody:
         outcome = records.Outcome(
             status=result.status,
             final=for_good or result.ok or bool(result.error and result.error.kind == "script"),
+            unfinished=not for_good and needs_attention(result),
             by_script=ending.by_script,
             usage=result.usage,
             error=result.error,
@@ -138,7 +139,7 @@ async def read_known(cursor: Cursor, run_id: str) -> History:
 
 def _check_own(cursor: Cursor, run_id: str) -> None:
     marks = cursor.tree.runs.get(run_id)
-    if marks and marks[-1].session != cursor.header.id:
+    if (marks and marks[-1].session != cursor.header.identity) or run_id in cursor.header.parent_runs:
         raise UsageError(f"Run {run_id} belongs to the session that this one was forked from")
     if run_id in cursor.tree.expired:
         raise UsageError(f"The journal of run {run_id} has expired")

@@ -1,10 +1,11 @@
 """Opening a session, and keeping its journals in bounds."""
 
 import time
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from toolweave._journal.commits import expire, open_histories
+from toolweave._lifecycle.commits import expire, open_histories
 from toolweave._sessions.cursor import Cursor
 from toolweave._storage.locations import StrPath, storage_at
 from toolweave_bridge.errors import UsageError
@@ -38,7 +39,9 @@ async def open_existing(location: StrPath, session_id: str | None) -> Cursor:
 
 async def settle(cursor: Cursor) -> None:
     """Add the entries that a crash left out."""
-    await open_histories(cursor)
+    # One damaged journal must not put the whole session out of reach.
+    for damage in (await open_histories(cursor))[1]:
+        warnings.warn(str(damage), stacklevel=1)
 
 
 async def tidy(cursor: Cursor, retain: float) -> None:

@@ -1,6 +1,6 @@
 """Finding the runs that have not ended, and ending them."""
 
-from toolweave._journal.commits import open_histories
+from toolweave._lifecycle.commits import open_histories
 from toolweave._lifecycle.custody import take_known
 from toolweave._lifecycle.recorded import result_of
 from toolweave._runs.order import Services
@@ -12,8 +12,10 @@ _WIND_DOWN_SECONDS = 10.0
 
 
 async def unfinished(cursor: Cursor) -> list[RunResult]:
-    histories = await open_histories(cursor)
-    return [result_of(past) for past in histories if not past.ended or past.ended.outcome.status == "paused"]
+    histories, damage = await open_histories(cursor)
+    if damage:
+        raise damage[0]
+    return [result_of(past) for past in histories if past.is_unfinished]
 
 
 async def cancel(services: Services | None, cursor: Cursor, run_id: str) -> RunResult:
@@ -21,7 +23,12 @@ async def cancel(services: Services | None, cursor: Cursor, run_id: str) -> RunR
     wait = 0.0
     for run in services.runs if services else ():
         order = run.order
-        if order.run_id == run_id and order.journal and order.cursor and order.cursor.header.id == cursor.header.id:
+        if (
+            order.run_id == run_id
+            and order.journal
+            and order.cursor
+            and order.cursor.header.identity == cursor.header.identity
+        ):
             run.fail("aborted", _CANCELLED)
             wait = _WIND_DOWN_SECONDS
     custody, _ = await take_known(cursor, run_id, wait)

@@ -19,9 +19,15 @@ def result_of(history: History, *, instead: Ending | None = None) -> RunResult:
             if history.setting.source is None
             else script_text(ending, result.output, result.calls, tokens, reuse=result.run_id)
         )
-    if result.status == "paused":
+    if history.is_unfinished and not instead:
         result.pending = pending_calls(history)
     return result
+
+
+def needs_attention(result: RunResult) -> bool:
+    """It paused, or something other than its script or its limits cut it off among its writes."""
+    is_cut_off = result.error is not None and result.error.kind in ("aborted", "sandbox")
+    return result.status == "paused" or (is_cut_off and not all(call.read_only for call in result.calls))
 
 
 def still_running(run_id: str) -> RunResult:
@@ -35,6 +41,7 @@ def _as_ended(history: History) -> RunResult | None:
     outcome, closing = history.ended.outcome, history.ended.closing()
     return RunResult(
         run_id=history.start.run_id,
+        call_id=history.start.call_id,
         status=outcome.status,
         value=decode(bytes(closing.value)) if closing.value else None,
         output=closing.output,
@@ -51,6 +58,7 @@ def _as_left(history: History) -> RunResult:
     restore_budget(history, budget)
     return RunResult(
         run_id=history.start.run_id,
+        call_id=history.start.call_id,
         status="paused",
         output=[],
         calls=[call.record for call in history.calls.values()],

@@ -7,24 +7,29 @@ from typing import Any
 
 from toolweave._journal import records
 from toolweave._journal.history import History
-from toolweave._journal.listings import listing_of
 from toolweave._journal.recovery import pending_calls
 from toolweave._journal.writer import clock_ms
 from toolweave._lifecycle import reusing
 from toolweave._lifecycle.attempts import attempt
 from toolweave._lifecycle.custody import Custody, read_known, take_known
+from toolweave._lifecycle.listings import listing_of
 from toolweave._lifecycle.recorded import result_of
 from toolweave._runs.order import Job, Order, Services, Watcher
 from toolweave._runs.result import RunResult
 from toolweave._runs.resumed import Replay
 from toolweave._sessions.cursor import Cursor
-from toolweave_bridge.catalog import Catalog, Reach, UnknownTool
+from toolweave_bridge.catalog import Catalog, Reach
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.pipeline.decisions import ACTIONS, Decision
+from toolweave_bridge.toolbox import Toolbox, Unavailable
+from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.checked import json_bytes
 from toolweave_bridge.values.encoding import decode, mend
 from toolweave_sandbox.paths import guest_fingerprint
+
+# The VM enforces these, so under lower ones it might not get as far as its journal.
+_REPLAYED_LIMITS = ("fuel", "memory", "calls", "transfer")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -48,11 +53,13 @@ async def go_on(services: Services, custody: Custody, history: History, given: R
     limits, decisions = overridden(history.limits, given.limits), _new_decisions(history, given.decisions)
     if not (decisions or _may_get_further(history, limits)):
         return result_of(history)
+    if lower := [name for name in _REPLAYED_LIMITS if getattr(limits, name) < getattr(history.limits, name)]:
+        raise UsageError(f"Run {history.start.run_id} cannot go on with less {' or '.join(lower)} than it had")
     # A run never reaches more than it did at first, nor more than its session does now.
-    catalog = services.catalog.narrowed((*history.setting.reach, *given.reach))
-    order = await _order_from(custody.cursor, history, catalog, limits)
+    toolbox = services.toolbox_of(history.setting.principal).narrowed((*history.setting.reach, *given.reach))
+    order = await _order_from(custody.cursor, history, toolbox, limits)
     order.deps, order.progress = given.deps, given.progress
-    _check_tools(services.catalog, history, order.job)
+    await _check_tools(toolbox, history, order.job)
     values = {i: json_bytes(d.value, "value") for i, d in decisions.items() if d.action == "resolve"}
     journal = custody.journal
     if history.start.reuse and not order.inheritance:
@@ -70,14 +77,14 @@ async def replay(services: Services, cursor: Cursor, run_id: str) -> RunResult:
     history = await read_known(cursor, run_id)
     if history.setting.source is None:
         return result_of(history)
-    run = Replay(services, await _order_from(cursor, history, Catalog(()), history.limits), history)
+    run = Replay(services, await _order_from(cursor, history, Toolbox(Catalog(())), history.limits), history)
     result = run.result(await run.finish())
     if result.status == "paused":
         result.pending = pending_calls(history)
     return result
 
 
-async def _order_from(cursor: Cursor, history: History, catalog: Catalog, limits: Limits) -> Order:
+async def _order_from(cursor: Cursor, history: History, toolbox: Toolbox, limits: Limits) -> Order:
     setting = history.setting
     job = Job(
         source=setting.source,
@@ -91,7 +98,7 @@ async def _order_from(cursor: Cursor, history: History, catalog: Catalog, limits
         run_id=history.start.run_id,
         call_id=history.start.call_id,
         job=job,
-        catalog=catalog,
+        toolbox=toolbox,
         limits=limits,
         principal=setting.principal,
         cursor=cursor,
@@ -128,21 +135,18 @@ def _new_decisions(history: History, decisions: Mapping[str, Decision]) -> dict[
     return new
 
 
-def _check_tools(catalog: Catalog, history: History, job: Job) -> None:
+async def _check_tools(toolbox: Toolbox, history: History, job: Job) -> None:
     """Going on without its tools would fail the run for good, for what is only a forgotten option."""
     if job.source is None:
         needed = {call.record.tool for call in history.calls.values() if call.intents or call.record.read_only}
     else:
-        named = {*re.findall(r"[\w$]+", job.source), *(call.record.tool for call in history.calls.values())}
+        named = {
+            *re.findall(r"""\btools\s*[.\[]\W?([\w$]+)""", job.source),
+            *(call.record.tool for call in history.calls.values()),
+        }
         needed = named & {tool["name"] for tool in decode(job.listing)}
         needed |= {call.record.tool for call in history.calls.values() if call.intents and not call.parent}
-    if missing := sorted(name for name in needed if not _has(catalog, name)):
-        raise UsageError(f"Run {history.start.run_id} had tools that are not granted now: {', '.join(missing)}")
-
-
-def _has(catalog: Catalog, name: str) -> bool:
-    try:
-        catalog.resolve(name)
-    except UnknownTool:
-        return False
-    return True
+    found = {name: await toolbox.find(name) for name in sorted(needed)}
+    if missing := {name: why for name, why in found.items() if not isinstance(why, Tool)}:
+        causes = "".join({f". {why}" for why in missing.values() if isinstance(why, Unavailable)})
+        raise UsageError(f"Run {history.start.run_id} had tools that are not granted now: {', '.join(missing)}{causes}")

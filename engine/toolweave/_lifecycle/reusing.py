@@ -1,10 +1,10 @@
 """Handing one run's writes to the corrected script that follows it."""
 
 from toolweave._journal import records
-from toolweave._journal.commits import parse
 from toolweave._journal.history import History
 from toolweave._journal.recovery import effects_for_reuse
 from toolweave._journal.writer import Journal
+from toolweave._lifecycle.commits import parse
 from toolweave._lifecycle.custody import check_run_id, take_known
 from toolweave._runs.order import Inheritance
 from toolweave._sessions.cursor import Cursor
@@ -49,7 +49,8 @@ async def _has_inherited(cursor: Cursor, run_id: str) -> bool:
 def record(journal: Journal, inheritance: Inheritance) -> None:
     """The results are copied, so that the heir outlives the earlier journal."""
     for effect in inheritance.effects:
-        journal.write(records.Inherited(call=effect.call_id, tool=effect.tool, digest=effect.digest), effect.result)
+        line = records.Inherited(call=effect.call_id, tool=effect.tool, digest=effect.digest, beneath=effect.beneath)
+        journal.write(line, effect.result)
         journal.flush_if_long()
     journal.write(records.Reuse(run_id=inheritance.run_id, seed=inheritance.seed.hex(), count=len(inheritance.effects)))
 

@@ -1,16 +1,19 @@
 """Starting a run, or finding that the session has seen it."""
 
+import asyncio
 import os
+import re
+from contextlib import suppress
 
 import msgspec
 
 from toolweave._journal import records
 from toolweave._journal.history import History
-from toolweave._journal.listings import MAX_INLINE_BYTES, keep_listing
 from toolweave._journal.writer import clock_ms
 from toolweave._lifecycle import reusing
 from toolweave._lifecycle.attempts import attempt, new_run
 from toolweave._lifecycle.custody import Custody, take_named, take_new
+from toolweave._lifecycle.listings import MAX_INLINE_BYTES, keep_listing
 from toolweave._lifecycle.recorded import still_running
 from toolweave._lifecycle.resuming import Resumption, go_on
 from toolweave._runs.order import Job, Order, Services
@@ -21,13 +24,19 @@ from toolweave_bridge.pipeline.ledger import digest_of
 from toolweave_bridge.values.encoding import decode
 from toolweave_sandbox.paths import guest_fingerprint
 
+# The list of tools is fixed as a script starts. A false match only makes it wait for servers that are connecting.
+_LISTS_TOOLS = re.compile(r"ALL_TOOLS|\btools\b(?![.\[])")
+
 
 async def start(
     services: Services, order: Order, *, is_named: bool, limits: Limits | None, reuse: str | None = None
 ) -> RunResult:
     """`limits` are those that the caller set for this run itself."""
     cursor, job = order.cursor, order.job
-    job.seed, job.listing = os.urandom(32), order.catalog.listing
+    if order.toolbox.all_sources and _LISTS_TOOLS.search(job.source or ""):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(order.toolbox.settle(), order.limits.timeout)
+    job.seed, job.listing = os.urandom(32), order.toolbox.catalog.listing
     if not cursor:
         run = new_run(services, order)
         return run.result(await run.finish())
@@ -39,7 +48,7 @@ async def start(
     async with custody:
         if history := custody.history:
             _check_same(job, history, order.call_id or order.run_id)
-            again = Resumption(reach=order.catalog.reach, limits=limits, deps=order.deps, progress=order.progress)
+            again = Resumption(reach=order.toolbox.reach, limits=limits, deps=order.deps, progress=order.progress)
             return await go_on(services, custody, history, again)
         if reuse is not None:
             order.inheritance = await reusing.bequeath(cursor, order.run_id, reuse)
@@ -53,7 +62,7 @@ async def _begin(custody: Custody, order: Order, reuse: str | None) -> None:
     cursor, job = custody.cursor, order.job
     principal = None if order.principal is None else dict(order.principal)
     setting = records.Setting(
-        source=job.source, tool=job.tool, inputs=msgspec.Raw(job.inputs), principal=principal, reach=order.catalog.reach
+        source=job.source, tool=job.tool, inputs=msgspec.Raw(job.inputs), principal=principal, reach=order.toolbox.reach
     )
     if job.source is not None:
         if len(job.listing) > MAX_INLINE_BYTES:
@@ -65,7 +74,7 @@ async def _begin(custody: Custody, order: Order, reuse: str | None) -> None:
     line = records.Start(
         version=records.VERSION,
         run_id=order.run_id,
-        session=cursor.header.id,
+        session=cursor.header.identity,
         entry=cursor.place.entry,
         position=cursor.place.position,
         time=clock_ms(),

@@ -4,10 +4,14 @@ from toolweave._runs.order import Order, Services
 from toolweave._runs.result import RunError
 from toolweave._runs.run import Run
 from toolweave._runs.text import Ending, call_text
+from toolweave_bridge.catalog import MCP_PREFIX
 from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Origin
+from toolweave_bridge.tools.remote import blocks_of, text_of
 from toolweave_bridge.values.encoding import NotJson
 from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_sandbox.host.execution import IMAGE_TYPES
+from toolweave_sandbox.host.messages import OutputItem
 
 
 class DirectRun(Run[Reply]):
@@ -32,9 +36,20 @@ class DirectRun(Run[Reply]):
         if reply.error is not None:
             return Ending(RunError("script", reply.error))
         try:
-            return Ending(value=decode_untrusted(reply.json), json=reply.json)
+            ending = Ending(value=decode_untrusted(reply.json), json=reply.json)
         except NotJson as error:
             return Ending(RunError("script", f"{name} ran, but its result cannot be read: {error}"))
+        if self._pipeline.records[0].tool.startswith(MCP_PREFIX) and (wording := text_of(ending.value)):
+            ending.wording, self._output = wording, _images_in(ending.value)
+        return ending
 
     def _text(self, ending: Ending) -> str:
         return call_text(ending, self._pipeline.records, self._limits.output_tokens)
+
+
+def _images_in(result: object) -> list[OutputItem]:
+    return [
+        OutputItem(type="image", data=block["data"], mime_type=block["mimeType"])
+        for block in blocks_of(result)
+        if block.get("mimeType") in IMAGE_TYPES and isinstance(block.get("data"), str)
+    ]

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from toolweave._journal.history import History
 from toolweave._journal.writer import Journal
 from toolweave._sessions.cursor import Cursor
-from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.hooks import Hooks
 from toolweave_bridge.pipeline.ledger import Effect
 from toolweave_bridge.pipeline.records import Progress
+from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.memory import HostMemory
 from toolweave_sandbox.host.pool import WorkerPool
 
@@ -29,7 +29,7 @@ class Services:
     pool: WorkerPool
     memory: HostMemory
     hooks: Hooks
-    catalog: Catalog
+    toolbox_of: Callable[[Mapping[str, Any] | None], Toolbox]
     is_open: bool = True
     runs: set["Run[Any]"] = field(default_factory=set)
     # Tools that outlived their run. The event loop itself keeps only weak references to tasks.
@@ -63,7 +63,7 @@ class Order:
     run_id: str
     call_id: str | None
     job: Job
-    catalog: Catalog
+    toolbox: Toolbox
     limits: Limits
     principal: Mapping[str, Any] | None = None
     deps: Any = None

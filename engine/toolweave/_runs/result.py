@@ -37,6 +37,7 @@ class RunResult(BaseModel):
     """Where a run stands. `text` is all that the model should read."""
 
     run_id: str
+    call_id: str | None = None
     status: Literal["completed", "failed", "paused", "running"]
     value: Any = None
     output: list[OutputItem]

@@ -2,7 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from toolweave._journal.history import History, PastRequest
@@ -10,6 +11,7 @@ from toolweave._journal.recovery import effects_for_resume, restore_budget, unfi
 from toolweave._runs.order import Order, Services
 from toolweave._runs.result import ErrorKind, RunError, RunResult, Usage
 from toolweave._runs.text import Ending
+from toolweave._sessions.entries import LOADED_TYPE, custom
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.budget import Budget
 from toolweave_bridge.pipeline.invocation import Reply
@@ -34,11 +36,12 @@ class Run(ABC, Generic[Success]):
         self._began = self._loop.time()
         self._deadline = asyncio.timeout_at(self._began + order.limits.timeout)
         self._ended: asyncio.Future[Success | Ending] = self._loop.create_future()
+        self._open_questions, self._asked_at = 0, 0.0
         self._usage = Usage()
         self._output: list[OutputItem] = []
         self._pipeline = Pipeline(
             run_id=order.run_id,
-            catalog=order.catalog,
+            toolbox=order.toolbox,
             budget=Budget(order.limits),
             hooks=services.hooks,
             memory=RunMemory(services.memory),
@@ -48,6 +51,8 @@ class Run(ABC, Generic[Success]):
             on_hold=self._pause_if_stuck,
             progress=order.progress,
             ledger=order.journal,
+            untimed=self._untimed,
+            load_tools=self._load_tools,
         )
         self._scope = Scope(self._pipeline, parent_id)
         if order.journal:
@@ -101,6 +106,7 @@ class Run(ABC, Generic[Success]):
         usage.wall_ms = round((self._loop.time() - self._began) * 1000, 3)
         return RunResult(
             run_id=self.order.run_id,
+            call_id=self.order.call_id,
             status=ending.status,
             value=ending.value,
             output=self._output,
@@ -130,8 +136,29 @@ class Run(ABC, Generic[Success]):
             self.end(Ending(is_paused=True))
 
     def _set_deadline(self, seconds: float) -> None:
-        if not self._deadline.expired():
-            self._deadline.reschedule(self._began + seconds)
+        if not (self._deadline.expired() or self._ended.done()):
+            self._deadline.reschedule(None if self._open_questions else self._began + seconds)
+
+    @contextmanager
+    def _untimed(self) -> Iterator[None]:
+        """Fuel still bounds what the script does meanwhile."""
+        if not self._open_questions:
+            self._asked_at = self._loop.time()
+        self._open_questions += 1
+        self._set_deadline(self._limits.timeout)
+        try:
+            yield
+        finally:
+            self._open_questions -= 1
+            if not self._open_questions:
+                self._began += self._loop.time() - self._asked_at
+                self._set_deadline(self._limits.timeout)
+
+    async def _load_tools(self, names: Sequence[str]) -> None:
+        if cursor := self.order.cursor:
+            loaded = cursor.tree.loaded_at(cursor.leaf)
+            if new := [name for name in names if name not in loaded]:
+                await cursor.add(lambda _: custom(LOADED_TYPE, {"names": new}))
 
     def _restore(self, history: History) -> None:
         calls = [call for call in history.calls.values() if not call.is_late]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from toolweave._journal import records
 from toolweave._journal.chain import as_data
 from toolweave._journal.writer import clock_ms
+from toolweave._runs.lookups import Lookups
 from toolweave._runs.options import read_options
 from toolweave._runs.order import Order, Services
 from toolweave._runs.outcomes import ending_of
@@ -13,6 +14,7 @@ from toolweave._runs.playback import as_answer
 from toolweave._runs.result import RunError
 from toolweave._runs.run import CLOSED, Run
 from toolweave._runs.text import Ending, script_text
+from toolweave_bridge.discovery.services import SERVICES
 from toolweave_bridge.errors import ToolweaveError
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.invocation import Reply
@@ -44,6 +46,7 @@ class ScriptRun(Run[Outcome | _Restart]):
         self._first_clock: int | None = None
         self._worker: Worker | None = None
         self._execution: Execution | None = None
+        self._lookups = Lookups(order.toolbox)
         self._answers: list[Answer] = []
         self._records: dict[int, CallRecord] = {}
 
@@ -60,7 +63,7 @@ class ScriptRun(Run[Outcome | _Restart]):
                 return how if isinstance(how, Ending) else await self._conclude(how)
             self._release()
             self._ended = self._loop.create_future()
-            if how.reuse and (fault := await self._inherit(how.reuse)):
+            if how.reuse is not None and (fault := await self._inherit(how.reuse)):
                 return Ending(fault)
             if not self._services.is_open:
                 return Ending(RunError("aborted", CLOSED))
@@ -108,6 +111,7 @@ class ScriptRun(Run[Outcome | _Restart]):
             await self._execution.salvage()
 
     def _release(self) -> None:
+        self._lookups.cancel()
         reusable = True
         if execution := self._execution:
             reusable = execution.close()
@@ -125,7 +129,7 @@ class ScriptRun(Run[Outcome | _Restart]):
             self._pipeline.records,
             self._limits.output_tokens,
             reuse=self.order.run_id if self.order.cursor else None,
-            unreached=self._pipeline.effects.count,
+            unreached=self._pipeline.effects.unreached,
         )
 
     # The execution calls the next five.
@@ -163,26 +167,40 @@ class ScriptRun(Run[Outcome | _Restart]):
 
     def _serve(self, request_id: int, name: str, json: Json) -> None:
         """Answer a request that is not a tool call."""
+        if name in SERVICES:
+            self._note_request(request_id, name, json)
+            self._lookups.start(name, json, partial(self._conclude_request, request_id))
+            return
         try:
             answer = self._set_options(json) if name == "options" else self._look_up(name)
-            if self._ended.done():
-                return
-            self._pipeline.budget.charge_transfer(bytes_in=len(answer), bytes_out=len(json))
         except ValueError as error:
             self.fail("script", str(error))
+        else:
+            self._note_request(request_id, name, json)
+            self._conclude_request(request_id, Reply(answer))
+
+    def _note_request(self, request_id: int, name: str, json: Json) -> None:
+        if self._journal and not self._ended.done():
+            self._journal.write(records.Request(request=request_id, name=name), as_data(json))
+        self._charge(bytes_out=len(json))
+
+    def _conclude_request(self, request_id: int, reply: Reply) -> None:
+        self._charge(bytes_in=len(reply.json))
+        if self._journal and not self._ended.done():
+            self._journal.write(records.Answer(request=request_id, error=reply.error), reply.json)
+        self._answer(request_id, reply)
+
+    def _charge(self, **sizes: int) -> None:
+        try:
+            self._pipeline.budget.charge_transfer(**sizes)
         except LimitPassed as passed:
             self._pipeline.on_limit(passed)
-        else:
-            if self._journal:
-                self._journal.write(records.Request(request=request_id, name=name), as_data(json))
-                self._journal.write(records.Answer(request=request_id), answer)
-            self._answer(request_id, Reply(answer))
 
     def _set_options(self, json: Json) -> bytes:
         options = read_options(json)
         self._limits = options.lower(self._limits)
         self._set_deadline(self._limits.timeout)
-        if options.reuse and not self._inheritance:
+        if options.reuse is not None and not self._inheritance:
             if self._pipeline.records:
                 raise ValueError("A run cannot be reused once calls have been made")
             self._restart(options.reuse)

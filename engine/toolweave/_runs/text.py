@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from toolweave._runs.result import RunError
+from toolweave_bridge.catalog import MCP_PREFIX
 from toolweave_bridge.pipeline.records import CallRecord
 from toolweave_bridge.values.encoding import encode
 from toolweave_sandbox.host.messages import OutputItem
@@ -23,6 +24,8 @@ class Ending:
     error: RunError | None = None
     value: Any = None
     json: bytes | bytearray | None = None
+    # What the model reads in place of the value.
+    wording: str | None = None
     unhandled: list[str] = field(default_factory=list)
     writes: dict[str, str | None] = field(default_factory=dict)
     is_paused: bool = False
@@ -54,7 +57,8 @@ def script_text(
         notes.insert(0, f"Script error: {ending.error.message}\n{ending.error.stack or ''}".rstrip())
         if reuse and (unreached or any(_has_written(call) or call.status == "uncertain" for call in calls)):
             notes.append(
-                f'So that no write repeats, begin the corrected script with\n// @options: {{"reuse": "{reuse}"}}'
+                "To skip the writes whose arguments stay the same, begin the corrected script with\n"
+                f'// @options: {{"reuse": "{reuse}"}}'
             )
     elif ending.is_paused:
         notes.insert(0, _PAUSED)
@@ -77,6 +81,8 @@ def _is_cut_off(ending: Ending) -> bool:
 
 
 def _value_text(ending: Ending) -> str:
+    if ending.wording is not None:
+        return ending.wording
     return ending.value if isinstance(ending.value, str) else (ending.json or b"").decode()
 
 
@@ -87,14 +93,21 @@ def _notes(ending: Ending, calls: Sequence[CallRecord]) -> list[str]:
     is_complete = ending.status == "completed"
     finished = [call for call in calls if _has_written(call) and not (is_complete and call.status in ("ok", "reused"))]
     notes += _list_calls("These writes finished, and are not undone:", finished)
+    failed = [call for call in calls if call.status == "error" and call.tool.startswith(MCP_PREFIX)]
+    shown = ending.error.message if ending.error else ""
+    notes += _list_calls("These calls failed:", [c for c in failed if (c.error or "") not in shown], with_errors=True)
     if is_complete:
         cancelled = [call for call in calls if call.status == "cancelled"]
         notes += _list_calls("These calls were cancelled because nothing awaited them:", cancelled)
     return notes + [f"Unhandled rejection: {cut(message, _LINE)}" for message in dict.fromkeys(ending.unhandled)]
 
 
-def _list_calls(heading: str, chosen: Sequence[CallRecord]) -> list[str]:
-    lines = [f"- {call.tool} {cut(encode(call.arguments).decode(), 120)}" for call in chosen[:_LISTED_CALLS]]
+def _list_calls(heading: str, chosen: Sequence[CallRecord], *, with_errors: bool = False) -> list[str]:
+    lines = [
+        f"- {call.tool} {cut(encode(call.arguments).decode(), 120)}"
+        + (f": {cut(' '.join((call.error or '').split()), _LINE)}" if with_errors else "")
+        for call in chosen[:_LISTED_CALLS]
+    ]
     if rest := Counter(call.tool for call in chosen[_LISTED_CALLS:]):
         lines.append("- and " + ", ".join(f"{count} more of {tool}" for tool, count in rest.items()))
     return [heading, *lines] if lines else []

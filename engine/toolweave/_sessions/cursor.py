@@ -42,6 +42,10 @@ class Cursor:
     def place(self) -> Place:
         return Place(self.leaf, self._seen)
 
+    @property
+    def tip(self) -> Place:
+        return Place(self.tree.newest, len(self.tree.entries))
+
     async def open(self) -> bool:
         """Say whether the session exists."""
         await self.storage.read(self.tree.take)
@@ -51,7 +55,8 @@ class Cursor:
     async def create(self, session_id: str | None, members: Fields, lines: Sequence[bytes] = ()) -> bool:
         """Give False if the session exists by now."""
         fields = {"type": "session", "version": VERSION, "id": session_id or str(uuid.uuid4()), "timestamp": now()}
-        header = encode(fields | {"cwd": str(Path.cwd())} | {k: v for k, v in members.items() if v is not None})
+        fields |= {"cwd": str(Path.cwd()), "instance": new_id()}
+        header = encode(fields | {k: v for k, v in members.items() if v is not None})
         created = False
 
         def compose() -> Sequence[bytes]:
@@ -107,7 +112,7 @@ class Cursor:
 
     async def note(self, fields: Fields) -> None:
         """Add a fact about the whole session, which belongs to no branch in particular."""
-        await self.commit(Place(self.tree.newest, len(self.tree.entries)), {new_id(): fields}, durable=True)
+        await self.commit(self.tip, {new_id(): fields}, durable=True)
 
     def owe(self, began: Place, entries: Mapping[str, Fields]) -> None:
         """Until these have been committed, the session can be neither read nor added to."""

@@ -14,6 +14,7 @@ VERSION = 3
 STORE_TYPE = "codemode-store"
 OWN_TYPES = "toolweave-"
 RUN_TYPE, EXPIRY_TYPE, REUSE_TYPE = "toolweave-run", "toolweave-expired", "toolweave-reuse"
+LOADED_TYPE = "toolweave-tools"
 
 
 class Header(msgspec.Struct):
@@ -22,6 +23,14 @@ class Header(msgspec.Struct):
     version: int = 1
     timestamp: str = ""
     principal: dict[str, Any] | None = None
+    instance: str | None = None
+    # Runs that had not ended in the session that this was forked from.
+    parent_runs: list[str] = msgspec.field(default_factory=list, name="parentRuns")
+
+    @property
+    def identity(self) -> str:
+        """Callers choose ids, and may choose one twice. Pi's are random."""
+        return self.instance or self.id
 
 
 class Entry(msgspec.Struct, rename="camel", gc=False):

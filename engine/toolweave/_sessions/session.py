@@ -24,12 +24,16 @@ class Session:
     def __init__(
         self, cursor: Cursor, principal: Mapping[str, Any] | None, reach: Reach, limits: Limits | None
     ) -> None:
-        self.principal = principal
+        self._principal = principal
         self._cursor, self._tree, self._reach, self._limits = cursor, cursor.tree, reach, limits
 
     @property
     def id(self) -> str:
         return self._cursor.header.id
+
+    @property
+    def principal(self) -> Mapping[str, Any] | None:
+        return self._principal
 
     @property
     def leaf(self) -> str | None:
@@ -65,7 +69,8 @@ class Session:
         if not isinstance(checked.get("role"), str):
             raise UsageError("A message needs a `role`, such as user, assistant or toolResult")
         if checked["role"] == "system":
-            _check_prompt(checked.get("sections", {}), checked.get("toolsAdded", []) + checked.get("toolsRemoved", []))
+            for name in ("toolsAdded", "toolsRemoved"):
+                _check_prompt(checked.get("sections", {}), checked.get(name, []))
         if "content" in checked:
             checked["content"] = projection.as_content(checked["role"], checked["content"])
         return await self._add(lambda _: _message_entry(checked))
@@ -93,6 +98,8 @@ class Session:
         usage: Mapping[str, Any] | None = None,
     ) -> str:
         """Let a summary stand for the messages before the entry `keep_from`, or for all of them."""
+        if not isinstance(tokens_before, int):
+            raise UsageError("`tokens_before` takes a whole number")
         extra = json_object({"tokensBefore": tokens_before} | ({"usage": usage} if usage else {}), "usage")
 
         def build(entry_id: str) -> Fields:
@@ -137,7 +144,10 @@ class Session:
         """Copy this branch into a new session of the same principal. Journals stay behind."""
         await self._cursor.refresh()
         cursor = Cursor(storage_at(location, id))
-        members = {"parentSession": self._cursor.storage.location, "principal": self._cursor.header.principal}
+        header, storage = self._cursor.header, self._cursor.storage
+        unended = [name for name in await storage.journals() if "." not in name and name not in self._tree.runs]
+        members: Fields = {"parentSession": storage.location, "principal": header.principal}
+        members = {**members, "parentRuns": header.parent_runs + unended or None}
         if not await cursor.create(id, members, [entry.line for entry in self._tree.path(self.leaf)]):
             raise UsageError(f"Cannot fork into {cursor.storage.location}: a session is there already")
         return Session(cursor, self.principal, self._reach, self._limits)

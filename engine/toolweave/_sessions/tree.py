@@ -8,6 +8,7 @@ import msgspec
 
 from toolweave._sessions.entries import (
     EXPIRY_TYPE,
+    LOADED_TYPE,
     REUSE_TYPE,
     RUN_TYPE,
     STORE_TYPE,
@@ -40,6 +41,7 @@ class RunMark(msgspec.Struct, rename="camel", gc=False):
     session: str
     status: str
     journal: Anchor
+    unfinished: bool = False
 
 
 class _RunEntry(msgspec.Struct):
@@ -59,6 +61,7 @@ class Tree:
         self.expired: set[str] = set()
         # The run that last took each reused run's place.
         self.heirs: dict[str, str] = {}
+        self._loaded: dict[str, list[str]] = {}
         self._location, self._lines = location, 0
         self._stores: dict[str, Store] = {}
 
@@ -127,6 +130,11 @@ class Tree:
                 del self._stores[next(iter(self._stores))]
         return store
 
+    def loaded_at(self, entry_id: str | None) -> list[str]:
+        """The tools that `tool_search` loaded along a branch, in order."""
+        path = self.path(entry_id) if self._loaded else ()
+        return list(dict.fromkeys(name for entry in path for name in self._loaded.get(entry.id, ())))
+
     def _read_header(self, line: bytes) -> Header:
         header = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8), type=Header)
         if header.type != "session":
@@ -151,6 +159,8 @@ class Tree:
                 self.runs.setdefault(mark.run_id, []).append(mark)
             elif entry.is_custom(EXPIRY_TYPE):
                 self.expired.update(entry.fields()["data"]["runIds"])
+            elif entry.is_custom(LOADED_TYPE):
+                self._loaded[entry.id] = [str(name) for name in entry.fields()["data"]["names"]]
             elif entry.is_custom(REUSE_TYPE):
                 data = entry.fields()["data"]
                 self.heirs[data["runId"]] = str(data["by"])

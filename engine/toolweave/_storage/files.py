@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -54,6 +55,8 @@ class FileStorage:
             try:
                 self._take_new(file, take)
                 if lines := compose():
+                    if not self._size and self._runs.exists():
+                        self._set_runs_aside()
                     self._write(file, lines)
                     take(lines)
                 if durable:
@@ -128,6 +131,11 @@ class FileStorage:
             os.close(file)
             raise
         return file
+
+    def _set_runs_aside(self) -> None:
+        """They are those of an earlier session, whose file was removed by hand."""
+        aside = self._runs.rename(f"{self.location}.{os.urandom(4).hex()}{SUFFIX}{RUNS_SUFFIX}")
+        warnings.warn(f"The journals of an earlier session at {self.location} were moved to {aside}", stacklevel=1)
 
     def _take_new(self, file: int, take: Take) -> None:
         status = os.fstat(file)

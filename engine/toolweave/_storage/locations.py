@@ -23,9 +23,9 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
         )
     if location is None:
         return MemoryStorage()
-    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in str(location):
         raise UsageError(f"A session's location is the path of a file or folder, not {location!r}")
-    path = Path(location).expanduser()
+    path = Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if session_id is None and path.is_dir():
         raise UsageError(f"{path} is a folder, so the session needs an id")
     return FileStorage(path if session_id is None else path / f"{session_id}{SUFFIX}")

@@ -1,6 +1,7 @@
 // What a script may ask of the host.
 
 import { data, request } from "native";
+import { mayBeMcp, withData } from "./mcp.js";
 
 // The host fills these slots before the script starts.
 export const Slot = { catalog: 0, store: 1, inputs: 2 };
@@ -23,7 +24,8 @@ const isProbe = (key) => typeof key === "symbol" || key === "then" || key === "t
 // The host resolves names, so any member is callable, and `tools.a.b` asks for "a.b".
 function callable(path) {
   const subject = `the arguments of ${path}`;
-  const call = (args) => request(path, args ?? {}, subject);
+  const send = (args) => request(path, args ?? {}, subject);
+  const call = mayBeMcp(path) ? (args) => send(args).then(withData) : send;
   return new Proxy(call, { get: (_, key) => (isProbe(key) || key in call ? call[key] : callable(`${path}.${key}`)) });
 }
 

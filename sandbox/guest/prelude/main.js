@@ -1,6 +1,7 @@
 // Builds a script's globals. This runs once, at build time; every VM starts from the memory that it leaves.
 
 import { exit, register } from "native";
+import { api, describeNamespace, describeTool, searchTools } from "./discovery.js";
 import { defineGlobals, defineLazyGlobal } from "./globals.js";
 import { allTools, inputs, remaining, toError, tools } from "./host.js";
 import { image } from "./image.js";
@@ -14,6 +15,7 @@ import { load, store } from "./store.js";
 JSON.parse = parse;
 JSON.stringify = stringify;
 defineGlobals({ console, exit, image, load, remaining, store, text, tools });
+defineGlobals({ api, describeNamespace, describeTool, searchTools });
 defineLazyGlobal("ALL_TOOLS", allTools);
 defineLazyGlobal("inputs", inputs);
 register(start, conclude, toPortable, toError);

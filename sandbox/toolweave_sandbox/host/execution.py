@@ -28,7 +28,7 @@ from toolweave_sandbox.wire import (
 MAX_OUTPUT_CHARACTERS = 16 << 20
 MAX_OUTPUT_ITEMS = 100_000
 
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MAX_NAME_BYTES = 1500
 _MAX_FRAME_BYTES = {
     Notice.SUMMARY: ALLOTMENT.size,
@@ -51,7 +51,7 @@ _read_report = msgspec.json.Decoder(Report).decode
 
 def _size_of(item: OutputItem) -> int:
     if item.type == "image":
-        if item.data is not None and item.mime_type in _IMAGE_TYPES and item.text is None:
+        if item.data is not None and item.mime_type in IMAGE_TYPES and item.text is None:
             return len(item.data)
     elif item.text is not None and item.data is None and item.mime_type is None:
         return len(item.text)

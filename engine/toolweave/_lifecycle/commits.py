@@ -29,6 +29,7 @@ def entries_of(start: records.Start, ended: Ended, closing: records.Closing) -> 
         "callId": start.call_id,
         "session": start.session,
         "status": outcome.status,
+        "unfinished": outcome.unfinished,
         "error": outcome.error and {"kind": outcome.error.kind, "message": outcome.error.message[:1000]},
         "usage": outcome.usage,
         "calls": _listed(closing.calls),
@@ -42,6 +43,9 @@ def entries_of(start: records.Start, ended: Ended, closing: records.Closing) -> 
 async def commit(cursor: Cursor, start: records.Start, ended: Ended, closing: records.Closing) -> None:
     """The run has happened whether or not the session can be written now."""
     place, entries = Place(start.entry, start.position), entries_of(start, ended, closing)
+    if ended.outcome.final and ended.outcome.error and ended.outcome.error.kind == "aborted":
+        # The newest entry is where a session opens, and cancelling an old run must not lead back to its branch.
+        place = cursor.tip
     try:
         await cursor.commit(place, entries)
     except StorageError as error:
@@ -61,7 +65,7 @@ def parse(cursor: Cursor, run_id: str, content: bytes | None) -> History | None:
     if not content or b"\n" not in content:
         return None
     history = History(content, location)
-    if (history.start.run_id, history.start.session) != (run_id, cursor.header.id):
+    if (history.start.run_id, history.start.session) != (run_id, cursor.header.identity):
         raise StorageError(f"{location} belongs to run {history.start.run_id} of session {history.start.session}")
     hashes = {ended.hash for ended in history.outcomes}
     if any(mark.journal.hash not in hashes for mark in cursor.tree.runs.get(run_id, ())):
@@ -69,10 +73,10 @@ def parse(cursor: Cursor, run_id: str, content: bytes | None) -> History | None:
     return history
 
 
-async def open_histories(cursor: Cursor) -> list[History]:
+async def open_histories(cursor: Cursor) -> tuple[list[History], list[StorageError]]:
     """Read the runs that nobody is running and the session does not show as finished, and catch it up with them."""
     await cursor.refresh()
-    histories = []
+    histories, damage = [], []
     for run_id, extent in sorted((await run_journals(cursor)).items(), key=lambda item: item[1].modified):
         if _is_finished(cursor, run_id, extent) or await cursor.storage.is_claimed(run_id):
             continue
@@ -80,13 +84,12 @@ async def open_histories(cursor: Cursor) -> list[History]:
             await cursor.refresh()
             history = parse(cursor, run_id, await cursor.storage.read_journal(run_id))
         except StorageError as error:
-            # One damaged journal must not put the whole session out of reach.
-            warnings.warn(str(error), stacklevel=1)
+            damage.append(error)
             continue
         if history:
             await catch_up(cursor, history)
             histories.append(history)
-    return histories
+    return histories, damage
 
 
 async def expire(cursor: Cursor, seconds: float) -> None:
@@ -110,7 +113,7 @@ async def run_journals(cursor: Cursor) -> dict[str, Extent]:
 
 def _is_finished(cursor: Cursor, run_id: str, extent: Extent) -> bool:
     marks = cursor.tree.runs.get(run_id, ())
-    return any(mark.status != "paused" and mark.journal.bytes == extent.size for mark in marks)
+    return any(not mark.unfinished and mark.journal.bytes == extent.size for mark in marks)
 
 
 def _listed(calls: Sequence[CallRecord]) -> list[dict[str, Any]]:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from toolweave._journal.commits import entries_of, parse, run_journals
-from toolweave._journal.listings import listing_of
+from toolweave._lifecycle.commits import entries_of, parse, run_journals
+from toolweave._lifecycle.listings import listing_of
 from toolweave._sessions.cursor import Cursor
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.values.encoding import decode, encode
@@ -29,7 +29,7 @@ async def verify(cursor: Cursor) -> list[Finding]:
 
 async def _check(cursor: Cursor, run_id: str) -> str:
     marks, location = cursor.tree.runs.get(run_id, []), cursor.storage.journal_location(run_id)
-    if marks and marks[-1].session != cursor.header.id:
+    if marks and marks[-1].session != cursor.header.identity:
         return "ran in the session that this was forked from"
     content = await cursor.storage.read_journal(run_id) or b""
     if not (history := parse(cursor, run_id, content)):

@@ -1,0 +1,85 @@
+"""What a script may ask about tools: `searchTools`, `describeTool` and `describeNamespace`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from toolweave_bridge.catalog import MCP_PREFIX, loosened
+from toolweave_bridge.declarations.render import declare_tools
+from toolweave_bridge.discovery.ranking import rank
+from toolweave_bridge.errors import ToolError
+from toolweave_bridge.toolbox import Toolbox, Unavailable
+from toolweave_bridge.tools.tool import Namespace, Tool
+
+Text = Annotated[str, msgspec.Meta(max_length=1000)]
+Limit = Annotated[int, msgspec.Meta(ge=1, le=1000)]
+
+
+class LookupFailed(ToolError):
+    """The script's promise rejects with this message."""
+
+
+class SearchOptions(msgspec.Struct, forbid_unknown_fields=True):
+    limit: Limit | None = None
+    namespace: Text | None = None
+
+
+@dataclass(slots=True)
+class Group:
+    namespace: Namespace
+    instructions: str
+    tools: dict[str, Tool]
+
+
+async def find_group(toolbox: Toolbox, name: str) -> Group | None:
+    """Find a namespace in any spelling, waiting for its server."""
+    sources = {source.namespace.name: source for source in toolbox.sources}
+    names = [*sources, *(tool.namespace.name for tool in toolbox.catalog.tools.values() if tool.namespace)]
+    spellings = (name, MCP_PREFIX + name)
+    fitting = {one for one in names if one in spellings} or {
+        one for one in names if loosened(one) in map(loosened, spellings)
+    }
+    if name not in fitting and len(fitting) != 1:
+        return None
+    chosen = name if name in fitting else fitting.pop()
+    if source := sources.get(chosen):
+        await source.ready()
+        if source.problem:
+            raise LookupFailed(source.problem)
+    tools = {
+        key: tool for key, tool in toolbox.catalog.tools.items() if tool.namespace and tool.namespace.name == chosen
+    }
+    if source:
+        return Group(source.namespace, source.instructions, tools)
+    return next((Group(tool.namespace, "", tools) for tool in tools.values() if tool.namespace), None)
+
+
+async def search(toolbox: Toolbox, query: str, limit: int, namespace: str | None = None) -> dict[str, Tool]:
+    if namespace is None:
+        await toolbox.settle()
+        return await rank(toolbox.catalog, toolbox.embedder, query, limit)
+    group = await find_group(toolbox, namespace)
+    return await rank(toolbox.catalog, toolbox.embedder, query, limit, group.tools) if group else {}
+
+
+async def search_tools(toolbox: Toolbox, query: str, options: SearchOptions | None) -> list[dict[str, str]]:
+    options = options or SearchOptions()
+    found = await search(toolbox, query, options.limit or 8, options.namespace)
+    return [{"name": name, "description": tool.description} for name, tool in found.items()]
+
+
+async def describe_tool(toolbox: Toolbox, name: str) -> str | None:
+    tool = await toolbox.find(name)
+    if isinstance(tool, Unavailable):
+        raise LookupFailed(str(tool))
+    if not isinstance(tool, Tool):
+        return None
+    return declare_tools({toolbox.catalog.identifiers.get(tool.name, tool.name): tool})
+
+
+async def describe_namespace(toolbox: Toolbox, name: str) -> dict[str, Any] | None:
+    if not (group := await find_group(toolbox, name)):
+        return None
+    about = {"description": group.namespace.description, "instructions": group.instructions}
+    return {"name": group.namespace.name, **{k: v for k, v in about.items() if v}, "tools": list(group.tools)}

@@ -1,0 +1,73 @@
+"""From a tool or a query to the terms that are compared."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from toolweave_bridge.catalog import MCP_PREFIX
+from toolweave_bridge.tools.tool import Tool
+
+# Of each field, and of a query.
+_MAX_CHARACTERS = 4000
+_SCHEMA_DEPTH = 4
+
+_UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+_RUNS = re.compile(rf"[{_UNSPACED}]+|[^\W\d_{_UNSPACED}]+|\d+")
+_HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_IS_UNSPACED = re.compile(f"[{_UNSPACED}]").match
+_STOP_WORDS = frozenset(
+    re.findall(
+        r"\w+", "a an and are as at be by for from in into is it its like of on or such that the their this to with"
+    )
+)
+
+
+class Fields(NamedTuple):
+    name: str
+    description: str
+    namespace: str
+    namespace_description: str
+    parameters: str
+
+
+def fields_of(tool: Tool) -> Fields:
+    namespace, about = (tool.namespace.name, tool.namespace.description) if tool.namespace else ("", "")
+    name = tool.name.removeprefix(f"{namespace}__")
+    parameters = " ".join(_parameter_texts(tool.input_schema, _SCHEMA_DEPTH))
+    texts = name, tool.description, namespace.removeprefix(MCP_PREFIX), about, parameters
+    return Fields(*(str(text)[:_MAX_CHARACTERS] for text in texts))
+
+
+def words(text: str) -> list[str]:
+    """Identifiers are split too: `getHTTPStatus` and `get_http_status` have three words each."""
+    runs = _RUNS.findall(unicodedata.normalize("NFKC", text[:_MAX_CHARACTERS]))
+    return [word for run in runs for word in _HUMPS.split(run)]
+
+
+def terms(text: str) -> list[str]:
+    found = [term for word in words(text) for term in _terms_of(word)]
+    # `GitHub` also matches `github`.
+    return found + [term for word in re.findall(r"\b[A-Z][a-z]+[A-Z][a-z]+\b", text) for term in _terms_of(word)]
+
+
+@lru_cache(maxsize=1 << 15)
+def _terms_of(word: str) -> tuple[str, ...]:
+    if _IS_UNSPACED(word):
+        return tuple(word[at : at + 2] for at in range(max(len(word) - 1, 1)))
+    if word.casefold() in _STOP_WORDS:
+        return ()
+    import Stemmer
+
+    # A new one each time, since threads may not share one.
+    return (Stemmer.Stemmer("english", 0).stemWord(word.casefold()),)
+
+
+def _parameter_texts(schema: object, depth: int) -> Iterator[str]:
+    members = schema.get("properties") if isinstance(schema, Mapping) and depth else None
+    for name, member in members.items() if isinstance(members, Mapping) else ():
+        yield str(name)
+        if isinstance(member, Mapping):
+            yield f"{member.get('description', '')} {member.get('enum') or ''}"
+            yield from _parameter_texts(member, depth - 1)

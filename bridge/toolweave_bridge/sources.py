@@ -1,0 +1,60 @@
+"""What the bridge needs of an MCP server, whose tools arrive late and may change."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from toolweave_bridge.tools.tool import Namespace, Tool
+
+State = Literal["connecting", "connected", "disconnected", "failed", "needs sign-in", "invalid", "disabled"]
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def prefix(self) -> str:
+        """Every name of its tools begins with this, and no other source's does."""
+
+    @property
+    def namespace(self) -> Namespace: ...
+
+    @property
+    def instructions(self) -> str: ...
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        """Those that it last listed."""
+
+    @property
+    def exposures(self) -> frozenset[str]:
+        """Those that its tools may have, known before it connects."""
+
+    @property
+    def state(self) -> State: ...
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot be used, in a sentence that names it."""
+
+    async def ready(self) -> None:
+        """Connect if need be, and return once that has succeeded or failed."""
+
+    async def settle(self) -> None:
+        """Wait briefly for a first connection, so that one slow server cannot hold up the rest."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerStatus:
+    """How an MCP server stands. `problem` says why it cannot be used."""
+
+    name: str
+    state: State
+    problem: str | None
+    tools: list[Tool]
+
+
+async def status_of(source: Source) -> ServerStatus:
+    await source.ready()
+    return ServerStatus(name=source.name, state=source.state, problem=source.problem, tools=list(source.tools))

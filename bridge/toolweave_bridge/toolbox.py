@@ -1,0 +1,112 @@
+"""The tools that a session reaches: the host's own, and those of its servers as they come and go."""
+
+import asyncio
+import copy
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from toolweave_bridge.catalog import Catalog, Reach, UnknownTool, as_identifier, as_pattern, loosened
+from toolweave_bridge.discovery.ranking import Embedder
+from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
+from toolweave_bridge.sources import Source
+from toolweave_bridge.tools.tool import Tool
+
+
+class Unavailable(UnknownTool):
+    """The server that would have the tool is not connected."""
+
+
+@dataclass(slots=True)
+class _Stock:
+    own: Catalog
+    sources: Sequence[Source]
+    extras: Callable[[], Sequence[Tool]]
+    catalog: Catalog
+    built_from: list[Sequence[Tool]] = field(default_factory=list)
+
+    def current(self) -> Catalog:
+        if self.sources and (parts := [self.extras(), *(source.tools for source in self.sources)]) != self.built_from:
+            given = (tool for part in parts for tool in part if not self.own.is_spelled(tool.name))
+            self.catalog, self.built_from = Catalog([*self.own.all, *given]), parts
+        return self.catalog
+
+
+class Toolbox:
+    def __init__(
+        self,
+        own: Catalog,
+        sources: Sequence[Source] = (),
+        extras: Callable[[], Sequence[Tool]] = tuple,
+        embedder: Embedder | None = None,
+    ) -> None:
+        """`extras` gives tools that belong to no one source."""
+        self.reach: Reach = ()
+        self.embedder = embedder
+        self._stock = _Stock(own, sources, extras, own)
+
+    def narrowed(self, reach: Reach) -> "Toolbox":
+        if not reach:
+            return self
+        narrowed = copy.copy(self)
+        narrowed.reach = tuple(dict.fromkeys((*self.reach, *reach)))
+        return narrowed
+
+    @property
+    def catalog(self) -> Catalog:
+        """What is there now."""
+        return self._stock.current().narrowed(self.reach)
+
+    @property
+    def all_sources(self) -> Sequence[Source]:
+        return self._stock.sources
+
+    @property
+    def sources(self) -> list[Source]:
+        """Those that may have a tool within reach."""
+        return [source for source in self._stock.sources if self._may_reach(source)]
+
+    async def settle(self, sources: Iterable[Source] | None = None) -> None:
+        for source in self.sources if sources is None else sources:
+            await source.settle()
+
+    def resolve(self, name: str) -> Tool | UnknownTool | None:
+        """Give None if the answer depends on a server that is not connected."""
+        catalog = self.catalog
+        if not catalog.is_spelled(name) and any(source.state != "connected" for source in self._claimants(name)):
+            return None
+        return self._resolve(catalog, name)
+
+    async def find(self, name: str) -> Tool | UnknownTool:
+        """Wait for the servers that the name could belong to, and for no other."""
+        if found := self.resolve(name):
+            return found
+        claimants = self._claimants(name)
+        await asyncio.gather(*(source.ready() for source in claimants))
+        if problem := next((source.problem for source in claimants if source.problem), None):
+            return Unavailable(problem)
+        return self._resolve(self.catalog, name)
+
+    def _resolve(self, catalog: Catalog, name: str) -> Tool | UnknownTool:
+        if name == TOOL_SEARCH.name and not catalog.is_spelled(name):
+            return TOOL_SEARCH
+        try:
+            owner = None if catalog.is_spelled(name) else self._owner(name)
+            return catalog.resolve(name, within=owner.prefix if owner else "")
+        except UnknownTool as error:
+            return error
+
+    def _owner(self, name: str) -> Source | None:
+        spelled = as_identifier(name)
+        return next((source for source in self._stock.sources if spelled.startswith(source.prefix)), None)
+
+    def _claimants(self, name: str) -> list[Source]:
+        owner, loose = self._owner(name), loosened(name)
+        return [s for s in self.sources if (s is owner if owner else loose.startswith(loosened(s.prefix)))]
+
+    def _may_reach(self, source: Source) -> bool:
+        def may_match(pattern: str) -> bool:
+            start, *wild = re.split(r"[*?\[]", as_pattern(pattern))
+            return start.startswith(source.prefix) or (bool(wild) and source.prefix.startswith(start))
+
+        return source.exposures != {"hidden"} and all(any(map(may_match, patterns)) for patterns in self.reach)

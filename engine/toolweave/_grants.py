@@ -1,0 +1,74 @@
+"""All that an engine grants: its own tools, the workspace's and its servers'."""
+
+import asyncio
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from toolweave._storage.locations import StrPath
+from toolweave_bridge.catalog import Catalog
+from toolweave_bridge.discovery.ranking import Embedder
+from toolweave_bridge.errors import StartError, UsageError, describe
+from toolweave_bridge.pipeline.ledger import digest_of
+from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.tool import Tool
+from toolweave_mcp.config.places import private_paths
+from toolweave_mcp.hub import Hub
+from toolweave_mcp.resources import ResourceTools
+from toolweave_sandbox.host.supervision import cache_folder
+
+# Each holds that principal's lists of tools.
+_REMEMBERED_PRINCIPALS = 256
+
+
+class Grants:
+    def __init__(self, tools: Iterable[Tool], hub: Hub, semantic: bool | StrPath) -> None:
+        self.hub = hub
+        self._own, self._semantic = Catalog(tools), semantic
+        self._embedder: Embedder | None = None
+        self._toolboxes: dict[str | None, Toolbox] = {}
+        if taken := [name for name in self._own.identifiers.values() if name.startswith(hub.prefixes)]:
+            raise UsageError(f"The name {taken[0]} belongs to an MCP server")
+
+    async def open(self) -> None:
+        self.hub.open()
+        self._toolboxes.clear()
+        if self._semantic and not self._embedder:
+            self._embedder = await asyncio.to_thread(_load_embedder, self._semantic)
+
+    def toolbox_of(self, principal: Mapping[str, Any] | None) -> Toolbox:
+        key = digest_of(principal) if self.hub.is_personal and principal is not None else None
+        if not (toolbox := self._toolboxes.pop(key, None)):
+            servers = self.hub.servers_of(principal if key else None)
+            toolbox = Toolbox(self._own, servers, ResourceTools(servers), self._embedder)
+        self._toolboxes[key] = toolbox
+        if len(self._toolboxes) > _REMEMBERED_PRINCIPALS:
+            del self._toolboxes[next(iter(self._toolboxes))]
+        return toolbox
+
+
+def workspace_tools(root: StrPath | None, shell: bool, protect: Iterable[StrPath], hub: Hub) -> list[Tool]:
+    if root is None:
+        if shell:
+            raise UsageError("`shell` needs a `workspace` to run in")
+        return []
+    if isinstance(protect, str | os.PathLike):
+        raise UsageError("`protect` takes a list of paths")
+    if shell:
+        warnings.warn("The shell is granted: scripts can do all that this user can, anywhere", stacklevel=3)
+    from toolweave._workspace.workspace import Workspace
+
+    return Workspace(root, protect=[*protect, cache_folder().parent, *hub.files, *private_paths()]).tools(shell=shell)
+
+
+def _load_embedder(model: bool | StrPath) -> Embedder:
+    try:
+        from toolweave_bridge.discovery.semantic import DEFAULT_MODEL, OnnxEmbedder
+    except ImportError as error:
+        raise UsageError("Semantic search needs an extra: pip install 'toolweave[semantic]'") from error
+    name = DEFAULT_MODEL if model is True else str(model)
+    try:
+        return OnnxEmbedder(name)
+    except Exception as error:
+        raise StartError(f"Cannot load the embedding model {name}: {describe(error)}") from error

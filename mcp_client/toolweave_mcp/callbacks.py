@@ -1,0 +1,47 @@
+"""What the host is asked on a server's behalf."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import anyio.to_thread
+
+_Asked = TypeVar("_Asked")
+_Answer = TypeVar("_Answer")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Question:
+    """A server asks the user to fill in a form that `schema` describes, or to visit `url`."""
+
+    server: str
+    message: str
+    schema: Mapping[str, Any] | None
+    url: str | None
+    principal: Mapping[str, Any] | None
+    call_id: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CredentialRequest:
+    """An HTTP server is about to be sent a request for this principal."""
+
+    server: str
+    url: str
+    provider: str | None
+    principal: Mapping[str, Any] | None
+
+
+Answerer = Callable[[Question], Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None]
+CredentialSource = Callable[[CredentialRequest], str | Awaitable[str | None] | None]
+
+
+async def ask(callback: Callable[[_Asked], _Answer | Awaitable[_Answer]], asked: _Asked) -> _Answer:
+    """A plain function runs in a thread, since it may wait for a person or a vault."""
+    if inspect.iscoroutinefunction(callback):
+        answer: Any = callback(asked)
+    else:
+        answer = await anyio.to_thread.run_sync(callback, asked, abandon_on_cancel=True)
+    settled: _Answer = await answer if inspect.isawaitable(answer) else answer
+    return settled

@@ -1,0 +1,1 @@
+"""One connection to one server, through the official SDK."""

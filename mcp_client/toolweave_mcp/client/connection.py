@@ -1,0 +1,174 @@
+"""An open connection: its requests, and what the server sends unasked."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from mcp import Client, types
+
+from toolweave_bridge.errors import ToolError
+from toolweave_bridge.tools.context import Context
+from toolweave_bridge.values.encoding import encode
+from toolweave_mcp.client import questions
+from toolweave_mcp.client.exchange import Exchange, current, keep_raw_results, named_tools
+from toolweave_mcp.client.failures import interpret
+from toolweave_mcp.client.process import Child
+from toolweave_mcp.launch import Dropped, Launch, NeedsSignIn, Transient
+
+_MAX_TOOLS, _MAX_PAGES, _MAX_INSTRUCTIONS = 10_000, 1000, 1 << 16
+_ENVELOPE = ("resultType", "ttlMs", "cacheScope")
+_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "notice": logging.INFO, "warning": logging.WARNING}
+
+
+class Connection:
+    client: Client
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.child: Child | None = None
+        self.is_usable = True
+        self.list_changed = asyncio.Event()
+        self._exchanges: set[Exchange] = set()
+        self._users, self._used_at, self._retired = 0, time.monotonic(), asyncio.Event()
+
+    def attach(self, transport: Any, mode: str) -> Client:
+        launch = self.launch
+        roots = launch.entry.roots if launch.entry.roots is not None else [launch.workspace] * bool(launch.workspace)
+
+        async def list_roots(context: object) -> types.ListRootsResult:
+            paths = (Path(str(root)).absolute() for root in roots)
+            return types.ListRootsResult.model_validate({"roots": [{"uri": p.as_uri(), "name": p.name} for p in paths]})
+
+        async def answer(context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
+            return await questions.answer(launch, self._exchanges, params)
+
+        self.client = Client(
+            transport,
+            mode=mode,
+            client_info=types.Implementation(name="toolweave", version=version("toolweave")),
+            list_roots_callback=list_roots if roots else None,
+            elicitation_callback=answer if launch.on_question else None,
+            message_handler=self._notice,
+            log_level="info",
+            middleware=[keep_raw_results],
+            # It would raise after the tool has run.
+            validate_tool_results=False,
+            cache=None,
+        )
+        return self.client
+
+    @property
+    def instructions(self) -> str:
+        return self.launch.secrets.mask(self.client.instructions or "")[:_MAX_INSTRUCTIONS]
+
+    @property
+    def has_resources(self) -> bool:
+        return self.client.server_capabilities.resources is not None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users, self._used_at = self._users - 1, time.monotonic()
+            if not self.is_usable:
+                self.retire()
+
+    def retire(self) -> None:
+        """Take no more calls, and close once the open ones have ended."""
+        self.is_usable = False
+        if not self._users:
+            self._retired.set()
+
+    async def until_retired(self) -> None:
+        idle = self.launch.idle_seconds
+        while not self._retired.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._retired.wait(), idle)
+            if idle and not self._users and time.monotonic() - self._used_at >= idle:
+                self.retire()
+
+    async def list_tools(self) -> list[dict[str, Any]]:
+        tools: list[dict[str, Any]] = []
+        cursors: list[str | None] = [None]
+
+        async def next_page() -> None:
+            page = await self.client.list_tools(cursor=cursors[-1])
+            # The SDK leaves out tools whose arguments could not go into the headers that they name.
+            exchange, accepted = current.get(), {tool.name for tool in page.tools}
+            tools.extend(tool for tool in named_tools(exchange.result if exchange else {}) if tool["name"] in accepted)
+            cursors.append(page.next_cursor)
+
+        while len(cursors) == len(set(cursors)):
+            if len(tools) > _MAX_TOOLS or len(cursors) > _MAX_PAGES:
+                raise ToolError(f"it lists over {_MAX_TOOLS:,} tools or {_MAX_PAGES:,} pages")
+            await self._request(next_page, None)
+        return list(self.launch.secrets.mask_value(tools))
+
+    async def call_tool(self, name: str, arguments: dict[str, Any], context: Context) -> dict[str, Any]:
+        async def call() -> None:
+            exchange = current.get()
+
+            async def advance(progress: float, total: float | None, message: str | None) -> None:
+                if exchange and not exchange.is_over:
+                    exchange.extend()
+                    shown = message and self.launch.secrets.mask(message)[:1000]
+                    context._pipeline.announce(context._record, progress, total, shown)
+
+            await self.client.call_tool(name, arguments, progress_callback=advance)
+
+        result = await self._request_for(call, context)
+        return result if isinstance(result.get("content"), list) else result | {"content": []}
+
+    async def read(self, method: str, subject: str | None, context: Context) -> dict[str, Any]:
+        """`subject` is a resource's URI, or a list's cursor."""
+        senders: dict[str, Callable[[], Awaitable[object]]] = {
+            "resources/read": lambda: self.client.read_resource(subject or ""),
+            "resources/list": lambda: self.client.list_resources(cursor=subject),
+            "resources/templates/list": lambda: self.client.list_resource_templates(cursor=subject),
+        }
+        return await self._request_for(senders[method], context)
+
+    async def _request_for(self, send: Callable[[], Awaitable[object]], context: Context) -> dict[str, Any]:
+        try:
+            result = await self._request(send, context)
+        except NeedsSignIn:
+            raise
+        except ToolError as error:
+            words = self.child.last_words if self.child and isinstance(error, Dropped) else ""
+            raise type(error)(f"MCP server {self.launch.name!r}: {error}{words}") from None
+        masked: dict[str, Any] = self.launch.secrets.mask_value({k: v for k, v in result.items() if k not in _ENVELOPE})
+        return masked
+
+    async def _request(self, send: Callable[[], Awaitable[object]], context: Context | None) -> dict[str, Any]:
+        exchange = Exchange(self.launch.entry.timeout if context else self.launch.entry.startup_timeout, context)
+        token = current.set(exchange)
+        self._exchanges.add(exchange)
+        try:
+            async with exchange.deadline:
+                await send()
+            return exchange.result
+        except Exception as error:
+            failure = await interpret(error, exchange, self.launch)
+            # A server that has restarted refuses its old sessions with either status.
+            if exchange.status in (400, 404) or (isinstance(failure, Transient) and not exchange.status):
+                self.retire()
+            raise failure from None
+        finally:
+            exchange.is_over = True
+            self._exchanges.discard(exchange)
+            current.reset(token)
+
+    async def _notice(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self.list_changed.set()
+        elif isinstance(message, types.LoggingMessageNotification):
+            data = message.params.data
+            text = data if isinstance(data, str) else encode(data).decode()
+            self.launch.log(_LEVELS.get(message.params.level, logging.ERROR), text)

@@ -1,0 +1,37 @@
+"""Which credentials an HTTP server gets."""
+
+import os
+import re
+
+import httpx2
+from mcp.client.oauth import BearerAuth
+
+from toolweave_mcp.callbacks import CredentialRequest, ask
+from toolweave_mcp.client.oauth import stored_sign_in
+from toolweave_mcp.config.variables import is_secure
+from toolweave_mcp.launch import Launch
+
+
+def uses_oauth(launch: Launch) -> bool:
+    entry = launch.entry
+    has_own = "authorization" in map(str.lower, entry.headers) or bool(httpx2.URL(entry.url or "").userinfo)
+    return bool(entry.url) and not (has_own or entry.auth or launch.credentials) and entry.oauth is not False
+
+
+def auth_for(launch: Launch) -> httpx2.Auth | None:
+    entry, url = launch.entry, launch.entry.url or ""
+    if uses_oauth(launch):
+        return stored_sign_in(launch)
+    provider = entry.auth.provider if entry.auth else None
+
+    async def token() -> str | None:
+        if not launch.credentials:
+            return os.environ.get(provider_variable(provider or ""))
+        request = CredentialRequest(server=launch.name, url=url, provider=provider, principal=launch.principal)
+        return await ask(launch.credentials, request)
+
+    return BearerAuth(token) if (provider or launch.credentials) and is_secure(url) else None
+
+
+def provider_variable(provider: str) -> str:
+    return re.sub(r"\W", "_", provider).upper() + "_API_KEY"

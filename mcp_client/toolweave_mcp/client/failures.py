@@ -1,0 +1,75 @@
+"""What a failed request means. Above all: may the server have acted on it?"""
+
+import shlex
+
+import httpx2
+from mcp import types
+from mcp.client.oauth import AuthorizationRequiredError, OAuthError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+from toolweave_bridge.errors import ToolError, ToolweaveError, describe
+from toolweave_bridge.tools.remote import AnswerLost
+from toolweave_bridge.values.encoding import encode
+from toolweave_mcp.client.credentials import provider_variable
+from toolweave_mcp.client.exchange import Exchange
+from toolweave_mcp.client.meter import TOO_LARGE
+from toolweave_mcp.client.oauth import CHALLENGE, Notes
+from toolweave_mcp.launch import Dropped, Launch, NeedsSignIn, Transient
+
+
+class Rejected(ToolError):
+    """The server answered with an error."""
+
+
+def innermost(error: BaseException) -> BaseException:
+    return innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+async def interpret(error: BaseException, exchange: Exchange, launch: Launch) -> ToolError:
+    """The message follows the server's name and a colon."""
+    error = innermost(error)
+    if isinstance(error, AuthorizationRequiredError):
+        return NeedsSignIn(await _sign_in_advice(error, launch))
+    kind, message = _classify(error, exchange)
+    return kind(launch.secrets.mask(message))
+
+
+def _classify(error: BaseException, exchange: Exchange) -> tuple[type[ToolError], str]:
+    status, cause = exchange.status or 0, error.__cause__ if isinstance(error, MCPError) else error
+    if isinstance(error, ToolweaveError):
+        return ToolError, str(error)
+    if exchange.was_too_large:
+        return AnswerLost, TOO_LARGE
+    if isinstance(error, OAuthError):
+        return ToolError, str(error)
+    if isinstance(error, SessionNotFoundError):
+        return Transient, "it no longer knows this session. The next call starts a new one"
+    if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout) and not status:
+        return Transient, f"it cannot be reached: {cause or 'timed out'}".removesuffix(": ")
+    if status >= 400:
+        detail = f" ({error.message})" if isinstance(error, MCPError) and error.code != types.INTERNAL_ERROR else ""
+        kind = Dropped if status >= 500 else Transient if status in (408, 429) else Rejected
+        return kind, f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}{detail}"
+    if isinstance(error, TimeoutError):
+        return AnswerLost, "it did not answer in time"
+    if isinstance(error, ConnectionClosedError | httpx2.TransportError):
+        return Dropped, "the connection was lost"
+    if isinstance(error, MCPError):
+        is_unreadable = error.code in (types.PARSE_ERROR, types.CONNECTION_CLOSED)
+        detail = f" {encode(error.data).decode()[:1000]}" if error.data else ""
+        return AnswerLost if is_unreadable else Rejected, error.message + detail
+    return AnswerLost, describe(error)[:500]
+
+
+async def _sign_in_advice(error: AuthorizationRequiredError, launch: Launch) -> str:
+    server = f"The MCP server {launch.name!r}"
+    if launch.credentials:
+        return f"{server} wants other credentials than the host supplied"
+    if launch.entry.auth:
+        return f"{server} wants a valid token in {provider_variable(launch.entry.auth.provider)}"
+    notes = Notes(launch)
+    # A later refusal with no scope must not hide one that says what to ask for.
+    if error.challenge and (error.challenge.insufficient_scope or not await notes.get(CHALLENGE)):
+        await notes.set(CHALLENGE, error.challenge.model_dump_json())
+    need = "more permissions" if error.reason == "insufficient_scope" else "a sign-in"
+    return f"{server} needs {need}. The user can run: toolweave mcp login {shlex.quote(launch.name)}"

@@ -1,0 +1,90 @@
+"""Streamable HTTP and legacy SSE: the SDK's transports, with credentials, a cap and a view of each status."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx2
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from toolweave_mcp.client.credentials import auth_for
+from toolweave_mcp.client.exchange import Exchange, current
+from toolweave_mcp.client.meter import TOO_LARGE, Meter
+from toolweave_mcp.launch import Launch
+
+# Each request has a deadline of its own, which progress moves.
+_TIMEOUT = httpx2.Timeout(30, read=None, pool=None)
+_CONNECTIONS = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
+
+
+@asynccontextmanager
+async def streamable_transport(launch: Launch) -> AsyncIterator[Any]:
+    async with (
+        _client(launch, None) as client,
+        streamable_http_client(
+            launch.entry.url or "", http_client=client, max_sse_event_size=None, keep_open_on_network_error=True
+        ) as streams,
+    ):
+        yield streams
+
+
+def sse_transport(launch: Launch, on_closed: Callable[[], None]) -> Any:
+    def client(headers: object = None, timeout: object = None, auth: object = None) -> httpx2.AsyncClient:
+        return _client(launch, on_closed)
+
+    return sse_client(launch.entry.url or "", httpx_client_factory=client, max_sse_event_size=None)
+
+
+def _client(launch: Launch, on_closed: Callable[[], None] | None) -> httpx2.AsyncClient:
+    """`on_closed` is for legacy SSE, which ends with its one stream or at any failed request."""
+
+    async def note_token(request: httpx2.Request) -> None:
+        launch.secrets.note("authorization", request.headers.get("authorization", ""))
+
+    async def watch(response: httpx2.Response) -> None:
+        exchange, method = current.get(), response.request.method
+        if exchange and (method == "POST" or on_closed):
+            exchange.status = response.status_code
+        if on_closed and response.is_error and response.status_code not in (401, 403):
+            on_closed()
+        # A compressed body would be metered at a fraction of its size.
+        if response.headers.get("content-encoding", "identity") != "identity":
+            raise httpx2.DecodingError("the server compressed its answer, though asked not to")
+        response.stream = _Metered(response, exchange, on_closed if method == "GET" and response.is_success else None)
+
+    return httpx2.AsyncClient(
+        headers={"Accept-Encoding": "identity", **launch.entry.headers},
+        auth=auth_for(launch),
+        timeout=_TIMEOUT,
+        limits=_CONNECTIONS,
+        event_hooks={"request": [note_token], "response": [watch]},
+    )
+
+
+class _Metered(httpx2.AsyncByteStream):
+    def __init__(
+        self, response: httpx2.Response, exchange: Exchange | None, on_closed: Callable[[], None] | None
+    ) -> None:
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        self._stream, self._exchange, self._on_closed = response.stream, exchange, on_closed
+        self._has_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        meter, seam = Meter(), b""
+        try:
+            async for chunk in self._stream:
+                if self._has_events and any(gap in seam + chunk for gap in (b"\n\n", b"\n\r\n", b"\r\r")):
+                    meter = Meter()
+                if not meter.admits(chunk):
+                    if self._exchange:
+                        self._exchange.was_too_large = True
+                    raise httpx2.ReadError(TOO_LARGE)
+                seam = chunk[-2:]
+                yield chunk
+        finally:
+            if self._on_closed:
+                self._on_closed()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()

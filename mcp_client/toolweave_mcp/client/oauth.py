@@ -1,0 +1,109 @@
+"""OAuth through the SDK, with tokens kept for this user by server name and URL."""
+
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx2
+from mcp.client import oauth as sdk
+
+from toolweave_bridge.errors import UsageError
+from toolweave_mcp.config.entries import OAuth
+from toolweave_mcp.config.places import credentials_folder
+from toolweave_mcp.config.variables import is_secure
+from toolweave_mcp.launch import Launch
+
+_USER = "local"
+_REGISTRATIONS: dict[str, Any] = {"auto": "auto", "dcr": "dynamic", "cimd": "metadata_document"}
+_REDIRECT = "http://127.0.0.1:0/{issuer_hash}/callback"
+# Kept beside the tokens: the issuer that a configured client was first used with, and the last refusal.
+ISSUER, CHALLENGE = "toolweave-issuer", "toolweave-challenge"
+
+
+class Notes:
+    def __init__(self, launch: Launch) -> None:
+        self.store = sdk.FileOAuthStore(credentials_folder(), encryption_key=None)
+        self._context = sdk.AuthContext(server_url=launch.entry.url or "", user_id=_USER, account=launch.name)
+
+    async def get(self, kind: str) -> str | None:
+        return await self.store.get(sdk.StoreKey(kind=kind, context=self._context))
+
+    async def set(self, kind: str, value: str | None) -> None:
+        await self.store.compare_and_set(
+            sdk.StoreKey(kind=kind, context=self._context), await self.get(kind), value, None
+        )
+
+
+def options_of(launch: Launch) -> OAuth:
+    return launch.entry.oauth or OAuth()
+
+
+def stored_sign_in(launch: Launch, *, may_pin: bool = False) -> sdk.UserAuth:
+    """It refreshes tokens, and never prompts. With `may_pin`, a configured client adopts the issuer that it finds."""
+    options, notes = options_of(launch), Notes(launch)
+    general = _general_settings(options)
+
+    async def settings(_: sdk.AuthContext) -> sdk.ServerSettings:
+        if not options.client_id:
+            return general
+        issuer, is_machine = options.issuer or await notes.get(ISSUER), options.grant == "client_credentials"
+        if not issuer and (may_pin or is_machine):
+            plain = _auth(launch, notes, {launch.entry.url or "": general})
+            await notes.set(ISSUER, issuer := (await plain.discover()).authorization_server.issuer)
+        if not issuer:
+            return general
+        client = sdk.RegisteredClient(issuer=issuer, client_id=options.client_id, client_secret=options.client_secret)
+        if is_machine:
+            return replace(general, client=client, grant=sdk.client_credentials, scopes=general.scopes or [])
+        return replace(general, client=client, client_registration="auto")
+
+    return _auth(launch, notes, settings)
+
+
+def _auth(
+    launch: Launch, notes: Notes, settings: dict[str, sdk.ServerSettings] | sdk.ServerSettingsLookup
+) -> sdk.UserAuth:
+    options = options_of(launch)
+    app = sdk.OAuthApp(
+        options.client_name,
+        store=notes.store,
+        client_metadata_url=options.client_metadata_url,
+        server_settings=settings,
+        steps=_KnownMetadata(options.auth_server_metadata_url) if options.auth_server_metadata_url else None,
+    )
+    return app.auth(launch.entry.url or "", user_id=_USER, account=launch.name)
+
+
+def _general_settings(options: OAuth) -> sdk.ServerSettings:
+    # A client that was registered beforehand has its redirect address registered too.
+    is_fixed = bool(options.callback_url or options.callback_port or options.client_id or options.client_metadata_url)
+    callback = urlsplit(options.callback_url or "http://127.0.0.1/callback")
+    if callback.port is None:
+        callback = callback._replace(netloc=f"{callback.netloc}:{options.callback_port or 0}")
+    return sdk.ServerSettings(
+        client_registration=_REGISTRATIONS[options.client_registration],
+        issuer=options.issuer,
+        scopes=options.scope.split() if options.scope else None,
+        redirect_uri=callback.geturl() if is_fixed else _REDIRECT,
+        allow_fixed_redirect_uri=is_fixed,
+    )
+
+
+class _KnownMetadata(sdk.OAuthSteps):
+    """For a server that names the wrong authorization server, or none."""
+
+    def __init__(self, url: str) -> None:
+        if not is_secure(url):
+            raise UsageError("`authServerMetadataUrl` must use HTTPS")
+        self._url = url
+
+    async def discover(self, ctx: sdk.StepContext, /) -> sdk.Discovery:
+        try:
+            async with httpx2.AsyncClient(timeout=30) as client:
+                document = (await client.get(self._url)).raise_for_status().json()
+            metadata = sdk.AuthorizationServerMetadata.model_validate(document)
+        except (httpx2.HTTPError, ValueError) as error:
+            raise sdk.OAuthUnavailableError(f"Cannot read `authServerMetadataUrl`: {type(error).__name__}") from error
+        if not all(map(is_secure, filter(None, (metadata.token_endpoint, metadata.authorization_endpoint)))):
+            raise sdk.OAuthError("The endpoints in `authServerMetadataUrl` must use HTTPS")
+        return sdk.Discovery(authorization_server=metadata, resource=ctx.server_url)

@@ -1,0 +1,51 @@
+"""A server's question in mid-call, on its way to the user who made the call."""
+
+import logging
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import Any
+
+from mcp import types
+
+from toolweave_bridge.errors import describe
+from toolweave_mcp.callbacks import Question, ask
+from toolweave_mcp.client.exchange import Exchange, current
+from toolweave_mcp.launch import Launch
+
+
+async def answer(
+    launch: Launch, open_exchanges: Collection[Exchange], asked: types.ElicitRequestParams
+) -> types.ElicitResult:
+    assert launch.on_question
+    # On stdio, an older server does not say which call it asks about.
+    known = current.get()
+    exchanges = [known] if known and known in open_exchanges else list(open_exchanges)
+    contexts = [exchange.context for exchange in exchanges if exchange.context]
+    if not contexts or any(context.principal != contexts[0].principal for context in contexts):
+        launch.log(logging.WARNING, "a question was cancelled, since it is not known whose it is")
+        return types.ElicitResult(action="cancel")
+    is_form = isinstance(asked, types.ElicitRequestFormParams)
+    question = Question(
+        server=launch.name,
+        message=launch.secrets.mask(asked.message),
+        schema=getattr(asked, "requested_schema", None),
+        url=getattr(asked, "url", None),
+        principal=contexts[0].principal,
+        call_id=contexts[0].call_id if len(contexts) == 1 else None,
+    )
+    try:
+        with ExitStack() as waiting:
+            for exchange in exchanges:
+                waiting.enter_context(exchange.waiting_for_user())
+            given = await ask(launch.on_question, question)
+        if given is None:
+            return types.ElicitResult(action="decline")
+        return types.ElicitResult(action="accept", content=_defaults(question) | dict(given) if is_form else None)
+    except Exception as error:
+        logging.getLogger("toolweave").warning("on_question failed: %s", describe(error))
+        return types.ElicitResult(action="cancel")
+
+
+def _defaults(question: Question) -> dict[str, Any]:
+    fields = (question.schema or {}).get("properties", {})
+    return {name: field["default"] for name, field in fields.items() if "default" in field}

@@ -1,0 +1,1 @@
+"""Which servers there are, from our files and from those of other clients."""

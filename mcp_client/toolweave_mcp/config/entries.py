@@ -1,0 +1,121 @@
+"""One server's entry, in our own format."""
+
+import difflib
+import re
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+from toolweave_bridge.errors import UsageError, describe_invalid
+from toolweave_bridge.tools.tool import Exposure
+
+_PERIODS = {"s": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+
+# People write ports and switches without quotes.
+Text = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, int | float) else value)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Exposure = Annotated[Exposure, BeforeValidator(lambda value: "codemode" if value == "codemode-deferred" else value)]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_typos(cls, given: Any) -> Any:
+        """Other clients' keys are ignored, but a misspelt one of ours could leave a tool exposed."""
+        if not isinstance(given, dict):
+            return given
+        known = {str(field.alias).lower(): field.alias for field in cls.model_fields.values()}
+        for key in given.keys() - known.values():
+            if near := difflib.get_close_matches(str(key).lower(), known, 1, 0.85):
+                raise ValueError(f"there is no setting {key!r}. Did you mean {known[near[0]]!r}?")
+        return {key: value for key, value in given.items() if value is not None}
+
+
+class OAuth(_Settings):
+    client_id: str | None = None
+    client_secret: str | None = Field(default=None, repr=False)
+    client_name: str = "Toolweave"
+    client_metadata_url: str | None = None
+    client_registration: Literal["auto", "dcr", "cimd"] = "auto"
+    grant: Literal["authorization_code", "client_credentials"] = "authorization_code"
+    scope: str | None = None
+    issuer: str | None = None
+    auth_server_metadata_url: str | None = None
+    callback_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    callback_url: str | None = None
+
+
+class Auth(_Settings):
+    provider: str
+
+
+class Entry(_Settings):
+    type: Literal["stdio", "http", "sse"] | None = None
+    command: str | None = None
+    args: list[Text] = Field(default=[], repr=False)
+    env: dict[str, Text] = Field(default={}, repr=False)
+    pass_env: list[str] = []
+    env_file: str | None = None
+    cwd: str | None = None
+    url: str | None = Field(default=None, repr=False)
+    headers: dict[str, Text] = Field(default={}, repr=False)
+    oauth: OAuth | Literal[False] | None = None
+    auth: Auth | None = None
+
+    enabled: bool = True
+    description: str = ""
+    protocol: Literal["auto", "2026-07-28"] = "auto"
+    timeout: Seconds = 60
+    startup_timeout: Seconds = 60
+    roots: list[str] | None = None
+
+    exposure: _Exposure = "codemode"
+    tool_exposure: dict[str, _Exposure] = {}
+    include_tools: list[str] | None = None
+    exclude_tools: list[str] = []
+    trust_hints: bool = False
+    read_only: list[str] = []
+    concurrency: Annotated[int, Field(ge=1)] = 1
+    rate: Seconds | str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("it needs a `command` or a `url`, and not both")
+        if self.type and (self.type == "stdio") != bool(self.command):
+            raise ValueError(f"the type {self.type} needs a `{'command' if self.url else 'url'}`")
+        self.rate_window()
+        return self
+
+    def rate_window(self) -> tuple[int, float] | None:
+        """So many calls in so many seconds."""
+        if not isinstance(self.rate, str):
+            return None if self.rate is None else (max(1, int(self.rate)), max(1, int(self.rate)) / self.rate)
+        parts = re.fullmatch(r"\s*([1-9]\d{0,8})\s*(?:/\s*(\w+))?\s*", self.rate)
+        if not parts or (parts[2] or "s") not in _PERIODS:
+            raise ValueError('`rate` is calls per second, or text such as "30/minute"')
+        return int(parts[1]), _PERIODS[parts[2] or "s"]
+
+    def exposure_of(self, tool: str) -> Exposure:
+        if matches(tool, self.exclude_tools) or not (self.include_tools is None or matches(tool, self.include_tools)):
+            return "hidden"
+        by_pattern = (exposure for pattern, exposure in self.tool_exposure.items() if matches(tool, [pattern]))
+        return self.tool_exposure.get(tool) or next(by_pattern, self.exposure)
+
+
+def matches(tool: str, patterns: list[str]) -> bool:
+    return any(tool == pattern or fnmatchcase(tool, pattern) for pattern in patterns)
+
+
+def check_entry(given: object) -> Entry:
+    """The message holds no value, since any may be a secret."""
+    if not isinstance(given, dict):
+        raise UsageError("it must be an object with a `command` or a `url`")
+    try:
+        return Entry.model_validate(given)
+    except ValidationError as error:
+        raise UsageError(describe_invalid(error).replace("Value error, ", "")) from None

@@ -1,0 +1,100 @@
+"""From what a host names to the servers that it gets. A bad entry spoils only itself."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.values.checked import json_object
+from toolweave_mcp.config import trust
+from toolweave_mcp.config.dialects import servers_in
+from toolweave_mcp.config.entries import Entry, check_entry
+from toolweave_mcp.config.places import PROJECT_FILE, global_file
+from toolweave_mcp.config.reading import parse, read_bytes
+from toolweave_mcp.config.variables import Expander
+from toolweave_mcp.naming import namespace_of
+from toolweave_mcp.secrets import Secrets
+
+_One = str | os.PathLike[str] | Mapping[str, Any] | bool
+McpConfig = _One | Sequence[_One] | None
+Scope = Literal["global", "project", "file", "program"]
+
+_OVERRIDABLE = ("enabled", "exposure", "toolExposure")
+
+
+@dataclass(slots=True)
+class Configured:
+    name: str
+    scope: Scope
+    path: Path | None
+    written: Any
+    entry: Entry | None = None
+    problem: str | None = None
+
+
+def load(config: McpConfig, workspace: Path) -> tuple[list[Configured], list[Path]]:
+    """Give the servers and the files that were read. A later entry replaces an earlier one of its name."""
+    found: dict[str, Configured] = {}
+    files = []
+    for scope, path, document in _documents(config):
+        files += [path] if path else []
+        for name, written in servers_in(document, path).items():
+            earlier = found.get(name)
+            if earlier and isinstance(earlier.written, dict) and _is_override(written):
+                earlier.written |= {key: written[key] for key in _OVERRIDABLE if key in written}
+            else:
+                found[name] = Configured(name, scope, path, written)
+    owners: dict[str, str] = {}
+    for server in found.values():
+        try:
+            if (owner := owners.setdefault(namespace_of(server.name), server.name)) != server.name:
+                raise UsageError(f"its tools would have the same names as those of {owner!r}")
+            server.entry = _checked(server, workspace)
+        except UsageError as error:
+            server.problem = f"The MCP server {server.name!r} cannot be used: {error}"
+    return list(found.values()), files
+
+
+def _checked(server: Configured, workspace: Path) -> Entry | None:
+    """Give None for one that is switched off."""
+    if isinstance(server.written, dict) and server.written.get("enabled") is False:
+        return None
+    entry = check_entry(server.written)
+    if entry.auth and server.scope not in ("global", "program"):
+        raise UsageError(f"`auth` is allowed only in {global_file()}, so that no other file can redirect a token")
+    if not entry.enabled:
+        return None
+    Expander(workspace, Secrets(), runs_commands=False).entry(entry)
+    return entry
+
+
+def _is_override(written: object) -> bool:
+    return isinstance(written, dict) and not written.keys() & {"command", "url", "type"}
+
+
+def _documents(config: object) -> list[tuple[Scope, Path | None, dict[str, Any]]]:
+    match config:
+        case None | False:
+            return []
+        case True:
+            return _usual_documents()
+        case str() | os.PathLike():
+            path = Path(config).expanduser()
+            return [("global" if path.absolute() == global_file() else "file", path, parse(read_bytes(path), path))]
+        case Mapping():
+            return [("program", None, json_object(config, "mcp"))]
+        case list() | tuple():
+            return [document for item in config for document in _documents(item)]
+    raise UsageError("`mcp` takes the path of a file, a dictionary, a list of these, or True for the usual files")
+
+
+def _usual_documents() -> list[tuple[Scope, Path | None, dict[str, Any]]]:
+    documents = _documents(global_file()) if global_file().exists() else []
+    if PROJECT_FILE.exists():
+        if trust.is_trusted(PROJECT_FILE, content := read_bytes(PROJECT_FILE)):
+            return [*documents, ("project", PROJECT_FILE, parse(content, PROJECT_FILE))]
+        warnings.warn(f"{PROJECT_FILE} is ignored until you read it and run `toolweave mcp trust`", stacklevel=1)
+    return documents

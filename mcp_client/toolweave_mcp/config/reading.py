@@ -1,0 +1,52 @@
+"""From a configuration file to its document."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from toolweave_bridge.errors import UsageError
+
+_MAX_BYTES = 16 << 20
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}") from None
+    if len(content) > _MAX_BYTES:
+        raise UsageError(f"Cannot read {path}: it is larger than 16 MiB")
+    return content
+
+
+def parse(content: bytes, path: Path) -> dict[str, Any]:
+    """TOML, or JSON with comments and trailing commas."""
+    try:
+        text = content.decode("utf-8-sig")
+        document = tomllib.loads(text) if path.suffix.lower() == ".toml" else _parse_json(text.strip() and text)
+    except UnicodeError:
+        raise UsageError(f"Cannot read {path}: it is not UTF-8 text. Save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"Cannot read {path}: {str(error).replace('<string>:', 'line ')}") from None
+    if not isinstance(document, dict):
+        raise UsageError(f'Cannot read {path}: it must hold an object, such as {{"mcpServers": {{...}}}}')
+    return document
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text or "{}", object_pairs_hook=_without_twins)
+    except json.JSONDecodeError:
+        # It is a thousand times slower, and some clients keep megabytes of history in the same file.
+        import json5
+
+        return json5.loads(text, object_pairs_hook=_without_twins)
+
+
+def _without_twins(pairs: Any) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs) and (twins := {name for name, value in pairs if members[name] != value}):
+        raise ValueError(f"{min(twins)!r} is given twice, with different values")
+    return members

@@ -1,0 +1,46 @@
+"""What a connection is given, and how it fails."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolweave_bridge.errors import ToolError
+from toolweave_bridge.tools.remote import AnswerLost
+from toolweave_mcp.callbacks import Answerer, CredentialSource
+from toolweave_mcp.config.entries import Entry
+from toolweave_mcp.secrets import Secrets
+
+logger = logging.getLogger("toolweave.mcp")
+# A server's chatter stays out of a program's standard error, unless the program sets up logging.
+logger.addHandler(logging.NullHandler())
+
+
+class NeedsSignIn(ToolError):
+    """The server wants credentials that we do not have."""
+
+
+class Transient(ToolError):
+    """The same request may succeed in a moment."""
+
+
+class Dropped(Transient, AnswerLost):
+    """The connection or the server failed after the request was sent."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    name: str
+    # With its variables expanded.
+    entry: Entry
+    secrets: Secrets
+    workspace: Path | None = None
+    principal: Mapping[str, Any] | None = None
+    credentials: CredentialSource | None = None
+    on_question: Answerer | None = None
+    idle_seconds: float | None = None
+
+    def log(self, level: int, text: str) -> None:
+        if logger.isEnabledFor(level):
+            logger.log(level, "[%s] %s", self.name, self.secrets.mask(text)[:4000])

@@ -1,0 +1,33 @@
+"""The names of MCP tools: `mcp__<server>__<tool>`."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from hashlib import sha256
+
+from toolweave_bridge.catalog import MCP_PREFIX
+
+_MAX_PART = 100
+
+
+def namespace_of(server: str) -> str:
+    """It holds no second `__` and ends in no `_`, so one server's prefix never begins another's."""
+    words = re.findall(r"[A-Za-z0-9]+", server[:_MAX_PART])
+    return MCP_PREFIX + "_".join(words if words and server.isascii() else [*words, _digest(server)])
+
+
+def tool_names(namespace: str, tools: Collection[str]) -> dict[str, str]:
+    """Names that would be the same all get a suffix, so the plain one calls none of them."""
+    plain = {tool: re.sub(r"[^A-Za-z0-9_]", "_", tool[:_MAX_PART]) for tool in tools}
+    rivals = Counter(plain.values())
+    suffixed = {
+        tool: name if rivals[name] == 1 and tool.isascii() else f"{name}_{_digest(tool)}"
+        for tool, name in plain.items()
+    }
+    # A server could still give a tool the very name that another got by its suffix.
+    rivals = Counter(suffixed.values())
+    return {tool: f"{namespace}__{name}" for tool, name in suffixed.items() if rivals[name] == 1}
+
+
+def _digest(name: str) -> str:
+    return sha256(name.encode(errors="replace")).hexdigest()[:6]

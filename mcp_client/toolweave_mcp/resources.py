@@ -1,0 +1,129 @@
+"""The tools that list and read the servers' resources, under the names that Pi and Codex use."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from toolweave_bridge.catalog import loosened
+from toolweave_bridge.errors import ToolError
+from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.tool import Namespace, Tool
+from toolweave_mcp.launch import Transient
+from toolweave_mcp.server import Server
+
+RESOURCES_NAMESPACE = "resources"
+
+_NAMESPACE = Namespace(RESOURCES_NAMESPACE, "The resources that MCP servers offer")
+_MAX_PAGES = 100
+_LISTS = {
+    "list_mcp_resources": ("resources/list", "resources", "resources"),
+    "list_mcp_resource_templates": ("resources/templates/list", "resourceTemplates", "URI templates"),
+}
+
+
+class ResourceTools:
+    def __init__(self, servers: Sequence[Server]) -> None:
+        self._servers = [server for server in servers if server.entry and server.entry.exposure != "hidden"]
+
+    def __call__(self) -> Sequence[Tool]:
+        """Give the tools, unless every server is known to have no resources."""
+        offering = [server for server in self._servers if server.has_resources]
+        if any(server.entry and server.entry.exposure == "direct" for server in offering):
+            return self._direct_tools
+        return self._tools if offering or any(server.state == "connecting" for server in self._servers) else ()
+
+    @cached_property
+    def _direct_tools(self) -> list[Tool]:
+        return [replace(tool, exposure="direct") for tool in self._tools]
+
+    @cached_property
+    def _tools(self) -> list[Tool]:
+        make = partial(Tool, read_only=True, namespace=_NAMESPACE)
+        listers = [
+            make(
+                name=name,
+                description=f"List one page of a server's {what}, or with no `server` all of them. "
+                f"Gives {{{member}: [{{server, ...}}], nextCursor?}}.",
+                input_schema=_schema("server", "cursor", required=False),
+                handler=partial(self._list, method, member),
+            )
+            for name, (method, member, what) in _LISTS.items()
+        ]
+        reader = make(
+            name="read_mcp_resource",
+            description="Read a server's resource. Gives {server, uri, contents: [{text} or {blob, mimeType}]}.",
+            input_schema=_schema("server", "uri", required=True),
+            handler=self._read,
+        )
+        return [*listers, reader]
+
+    async def _read(self, server: str, uri: str, ctx: Context) -> dict[str, Any]:
+        chosen = self._named(server, ctx)
+        result = await _request(chosen, "resources/read", uri, ctx)
+        return {"server": chosen.name, "uri": uri, "contents": result.get("contents", [])}
+
+    async def _list(
+        self, method: str, member: str, ctx: Context, server: str | None = None, cursor: str | None = None
+    ) -> dict[str, Any]:
+        if server is not None:
+            chosen = self._named(server, ctx)
+            page = await _request(chosen, method, cursor, ctx)
+            following = {"nextCursor": page["nextCursor"]} if page.get("nextCursor") else {}
+            return {"server": chosen.name, member: _shown(chosen, page.get(member)), **following}
+        servers = self._within_reach(ctx)
+        await ctx._pipeline.toolbox.settle(servers)
+        servers = [one for one in servers if one.has_resources]
+        lists = await asyncio.gather(*(_all_of(one, method, member, ctx) for one in servers), return_exceptions=True)
+        errors = [str(found) for found in lists if not isinstance(found, list)]
+        items = [item for found in lists if isinstance(found, list) for item in found]
+        return {member: items, **({"errors": errors} if errors else {})}
+
+    def _within_reach(self, ctx: Context) -> list[Server]:
+        reached = ctx._pipeline.toolbox.sources
+        return [server for server in self._servers if server in reached]
+
+    def _named(self, name: str, ctx: Context) -> Server:
+        servers = self._within_reach(ctx)
+        exact = [one for one in servers if name in (one.name, one.namespace.name)]
+        if len(fitting := exact or [one for one in servers if loosened(one.name) == loosened(name)]) != 1:
+            raise ToolError(f"There is no server {name[:100]!r}. These are: {', '.join(one.name for one in servers)}")
+        return fitting[0]
+
+
+def _schema(*names: str, required: bool) -> dict[str, Any]:
+    properties = {name: {"type": "string"} for name in names}
+    return {"type": "object", "properties": properties, "required": [*names] * required, "additionalProperties": False}
+
+
+async def _request(server: Server, method: str, subject: str | None, ctx: Context) -> dict[str, Any]:
+    """Reading changes nothing, so it is tried once more, on a new connection if need be."""
+    try:
+        async with server.turn(writes=False) as connection:
+            return await connection.read(method, subject, ctx)
+    except Transient:
+        await asyncio.sleep(0.1)
+    async with server.turn(writes=False) as connection:
+        return await connection.read(method, subject, ctx)
+
+
+async def _all_of(server: Server, method: str, member: str, ctx: Context) -> list[dict[str, Any]]:
+    items: list[dict[str, Any]] = []
+    cursors: list[str | None] = [None]
+    while len(cursors) <= _MAX_PAGES:
+        page = await _request(server, method, cursors[-1], ctx)
+        items += _shown(server, page.get(member))
+        if not isinstance(cursor := page.get("nextCursor"), str) or not cursor or cursor in cursors:
+            return items
+        cursors.append(cursor)
+    raise ToolError(f"{server.name} has over {_MAX_PAGES} pages. List them with `server` and `cursor`")
+
+
+def _shown(server: Server, items: object) -> list[dict[str, Any]]:
+    """Without icons and the pages of MCP Apps, which only a window could show."""
+    return [
+        {**{key: value for key, value in item.items() if key != "icons"}, "server": server.name}
+        for item in (items if isinstance(items, list) else ())
+        if isinstance(item, dict) and not str(item.get("uri", item.get("uriTemplate"))).startswith("ui://")
+    ]

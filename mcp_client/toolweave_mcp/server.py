@@ -1,0 +1,138 @@
+"""One server as the bridge sees it: its tools, its state, and a connection that is made again when it drops."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from toolweave_bridge.errors import ToolError, ToolweaveError, describe
+from toolweave_bridge.sources import State
+from toolweave_bridge.tools.remote import Send
+from toolweave_bridge.tools.tool import Namespace, Tool
+from toolweave_mcp.config.loading import Configured
+from toolweave_mcp.launch import NeedsSignIn, logger
+from toolweave_mcp.listing import make_tools
+from toolweave_mcp.naming import namespace_of
+from toolweave_mcp.secrets import Secrets
+
+if TYPE_CHECKING:
+    from toolweave_mcp.client.connection import Connection
+    from toolweave_mcp.hub import Hub
+
+_SETTLE_SECONDS = 10.0
+# After a failure: until a call that names the server tries again, and until a search or a prompt does.
+_CALL_PAUSE, _BACKGROUND_PAUSE = 1.0, 30.0
+
+
+class Server:
+    def __init__(self, configured: Configured, hub: "Hub", principal: Mapping[str, Any] | None) -> None:
+        self.name, self.entry, self.problem = configured.name, configured.entry, configured.problem
+        self.namespace = Namespace(namespace_of(self.name), self.entry.description if self.entry else "")
+        self.prefix = f"{self.namespace.name}__"
+        self.tools: Sequence[Tool] = ()
+        self.instructions, self.has_resources = "", False
+        self.exposures = frozenset({self.entry.exposure, *self.entry.tool_exposure.values()} if self.entry else ())
+        self._configured, self._hub, self._principal = configured, hub, principal
+        self._state: State = "connecting" if self.entry else "invalid" if self.problem else "disabled"
+        if self._state == "disabled":
+            self.problem = f"The MCP server {self.name!r} is disabled"
+        self._by_own_name: dict[str, Tool] = {}
+        self.listed: Sequence[Mapping[str, Any]] = ()
+        self._connection: Connection | None = None
+        self._attempt: asyncio.Event | None = None
+        self._first_began = self._failed_at = float("-inf")
+
+    @property
+    def state(self) -> State:
+        has_dropped = self._state == "connected" and not (self._connection and self._connection.is_usable)
+        return "disconnected" if has_dropped else self._state
+
+    def start(self, pause: float = 0.0) -> None:
+        """Begin to connect, unless that is done, under way or has just failed."""
+        is_due = self.state != "connected" and time.monotonic() - self._failed_at >= pause
+        if self.entry and self._hub.is_open and is_due and not (self._attempt and not self._attempt.is_set()):
+            if not self._attempt:
+                self._first_began = time.monotonic()
+            self._attempt = asyncio.Event()
+            self._hub.spawn(self._live(self._attempt))
+
+    async def ready(self) -> None:
+        # A sign-in may have just happened, and asking again is cheap.
+        self.start(0 if self._state == "needs sign-in" else _CALL_PAUSE)
+        if self._attempt:
+            await self._attempt.wait()
+
+    async def settle(self) -> None:
+        if not self.tools:
+            self.start(_BACKGROUND_PAUSE)
+        if self._attempt and not self._attempt.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._attempt.wait(), self._first_began + _SETTLE_SECONDS - time.monotonic())
+
+    @asynccontextmanager
+    async def turn(self, *, writes: bool) -> AsyncIterator["Connection"]:
+        if not self.entry:
+            raise ToolError(self.problem)
+        async with self._hub.gate_of(self.name, self.entry).turn(writes=writes):
+            await self.ready()
+            if not (self._connection and self._connection.is_usable):
+                raise ToolError(self.problem or f"The MCP server {self.name!r} is not connected")
+            with self._connection.in_use():
+                yield self._connection
+
+    def still_offers(self, own_name: str, remote: "_RemoteTool") -> bool:
+        tool = self._by_own_name.get(own_name)
+        return tool is not None and tool._remote == remote
+
+    async def _live(self, attempt: asyncio.Event) -> None:
+        secrets = Secrets()
+        try:
+            launch = await asyncio.to_thread(self._hub.launch_of, self._configured, self._principal, secrets)
+            opening = await asyncio.to_thread(import_module, "toolweave_mcp.client.opening")
+            await opening.serve(launch, partial(self._adopt, attempt))
+        except Exception as error:
+            cause = secrets.mask(str(error) if isinstance(error, ToolweaveError) else describe(error))
+            if attempt.is_set():
+                logger.warning("[%s] the connection ended: %s", self.name, cause)
+            else:
+                self._fail(cause, needs_sign_in=isinstance(error, NeedsSignIn))
+        finally:
+            attempt.set()
+
+    def _fail(self, cause: str, *, needs_sign_in: bool) -> None:
+        self._state, self._failed_at = "needs sign-in" if needs_sign_in else "failed", time.monotonic()
+        self.problem = cause if needs_sign_in else f"The MCP server {self.name!r} could not connect: {cause}"
+        logger.log(logging.WARNING, "%s", self.problem)
+
+    def _adopt(self, attempt: asyncio.Event, connection: "Connection", listed: Sequence[Mapping[str, Any]]) -> None:
+        """Called once it has connected, and again whenever its list changes."""
+        assert self.entry
+        if attempt is not self._attempt:
+            return
+        self._connection, self._state, self.problem = connection, "connected", None
+        self.instructions, self.has_resources = connection.instructions, connection.has_resources
+        if listed != self.listed or not listed:
+            first_line = self.instructions.strip().partition("\n")[0].lstrip("# ")[:1000]
+            self.namespace = Namespace(self.namespace.name, self.entry.description or first_line)
+            self._by_own_name = make_tools(listed, self.entry, self.namespace, partial(_RemoteTool, self))
+            self.tools, self.listed = tuple(self._by_own_name.values()), listed
+        attempt.set()
+
+
+@dataclass(frozen=True, slots=True)
+class _RemoteTool:
+    server: Server
+    name: str
+    writes: bool
+
+    @asynccontextmanager
+    async def admit(self) -> AsyncIterator[Send]:
+        async with self.server.turn(writes=self.writes) as connection:
+            if not self.server.still_offers(self.name, self):
+                raise ToolError(f"The MCP server {self.server.name!r} has withdrawn or changed {self.name}")
+            yield partial(connection.call_tool, self.name)

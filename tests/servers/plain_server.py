@@ -1,0 +1,68 @@
+"""A stdio server with no SDK, so that it can misbehave. Its argument is a JSON file that says what to offer.
+
+`tools` is its list, `page` the size of a page, `delay` the seconds before it starts, `stateless` makes it refuse
+`initialize`, and `stubborn` makes it start a child and outlast its input.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+SETTINGS = json.loads(Path(sys.argv[1]).read_text())
+ABOUT = {"capabilities": {"tools": {}}, "instructions": SETTINGS.get("instructions", "")}
+STATELESS = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"} if SETTINGS.get("stateless") else {}
+
+
+def send(**members):
+    print(json.dumps({**members, "jsonrpc": "2.0"}), flush=True)
+
+
+def call(name, arguments):
+    if mark := arguments.get("mark"):
+        with Path(mark).open("a") as file:
+            file.write(f"{name}\n")
+    time.sleep(arguments.get("sleep", 0))
+    if "die" in arguments:
+        print(arguments["die"], file=sys.stderr, flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    if "tools" in arguments:
+        SETTINGS["tools"] = arguments["tools"]
+        send(method="notifications/tools/list_changed")
+    if "repeat" in arguments:
+        return {"content": [], "structuredContent": {"items": [arguments["item"]] * arguments["repeat"]}}
+    if "cut" in arguments:
+        return {"content": [{"type": "text", "text": "cut \ud83d"}]}
+    said = json.dumps({"tool": name, "arguments": arguments, "time": time.time(), "env": dict(os.environ)})
+    return arguments.get("result", {"content": [{"type": "text", "text": said}]})
+
+
+def answer(method, params):
+    if method == "initialize" and not STATELESS:
+        return {"protocolVersion": "2025-06-18", "serverInfo": {"name": "plain", "version": "1"}, **ABOUT}
+    if method == "server/discover" and STATELESS:
+        return {"supportedVersions": ["2026-07-28"], **ABOUT}
+    if method == "tools/list":
+        start = int(params.get("cursor", 0))
+        end = start + SETTINGS.get("page", 1000)
+        following = {"nextCursor": SETTINGS.get("cursor", str(end))} if end < len(SETTINGS["tools"]) else {}
+        return {"tools": SETTINGS["tools"][start:end], **following}
+    return call(params["name"], params.get("arguments") or {}) if method == "tools/call" else None
+
+
+if SETTINGS.get("stubborn"):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)", sys.argv[1]])
+time.sleep(SETTINGS.get("delay", 0))
+print("A banner that is no message", flush=True)
+for line in sys.stdin:
+    message = json.loads(line)
+    if "id" in message:
+        if (result := answer(message["method"], message.get("params") or {})) is None:
+            send(error={"code": -32601, "message": "Method not found"}, id=message["id"])
+        else:
+            send(result=result | STATELESS, id=message["id"])
+time.sleep(300 * SETTINGS.get("stubborn", 0))
