@@ -23,8 +23,8 @@ class Secrets:
         if _SECRET_NAME.search(name) and not value.startswith(("/", "~/", "./")):
             secret = re.sub(r"(?i)^(bearer|basic|token) ", "", value)
             if len(secret) >= _MIN_CHARACTERS and secret not in self._as_json:
-                known = self._as_json | {form: encode(form)[1:-1] for form in (secret, quote(secret, errors="replace"))}
-                forms = list(known.items())
+                spellings = secret, quote(secret, errors="replace"), encode(secret)[1:-1].decode()
+                forms = list((self._as_json | {form: encode(form)[1:-1] for form in spellings}).items())
                 # The first come from the configuration, and stay.
                 self._as_json = dict(forms[: _MAX_COUNT // 2] + forms[-_MAX_COUNT // 2 :])
         if "://" in value:

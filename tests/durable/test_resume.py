@@ -6,7 +6,7 @@ import json
 import pytest
 
 from durable import bank
-from toolweave import Decision, Engine, Limits, UsageError
+from toolweave import Decision, Engine, Limits, StorageError, UsageError
 
 CRASHING = """
 await tools.pay({to: "ann"});
@@ -157,3 +157,46 @@ async def test_a_direct_call_whose_caller_left_is_uncertain(engine, session, tmp
     assert (paused.status, [waiting.id for waiting in paused.pending]) == ("paused", ["c"])
     await engine.resume(paused.run_id, session=session, decisions={"c": Decision("resolve", value="seen")})
     assert ((await call()).value, bank.marks(tmp_path)) == ("seen", ["ann"])
+
+
+async def test_a_run_cut_off_by_closing_its_engine_stays_unfinished(engine, session, tmp_path):
+    async with Engine(tools=bank.TOOLS) as closing:
+        running = asyncio.create_task(
+            closing.call("pay", {"to": "a", "ms": 300}, session=session, call_id="c", deps=tmp_path)
+        )
+        while not bank.marks(tmp_path):
+            await asyncio.sleep(0.005)
+    assert (await running).error.kind == "aborted"
+    async with Engine(retain=0) as expiring:
+        (left,) = await expiring.unfinished(await expiring.session(tmp_path, id="s"))
+    assert (left.call_id, [call.id for call in left.pending]) == ("c", ["c"])
+
+
+async def test_a_narrower_session_or_less_fuel_cannot_spoil_a_run(engine, session, tmp_path):
+    await engine.run("await tools.rate(); await tools.echo()", session=session, run_id="r", limits=Limits(calls=1))
+    with pytest.raises(UsageError, match="not granted now: echo"):
+        await engine.resume("r", session=await engine.session(tmp_path, id="s", tools=["rate"]), limits=Limits(calls=2))
+    with pytest.raises(UsageError, match="less fuel"):
+        await engine.resume("r", session=session, limits=Limits(calls=2, fuel=1000))
+    assert (await engine.resume("r", session=session, limits=Limits(calls=2))).ok
+
+
+async def test_a_fork_cannot_repeat_its_sources_crashed_run(engine, crashed):
+    with pytest.raises(UsageError, match="forked from"):
+        await engine.run(CRASHING, session=await crashed.fork(), run_id="run")
+
+
+async def test_cancelling_an_old_run_keeps_the_newest_branch(engine, session, tmp_path):
+    await engine.run('store("k", "old")', session=session)
+    await engine.run("await tools.rate()", session=session, run_id="r", limits=Limits(calls=0))
+    await session.branch(None)
+    await engine.run('store("k", "new")', session=session)
+    await engine.cancel("r", session=session)
+    assert await (await engine.session(tmp_path, id="s")).store() == {"k": "new"}
+
+
+async def test_a_damaged_unfinished_journal_is_not_passed_over(engine, crashed, tmp_path):
+    journal = tmp_path / "s.jsonl.runs" / "run.jsonl"
+    journal.write_bytes(journal.read_bytes().replace(b"ann", b"bob"))
+    with pytest.raises(StorageError, match=r"run\.jsonl is damaged"):
+        await engine.unfinished(crashed)

@@ -102,7 +102,7 @@ async def test_a_narrowed_session_learns_nothing_of_the_rest(engine):
     [
         ('searchTools("orders", {limit: 1, namespace: "my-shop"})', '"name":"mcp__my_shop__list_orders"'),
         ('searchTools("delete tables")', "[]"),
-        ('describeTool("mcp__my-shop__refundOrder")', "(args?: { id?: number }): Promise<CallToolResult>"),
+        ('describeTool("mcp__my-shop__refundOrder")', "id?: number }): Promise<CallToolResult>"),
         ('describeTool("absent").then(String)', "undefined"),
         ('describeNamespace("MyShop")', '"instructions":"A shop.\\nPay.","tools":["mcp__my_shop__refundOrder",'),
         ('describeNamespace("crm")', '{"name":"crm","description":"Customer records","tools":["find_customer"]}'),

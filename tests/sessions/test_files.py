@@ -98,3 +98,11 @@ async def test_entries_that_a_crash_left_out_come_from_the_journal(engine, path)
         path.write_bytes(b"".join(lines[:kept]))
         session = await engine.session(path)
         assert (await session.store(), len(await session.entries())) == ({"n": 1}, 4)
+
+
+async def test_a_new_session_takes_nothing_from_one_that_was_removed_by_hand(engine, tmp_path):
+    await engine.run('store("secret", 1)', session=await engine.session(tmp_path, id="s"), run_id="r")
+    (tmp_path / "s.jsonl").unlink()
+    with pytest.warns(UserWarning, match="journals of an earlier session"):
+        session = await engine.session(tmp_path, id="s", principal={"user": "bo"})
+    assert (await engine.run('return load("secret") ?? 0', session=session, run_id="r")).value == 0

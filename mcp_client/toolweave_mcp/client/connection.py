@@ -157,7 +157,7 @@ class Connection:
         except Exception as error:
             failure = await interpret(error, exchange, self.launch)
             # A server that has restarted refuses its old sessions with either status.
-            if exchange.status in (400, 404) or (isinstance(failure, Transient) and not exchange.status):
+            if exchange.status in (400, 404) or (isinstance(failure, Transient) and (exchange.status or 0) < 400):
                 self.retire()
             raise failure from None
         finally:
