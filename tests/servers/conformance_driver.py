@@ -33,7 +33,8 @@ async def visit(url):
 
 def calls_for(tools):
     if listed := CONTEXT.get("toolCalls"):
-        return [(f"mcp__s__{call['name']}", call["arguments"]) for call in listed]
+        # One has a null that its own schema forbids. Toolweave would refuse that call, so it is left out.
+        return [(f"mcp__s__{c['name']}", {k: v for k, v in c["arguments"].items() if v is not None}) for c in listed]
     schemas = {tool.name: tool.input_schema for tool in tools}
     if SCENARIO == "json-schema-2020-12-preservation":
         return [("mcp__s__json_schema_echo", {"schema": schemas["mcp__s__json_schema_2020_12_tool"]})]

@@ -1,6 +1,7 @@
 """The reference servers."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -86,3 +87,14 @@ async def test_roots_questions_and_resources(engine, folder):
 
 async def test_wrong_arguments_never_reach_the_server(engine):
     assert (await engine.call("mcp__everything__get_sum", {"a": "x", "b": 1})).calls[0].status == "invalid"
+
+
+async def test_the_readmes_example(tmp_path):
+    for name in ("a.py", "deep/b.py", "deep/c.js", "d"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    examples = Path(__file__).parents[2] / "examples"
+    entry = json.loads((examples / "mcp.json").read_text())["mcpServers"]["files"] | reference("filesystem", tmp_path)
+    async with Engine(mcp=config(files=entry)) as engine:
+        result = await engine.run((examples / "file_types.js").read_text())
+    assert result.value == ".py 2\nother 1\n.js 1"

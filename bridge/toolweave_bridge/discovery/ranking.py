@@ -40,8 +40,8 @@ class _Index:
             scores = scorer(query)
             if (best := max(scores)) > 0:
                 totals = [total + share * score / best for total, score in zip(totals, scores, strict=True)]
-        scored = ((-total, name) for total, name in zip(totals, self._tools, strict=True) if total > 0)
-        return [name for _, name in heapq.nsmallest(limit, (pair for pair in scored if pair[1] in among))]
+        scored = {name: total for name, total in zip(self._tools, totals, strict=True) if total > 0 and name in among}
+        return heapq.nlargest(limit, scored, key=scored.__getitem__)
 
     def _build(self) -> None:
         documents = [fields_of(tool) for tool in self._tools.values()]

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from toolweave_bridge.catalog import MCP_PREFIX
@@ -50,6 +51,12 @@ def terms(text: str) -> list[str]:
     found = [term for word in words(text) for term in _terms_of(word)]
     # `GitHub` also matches `github`.
     return found + [term for word in re.findall(r"\b[A-Z][a-z]+[A-Z][a-z]+\b", text) for term in _terms_of(word)]
+
+
+def query_terms(query: str) -> list[str]:
+    """Neighbours are also tried as one word, since names run them together: `hacker news` finds `hackernews`."""
+    joined = (term for first, second in pairwise(words(query)) for term in _terms_of(first + second))
+    return list(dict.fromkeys([*terms(query), *joined]))
 
 
 @lru_cache(maxsize=1 << 15)
