@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
 
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import Tool, as_identifier
 from toolweave_bridge.values.encoding import encode
 
 CODEMODE = "codemode"
@@ -21,10 +21,6 @@ Reach = tuple[tuple[str, ...], ...]
 
 class UnknownTool(Exception):
     """No one tool has that name."""
-
-
-def as_identifier(name: str) -> str:
-    return re.sub(r"^(?=\d)|[^A-Za-z0-9_$]", "_", name)
 
 
 def loosened(name: str) -> str:
@@ -89,6 +85,10 @@ class Catalog:
         """`ALL_TOOLS`, as JSON."""
         return encode([{"name": name, "description": tool.description} for name, tool in self.tools.items()])
 
+    @cached_property
+    def secret_names(self) -> frozenset[str]:
+        return frozenset().union(*(tool._secret_names for tool in self.all))
+
     def _matches(self, name: str, patterns: tuple[str, ...]) -> bool:
         identifier = self.identifiers[name]
         return any(name == p or fnmatchcase(name, p) or fnmatchcase(identifier, as_pattern(p)) for p in patterns)
@@ -97,7 +97,8 @@ class Catalog:
     def _by_loose_name(self) -> dict[str, list[Tool]]:
         index = defaultdict(list)
         for tool in dict.fromkeys(self.all):
-            index[loosened(tool.name)].append(tool)
+            for spelling in {loosened(tool.name), loosened(tool._names_for({})[-1] if tool._remote else tool.name)}:
+                index[spelling].append(tool)
         return dict(index)
 
     def _nearest(self, name: str) -> list[str]:

@@ -21,6 +21,8 @@ class Limits(BaseModel):
     calls: Annotated[int, Field(ge=0, le=1_000_000_000)] = 1000
     concurrent_calls: Annotated[int, Field(gt=0)] = 32
     transfer: Annotated[int, Field(ge=0, le=_MAX_COUNT)] = 256 * _MIB
+    cost: Annotated[float, Field(ge=0)] = 5.0
+    session_cost: Annotated[float, Field(ge=0)] = 50.0
     output_tokens: Annotated[int, Field(gt=0)] = 10_000
 
     def __init__(self, /, **fields: Any) -> None:
@@ -47,8 +49,10 @@ _ADVICE = {
     "memory": "Fetch in pages, and keep only the fields you need",
     "calls": "Use tools that take a batch, or do part of the work and store() a cursor",
     "transfer": "Ask for less data, and pass ids in place of contents",
+    "cost": "Make fewer paid calls. `await remaining()` tells what is left",
+    "session_cost": "The session has spent its budget, so ask the user",
 }
-_UNITS = {"timeout": " s", "memory": " bytes", "transfer": " bytes"}
+_UNITS = {"timeout": " s", "memory": " bytes", "transfer": " bytes", "cost": " USD", "session_cost": " USD"}
 
 
 class LimitPassed(Exception):

@@ -32,6 +32,9 @@ class Source(Protocol):
         """Those that its tools may have, known before it connects."""
 
     @property
+    def secret_names(self) -> frozenset[str]: ...
+
+    @property
     def state(self) -> State: ...
 
     @property

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from toolweave_bridge.catalog import Catalog, Reach, UnknownTool, as_identifier, as_pattern, loosened
+from toolweave_bridge.catalog import Catalog, Reach, UnknownTool, as_pattern, loosened
 from toolweave_bridge.discovery.ranking import Embedder
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.sources import Source
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import Tool, as_identifier
 
 
 class Unavailable(UnknownTool):
@@ -66,6 +66,15 @@ class Toolbox:
         """Those that may have a tool within reach."""
         return [source for source in self._stock.sources if self._may_reach(source)]
 
+    @property
+    def secret_names(self) -> frozenset[str]:
+        """For a call that has found no tool, and may be meant for any."""
+        return self._stock.own.secret_names.union(*(source.secret_names for source in self._stock.sources))
+
+    def every_name(self) -> set[str]:
+        """Hidden tools' too."""
+        return {name for tool in (*self._stock.current().all, TOOL_SEARCH) for name in tool._names_for({})}
+
     async def settle(self, sources: Iterable[Source] | None = None) -> None:
         for source in self.sources if sources is None else sources:
             await source.settle()
@@ -105,8 +114,11 @@ class Toolbox:
         return [s for s in self.sources if (s is owner if owner else loose.startswith(loosened(s.prefix)))]
 
     def _may_reach(self, source: Source) -> bool:
-        def may_match(pattern: str) -> bool:
-            start, *wild = re.split(r"[*?\[]", as_pattern(pattern))
-            return start.startswith(source.prefix) or (bool(wild) and source.prefix.startswith(start))
+        fits = (any(may_match(pattern, source.prefix) for pattern in patterns) for patterns in self.reach)
+        return source.exposures != {"hidden"} and all(fits)
 
-        return source.exposures != {"hidden"} and all(any(map(may_match, patterns)) for patterns in self.reach)
+
+def may_match(pattern: str, prefix: str) -> bool:
+    """Whether the pattern could match a name that begins so."""
+    start, *wild = re.split(r"[*?\[]", as_pattern(pattern))
+    return start.startswith(prefix) or (bool(wild) and prefix.startswith(start))

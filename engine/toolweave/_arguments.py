@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from toolweave._sessions.session import Session
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.pipeline.decisions import Decision
+from toolweave_bridge.pipeline.decisions import Decision, inside_tool
 
 
 def check_session(session: object, *, optional: bool = False) -> None:
@@ -22,6 +22,8 @@ def check_progress(progress: object) -> None:
 def check_decisions(decisions: object) -> None:
     if not (isinstance(decisions, Mapping) and all(isinstance(one, Decision) for one in decisions.values())):
         raise UsageError('`decisions` maps call ids to decisions, such as {call.id: Decision("retry")}')
+    if decisions and inside_tool.get():
+        raise UsageError("A tool cannot give a decision")
 
 
 def tool_patterns(tools: Iterable[str] | None) -> tuple[str, ...] | None:

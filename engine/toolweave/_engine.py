@@ -24,8 +24,9 @@ from toolweave._storage.locations import StrPath
 from toolweave_bridge.discovery import lookups
 from toolweave_bridge.errors import StartError, UsageError
 from toolweave_bridge.limits import Limits, overridden
-from toolweave_bridge.pipeline.decisions import Decision
+from toolweave_bridge.pipeline.decisions import Approver, Decision
 from toolweave_bridge.pipeline.hooks import Hooks
+from toolweave_bridge.policy.policy import Policy
 from toolweave_bridge.sources import ServerStatus, status_of
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
@@ -55,6 +56,8 @@ class Engine:
         workspace: StrPath | None = None,
         shell: bool = False,
         protect: Iterable[StrPath] = (),
+        policy: Policy | None = None,
+        approver: Approver | None = None,
         hooks: Hooks | None = None,
         limits: Limits | None = None,
         max_workers: int = 256,
@@ -68,8 +71,13 @@ class Engine:
             raise UsageError("`max_workers` must be a whole number, at least 1")
         if not isinstance(workspace, str | os.PathLike | None):
             raise UsageError(f"`workspace` takes the path of a folder, not a {type(workspace).__name__}")
+        if not isinstance(policy, Policy | None):
+            raise UsageError('`policy` takes a Policy, such as Policy.load("policy.toml")')
+        if not (approver is None or callable(approver)):
+            raise UsageError("`approver` takes a function of one ApprovalRequest")
+        self._policy, self._approver = policy, approver
         hub = Hub(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
-        self._grants = Grants([*tools, *workspace_tools(workspace, shell, protect, hub)], hub, semantic)
+        self._grants = Grants([*tools, *workspace_tools(workspace, shell, protect, hub, policy)], hub, semantic, policy)
         self._hooks = hooks or Hooks()
         self._limits = overridden(_DEFAULT_LIMITS, limits)
         self._max_workers = max_workers
@@ -88,7 +96,14 @@ class Engine:
             if isinstance(error, SandboxUnavailable):
                 raise StartError(f"The sandbox could not start: {error}") from error
             raise
-        self._services = Services(pool=pool, memory=HostMemory(), hooks=self._hooks, toolbox_of=self._grants.toolbox_of)
+        self._services = Services(
+            pool=pool,
+            memory=HostMemory(),
+            hooks=self._hooks,
+            policy=self._policy,
+            approver=self._approver,
+            toolbox_of=self._grants.toolbox_of,
+        )
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -133,6 +148,7 @@ class Engine:
         deps: Any = None,
         run_id: str | None = None,
         reuse: str | None = None,
+        dry_run: bool = False,
         progress: Watcher | None = None,
     ) -> RunResult:
         """Run a script. Its failure is a result; only the caller's mistakes raise."""
@@ -143,7 +159,7 @@ class Engine:
         if reuse is not None and session is None:
             raise UsageError("`reuse` needs the `session` of the earlier run")
         job = partial(script_job, code, b"{}" if inputs is None else json_object_bytes(inputs, "inputs"))
-        return await self._start(job, session, limits, deps, progress, run_id=run_id, reuse=reuse)
+        return await self._start(job, session, limits, deps, progress, run_id=run_id, dry_run=dry_run, reuse=reuse)
 
     async def call(
         self,
@@ -154,6 +170,7 @@ class Engine:
         limits: Limits | None = None,
         deps: Any = None,
         call_id: str | None = None,
+        dry_run: bool = False,
         progress: Watcher | None = None,
     ) -> RunResult:
         """Run any call that a model made, `codemode` included. The model's mistakes are results."""
@@ -163,7 +180,7 @@ class Engine:
         # A call's id may be any text, and a run's names a file.
         run_id = call_id and sha256(call_id.encode()).hexdigest()[:16]
         job = partial(call_job, name, arguments)
-        return await self._start(job, session, limits, deps, progress, run_id=run_id, call_id=call_id)
+        return await self._start(job, session, limits, deps, progress, run_id=run_id, dry_run=dry_run, call_id=call_id)
 
     async def resume(
         self,
@@ -243,6 +260,7 @@ class Engine:
         progress: Watcher | None,
         *,
         run_id: str | None,
+        dry_run: bool,
         call_id: str | None = None,
         reuse: str | None = None,
     ) -> RunResult:
@@ -256,9 +274,11 @@ class Engine:
             limits=overridden(granted, limits),
             deps=deps,
             progress=progress,
+            policies=[self._policy] if self._policy else (),
         )
         try:
             order.job = make_job()
+            order.job.is_dry_run = bool(dry_run)
         except Unfit as unfit:
             order.job = unfit.job
             return new_run(services, order).result(Ending(unfit.error))
@@ -277,10 +297,13 @@ def run(
     workspace: StrPath | None = None,
     shell: bool = False,
     protect: Iterable[StrPath] = (),
+    policy: Policy | None = None,
+    approver: Approver | None = None,
     hooks: Hooks | None = None,
     limits: Limits | None = None,
     inputs: Mapping[str, Any] | None = None,
     deps: Any = None,
+    dry_run: bool = False,
 ) -> RunResult:
     """Run one script on an engine of its own, and block until it ends."""
     if asyncio._get_running_loop():
@@ -288,10 +311,19 @@ def run(
     results = []
 
     async def once() -> None:
-        engine = Engine(tools=tools, mcp=mcp, workspace=workspace, shell=shell, protect=protect, hooks=hooks)
+        engine = Engine(
+            tools=tools,
+            mcp=mcp,
+            workspace=workspace,
+            shell=shell,
+            protect=protect,
+            policy=policy,
+            approver=approver,
+            hooks=hooks,
+        )
         async with engine:
             # Not returned, since asyncio takes the repr of a task's result, which is slow for a large one.
-            results.append(await engine.run(code, limits=limits, inputs=inputs, deps=deps))
+            results.append(await engine.run(code, limits=limits, inputs=inputs, deps=deps, dry_run=dry_run))
 
     asyncio.run(once())
     return results[0]

@@ -11,6 +11,8 @@ from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.discovery.ranking import Embedder
 from toolweave_bridge.errors import StartError, UsageError, describe
 from toolweave_bridge.pipeline.ledger import digest_of
+from toolweave_bridge.policy.policy import Policy
+from toolweave_bridge.policy.review import warn_of_idle_patterns
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
 from toolweave_mcp.config.places import private_paths
@@ -23,8 +25,10 @@ _REMEMBERED_PRINCIPALS = 256
 
 
 class Grants:
-    def __init__(self, tools: Iterable[Tool], hub: Hub, semantic: bool | StrPath) -> None:
-        self.hub = hub
+    def __init__(self, tools: Iterable[Tool], hub: Hub, semantic: bool | StrPath, policy: Policy | None) -> None:
+        self.hub, self._policy = hub, policy
+        self._idle_patterns: set[tuple[str, str]] = set()
+        hub.on_listed = self._review_policy
         self._own, self._semantic = Catalog(tools), semantic
         self._embedder: Embedder | None = None
         self._toolboxes: dict[str | None, Toolbox] = {}
@@ -36,6 +40,12 @@ class Grants:
         self._toolboxes.clear()
         if self._semantic and not self._embedder:
             self._embedder = await asyncio.to_thread(_load_embedder, self._semantic)
+            self._toolboxes.clear()
+        self._review_policy()
+
+    def _review_policy(self) -> None:
+        if self._policy:
+            warn_of_idle_patterns(self._policy, self.toolbox_of(None), self._idle_patterns)
 
     def toolbox_of(self, principal: Mapping[str, Any] | None) -> Toolbox:
         key = digest_of(principal) if self.hub.is_personal and principal is not None else None
@@ -48,7 +58,9 @@ class Grants:
         return toolbox
 
 
-def workspace_tools(root: StrPath | None, shell: bool, protect: Iterable[StrPath], hub: Hub) -> list[Tool]:
+def workspace_tools(
+    root: StrPath | None, shell: bool, protect: Iterable[StrPath], hub: Hub, policy: Policy | None
+) -> list[Tool]:
     if root is None:
         if shell:
             raise UsageError("`shell` needs a `workspace` to run in")
@@ -59,7 +71,8 @@ def workspace_tools(root: StrPath | None, shell: bool, protect: Iterable[StrPath
         warnings.warn("The shell is granted: scripts can do all that this user can, anywhere", stacklevel=3)
     from toolweave._workspace.workspace import Workspace
 
-    return Workspace(root, protect=[*protect, cache_folder().parent, *hub.files, *private_paths()]).tools(shell=shell)
+    own = [cache_folder().parent, *hub.files, *private_paths(), *([policy._path] if policy and policy._path else [])]
+    return Workspace(root, protect=[*protect, *own]).tools(shell=shell)
 
 
 def _load_embedder(model: bool | StrPath) -> Embedder:

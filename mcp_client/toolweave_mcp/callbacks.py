@@ -1,14 +1,8 @@
 """What the host is asked on a server's behalf."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-import anyio.to_thread
-
-_Asked = TypeVar("_Asked")
-_Answer = TypeVar("_Answer")
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,13 +29,3 @@ class CredentialRequest:
 
 Answerer = Callable[[Question], Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None]
 CredentialSource = Callable[[CredentialRequest], str | Awaitable[str | None] | None]
-
-
-async def ask(callback: Callable[[_Asked], _Answer | Awaitable[_Answer]], asked: _Asked) -> _Answer:
-    """A plain function runs in a thread, since it may wait for a person or a vault."""
-    if inspect.iscoroutinefunction(callback):
-        answer: Any = callback(asked)
-    else:
-        answer = await anyio.to_thread.run_sync(callback, asked, abandon_on_cancel=True)
-    settled: _Answer = await answer if inspect.isawaitable(answer) else answer
-    return settled

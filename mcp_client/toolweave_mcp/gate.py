@@ -4,9 +4,19 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 from toolweave_mcp.config.entries import Entry
+
+# A server may ignore a cancellation, and never says when it is done.
+_UNANSWERED_SECONDS = 3.0
+
+
+@dataclass(slots=True)
+class Turn:
+    # The server may still be at work on it.
+    is_unanswered: bool = False
 
 
 class Gate:
@@ -17,11 +27,19 @@ class Gate:
         self._starts: deque[float] = deque()
 
     @asynccontextmanager
-    async def turn(self, *, writes: bool) -> AsyncIterator[None]:
-        async with self._writers if writes else nullcontext():
+    async def turn(self, *, writes: bool) -> AsyncIterator[Turn]:
+        turn = Turn()
+        if writes:
+            await self._writers.acquire()
+        try:
             if self._window:
                 await self._pace(*self._window)
-            yield
+            yield turn
+        finally:
+            if writes and turn.is_unanswered:
+                asyncio.get_running_loop().call_later(_UNANSWERED_SECONDS, self._writers.release)
+            elif writes:
+                self._writers.release()
 
     async def _pace(self, count: int, seconds: float) -> None:
         async with self._pacing:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import os
 import warnings
-from collections.abc import AsyncIterator, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,7 @@ class Hub:
         self.prefixes = tuple(f"{namespace_of(one.name)}__" for one in self.configured)
         self.is_personal = any(map(self._takes_credentials, self.configured))
         self.is_open = False
+        self.on_listed: Callable[[], None] = lambda: None
         self._shared = {one.name: Server(one, self, None) for one in self.configured}
         self._gates: dict[str, Gate] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -101,7 +102,6 @@ class Hub:
             name=configured.name,
             entry=Expander(self._workspace or Path.cwd(), secrets, runs_commands=True).entry(configured.entry),
             secrets=secrets,
-            workspace=self._workspace,
             principal=principal,
             credentials=self._credentials if self._takes_credentials(configured) else None,
             on_question=self._on_question,

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from toolweave_bridge.errors import ToolError
@@ -35,7 +34,6 @@ class Launch:
     # With its variables expanded.
     entry: Entry
     secrets: Secrets
-    workspace: Path | None = None
     principal: Mapping[str, Any] | None = None
     credentials: CredentialSource | None = None
     on_question: Answerer | None = None

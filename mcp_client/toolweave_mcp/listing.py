@@ -6,7 +6,7 @@ from typing import Any
 from toolweave_bridge.tools.remote import Remote
 from toolweave_bridge.tools.tool import Namespace, Tool
 from toolweave_mcp.config.entries import Entry, matches
-from toolweave_mcp.naming import tool_names
+from toolweave_mcp.naming import plain_name, tool_names
 
 _MAX_DESCRIPTION_CHARACTERS = 1 << 14
 
@@ -32,9 +32,18 @@ def make_tools(
             idempotent=entry.trust_hints and hints.get("idempotentHint") is True,
             exposure=entry.exposure_of(own_name),
             namespace=namespace,
+            cost=entry.cost_of(own_name),
+            secret=entry.secret,
+            _aliases=_names_without_suffix(namespace.name, own_name, name),
             _remote=remote(own_name, not (is_listed or says_read_only)),
         )
     return tools
+
+
+def _names_without_suffix(namespace: str, own_name: str, name: str) -> Callable[[object], list[str]] | None:
+    """A rule must still find such a tool, and a loose spelling must not pass it over for another."""
+    plain = plain_name(namespace, own_name)
+    return None if plain == name else lambda _: [plain, f"{namespace}__{own_name}"]
 
 
 def _as_object_schema(schema: object) -> dict[str, Any]:

@@ -16,9 +16,13 @@ def namespace_of(server: str) -> str:
     return MCP_PREFIX + "_".join(words if words and server.isascii() else [*words, _digest(server)])
 
 
+def plain_name(namespace: str, tool: str) -> str:
+    return f"{namespace}__{re.sub(r'[^A-Za-z0-9_]', '_', tool[:_MAX_PART])}"
+
+
 def tool_names(namespace: str, tools: Collection[str]) -> dict[str, str]:
     """Names that would be the same all get a suffix, so the plain one calls none of them."""
-    plain = {tool: re.sub(r"[^A-Za-z0-9_]", "_", tool[:_MAX_PART]) for tool in tools}
+    plain = {tool: plain_name(namespace, tool) for tool in tools}
     rivals = Counter(plain.values())
     suffixed = {
         tool: name if rivals[name] == 1 and tool.isascii() else f"{name}_{_digest(tool)}"
@@ -26,7 +30,7 @@ def tool_names(namespace: str, tools: Collection[str]) -> dict[str, str]:
     }
     # A server could still give a tool the very name that another got by its suffix.
     rivals = Counter(suffixed.values())
-    return {tool: f"{namespace}__{name}" for tool, name in suffixed.items() if rivals[name] == 1}
+    return {tool: name for tool, name in suffixed.items() if rivals[name] == 1}
 
 
 def _digest(name: str) -> str:

@@ -1,7 +1,7 @@
 """The tools that list and read the servers' resources, under the names that Pi and Codex use."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,7 +13,7 @@ from toolweave_bridge.tools.tool import Namespace, Tool
 from toolweave_mcp.launch import Transient
 from toolweave_mcp.server import Server
 
-RESOURCES_NAMESPACE = "resources"
+RESOURCES_NAMESPACE = "mcp_resources"
 
 _NAMESPACE = Namespace(RESOURCES_NAMESPACE, "The resources that MCP servers offer")
 _MAX_PAGES = 100
@@ -48,6 +48,7 @@ class ResourceTools:
                 f"Gives {{{member}: [{{server, ...}}], nextCursor?}}.",
                 input_schema=_schema("server", "cursor", required=False),
                 handler=partial(self._list, method, member),
+                _aliases=partial(self._as_servers_own, name),
             )
             for name, (method, member, what) in _LISTS.items()
         ]
@@ -56,8 +57,15 @@ class ResourceTools:
             description="Read a server's resource. Gives {server, uri, contents: [{text} or {blob, mimeType}]}.",
             input_schema=_schema("server", "uri", required=True),
             handler=self._read,
+            _aliases=partial(self._as_servers_own, "read_mcp_resource"),
         )
         return [*listers, reader]
+
+    def _as_servers_own(self, tool: str, arguments: Mapping[str, Any]) -> list[str]:
+        """So that a rule about `mcp__crm__*` covers that server's resources too."""
+        name = arguments.get("server")
+        spellings = ((one, (loosened(one.name), loosened(one.prefix))) for one in self._servers)
+        return [one.prefix + tool for one, known in spellings if name is None or loosened(name) in known]
 
     async def _read(self, server: str, uri: str, ctx: Context) -> dict[str, Any]:
         chosen = self._named(server, ctx)
@@ -100,11 +108,11 @@ def _schema(*names: str, required: bool) -> dict[str, Any]:
 async def _request(server: Server, method: str, subject: str | None, ctx: Context) -> dict[str, Any]:
     """Reading changes nothing, so it is tried once more, on a new connection if need be."""
     try:
-        async with server.turn(writes=False) as connection:
+        async with server.turn(writes=False) as (connection, _):
             return await connection.read(method, subject, ctx)
     except Transient:
         await asyncio.sleep(0.1)
-    async with server.turn(writes=False) as connection:
+    async with server.turn(writes=False) as (connection, _):
         return await connection.read(method, subject, ctx)
 
 

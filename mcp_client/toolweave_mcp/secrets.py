@@ -1,15 +1,16 @@
 """One server's secrets, so that nothing which it or the SDK says can pass them on."""
 
+import os
 import re
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlsplit
 
+from toolweave_bridge.tools.secrecy import MASK
 from toolweave_bridge.values.encoding import encode
 
-_MASK = "[secret]"
 _SECRET_NAME = re.compile(r"(token|secret|key|password|passwd|credentials?|auth|authorization|cookie|[\W_]pat)$", re.I)
-# A shorter value would turn up in ordinary text.
-_MIN_CHARACTERS = 8
+# A shorter value would turn up in ordinary text. Changing data does more harm than changing a message.
+_MIN_CHARACTERS, _MIN_IN_DATA = 8, 16
 # Refreshed tokens keep coming.
 _MAX_COUNT = 256
 
@@ -17,16 +18,19 @@ _MAX_COUNT = 256
 class Secrets:
     def __init__(self) -> None:
         self._as_json: dict[str, bytes] = {}
+        self.has_masked_data = False
 
     def note(self, name: str, value: str) -> None:
         """Remember the value if its name suggests a secret, and it is no path."""
-        if _SECRET_NAME.search(name) and not value.startswith(("/", "~/", "./")):
+        if _SECRET_NAME.search(name) and not (value.startswith(("/", "~/", "./")) and _is_file(value)):
             secret = re.sub(r"(?i)^(bearer|basic|token) ", "", value)
             if len(secret) >= _MIN_CHARACTERS and secret not in self._as_json:
                 spellings = secret, quote(secret, errors="replace"), encode(secret)[1:-1].decode()
                 forms = list((self._as_json | {form: encode(form)[1:-1] for form in spellings}).items())
                 # The first come from the configuration, and stay.
                 self._as_json = dict(forms[: _MAX_COUNT // 2] + forms[-_MAX_COUNT // 2 :])
+        elif within := re.search(r"\bBearer ([\w.~+/=-]+)", value):
+            self.note("token", within[1])
         if "://" in value:
             self.note_url(value)
 
@@ -44,20 +48,26 @@ class Secrets:
             if "://" not in value:
                 self.note(name, value)
 
-    def mask(self, text: str) -> str:
+    def mask(self, text: str, shortest: int = 0) -> str:
         for secret in sorted(self._as_json, key=len, reverse=True):
-            text = text.replace(secret, _MASK)
+            text = text.replace(secret, MASK) if len(secret) >= shortest else text
         return text
 
-    def mask_value(self, value: Any) -> Any:
-        if not self._as_json:
-            return value
-        json = encode(value)
-        return self._masked(value) if any(secret in json for secret in self._as_json.values()) else value
+    def mask_result(self, result: dict[str, Any]) -> dict[str, Any]:
+        shortest = 0 if result.get("isError") else _MIN_IN_DATA
+        sought = [form for secret, form in self._as_json.items() if len(secret) >= shortest]
+        if not (sought and any(map(encode(result).__contains__, sought))):
+            return result
+        self.has_masked_data = True
+        return dict(self._masked(result, shortest))
 
-    def _masked(self, value: Any) -> Any:
+    def _masked(self, value: Any, shortest: int) -> Any:
         if isinstance(value, dict):
-            return {self.mask(key): self._masked(member) for key, member in value.items()}
+            return {self.mask(key, shortest): self._masked(member, shortest) for key, member in value.items()}
         if isinstance(value, list):
-            return [self._masked(item) for item in value]
-        return self.mask(value) if isinstance(value, str) else value
+            return [self._masked(item, shortest) for item in value]
+        return self.mask(value, shortest) if isinstance(value, str) else value
+
+
+def _is_file(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111 (pathlib raises for a long name)

@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from toolweave_bridge.errors import ToolError, ToolweaveError, describe
 from toolweave_bridge.sources import State
-from toolweave_bridge.tools.remote import Send
+from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.remote import AnswerLost, Send
 from toolweave_bridge.tools.tool import Namespace, Tool
 from toolweave_mcp.config.loading import Configured
+from toolweave_mcp.gate import Turn
 from toolweave_mcp.launch import NeedsSignIn, logger
 from toolweave_mcp.listing import make_tools
 from toolweave_mcp.naming import namespace_of
@@ -37,6 +39,7 @@ class Server:
         self.tools: Sequence[Tool] = ()
         self.instructions, self.has_resources = "", False
         self.exposures = frozenset({self.entry.exposure, *self.entry.tool_exposure.values()} if self.entry else ())
+        self.secret_names = frozenset(self.entry.secret if self.entry else ())
         self._configured, self._hub, self._principal = configured, hub, principal
         self._state: State = "connecting" if self.entry else "invalid" if self.problem else "disabled"
         if self._state == "disabled":
@@ -75,15 +78,15 @@ class Server:
                 await asyncio.wait_for(self._attempt.wait(), self._first_began + _SETTLE_SECONDS - time.monotonic())
 
     @asynccontextmanager
-    async def turn(self, *, writes: bool) -> AsyncIterator["Connection"]:
+    async def turn(self, *, writes: bool) -> AsyncIterator[tuple["Connection", Turn]]:
         if not self.entry:
             raise ToolError(self.problem)
-        async with self._hub.gate_of(self.name, self.entry).turn(writes=writes):
+        async with self._hub.gate_of(self.name, self.entry).turn(writes=writes) as turn:
             await self.ready()
             if not (self._connection and self._connection.is_usable):
                 raise ToolError(self.problem or f"The MCP server {self.name!r} is not connected")
             with self._connection.in_use():
-                yield self._connection
+                yield self._connection, turn
 
     def still_offers(self, own_name: str, remote: "_RemoteTool") -> bool:
         tool = self._by_own_name.get(own_name)
@@ -121,6 +124,7 @@ class Server:
             self.namespace = Namespace(self.namespace.name, self.entry.description or first_line)
             self._by_own_name = make_tools(listed, self.entry, self.namespace, partial(_RemoteTool, self))
             self.tools, self.listed = tuple(self._by_own_name.values()), listed
+            self._hub.on_listed()
         attempt.set()
 
 
@@ -132,7 +136,15 @@ class _RemoteTool:
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[Send]:
-        async with self.server.turn(writes=self.writes) as connection:
+        async with self.server.turn(writes=self.writes) as (connection, turn):
             if not self.server.still_offers(self.name, self):
                 raise ToolError(f"The MCP server {self.server.name!r} has withdrawn or changed {self.name}")
-            yield partial(connection.call_tool, self.name)
+
+            async def send(arguments: dict[str, Any], context: Context) -> dict[str, Any]:
+                try:
+                    return await connection.call_tool(self.name, arguments, context)
+                except (AnswerLost, asyncio.CancelledError):
+                    turn.is_unanswered = connection.is_usable
+                    raise
+
+            yield send

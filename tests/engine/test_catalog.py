@@ -19,7 +19,8 @@ TOOLS = [
 
 
 async def test_exposure_decides_what_is_declared(engine):
-    codemode, direct = await engine.definitions()
+    codemode, search, direct = await engine.definitions()
+    assert search["name"] == "tool_search"
     assert (codemode["name"], codemode["input_schema"]["required"]) == ("codemode", ["code"])
     assert direct == {"name": "shown", "description": "About shown.", "input_schema": TOOLS[0].input_schema}
     assert "crm_find(" in codemode["description"] and "Customer records" in codemode["description"]
@@ -27,15 +28,15 @@ async def test_exposure_decides_what_is_declared(engine):
 
 
 async def test_definitions_are_the_callers_to_change(engine):
-    (await engine.definitions())[1]["input_schema"]["properties"]["x"] = {}
-    assert (await engine.definitions())[1]["input_schema"]["properties"] == {}
+    (await engine.definitions())[2]["input_schema"]["properties"]["x"] = {}
+    assert (await engine.definitions())[2]["input_schema"]["properties"] == {}
 
 
 async def test_instructions_give_the_sessions_limits_and_tools(engine):
     whole = await engine.instructions()
-    assert "120 s, 1,000 calls" in whole and "shown" in whole and "ALL_TOOLS" in whole
+    assert "120 s, 1,000 calls" in whole and "shown" in whole and "tool_search" in whole
     narrow = await engine.instructions(await engine.session(tools=["crm_*"], limits=Limits(calls=7)))
-    assert "120 s, 7 calls" in narrow and "shown" not in narrow and "ALL_TOOLS" not in narrow
+    assert "120 s, 7 calls" in narrow and "shown" not in narrow and "tool_search" not in narrow
 
 
 async def test_every_tool_but_a_hidden_one_is_listed_and_reached(engine):

@@ -141,3 +141,16 @@ async def test_file_tools_cannot_touch_configuration_or_credentials(tmp_path, mo
     async with Engine(mcp=tmp_path / "mcp.json", workspace=tmp_path) as engine:
         for path in ("mcp.json", ".toolweave/mcp.json", "CONFIG/toolweave/trusted/x", "DATA/toolweave/credentials/x"):
             assert "protected" in (await engine.call("write", {"path": path, "content": ""})).text
+
+
+def test_an_override_hides_no_less_than_the_entry_did():
+    first = {"s": {"command": "x", "toolExposure": {"wipe": "hidden"}, "excludeTools": ["a"]}}
+    later = {"s": {"toolExposure": {"*": "direct"}, "excludeTools": ["b"]}}
+    entry = Hub([{"mcpServers": first}, {"mcpServers": later}]).configured[0].entry
+    assert [entry.exposure_of(name) for name in ("wipe", "a", "b", "c")] == ["hidden"] * 3 + ["direct"]
+
+
+def test_claude_codes_servers_for_this_project_count():
+    projects = {str(Path.cwd()): {"mcpServers": {"here": {"command": "x", "timeout": 30}}}}
+    here, pasted = Hub({"projects": projects, "mcpServers": {"b": {"command": "x", "trust": True}}}).configured[::-1]
+    assert (here.entry.timeout, pasted.name) == (30, "b")

@@ -51,7 +51,13 @@ async def test_malformed_tools_and_results_spoil_nothing_else(tmp_path):
         {"description": "no name"},
         {"name": "bare", "description": 5, "annotations": "x"},
         {"name": "dangling", "inputSchema": {"properties": {"a": {"$ref": "#/$defs/absent"}}}},
-        {"name": "odd", "inputSchema": {"type": "object", "properties": [], "required": "x"}, "outputSchema": 1},
+        {
+            "name": "odd",
+            "maximum": float("inf"),
+            "title": "\ud83d",
+            "inputSchema": {"type": "object", "properties": [], "required": "x"},
+            "outputSchema": 1,
+        },
         "act",
     ]
     code = """
@@ -77,12 +83,12 @@ async def test_a_flood_of_objects_fails_only_its_call(tmp_path):
 
 
 async def test_names_that_collide_never_bind_the_wrong_tool(tmp_path):
-    servers = config(a=plain(tmp_path, ["x-y", "x_y", "b__c", "bc", "查询", "删除"]), a__b=plain(tmp_path, ["c"]))
+    servers = config(a=plain(tmp_path, ["x-y", "x_y", "b__c", "bc", "xY", "查询", "删除"]), a__b=plain(tmp_path, ["c"]))
     servers["mcpServers"] |= {"a-b": plain(tmp_path), "ab": {"command": "no-such-program"}}
     with pytest.warns(UserWarning, match="'a-b' cannot be used: its tools would have the same names"):
         async with Engine(mcp=servers) as engine:
             code = "return Promise.all(ALL_TOOLS.map(async ({name}) => (await tools[name]()).json().tool))"
-            assert (await engine.run(code)).value == ["x-y", "x_y", "b__c", "bc", "查询", "删除", "c"]
+            assert (await engine.run(code)).value == ["x-y", "x_y", "b__c", "bc", "xY", "查询", "删除", "c"]
             for name in ("mcp__a__x_y", "mcp__a__x-y", "mcp__ab__c", "mcp_a_b_c"):
                 assert not (await engine.call(name)).ok
     with pytest.raises(UsageError, match="belongs to an MCP server"):
@@ -139,7 +145,9 @@ async def test_a_servers_secrets_reach_no_script_journal_message_or_log(tmp_path
     monkeypatch.setenv("SOURCE", secret := 'hunter2-"quoted"')
     monkeypatch.setenv("UNRELATED", "kept from the server")
     caplog.set_level("INFO", "toolweave.mcp")
-    entry = {"env": {"API_TOKEN": "${SOURCE}", "REGION": "${ABSENT:-north}", "DB_PASSWORD": "!echo from-a-command"}}
+    entry = {
+        "env": {"API_TOKEN": "${SOURCE}", "REGION": "${ABSENT:-north}", "DB_PASSWORD": "!echo out-of-a-long-command"}
+    }
     echoing = {"command": "sh", "args": ["-c", 'echo "bad token $API_TOKEN" >&2'], **entry}
     async with Engine(mcp=config(s=plain(tmp_path, entry=entry), echoing=echoing)) as engine:
         session = await engine.session(tmp_path / "sessions" / "s.jsonl")
@@ -185,3 +193,12 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+async def test_masking_spoils_no_name_or_data(tmp_path):
+    entry = {"env": {"DB_PASSWORD": "postgres", "HEADERS": '{"Authorization": "Bearer a-token-of-20-letters"}'}}
+    code = "const {env} = (await tools.mcp__s__postgres()).json(); text(env); await tools.mcp__s__postgres(env)"
+    async with Engine(mcp=config(s=plain(tmp_path, ["postgres"], entry))) as engine:
+        result = await engine.run(code)
+    assert ('"postgres"' in result.output[0].text, "Bearer [secret]" in result.output[0].text) == (True, True)
+    assert "must not be written in its place" in result.error.message

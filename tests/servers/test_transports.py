@@ -40,6 +40,11 @@ async def test_values_arrive_exact(link):
     assert result.value == {"id": 2**70, "x": 1e21, "none": None, "era": link.era}
 
 
+async def test_a_write_that_was_given_up_keeps_the_next_waiting(link, tmp_path):
+    await link.engine.call("mcp__s__hang", {"mark": str(tmp_path / "mark")}, limits=Limits(timeout=0.5))
+    assert (await link.engine.call("mcp__s__echo", limits=Limits(timeout=0.2))).calls[0].status == "cancelled"
+
+
 async def test_20_mb_arrive(link):
     assert (await link.engine.run("return (await tools.mcp__s__big({size: 2e7})).data.length")).value == 2e7
 

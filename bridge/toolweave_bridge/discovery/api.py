@@ -36,10 +36,10 @@ async def api(toolbox: Toolbox, subjects: Sequence[str | Query]) -> str:
 async def _by_text(toolbox: Toolbox, text: str) -> str:
     if group := await find_group(toolbox, text):
         return _whole(group) or _names_only(group)
-    if not isinstance(await toolbox.find(text), Tool):
+    await toolbox.find(text)
+    if not (named := _named(toolbox, text)):
         await toolbox.settle()
-    wanted = loosened(text)
-    named = {name: tool for name, tool in toolbox.catalog.tools.items() if wanted in _spellings(name, tool)}
+        named = _named(toolbox, text)
     if 0 < len(named) <= _NAMESAKES:
         return declare_tools(named)
     return await _by_query(toolbox, Query(query=text))
@@ -66,6 +66,11 @@ async def _by_query(toolbox: Toolbox, asked: Query) -> str:
     if missing and asked.namespace is None:
         lines.append(_remark(f"Not connected, so not searched: {', '.join(missing)}"))
     return "\n".join(lines)
+
+
+def _named(toolbox: Toolbox, text: str) -> dict[str, Tool]:
+    wanted = loosened(text)
+    return {name: tool for name, tool in toolbox.catalog.tools.items() if wanted in _spellings(name, tool)}
 
 
 def _spellings(identifier: str, tool: Tool) -> tuple[str, ...]:

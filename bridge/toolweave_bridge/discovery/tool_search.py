@@ -10,7 +10,7 @@ async def _search(query: str, ctx: Context, limit: int = 5) -> str:
     toolbox = ctx._pipeline.toolbox
     await toolbox.settle()
     found = await rank(toolbox.catalog, toolbox.embedder, query, int(limit))
-    await ctx._pipeline.load_tools([name for name, tool in found.items() if tool.exposure != "direct"])
+    await ctx._pipeline.guard.branch.load_tools([name for name, tool in found.items() if tool.exposure != "direct"])
     problems = [source.problem for source in toolbox.sources if source.problem and source.state != "disabled"]
     return "\n".join([declare_tools(found, ranked=True) if found else "No tool matches. Try other words.", *problems])
 

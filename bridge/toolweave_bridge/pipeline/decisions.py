@@ -1,19 +1,22 @@
 """Calls that wait for a person, and what the person says."""
 
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
+from datetime import UTC, datetime
 from typing import Any, Literal, get_args
 
 from toolweave_bridge.errors import UsageError
 
-Action = Literal["retry", "deny", "resolve"]
-Reason = Literal["uncertain"]
+Action = Literal["approve", "retry", "deny", "resolve"]
+Reason = Literal["approval", "uncertain"]
 
-ACTIONS: dict[Reason, tuple[Action, ...]] = {"uncertain": ("retry", "deny", "resolve")}
+ACTIONS: dict[Reason, tuple[Action, ...]] = {"approval": ("approve", "deny"), "uncertain": ("retry", "deny", "resolve")}
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """For an uncertain call: `retry` it, `deny` it, or `resolve` it with the `value` that it would have returned."""
+    """`approve` or `deny` a call. If it is uncertain, `retry`, `deny`, or `resolve` it with its `value`."""
 
     action: Action
     _: KW_ONLY
@@ -38,6 +41,28 @@ class PendingCall:
     tool: str
     arguments: Any
     reason: Reason
+    rule: str | None = None
+    expires_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ApprovalRequest:
+    """Calls that need approval, and were made together."""
+
+    run_id: str
+    principal: Mapping[str, Any] | None
+    calls: list[PendingCall]
+
+
+Decisions = Decision | Mapping[str, Decision] | None
+Approver = Callable[[ApprovalRequest], Decisions | Awaitable[Decisions]]
+
+# Set while a tool runs, since no tool may give a decision.
+inside_tool: ContextVar[bool] = ContextVar("inside_tool", default=False)
+
+
+def as_time(milliseconds: int | None) -> datetime | None:
+    return None if milliseconds is None else datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
 def denial(tool: str, decision: Decision) -> str:

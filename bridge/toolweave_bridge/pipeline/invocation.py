@@ -9,14 +9,16 @@ from toolweave_bridge.catalog import UnknownTool
 from toolweave_bridge.errors import describe
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline import stages
-from toolweave_bridge.pipeline.decisions import Reason, denial
+from toolweave_bridge.pipeline.clearance import Clearance
+from toolweave_bridge.pipeline.decisions import denial
 from toolweave_bridge.pipeline.hooks import Call
 from toolweave_bridge.pipeline.ledger import Json, Unfinished, digest_of
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, bounded_arguments
-from toolweave_bridge.pipeline.stages import Refusal
+from toolweave_bridge.pipeline.stages import Held, Refusal
 from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import failure_of
+from toolweave_bridge.tools.secrecy import masked_text, secret_texts
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import decode_untrusted
@@ -34,11 +36,14 @@ class Reply(NamedTuple):
     error: str | None = None
 
 
-class _Held(Exception):
-    """The call can go no further until someone decides."""
+class _Cleared(NamedTuple):
+    """A call with its final arguments, which the policy has not denied."""
 
-    def __init__(self, reason: Reason) -> None:
-        self.reason = reason
+    tool: Tool
+    arguments: dict[str, Any]
+    keywords: dict[str, Any]
+    for_hooks: Call | None
+    clearance: Clearance
 
 
 class Invocation:
@@ -58,7 +63,8 @@ class Invocation:
         self._task: asyncio.Task[None] | None = None
         self._on_reply: Callable[[Reply], None] | None = None
         self._children: Scope | None = None
-        self._started = 0.0
+        self._started, self._is_planned = 0.0, False
+        self._secrets: tuple[str, ...] = ()
         # The message of an MCP result that is an error.
         self._reported_error: str | None = None
         # The earlier call whose place this one takes.
@@ -93,23 +99,29 @@ class Invocation:
 
     async def _run(self) -> None:
         try:
-            # Outside its turn, so that calls to a slow server keep no others waiting.
-            tool = self._tool or await self._find_tool()
-            async with self._scope.turns:
-                json = await self._pass_through(tool)
-        except _Held as held:
-            self._hold(held.reason)
+            json = await self._pass_through()
+        except Held:
+            self._hold()
         except Refusal as refusal:
             self._fail(refusal.status, refusal.message)
         except LimitPassed as passed:
-            self._pipeline.on_limit(passed)
+            await self._end_run(passed)
         except Exception as error:
             self._fail("error", describe(error))
         else:
             self._succeed(json)
 
+    async def _end_run(self, passed: LimitPassed) -> None:
+        """Writes under way may finish first, or each would be uncertain. One above this call never would."""
+        pipeline = self._pipeline
+        pipeline.passed = pipeline.passed or passed
+        if pipeline.writing and not self._scope.depth:
+            await asyncio.wait(pipeline.writing)
+        pipeline.on_limit(pipeline.passed)
+
     def _let_go(self, task: "asyncio.Task[None]") -> None:
         self._pipeline.tasks.discard(task)
+        self._pipeline.writing.discard(task)
         self._task, self._json = None, b""
         if self not in self._scope.held:
             self.cancel()
@@ -125,35 +137,59 @@ class Invocation:
                 self._pipeline.ledger.bound(self.record)
         return tool
 
-    async def _pass_through(self, tool: Tool | UnknownTool) -> bytes:
-        if self._in_doubt and (resolved := self._follow_decision()):
-            return resolved
+    async def _pass_through(self) -> bytes:
+        # Waiting for a server or a person takes no turn, so that it keeps no other call waiting.
+        tool = self._tool or await self._find_tool()
+        async with self._scope.turns:
+            cleared = await self._clear(tool)
+            if isinstance(cleared, bytes):
+                return cleared
+            if not cleared.clearance.needs_approval:
+                return await self._execute_and_review(cleared)
+        await cleared.clearance.obtain_approval(cleared.arguments)
+        async with self._scope.turns:
+            return await self._execute_and_review(cleared)
+
+    async def _clear(self, tool: Tool | UnknownTool) -> _Cleared | bytes:
+        """Give the result, if there is one with nothing executed."""
         pipeline = self._pipeline
+        if self._in_doubt and (resolved := self._follow_decision()):
+            await pipeline.guard.receive_from(tool._names_for({}) if isinstance(tool, Tool) else [self.record.tool])
+            return resolved
         if isinstance(tool, UnknownTool):
             raise Refusal("error" if isinstance(tool, Unavailable) else "invalid", str(tool))
         if self._scope.read_only and not tool.read_only:
             raise Refusal("denied", f"{tool.name} may write, and nothing beneath a read-only tool may")
-        arguments = await self._decode_arguments()
+        arguments = self._noting_secrets(tool, await self._decode_arguments())
         keywords = stages.validate(tool, arguments)
         # Taken before the hooks, which may add something that differs each time.
         digest = digest_of(arguments) if pipeline.effects.count and not (tool.read_only or self._in_doubt) else None
-        call = None
-        if pipeline.hooks.before_call or pipeline.hooks.after_call:
-            call = self._for_hooks(tool, arguments)
-            if pipeline.hooks.before_call:
-                keywords = stages.validate(tool, await self._before_call(call))
+        call = self._for_hooks(tool, arguments) if pipeline.hooks.before_call or pipeline.hooks.after_call else None
+        if (final := await self._final_arguments(tool, call)) is not None:
+            arguments = self._noting_secrets(tool, decode(final))
+            keywords = stages.validate(tool, arguments)
+        clearance = Clearance(self._scope, self.record, tool, keywords, self._earlier)
         if digest and (reused := self._reuse(tool, digest)):
+            await clearance.count_as_reused()
             return reused
-        if call and pipeline.hooks.after_call:
-            return await self._execute_and_review(call, keywords)
-        return await self._execute(tool, keywords)
+        clearance.check_caps()
+        if pipeline.guard.is_dry_run and not tool.read_only:
+            clearance.count_as_planned()
+            self._is_planned = True
+            return b'{"content":[]}' if tool._remote else b"null"
+        return _Cleared(tool, arguments, keywords, call, clearance)
+
+    def _noting_secrets(self, tool: Tool, arguments: Any) -> Any:
+        if tool._secret_names:
+            self._secrets = (*self._secrets, *secret_texts(arguments, tool._secret_names))
+        return arguments
 
     def _follow_decision(self) -> bytes | None:
         """Give the result that someone supplied, or None if the call is to run again."""
         assert self._earlier
         decision = self._earlier.decision
         if not decision and not self._earlier.idempotent:
-            raise _Held("uncertain")
+            raise Held
         if decision and decision.action == "deny":
             raise Refusal("denied", f"{denial(self.record.tool, decision)}. Its earlier attempt may have taken effect")
         return encode(decision.value) if decision and decision.action == "resolve" else None
@@ -164,11 +200,13 @@ class Invocation:
         if not effect:
             return None
         self._source = effect.call_id
-        if effect.result is None and not self._scope.is_retried:
+        if effect.result is None and not (self._scope.is_retried or self._pipeline.guard.is_dry_run):
             self._in_doubt = True
-            if not self._scope.depth:
-                raise _Held("uncertain")
-            raise Refusal("denied", f"{tool.name} was not called: an earlier run's call may have taken effect")
+            if self._scope.depth:
+                raise Refusal("denied", f"{tool.name} was not called: an earlier run's call may have taken effect")
+            if self._pipeline.ledger:
+                self._pipeline.ledger.held(self.record, "uncertain", self._source, None)
+            raise Held
         return effect.result
 
     async def _decode_arguments(self) -> Any:
@@ -197,46 +235,71 @@ class Invocation:
             deps=self._pipeline.deps,
         )
 
-    async def _before_call(self, call: Call) -> Any:
+    async def _final_arguments(self, tool: Tool, call: Call | None) -> bytes | None:
+        """Give None if they are as the caller sent them. Hooks may deny what a person was shown, but not change it."""
+        shown = self._earlier.shown_arguments if self._earlier else None
+        if not (call and self._pipeline.hooks.before_call):
+            return shown
         given = encode(call.arguments)
         json = await stages.before_call(self._pipeline.hooks, call)
-        if json != given:
-            self.record.arguments = bounded_arguments(json)
+        if shown:
+            call.arguments = decode(shown)
+        elif json != given or self._earlier:
+            self.record.arguments = bounded_arguments(json, tool._secret_names)
             if self._pipeline.ledger:
                 self._pipeline.ledger.rewritten(self.record, json)
-        return decode(json)
+        return shown or json
 
-    async def _execute_and_review(self, call: Call, keywords: dict[str, Any]) -> bytes:
+    async def _execute_and_review(self, cleared: _Cleared) -> bytes:
+        call, hooks = cleared.for_hooks, self._pipeline.hooks
+        if not (call and hooks.after_call):
+            return await self._execute(cleared)
         try:
-            call.result = decode(await self._execute(call.tool, keywords))
+            call.result = decode(await self._execute(cleared))
             call.error = self._reported_error
         except Refusal as refusal:
-            call.error = refusal.message
-            await stages.after_call(self._pipeline.hooks, call)
+            if self._started:
+                call.error = refusal.message
+                await stages.after_call(hooks, call)
             raise
-        await stages.after_call(self._pipeline.hooks, call)
+        await stages.after_call(hooks, call)
         if self._reported_error:
             self._reported_error = failure_of(call.result) or f"{call.tool.name} failed"
         return stages.encode_result(call.tool, call.result, for_script=self._scope.serves_script)
 
-    async def _execute(self, tool: Tool, keywords: dict[str, Any]) -> bytes:
-        if tool._remote:
-            async with tool._remote.admit() as send:
-                result = await self._perform(tool, lambda: stages.send(tool, send, keywords, self._new_context()))
-            self._reported_error = failure_of(result)
-        else:
-            if tool._context_parameter:
-                keywords = {**keywords, tool._context_parameter: self._new_context()}
-            result = await self._perform(tool, lambda: stages.call_handler(tool, keywords))
-        self.record.ran = self in self._scope.open and not self._reported_error
+    async def _execute(self, cleared: _Cleared) -> bytes:
+        tool, keywords, guard = cleared.tool, cleared.keywords, self._pipeline.guard
+        try:
+            if tool._remote:
+                async with tool._remote.admit() as send:
+                    result = await self._perform(
+                        cleared, lambda: stages.send(tool, send, keywords, self._new_context())
+                    )
+                self._reported_error = failure_of(result)
+            else:
+                if tool._context_parameter:
+                    keywords = {**keywords, tool._context_parameter: self._new_context()}
+                result = await self._perform(cleared, lambda: stages.call_handler(tool, keywords))
+            self.record.ran = self in self._scope.open and not self._reported_error
+        finally:
+            # An error's message is data too.
+            if guard.watches and self._started and self in self._scope.open:
+                await guard.receive_from(tool._names_for(cleared.keywords))
         return stages.encode_result(tool, result, for_script=self._scope.serves_script)
 
-    async def _perform(self, tool: Tool, act: Callable[[], Awaitable[Any]]) -> Any:
+    async def _perform(self, cleared: _Cleared, act: Callable[[], Awaitable[Any]]) -> Any:
+        tool, pipeline = cleared.tool, self._pipeline
         self._stop_if_settled()
-        self._pipeline.budget.charge_execution()
-        if self._pipeline.ledger and not tool.read_only:
-            await self._pipeline.ledger.intend(self.record, idempotent=tool.idempotent)
-            self._stop_if_settled()
+        if pipeline.passed and not self._scope.depth:
+            raise pipeline.passed
+        pipeline.budget.charge_execution()
+        await cleared.clearance.charge()
+        if not tool.read_only:
+            if self._task:
+                pipeline.writing.add(self._task)
+            if pipeline.ledger:
+                await pipeline.ledger.intend(self.record, idempotent=tool.idempotent)
+        self._stop_if_settled()
         self._started = time.perf_counter()
         self._in_doubt, self._if_interrupted = False, "cancelled" if tool.read_only else "uncertain"
         timer = asyncio.get_running_loop().call_later(tool.timeout, self._time_out, tool) if tool.timeout else None
@@ -268,21 +331,20 @@ class Invocation:
             _record=self.record,
         )
 
-    def _hold(self, reason: Reason) -> None:
+    def _hold(self) -> None:
         if self in self._scope.open:
             self._scope.held.add(self)
-            if self._pipeline.ledger:
-                self._pipeline.ledger.held(self.record, reason, self._source)
             self._pipeline.on_hold()
 
     def _succeed(self, json: bytes) -> None:
-        error = self._reported_error and mend(self._reported_error[:_MAX_MESSAGE_CHARACTERS])
+        error = self._reported_error and self._for_others(self._reported_error)
         # Only a script gets such an error as a result.
         if error and not self._scope.serves_script:
             self._fail("error", error)
             return
-        is_reused = self._source is not None and not self._started
-        if not self._record_end("error" if error else "reused" if is_reused else "ok", json, error):
+        is_reused = self._source is not None and not (self._started or self._is_planned)
+        status: CallStatus = "planned" if self._is_planned else "reused" if is_reused else "error" if error else "ok"
+        if not self._record_end(status, json, error):
             return
         reply = Reply(json)
         self._pipeline.budget.calls -= is_reused
@@ -295,9 +357,12 @@ class Invocation:
             self._on_reply(reply)
 
     def _fail(self, status: CallStatus, message: str) -> None:
-        message = mend(message[:_MAX_MESSAGE_CHARACTERS])
+        message = self._for_others(message)
         if self._record_end("uncertain" if self._in_doubt else status, None, message) and self._on_reply:
             self._on_reply(Reply(error=message))
+
+    def _for_others(self, message: str) -> str:
+        return mend(masked_text(message, self._secrets)[:_MAX_MESSAGE_CHARACTERS])
 
     def _record_end(self, status: CallStatus, json: bytes | None, error: str | None) -> bool:
         """Give False if the call had already ended."""

@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -22,7 +23,7 @@ class Origin(NamedTuple):
 
 
 class Ledger(Protocol):
-    def called(self, record: CallRecord, json: Json, origin: Origin | None) -> None: ...
+    def called(self, record: CallRecord, json: Json, origin: Origin | None, secret: Collection[str]) -> None: ...
 
     def bound(self, record: CallRecord) -> None:
         """The call's server has connected, and its name has found a tool."""
@@ -30,8 +31,13 @@ class Ledger(Protocol):
     def rewritten(self, record: CallRecord, json: Json) -> None:
         """A hook gave the call these arguments."""
 
-    def held(self, record: CallRecord, reason: Reason, source: str | None) -> None:
-        """The call waits for a decision."""
+    def held(self, record: CallRecord, reason: Reason, source: str | None, expires: int | None) -> None:
+        """The call waits for a decision, until `expires` in milliseconds since 1970."""
+
+    def decided(self, call_id: str, decision: Decision) -> object: ...
+
+    def charged(self, record: CallRecord, amounts: Mapping[str, Decimal]) -> None:
+        """`amounts` were added to the run's totals."""
 
     async def intend(self, record: CallRecord, *, idempotent: bool) -> None:
         """Return only once the intent to write is on disk."""
@@ -61,6 +67,11 @@ class Unfinished:
     idempotent: bool
     decision: Decision | None
     children: int
+    # What a person was shown, if one was asked. A decision holds for these alone.
+    shown_arguments: bytes | None
+    is_approved: bool
+    expires: int | None
+    is_counted: bool
 
 
 def digest_of(arguments: Any) -> str:

@@ -1,16 +1,19 @@
 """What is kept of each call."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from toolweave_bridge.values.encoding import NotJson
+from toolweave_bridge.tools.secrecy import masked
+from toolweave_bridge.values.encoding import NotJson, encode
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_bridge.values.nesting import check_depth
 
-CallStatus = Literal["ok", "error", "invalid", "denied", "cancelled", "uncertain", "pending", "reused"]
+CallStatus = Literal["ok", "error", "invalid", "denied", "cancelled", "uncertain", "pending", "planned", "reused"]
 
 # A run keeps a record of every call, so each must stay small.
 _MAX_ARGUMENT_BYTES = 2048
+_MAX_MASKED_BYTES = 1 << 16
 MAX_ERROR_CHARACTERS = 2048
 
 
@@ -28,6 +31,9 @@ class CallRecord:
     duration_ms: float = 0.0
     error: str | None = None
     arguments: Any = None
+    # The policy's, if there is one. `rule` is None for its default.
+    verdict: Literal["allow", "ask", "deny"] | None = None
+    rule: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,7 +47,9 @@ class Progress:
     message: str | None = None
 
 
-def bounded_arguments(json: bytes | bytearray) -> Any:
+def bounded_arguments(json: bytes | bytearray, secret: Collection[str] = ()) -> Any:
+    if secret and not (json := _without_secrets(json, secret)):
+        return "…"
     if len(json) <= _MAX_ARGUMENT_BYTES:
         try:
             check_depth(json)
@@ -49,3 +57,14 @@ def bounded_arguments(json: bytes | bytearray) -> Any:
         except NotJson:
             pass
     return json[:_MAX_ARGUMENT_BYTES].decode(errors="ignore") + "…"
+
+
+def _without_secrets(json: bytes | bytearray, secret: Collection[str]) -> bytes | bytearray:
+    """Give nothing where they cannot be found."""
+    if not any(encode(name) in json for name in secret) and b"\\u" not in json:
+        return json
+    try:
+        check_depth(json[:_MAX_MASKED_BYTES])
+        return encode(masked(decode_untrusted(json[:_MAX_MASKED_BYTES]), secret))
+    except NotJson:
+        return b""

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.budget import Budget
+from toolweave_bridge.pipeline.guard import Guard
 from toolweave_bridge.pipeline.hooks import Hooks
 from toolweave_bridge.pipeline.invocation import Invocation, Reply
 from toolweave_bridge.pipeline.ledger import Effects, Json, Ledger, Origin, Unfinished
@@ -44,8 +45,10 @@ class Pipeline:
     ledger: Ledger | None
     # Stops the run's clock while a person is asked something.
     untimed: Callable[[], AbstractContextManager[None]]
-    # Has the session's branch declare these tools from now on.
-    load_tools: Callable[[Sequence[str]], Awaitable[None]]
+    guard: Guard
+    # A limit that ends the run as soon as the writes under way have.
+    passed: LimitPassed | None = None
+    writing: set["asyncio.Task[None]"] = field(default_factory=set)
     effects: Effects = field(default_factory=Effects)
     records: list[CallRecord] = field(default_factory=list)
     tasks: set["asyncio.Task[None]"] = field(default_factory=set)
@@ -161,16 +164,17 @@ class Scope:
 
     def _admit(self, call_id: str, name: str, json: Json, grant: Grant | None, origin: Origin | None) -> Invocation:
         tool = self.pipeline.toolbox.resolve(name)
+        secret = tool._secret_names if isinstance(tool, Tool) else self.pipeline.toolbox.secret_names
         record = CallRecord(
             id=call_id,
             parent_id=self.parent_id,
             tool=tool.name if isinstance(tool, Tool) else mend(name[:256]),
             read_only=isinstance(tool, Tool) and tool.read_only,
-            arguments=bounded_arguments(json),
+            arguments=bounded_arguments(json, secret),
         )
         self.pipeline.records.append(record)
         if self.pipeline.ledger:
-            self.pipeline.ledger.called(record, json, origin)
+            self.pipeline.ledger.called(record, json, origin, secret)
         return Invocation(self, record, tool, json, grant)
 
     def _next_id(self) -> str:

@@ -3,11 +3,13 @@
 import asyncio
 import inspect
 import math
+from contextlib import suppress
 from typing import Any
 
 import anyio.to_thread
 
 from toolweave_bridge.errors import ToolError, describe
+from toolweave_bridge.pipeline.decisions import inside_tool
 from toolweave_bridge.pipeline.hooks import Call, Hooks, run_hooks
 from toolweave_bridge.pipeline.records import CallStatus
 from toolweave_bridge.tools.context import Context
@@ -24,6 +26,10 @@ class Refusal(Exception):
 
     def __init__(self, status: CallStatus, message: str) -> None:
         self.status, self.message = status, message
+
+
+class Held(Exception):
+    """The call can go no further until someone decides."""
 
 
 def validate(tool: Tool, arguments: Any) -> dict[str, Any]:
@@ -52,12 +58,17 @@ async def after_call(hooks: Hooks, call: Call) -> None:
 
 
 async def call_handler(tool: Tool, keywords: dict[str, Any]) -> Any:
+    token = inside_tool.set(True)
     try:
         return await (tool.handler(**keywords) if tool._is_async else _call_in_thread(tool, keywords))
     except (Refusal, asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
         raise Refusal("error", describe(error)) from None
+    finally:
+        # A coroutine that is collected unfinished ends in another context.
+        with suppress(ValueError):
+            inside_tool.reset(token)
 
 
 async def send(tool: Tool, sender: Send, arguments: dict[str, Any], context: Context) -> Any:

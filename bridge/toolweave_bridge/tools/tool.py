@@ -1,8 +1,9 @@
 """`Tool`, and the decorator that makes one from a function."""
 
 import inspect
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypedDict, Unpack, get_args, overload
@@ -11,12 +12,17 @@ from jsonschema_rs import ReferencingError
 
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.tools.remote import Remote
+from toolweave_bridge.tools.secrecy import marked_secret
 from toolweave_bridge.tools.signature import context_parameter, read_signature
 from toolweave_bridge.tools.validation import Validator, model_validator, schema_validator
 
 Exposure = Literal["direct", "codemode", "deferred", "hidden"]
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")
+
+
+def as_identifier(name: str) -> str:
+    return re.sub(r"^(?=\d)|[^A-Za-z0-9_$]", "_", name)
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,14 @@ class Tool:
     exposure: Exposure = "codemode"
     timeout: float | None = None
     namespace: Namespace | None = None
+    cost: float = 0.0
+    secret: Collection[str] = ()
     # A field, so that `dataclasses.replace` keeps a decorated function's typed validation.
     _typed_validator: Validator | None = field(default=None, repr=False)
     # Set for an MCP server's tool, whose handler gives a `CallToolResult`.
     _remote: Remote | None = field(default=None, repr=False)
+    # Gives further names by which a policy knows a call with these arguments.
+    _aliases: Callable[[Mapping[str, Any]], Iterable[str]] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
@@ -59,6 +69,22 @@ class Tool:
             raise UsageError(f"The timeout of {self.name} must be a positive number of seconds")
         if not isinstance(self.namespace, Namespace | None):
             raise UsageError(f"The namespace of {self.name} must be a Namespace(name, description)")
+        if type(self.cost) not in (int, float) or not 0 <= self.cost < math.inf:
+            raise UsageError(f"The cost of {self.name} must be a number of US dollars, at least 0")
+        if isinstance(self.secret, str) or not isinstance(self.secret, Collection):
+            raise UsageError(f"`secret` of {self.name} takes a list of the names of arguments")
+
+    def _names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        return (*self._own_names, *self._aliases(arguments)) if self._aliases else self._own_names
+
+    @cached_property
+    def _own_names(self) -> tuple[str, ...]:
+        return tuple({self.name: None, as_identifier(self.name): None})
+
+    @cached_property
+    def _secret_names(self) -> frozenset[str]:
+        # A server could mark every argument, and so hide it from whoever approves the call.
+        return frozenset((*self.secret, *(() if self._remote else marked_secret(self.input_schema))))
 
     @cached_property
     def _validate(self) -> Validator:
@@ -85,6 +111,8 @@ class _Options(TypedDict, total=False):
     exposure: Exposure
     timeout: float
     namespace: Namespace
+    cost: float
+    secret: Collection[str]
 
 
 @overload
@@ -102,6 +130,10 @@ def tool(
     if not inspect.isroutine(function):
         raise UsageError(f"@tool takes a function, and its options by keyword, but got {function!r}")
     model, input_schema, output_schema = read_signature(function)
+    if absent := [name for name in options.get("secret", ()) if f"{name!r}" not in repr(input_schema)]:
+        raise UsageError(
+            f"`secret` takes a list of the names of arguments, and {function.__name__} has no {absent[0]!r}"
+        )
     settings: _Options = {"name": function.__name__, "description": inspect.getdoc(function) or "", **options}
     return Tool(
         input_schema=input_schema,

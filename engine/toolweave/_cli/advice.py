@@ -6,20 +6,24 @@ from toolweave._cli.address import Address
 from toolweave._cli.terminal import one_line
 from toolweave._lifecycle.recorded import needs_attention
 from toolweave._runs.result import RunResult
+from toolweave_bridge.pipeline.decisions import PendingCall
 from toolweave_bridge.values.encoding import encode
 
 
 def advice_on(address: Address, result: RunResult) -> str | None:
     command = f"toolweave resume {result.run_id} --session {address.for_shell}"
     if needs_attention(result):
-        lines = [
-            f"  {one_line(shlex.quote(call.id))}  {call.reason}  {one_line(call.tool)} "
-            + one_line(encode(call.arguments).decode())
-            for call in result.pending
-        ]
-        decisions = " [--retry CALL] [--deny CALL] [--resolve CALL=JSON]" if lines else ""
+        lines = [one_line(_described(call)) for call in result.pending]
+        options = {"approval": " [--approve CALL|all]", "uncertain": " [--retry CALL] [--resolve CALL=JSON]"}
+        reasons = sorted({call.reason for call in result.pending})
+        decisions = "".join(options[reason] for reason in reasons) + " [--deny CALL]" * bool(reasons)
         heading = f"Run {result.run_id} waits for decisions on:" if lines else f"Run {result.run_id} was interrupted."
         return "\n".join([heading, *lines, f"Go on, with the same tools: {command}{decisions}"])
     if result.error and result.error.kind in ("budget", "timeout"):
         return f"If --limit can raise what it met, go on with the same tools: {command} --limit NAME=VALUE"
     return f"The run's id is {result.run_id}" if result.error else None
+
+
+def _described(call: PendingCall) -> str:
+    reason = f"{call.reason} ({call.rule})" if call.rule else call.reason
+    return f"  {shlex.quote(call.id)}  {reason}  {call.tool} {encode(call.arguments).decode()}"

@@ -12,6 +12,7 @@ from toolweave_bridge.errors import ToolweaveError
 
 _MODULES = {
     "run": "running",
+    "check": "checking",
     "resume": "resuming",
     "replay": "resuming",
     "cancel": "resuming",

@@ -44,7 +44,7 @@ def show_result(result: RunResult, *, as_json: bool) -> None:
 def _status(result: RunResult, strict: bool) -> Exit:
     if result.status == "paused":
         return Exit.PAUSED
-    failed_call = any(call.status not in ("ok", "reused") for call in result.calls)
+    failed_call = any(call.status not in ("ok", "reused", "planned") for call in result.calls)
     return Exit.COMPLETED if result.ok and not (strict and failed_call) else Exit.FAILED
 
 

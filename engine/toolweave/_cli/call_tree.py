@@ -16,7 +16,14 @@ from toolweave_bridge.pipeline.records import CallRecord, Progress
 from toolweave_bridge.values.encoding import encode
 
 _ROWS = 16
-_STYLES = {"ok": "green", "reused": "green", "pending": "cyan", "cancelled": "dim", "uncertain": "bold yellow"}
+_STYLES = {
+    "ok": "green",
+    "reused": "green",
+    "planned": "blue",
+    "pending": "cyan",
+    "cancelled": "dim",
+    "uncertain": "bold yellow",
+}
 
 
 @contextmanager
@@ -77,6 +84,7 @@ def _label(call: CallRecord, with_id: bool) -> Text:
         (f" {one_line(call.tool)}", "bold"),
         (f" {one_line(arguments[:60])}{'…' * (len(arguments) > 60)}", "dim"),
         (f" {call.duration_ms:,.1f} ms" if call.duration_ms else "", ""),
+        (one_line(f" [{call.verdict}: {call.rule or 'default'}]") if with_id and call.verdict else "", "dim"),
         (f" {one_line(call.error[:200])}" if call.error else "", "red"),
     )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pwd
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
@@ -44,3 +45,11 @@ async def read_line(prompt: str) -> str | None:
             break
         line += more
     return line.decode(errors="replace").strip() if line else None
+
+
+def operator() -> str:
+    """Who decides, for the journal."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"user {os.getuid()}"

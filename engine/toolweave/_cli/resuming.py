@@ -1,7 +1,6 @@
 """`toolweave resume`, `replay` and `cancel`."""
 
 import asyncio
-import getpass
 import sys
 from functools import partial
 
@@ -11,10 +10,12 @@ from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
 from toolweave._cli.attending import Watcher, attend, show_result
 from toolweave._cli.parameters import read_json, read_limits
+from toolweave._cli.prompting import operator
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import Exit, warn
 from toolweave._engine import Engine
 from toolweave._journal.history import History
+from toolweave._journal.recovery import pending_calls
 from toolweave._lifecycle import oversight
 from toolweave._lifecycle.custody import read_known
 from toolweave._runs.result import RunResult
@@ -27,6 +28,7 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print the w
 @click.command()
 @click.argument("run_id", metavar="RUN")
 @session_option(required=True)
+@click.option("--approve", metavar="CALL", multiple=True, help="Let this call run. `all` stands for each that waits.")
 @click.option("--retry", metavar="CALL", multiple=True, help="Run this uncertain call again.")
 @click.option("--deny", metavar="CALL", multiple=True, help="Reject this call in the script.")
 @click.option("--resolve", metavar="CALL=JSON", multiple=True, help="This uncertain call happened, with this result.")
@@ -38,6 +40,7 @@ def resume(
     setup: Setup,
     run_id: str,
     address: Address,
+    approve: tuple[str, ...],
     retry: tuple[str, ...],
     deny: tuple[str, ...],
     resolve: tuple[str, ...],
@@ -48,12 +51,18 @@ def resume(
     """Go on with a run that paused, crashed or met a limit. Grant it the tools that it had."""
     if setup.principal is not None:
         raise click.UsageError("A resumed run keeps its principal, so leave out --principal.")
-    engine, decide = setup.engine(), partial(Decision, by=getpass.getuser(), reason=reason)
+    engine, decide = setup.engine(can_pause=True), partial(Decision, by=operator(), reason=reason)
 
     async def work(progress: Watcher) -> RunResult:
         session = await address.existing()
         history = await read_known(session._cursor, run_id)
-        chosen = [(call, decide("retry")) for call in retry] + [(call, decide("deny")) for call in deny]
+        chosen = [(call, decide("retry")) for call in retry]
+        # `all` leaves out the calls that are named.
+        others = [
+            call.id for call in pending_calls(history) if call.reason == "approval" and call.id not in approve + deny
+        ]
+        for named, decision in ((approve, decide("approve")), (deny, decide("deny"))):
+            chosen += [(call, decision) for name in named for call in (others if name == "all" else [name])]
         for call, json in (_split_resolution(pair, history) for pair in resolve):
             chosen.append((call, decide("resolve", value=read_json(json, f"--resolve {call}"))))
         if len(decisions := dict(chosen)) < len(chosen):

@@ -20,6 +20,7 @@ from toolweave._runs.result import RunResult
 @session_option(required=False)
 @click.option("--at", metavar="ENTRY", help="Branch from this entry of the session.")
 @click.option("--reuse", metavar="RUN", help="Take this run's finished writes, and do not repeat them.")
+@click.option("--dry-run", is_flag=True, help="Execute reads, and only list the writes.")
 @with_setup
 @click.option("--strict", is_flag=True, help="Also fail if any call did.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
@@ -31,13 +32,15 @@ def run(
     address: Address | None,
     at: str | None,
     reuse: str | None,
+    dry_run: bool,
     strict: bool,
     as_json: bool,
 ) -> None:
     """Run a script from FILE, or from standard input if FILE is -."""
     if not address and (at is not None or reuse is not None):
         raise click.UsageError("--at and --reuse need a --session.")
-    source, inputs, engine = read_script(file, code, MAX_SOURCE_BYTES), read_inputs(pairs), setup.engine()
+    source, inputs = read_script(file, code, MAX_SOURCE_BYTES), read_inputs(pairs)
+    engine = setup.engine(can_pause=address is not None)
 
     async def work(progress: Watcher) -> RunResult:
         session = None
@@ -45,6 +48,6 @@ def run(
             session = await address.for_run(at, setup.principal, create=at is None and reuse is None)
         elif setup.principal is not None:
             session = await engine.session(principal=setup.principal)
-        return await engine.run(source, session=session, inputs=inputs, reuse=reuse, progress=progress)
+        return await engine.run(source, session=session, inputs=inputs, reuse=reuse, dry_run=dry_run, progress=progress)
 
     attend(engine, work, as_json=as_json, strict=strict, advise=partial(advice_on, address) if address else None)

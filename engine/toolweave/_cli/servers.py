@@ -1,6 +1,8 @@
 """`toolweave mcp`."""
 
 import asyncio
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -53,7 +55,14 @@ def add(
     **plain: str | None,
 ) -> None:
     """Add a server that COMMAND starts, or one at --url."""
-    headers = split_pairs(header, "--header", "NAME=VALUE")
+    headers = dict(map(_split_header, header))
+    if len(command) == 1 and command[0].startswith(("http://", "https://")) and not plain["url"]:
+        plain["url"], command = command[0], ()
+    if plain["url"] and not plain["url"].startswith(("http://", "https://", "${")):
+        raise UsageError("--url must be like https://host/path")
+    # A global entry is used from any folder.
+    if path != PROJECT_FILE and any(not os.path.isabs(part) and os.path.exists(part) for part in command):  # noqa: PTH
+        plain["cwd"] = str(Path.cwd())
     headers |= {"Authorization": f"Bearer ${{{token_variable}}}"} if token_variable else {}
     given: dict[str, Any] = {"command": command and command[0], "args": list(command[1:]), **plain}
     given |= {"env": split_pairs(env, "--env", "NAME=VALUE"), "headers": headers, "readOnly": list(read_only)}
@@ -67,6 +76,12 @@ def add(
             raise UsageError(f"{path} already has {taken[0]!r}. Remove it first")
         servers[name] = entry
     say(one_line(f"Added {name} to {path}. Check it with: toolweave mcp list"))
+
+
+def _split_header(header: str) -> tuple[str, str]:
+    if not (parts := re.fullmatch(r"([\w-]+) *[:=] *(.*)", header)):
+        raise UsageError("--header takes NAME=VALUE or 'NAME: VALUE'")
+    return parts[1], parts[2]
 
 
 @mcp.command()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -11,6 +12,7 @@ from rich.text import Text
 from toolweave._cli.call_tree import call_tree
 from toolweave._cli.terminal import one_line, reserve_stdout, say
 from toolweave._journal.history import History
+from toolweave._journal.records import Decided
 from toolweave._runs.result import RunResult
 from toolweave._sessions.entries import RUN_TYPE, STORE_TYPE, Entry
 from toolweave._sessions.projection import text_of
@@ -73,7 +75,15 @@ def print_run(history: History, result: RunResult) -> None:
     if setting.source is not None:
         say("\n".join(f"{number:>4}  {line}" for number, line in enumerate(setting.source.split("\n"), 1)) + "\n")
     _print(call_tree(f"Calls: {len(result.calls):,}", result.calls, len(result.calls), with_ids=True))
+    for decided in decisions_in(history):
+        when = datetime.fromtimestamp(decided.time / 1000, UTC).isoformat(timespec="seconds")
+        reason = f": {decided.reason}" if decided.reason else ""
+        say(one_line(f"{decided.call}: {decided.action} by {decided.by or 'the host'} at {when}{reason}"))
     say(f"\n{result.text}".rstrip())
+
+
+def decisions_in(history: History) -> list[Decided]:
+    return [decided for call in history.calls.values() for decided in call.decisions]
 
 
 def print_summaries(summaries: Sequence[Summary]) -> None:

@@ -16,6 +16,7 @@ from toolweave._lifecycle.custody import read_known
 from toolweave._lifecycle.recorded import result_of
 from toolweave._runs.result import RunResult
 from toolweave._sessions.summaries import summarise_folder
+from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.values.encoding import decode, encode
 
 _address = click.argument("address", metavar="SESSION", type=Address)
@@ -64,7 +65,9 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
             result.status, result.pending, result.text = "running", [], ""
         if as_json:
             given = {"source": setting.source, "tool": setting.tool, "inputs": decode(bytes(setting.inputs))}
-            say(encode(given | {"principal": setting.principal, "result": result}).decode())
+            given["inputs"] = masked(given["inputs"], [name for call in history.calls.values() for name in call.secret])
+            judged = {"policy": history.start.policy, "decisions": session_views.decisions_in(history)}
+            say(encode(given | judged | {"principal": setting.principal, "result": result}).decode())
         else:
             session_views.print_run(history, result)
 

@@ -10,12 +10,15 @@ from typing import Any
 
 import click
 
+from toolweave._cli.approving import approve_in_terminal, refuse_for_want_of_a_session
 from toolweave._cli.parameters import read_json, read_limits
 from toolweave._cli.questions import ask_in_terminal
 from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import reserve_stdout
 from toolweave._cli.tools_file import code_paths, load_tools
 from toolweave._engine import Engine
+from toolweave_bridge.pipeline.decisions import Approver
+from toolweave_bridge.policy.policy import Policy
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -27,6 +30,7 @@ _OPTIONS = [
     click.option("--semantic", is_flag=True, help="Also search for tools by meaning. It needs the semantic extra."),
     click.option("--workspace", type=_FOLDER, help="Grant the file tools inside this folder."),
     click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
+    click.option("--policy", "policy_file", type=_FILE, help="A TOML file that says what scripts may do."),
     click.option("--limit", "limits", metavar="NAME=VALUE", multiple=True, help="Set a limit, such as timeout=30."),
     click.option("--principal", "principal_json", metavar="JSON", help="Whose session it is."),
 ]
@@ -40,6 +44,7 @@ class Setup:
     semantic: bool
     workspace: Path | None
     shell: bool
+    policy_file: Path | None
     limits: tuple[str, ...]
     principal_json: str | None
 
@@ -47,16 +52,21 @@ class Setup:
     def principal(self) -> Any:
         return None if self.principal_json is None else read_json(self.principal_json, "--principal")
 
-    def engine(self) -> Engine:
+    def engine(self, *, can_pause: bool = False) -> Engine:
         if self.shell and not self.workspace:
             raise click.UsageError("--shell needs a --workspace to run in.")
         reserve_stdout()
         tools = [tool for path in self.tool_files for tool in load_tools(path, self.workspace)]
         log_servers_to_file()
+        approver: Approver | None = None if can_pause else refuse_for_want_of_a_session
+        if is_attended := bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+            approver = functools.partial(approve_in_terminal, can_pause=can_pause)
         return Engine(
             tools=tools,
             mcp=not self.no_mcp and (self.mcp_files or True),
-            on_question=ask_in_terminal if sys.stdin and sys.stdin.isatty() else None,
+            on_question=ask_in_terminal if is_attended else None,
+            policy=Policy.load(self.policy_file) if self.policy_file else None,
+            approver=approver,
             semantic=self.semantic,
             workspace=self.workspace,
             shell=self.shell,

@@ -1,7 +1,8 @@
 """A journal, read back: what each request was, and where each call stands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,6 +14,7 @@ from toolweave_bridge.pipeline.decisions import Decision, Reason
 from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Effect
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, bounded_arguments
+from toolweave_bridge.policy.charges import Totals, add
 from toolweave_bridge.values.encoding import decode
 
 
@@ -32,7 +34,14 @@ class PastCall:
     intents: int = 0
     held: Reason | None = None
     decision: Decision | None = None
-    actions: list[str] = field(default_factory=list)
+    decisions: list[records.Decided] = field(default_factory=list)
+    expires: int | None = None
+    is_counted: bool = False
+    secret: Sequence[str] = ()
+
+    def decide(self, line: records.Decided, value: Any) -> None:
+        self.decision = Decision(line.action, by=line.by, reason=line.reason, value=value)
+        self.decisions.append(line)
 
 
 @dataclass(slots=True)
@@ -74,6 +83,8 @@ class History:
         # By an earlier call's id, the call that took its place.
         self.taken: dict[str, PastCall] = {}
         self.spent_ms = 0.0
+        self.totals: Totals = {}
+        self.inherited_sources: list[str] = []
         self._offered: list[Effect] = []
         for number, link in enumerate(links(content, location), 1):
             try:
@@ -106,6 +117,9 @@ class History:
 
     def _apply(self, link: Link) -> None:
         line, data = link.line, link.data
+        if isinstance(line, records.Judged):
+            record = self.calls[line.call].record
+            record.verdict, record.rule = line.verdict, line.rule
         match line:
             case records.Call():
                 self._add_call(line, data or b"")
@@ -117,22 +131,26 @@ class History:
                 call = self.calls[line.call]
                 call.idempotent, call.in_doubt, call.intents = line.idempotent, True, call.intents + 1
                 call.record.status, call.record.ran = "uncertain", False
-                call.reply = call.held = call.decision = None
+                call.reply = call.held = call.decision = call.expires = None
             case records.Hold():
                 call = self.calls[line.call]
-                call.held, call.reply = line.reason, None
-                call.record.status, call.in_doubt = "uncertain", True
+                call.held, call.reply, call.expires = line.reason, None, line.expires
+                call.in_doubt = call.in_doubt or line.reason == "uncertain"
+                call.record.status = "uncertain" if call.in_doubt else "pending"
                 self._note_taken(line.source, call)
             case records.Decided():
-                call = self.calls[line.call]
-                call.decision = Decision(line.action, by=line.by, reason=line.reason, value=data and decode(data))
-                call.actions.append(line.action)
+                self.calls[line.call].decide(line, data and decode(data))
+                # Waiting for a person does not count.
+                self._clock = max(self._clock, line.time)
+            case records.Charged():
+                self.calls[line.call].is_counted = True
+                add(self.totals, msgspec.json.decode(data or b"", type=Totals))
             case records.Bound():
                 record = self.calls[line.call].record
                 record.tool, record.read_only = line.tool, line.read_only
             case records.Rewrite():
                 call = self.calls[line.call]
-                call.final_arguments, call.record.arguments = data, bounded_arguments(data or b"")
+                call.final_arguments, call.record.arguments = data, bounded_arguments(data or b"", call.secret)
             case records.Request():
                 self.requests[line.request] = PastRequest(line.name, data or b"")
             case records.Answer():
@@ -140,7 +158,7 @@ class History:
             case records.Inherited():
                 self._offered.append(Effect(line.call, line.tool, line.digest, data, line.beneath))
             case records.Reuse():
-                self.reused_run, self.seed = line.run_id, line.seed
+                self.reused_run, self.seed, self.inherited_sources = line.run_id, line.seed, line.sources
                 self.inherited = self._offered[len(self._offered) - line.count :]
             case records.Resume():
                 self._begin_attempt(line)
@@ -158,9 +176,10 @@ class History:
             tool=line.tool,
             read_only=line.read_only,
             status="cancelled",
-            arguments=bounded_arguments(arguments),
+            arguments=bounded_arguments(arguments, line.secret),
         )
         call = self.calls[line.call] = PastCall(record, arguments, self.calls.get(line.parent or ""))
+        call.secret = line.secret
         if call.parent:
             call.parent.children.append(call)
         elif line.request is None:

@@ -32,6 +32,9 @@ class Start(Line):
     limits: dict[str, Any]
     call_id: str | None = None
     reuse: str | None = None
+    dry_run: bool = False
+    # Its hash.
+    policy: str | None = None
 
 
 class Setting(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -42,6 +45,7 @@ class Setting(msgspec.Struct, omit_defaults=True, kw_only=True):
     inputs: msgspec.Raw
     principal: dict[str, Any] | None = None
     reach: Reach = ()
+    policy: msgspec.Raw = NOTHING
     store: msgspec.Raw = NOTHING
     tools: msgspec.Raw = NOTHING
     # In place of a long list of tools, the journal that holds it for every run of the session.
@@ -49,9 +53,12 @@ class Setting(msgspec.Struct, omit_defaults=True, kw_only=True):
 
 
 class Resume(Line):
+    """Data: the policy now in force, if it is another."""
+
     time: int
     guest: str
     limits: dict[str, Any]
+    policy: str | None = None
 
 
 class Inherited(Line):
@@ -69,6 +76,7 @@ class Reuse(Line):
     run_id: str
     seed: str
     count: int
+    sources: list[str] = []
 
 
 class Step(Line):
@@ -85,6 +93,7 @@ class Call(Line):
     read_only: bool = False
     request: int | None = None
     name: str | None = None
+    secret: list[str] = []
 
 
 class Bound(Line):
@@ -101,10 +110,24 @@ class Rewrite(Line):
     call: str
 
 
-class Hold(Line):
+class Judged(Line, kw_only=True):
+    """A line about a call that the policy, if there is one, has judged."""
+
     call: str
+    verdict: Literal["allow", "ask", "deny"] | None = None
+    rule: str | None = None
+
+
+class Hold(Judged, kw_only=True):
     reason: Reason
     source: str | None = None
+    expires: int | None = None
+
+
+class Charged(Line, tag="charge"):
+    """Data: what it added to the run's totals."""
+
+    call: str
 
 
 class Decided(Line, tag="decision"):
@@ -117,15 +140,13 @@ class Decided(Line, tag="decision"):
     reason: str | None = None
 
 
-class Intent(Line):
-    call: str
+class Intent(Judged, kw_only=True):
     idempotent: bool = False
 
 
-class Result(Line):
+class Result(Judged, kw_only=True):
     """Data: the result, if there is one."""
 
-    call: str
     status: CallStatus
     ms: float
     ran: bool = False
@@ -167,8 +188,10 @@ class Closing(msgspec.Struct, omit_defaults=True, kw_only=True):
     output: list[OutputItem]
     value: msgspec.Raw = NOTHING
     writes: dict[str, str | None] = {}
+    # The tools whose data the writes may hold.
+    sources: list[str] = []
 
 
 AnyLine = (Start | Resume | Inherited | Reuse | Step | Request | Answer | Outcome) | (
-    Call | Bound | Rewrite | Hold | Decided | Intent | Result
+    Call | Bound | Rewrite | Hold | Charged | Decided | Intent | Result
 )

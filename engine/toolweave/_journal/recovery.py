@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from toolweave._journal.history import History, PastCall, PastRequest
 from toolweave_bridge.pipeline.budget import Budget
-from toolweave_bridge.pipeline.decisions import PendingCall, Reason
+from toolweave_bridge.pipeline.decisions import PendingCall, Reason, as_time
 from toolweave_bridge.pipeline.ledger import Effect, Unfinished, digest_of
+from toolweave_bridge.tools.secrecy import masked
+from toolweave_bridge.tools.tool import as_identifier
 from toolweave_bridge.values.encoding import decode
 
 _SUCCEEDED = ("ok", "reused")
@@ -22,6 +24,11 @@ def unfinished_call(request: PastRequest) -> Unfinished | None:
         idempotent=_is_safe_to_repeat(call),
         decision=call.decision,
         children=len(call.children),
+        shown_arguments=(call.final_arguments or call.arguments) if call.held or call.decisions else None,
+        # Whoever has a call retried has seen its arguments too.
+        is_approved=any(decided.action in ("approve", "retry") for decided in call.decisions),
+        expires=call.expires,
+        is_counted=call.is_counted,
     )
 
 
@@ -31,8 +38,10 @@ def pending_calls(history: History) -> list[PendingCall]:
         PendingCall(
             id=call.record.id,
             tool=call.record.tool,
-            arguments=decode(call.final_arguments or call.arguments),
+            arguments=masked(decode(call.final_arguments or call.arguments), call.secret),
             reason=reason,
+            rule=call.record.rule,
+            expires_at=as_time(call.expires),
         )
         for call, reason in waiting
         if reason
@@ -55,6 +64,15 @@ def effects_for_reuse(history: History) -> list[Effect]:
     return [*own, *_still_inherited(history)]
 
 
+def tools_heard_from(history: History) -> list[str]:
+    """Those whose data the run may have received."""
+    answered = (call.record for call in history.calls.values() if call.reply)
+    heard = {
+        record.tool for record in answered if record.ran or record.status in ("ok", "reused", "error", "uncertain")
+    }
+    return sorted({*heard, *map(as_identifier, heard), *history.inherited_sources})
+
+
 def restore_budget(history: History, budget: Budget) -> None:
     for call in history.calls.values():
         if not call.is_late:
@@ -70,9 +88,11 @@ def restore_budget(history: History, budget: Budget) -> None:
 
 def _reason_to_wait(request: PastRequest) -> Reason | None:
     unfinished = unfinished_call(request)
-    if unfinished and unfinished.in_doubt and not (unfinished.idempotent or unfinished.decision):
-        return "uncertain"
-    return None
+    if not (request.call and unfinished) or unfinished.decision:
+        return None
+    if request.call.held == "approval":
+        return "approval"
+    return "uncertain" if unfinished.in_doubt and not unfinished.idempotent else None
 
 
 def _is_safe_to_repeat(call: PastCall) -> bool:

@@ -2,15 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from decimal import Decimal
 
 from toolweave._journal import records
 from toolweave._journal.chain import as_data, seal
 from toolweave._storage.interface import Log
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.pipeline.decisions import Reason
+from toolweave_bridge.pipeline.decisions import Decision, Reason
 from toolweave_bridge.pipeline.ledger import Json, Origin
 from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_bridge.values.encoding import encode, mend
 
 # Lines about reads may be lost in a crash: no write depends on them until a sync has taken them along.
 _QUEUED_BYTES = 1 << 15
@@ -93,8 +95,10 @@ class Journal:
                 # Later, since ending the run writes lines of its own.
                 asyncio.get_running_loop().call_soon(self.on_failure, error)
 
-    def called(self, record: CallRecord, json: Json, origin: Origin | None) -> None:
+    def called(self, record: CallRecord, json: Json, origin: Origin | None, secret: Collection[str]) -> None:
         line = records.Call(call=record.id, parent=record.parent_id, tool=record.tool, read_only=record.read_only)
+        if secret:
+            line.secret = sorted(secret)
         if origin:
             line.request, line.name = origin
         self.write(line, as_data(json))
@@ -108,18 +112,35 @@ class Journal:
         self.write(records.Rewrite(call=record.id), json)
         self.flush_if_long()
 
-    def held(self, record: CallRecord, reason: Reason, source: str | None) -> None:
-        self.write(records.Hold(call=record.id, reason=reason, source=source))
+    def held(self, record: CallRecord, reason: Reason, source: str | None, expires: int | None) -> None:
+        self.write(
+            records.Hold(
+                call=record.id, verdict=record.verdict, rule=record.rule, reason=reason, source=source, expires=expires
+            )
+        )
+        self.flush()
+
+    def decided(self, call_id: str, decision: Decision) -> records.Decided:
+        by, reason = decision.by and mend(decision.by), decision.reason and mend(decision.reason)
+        line = records.Decided(call=call_id, action=decision.action, time=clock_ms(), by=by, reason=reason)
+        self.write(line, encode(decision.value) if decision.action == "resolve" else None)
+        self.flush()
+        return line
+
+    def charged(self, record: CallRecord, amounts: Mapping[str, Decimal]) -> None:
+        self.write(records.Charged(call=record.id), encode(amounts))
+        self.flush()
 
     async def intend(self, record: CallRecord, *, idempotent: bool) -> None:
         self.has_intents = True
-        self.write(records.Intent(call=record.id, idempotent=idempotent))
+        self.write(records.Intent(call=record.id, verdict=record.verdict, rule=record.rule, idempotent=idempotent))
         await self.sync()
 
     def ended(self, record: CallRecord, json: bytes | None, error: str | None, source: str | None) -> None:
         line = records.Result(
             call=record.id, status=record.status, ms=record.duration_ms, ran=record.ran, error=error, source=source
         )
+        line.verdict, line.rule = record.verdict, record.rule
         self.write(line, json)
         if not record.read_only:
             self.flush()

@@ -26,11 +26,7 @@ def new_run(services: Services, order: Order) -> Run[Any]:
 
 
 async def attempt(services: Services, order: Order, custody: Custody) -> RunResult:
-    order.journal, order.history, order.inherit = (
-        custody.journal,
-        custody.history,
-        partial(inherit, custody.cursor, custody.journal, order.run_id),
-    )
+    order.journal, order.history, order.inherit = custody.journal, custody.history, partial(inherit, custody, order)
     run = new_run(services, order)
     try:
         ending = await run.finish()

@@ -7,6 +7,7 @@ from typing import Any
 
 from toolweave._journal import records
 from toolweave._journal.history import Ended, History
+from toolweave._sessions.branch import source_entry
 from toolweave._sessions.cursor import Cursor, Fields, Place
 from toolweave._sessions.entries import EXPIRY_TYPE, RUN_TYPE, STORE_TYPE, custom
 from toolweave._sessions.store import entry_data
@@ -29,6 +30,7 @@ def entries_of(start: records.Start, ended: Ended, closing: records.Closing) -> 
         "callId": start.call_id,
         "session": start.session,
         "status": outcome.status,
+        "dryRun": start.dry_run,
         "unfinished": outcome.unfinished,
         "error": outcome.error and {"kind": outcome.error.kind, "message": outcome.error.message[:1000]},
         "usage": outcome.usage,
@@ -36,8 +38,13 @@ def entries_of(start: records.Start, ended: Ended, closing: records.Closing) -> 
         "callCount": len(closing.calls),
         "journal": {"hash": ended.hash, "bytes": ended.size},
     }
-    run = {ended.hash[16:32]: custom(RUN_TYPE, data)}
-    return {ended.hash[:16]: custom(STORE_TYPE, entry_data(closing.writes)), **run} if closing.writes else dict(run)
+    entries: dict[str, Fields] = {}
+    if closing.sources:
+        # Again, since the writes may land on a branch that forked before the run's first such entry.
+        entries[ended.hash[32:48]] = source_entry(closing.sources)
+    if closing.writes:
+        entries[ended.hash[:16]] = custom(STORE_TYPE, entry_data(closing.writes))
+    return entries | {ended.hash[16:32]: custom(RUN_TYPE, data)}
 
 
 async def commit(cursor: Cursor, start: records.Start, ended: Ended, closing: records.Closing) -> None:

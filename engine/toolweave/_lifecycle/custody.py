@@ -40,6 +40,11 @@ class Custody:
     async def __aexit__(self, *exception: object) -> None:
         await self.journal.close()
 
+    @property
+    def began(self) -> Place:
+        assert self._start
+        return Place(self._start.entry, self._start.position)
+
     def begin(self, start: records.Start, setting: records.Setting) -> None:
         self._start = start
         self.journal.write(start, msgspec.json.encode(setting))
@@ -62,6 +67,7 @@ class Custody:
             output=result.output,
             value=records.NOTHING if ending.json is None else msgspec.Raw(ending.json),
             writes=ending.writes,
+            sources=ending.sources if ending.writes else [],
         )
         journal.write(outcome, msgspec.json.encode(closing))
         journal.flush()
@@ -73,7 +79,7 @@ class Custody:
                 await journal.sync()
             await commit(self.cursor, self._start, ended, closing)
         except asyncio.CancelledError:
-            self.cursor.owe(Place(self._start.entry, self._start.position), entries_of(self._start, ended, closing))
+            self.cursor.owe(self.began, entries_of(self._start, ended, closing))
             raise
 
     async def seal(self, message: str) -> RunResult:

@@ -5,6 +5,7 @@ from toolweave._journal.recovery import pending_calls, restore_budget
 from toolweave._runs.result import RunResult, Usage
 from toolweave._runs.text import Ending, call_text, script_text
 from toolweave_bridge.pipeline.budget import Budget
+from toolweave_bridge.policy.charges import COST
 from toolweave_bridge.values.encoding import decode
 
 
@@ -63,6 +64,12 @@ def _as_left(history: History) -> RunResult:
         output=[],
         calls=[call.record for call in history.calls.values()],
         pending=[],
-        usage=Usage(wall_ms=history.spent_ms, calls=budget.calls, bytes_in=budget.bytes_in, bytes_out=budget.bytes_out),
+        usage=Usage(
+            wall_ms=history.spent_ms,
+            calls=budget.calls,
+            bytes_in=budget.bytes_in,
+            bytes_out=budget.bytes_out,
+            cost=float(history.totals.get(COST, 0)),
+        ),
         text="",
     )

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 from toolweave._journal import records
 from toolweave._journal.history import History
-from toolweave._journal.recovery import pending_calls
+from toolweave._journal.recovery import pending_calls, tools_heard_from
 from toolweave._journal.writer import clock_ms
 from toolweave._lifecycle import reusing
 from toolweave._lifecycle.attempts import attempt
@@ -17,15 +18,18 @@ from toolweave._lifecycle.recorded import result_of
 from toolweave._runs.order import Job, Order, Services, Watcher
 from toolweave._runs.result import RunResult
 from toolweave._runs.resumed import Replay
+from toolweave._sessions.branch import SessionBranch
 from toolweave._sessions.cursor import Cursor
 from toolweave_bridge.catalog import Catalog, Reach
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.pipeline.decisions import ACTIONS, Decision
+from toolweave_bridge.pipeline.guard import watched
+from toolweave_bridge.policy.policy import recorded_policy
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.checked import json_bytes
-from toolweave_bridge.values.encoding import decode, mend
+from toolweave_bridge.values.encoding import decode
 from toolweave_sandbox.paths import guest_fingerprint
 
 # The VM enforces these, so under lower ones it might not get as far as its journal.
@@ -51,7 +55,7 @@ async def resume(services: Services, cursor: Cursor, run_id: str, given: Resumpt
 
 async def go_on(services: Services, custody: Custody, history: History, given: Resumption) -> RunResult:
     limits, decisions = overridden(history.limits, given.limits), _new_decisions(history, given.decisions)
-    if not (decisions or _may_get_further(history, limits)):
+    if not (decisions or _may_get_further(history, limits, has_approver=bool(services.approver))):
         return result_of(history)
     if lower := [name for name in _REPLAYED_LIMITS if getattr(limits, name) < getattr(history.limits, name)]:
         raise UsageError(f"Run {history.start.run_id} cannot go on with less {' or '.join(lower)} than it had")
@@ -60,16 +64,22 @@ async def go_on(services: Services, custody: Custody, history: History, given: R
     order = await _order_from(custody.cursor, history, toolbox, limits)
     order.deps, order.progress = given.deps, given.progress
     await _check_tools(toolbox, history, order.job)
-    values = {i: json_bytes(d.value, "value") for i, d in decisions.items() if d.action == "resolve"}
-    journal = custody.journal
+    for decision in decisions.values():
+        json_bytes(decision.value, "value")
+    # The policy that the run began under holds for all of it, and the one now in force holds too.
+    now = services.policy if services.policy and services.policy._hash != history.start.policy else None
+    first = recorded_policy(bytes(history.setting.policy)) if history.start.policy else None
+    order.policies = [policy for policy in (now, first) if policy]
+    order.branch = SessionBranch(custody.cursor, custody.began, order.run_id)
     if history.start.reuse and not order.inheritance:
-        order.inheritance = await reusing.inherit(custody.cursor, journal, order.run_id, history.start.reuse)
-    journal.write(records.Resume(time=clock_ms(), guest=guest_fingerprint(), limits=vars(limits)))
+        order.inheritance = await reusing.inherit(custody, order, history.start.reuse)
+    if order.policies:
+        await order.branch.note_sources(watched(order.policies, tools_heard_from(history)))
+    line = records.Resume(time=clock_ms(), guest=guest_fingerprint(), limits=vars(limits))
+    line.policy = services.policy._hash if services.policy else None
+    custody.journal.write(line, now._json if now else None)
     for call_id, decision in decisions.items():
-        by, reason = decision.by and mend(decision.by), decision.reason and mend(decision.reason)
-        line = records.Decided(call=call_id, action=decision.action, time=clock_ms(), by=by, reason=reason)
-        journal.write(line, values.get(call_id))
-        history.calls[call_id].decision = decision
+        history.calls[call_id].decide(custody.journal.decided(call_id, decision), decision.value)
     return await attempt(services, order, custody)
 
 
@@ -93,6 +103,7 @@ async def _order_from(cursor: Cursor, history: History, toolbox: Toolbox, limits
         store=bytes(setting.store),
         listing=await listing_of(cursor, setting),
         seed=bytes.fromhex(history.start.seed),
+        is_dry_run=history.start.dry_run,
     )
     return Order(
         run_id=history.start.run_id,
@@ -107,12 +118,15 @@ async def _order_from(cursor: Cursor, history: History, toolbox: Toolbox, limits
     )
 
 
-def _may_get_further(history: History, limits: Limits) -> bool:
+def _may_get_further(history: History, limits: Limits, *, has_approver: bool) -> bool:
     if not history.ended:
         return True
     outcome = history.ended.outcome
-    if outcome.final or not outcome.error:
+    if outcome.final:
         return False
+    if not outcome.error:
+        asked = [call.expires_at for call in pending_calls(history) if call.reason == "approval"]
+        return any(has_approver or (expiry and expiry <= datetime.now(UTC)) for expiry in asked)
     if outcome.error.kind in ("budget", "timeout"):
         return any(value > getattr(history.limits, name) for name, value in vars(limits).items())
     return True
@@ -125,11 +139,12 @@ def _new_decisions(history: History, decisions: Mapping[str, Decision]) -> dict[
     is_over = history.ended and history.ended.outcome.final
     pending, new = {} if is_over else {call.id: call for call in pending_calls(history)}, {}
     for call_id, decision in decisions.items():
-        if call_id in pending:
+        earlier = [decided.action for decided in history.calls[call_id].decisions] if call_id in history.calls else []
+        if call_id in pending and not (decision.action == "approve" and "approve" in earlier):
             if decision.action not in (actions := ACTIONS[pending[call_id].reason]):
                 raise UsageError(f"Call {call_id} takes one of {', '.join(actions)}, not {decision.action}")
             new[call_id] = decision
-        elif call_id not in history.calls or history.calls[call_id].actions[-1:] != [decision.action]:
+        elif decision.action not in earlier:
             waiting = f"These do: {', '.join(pending)}" if pending else "None does"
             raise UsageError(f"Call {call_id} of run {history.start.run_id} does not wait for a decision. {waiting}")
     return new
@@ -138,14 +153,16 @@ def _new_decisions(history: History, decisions: Mapping[str, Decision]) -> dict[
 async def _check_tools(toolbox: Toolbox, history: History, job: Job) -> None:
     """Going on without its tools would fail the run for good, for what is only a forgotten option."""
     if job.source is None:
-        needed = {call.record.tool for call in history.calls.values() if call.intents or call.record.read_only}
+        needed = {c.record.tool for c in history.calls.values() if c.intents or c.held or c.record.read_only}
     else:
         named = {
             *re.findall(r"""\btools\s*[.\[]\W?([\w$]+)""", job.source),
             *(call.record.tool for call in history.calls.values()),
         }
         needed = named & {tool["name"] for tool in decode(job.listing)}
-        needed |= {call.record.tool for call in history.calls.values() if call.intents and not call.parent}
+        needed |= {
+            call.record.tool for call in history.calls.values() if (call.intents or call.held) and not call.parent
+        }
     found = {name: await toolbox.find(name) for name in sorted(needed)}
     if missing := {name: why for name, why in found.items() if not isinstance(why, Tool)}:
         causes = "".join({f". {why}" for why in missing.values() if isinstance(why, Unavailable)})

@@ -2,37 +2,43 @@
 
 from toolweave._journal import records
 from toolweave._journal.history import History
-from toolweave._journal.recovery import effects_for_reuse
-from toolweave._journal.writer import Journal
+from toolweave._journal.recovery import effects_for_reuse, tools_heard_from
 from toolweave._lifecycle.commits import parse
-from toolweave._lifecycle.custody import check_run_id, take_known
-from toolweave._runs.order import Inheritance
+from toolweave._lifecycle.custody import Custody, check_run_id, take_known
+from toolweave._runs.order import Inheritance, Order
 from toolweave._sessions.cursor import Cursor
 from toolweave._sessions.entries import REUSE_TYPE, custom
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.pipeline.guard import watched
 
 
-async def inherit(cursor: Cursor, journal: Journal, heir: str, run_id: str) -> Inheritance:
-    inheritance = await bequeath(cursor, heir, run_id)
-    record(journal, inheritance)
+async def inherit(custody: Custody, order: Order, run_id: str) -> Inheritance:
+    inheritance = await bequeath(custody.cursor, order, run_id)
+    await take_on(custody, order, inheritance)
     return inheritance
 
 
-async def bequeath(cursor: Cursor, heir: str, run_id: str) -> Inheritance:
+async def bequeath(cursor: Cursor, order: Order, run_id: str) -> Inheritance:
     """The earlier run is ended for good, since resuming it too would repeat what its heir writes.
 
     A run that was reused before hands on what its latest heir has, which includes all of its own.
     """
+    heir, is_for_real = order.run_id, not order.job.is_dry_run
     latest, passed = run_id, {heir}
     while latest not in passed:
         passed.add(latest)
         custody, history = await take_known(cursor, latest)
         async with custody:
-            await custody.seal(f"Run {heir} took the place of this run")
+            if history.start.dry_run:
+                raise UsageError(f"Run {latest} was a dry run, and has no writes to reuse")
+            if is_for_real:
+                await custody.seal(f"Run {heir} took the place of this run")
             later = cursor.tree.heirs.get(latest, heir)
             if later == heir or not await _has_inherited(cursor, later):
-                await cursor.note(custom(REUSE_TYPE, {"runId": latest, "by": heir}))
-                return Inheritance(run_id, bytes.fromhex(history.seed), effects_for_reuse(history))
+                if is_for_real:
+                    await cursor.note(custom(REUSE_TYPE, {"runId": latest, "by": heir}))
+                seed = bytes.fromhex(history.seed)
+                return Inheritance(run_id, seed, effects_for_reuse(history), tools_heard_from(history))
         latest = later
     raise UsageError(f"Run {latest} cannot reuse itself")
 
@@ -46,16 +52,19 @@ async def _has_inherited(cursor: Cursor, run_id: str) -> bool:
     return bool(history and history.reused_run)
 
 
-def record(journal: Journal, inheritance: Inheritance) -> None:
+async def take_on(custody: Custody, order: Order, inheritance: Inheritance) -> None:
     """The results are copied, so that the heir outlives the earlier journal."""
+    await order.branch.note_sources(watched(order.policies, inheritance.sources))
+    journal = custody.journal
     for effect in inheritance.effects:
         line = records.Inherited(call=effect.call_id, tool=effect.tool, digest=effect.digest, beneath=effect.beneath)
         journal.write(line, effect.result)
         journal.flush_if_long()
-    journal.write(records.Reuse(run_id=inheritance.run_id, seed=inheritance.seed.hex(), count=len(inheritance.effects)))
+    run_id, seed, effects, sources = inheritance
+    journal.write(records.Reuse(run_id=run_id, seed=seed.hex(), count=len(effects), sources=list(sources)))
 
 
 def recorded_inheritance(history: History) -> Inheritance | None:
     if not history.reused_run:
         return None
-    return Inheritance(history.reused_run, bytes.fromhex(history.seed), history.inherited)
+    return Inheritance(history.reused_run, bytes.fromhex(history.seed), history.inherited, history.inherited_sources)

@@ -9,6 +9,7 @@ import msgspec
 
 from toolweave._journal import records
 from toolweave._journal.history import History
+from toolweave._journal.recovery import tools_heard_from
 from toolweave._journal.writer import clock_ms
 from toolweave._lifecycle import reusing
 from toolweave._lifecycle.attempts import attempt, new_run
@@ -18,8 +19,10 @@ from toolweave._lifecycle.recorded import still_running
 from toolweave._lifecycle.resuming import Resumption, go_on
 from toolweave._runs.order import Job, Order, Services
 from toolweave._runs.result import RunResult
+from toolweave._sessions.branch import SessionBranch
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
+from toolweave_bridge.pipeline.guard import watched
 from toolweave_bridge.pipeline.ledger import digest_of
 from toolweave_bridge.values.encoding import decode
 from toolweave_sandbox.paths import guest_fingerprint
@@ -48,13 +51,18 @@ async def start(
     async with custody:
         if history := custody.history:
             _check_same(job, history, order.call_id or order.run_id)
+            # Its result may now reach another branch.
+            await SessionBranch(cursor, cursor.place, order.run_id).note_sources(
+                watched(order.policies, tools_heard_from(history))
+            )
             again = Resumption(reach=order.toolbox.reach, limits=limits, deps=order.deps, progress=order.progress)
             return await go_on(services, custody, history, again)
         if reuse is not None:
-            order.inheritance = await reusing.bequeath(cursor, order.run_id, reuse)
+            order.inheritance = await reusing.bequeath(cursor, order, reuse)
         await _begin(custody, order, reuse)
+        order.branch = SessionBranch(cursor, custody.began, order.run_id)
         if order.inheritance:
-            reusing.record(custody.journal, order.inheritance)
+            await reusing.take_on(custody, order, order.inheritance)
         return await attempt(services, order, custody)
 
 
@@ -83,7 +91,10 @@ async def _begin(custody: Custody, order: Order, reuse: str | None) -> None:
         limits=vars(order.limits),
         call_id=order.call_id,
         reuse=reuse,
+        dry_run=job.is_dry_run,
     )
+    for policy in order.policies:
+        line.policy, setting.policy = policy._hash, msgspec.Raw(policy._json)
     custody.begin(line, setting)
 
 
@@ -91,5 +102,7 @@ def _check_same(job: Job, history: History, name: str) -> None:
     setting = history.setting
     if (job.source, job.tool) != (setting.source, setting.tool):
         raise UsageError(f"The session has seen the id {name} with another script or tool")
+    if job.is_dry_run != history.start.dry_run:
+        raise UsageError(f"The session has seen the id {name} {'in' if history.start.dry_run else 'outside'} a dry run")
     if digest_of(decode(job.inputs)) != digest_of(decode(bytes(setting.inputs))):
         raise UsageError(f"The session has seen the id {name} with other {'arguments' if job.tool else 'inputs'}")

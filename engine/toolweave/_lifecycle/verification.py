@@ -47,7 +47,7 @@ async def _check(cursor: Cursor, run_id: str) -> str:
                     break
                 raise StorageError(f"{cursor.storage.location} lacks entry {entry_id}, which {location} records")
             found, expected = entry.fields().get("data"), decode(encode(fields["data"]))
-            if not _holds(found, expected, exactly=entry_id == ended.hash[:16]):
+            if not _holds(found, expected, exactly=entry_id != ended.hash[16:32]):
                 raise StorageError(f"Entry {entry_id} of {cursor.storage.location} differs from {location}")
     return f"intact, last hash {history.hash.decode()}" if history.ended else "intact so far, and unfinished"
 

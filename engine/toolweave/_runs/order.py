@@ -9,9 +9,12 @@ from toolweave._journal.history import History
 from toolweave._journal.writer import Journal
 from toolweave._sessions.cursor import Cursor
 from toolweave_bridge.limits import Limits
+from toolweave_bridge.pipeline.branch import Branch
+from toolweave_bridge.pipeline.decisions import Approver
 from toolweave_bridge.pipeline.hooks import Hooks
 from toolweave_bridge.pipeline.ledger import Effect
 from toolweave_bridge.pipeline.records import Progress
+from toolweave_bridge.policy.policy import Policy
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.memory import HostMemory
 from toolweave_sandbox.host.pool import WorkerPool
@@ -29,6 +32,8 @@ class Services:
     pool: WorkerPool
     memory: HostMemory
     hooks: Hooks
+    policy: Policy | None
+    approver: Approver | None
     toolbox_of: Callable[[Mapping[str, Any] | None], Toolbox]
     is_open: bool = True
     runs: set["Run[Any]"] = field(default_factory=set)
@@ -46,6 +51,9 @@ class Job:
     store: bytes = b"{}"
     listing: bytes = b"[]"
     seed: bytes = b""
+    is_dry_run: bool = False
+    # The script is only compiled, and its value is the places where it uses `tools`.
+    is_inspection: bool = False
 
 
 class Inheritance(NamedTuple):
@@ -54,6 +62,8 @@ class Inheritance(NamedTuple):
     run_id: str
     seed: bytes
     effects: Sequence[Effect]
+    # The tools whose data those may hold.
+    sources: Sequence[str]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -68,6 +78,8 @@ class Order:
     principal: Mapping[str, Any] | None = None
     deps: Any = None
     progress: Watcher | None = None
+    policies: Sequence[Policy] = ()
+    branch: Branch = field(default_factory=Branch)
     # A run without a session has none of the rest.
     cursor: Cursor | None = None
     journal: Journal | None = None

@@ -52,6 +52,8 @@ class Playback:
     def _divergence(self, past: PastRequest | None, instead: str) -> Diverged:
         place = f"call {past.call.record.id}" if past and past.call else f"request {self._matched + 1}"
         recorded = _shown(past.name, past.json) if past else "no request"
+        if past and past.call and past.call.secret:
+            recorded, instead = past.name, "did otherwise"
         return Diverged(f"The replay diverged at {place}: the journal has {recorded}, but the script {instead}")
 
 

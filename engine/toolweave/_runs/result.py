@@ -31,6 +31,7 @@ class Usage:
     calls: int = 0
     bytes_in: int = 0
     bytes_out: int = 0
+    cost: float = 0.0
 
 
 class RunResult(BaseModel):

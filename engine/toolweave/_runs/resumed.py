@@ -108,7 +108,7 @@ class Replay(ResumedRun):
         for past, call in zip(recorded, calls, strict=False):
             # The guest cuts their arguments short, so the journal may hold them as a string.
             if past.arguments == as_data(call.json):
-                self._pipeline.records.append(replace(past.record, arguments=bounded_arguments(call.json)))
+                self._pipeline.records.append(replace(past.record, arguments=bounded_arguments(call.json, past.secret)))
 
     def _recorded_ending(self) -> Ending:
         recorded = self._history.ended

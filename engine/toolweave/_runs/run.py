@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
@@ -11,12 +11,14 @@ from toolweave._journal.recovery import effects_for_resume, restore_budget, unfi
 from toolweave._runs.order import Order, Services
 from toolweave._runs.result import ErrorKind, RunError, RunResult, Usage
 from toolweave._runs.text import Ending
-from toolweave._sessions.entries import LOADED_TYPE, custom
 from toolweave_bridge.limits import LimitPassed
+from toolweave_bridge.pipeline.approvals import Desk
 from toolweave_bridge.pipeline.budget import Budget
+from toolweave_bridge.pipeline.guard import Guard
 from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Effects
 from toolweave_bridge.pipeline.scope import Pipeline, Scope
+from toolweave_bridge.policy.charges import COST
 from toolweave_bridge.values.memory import RunMemory
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -39,6 +41,7 @@ class Run(ABC, Generic[Success]):
         self._open_questions, self._asked_at = 0, 0.0
         self._usage = Usage()
         self._output: list[OutputItem] = []
+        approver = services.approver
         self._pipeline = Pipeline(
             run_id=order.run_id,
             toolbox=order.toolbox,
@@ -52,7 +55,14 @@ class Run(ABC, Generic[Success]):
             progress=order.progress,
             ledger=order.journal,
             untimed=self._untimed,
-            load_tools=self._load_tools,
+            guard=Guard(
+                policies=order.policies,
+                principal=order.principal,
+                limits=order.limits,
+                branch=order.branch,
+                desk=Desk(approver, order.run_id, order.principal, self._untimed) if approver else None,
+                is_dry_run=order.job.is_dry_run,
+            ),
         )
         self._scope = Scope(self._pipeline, parent_id)
         if order.journal:
@@ -103,6 +113,7 @@ class Run(ABC, Generic[Success]):
     def result(self, ending: Ending) -> RunResult:
         budget, usage = self._pipeline.budget, self._usage
         usage.calls, usage.bytes_in, usage.bytes_out = budget.calls, budget.bytes_in, budget.bytes_out
+        usage.cost = float(self._pipeline.guard.totals.get(COST, 0))
         usage.wall_ms = round((self._loop.time() - self._began) * 1000, 3)
         return RunResult(
             run_id=self.order.run_id,
@@ -154,18 +165,13 @@ class Run(ABC, Generic[Success]):
                 self._began += self._loop.time() - self._asked_at
                 self._set_deadline(self._limits.timeout)
 
-    async def _load_tools(self, names: Sequence[str]) -> None:
-        if cursor := self.order.cursor:
-            loaded = cursor.tree.loaded_at(cursor.leaf)
-            if new := [name for name in names if name not in loaded]:
-                await cursor.add(lambda _: custom(LOADED_TYPE, {"names": new}))
-
     def _restore(self, history: History) -> None:
         calls = [call for call in history.calls.values() if not call.is_late]
         self._pipeline.records += (call.record for call in calls)
         self._pipeline.effects = Effects(effects_for_resume(history))
         self._scope.count = sum(not call.parent for call in calls)
         restore_budget(history, self._pipeline.budget)
+        self._pipeline.guard.totals = dict(history.totals)
 
     def _take_over(self, history: History) -> None:
         """The time that earlier attempts took counts against the limit, and the time to replay them does not."""

@@ -80,7 +80,7 @@ class ScriptRun(Run[Outcome | _Restart]):
             memory=limits.memory,
             open_requests=limits.calls + _SPARE_REQUESTS + (len(inherited.effects) if inherited else 0),
             transfer=limits.transfer,
-            data=(job.listing, job.store, job.inputs),
+            data=(job.listing, job.store, job.inputs, *[b"true"] * job.is_inspection),
         )
         self._execution = Execution(worker, self._pipeline.memory.queued, self)
         self._execution.begin(program, self._first_clock)
@@ -99,7 +99,13 @@ class ScriptRun(Run[Outcome | _Restart]):
 
     async def _conclude(self, outcome: Outcome) -> Ending:
         self._list_late([request for request in outcome.late_requests if request.name.startswith(_TOOL_PREFIX)])
-        return await ending_of(outcome, self._limits, self._pipeline.memory)
+        if self._pipeline.passed:
+            return Ending(RunError("budget", str(self._pipeline.passed)))
+        ending = await ending_of(outcome, self._limits, self._pipeline.memory)
+        ending.sources = sorted(self.order.branch.sources)
+        if self.order.job.is_dry_run:
+            ending.writes = {}
+        return ending
 
     def _list_late(self, calls: list[Request]) -> None:
         """These were made as the script ended, and never start."""
@@ -128,7 +134,7 @@ class ScriptRun(Run[Outcome | _Restart]):
             self._output,
             self._pipeline.records,
             self._limits.output_tokens,
-            reuse=self.order.run_id if self.order.cursor else None,
+            reuse=self.order.run_id if self.order.cursor and not self.order.job.is_dry_run else None,
             unreached=self._pipeline.effects.unreached,
         )
 
@@ -200,7 +206,7 @@ class ScriptRun(Run[Outcome | _Restart]):
         options = read_options(json)
         self._limits = options.lower(self._limits)
         self._set_deadline(self._limits.timeout)
-        if options.reuse is not None and not self._inheritance:
+        if options.reuse is not None and not (self._inheritance or self.order.job.is_inspection):
             if self._pipeline.records:
                 raise ValueError("A run cannot be reused once calls have been made")
             self._restart(options.reuse)
@@ -217,11 +223,11 @@ class ScriptRun(Run[Outcome | _Restart]):
                 "fuel": self._limits.fuel - self._execution.fuel,
                 "memory": max(0, self._limits.memory - self._execution.peak_memory),
             }
-            return encode(left | self._pipeline.budget.remaining())
+            return encode(left | self._pipeline.budget.remaining() | self._pipeline.guard.remaining())
         raise ValueError(f"The host has no service named {name[:100]!r}")
 
     def _answer(self, request_id: int, reply: Reply) -> None:
-        if self._ended.done():
+        if self._ended.done() or self._pipeline.passed:
             return
         self._answers.append(as_answer(request_id, reply))
         if len(self._answers) == 1:

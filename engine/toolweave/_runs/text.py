@@ -12,9 +12,13 @@ from toolweave_bridge.values.encoding import encode
 from toolweave_sandbox.host.messages import OutputItem
 
 CHARACTERS_PER_TOKEN = 4
-_LISTED_CALLS = 10
+_LISTED_CALLS, _LISTED_PLANS = 10, 200
 _LINE = 300
 _PAUSED = "The run is paused until the host resumes it. Do not start it again."
+_PLANNED = (
+    "This was a dry run, so nothing was written or stored. Each write gave an empty result, "
+    "and a real run may differ where the script reads one. It planned:"
+)
 
 
 @dataclass(slots=True)
@@ -28,6 +32,7 @@ class Ending:
     wording: str | None = None
     unhandled: list[str] = field(default_factory=list)
     writes: dict[str, str | None] = field(default_factory=dict)
+    sources: list[str] = field(default_factory=list)
     is_paused: bool = False
     # Not by a deadline or anything else that a replay could not repeat.
     by_script: bool = False
@@ -69,14 +74,16 @@ def script_text(
 
 def call_text(ending: Ending, calls: Sequence[CallRecord], tokens: int) -> str:
     body = f"Error: {ending.error.message}" if ending.error else _PAUSED if ending.is_paused else _value_text(ending)
-    return _fit("", [body], "\n".join(_notes(ending, calls) if len(calls) > 1 or _is_cut_off(ending) else []), tokens)
+    return _fit("", [body], "\n".join(_notes(ending, calls) if _needs_notes(ending, calls) else []), tokens)
 
 
 def _has_written(call: CallRecord) -> bool:
     return not call.read_only and (call.ran or call.status in ("ok", "reused"))
 
 
-def _is_cut_off(ending: Ending) -> bool:
+def _needs_notes(ending: Ending, calls: Sequence[CallRecord]) -> bool:
+    if len(calls) > 1 or any(call.status == "planned" for call in calls):
+        return True
     return ending.is_paused or (ending.error is not None and ending.error.kind != "script")
 
 
@@ -89,11 +96,15 @@ def _value_text(ending: Ending) -> str:
 def _notes(ending: Ending, calls: Sequence[CallRecord]) -> list[str]:
     """Say what the model must know before it tries again, most important first."""
     uncertain = [call for call in calls if call.status == "uncertain" and not call.ran]
-    notes = _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
+    planned = [call for call in calls if call.status == "planned"]
+    notes = _list_calls(_PLANNED, planned, with_verdicts=True, most=_LISTED_PLANS)
+    if ending.is_paused:
+        notes += _list_calls("These calls wait for approval:", [call for call in calls if call.status == "pending"])
+    notes += _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
     is_complete = ending.status == "completed"
     finished = [call for call in calls if _has_written(call) and not (is_complete and call.status in ("ok", "reused"))]
     notes += _list_calls("These writes finished, and are not undone:", finished)
-    failed = [call for call in calls if call.status == "error" and call.tool.startswith(MCP_PREFIX)]
+    failed = [c for c in calls if c.status == "denied" or (c.status == "error" and c.tool.startswith(MCP_PREFIX))]
     shown = ending.error.message if ending.error else ""
     notes += _list_calls("These calls failed:", [c for c in failed if (c.error or "") not in shown], with_errors=True)
     if is_complete:
@@ -102,13 +113,21 @@ def _notes(ending: Ending, calls: Sequence[CallRecord]) -> list[str]:
     return notes + [f"Unhandled rejection: {cut(message, _LINE)}" for message in dict.fromkeys(ending.unhandled)]
 
 
-def _list_calls(heading: str, chosen: Sequence[CallRecord], *, with_errors: bool = False) -> list[str]:
-    lines = [
-        f"- {call.tool} {cut(encode(call.arguments).decode(), 120)}"
-        + (f": {cut(' '.join((call.error or '').split()), _LINE)}" if with_errors else "")
-        for call in chosen[:_LISTED_CALLS]
-    ]
-    if rest := Counter(call.tool for call in chosen[_LISTED_CALLS:]):
+def _list_calls(
+    heading: str,
+    chosen: Sequence[CallRecord],
+    *,
+    with_errors: bool = False,
+    with_verdicts: bool = False,
+    most: int = _LISTED_CALLS,
+) -> list[str]:
+    lines = []
+    for call in chosen[:most]:
+        line = f"- {call.tool} {cut(encode(call.arguments).decode(), _LINE if with_verdicts else 120)}"
+        if with_verdicts and call.verdict:
+            line += f": {call.verdict} ({call.rule or 'default'})"
+        lines.append(f"{line}: {cut(' '.join((call.error or '').split()), _LINE)}" if with_errors else line)
+    if rest := Counter(call.tool for call in chosen[most:]):
         lines.append("- and " + ", ".join(f"{count} more of {tool}" for tool, count in rest.items()))
     return [heading, *lines] if lines else []
 

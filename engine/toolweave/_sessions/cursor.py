@@ -114,6 +114,15 @@ class Cursor:
         """Add a fact about the whole session, which belongs to no branch in particular."""
         await self.commit(self.tip, {new_id(): fields}, durable=True)
 
+    async def note_if(self, build: Callable[[], Fields | None]) -> None:
+        """As `note`, for a fact that depends on the rest. `build` is called under the lock, and may decline."""
+        self._check_not_deleted()
+
+        def compose() -> Sequence[bytes]:
+            return [entry_line(new_id(), self.tree.newest, fields)] if (fields := build()) else []
+
+        await self.storage.append(self._take, compose, durable=True)
+
     def owe(self, began: Place, entries: Mapping[str, Fields]) -> None:
         """Until these have been committed, the session can be neither read nor added to."""
         self._owed.append((began, entries))

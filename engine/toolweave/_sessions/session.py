@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from toolweave._sessions import projection
+from toolweave._sessions.branch import source_entry
 from toolweave._sessions.cursor import Cursor, Fields
 from toolweave._sessions.entries import OWN_TYPES, STORE_TYPE, now
 from toolweave._sessions.projection import Message
@@ -59,8 +60,12 @@ class Session:
         """Go on from another entry, or from nothing. A `summary` tells the model of the branch that was left."""
         await self._cursor.refresh()
         fields = {"type": "branch_summary", "fromId": self.leaf or "root", "summary": _text(summary or "", "summary")}
+        left = self._tree.sources.get(self.leaf, frozenset())
         self._cursor.move(entry_id)
         if summary:
+            # A summary carries data across.
+            if carried := left.difference(self._tree.sources.get(entry_id, ())):
+                await self._add(lambda _: source_entry(carried))
             await self._add(lambda _: fields)
 
     async def add_message(self, message: Mapping[str, Any]) -> str:

@@ -7,10 +7,12 @@ from contextlib import suppress
 import msgspec
 
 from toolweave._sessions.entries import (
+    CHARGE_TYPE,
     EXPIRY_TYPE,
     LOADED_TYPE,
     REUSE_TYPE,
     RUN_TYPE,
+    SOURCE_TYPE,
     STORE_TYPE,
     VERSION,
     Entry,
@@ -19,6 +21,7 @@ from toolweave._sessions.entries import (
 )
 from toolweave._sessions.store import EMPTY_STORE, Store, writes_of
 from toolweave_bridge.errors import StorageError
+from toolweave_bridge.policy.charges import Totals, add
 
 _CACHED_STORES = 16
 
@@ -61,6 +64,10 @@ class Tree:
         self.expired: set[str] = set()
         # The run that last took each reused run's place.
         self.heirs: dict[str, str] = {}
+        # What all its branches have been charged.
+        self.totals: Totals = {}
+        # For each entry that has any, the tools whose data its branch has received.
+        self.sources: dict[str | None, frozenset[str]] = {}
         self._loaded: dict[str, list[str]] = {}
         self._location, self._lines = location, 0
         self._stores: dict[str, Store] = {}
@@ -90,6 +97,8 @@ class Tree:
         self.by_id |= new
         self.entries += new.values()
         for entry in new.values():
+            if entry.parent_id in self.sources:
+                self.sources[entry.id] = self.sources[entry.parent_id]
             if entry.custom_type:
                 self._index(entry)
 
@@ -161,6 +170,11 @@ class Tree:
                 self.expired.update(entry.fields()["data"]["runIds"])
             elif entry.is_custom(LOADED_TYPE):
                 self._loaded[entry.id] = [str(name) for name in entry.fields()["data"]["names"]]
+            elif entry.is_custom(SOURCE_TYPE):
+                named = frozenset(map(str, entry.fields()["data"]["tools"]))
+                self.sources[entry.id] = named.union(self.sources.get(entry.id, ()))
+            elif entry.is_custom(CHARGE_TYPE):
+                add(self.totals, msgspec.convert(entry.fields()["data"]["amounts"], Totals))
             elif entry.is_custom(REUSE_TYPE):
                 data = entry.fields()["data"]
                 self.heirs[data["runId"]] = str(data["by"])

@@ -13,6 +13,7 @@ from mcp import Client, types
 
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.secrecy import MASK
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.client import questions
 from toolweave_mcp.client.exchange import Exchange, current, keep_raw_results, named_tools
@@ -38,10 +39,10 @@ class Connection:
 
     def attach(self, transport: Any, mode: str) -> Client:
         launch = self.launch
-        roots = launch.entry.roots if launch.entry.roots is not None else [launch.workspace] * bool(launch.workspace)
+        roots = launch.entry.roots
 
         async def list_roots(context: object) -> types.ListRootsResult:
-            paths = (Path(str(root)).absolute() for root in roots)
+            paths = (Path(root).absolute() for root in roots)
             return types.ListRootsResult.model_validate({"roots": [{"uri": p.as_uri(), "name": p.name} for p in paths]})
 
         async def answer(context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
@@ -109,9 +110,14 @@ class Connection:
             if len(tools) > _MAX_TOOLS or len(cursors) > _MAX_PAGES:
                 raise ToolError(f"it lists over {_MAX_TOOLS:,} tools or {_MAX_PAGES:,} pages")
             await self._request(next_page, None)
-        return list(self.launch.secrets.mask_value(tools))
+        return tools
 
     async def call_tool(self, name: str, arguments: dict[str, Any], context: Context) -> dict[str, Any]:
+        if self.launch.secrets.has_masked_data and MASK.encode() in encode(arguments):
+            raise ToolError(
+                f"The arguments hold {MASK}, which stands for a secret and must not be written in its place"
+            )
+
         async def call() -> None:
             exchange = current.get()
 
@@ -143,8 +149,7 @@ class Connection:
         except ToolError as error:
             words = self.child.last_words if self.child and isinstance(error, Dropped) else ""
             raise type(error)(f"MCP server {self.launch.name!r}: {error}{words}") from None
-        masked: dict[str, Any] = self.launch.secrets.mask_value({k: v for k, v in result.items() if k not in _ENVELOPE})
-        return masked
+        return self.launch.secrets.mask_result({key: value for key, value in result.items() if key not in _ENVELOPE})
 
     async def _request(self, send: Callable[[], Awaitable[object]], context: Context | None) -> dict[str, Any]:
         exchange = Exchange(self.launch.entry.timeout if context else self.launch.entry.startup_timeout, context)

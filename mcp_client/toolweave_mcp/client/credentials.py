@@ -6,7 +6,8 @@ import re
 import httpx2
 from mcp.client.oauth import BearerAuth
 
-from toolweave_mcp.callbacks import CredentialRequest, ask
+from toolweave_bridge.callbacks import ask
+from toolweave_mcp.callbacks import CredentialRequest
 from toolweave_mcp.client.oauth import stored_sign_in
 from toolweave_mcp.config.variables import is_secure
 from toolweave_mcp.launch import Launch

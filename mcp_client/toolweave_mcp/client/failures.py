@@ -72,4 +72,5 @@ async def _sign_in_advice(error: AuthorizationRequiredError, launch: Launch) -> 
     if error.challenge and (error.challenge.insufficient_scope or not await notes.get(CHALLENGE)):
         await notes.set(CHALLENGE, error.challenge.model_dump_json())
     need = "more permissions" if error.reason == "insufficient_scope" else "a sign-in"
-    return f"{server} needs {need}. The user can run: toolweave mcp login {shlex.quote(launch.name)}"
+    advice = f"toolweave mcp login {shlex.quote(launch.name)}" + ", or check its `headers`" * bool(launch.entry.headers)
+    return f"{server} needs {need}. The user can run: {advice}"

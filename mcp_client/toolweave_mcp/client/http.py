@@ -11,6 +11,7 @@ from mcp.client.streamable_http import streamable_http_client
 from toolweave_mcp.client.credentials import auth_for
 from toolweave_mcp.client.exchange import Exchange, current
 from toolweave_mcp.client.meter import TOO_LARGE, Meter
+from toolweave_mcp.client.repair import repaired
 from toolweave_mcp.launch import Launch
 
 # Each request has a deadline of its own, which progress moves.
@@ -71,7 +72,7 @@ class _Metered(httpx2.AsyncByteStream):
         self._has_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        meter, seam = Meter(), b""
+        meter, seam, pieces = Meter(), b"", list[bytes]()
         try:
             async for chunk in self._stream:
                 if self._has_events and any(gap in seam + chunk for gap in (b"\n\n", b"\n\r\n", b"\r\r")):
@@ -81,7 +82,13 @@ class _Metered(httpx2.AsyncByteStream):
                         self._exchange.was_too_large = True
                     raise httpx2.ReadError(TOO_LARGE)
                 seam = chunk[-2:]
-                yield chunk
+                # Whole lines, so that no escape is cut in two.
+                end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1 if self._has_events else 0
+                if end:
+                    lines, pieces = b"".join([*pieces, chunk[:end]]), []
+                    yield repaired(lines)
+                pieces.append(chunk[end:])
+            yield repaired(b"".join(pieces))
         finally:
             if self._on_closed:
                 self._on_closed()

@@ -29,7 +29,7 @@ class Child(asyncio.subprocess.SubprocessStreamProtocol):
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(_BUFFER_BYTES, asyncio.get_running_loop())
-        self.has_spoken = False
+        self.has_spoken = self._was_stopped = False
         self._launch, self._tail, self._line = launch, b"", b""
         self._exited = asyncio.Event()
 
@@ -37,7 +37,9 @@ class Child(asyncio.subprocess.SubprocessStreamProtocol):
     def last_words(self) -> str:
         """How it ended if it has, and the end of its standard error."""
         status, tail = self.transport.get_returncode(), self._launch.secrets.mask(self._tail.decode(errors="replace"))
-        ending = "" if status is None else f" (signal {-status})" if status < 0 else f" (exit status {status})"
+        ending = ""
+        if status is not None and not self._was_stopped:
+            ending = f" (signal {-status})" if status < 0 else f" (exit status {status})"
         return ending + (f". Its standard error ends:\n{tail[-_TAIL_BYTES:].strip()}\n" if tail.strip() else "")
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
@@ -64,6 +66,7 @@ class Child(asyncio.subprocess.SubprocessStreamProtocol):
         return self._exited.is_set()
 
     async def stop(self) -> None:
+        self._was_stopped = not self._exited.is_set()
         self.stdin.close()
         if not await self.has_exited_within(_GRACE_SECONDS if self.has_spoken else 0):
             self.signal_group(signal.SIGTERM)

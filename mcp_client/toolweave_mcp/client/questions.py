@@ -7,8 +7,9 @@ from typing import Any
 
 from mcp import types
 
+from toolweave_bridge.callbacks import ask
 from toolweave_bridge.errors import describe
-from toolweave_mcp.callbacks import Question, ask
+from toolweave_mcp.callbacks import Question
 from toolweave_mcp.client.exchange import Exchange, current
 from toolweave_mcp.launch import Launch
 

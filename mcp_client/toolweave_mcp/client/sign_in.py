@@ -35,6 +35,10 @@ async def sign_in(launch: Launch, visit: Visit) -> None:
         else:
             challenge = sdk.Challenge.model_validate_json(refusal) if refusal else None
             await sdk.authorize_in_browser(auth, challenge, open_url=lead)
+    except sdk.PreRegistrationRequiredError:
+        raise UsageError(
+            f"Cannot sign in to {launch.name!r}: register a client there, and set `oauth.clientId`"
+        ) from None
     except (sdk.OAuthError, ValueError) as error:
         raise UsageError(launch.secrets.mask(f"Cannot sign in to {launch.name!r}: {error}")) from None
     await notes.set(CHALLENGE, None)

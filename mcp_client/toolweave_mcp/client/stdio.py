@@ -1,6 +1,5 @@
 """Messages as lines on a process's pipes. The SDK's own transport has no cap on them, and leaves children behind."""
 
-import json
 import logging
 import re
 from collections.abc import AsyncIterator, Callable
@@ -12,9 +11,10 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from mcp import types
 from mcp.shared.message import SessionMessage
 
-from toolweave_bridge.values.encoding import decode, encode
+from toolweave_bridge.values.encoding import decode
 from toolweave_mcp.client.meter import TOO_LARGE, Meter
 from toolweave_mcp.client.process import Child
+from toolweave_mcp.client.repair import repaired
 from toolweave_mcp.launch import Launch
 
 _EDGE_BYTES = 200
@@ -81,8 +81,7 @@ def _parse(line: bytes) -> types.JSONRPCMessage | None:
         try:
             value = decode(line)
         except ValueError:
-            # Node writes half a surrogate pair when it cuts a text short.
-            value = decode(encode(json.loads(line.decode(errors="replace"))))
+            value = decode(repaired(line).decode(errors="replace"))
         return types.jsonrpc_message_adapter.validate_python(value, by_name=False)
     except (ValueError, RecursionError):
         return _in_place_of(line, "its answer could not be read") if b'"jsonrpc"' in line else None

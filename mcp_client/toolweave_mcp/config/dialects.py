@@ -1,6 +1,7 @@
 """The files of other clients, in our terms. What cannot be translated is left for the entry's check to report."""
 
 import re
+import warnings
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,11 @@ def servers_in(document: Members, path: Path | None) -> dict[str, Any]:
     # VS Code's settings have `mcp.servers`. Gemini's `mcp` holds options, and OpenCode's holds servers.
     sections = [(document.get(key), False) for key in ("mcpServers", "servers", "mcp_servers")]
     sections += [(document.get("context_servers"), True), (shared.get("servers"), False)]
+    # Claude Code keeps each project's own beside the user's.
+    projects = {folder: _object(one).get("mcpServers") for folder, one in _object(document.get("projects")).items()}
+    sections.append((projects.pop(str(Path.cwd()), None), False))
+    if elsewhere := [folder for folder, servers in projects.items() if servers]:
+        warnings.warn(f"{path} also has servers that count only in {', '.join(elsewhere[:5])}", stacklevel=1)
     found: dict[str, Any] = {}
     for section, in_milliseconds in sections:
         if not isinstance(section, dict | None):
@@ -79,7 +85,7 @@ def _translated(given: Members, in_milliseconds: bool) -> Members:
         entry["enabled"] = False
     if isinstance(milliseconds := entry.pop("startup_timeout_ms", None), int | float):
         entry["startupTimeout"] = milliseconds / 1000
-    if in_milliseconds and isinstance(entry.get("timeout"), int | float):
+    if (in_milliseconds or _GEMINI_KEYS & given.keys()) and isinstance(entry.get("timeout"), int | float):
         entry["timeout"] /= 1000
     if isinstance(oauth := entry.get("oauth"), dict):
         entry["oauth"] = _oauth(oauth)
@@ -107,11 +113,8 @@ def _with_braces(value: object) -> object:
 
 
 def _is_gemini(document: Members, path: Path | None) -> bool:
-    entries = _object(document.get("mcpServers")).values()
-    return (
-        (path is not None and path.absolute().parent.name == ".gemini")
-        or any(isinstance(_object(document.get("mcp")).get(key), list) for key in ("allowed", "excluded"))
-        or any(_GEMINI_KEYS & _object(entry).keys() for entry in entries)
+    return (path is not None and path.absolute().parent.name == ".gemini") or any(
+        isinstance(_object(document.get("mcp")).get(key), list) for key in ("allowed", "excluded")
     )
 
 

@@ -16,6 +16,7 @@ _PERIODS = {"s": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "h
 # People write ports and switches without quotes.
 Text = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, int | float) else value)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Exposure = Annotated[Exposure, BeforeValidator(lambda value: "codemode" if value == "codemode-deferred" else value)]
 
 
@@ -71,7 +72,7 @@ class Entry(_Settings):
     protocol: Literal["auto", "2026-07-28"] = "auto"
     timeout: Seconds = 60
     startup_timeout: Seconds = 60
-    roots: list[str] | None = None
+    roots: list[str] = []
 
     exposure: _Exposure = "codemode"
     tool_exposure: dict[str, _Exposure] = {}
@@ -81,11 +82,13 @@ class Entry(_Settings):
     read_only: list[str] = []
     concurrency: Annotated[int, Field(ge=1)] = 1
     rate: Seconds | str | None = None
+    cost: _Dollars | dict[str, _Dollars] = 0.0
+    secret: list[str] = []
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if bool(self.command) == bool(self.url):
-            raise ValueError("it needs a `command` or a `url`, and not both")
+            raise ValueError("it needs a `command` or a `url`" + ", and not both" * bool(self.url))
         if self.type and (self.type == "stdio") != bool(self.command):
             raise ValueError(f"the type {self.type} needs a `{'command' if self.url else 'url'}`")
         self.rate_window()
@@ -99,6 +102,11 @@ class Entry(_Settings):
         if not parts or (parts[2] or "s") not in _PERIODS:
             raise ValueError('`rate` is calls per second, or text such as "30/minute"')
         return int(parts[1]), _PERIODS[parts[2] or "s"]
+
+    def cost_of(self, tool: str) -> float:
+        if not isinstance(self.cost, dict):
+            return self.cost
+        return self.cost.get(tool, next((cost for pattern, cost in self.cost.items() if matches(tool, [pattern])), 0.0))
 
     def exposure_of(self, tool: str) -> Exposure:
         if matches(tool, self.exclude_tools) or not (self.include_tools is None or matches(tool, self.include_tools)):

@@ -22,7 +22,7 @@ _One = str | os.PathLike[str] | Mapping[str, Any] | bool
 McpConfig = _One | Sequence[_One] | None
 Scope = Literal["global", "project", "file", "program"]
 
-_OVERRIDABLE = ("enabled", "exposure", "toolExposure")
+_OVERRIDABLE = ("enabled", "exposure", "toolExposure", "excludeTools")
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ def load(config: McpConfig, workspace: Path) -> tuple[list[Configured], list[Pat
         for name, written in servers_in(document, path).items():
             earlier = found.get(name)
             if earlier and isinstance(earlier.written, dict) and _is_override(written):
-                earlier.written |= {key: written[key] for key in _OVERRIDABLE if key in written}
+                earlier.written = _overridden(earlier.written, written, path)
             else:
                 found[name] = Configured(name, scope, path, written)
     owners: dict[str, str] = {}
@@ -69,6 +69,20 @@ def _checked(server: Configured, workspace: Path) -> Entry | None:
         return None
     Expander(workspace, Secrets(), runs_commands=False).entry(entry)
     return entry
+
+
+def _overridden(entry: dict[str, Any], changes: dict[str, Any], path: Path | None) -> dict[str, Any]:
+    """What the earlier entry says of single tools still holds, unless the later one names them."""
+    if others := changes.keys() - set(_OVERRIDABLE):
+        warnings.warn(f"In {path or '`mcp`'}, {min(others)!r} needs a whole entry, so that server is off", stacklevel=1)
+        return entry | {"enabled": False}
+    match entry.get("toolExposure"), changes.get("toolExposure"):
+        case dict(earlier), dict(later):
+            changes = changes | {"toolExposure": earlier | later}
+    match entry.get("excludeTools"), changes.get("excludeTools"):
+        case list(earlier_names), list(later_names):
+            changes = changes | {"excludeTools": earlier_names + later_names}
+    return entry | changes
 
 
 def _is_override(written: object) -> bool:

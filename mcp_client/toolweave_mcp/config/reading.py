@@ -21,13 +21,18 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def parse(content: bytes, path: Path) -> dict[str, Any]:
-    """TOML, or JSON with comments and trailing commas."""
+def as_text(content: bytes, path: Path) -> str:
     try:
-        text = content.decode("utf-8-sig")
-        document = tomllib.loads(text) if path.suffix.lower() == ".toml" else _parse_json(text.strip() and text)
+        return content.decode("utf-8-sig")
     except UnicodeError:
         raise UsageError(f"Cannot read {path}: it is not UTF-8 text. Save it as UTF-8") from None
+
+
+def parse(content: bytes, path: Path) -> dict[str, Any]:
+    """TOML, or JSON with comments and trailing commas."""
+    text = as_text(content, path)
+    try:
+        document = tomllib.loads(text) if path.suffix.lower() == ".toml" else _parse_json(text.strip() and text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path}: {str(error).replace('<string>:', 'line ')}") from None
     if not isinstance(document, dict):

@@ -4,12 +4,13 @@ import os
 import re
 import shutil
 import subprocess
+from io import StringIO
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from toolweave_bridge.errors import UsageError
 from toolweave_mcp.config.entries import Entry, OAuth
-from toolweave_mcp.config.reading import read_bytes
+from toolweave_mcp.config.reading import as_text, read_bytes
 from toolweave_mcp.secrets import Secrets
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
@@ -29,7 +30,7 @@ class Expander:
         self._workspace, self._secrets, self._runs_commands = workspace, secrets, runs_commands
 
     def entry(self, entry: Entry) -> Entry:
-        roots = entry.roots and [self._path(root) for root in entry.roots]
+        roots = [self._path(root) for root in entry.roots]
         values = self._for_process(entry, entry.command) if entry.command else self._for_http(entry, entry.url or "")
         return entry.model_copy(update={"roots": roots, **values})
 
@@ -38,8 +39,8 @@ class Expander:
         if entry.env_file:
             from dotenv import dotenv_values
 
-            read_bytes(file := Path(self._path(entry.env_file)))
-            env |= {name: value or "" for name, value in dotenv_values(file, encoding="utf-8-sig").items()}
+            text = as_text(read_bytes(file := Path(self._path(entry.env_file))), file)
+            env |= {name: value or "" for name, value in dotenv_values(stream=StringIO(text)).items()}
         env |= {name: self._value(name, value) for name, value in entry.env.items()}
         for name, value in env.items():
             self._secrets.note(name, value)
@@ -107,7 +108,7 @@ class Expander:
             return str(place)
         name, has_default, default = reference.removeprefix("env:").partition(":-")
         if name.startswith("file:"):
-            content = read_bytes(Path(self._path(name.removeprefix("file:")))).decode(errors="replace").strip()
+            content = as_text(read_bytes(file := Path(self._path(name.removeprefix("file:")))), file).strip()
             self._secrets.note("secret", content)
             return content
         if name.startswith("input:"):

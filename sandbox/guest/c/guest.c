@@ -24,6 +24,7 @@ static JSContext *context;
 #include "mailbox.c"
 #include "outcome.c"
 #include "requests.c"
+#include "inspection.c"
 #include "natives.c"
 #include "step.c"
 #include "iterators.c"

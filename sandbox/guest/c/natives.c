@@ -54,6 +54,15 @@ NATIVE(native_check)
     return JS_IsException(code) ? code : JS_UNDEFINED;
 }
 
+/* usesOf(source, global): nothing runs. */
+NATIVE(native_uses_of)
+{
+    JSValue code = compile_source(argv[0]);
+    JSValue uses = JS_IsException(code) ? code : uses_of_global(code, argv[1]);
+    JS_FreeValue(ctx, code);
+    return uses;
+}
+
 /* evaluate(source) */
 NATIVE(native_evaluate)
 {
@@ -100,4 +109,5 @@ static const JSCFunctionListEntry NATIVES[] = {
     JS_CFUNC_DEF("register", 4, native_register),
     JS_CFUNC_DEF("request", 3, native_request),
     JS_CFUNC_DEF("stringify", 4, native_stringify),
+    JS_CFUNC_DEF("usesOf", 2, native_uses_of),
 };

@@ -4,7 +4,7 @@ import { data, request } from "native";
 import { mayBeMcp, withData } from "./mcp.js";
 
 // The host fills these slots before the script starts.
-export const Slot = { catalog: 0, store: 1, inputs: 2 };
+export const Slot = { catalog: 0, store: 1, inputs: 2, inspection: 3 };
 
 const { defineProperty } = Object;
 const NativeError = Error;

@@ -1,6 +1,7 @@
 // From source text to a running script.
 
-import { check, evaluate, launch, request } from "native";
+import { check, data, evaluate, launch, request, usesOf } from "native";
+import { Slot } from "./host.js";
 
 // The script starts on the wrapper's line, so that its line numbers stay true.
 export const WRAPPER = "(async () => {";
@@ -42,5 +43,5 @@ export async function start(source) {
     if (leads) await request("options", parseOptions(first[1]), "the @options line");
   }
   if (!code.trim()) throw new SyntaxError("The script is empty");
-  launch(evaluate(wrap(code))());
+  launch(data(Slot.inspection) ? usesOf(wrap(code), "tools") : evaluate(wrap(code))());
 }

@@ -1,0 +1,73 @@
+"""Taking a run's calls to its approver, in batches."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from toolweave_bridge.callbacks import ask
+from toolweave_bridge.errors import describe
+from toolweave_bridge.pipeline.decisions import ACTIONS, ApprovalRequest, Approver, Decision, Decisions, PendingCall
+
+# A batch is complete once no call has joined it for so long.
+_QUIET_SECONDS = 0.025
+
+_Waiter = tuple[PendingCall, "asyncio.Future[Decision | None]"]
+
+
+class Desk:
+    def __init__(
+        self,
+        approver: Approver,
+        run_id: str,
+        principal: Mapping[str, Any] | None,
+        untimed: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._approver, self._run_id, self._principal, self._untimed = approver, run_id, principal, untimed
+        self._waiting: list[_Waiter] = []
+        self._clerk: asyncio.Task[None] | None = None
+        self._callers = 0
+
+    async def decide(self, call: PendingCall) -> Decision | None:
+        """Give None if the approver leaves it undecided."""
+        decided: asyncio.Future[Decision | None] = asyncio.get_running_loop().create_future()
+        self._waiting.append((call, decided))
+        if not self._clerk or self._clerk.done() or self._clerk.cancelling():
+            self._clerk = asyncio.create_task(self._work())
+        self._callers += 1
+        try:
+            with self._untimed():
+                return await decided
+        finally:
+            self._callers -= 1
+            if not self._callers:
+                self._clerk.cancel()
+
+    async def _work(self) -> None:
+        while self._waiting:
+            count = 0
+            while count < (count := len(self._waiting)):
+                await asyncio.sleep(_QUIET_SECONDS)
+            batch, self._waiting = [waiter for waiter in self._waiting if not waiter[1].done()], []
+            decisions = await self._consult([call for call, _ in batch]) if batch else {}
+            for call, decided in batch:
+                if not decided.done():
+                    decided.set_result(decisions.get(call.id))
+
+    async def _consult(self, calls: list[PendingCall]) -> Mapping[str, Decision]:
+        ids = [call.id for call in calls]
+        try:
+            request = ApprovalRequest(run_id=self._run_id, principal=self._principal, calls=calls)
+            given: Decisions = await ask(self._approver, request)
+            decisions = dict.fromkeys(ids, given) if isinstance(given, Decision) else {} if given is None else given
+            if not (isinstance(decisions, Mapping) and all(map(_is_fitting, decisions.values()))):
+                raise TypeError('an approver returns Decision("approve"), Decision("deny"), those by id, or None')
+            return decisions
+        except Exception as error:
+            logging.getLogger("toolweave").warning("The approver failed: %s", describe(error))
+            return dict.fromkeys(ids, Decision("deny", reason="the approver failed"))
+
+
+def _is_fitting(decision: object) -> bool:
+    return isinstance(decision, Decision) and decision.action in ACTIONS["approval"]

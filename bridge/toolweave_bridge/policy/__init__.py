@@ -1,0 +1,1 @@
+"""What scripts may do, and the verdict on each call."""

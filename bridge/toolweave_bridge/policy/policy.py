@@ -1,0 +1,100 @@
+"""`Policy`."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.pipeline.ledger import digest_of
+from toolweave_bridge.policy.rules import Action, Fault, Rule, matches, read_action
+from toolweave_bridge.values.checked import json_object
+from toolweave_bridge.values.encoding import decode, encode
+
+_MAX_BYTES = 1 << 20
+_RULE_HEADING = re.compile(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""")
+
+
+class _Wrong(UsageError):
+    def __init__(self, number: int | None, fault: Fault) -> None:
+        super().__init__(f"Bad policy: {f'rule {number}: ' if number else ''}{fault.message}")
+        self.number, self.fault = number, fault
+
+
+class Policy:
+    """The first rule that matches a call decides. Each is a dictionary with the keys of a `[[rule]]` in TOML."""
+
+    def __init__(self, *, default: Action = "allow", rules: Iterable[Mapping[str, Any]] = ()) -> None:
+        written = json_object({"default": default, "rules": rules}, "policy")
+        self._rules: list[Rule] = []
+        self._path: Path | None = None
+        number = None
+        try:
+            self._default = read_action("default", default)
+            if not (isinstance(written["rules"], list) and all(isinstance(one, dict) for one in written["rules"])):
+                raise Fault("rule", "the rules must be a list of tables. In TOML, begin each with [[rule]]")
+            for number, one in enumerate(written["rules"], 1):
+                self._rules.append(rule := Rule(one, number))
+                if any(rule.label == other.label for other in self._rules[:-1]):
+                    raise Fault("name", f"an earlier rule is named {rule.label!r}")
+        except Fault as fault:
+            raise _Wrong(number, fault) from None
+        self._json, self._hash = encode(written), digest_of(written)
+        self._rules_for = lru_cache(maxsize=4096)(self._select)
+        self._watched = tuple({pattern for rule in self._rules for pattern in rule.after or ()})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a TOML file. Raise `UsageError` with the line and the cause if it is wrong."""
+        text = _read(file := Path(path))
+        try:
+            document = tomllib.loads(text)
+            if unknown := [key for key in document if key not in ("default", "rule")]:
+                raise _Wrong(None, Fault(unknown[0], f"there is no key {unknown[0]!r}, only `default` and [[rule]]"))
+            policy = cls(default=document.get("default", "allow"), rules=document.get("rule", ()))
+        except _Wrong as wrong:
+            raise UsageError(
+                f"{file}, line {_line_of(text, wrong.number, wrong.fault.key)}: {wrong.fault.message}"
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"Cannot read {file}: {error}") from None
+        policy._path = file.absolute()
+        return policy
+
+    def _select(self, names: tuple[str, ...], writes: bool) -> list[Rule]:
+        return [r for r in self._rules if r.writes in (None, writes) and (r.tools is None or matches(names, r.tools))]
+
+
+@lru_cache(maxsize=16)
+def recorded_policy(json: bytes) -> Policy:
+    return Policy(**decode(json))
+
+
+def _read(file: Path) -> str:
+    try:
+        with file.open("rb") as opened:
+            content = opened.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise UsageError(f"Cannot read {file}: it is larger than 1 MiB")
+        text = content.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"Cannot read {file}: it is not UTF-8 text. Save it as UTF-8") from None
+    if not text.strip():
+        raise UsageError(f'{file} is empty. To allow every call, write default = "allow"')
+    return text
+
+
+def _line_of(text: str, rule_number: int | None, key: str | None) -> int:
+    """TOML's parser keeps no places, so look for the key beneath its rule's heading."""
+    lines = text.split("\n")
+    headings = [number for number, line in enumerate(lines) if _RULE_HEADING.match(line)]
+    start, end = 0, len(lines)
+    if rule_number and rule_number <= len(headings):
+        start, end = [*headings, end][rule_number - 1 : rule_number + 1]
+    setting = re.compile(rf"""[\s\[]*(rule\.)?["']?{re.escape(key or "")}["']?\s*[=.\]]""")
+    return 1 + next((number for number in range(start, end) if setting.match(lines[number])), start)

@@ -1,0 +1,57 @@
+"""`toolweave check`."""
+
+import asyncio
+import sys
+from collections.abc import Iterator, Sequence
+
+import click
+
+from toolweave._cli.parameters import read_script
+from toolweave._cli.setup import Setup, with_setup
+from toolweave._cli.terminal import Exit, one_line, say
+from toolweave._inspection import Inspection, NamedTool, inspect_script
+from toolweave._runs.jobs import MAX_SOURCE_BYTES
+from toolweave_bridge.values.encoding import encode
+
+
+@click.command()
+@click.argument("file", required=False)
+@click.option("-e", "code", metavar="CODE", help="The script itself, in place of FILE.")
+@with_setup
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def check(setup: Setup, file: str | None, code: str | None, as_json: bool) -> None:
+    """Show the tools that a script names and the policy's verdicts, without running it.
+
+    Exit with 1 on a syntax error, an unknown tool, or one that is always denied.
+    """
+    source, engine = read_script(file, code, MAX_SOURCE_BYTES), setup.engine()
+
+    async def work() -> Inspection:
+        async with engine:
+            return await inspect_script(engine._open_services(), source)
+
+    found = asyncio.run(work())
+    say(encode(found).decode() if as_json else "\n".join(_report(found)))
+    sys.exit(Exit.FAILED if found.error or any(map(_cannot_run, found.tools)) else Exit.COMPLETED)
+
+
+def _cannot_run(tool: NamedTool) -> bool:
+    return bool(tool.problem) or {verdict["action"] for verdict in tool.verdicts} == {"deny"}
+
+
+def _report(found: Inspection) -> Iterator[str]:
+    if found.error:
+        yield f"{found.error.message}\n{found.error.stack or ''}".rstrip()
+        return
+    for tool in found.tools:
+        yield one_line(f"{tool.name} ({_lines(tool.lines)}): {tool.problem or ('writes' if tool.writes else 'reads')}")
+        for verdict in tool.verdicts:
+            parts = verdict["action"], verdict["if"], verdict["caps"] and f"up to {verdict['caps']}"
+            yield one_line(f"  {' '.join(filter(None, parts))} ({verdict['rule'] or 'default'})")
+    if found.computed:
+        yield f"It computes a name or passes `tools` on ({_lines(found.computed)}), so it may call any tool."
+    yield "No syntax error. This is advice: the policy judges each call as it is made."
+
+
+def _lines(numbers: Sequence[int]) -> str:
+    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

@@ -1,0 +1,75 @@
+"""A run's branch, as the pipeline uses it."""
+
+import asyncio
+from collections.abc import Collection, Mapping, Sequence
+from decimal import Decimal
+
+from toolweave._sessions.cursor import Cursor, Fields, Place
+from toolweave._sessions.entries import CHARGE_TYPE, LOADED_TYPE, SOURCE_TYPE, custom, new_id
+from toolweave_bridge.pipeline.branch import Branch
+from toolweave_bridge.policy.charges import Charge, Totals, add, amounts_of, first_over
+
+_Reservation = tuple[Sequence[Charge], "asyncio.Future[Charge | None]"]
+
+
+class SessionBranch(Branch):
+    can_pause = True
+
+    def __init__(self, cursor: Cursor, began: Place, run_id: str) -> None:
+        super().__init__()
+        self._cursor, self._tree, self._began, self._run_id = cursor, cursor.tree, began, run_id
+        self._waiting: list[_Reservation] = []
+        self._reserving: asyncio.Task[None] | None = None
+        self._noting = asyncio.Lock()
+        if self._tree.sources:
+            self.sources.update(*(self._tree.sources.get(entry, ()) for entry in self._tree.continuation(*began)))
+
+    @property
+    def totals(self) -> Mapping[str, Decimal]:
+        return self._tree.totals
+
+    async def reserve(self, charges: Sequence[Charge]) -> Charge | None:
+        """Calls that wait at the same time share one entry and one sync."""
+        reserved: asyncio.Future[Charge | None] = asyncio.get_running_loop().create_future()
+        self._waiting.append((charges, reserved))
+        if not self._reserving or self._reserving.done():
+            self._reserving = asyncio.create_task(self._reserve_all())
+        return await reserved
+
+    async def note_sources(self, names: Collection[str]) -> None:
+        async with self._noting:
+            if new := sorted(set(names) - self.sources):
+                await self._cursor.commit(self._began, {new_id(): source_entry(new)}, durable=True)
+                self.sources.update(new)
+
+    async def load_tools(self, names: Sequence[str]) -> None:
+        loaded = self._tree.loaded_at(self._cursor.leaf)
+        if new := [name for name in names if name not in loaded]:
+            await self._cursor.commit(self._began, {new_id(): custom(LOADED_TYPE, {"names": new})})
+
+    async def _reserve_all(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            outcomes: list[Charge | None] = []
+            try:
+                await self._cursor.note_if(lambda: self._admit(batch, outcomes))  # noqa: B023 (it is awaited here)
+            except Exception as error:
+                for _, reserved in batch:
+                    if not reserved.done():
+                        reserved.set_exception(error)
+            for (_, reserved), over in zip(batch, outcomes, strict=False):
+                if not reserved.done():
+                    reserved.set_result(over)
+
+    def _admit(self, batch: Sequence[_Reservation], outcomes: list[Charge | None]) -> Fields | None:
+        totals, admitted = dict(self._tree.totals), Totals()
+        for charges, reserved in batch:
+            outcomes.append(over := first_over(charges, totals))
+            if not (over or reserved.cancelled()):
+                add(totals, amounts_of(charges))
+                add(admitted, amounts_of(charges))
+        return custom(CHARGE_TYPE, {"runId": self._run_id, "amounts": admitted}) if admitted else None
+
+
+def source_entry(names: Collection[str]) -> Fields:
+    return custom(SOURCE_TYPE, {"tools": sorted(names)})
