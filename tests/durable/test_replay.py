@@ -4,6 +4,8 @@ import json
 import os
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,10 @@ from toolweave import Engine, Limits
 from toolweave._journal import chain, records
 
 GUEST = Path(__file__).parents[2] / "sandbox" / "guest"
+BUILD = """
+import pathlib, sys, guest_compiler, guest_snapshot
+sys.stdout.buffer.write(guest_snapshot.take_snapshot(guest_compiler.compile_guest()[0], pathlib.Path(sys.argv[1])))
+"""
 
 
 def expression(choose, depth):
@@ -89,17 +95,15 @@ async def test_a_divergence_names_its_first_call_and_executes_nothing(engine, tm
 
 
 @pytest.fixture
-def other_build(tmp_path, monkeypatch):
+def other_build(tmp_path):
     """The environment of a host whose guest has another prelude, and so uses other fuel."""
-    monkeypatch.syspath_prepend(GUEST / "packaging")
-    from guest_compiler import compile_guest
-    from guest_snapshot import take_snapshot
-
     prelude = shutil.copytree(GUEST / "prelude", tmp_path / "build" / "prelude")
     with (prelude / "main.js").open("a") as main:
         main.write("JSON.stringify = (...given) => { for (let n = 0; n < 99; n++); return stringify(...given); };")
     package = shutil.copytree(Path(toolweave_sandbox.__file__).parent, tmp_path / "build" / "toolweave_sandbox")
-    (package / "guest.wasm").write_bytes(take_snapshot(compile_guest()[0], prelude))
+    # In a process of its own, since one that has compiled wasm cannot fork to compile more.
+    built = subprocess.check_output([sys.executable, "-c", BUILD, prelude], cwd=GUEST / "packaging")
+    (package / "guest.wasm").write_bytes(built)
     return os.environ | {"PYTHONPATH": str(package.parent), "XDG_CACHE_HOME": str(tmp_path / "cache")}
 
 

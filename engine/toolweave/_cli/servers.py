@@ -1,7 +1,6 @@
 """`toolweave mcp`."""
 
 import asyncio
-import os
 import re
 import sys
 from pathlib import Path
@@ -61,7 +60,7 @@ def add(
     if plain["url"] and not plain["url"].startswith(("http://", "https://", "${")):
         raise UsageError("--url must be like https://host/path")
     # A global entry is used from any folder.
-    if path != PROJECT_FILE and any(not os.path.isabs(part) and os.path.exists(part) for part in command):  # noqa: PTH
+    if path != PROJECT_FILE and any(part[:1] != "/" and len(part) < 255 and Path(part).exists() for part in command):
         plain["cwd"] = str(Path.cwd())
     headers |= {"Authorization": f"Bearer ${{{token_variable}}}"} if token_variable else {}
     given: dict[str, Any] = {"command": command and command[0], "args": list(command[1:]), **plain}

@@ -1,0 +1,104 @@
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+GRANT = ("--tools", "tools.py", "--policy", "policy.toml")
+KEPT = (*GRANT, "--session", "s.jsonl")
+THREE = "await Promise.allSettled([1, 2, 3].map(order => tools.refund({order, amount: 200})))"
+
+
+@pytest.fixture(autouse=True)
+def paid(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "examples" / "refunds", tmp_path, dirs_exist_ok=True)
+    (log := tmp_path / "refunds.log").touch()
+    return lambda: sorted(int(line.split()[0]) for line in log.read_text().splitlines())
+
+
+def pause(cli):
+    paused = cli("run", "-e", THREE, *KEPT, "--json")
+    assert paused.returncode == 3
+    return json.loads(paused.stdout)["run_id"]
+
+
+def test_separate_processes_approve_deny_and_approve(cli, paid):
+    run = pause(cli)
+    steps = [("--approve", 1, 3), ("--approve", 1, 3), ("--deny", 2, 3), ("--approve", 3, 0), ("--approve", 3, 0)]
+    for option, number, status in steps:
+        assert cli("resume", run, *KEPT, option, f"{run}/{number}", "--reason", "checked").returncode == status
+    assert paid() == [1, 3]
+    shown = cli("session", "show", "s.jsonl", run).stdout
+    assert (shown.count("[ask: large refunds]"), shown.count(": checked\n") >= 3, f"{run}/2: deny by " in shown) == (
+        3,
+        True,
+        True,
+    )
+    assert cli("session", "verify", "s.jsonl").returncode == 0
+
+
+def test_an_approved_write_that_is_killed_is_uncertain_and_not_approved_again(cli, paid, tmp_path):
+    run, tools = pause(cli), (tmp_path / "tools.py").read_text()
+    (tmp_path / "dying.py").write_text(tools.replace('return "paid"', "import os; os.kill(os.getpid(), 9)"))
+    assert cli("resume", run, "--tools", "dying.py", "--session", "s.jsonl", "--approve", f"{run}/1").returncode == -9
+    assert (cli("resume", run, *KEPT, "--approve", f"{run}/1").returncode, paid()) == (3, [1])
+    again = json.loads(cli("resume", run, *KEPT, "--approve", "all", "--json").stdout)
+    assert ([call["reason"] for call in again["pending"]], paid()) == (["uncertain"], [1, 2, 3])
+    assert cli("resume", run, *KEPT, "--resolve", f'{run}/1="paid"').returncode == 0
+    assert paid() == [1, 2, 3]
+
+
+def test_the_terminal_shows_whole_arguments_and_takes_decisions(tmp_path, paid):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"maybe\ne\ny\nn\nl\n")
+    command = [sys.executable, "-m", "toolweave", "run", "-e", THREE, *KEPT]
+    done = subprocess.run(command, cwd=tmp_path, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE)
+    assert (done.returncode, paid()) == (3, [1])
+    assert os.read(keyboard, 1 << 16).count(b'"amount": 200') == 3
+
+
+def test_with_no_terminal_and_no_session_an_ask_denies(cli, paid):
+    assert "with --session" in cli("run", "refund.js", *GRANT, "--principal", "{}").stdout
+    assert paid() == [1]
+
+
+def test_a_dry_run(cli, paid):
+    done = cli("run", "refund.js", *GRANT, "--dry-run", "--strict")
+    assert (done.returncode, paid()) == (0, [])
+    assert '- refund {"order":2,"amount":150}: ask (large refunds)' in done.stdout
+
+
+def test_check_reads_the_code_and_runs_none_of_it(cli, paid):
+    code = """// tools.comment()
+        await tools.refund({order: 1, amount: "tools.text()"});
+        const local = tools => tools.shadowed();
+        const later = () => `${tools["Complaints"]()}`;
+        tools[name]();
+        while (true) tools.refnd();"""
+    done = cli("check", "-e", code, *GRANT, "--json")
+    found = json.loads(done.stdout)
+    assert [(tool["name"], tool["lines"]) for tool in found["tools"]] == [
+        ("refund", [2]),
+        ("complaints", [4]),
+        ("refnd", [6]),
+    ]
+    assert (done.returncode, found["computed"], paid()) == (1, [5], [])
+    told = cli("check", "refund.js", *GRANT)
+    assert (told.returncode, "ask when args.amount > 100 (large refunds)" in told.stdout) == (0, True)
+    broken = cli("check", "-e", "1;\nconst = 2")
+    assert (broken.returncode, "SyntaxError" in broken.stdout, "codemode.js:2" in broken.stdout) == (1, True, True)
+
+
+def test_file_tools_reach_nothing_that_governs_them(cli, tmp_path):
+    (tmp_path / "policy.toml").write_text('default = "allow"')
+    (tmp_path / "mcp.json").write_text("{}")
+    code = """
+        const paths = ["policy.toml", "tools.py", "mcp.json", "s.jsonl", "s.jsonl.runs/a.jsonl", ".toolweave/mcp.json"];
+        const attempts = paths.flatMap(path => [tools.read({path}), tools.write({path, content: ""})]);
+        return (await Promise.allSettled(attempts)).filter(one => /protected/.test(one.reason)).length;
+    """
+    assert cli("run", "-e", code, *KEPT, "--mcp", "mcp.json", "--workspace", ".").stdout == "12\n"
