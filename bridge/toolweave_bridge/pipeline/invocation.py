@@ -115,6 +115,7 @@ class Invocation:
         """Writes under way may finish first, or each would be uncertain. One above this call never would."""
         pipeline = self._pipeline
         pipeline.passed = pipeline.passed or passed
+        pipeline.writing -= {self._task}
         if pipeline.writing and not self._scope.depth:
             await asyncio.wait(pipeline.writing)
         pipeline.on_limit(pipeline.passed)
@@ -293,12 +294,11 @@ class Invocation:
         if pipeline.passed and not self._scope.depth:
             raise pipeline.passed
         pipeline.budget.charge_execution()
+        if self._task and not tool.read_only:
+            pipeline.writing.add(self._task)
         await cleared.clearance.charge()
-        if not tool.read_only:
-            if self._task:
-                pipeline.writing.add(self._task)
-            if pipeline.ledger:
-                await pipeline.ledger.intend(self.record, idempotent=tool.idempotent)
+        if pipeline.ledger and not tool.read_only:
+            await pipeline.ledger.intend(self.record, idempotent=tool.idempotent)
         self._stop_if_settled()
         self._started = time.perf_counter()
         self._in_doubt, self._if_interrupted = False, "cancelled" if tool.read_only else "uncertain"
