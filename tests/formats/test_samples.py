@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from durable import bank
-from toolweave import Decision, Engine, Limits, UsageError
+from toolweave import Decision, Engine, Limits, Policy, Tool, UsageError
 from toolweave._lifecycle.verification import verify
 
 
@@ -35,3 +35,23 @@ async def test_journal_1_in_session_3(folder):
         assert (await engine.resume("limited", limits=Limits(calls=2), **options)).ok
         assert (await engine.run('await tools.pay({to: "b"})', reuse="failed", **options)).ok
         assert bank.marks(folder) == ["after the crash", "past the limit"]
+
+
+async def test_journal_1_under_a_policy(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("journal-1-policy"), tmp_path / "sample")
+    paid = []
+    tools = [
+        Tool(name="complaints", description="", input_schema={}, handler=list, read_only=True),
+        Tool(name="refund", description="", input_schema={}, handler=lambda order, amount: paid.append(amount)),
+    ]
+    asked = {"tools": "refund", "after": "complaints", "when": "args.amount > 100", "action": "deny"}
+    capped = {"name": "capped", "max_sum": {"args.amount": 30}, "per": "session", "action": "allow"}
+    async with Engine(tools=tools) as engine:
+        session = await engine.session(folder, id="s")
+        result = await engine.resume("asked", session=session, decisions={"asked/4": Decision("approve")})
+        assert (result.value, result.usage.cost, paid) == (["fulfilled"] * 3, 0.04, [300])
+    async with Engine(tools=tools, policy=Policy(rules=[asked, capped])) as engine:
+        script = "await Promise.allSettled([101, 11, 10].map(amount => tools.refund({order: 4, amount})))"
+        result = await engine.run(script, session=await engine.session(folder, id="s"))
+        assert [call.status for call in result.calls] == ["denied", "denied", "ok"]
+        assert result.calls[0].rule == "rule 1"
