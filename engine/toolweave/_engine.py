@@ -55,6 +55,7 @@ class Engine:
         semantic: bool | StrPath = False,
         workspace: StrPath | None = None,
         shell: bool = False,
+        timers: bool = False,
         protect: Iterable[StrPath] = (),
         policy: Policy | None = None,
         approver: Approver | None = None,
@@ -75,7 +76,7 @@ class Engine:
             raise UsageError('`policy` takes a Policy, such as Policy.load("policy.toml")')
         if not (approver is None or callable(approver)):
             raise UsageError("`approver` takes a function of one ApprovalRequest")
-        self._policy, self._approver = policy, approver
+        self._policy, self._approver, self._timers = policy, approver, bool(timers)
         hub = Hub(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
         self._grants = Grants([*tools, *workspace_tools(workspace, shell, protect, hub, policy)], hub, semantic, policy)
         self._hooks = hooks or Hooks()
@@ -221,7 +222,9 @@ class Engine:
         toolbox, _ = self._grant(session)
         if session:
             await session._cursor.refresh()
-        return await _prompts.definitions(toolbox, session._tree.loaded_at(session.leaf) if session else ())
+        return await _prompts.definitions(
+            toolbox, session._tree.loaded_at(session.leaf) if session else (), self._timers
+        )
 
     async def instructions(self, session: Session | None = None) -> str:
         """Give a section for the system prompt."""
@@ -278,7 +281,7 @@ class Engine:
         )
         try:
             order.job = make_job()
-            order.job.is_dry_run = bool(dry_run)
+            order.job.is_dry_run, order.job.has_timers = bool(dry_run), self._timers
         except Unfit as unfit:
             order.job = unfit.job
             return new_run(services, order).result(Ending(unfit.error))
@@ -296,6 +299,7 @@ def run(
     mcp: McpConfig = None,
     workspace: StrPath | None = None,
     shell: bool = False,
+    timers: bool = False,
     protect: Iterable[StrPath] = (),
     policy: Policy | None = None,
     approver: Approver | None = None,
@@ -316,6 +320,7 @@ def run(
             mcp=mcp,
             workspace=workspace,
             shell=shell,
+            timers=timers,
             protect=protect,
             policy=policy,
             approver=approver,

@@ -18,11 +18,20 @@ _DESCRIPTION = """\
 Run a JavaScript script that calls tools, and get back only what it returns or prints. Use it to chain calls, \
 run them in parallel, and reduce large results.
 
-The script is the body of an async function, in a sandbox with no files, network, modules or timers.
-- `await tools.name({...})` calls a tool, and throws if the call fails. Finished calls are not undone.
+The script is the body of an async function, in a sandbox with no files, network or modules, and %s.
+- `await tools.name({...})` calls a tool, and throws if the call fails. Finished calls are not undone, and those \
+that nothing awaits are cancelled.
 - `return value`, `text(value)`, `console.log(...)` and `image(block)` give output.
 - `store(key, value)` and `load(key)` keep small JSON values between scripts.
+- An integer beyond 2^53 is a BigInt, such as `9007199254740993n`.
 - `await api(...)` gives TypeScript declarations for namespaces, tool names or a search, such as "merge a branch"."""
+
+_EXAMPLE = """\
+For example, with a tool named `rows`:
+```js
+const pages = await Promise.all([10, 20].map(n => tools.rows({n})));
+return pages.flat().filter(row => row.id > 17).map(row => row.title);
+```"""
 
 _MCP_ADVICE = """\
 Scripts reach the MCP servers below as `tools.mcp__server__tool({...})`. First look up what you need, all at once: \
@@ -39,13 +48,14 @@ _CODE_SCHEMA = {
 }
 
 
-async def definitions(toolbox: Toolbox, loaded: Sequence[str]) -> list[dict[str, Any]]:
+async def definitions(toolbox: Toolbox, loaded: Sequence[str], has_timers: bool) -> list[dict[str, Any]]:
     """Servers change this only by their direct tools, and by those that were `loaded`, so a provider's cache lasts."""
     sources = toolbox.sources
     await toolbox.settle(s for s in sources if "direct" in s.exposures or any(n.startswith(s.prefix) for n in loaded))
     tools = toolbox.catalog.tools
     declared = {name: tool for name, tool in tools.items() if tool.exposure == "codemode" and not _is_mcp(tool)}
-    description = f"{_DESCRIPTION}\n\n```ts\n{declare_tools(declared)}\n```" if declared else _DESCRIPTION
+    description = _DESCRIPTION % ("`setTimeout` to wait" if has_timers else "no timers")
+    description += f"\n\n```ts\n{declare_tools(declared)}\n```" if declared else ""
     direct = {TOOL_SEARCH.name: TOOL_SEARCH} if _defers(toolbox) and TOOL_SEARCH.name not in tools else {}
     direct |= {name: tool for name, tool in tools.items() if tool.exposure == "direct"}
     direct |= {name: tools[name] for name in loaded if name in tools}
@@ -67,6 +77,7 @@ async def instructions(toolbox: Toolbox, limits: Limits) -> str:
         "# Scripts",
         "When a task takes several tool calls, or a result may be large, write one `codemode` script. "
         "Start independent calls together with `Promise.all`, and return only what you need.",
+        _EXAMPLE,
         f"A script has {limits.timeout:g} s, {limits.calls:,} calls and {limits.output_tokens:,} tokens of output. "
         "`await remaining()` tells what is left, so a long job can `store` its cursor and stop in time.",
     ]

@@ -3,7 +3,7 @@ import pytest
 from cases.judge import faults, load
 from toolweave import Limits
 
-CASES = load("parity", "bounded")
+CASES = load("scripts.toml") | load("forgiveness.toml")
 
 
 @pytest.mark.parametrize("name", CASES)

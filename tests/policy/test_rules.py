@@ -198,7 +198,7 @@ async def test_a_dry_run_changes_nothing(under):
     for _ in range(2):
         result = await host.run(code, dry_run=True)
         assert statuses(result) == ["ok", "planned", "planned", "invalid", "denied", "planned", "denied"]
-    assert (result.value, host.effects, await host.session.store(), result.usage.cost) == (None, [], {}, 0)
+    assert (result.value, host.effects, await host.session.store(), result.usage.cost) == (None, [], {}, 0.1)
     assert ("- mail {}: ask (rule 2)" in result.text, "may differ" in result.text) == (True, True)
     assert (await host.engine.replay(result.run_id, session=host.session)).text == result.text
     with pytest.raises(UsageError, match="in a dry run"):

@@ -39,7 +39,7 @@ def calls_for(tools):
     if SCENARIO == "json-schema-2020-12-preservation":
         return [("mcp__s__json_schema_echo", {"schema": schemas["mcp__s__json_schema_2020_12_tool"]})]
     return [
-        (name, {key: EXAMPLES[schema["properties"][key]["type"]] for key in schema.get("required", ())})
+        (name, {key: EXAMPLES[schema["properties"][key].get("type", "string")] for key in schema.get("required", ())})
         for name, schema in schemas.items()
     ]
 

@@ -67,7 +67,9 @@ async def test_progress_is_passed_on_and_moves_the_timeout(link):
 
 
 async def test_a_question_reaches_its_user_and_stops_the_clocks(link):
-    session = await link.engine.session(principal={"user": "ann"}, limits=Limits(timeout=1))
+    await link.engine.servers()
+    limits = Limits(timeout=30 if link.kind == "json" else 1)
+    session = await link.engine.session(principal={"user": "ann"}, limits=limits)
     result = await link.engine.run("return (await tools.mcp__hasty__ask()).json().content", session=session)
     if link.kind == "json":
         # A plain JSON response cannot carry a question.

@@ -27,6 +27,9 @@ class Branch:
             add(self._totals, amounts_of(charges))
         return over
 
+    async def catch_up(self) -> None:
+        """Take in the sources that other runs have brought to this branch."""
+
     async def note_sources(self, names: Collection[str]) -> None:
         self.sources.update(names)
 

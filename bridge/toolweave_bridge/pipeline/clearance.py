@@ -46,19 +46,23 @@ class Clearance:
 
     def check_caps(self) -> None:
         """So that nobody is asked about a call that could not run."""
-        if self._caps:
-            self._deny_if_over(self._guard.first_over(self._caps))
+        if charges := self._charges:
+            self._deny_if_over(self._guard.first_over(charges))
 
     def count_as_planned(self) -> None:
-        self._guard.plan(self._caps)
+        self._guard.plan(self._charges)
 
     async def count_as_reused(self) -> None:
         """The session has counted it before, and this run has not."""
         await self._charge([charge for charge in self._caps if not charge.is_per_session])
 
     async def charge(self) -> None:
-        if self._caps or self._tool.cost:
-            await self._charge([*self._caps, *(self._guard.cost_charges(self._tool) if self._tool.cost else ())])
+        if charges := self._charges:
+            await self._charge(charges)
+
+    @property
+    def _charges(self) -> Sequence[Charge]:
+        return [*self._caps, *self._guard.cost_charges(self._tool)] if self._tool.cost else self._caps
 
     async def obtain_approval(self, arguments: Mapping[str, Any]) -> None:
         assert self._verdict

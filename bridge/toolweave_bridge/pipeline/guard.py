@@ -37,7 +37,7 @@ class Guard:
     def first_over(self, charges: Sequence[Charge]) -> Charge | None:
         """As things stand. Nothing is charged."""
         shared = {c.key: self.branch.totals.get(c.key, Decimal(0)) + self._planned.get(c.key, 0) for c in charges}
-        return first_over(_of_run(charges), self.totals) or first_over(_of_session(charges), shared)
+        return self._as_cap(first_over(_of_run(charges), self.totals) or first_over(_of_session(charges), shared))
 
     def plan(self, charges: Sequence[Charge]) -> None:
         add(self.totals, amounts_of(_of_run(charges)))
@@ -56,6 +56,9 @@ class Guard:
                 raise
             if over:
                 add(self.totals, own, -1)
+        return self._as_cap(over)
+
+    def _as_cap(self, over: Charge | None) -> Charge | None:
         if over and not over.rule:
             raise LimitPassed(self.limits, "session_cost" if over.is_per_session else "cost")
         return over

@@ -18,6 +18,7 @@ from toolweave_bridge.pipeline.stages import Held, Refusal
 from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import failure_of
+from toolweave_bridge.tools.rounding import LARGE_DOUBLE_MARK
 from toolweave_bridge.tools.secrecy import masked_text, secret_texts
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
@@ -64,7 +65,7 @@ class Invocation:
         self._on_reply: Callable[[Reply], None] | None = None
         self._children: Scope | None = None
         self._started, self._is_planned = 0.0, False
-        self._secrets: tuple[str, ...] = ()
+        self._secrets = scope.secrets
         # The message of an MCP result that is an error.
         self._reported_error: str | None = None
         # The earlier call whose place this one takes.
@@ -115,8 +116,8 @@ class Invocation:
         """Writes under way may finish first, or each would be uncertain. One above this call never would."""
         pipeline = self._pipeline
         pipeline.passed = pipeline.passed or passed
-        pipeline.writing -= {self._task}
-        if pipeline.writing and not self._scope.depth:
+        pipeline.writing -= {self._task, *self._scope.callers}
+        if pipeline.writing:
             await asyncio.wait(pipeline.writing)
         pipeline.on_limit(pipeline.passed)
 
@@ -161,19 +162,24 @@ class Invocation:
             raise Refusal("error" if isinstance(tool, Unavailable) else "invalid", str(tool))
         if self._scope.read_only and not tool.read_only:
             raise Refusal("denied", f"{tool.name} may write, and nothing beneath a read-only tool may")
+        may_be_rounded = LARGE_DOUBLE_MARK in self._json
         arguments = self._noting_secrets(tool, await self._decode_arguments())
-        keywords = stages.validate(tool, arguments)
+        keywords = stages.validate(tool, arguments, may_be_rounded=may_be_rounded)
         # Taken before the hooks, which may add something that differs each time.
         digest = digest_of(arguments) if pipeline.effects.count and not (tool.read_only or self._in_doubt) else None
         call = self._for_hooks(tool, arguments) if pipeline.hooks.before_call or pipeline.hooks.after_call else None
         if (final := await self._final_arguments(tool, call)) is not None:
             arguments = self._noting_secrets(tool, decode(final))
             keywords = stages.validate(tool, arguments)
+        if pipeline.guard.watches:
+            await pipeline.guard.branch.catch_up()
+            self._stop_if_settled()
         clearance = Clearance(self._scope, self.record, tool, keywords, self._earlier)
         if digest and (reused := self._reuse(tool, digest)):
             await clearance.count_as_reused()
             return reused
-        clearance.check_caps()
+        if clearance.needs_approval or pipeline.guard.is_dry_run:
+            clearance.check_caps()
         if pipeline.guard.is_dry_run and not tool.read_only:
             clearance.count_as_planned()
             self._is_planned = True
@@ -183,6 +189,7 @@ class Invocation:
     def _noting_secrets(self, tool: Tool, arguments: Any) -> Any:
         if tool._secret_names:
             self._secrets = (*self._secrets, *secret_texts(arguments, tool._secret_names))
+            self._scope.pipeline.secrets.update(self._secrets)
         return arguments
 
     def _follow_decision(self) -> bytes | None:
@@ -321,6 +328,7 @@ class Invocation:
 
     def _new_context(self) -> Context:
         self._children = self._scope.nested(self.record, self._earlier)
+        self._children.callers, self._children.secrets = (*self._scope.callers, self._task), self._secrets
         pipeline = self._pipeline
         return Context(
             call_id=self.record.id,

@@ -17,6 +17,7 @@ from toolweave_bridge.pipeline.invocation import Invocation, Reply
 from toolweave_bridge.pipeline.ledger import Effects, Json, Ledger, Origin, Unfinished
 from toolweave_bridge.pipeline.records import CallRecord, Progress, bounded_arguments
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.secrecy import names_holding
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import RunMemory
@@ -49,6 +50,8 @@ class Pipeline:
     # A limit that ends the run as soon as the writes under way have.
     passed: LimitPassed | None = None
     writing: set["asyncio.Task[None]"] = field(default_factory=set)
+    # The values of secret arguments so far.
+    secrets: set[str] = field(default_factory=set)
     effects: Effects = field(default_factory=Effects)
     records: list[CallRecord] = field(default_factory=list)
     tasks: set["asyncio.Task[None]"] = field(default_factory=set)
@@ -77,6 +80,9 @@ class Scope:
         # For a tool's calls: the outermost call above them, and whether someone decided that it runs again.
         self.root_id: str | None = None
         self.is_retried = False
+        # The tasks of the calls above, and the values of their secret arguments.
+        self.callers: tuple[asyncio.Task[None] | None, ...] = ()
+        self.secrets: tuple[str, ...] = ()
         self._closed = False
 
     @property
@@ -165,6 +171,8 @@ class Scope:
     def _admit(self, call_id: str, name: str, json: Json, grant: Grant | None, origin: Origin | None) -> Invocation:
         tool = self.pipeline.toolbox.resolve(name)
         secret = tool._secret_names if isinstance(tool, Tool) else self.pipeline.toolbox.secret_names
+        if self.secrets:
+            secret = secret | names_holding(decode(json), self.secrets)
         record = CallRecord(
             id=call_id,
             parent_id=self.parent_id,

@@ -14,6 +14,7 @@ from toolweave_bridge.pipeline.hooks import Call, Hooks, run_hooks
 from toolweave_bridge.pipeline.records import CallStatus
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import AnswerLost, Send
+from toolweave_bridge.tools.rounding import refuse_rounded
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import NotJson, encode
@@ -32,11 +33,14 @@ class Held(Exception):
     """The call can go no further until someone decides."""
 
 
-def validate(tool: Tool, arguments: Any) -> dict[str, Any]:
+def validate(tool: Tool, arguments: Any, *, may_be_rounded: bool = False) -> dict[str, Any]:
     try:
         if not isinstance(arguments, dict):
             raise InvalidArguments("pass one object of named arguments, such as { name: value }")
-        return tool._validate(arguments)
+        keywords = tool._validate(arguments)
+        if may_be_rounded:
+            refuse_rounded(tool._validate, arguments)
+        return keywords
     except InvalidArguments as error:
         raise Refusal("invalid", f"Invalid arguments for {tool.name}: {error}") from None
 

@@ -6,7 +6,8 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel
+from pydantic.fields import FieldInfo
 
 from toolweave_bridge.values.encoding import decode, encode
 
@@ -49,6 +50,12 @@ class Expression:
         raise Unevaluable("a value has the wrong type or is out of range")
 
 
+def _declared_name(name: str, field: FieldInfo | None) -> str:
+    alias = field.validation_alias if field else None
+    choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
+    return next((choice for choice in choices if isinstance(choice, str)), name)
+
+
 def plain(value: Any) -> Any:
     """A tool's validated arguments as a condition sees them, so that "500" cannot pass for less than 500."""
     match value:
@@ -67,7 +74,7 @@ def plain(value: Any) -> Any:
             return [plain(item) for item in value]
         case BaseModel():
             fields = type(value).model_fields
-            return {(name in fields and fields[name].alias) or name: plain(member) for name, member in value}
+            return {_declared_name(name, fields.get(name)): plain(member) for name, member in value}
     if type(value) in (int, float):
         return value
     if dataclasses.is_dataclass(value):

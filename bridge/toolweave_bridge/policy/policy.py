@@ -52,6 +52,8 @@ class Policy:
         text = _read(file := Path(path))
         try:
             document = tomllib.loads(text)
+            if not document:
+                raise _Wrong(None, Fault(None, 'the policy is empty. To allow every call, write default = "allow"'))
             if unknown := [key for key in document if key not in ("default", "rule")]:
                 raise _Wrong(None, Fault(unknown[0], f"there is no key {unknown[0]!r}, only `default` and [[rule]]"))
             policy = cls(default=document.get("default", "allow"), rules=document.get("rule", ()))
@@ -84,8 +86,6 @@ def _read(file: Path) -> str:
         raise UsageError(f"Cannot read {file}: {error.strerror}") from None
     except UnicodeError:
         raise UsageError(f"Cannot read {file}: it is not UTF-8 text. Save it as UTF-8") from None
-    if not text.strip():
-        raise UsageError(f'{file} is empty. To allow every call, write default = "allow"')
     return text
 
 

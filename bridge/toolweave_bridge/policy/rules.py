@@ -49,6 +49,8 @@ class Rule:
         self.expires = self._expiry()
         self.max_calls: int | None = self._typed("max_calls", int, "a whole number")
         sums = _flattened(self._typed("max_sum", dict, 'a table such as { "args.amount" = 500 }') or {})
+        if "max_sum" in written and not sums:
+            raise Fault("max_sum", '`max_sum` is empty. Write it as { "args.amount" = 500 }')
         self.max_sum = [(_compiled("max_sum", source, "DOUBLE", "INT", "UINT"), cap) for source, cap in sums.items()]
         self.is_per_session = written.get("per") == "session"
         self._check_caps()

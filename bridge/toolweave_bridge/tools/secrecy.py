@@ -6,6 +6,8 @@ from typing import Any
 MASK = "[secret]"
 # A shorter value would turn up in ordinary text.
 _MIN_CHARACTERS = 3
+# Of lists and maps around a secret. A schema built in Python may hold itself.
+_MAX_DEPTH = 5
 
 
 def marked_secret(schema: object) -> Iterator[str]:
@@ -20,12 +22,19 @@ def marked_secret(schema: object) -> Iterator[str]:
         waiting += part.values() if isinstance(part, Mapping) else part
 
 
-def _is_marked(member: object) -> bool:
+def _is_marked(member: object, depth: int = 0) -> bool:
     if not isinstance(member, Mapping):
         return False
     choices = member["anyOf"] if isinstance(member.get("anyOf"), list) else ()
-    forms = (member, member.get("items"), *choices)
-    return any(isinstance(f, Mapping) and (f.get("writeOnly") is True or f.get("format") == "password") for f in forms)
+    inner = (member.get("items"), member.get("additionalProperties"), *choices)
+    is_marked = member.get("writeOnly") is True or member.get("format") == "password"
+    return is_marked or (depth < _MAX_DEPTH and any(_is_marked(form, depth + 1) for form in inner))
+
+
+def names_holding(arguments: Any, secrets: Collection[str]) -> set[str]:
+    """The arguments in which a tool passes on a secret that it was given."""
+    members = arguments.items() if isinstance(arguments, dict) else ()
+    return {name for name, value in members if masked_text(repr(value), secrets) != repr(value)}
 
 
 def masked(value: Any, names: Collection[str]) -> Any:

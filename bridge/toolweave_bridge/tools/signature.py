@@ -15,11 +15,13 @@ from toolweave_bridge.tools.context import Context
 _CONTEXT_AS_TEXT = re.compile(r"(toolweave\.)?Context( \| None)?")
 
 
-class _UntitledSchema(GenerateJsonSchema):
-    """Field titles only repeat the names, and cost the model tokens."""
-
+class _ToolSchema(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
+        """They only repeat the names, and cost the model tokens."""
         return False
+
+    def bytes_schema(self, schema: Any) -> dict[str, Any]:
+        return {"type": "string", "contentEncoding": "base64"}
 
 
 def _is_context(annotation: Any) -> bool:
@@ -45,7 +47,7 @@ def read_signature(function: Callable[..., Any]) -> tuple[type[BaseModel], dict[
     try:
         signature = inspect.signature(function, eval_str=True)
         model = _arguments_model(signature)
-        input_schema = model.model_json_schema(schema_generator=_UntitledSchema)
+        input_schema = model.model_json_schema(schema_generator=_ToolSchema)
     except (NameError, PydanticUserError, UsageError) as error:
         cause = str(error).splitlines()[0].partition(". Set `arbitrary")[0]
         raise UsageError(f"Cannot make a tool of {function.__name__}: {cause}") from error
@@ -75,7 +77,7 @@ def _result_schema(annotation: Any) -> dict[str, Any] | None:
     if annotation is inspect.Signature.empty:
         return None
     try:
-        return TypeAdapter(annotation).json_schema(mode="serialization", schema_generator=_UntitledSchema) or None
+        return TypeAdapter(annotation).json_schema(mode="serialization", schema_generator=_ToolSchema) or None
     except PydanticUserError:
         # The result's schema only informs the model, so a type without one costs nothing else.
         return None

@@ -6,6 +6,7 @@ from typing import Any
 
 import jsonschema_rs
 from pydantic import BaseModel, ValidationError
+from pydantic_core import SchemaValidator
 
 from toolweave_bridge.errors import at_path, describe_invalid, list_faults
 from toolweave_bridge.values.encoding import encode
@@ -20,22 +21,38 @@ class InvalidArguments(Exception):
 def model_validator(model: type[BaseModel]) -> Validator:
     """Validate with pydantic, which also builds the declared Python types."""
     parameters = {name: field.serialization_alias or name for name, field in model.model_fields.items()}
+    validator: Any = model.__pydantic_validator__
+    if "'type': 'bytes'" in repr(model.__pydantic_core_schema__):
+        validator = SchemaValidator(_with_base64(model.__pydantic_core_schema__), _use_prebuilt=False)
 
     def validate(arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            checked = model.model_validate(arguments)
+            checked = validator.validate_python(arguments)
         except ValidationError:
-            checked = _validate_as_json(model, arguments)
+            checked = _validate_as_json(validator, arguments)
         keywords = {parameter: getattr(checked, name) for name, parameter in parameters.items()}
         return {**checked.model_extra, **keywords} if checked.model_extra else keywords
 
     return validate
 
 
-def _validate_as_json(model: type[BaseModel], arguments: dict[str, Any]) -> BaseModel:
+def _with_base64(schema: Any) -> Any:
+    """Bytes cross as base64, which a model inside the arguments would take for the bytes themselves."""
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_with_base64, schema))
+    # A type such as Base64Bytes decodes for itself.
+    if not isinstance(schema, dict) or "Encoded" in repr(schema.get("function")):
+        return schema
+    copy = {key: member if key == "default" else _with_base64(member) for key, member in schema.items()}
+    if copy.get("type") in ("model", "dataclass", "typed-dict"):
+        copy["config"] = {"val_json_bytes": "base64", **copy.get("config", {})}
+    return copy
+
+
+def _validate_as_json(validator: SchemaValidator, arguments: dict[str, Any]) -> Any:
     """Slower, but only so does a strict model take a date from text or a tuple from an array."""
     try:
-        return model.model_validate_json(encode(arguments))
+        return validator.validate_json(encode(arguments))
     except ValidationError as error:
         raise InvalidArguments(describe_invalid(error)) from None
 

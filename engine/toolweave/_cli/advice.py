@@ -1,6 +1,7 @@
 """What the operator can do next with a run that did not complete."""
 
 import shlex
+from datetime import UTC, datetime
 
 from toolweave._cli.address import Address
 from toolweave._cli.terminal import one_line
@@ -10,8 +11,9 @@ from toolweave_bridge.pipeline.decisions import PendingCall
 from toolweave_bridge.values.encoding import encode
 
 
-def advice_on(address: Address, result: RunResult) -> str | None:
-    command = f"toolweave resume {result.run_id} --session {address.for_shell}"
+def advice_on(address: Address, result: RunResult, grants: str = "") -> str | None:
+    """`grants` are the options that gave the run its tools and policy, where they are known."""
+    command = f"toolweave resume {result.run_id} --session {address.for_shell} {grants}".rstrip()
     if needs_attention(result):
         lines = [one_line(_described(call)) for call in result.pending]
         options = {"approval": " [--approve CALL|all]", "uncertain": " [--retry CALL] [--resolve CALL=JSON]"}
@@ -26,4 +28,6 @@ def advice_on(address: Address, result: RunResult) -> str | None:
 
 def _described(call: PendingCall) -> str:
     reason = f"{call.reason} ({call.rule})" if call.rule else call.reason
+    if call.expires_at:
+        reason += f" {'until' if call.expires_at > datetime.now(UTC) else 'expired at'} {call.expires_at:%F %R} UTC"
     return f"  {shlex.quote(call.id)}  {reason}  {call.tool} {encode(call.arguments).decode()}"

@@ -70,7 +70,7 @@ def resume(
         limits = read_limits(setup.limits)
         return await engine.resume(run_id, session=session, decisions=decisions, limits=limits, progress=progress)
 
-    attend(engine, work, as_json=as_json, strict=strict, advise=partial(advice_on, address))
+    attend(engine, work, as_json=as_json, strict=strict, advise=partial(advice_on, address, grants=setup.for_shell))
 
 
 def _split_resolution(pair: str, history: History) -> tuple[str, str]:

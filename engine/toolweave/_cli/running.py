@@ -50,4 +50,10 @@ def run(
             session = await engine.session(principal=setup.principal)
         return await engine.run(source, session=session, inputs=inputs, reuse=reuse, dry_run=dry_run, progress=progress)
 
-    attend(engine, work, as_json=as_json, strict=strict, advise=partial(advice_on, address) if address else None)
+    attend(
+        engine,
+        work,
+        as_json=as_json,
+        strict=strict,
+        advise=partial(advice_on, address, grants=setup.for_shell) if address else None,
+    )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ _OPTIONS = [
     click.option("--semantic", is_flag=True, help="Also search for tools by meaning. It needs the semantic extra."),
     click.option("--workspace", type=_FOLDER, help="Grant the file tools inside this folder."),
     click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
+    click.option("--timers", is_flag=True, help="Let scripts wait, with setTimeout and setInterval."),
     click.option("--policy", "policy_file", type=_FILE, help="A TOML file that says what scripts may do."),
     click.option("--limit", "limits", metavar="NAME=VALUE", multiple=True, help="Set a limit, such as timeout=30."),
     click.option("--principal", "principal_json", metavar="JSON", help="Whose session it is."),
@@ -44,6 +46,7 @@ class Setup:
     semantic: bool
     workspace: Path | None
     shell: bool
+    timers: bool
     policy_file: Path | None
     limits: tuple[str, ...]
     principal_json: str | None
@@ -51,6 +54,15 @@ class Setup:
     @property
     def principal(self) -> Any:
         return None if self.principal_json is None else read_json(self.principal_json, "--principal")
+
+    @property
+    def for_shell(self) -> str:
+        """The options that grant the same again."""
+        paths = {"tools": self.tool_files, "mcp": self.mcp_files}
+        paths |= {name: (path,) for name, path in (("workspace", self.workspace), ("policy", self.policy_file)) if path}
+        flags = {"no-mcp": self.no_mcp, "shell": self.shell}
+        words = [word for name, given in paths.items() for path in given for word in (f"--{name}", str(path))]
+        return shlex.join([*words, *(f"--{name}" for name, is_set in flags.items() if is_set)])
 
     def engine(self, *, can_pause: bool = False) -> Engine:
         if self.shell and not self.workspace:
@@ -70,6 +82,7 @@ class Setup:
             semantic=self.semantic,
             workspace=self.workspace,
             shell=self.shell,
+            timers=self.timers,
             protect=[path for file in self.tool_files for path in code_paths(file)],
             limits=read_limits(self.limits),
         )

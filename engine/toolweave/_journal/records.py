@@ -45,6 +45,7 @@ class Setting(msgspec.Struct, omit_defaults=True, kw_only=True):
     inputs: msgspec.Raw
     principal: dict[str, Any] | None = None
     reach: Reach = ()
+    timers: bool = False
     policy: msgspec.Raw = NOTHING
     store: msgspec.Raw = NOTHING
     tools: msgspec.Raw = NOTHING

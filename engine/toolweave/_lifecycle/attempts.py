@@ -7,6 +7,7 @@ from typing import Any
 
 from toolweave._journal.recovery import pending_calls
 from toolweave._lifecycle.custody import Custody, read_known
+from toolweave._lifecycle.recalling import recall
 from toolweave._lifecycle.recorded import needs_attention
 from toolweave._lifecycle.reusing import inherit
 from toolweave._runs.direct import DirectRun
@@ -27,6 +28,7 @@ def new_run(services: Services, order: Order) -> Run[Any]:
 
 async def attempt(services: Services, order: Order, custody: Custody) -> RunResult:
     order.journal, order.history, order.inherit = custody.journal, custody.history, partial(inherit, custody, order)
+    order.recall = partial(recall, custody.cursor, order)
     run = new_run(services, order)
     try:
         ending = await run.finish()

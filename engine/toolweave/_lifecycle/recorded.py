@@ -4,8 +4,11 @@ from toolweave._journal.history import History
 from toolweave._journal.recovery import pending_calls, restore_budget
 from toolweave._runs.result import RunResult, Usage
 from toolweave._runs.text import Ending, call_text, script_text
+from toolweave._wording.diagnosis import Diagnosis
+from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.pipeline.budget import Budget
 from toolweave_bridge.policy.charges import COST
+from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.encoding import decode
 
 
@@ -15,11 +18,13 @@ def result_of(history: History, *, instead: Ending | None = None) -> RunResult:
     if instead or not history.ended:
         ending, tokens = instead or Ending(is_paused=True), history.limits.output_tokens
         result.status, result.error = ending.status, ending.error
-        result.text = (
-            call_text(ending, result.calls, tokens)
-            if history.setting.source is None
-            else script_text(ending, result.output, result.calls, tokens, reuse=result.run_id)
-        )
+        if history.setting.source is None:
+            result.text = call_text(ending, result.calls, tokens, None)
+        else:
+            diagnosis = Diagnosis(source="", toolbox=Toolbox(Catalog(())), calls=result.calls)
+            result.text = script_text(
+                ending, result.output, diagnosis, tokens, run_id=result.run_id, can_be_reused=True
+            )
     if history.is_unfinished and not instead:
         result.pending = pending_calls(history)
     return result

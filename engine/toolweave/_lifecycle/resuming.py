@@ -104,6 +104,7 @@ async def _order_from(cursor: Cursor, history: History, toolbox: Toolbox, limits
         listing=await listing_of(cursor, setting),
         seed=bytes.fromhex(history.start.seed),
         is_dry_run=history.start.dry_run,
+        has_timers=setting.timers,
     )
     return Order(
         run_id=history.start.run_id,

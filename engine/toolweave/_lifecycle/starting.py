@@ -77,6 +77,7 @@ async def _begin(custody: Custody, order: Order, reuse: str | None) -> None:
             setting.tools_in = await keep_listing(cursor, job.listing)
         else:
             setting.tools = msgspec.Raw(job.listing)
+        setting.timers = job.has_timers
         job.store = cursor.tree.store_at(cursor.leaf).json
         setting.store = msgspec.Raw(job.store)
     line = records.Start(

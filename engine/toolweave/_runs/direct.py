@@ -44,7 +44,7 @@ class DirectRun(Run[Reply]):
         return ending
 
     def _text(self, ending: Ending) -> str:
-        return call_text(ending, self._pipeline.records, self._limits.output_tokens)
+        return call_text(ending, self._pipeline.records, self._limits.output_tokens, self.order.kept_id)
 
 
 def _images_in(result: object) -> list[OutputItem]:

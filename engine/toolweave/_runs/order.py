@@ -52,6 +52,7 @@ class Job:
     listing: bytes = b"[]"
     seed: bytes = b""
     is_dry_run: bool = False
+    has_timers: bool = False
     # The script is only compiled, and its value is the places where it uses `tools`.
     is_inspection: bool = False
 
@@ -86,3 +87,10 @@ class Order:
     history: History | None = None
     inheritance: Inheritance | None = None
     inherit: Callable[[str], Awaitable[Inheritance]] | None = None
+    # Gives an earlier run's value and output, as JSON.
+    recall: Callable[[str], Awaitable[bytes]] | None = None
+
+    @property
+    def kept_id(self) -> str | None:
+        """The run's id, if a later script can refer to it."""
+        return self.run_id if self.cursor else None

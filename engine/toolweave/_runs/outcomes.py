@@ -30,6 +30,7 @@ _OTHERS = {
 async def ending_of(outcome: Outcome, limits: Limits, memory: RunMemory) -> Ending:
     ending = Ending(
         unhandled=[thrown.message for thrown in outcome.report.unhandled],
+        notes=outcome.report.notes[:1],
         by_script=outcome.state not in (State.TRAPPED, State.STOPPED),
     )
     if outcome.state is not State.RETURNED:

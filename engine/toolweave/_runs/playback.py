@@ -1,7 +1,7 @@
 """Leading a script through the steps of its journal, and holding its requests to the ones recorded there."""
 
 from toolweave._journal.history import History, PastRequest
-from toolweave._runs.text import cut
+from toolweave._wording.cutting import cut
 from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Json
 from toolweave_bridge.values.encoding import encode

@@ -14,7 +14,8 @@ from toolweave._runs.playback import as_answer
 from toolweave._runs.result import RunError
 from toolweave._runs.run import CLOSED, Run
 from toolweave._runs.text import Ending, script_text
-from toolweave_bridge.discovery.services import SERVICES
+from toolweave._wording.diagnosis import Diagnosis
+from toolweave._wording.shapes import LatestResults
 from toolweave_bridge.errors import ToolweaveError
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.invocation import Reply
@@ -46,7 +47,8 @@ class ScriptRun(Run[Outcome | _Restart]):
         self._first_clock: int | None = None
         self._worker: Worker | None = None
         self._execution: Execution | None = None
-        self._lookups = Lookups(order.toolbox)
+        self._lookups = Lookups(order)
+        self._results = LatestResults()
         self._answers: list[Answer] = []
         self._records: dict[int, CallRecord] = {}
 
@@ -73,6 +75,7 @@ class ScriptRun(Run[Outcome | _Restart]):
         job, limits, inherited = self.order.job, self.order.limits, self._inheritance
         if self._first_clock is None:
             self._first_clock = self._record_step([])
+        mode = [b'"inspection"'] if job.is_inspection else [b'"timers"'] if job.has_timers else []
         program = Program(
             source=(job.source or "").encode(),
             seed=inherited.seed if inherited else job.seed,
@@ -80,7 +83,7 @@ class ScriptRun(Run[Outcome | _Restart]):
             memory=limits.memory,
             open_requests=limits.calls + _SPARE_REQUESTS + (len(inherited.effects) if inherited else 0),
             transfer=limits.transfer,
-            data=(job.listing, job.store, job.inputs, *[b"true"] * job.is_inspection),
+            data=(job.listing, job.store, job.inputs, *mode),
         )
         self._execution = Execution(worker, self._pipeline.memory.queued, self)
         self._execution.begin(program, self._first_clock)
@@ -129,12 +132,21 @@ class ScriptRun(Run[Outcome | _Restart]):
         self._answers = []
 
     def _text(self, ending: Ending) -> str:
+        order = self.order
+        diagnosis = Diagnosis(
+            source=order.job.source or "",
+            toolbox=order.toolbox,
+            calls=self._pipeline.records,
+            results=self._results,
+            secrets=self._pipeline.secrets,
+        )
         return script_text(
             ending,
             self._output,
-            self._pipeline.records,
+            diagnosis,
             self._limits.output_tokens,
-            reuse=self.order.run_id if self.order.cursor and not self.order.job.is_dry_run else None,
+            run_id=order.kept_id,
+            can_be_reused=bool(order.cursor) and not order.job.is_dry_run,
             unreached=self._pipeline.effects.unreached,
         )
 
@@ -151,7 +163,7 @@ class ScriptRun(Run[Outcome | _Restart]):
 
     def could_not_read(self, request_id: int) -> None:
         if (record := self._records.get(request_id)) and record.status in ("ok", "reused"):
-            record.status, record.error = "error", f"{record.tool} ran, but its result is too deep or large for the VM"
+            record.status, record.error = "error", f"{record.tool} ran, but the VM cannot hold its result"
             self._pipeline.announce(record)
 
     def waiting(self) -> None:
@@ -173,7 +185,7 @@ class ScriptRun(Run[Outcome | _Restart]):
 
     def _serve(self, request_id: int, name: str, json: Json) -> None:
         """Answer a request that is not a tool call."""
-        if name in SERVICES:
+        if self._lookups.serves(name):
             self._note_request(request_id, name, json)
             self._lookups.start(name, json, partial(self._conclude_request, request_id))
             return
@@ -229,6 +241,8 @@ class ScriptRun(Run[Outcome | _Restart]):
     def _answer(self, request_id: int, reply: Reply) -> None:
         if self._ended.done() or self._pipeline.passed:
             return
+        if reply.error is None and (record := self._records.get(request_id)):
+            self._results.keep(record.tool, reply.json)
         self._answers.append(as_answer(request_id, reply))
         if len(self._answers) == 1:
             # Calls that finish in this turn of the loop go in one batch.

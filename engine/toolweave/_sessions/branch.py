@@ -21,8 +21,8 @@ class SessionBranch(Branch):
         self._waiting: list[_Reservation] = []
         self._reserving: asyncio.Task[None] | None = None
         self._noting = asyncio.Lock()
-        if self._tree.sources:
-            self.sources.update(*(self._tree.sources.get(entry, ()) for entry in self._tree.continuation(*began)))
+        self._entries_seen = -1
+        self._gather_sources()
 
     @property
     def totals(self) -> Mapping[str, Decimal]:
@@ -35,6 +35,16 @@ class SessionBranch(Branch):
         if not self._reserving or self._reserving.done():
             self._reserving = asyncio.create_task(self._reserve_all())
         return await reserved
+
+    async def catch_up(self) -> None:
+        await self._cursor.refresh()
+        self._gather_sources()
+
+    def _gather_sources(self) -> None:
+        tree = self._tree
+        if tree.sources and len(tree.entries) != self._entries_seen:
+            self._entries_seen = len(tree.entries)
+            self.sources.update(*(tree.sources.get(entry, ()) for entry in tree.continuation(*self._began)))
 
     async def note_sources(self, names: Collection[str]) -> None:
         async with self._noting:

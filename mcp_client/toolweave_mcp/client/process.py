@@ -42,6 +42,11 @@ class Child(asyncio.subprocess.SubprocessStreamProtocol):
             ending = f" (signal {-status})" if status < 0 else f" (exit status {status})"
         return ending + (f". Its standard error ends:\n{tail[-_TAIL_BYTES:].strip()}\n" if tail.strip() else "")
 
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.SubprocessTransport)
+        super().connection_made(transport)
+        self.transport = transport
+
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
         if fd != 2:
@@ -106,7 +111,7 @@ async def _start(launch: Launch) -> Child:
     if entry.cwd and not Path(entry.cwd).is_dir():
         raise ToolError(f"its `cwd`, {entry.cwd}, is not a folder")
     try:
-        child.transport, _ = await asyncio.get_running_loop().subprocess_exec(
+        await asyncio.get_running_loop().subprocess_exec(
             lambda: child,
             entry.command or "",
             *entry.args,

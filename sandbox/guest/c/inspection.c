@@ -32,13 +32,13 @@ static void collect_uses(JSFunctionBytecode *code, JSAtom global, JSValueConst u
     }
 }
 
-static JSValue uses_of_global(JSValueConst code, JSValueConst name)
+static JSValue uses_of_global(JSFunctionBytecode *code, JSValueConst name)
 {
     uint32_t count = 0;
     JSAtom global = JS_ValueToAtom(context, name);
     JSValue uses = JS_NewArray(context);
     if (!JS_IsException(uses))
-        collect_uses(JS_VALUE_GET_PTR(code), global, uses, &count);
+        collect_uses(code, global, uses, &count);
     JS_FreeAtom(context, global);
     return uses;
 }

@@ -63,12 +63,13 @@ done:
     return result;
 }
 
-/* encode(value, subject): JSON text by the bridge's rules. */
+/* encode(value, subject, mustBeFinite): JSON text by the bridge's rules. */
 NATIVE(native_encode)
 {
     Buffer json;
     const char *subject = JS_ToCString(ctx, argv[1]);
-    JSValue text = subject && bridge_encode(&json, argv[0], BRIDGE, subject) ? take_as_string(&json) : JS_EXCEPTION;
+    bool encoded = subject && bridge_encode(&json, argv[0], JS_ToBool(ctx, argv[2]) ? BRIDGE_FINITE : BRIDGE, subject);
+    JSValue text = encoded ? take_as_string(&json) : JS_EXCEPTION;
     JS_FreeCString(ctx, subject);
     return text;
 }

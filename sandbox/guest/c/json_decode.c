@@ -76,7 +76,7 @@ static no_inline JSValue read_other_members(Decoder *decoder, JSValue object)
         item = key == JS_ATOM_NULL ? JS_ThrowOutOfMemory(context)
              : accept(decoder, ':') ? read_value(decoder) : JS_UNINITIALIZED;
         if (!read_failed(item))
-            item = JS_DefinePropertyValue(context, object, key, item, JS_PROP_C_W_E) < 0 ? JS_EXCEPTION : JS_UNDEFINED;
+            item = define_member(object, key, item) ? JS_UNDEFINED : JS_EXCEPTION;
         JS_FreeAtom(context, key);
         if (read_failed(item))
             break;

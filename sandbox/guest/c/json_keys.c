@@ -22,6 +22,20 @@ static struct {
     KeyNode nodes[MAX_KEY_NODES];
 } keys;
 
+/* A key that the decoder met twice in one object. Only the later value is kept. */
+static JSAtom repeated_key;
+
+/* Takes the value. */
+static bool define_member(JSValueConst object, JSAtom key, JSValue value)
+{
+    int count = JS_VALUE_GET_OBJ(object)->shape->prop_count;
+    if (JS_DefinePropertyValue(context, object, key, value, JS_PROP_C_W_E) < 0)
+        return false;
+    if (JS_VALUE_GET_OBJ(object)->shape->prop_count == count && repeated_key == JS_ATOM_NULL)
+        repeated_key = JS_DupAtom(context, key);
+    return true;
+}
+
 static inline bool key_matches(const KeyNode *node, const uint8_t *text)
 {
     uint32_t low = wasm_i8x16_bitmask(wasm_i8x16_eq(wasm_v128_load(node->text), wasm_v128_load(text)));
@@ -64,7 +78,7 @@ static no_inline JSValue build_object_by_keys(KeyNode *last, JSValue *values)
     for (int i = 0; i < last->depth; i++) {
         if (JS_IsException(object))
             JS_FreeValue(context, values[i]);
-        else if (JS_DefinePropertyValue(context, object, atoms[i], values[i], JS_PROP_C_W_E) < 0)
+        else if (!define_member(object, atoms[i], values[i]))
             set_value(context, &object, JS_EXCEPTION);
     }
     if (JS_IsException(object))

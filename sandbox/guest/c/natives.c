@@ -36,39 +36,19 @@ NATIVE(native_emit)
     return JS_UNDEFINED;
 }
 
-static JSValue compile_source(JSValueConst source)
+/* compile(source): [its function, how it ends]. Nothing runs. */
+NATIVE(native_compile)
 {
-    size_t length;
-    const char *text = JS_ToCStringLen(context, &length, source);
-    int flags = JS_EVAL_TYPE_GLOBAL | JS_EVAL_FLAG_COMPILE_ONLY | JS_EVAL_FLAG_BACKTRACE_BARRIER;
-    JSValue code = text ? JS_Eval(context, text, length, SCRIPT_NAME, flags) : JS_EXCEPTION;
-    JS_FreeCString(context, text);
-    return code;
+    const char *ending;
+    JSValue code = compile_script(argv[0], &ending);
+    JSValue function = JS_IsException(code) ? code : js_closure(ctx, code, NULL, NULL);
+    if (JS_IsException(function))
+        return function;
+    return JS_NewArrayFrom(ctx, 2, (JSValue[]){function, JS_NewString(ctx, ending)});
 }
 
-/* check(source): throw its syntax error, if it has one. Nothing runs. */
-NATIVE(native_check)
-{
-    JSValue code = compile_source(argv[0]);
-    JS_FreeValue(ctx, code);
-    return JS_IsException(code) ? code : JS_UNDEFINED;
-}
-
-/* usesOf(source, global): nothing runs. */
-NATIVE(native_uses_of)
-{
-    JSValue code = compile_source(argv[0]);
-    JSValue uses = JS_IsException(code) ? code : uses_of_global(code, argv[1]);
-    JS_FreeValue(ctx, code);
-    return uses;
-}
-
-/* evaluate(source) */
-NATIVE(native_evaluate)
-{
-    JSValue code = compile_source(argv[0]);
-    return JS_IsException(code) ? code : JS_EvalFunction(ctx, code);
-}
+/* usesOf(function, global): the function is one that `compile` gave. */
+NATIVE(native_uses_of) { return uses_of_global(JS_GetFunctionBytecode(argv[0]), argv[1]); }
 
 /* launch(promise): the script ends when this promise settles. */
 NATIVE(native_launch)
@@ -97,17 +77,19 @@ NATIVE(native_register)
 }
 
 static const JSCFunctionListEntry NATIVES[] = {
-    JS_CFUNC_DEF("check", 1, native_check),
     JS_CFUNC_DEF("className", 1, native_class_name),
+    JS_CFUNC_DEF("compile", 1, native_compile),
     JS_CFUNC_DEF("data", 1, native_data),
     JS_CFUNC_DEF("emit", 2, native_emit),
-    JS_CFUNC_DEF("encode", 2, native_encode),
-    JS_CFUNC_DEF("evaluate", 1, native_evaluate),
+    JS_CFUNC_DEF("encode", 3, native_encode),
     JS_CFUNC_DEF("exit", 0, native_exit),
+    JS_CFUNC_DEF("fillRandom", 1, native_fill_random),
+    JS_CFUNC_DEF("fromUtf8", 2, native_from_utf8),
     JS_CFUNC_DEF("launch", 1, native_launch),
     JS_CFUNC_DEF("parse", 2, native_parse),
     JS_CFUNC_DEF("register", 4, native_register),
     JS_CFUNC_DEF("request", 3, native_request),
     JS_CFUNC_DEF("stringify", 4, native_stringify),
+    JS_CFUNC_DEF("toUtf8", 1, native_to_utf8),
     JS_CFUNC_DEF("usesOf", 2, native_uses_of),
 };

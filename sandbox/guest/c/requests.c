@@ -98,6 +98,18 @@ NATIVE(native_request)
     return promise;
 }
 
+/* Python's keys 1 and "1" are the same in JSON, and one value would be lost. */
+static JSValue decode_answer(const char *json, uint32_t length)
+{
+    JS_FreeAtom(context, repeated_key);
+    repeated_key = JS_ATOM_NULL;
+    JSValue value = json_decode(json, length, MAX_BRIDGE_DEPTH);
+    if (JS_IsException(value) || repeated_key == JS_ATOM_NULL)
+        return value;
+    JS_FreeValue(context, value);
+    return JS_ThrowTypeErrorAtom(context, "The result has two keys that both read \"%s\" as text", repeated_key);
+}
+
 /* Settle the request that the frame answers. Its payload is followed by a zero byte. */
 static void receive_answer(const Frame *frame, const char *payload)
 {
@@ -111,7 +123,7 @@ static void receive_answer(const Frame *frame, const char *payload)
         requests.first_id += count;
         requests.waiters.length = 0;
     }
-    JSValue value = json_decode(payload, frame->length, MAX_BRIDGE_DEPTH);
+    JSValue value = decode_answer(payload, frame->length);
     bool rejected = frame->kind == EVENT_REJECTION;
     if (rejected && !JS_IsException(value)) {
         JSValueConst arguments[] = {value, js_int32(waiter.line), js_int32(waiter.column)};

@@ -10,6 +10,24 @@ static int export_natives(JSContext *ctx, JSModuleDef *module)
     return JS_SetModuleExportList(ctx, module, NATIVES, countof(NATIVES));
 }
 
+static void drop_source(JSFunctionBytecode *code)
+{
+    js_free(context, code->source);
+    code->source = NULL;
+    code->source_len = 0;
+    for (int i = 0; i < code->cpool_count; i++)
+        if (JS_VALUE_GET_TAG(code->cpool[i]) == JS_TAG_FUNCTION_BYTECODE)
+            drop_source(JS_VALUE_GET_PTR(code->cpool[i]));
+}
+
+/* Each function would keep a copy of its text, in every VM's memory. */
+static JSValue without_source(JSValue module)
+{
+    if (!JS_IsException(module))
+        drop_source(JS_VALUE_GET_PTR(((JSModuleDef *)JS_VALUE_GET_PTR(module))->func_obj));
+    return module;
+}
+
 /* The inbox holds the prelude's files, each as a name and a source that end in a zero byte. */
 static JSValue compile_prelude_file(const char *wanted)
 {
@@ -17,7 +35,8 @@ static JSValue compile_prelude_file(const char *wanted)
     while (name < end) {
         const char *source = name + strlen(name) + 1;
         if (!strcmp(name, wanted))
-            return JS_Eval(context, source, strlen(source), name, JS_EVAL_TYPE_MODULE | JS_EVAL_FLAG_COMPILE_ONLY);
+            return without_source(
+                JS_Eval(context, source, strlen(source), name, JS_EVAL_TYPE_MODULE | JS_EVAL_FLAG_COMPILE_ONLY));
         name = source + strlen(source) + 1;
     }
     return JS_ThrowReferenceError(context, "the prelude has no %s", wanted);

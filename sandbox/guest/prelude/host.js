@@ -4,13 +4,14 @@ import { data, request } from "native";
 import { mayBeMcp, withData } from "./mcp.js";
 
 // The host fills these slots before the script starts.
-export const Slot = { catalog: 0, store: 1, inputs: 2, inspection: 3 };
+export const Slot = { catalog: 0, store: 1, inputs: 2, mode: 3 };
 
 const { defineProperty } = Object;
 const NativeError = Error;
 
 export const allTools = () => data(Slot.catalog) ?? [];
 export const inputs = () => data(Slot.inputs) ?? {};
+export const readOutput = (runId) => request("readOutput", `${runId}`, "");
 export const remaining = () => request("remaining", {}, "");
 
 export function toError({ message }, line, column) {

@@ -1,6 +1,6 @@
 // `image`. The type comes from the bytes, since a provider refuses a whole request over one mislabelled image.
 
-import { emit } from "native";
+import { add } from "./output.js";
 
 const SIGNATURES = [
   ["image/png", /^89504e470d0a1a0a/],
@@ -32,5 +32,5 @@ export function image(value) {
   const match = SIGNATURES.find(([, signature]) => signature.test(start));
   if (!match) throw new TypeError("image() takes a PNG, JPEG, GIF or WebP, and this data is none of them");
   const data = bytes.toBase64();
-  emit({ type: "image", data, mime_type: match[0] }, data.length);
+  add({ type: "image", data, mime_type: match[0] }, data.length);
 }

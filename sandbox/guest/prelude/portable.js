@@ -1,6 +1,7 @@
 // How an object that is neither plain nor an array crosses the bridge.
 
 import { className } from "native";
+import { URLSearchParams } from "./web/search_params.js";
 
 // The encoder takes a symbol as a refusal, and puts its description after the value's path.
 const refusal = Symbol;
@@ -21,6 +22,7 @@ function portableError(error) {
 
 export function toPortable(value) {
   if (typeof value === "function") return refusal("is a function");
+  if (value instanceof URLSearchParams) return `${value}`;
   const kind = className(value);
   switch (kind) {
     case "Promise":
@@ -30,6 +32,7 @@ export function toPortable(value) {
     case "Map":
       return portableMap(value);
     case "Error":
+    case "DOMException":
       return portableError(value);
     case "RegExp":
       return `${value}`;

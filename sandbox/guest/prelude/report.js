@@ -1,19 +1,12 @@
 // What the host is told when a script ends.
 
-import { show } from "./output.js";
-import { WRAPPER } from "./script.js";
+import { notes } from "./script.js";
+import { show } from "./showing.js";
 import { writes } from "./store.js";
 
 const MAX_MESSAGE = 16 * 1024;
 
-// Keeps the script's own frames, with columns as in its source.
-function scriptFrames(stack) {
-  return stack
-    .split("\n")
-    .filter((frame) => frame.includes("codemode.js:"))
-    .map((frame) => frame.replace(/(codemode\.js:1:)(\d+)/, (_, at, n) => at + Math.max(1, n - WRAPPER.length)))
-    .join("\n");
-}
+const scriptFrames = (stack) => stack.match(/^.*codemode\.js:.*/gm)?.join("\n") ?? "";
 
 function describe(thrown) {
   try {
@@ -27,5 +20,5 @@ function describe(thrown) {
 export function conclude(failed, error, rejections) {
   const unhandled = [];
   for (let index = 0; index < rejections.length; index++) unhandled[index] = describe(rejections[index]);
-  return failed ? { error: describe(error), unhandled } : { writes, unhandled };
+  return failed ? { error: describe(error), unhandled } : { writes, unhandled, notes };
 }

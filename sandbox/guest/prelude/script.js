@@ -1,47 +1,49 @@
-// From source text to a running script.
+// Starting a script, and finding the value of one that has no `return`.
 
-import { check, data, evaluate, launch, request, usesOf } from "native";
-import { Slot } from "./host.js";
+import { data, encode, launch, request, usesOf } from "native";
+import { Slot, tools } from "./host.js";
+import { hasPrinted } from "./output.js";
+import { compileEither, unwrap } from "./source.js";
+import { grantTimers } from "./web/timers.js";
 
-// The script starts on the wrapper's line, so that its line numbers stay true.
-export const WRAPPER = "(async () => {";
-const wrap = (code) => `${WRAPPER}${code}\n})`;
+// For the model, beside the result.
+export const notes = [];
 
-const OPTIONS = /^[ \t]*\/\/[ \t]*@options:(.*)$/gm;
-
-function compiles(code) {
-  try {
-    check(wrap(code));
-    return true;
-  } catch {
-    return false;
-  }
+// A wrapper may expect to be handed what is global here.
+function argumentsFor(entry) {
+  const [, parameters = ""] = /^(?:async\b)?\s*(?:function\b[^(]*)?\(?([^)=]*)/.exec(`${entry}`);
+  const { inputs } = globalThis;
+  const byName = { __proto__: null, tools, inputs, input: inputs, args: inputs, params: inputs };
+  if (parameters.trimStart().startsWith("{")) return [{ tools, inputs, ...inputs }];
+  return parameters.split(",").map((name) => byName[name.trim()]);
 }
 
-function parseOptions(json) {
+const call = (entry) => (typeof entry === "function" ? entry(...argumentsFor(entry)) : entry);
+
+// A last line may be there for its effect, so a value that cannot be sent fails nothing. A forgotten `await` does.
+function lastValue(value) {
+  if (hasPrinted) return undefined;
   try {
-    return JSON.parse(json);
+    encode(value, "the last expression");
+    return value;
   } catch (error) {
-    throw new SyntaxError(`The @options line is not JSON: ${error.message}`);
+    if (!(error instanceof TypeError) || error.message.includes("is a promise")) throw error;
+    notes.push(error.message);
+    return undefined;
   }
 }
 
-// Only a parser can tell a comment from the same text in a template string: broken there, the code still compiles.
-function refuseLateOptions(code) {
-  if (!compiles(code.replace(OPTIONS, "@@$&")) && compiles(code)) {
-    throw new SyntaxError("The @options line must be the script's first line");
-  }
-}
+// Each of these could lead to `tools`.
+const indirectUses = (script) =>
+  ["globalThis", "eval", "Function"].flatMap((name) => usesOf(script, name)).map(([line]) => [line]);
 
 export async function start(source) {
-  let code = source.replace(/^\uFEFF?(#!.*)?/, "");
-  if (code.includes("@options:")) {
-    const [first] = code.matchAll(OPTIONS);
-    const leads = first && !code.slice(0, first.index).trim();
-    if (leads) code = code.slice(0, first.index) + code.slice(first.index + first[0].length);
-    refuseLateOptions(code);
-    if (leads) await request("options", parseOptions(first[1]), "the @options line");
-  }
+  const { code, options } = unwrap(source);
+  if (options !== undefined) await request("options", options, "the @options line");
   if (!code.trim()) throw new SyntaxError("The script is empty");
-  launch(data(Slot.inspection) ? usesOf(wrap(code), "tools") : evaluate(wrap(code))());
+  const [script, ending] = compileEither(code);
+  const mode = data(Slot.mode);
+  if (mode === "inspection") return launch([...usesOf(script, "tools"), ...indirectUses(script)]);
+  if (mode === "timers") grantTimers();
+  launch(ending === "return" ? script() : script().then(ending === "call" ? call : lastValue));
 }

@@ -62,7 +62,7 @@ class Listener(Protocol):
     def requested(self, request: Request) -> None: ...
 
     def could_not_read(self, request_id: int) -> None:
-        """The answer was too deep, or too large for the VM's memory."""
+        """The answer was too deep, too large for the VM's memory, or had a key twice."""
 
     def waiting(self) -> None:
         """The step is over, and the script needs answers."""

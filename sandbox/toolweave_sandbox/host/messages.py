@@ -58,6 +58,7 @@ class Report(msgspec.Struct):
     # JSON text by key, or None for a deletion.
     writes: dict[str, str | None] = {}
     unhandled: list[Thrown] = []
+    notes: list[str] = []
 
 
 @dataclass(slots=True)

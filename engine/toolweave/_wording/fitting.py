@@ -1,0 +1,76 @@
+"""Sharing the room in a result's text between its output and its notes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from toolweave._wording.cutting import cut, cut_lines, length_of
+from toolweave._wording.shortening import shorten
+from toolweave_bridge.values.encoding import NotJson
+from toolweave_bridge.values.memory import decode_untrusted
+
+CHARACTERS_PER_TOKEN = 4
+# With less room than this for each item, it is better to show only the first and the last.
+_MIN_SHARE = 200
+# Printed JSON is decoded outside the host's allowance, at up to 24 times its size.
+_MAX_DECODED_CHARACTERS = 4 << 20
+
+
+class Item(NamedTuple):
+    text: str
+    # The list or object that it spells, if that is at hand.
+    structure: Any = None
+
+
+def fit(heading: str, items: Sequence[Item], notes: str, tokens: int, run_id: str | None) -> str:
+    """Notes are cut last, since an error matters more than the output before it. `run_id` names a run that is kept."""
+    room = tokens * CHARACTERS_PER_TOKEN - len(heading) - 2
+    length = length_of([item.text for item in items])
+    notes = cut(notes, max(room - length, room * 3 // 4))
+    if length > room - len(notes) and run_id:
+        pointer = f'Output was cut. In a script, `await readOutput("{run_id}")` gives all of its {{value, output}}.'
+        if 2 * len(pointer) < room - len(notes):
+            notes = f"{notes}\n{pointer}".lstrip()
+    text = "\n".join(part for part in (heading, _body(items, room - len(notes)), notes) if part)
+    return text[: tokens * CHARACTERS_PER_TOKEN]
+
+
+def _body(items: Sequence[Item], room: int) -> str:
+    texts = [item.text for item in items]
+    if length_of(texts) <= room:
+        return "\n".join(texts)
+    share = _fair_share([len(text) + 1 for text in texts], room + 1) - 1
+    if share >= _MIN_SHARE or len(items) == 1:
+        return "\n".join(_within(item, share) for item in items)
+    # The last is the returned value, if there is one.
+    last = _within(items[-1], room // 2)
+    return f"{cut_lines(texts[:-1], room - len(last) - 1)}\n{last}"
+
+
+def _fair_share(sizes: list[int], room: int) -> int:
+    """The most that each may take, where the small ones leave what they do not need to the others."""
+    for index, size in enumerate(sorted(sizes)):
+        if size > (share := room // (len(sizes) - index)):
+            return share
+        room -= size
+    return max(sizes, default=0)
+
+
+def _within(item: Item, room: int) -> str:
+    text, structure = item
+    if len(text) <= room:
+        return text
+    label = ""
+    if not isinstance(structure, list | dict):
+        label, structure = _as_labelled_json(text, room)
+    return label + short if structure and (short := shorten(structure, room - len(label))) else cut(text, room)
+
+
+def _as_labelled_json(text: str, room: int) -> tuple[str, Any]:
+    """As from `console.log("rows:", rows)`."""
+    # Each item's share of the room is also its share of what may be decoded.
+    if len(text) <= min(_MAX_DECODED_CHARACTERS, 4096 * room):
+        start = text[: min(room // 2, 200)].find("[" if text.rstrip().endswith("]") else "{")
+        with suppress(NotJson):
+            return (text[:start], decode_untrusted(text[start:].encode())) if start >= 0 else ("", None)
+    return "", None

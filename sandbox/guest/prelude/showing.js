@@ -1,0 +1,43 @@
+// Any value as text, for logs and errors. It is JSON wherever JSON can say it.
+
+import { className, encode } from "native";
+import { stringify } from "./json.js";
+import { isPrimitive } from "./output.js";
+import { toPortable } from "./portable.js";
+
+// Never throws, whatever it is given.
+export function show(value) {
+  try {
+    if (isPrimitive(value) || Error.isError(value) || value instanceof DOMException) return String(value);
+    return encode(value, "", true) ?? "undefined";
+  } catch {
+    return sketch(value, new Set());
+  }
+}
+
+function sketch(value, ancestors) {
+  if (typeof value === "string") return stringify(value);
+  if (isPrimitive(value)) return String(value);
+  if (ancestors.has(value)) return "[Circular]";
+  ancestors.add(value);
+  try {
+    return sketchObject(value, (member) => sketch(member, ancestors));
+  } catch {
+    return `[${className(value)}]`;
+  } finally {
+    ancestors.delete(value);
+  }
+}
+
+function sketchObject(value, inner) {
+  if (typeof value === "function") return `[Function ${value.name || "(anonymous)"}]`;
+  const kind = className(value);
+  if (kind === "Promise") return "[Promise: use await]";
+  if (kind === "Date") return stringify(value.toJSON() ?? "Invalid Date");
+  const portable = typeof value.toJSON === "function" ? value.toJSON() : toPortable(value);
+  if (typeof portable === "symbol") return `[${kind}]`;
+  if (isPrimitive(portable)) return inner(portable);
+  if (Array.isArray(portable)) return `[${Array.from(portable, (item) => inner(item)).join()}]`;
+  const members = Object.entries(portable).filter(([, member]) => member !== undefined);
+  return `{${members.map(([key, member]) => `${stringify(key)}:${inner(member)}`).join()}}`;
+}
