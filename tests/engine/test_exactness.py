@@ -56,9 +56,7 @@ async def take(v, ctx: Context):
 
 async def test_generated_values_come_back_equal_or_fail_with_their_path(tmp_path):
     rng, failures = random.Random(6), 0
-    code = (
-        "const {v} = await tools.give(); await tools.take({v}); store('k', JSON.parse(JSON.stringify(v))); return [v]"
-    )
+    code = "const {v} = await tools.give(); await tools.take({v}); store('k', v); return [v]"
     async with Engine(tools=[give, take]) as engine:
         for number in range(400):
             session, seen = await engine.session(tmp_path, id=f"s{number}"), [value := generate(rng)]

@@ -28,7 +28,7 @@ HOSTS = [
     "A.Example.",
     "bücher.example",
     "例え.テスト",
-    "Ｅx。org",
+    "\uff25x\u3002org",
     "faß.de",
     "127.1",
     "0x7f.0.0.01",
@@ -115,7 +115,8 @@ async def test_search_parameters(engine):
     cases = [[text(rng, most=12), rng.choice(methods), text(rng, most=1), text(rng, most=2)] for _ in range(COUNT)]
     function = """(query, method, name, value) => {
         const url = new URL("https://a.example/?a=1&" + query), parameters = url.searchParams;
-        return [parameters[method](name, value), parameters.size, `${parameters}`, url, [...new URLSearchParams(query)]];
+        const given = parameters[method](name, value);
+        return [given, parameters.size, `${parameters}`, url, [...new URLSearchParams(url.search)]];
     }"""
     assert await differences(engine, function, cases) == []
 
@@ -137,11 +138,13 @@ async def test_decoders(engine, label):
     pieces = [
         b"a",
         b"\0",
-        b"\xef\xbb\xbf",
         b"\xff\xfe",
         *(bytes([n]) for n in b"\x80\x90\xa0\xbf\xc0\xc3\xd8\xdc\xe0\xed\xf0\xf4"),
     ]
-    cases = [[list(b"".join(rng.choices(pieces, k=6))), rng.randint(0, 6), rng.random() < 0.1] for _ in range(COUNT)]
+    # Node also drops a byte order mark that follows a cut character.
+    mark = b"\xef\xbb\xbf"
+    samples = [rng.choice([mark, b""]) + b"".join(rng.choices(pieces, k=6)) for _ in range(COUNT)]
+    cases = [[list(sample), rng.randint(0, 6), rng.random() < 0.1] for sample in samples]
     function = f"""(bytes, split, fatal) => {{
         const decoder = new TextDecoder("{label}", {{fatal}}), all = new Uint8Array(bytes);
         return decoder.decode(all.subarray(0, split), {{stream: true}}) + decoder.decode(all.subarray(split));
@@ -175,7 +178,9 @@ async def test_what_is_honoured_of_a_locale(engine):
     }
     cases = [[rng.randint(0, 2**41), rng.choice(["", "Date", "Time"]), some_of(rng, **parts)] for _ in range(1000)]
     function = '(at, kind, options) => new Date(at)[`toLocale${kind}String`]("en-US", options).replace("\\u202f", " ")'
-    assert {ours for _, ours, _ in await differences(engine, function, cases)} == {"RangeError"}
+    refused = await differences(engine, function, cases)
+    assert {ours for _, ours, _ in refused} == {"RangeError"}
+    assert len(refused) < len(cases) / 2
 
 
 def test_types_are_removed_as_node_removes_them():

@@ -6,7 +6,7 @@ from typing import Any
 
 import jsonschema_rs
 from pydantic import BaseModel, ValidationError
-from pydantic_core import SchemaValidator
+from pydantic_core import SchemaValidator, core_schema
 
 from toolweave_bridge.errors import at_path, describe_invalid, list_faults
 from toolweave_bridge.values.encoding import encode
@@ -40,9 +40,13 @@ def _with_base64(schema: Any) -> Any:
     """Bytes cross as base64, which a model inside the arguments would take for the bytes themselves."""
     if type(schema) in (list, tuple):
         return type(schema)(map(_with_base64, schema))
-    # A type such as Base64Bytes decodes for itself.
-    if not isinstance(schema, dict) or "Encoded" in repr(schema.get("function")):
+    if not isinstance(schema, dict):
         return schema
+    if schema.get("type") == "function-after" and "EncodedBytes" in repr(schema["function"]):
+        # A type such as Base64Bytes decodes for itself, and must get the text as it was sent.
+        return core_schema.no_info_before_validator_function(
+            lambda text: text.encode() if isinstance(text, str) else text, schema
+        )
     copy = {key: member if key == "default" else _with_base64(member) for key, member in schema.items()}
     if copy.get("type") in ("model", "dataclass", "typed-dict"):
         copy["config"] = {"val_json_bytes": "base64", **copy.get("config", {})}

@@ -1,7 +1,6 @@
 // How an object that is neither plain nor an array crosses the bridge.
 
 import { className } from "native";
-import { URLSearchParams } from "./web/search_params.js";
 
 // The encoder takes a symbol as a refusal, and puts its description after the value's path.
 const refusal = Symbol;
@@ -22,7 +21,6 @@ function portableError(error) {
 
 export function toPortable(value) {
   if (typeof value === "function") return refusal("is a function");
-  if (value instanceof URLSearchParams) return `${value}`;
   const kind = className(value);
   switch (kind) {
     case "Promise":

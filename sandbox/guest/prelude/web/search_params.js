@@ -102,6 +102,11 @@ export class URLSearchParams {
     return this.entries();
   }
 
+  // The standard has none, so the parameters would cross as `{}`.
+  toJSON() {
+    return `${this}`;
+  }
+
   toString() {
     return this.#pairs.map((pair) => pair.map(encodeForm).join("=")).join("&");
   }
