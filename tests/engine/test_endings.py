@@ -34,7 +34,7 @@ TOOLS = [echo, stubborn, tool(wait, name="read", read_only=True), tool(wait, nam
 
 
 async def test_only_a_write_that_started_is_uncertain(engine):
-    code = "tools.write({}); tools.read(); await tools.echo(); tools.write()"
+    code = "tools.write({}); tools.read(); await tools.echo(); tools.write(); return"
     result = await engine.run(code, deps=Watch())
     assert [call.status for call in result.calls] == ["uncertain", "cancelled", "ok", "cancelled"]
     assert "may or may not have happened; check before you repeat them:\n- write {}" in result.text

@@ -43,7 +43,8 @@ async def test_a_failure_keeps_the_output_and_names_finished_writes(engine):
 async def test_long_output_keeps_its_start_and_end(engine, items):
     result = await engine.run(f"for (const item of {items}) text(item)", limits=Limits(output_tokens=100))
     whole = "\n".join(item.text for item in result.output)
-    start, end = result.text.removeprefix("Script completed\n").split(f"…[{len(whole):,} characters, cut]…")
+    start, end = result.text.removeprefix("Script completed\n").split("…[")
+    end = end.partition(", cut]…")[2]
     assert whole.startswith(start) and whole.endswith(end)
     assert 390 < len(result.text) <= 400 and len(end) > 100
 

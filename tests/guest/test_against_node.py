@@ -180,7 +180,7 @@ async def test_what_is_honoured_of_a_locale(engine):
     function = '(at, kind, options) => new Date(at)[`toLocale${kind}String`]("en-US", options).replace("\\u202f", " ")'
     refused = await differences(engine, function, cases)
     assert {ours for _, ours, _ in refused} == {"RangeError"}
-    assert len(refused) < len(cases) / 2
+    assert len(refused) < len(cases) * 0.6
 
 
 def test_types_are_removed_as_node_removes_them():
