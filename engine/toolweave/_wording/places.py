@@ -26,9 +26,9 @@ def place_of(stack: str | None, source: str) -> Place | None:
     """The innermost frame's. QuickJS counts columns in bytes."""
     if not (frame := _FRAME.search(stack or "")):
         return None
-    number, column = int(frame[1]), max(int(frame[2]) - 1, 0)
-    lines = source.removeprefix("\ufeff").split("\n", number)
-    if not 0 < number <= len(lines):
-        return None
+    number, column = max(int(frame[1]), 1), max(int(frame[2]) - 1, 0)
+    lines = source.removeprefix("\ufeff").rstrip().split("\n", number)
+    if number > len(lines):
+        return Place(len(lines), lines[-1], "") if source else None
     line = lines[number - 1].rstrip().encode()
     return Place(number, line[:column].decode(errors="ignore"), line[column:].decode(errors="ignore")) if line else None

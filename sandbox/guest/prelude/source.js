@@ -1,12 +1,15 @@
 // From what a model sent to compiled code. What is removed leaves its lines, so that line numbers stay true.
 
-import { compile, usesOf } from "native";
+import { compile as compileNatively, usesOf } from "native";
 import { stripTypes } from "./typescript/strip.js";
 
 const OPTIONS = /^[ \t]*\/\/[ \t]*@options:(.*)$/gm;
 const OPENING_FENCE = /^(\s*)(```+|~~~+)(?:[ \t]*[\w.+#-]+(?: +\w+=\S+)*(?=[ \t]*[\r\n])|(?:js|javascript|ts|typescript) )?/;
 // `new Set<string>(items)` is also two comparisons.
 const TYPE_ARGUMENT = /[\w$]<([\w$]+)[^\n;()]{0,200}>\(/g;
+
+// QuickJS takes a bare `return` only before a line break, a semicolon or a brace.
+const compile = (code) => compileNatively(`${code}\n`);
 
 const blank = (text) => text.replace(/./g, " ");
 
