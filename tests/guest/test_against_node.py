@@ -163,7 +163,7 @@ async def test_what_is_honoured_of_a_locale(engine):
     cases = [[n, some_of(rng, style=styles, currency=["USD", "EUR"], useGrouping=[False], **digits)] for n in numbers]
     assert await differences(engine, '(n, options) => n.toLocaleString("en-US", options)', cases) == []
 
-    letters, levels = [*"aAbBéÉèñçü019 _-./", "10"], ["base", "accent", "case"]
+    letters, levels = [*"aAbBéÉèñçü019 _-./\u2013\u2014", "10"], ["base", "accent", "case"]
     cases = [
         [text(rng, letters, 4), text(rng, letters, 4), some_of(rng, numeric=[True], sensitivity=levels)]
         for _ in range(COUNT)

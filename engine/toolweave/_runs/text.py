@@ -79,8 +79,9 @@ def script_text(
             "To skip the writes whose arguments stay the same, begin the corrected script with\n"
             f'// @options: {{"reuse": "{run_id}"}}'
         )
-    if any("[object Promise]" in item.text for item in items[-_LISTED_CALLS:]):
-        notes.append("[object Promise] in the output means that an `await` is missing.")
+    latest = [*(item.text for item in items[-_LISTED_CALLS:]), *(str(call.arguments) for call in calls[-3:])]
+    if any("[object Promise]" in text for text in latest):
+        notes.append("[object Promise] in output or arguments means that an `await` is missing.")
     notes += diagnosis.of_invalid_calls()
     return fit(f"Script {ending.status}", items, "\n".join(notes), tokens, run_id)
 

@@ -30,9 +30,11 @@ class Diagnosis:
             yield place.excerpt
         if stack:
             yield stack
-        if hint := hint_for(message, self.source, place, self.toolbox.catalog.is_spelled):
+        # A fault in the source has a place, and no function.
+        was_running = "(codemode.js:" in (stack or "")
+        if hint := hint_for(message, self.source, place, self.toolbox.catalog.is_spelled, was_running=was_running):
             yield hint
-        if message.startswith("TypeError"):
+        if message.startswith(("TypeError", "SyntaxError")) and was_running:
             if unawaited := next((call for call in self.calls if call.status == "cancelled"), None):
                 yield f"A call of {unawaited.tool} was still under way. Is an `await` missing before it?"
             yield from self.results.describe()

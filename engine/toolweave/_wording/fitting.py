@@ -60,17 +60,21 @@ def _within(item: Item, room: int) -> str:
     text, structure = item
     if len(text) <= room:
         return text
-    label = ""
+    before = after = ""
     if not isinstance(structure, list | dict):
-        label, structure = _as_labelled_json(text, room)
-    return label + short if structure and (short := shorten(structure, room - len(label))) else cut(text, room)
+        before, structure, after = _as_labelled_json(text, room)
+    short = structure and shorten(structure, room - len(before + after))
+    return before + short + after if short else cut(text, room)
 
 
-def _as_labelled_json(text: str, room: int) -> tuple[str, Any]:
-    """As from `console.log("rows:", rows)`."""
+def _as_labelled_json(text: str, room: int) -> tuple[str, Any, str]:
+    """As from `console.log("rows:", rows, "done")`."""
     # Each item's share of the room is also its share of what may be decoded.
     if len(text) <= min(_MAX_DECODED_CHARACTERS, 4096 * room):
-        start = text[: min(room // 2, 200)].find("[" if text.rstrip().endswith("]") else "{")
-        with suppress(NotJson):
-            return (text[:start], decode_untrusted(text[start:].encode())) if start >= 0 else ("", None)
-    return "", None
+        margin = min(room // 4, 200)
+        end = max(text.rfind("]", -margin), text.rfind("}", -margin)) + 1
+        start = text.find("[" if text[end - 1] == "]" else "{", 0, margin)
+        if end and start >= 0:
+            with suppress(NotJson):
+                return text[:start], decode_untrusted(text[start:end].encode()), text[end:]
+    return "", None, ""

@@ -11,7 +11,7 @@ _NO_MODULES = f"Scripts have no modules, so drop `import`, `require` and `module
 _IN_PLACE_OF = {
     "fetch XMLHttpRequest WebSocket axios": f"There is no `fetch` or network. {_THROUGH_TOOLS}",
     "require module exports": _NO_MODULES,
-    "process Deno Bun fs os path __dirname window document": f"This is neither Node nor a browser. {_THROUGH_TOOLS}",
+    "process Deno Bun fs __dirname window document": f"This is neither Node nor a browser. {_THROUGH_TOOLS}",
     "setTimeout setInterval setImmediate clearTimeout clearInterval sleep": "There are no timers here. Do not wait.",
     "Buffer": "Use Uint8Array.fromBase64(text), bytes.toBase64(), TextEncoder and TextDecoder.",
     "Intl": 'Use toLocaleString("en-US"), toFixed(), toISOString() or localeCompare().',
@@ -19,9 +19,9 @@ _IN_PLACE_OF = {
 }
 _ADVICE_BY_NAME = {name: advice for names, advice in _IN_PLACE_OF.items() for name in names.split()}
 
-_PYTHON_NAMES = {"print", "True", "False", "None", "len", "range", "str", "int", "json", "sorted", "enumerate"}
+_PYTHON_NAMES = {"print", "True", "False", "None", "len", "range", "sorted", "enumerate"}
 _PYTHON = re.compile(
-    r"^[ \t]*(?:(?:async )?def \w+\(|from [\w.]+ import |import [\w.]+(?: as \w+|, ?\w+)*$|print\(|```py"
+    r"^[ \t]*(?:(?:async )?def \w+\(|from [\w.]+ import |import [\w.]+(?: as \w+|, ?\w+)*$|print\(|# |```py"
     r"|(?:if|elif|else|for|while|with|try|except)\b[^{};\n]{0,200}:$)|\bf\"|\w for \w+ in |\blambda \w*:",
     re.MULTILINE,
 )
@@ -37,7 +37,9 @@ _TEMPLATE = (
 )
 
 
-def hint_for(message: str, source: str, place: Place | None, is_tool: Callable[[str], bool]) -> str | None:
+def hint_for(
+    message: str, source: str, place: Place | None, is_tool: Callable[[str], bool], *, was_running: bool
+) -> str | None:
     before, after = (place.before[-_SAMPLE:], place.after[:_SAMPLE]) if place else ("", "")
     is_substituted = before.rfind("${") > before.rfind("}")
     if undefined := _UNDEFINED.match(message):
@@ -47,11 +49,15 @@ def hint_for(message: str, source: str, place: Place | None, is_tool: Callable[[
         if name in _ADVICE_BY_NAME:
             return _ADVICE_BY_NAME[name]
         if is_substituted:
-            return _TEMPLATE
+            return f"If `{name}` is a shell's variable and not yours: {_TEMPLATE}"
         return _other_language("print(" if name in _PYTHON_NAMES else before + after)
-    if not (message.startswith("SyntaxError") and place) or "JSON" in message:
+    if not (message.startswith("SyntaxError") and place):
         return None
     line = before + after
+    if was_running:
+        return "A tool's result is already parsed, unless its shape is string." if "JSON.parse" in line else None
+    if re.match(r"\s*\{\s*[\"']?\w+[\"']?\s*:", line):
+        return "A brace at the start of a statement opens a block. Write `return {...}`."
     if re.match(r"\s*import\b.*['\"{]", line):
         return _NO_MODULES
     if is_substituted or _is_in_template(message, source, place):

@@ -22,16 +22,16 @@ static bool holds_opcode(JSFunctionDef *function, int opcode, JSAtom atom)
     return false;
 }
 
-/* Whether the script uses this function anywhere outside the function itself. */
+/* Whether the script may use this function anywhere outside the function itself. */
 static bool mentions(JSFunctionDef *function, JSAtom name)
 {
     struct list_head *link;
     list_for_each(link, &function->child_list) {
         JSFunctionDef *child = list_entry(link, JSFunctionDef, link);
-        if (child->func_name != name && mentions(child, name))
+        if (child->func_name != name && find_arg(context, child, name) < 0 && mentions(child, name))
             return true;
     }
-    return holds_opcode(function, OP_scope_get_var, name);
+    return function->has_eval_call || holds_opcode(function, OP_scope_get_var, name);
 }
 
 static bool is_only_a_function(JSFunctionDef *function, size_t from)
@@ -141,6 +141,8 @@ static int compile_statement(Script *script)
     if (s->token.val == ';' || (s->token.val == TOK_STRING && body->is_strict_mode && !script->statements))
         return js_parse_source_element(s);
     script->statements++;
+    /* QuickJS gives a destructuring pattern no place of its own. */
+    emit_source_loc(s);
     size_t from = body->byte_code.size;
     if (at_function(s)) {
         if (peek_function_name(s, &script->declared_name))
@@ -233,6 +235,7 @@ static JSValue compile_script(JSValueConst source, const char **ending)
         s->cur_func = script.body = body;
         body->func_kind = JS_FUNC_ASYNC;
         body->in_function_body = body->has_this_binding = body->backtrace_barrier = true;
+        body->has_arguments_binding = body->arguments_allowed = body->new_target_allowed = true;
         push_scope(s);
         body->body_scope = body->scope_level;
         if ((*ending = compile_body(&script))) {

@@ -3,6 +3,8 @@
 import { emit, encode } from "native";
 
 export let hasPrinted = false;
+// For the model, beside the result.
+export const notes = [];
 
 export const isPrimitive = (value) => Object(value) !== value;
 

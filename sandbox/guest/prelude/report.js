@@ -1,6 +1,6 @@
 // What the host is told when a script ends.
 
-import { notes } from "./script.js";
+import { notes } from "./output.js";
 import { show } from "./showing.js";
 import { writes } from "./store.js";
 
@@ -20,5 +20,5 @@ function describe(thrown) {
 export function conclude(failed, error, rejections) {
   const unhandled = [];
   for (let index = 0; index < rejections.length; index++) unhandled[index] = describe(rejections[index]);
-  return failed ? { error: describe(error), unhandled } : { writes, unhandled, notes };
+  return failed ? { error: describe(error), unhandled, notes } : { writes, unhandled, notes };
 }

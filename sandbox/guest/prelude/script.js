@@ -2,16 +2,13 @@
 
 import { data, encode, launch, request, usesOf } from "native";
 import { Slot, tools } from "./host.js";
-import { hasPrinted } from "./output.js";
+import { hasPrinted, notes } from "./output.js";
 import { compileEither, unwrap } from "./source.js";
 import { grantTimers } from "./web/timers.js";
 
-// For the model, beside the result.
-export const notes = [];
-
 // A wrapper may expect to be handed what is global here.
 function argumentsFor(entry) {
-  const [, parameters = ""] = /^(?:async\b)?\s*(?:function\b[^(]*)?\(?([^)=]*)/.exec(`${entry}`);
+  const [, parameters = ""] = /^(?:async\b)?\s*(?:function\b[^(]*)?\(?((?:(?!=>)[^)])*)/.exec(`${entry}`);
   const { inputs } = globalThis;
   const byName = { __proto__: null, tools, inputs, input: inputs, args: inputs, params: inputs };
   if (parameters.trimStart().startsWith("{")) return [{ tools, inputs, ...inputs }];

@@ -1,12 +1,14 @@
 // From what a model sent to compiled code. What is removed leaves its lines, so that line numbers stay true.
 
 import { compile as compileNatively, usesOf } from "native";
+import { notes } from "./output.js";
 import { stripTypes } from "./typescript/strip.js";
 
 const OPTIONS = /^[ \t]*\/\/[ \t]*@options:(.*)$/gm;
 const OPENING_FENCE = /^(\s*)(```+|~~~+)(?:[ \t]*[\w.+#-]+(?: +\w+=\S+)*(?=[ \t]*[\r\n])|(?:js|javascript|ts|typescript) )?/;
 // `new Set<string>(items)` is also two comparisons.
-const TYPE_ARGUMENT = /[\w$]<([\w$]+)[^\n;()]{0,200}>\(/g;
+const TYPE_ARGUMENTS = /[\w$]<([^\n;()]{1,200})>\(/g;
+const MEANT_AS_TYPE = /\b(?:new |tools\.)[\w$]+<[^\n;()]{1,200}>\(/;
 
 // QuickJS takes a bare `return` only before a line break, a semicolon or a brace.
 const compile = (code) => compileNatively(`${code}\n`);
@@ -55,7 +57,12 @@ export function unwrap(source) {
 // As JavaScript, such code could only throw a ReferenceError.
 function comparesWithAType(code, [script]) {
   const isUnbound = (name) => !(name in globalThis) && usesOf(script, name).length > 0;
-  return code.includes(">(") && [...code.matchAll(TYPE_ARGUMENT)].some(([, name]) => isUnbound(name));
+  if (!code.includes(">(")) return false;
+  const names = [...code.matchAll(TYPE_ARGUMENTS)].flatMap(([, types]) => types.match(/[\w$]+/g) ?? []);
+  if ([...new Set(names)].some(isUnbound)) return true;
+  const [suspect] = MEANT_AS_TYPE.exec(code) ?? [];
+  if (suspect && stripTypes(code).code !== code) notes.push(`JavaScript read ${suspect} as comparisons. Drop the type.`);
+  return false;
 }
 
 // Gives the script's function, and how it ends. Types are looked for only where it cannot be JavaScript.

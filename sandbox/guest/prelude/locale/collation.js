@@ -3,7 +3,7 @@
 import { checkOptions } from "./options.js";
 
 // The order of the Unicode collation algorithm.
-const BASES = "\t\n\r _-,;:!?.'\"()[]{}@*/\\&#%`^+<=>|~$0123456789abcdefghijklmnopqrstuvwxyz";
+const BASES = "\t\n\r _-–—,;:!?.'\"()[]{}@*/\\&#%`^+<=>|~$0123456789abcdefghijklmnopqrstuvwxyz";
 const ACCENTS = "\u0301\u0300\u0306\u0302\u030C\u030A\u0308\u030B\u0303\u0307\u0327\u0328\u0304";
 const LEVELS = { base: [0], accent: [0, 1], case: [0, 2], variant: [0, 1, 2] };
 const KNOWN = { numeric: [true, false], sensitivity: Object.keys(LEVELS), usage: ["sort"] };
@@ -12,7 +12,7 @@ const ADVICE = "Compare with < and >, or pass no locale";
 // The weights of the text at each level.
 function weigh(text, isNumeric) {
   const [bases, accents, cases] = [[], [], []];
-  for (const piece of text.normalize("NFD").match(isNumeric ? /\d+|[^]/g : /[^]/g) ?? []) {
+  for (const piece of text.normalize("NFD").replace(/[‘’]/g, "'").match(isNumeric ? /\d+|[^]/gu : /[^]/gu) ?? []) {
     const lower = piece.toLowerCase();
     if (ACCENTS.includes(piece)) {
       accents.push(1 + ACCENTS.indexOf(piece));
