@@ -1,8 +1,10 @@
 """`Engine`: the tools, the workers, and every way to start a run."""
 
 import asyncio
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from hashlib import sha256
@@ -40,6 +42,11 @@ from toolweave_sandbox.host.pool import WorkerPool
 from toolweave_sandbox.host.supervision import SandboxUnavailable
 
 _DEFAULT_LIMITS = Limits()
+
+
+def run_id_of(call_id: str) -> str:
+    """A call's id may be any text, and a run's names a file."""
+    return sha256(call_id.encode()).hexdigest()[:16]
 
 
 class Engine:
@@ -110,7 +117,7 @@ class Engine:
     async def __aexit__(self, *exception: object) -> None:
         services, self._services = self._services, None
         if services:
-            services.is_open = False
+            services.pool.is_closed = True
             for active in services.runs:
                 active.fail("aborted", CLOSED)
             await asyncio.gather(services.pool.close(), self._grants.hub.close())
@@ -178,8 +185,7 @@ class Engine:
         if not isinstance(name, str) or not isinstance(call_id, str | None):
             raise UsageError("A call's name and id are strings")
         call_id = mend(call_id) if call_id else None
-        # A call's id may be any text, and a run's names a file.
-        run_id = call_id and sha256(call_id.encode()).hexdigest()[:16]
+        run_id = call_id and run_id_of(call_id)
         job = partial(call_job, name, arguments)
         return await self._start(job, session, limits, deps, progress, run_id=run_id, dry_run=dry_run, call_id=call_id)
 
@@ -241,6 +247,15 @@ class Engine:
         check_session(session, optional=True)
         toolbox = self._open_services().toolbox_of(session.principal if session else None)
         return await asyncio.gather(*map(status_of, toolbox.all_sources))
+
+    def _view(self, *, tools: Iterable[Tool] = (), approver: Approver | None = None) -> Self:
+        """The same open engine, with more tools, or with an approver if it has none."""
+        view = copy.copy(self)
+        view._grants = self._grants.extended(tools)
+        view._services = replace(
+            self._open_services(), toolbox_of=view._grants.toolbox_of, approver=self._approver or approver
+        )
+        return view
 
     def _open_services(self) -> Services:
         if not self._services:

@@ -1,6 +1,7 @@
 """All that an engine grants: its own tools, the workspace's and its servers'."""
 
 import asyncio
+import copy
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -27,6 +28,8 @@ _REMEMBERED_PRINCIPALS = 256
 class Grants:
     def __init__(self, tools: Iterable[Tool], hub: Hub, semantic: bool | StrPath, policy: Policy | None) -> None:
         self.hub, self._policy = hub, policy
+        # An adapter brings its tools later, and the policy may name them.
+        self.expects_more = False
         self._idle_patterns: set[tuple[str, str]] = set()
         hub.on_listed = self._review_policy
         self._own, self._semantic = Catalog(tools), semantic
@@ -43,8 +46,16 @@ class Grants:
             self._toolboxes.clear()
         self._review_policy()
 
+    def extended(self, tools: Iterable[Tool]) -> "Grants":
+        if not (more := tuple(tools)):
+            return self
+        grants = copy.copy(self)
+        grants._own, grants._toolboxes, grants.expects_more = Catalog((*self._own.all, *more)), {}, False
+        grants._review_policy()
+        return grants
+
     def _review_policy(self) -> None:
-        if self._policy:
+        if self._policy and not self.expects_more:
             warn_of_idle_patterns(self._policy, self.toolbox_of(None), self._idle_patterns)
 
     def toolbox_of(self, principal: Mapping[str, Any] | None) -> Toolbox:

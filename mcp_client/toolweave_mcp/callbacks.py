@@ -15,6 +15,7 @@ class Question:
     url: str | None
     principal: Mapping[str, Any] | None
     call_id: str | None
+    run_id: str | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

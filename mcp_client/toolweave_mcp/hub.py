@@ -38,7 +38,7 @@ class Hub:
         if not all(callback is None or callable(callback) for callback in (credentials, on_question)):
             raise UsageError("`credentials` and `on_question` take functions")
         self._workspace = None if workspace is None else Path(workspace).absolute()
-        self._credentials, self._on_question = credentials, on_question
+        self._credentials, self.on_question = credentials, on_question
         self.configured, self.files = load(config, self._workspace or Path.cwd())
         self.files += [self._workspace / PROJECT_FILE.parent] if self._workspace else []
         self.files += [Path(one.entry.env_file) for one in self.configured if one.entry and one.entry.env_file]
@@ -104,7 +104,7 @@ class Hub:
             secrets=secrets,
             principal=principal,
             credentials=self._credentials if self._takes_credentials(configured) else None,
-            on_question=self._on_question,
+            on_question=self.on_question,
             idle_seconds=None if principal is None else _IDLE_SECONDS,
         )
 

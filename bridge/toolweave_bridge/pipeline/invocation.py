@@ -75,6 +75,8 @@ class Invocation:
         self._if_interrupted: CallStatus = "cancelled"
         self._pipeline.announce(record)
         scope.open[self] = None
+        if self._pipeline.trace:
+            self._pipeline.trace.begin_call(record)
 
     def start(self, on_reply: Callable[[Reply], None]) -> None:
         self._on_reply = on_reply
@@ -97,8 +99,12 @@ class Invocation:
         if self._in_doubt:
             self.record.status = "uncertain"
             self._pipeline.announce(self.record)
+        if self._pipeline.trace:
+            self._pipeline.trace.end_call(self.record)
 
     async def _run(self) -> None:
+        if self._pipeline.trace:
+            self._pipeline.trace.enter_call(self.record)
         try:
             json = await self._pass_through()
         except Held:
@@ -387,5 +393,7 @@ class Invocation:
             record.error = error[:MAX_ERROR_CHARACTERS]
         if self._pipeline.ledger:
             self._pipeline.ledger.ended(record, json, error, self._source)
+        if self._pipeline.trace:
+            self._pipeline.trace.end_call(record)
         self._pipeline.announce(record)
         return True

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.limits import LimitPassed
@@ -22,6 +22,9 @@ from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import RunMemory
 from toolweave_sandbox.host.allowance import Grant
+
+if TYPE_CHECKING:
+    from toolweave_bridge.telemetry.spans import RunTrace
 
 # Tools that call each other in a circle would otherwise build ever longer ids, until `calls` ran out.
 _MAX_DEPTH = 32
@@ -47,6 +50,7 @@ class Pipeline:
     # Stops the run's clock while a person is asked something.
     untimed: Callable[[], AbstractContextManager[None]]
     guard: Guard
+    trace: "RunTrace | None" = None
     # A limit that ends the run as soon as the writes under way have.
     passed: LimitPassed | None = None
     writing: set["asyncio.Task[None]"] = field(default_factory=set)

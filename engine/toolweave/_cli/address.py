@@ -8,9 +8,11 @@ from typing import Any
 
 import click
 
+from toolweave._cli.terminal import warn
 from toolweave._lifecycle import opening
 from toolweave._sessions.cursor import Cursor
 from toolweave._sessions.session import Session
+from toolweave._sessions.summaries import summarise_folder
 from toolweave_bridge.values.checked import json_object
 
 
@@ -27,8 +29,22 @@ class Address:
         return (self.typed, None) if is_file else (location or ".", session_id)
 
     @property
+    def shown(self) -> str:
+        return self.typed
+
+    @property
     def for_shell(self) -> str:
-        return shlex.quote(self.typed)
+        return shlex.quote(self.shown)
+
+    async def each(self) -> list["Address"]:
+        """The session, or all of a folder's."""
+        if not (folder := Path(self.typed)).is_dir():
+            return [self]
+        summaries = await summarise_folder(folder)
+        for summary in summaries:
+            if summary.error:
+                warn(f"Warning: {summary.error}")
+        return [Address(str(folder / summary.file)) for summary in summaries if not summary.error]
 
     async def read(self) -> Cursor:
         """Open it as it is, and write nothing."""

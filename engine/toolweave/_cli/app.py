@@ -19,6 +19,7 @@ _MODULES = {
     "session": "sessions",
     "mcp": "servers",
     "tools": "listing",
+    "serve": "serving",
 }
 
 

@@ -1,9 +1,7 @@
 """How sessions and recorded runs look in a terminal."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -14,59 +12,20 @@ from toolweave._cli.terminal import one_line, reserve_stdout, say
 from toolweave._journal.history import History
 from toolweave._journal.records import Decided
 from toolweave._runs.result import RunResult
-from toolweave._sessions.entries import RUN_TYPE, STORE_TYPE, Entry
-from toolweave._sessions.projection import text_of
+from toolweave._sessions.outline import outline
 from toolweave._sessions.summaries import Summary
 from toolweave._sessions.tree import Tree
 from toolweave_bridge.values.encoding import encode
 
-_LABEL_CHARACTERS = 90
-# Beyond this, deeper branches are no longer indented, which would take space quadratic in their number.
-_MAX_INDENT = 90
 _PIPED_WIDTH = 1000
 
 
 def branch_lines(tree: Tree) -> Iterator[str]:
-    """Only a fork indents, so a long conversation stays at the margin."""
     assert tree.header
     owner = f" of {encode(tree.header.principal).decode()}" if tree.header.principal is not None else ""
     yield one_line(f"Session {tree.header.id}{owner}")
-    children: dict[str | None, list[Entry]] = defaultdict(list)
-    for entry in tree.entries:
-        children[entry.parent_id].append(entry)
-    waiting = _placed(children[None], "")
-    while waiting:
-        entry, lead, indent = waiting.pop()
-        label = one_line(f"{entry.id} {_label(entry)}"[:_LABEL_CHARACTERS])
-        yield lead + label + (" ← leaf" if entry.id == tree.newest else "")
-        waiting += _placed(children[entry.id], indent[-_MAX_INDENT:])
-
-
-def _placed(siblings: list[Entry], indent: str) -> list[tuple[Entry, str, str]]:
-    """Last first, each with what leads its own line and what leads those beneath it."""
-    if len(siblings) < 2:
-        return [(entry, indent, indent) for entry in siblings]
-    earlier = [(entry, f"{indent}├─ ", f"{indent}│  ") for entry in siblings[-2::-1]]
-    return [(siblings[-1], f"{indent}└─ ", f"{indent}   "), *earlier]
-
-
-def _label(entry: Entry) -> str:
-    fields: dict[str, Any] = entry.fields()
-    match fields:
-        case {"type": "message", "message": {"role": role} as message}:
-            return f"{role}: {_gist(text_of(message.get('content')))}".removesuffix(": ")
-        case {"data": {"runId": run, "status": status, "callCount": calls}} if entry.is_custom(RUN_TYPE):
-            return f"run {run} {status}, calls: {calls}"
-        case {"data": {"set": dict(values), "delete": list(keys)}} if entry.is_custom(STORE_TYPE):
-            return "store " + " ".join([*(f"+{key}" for key in values), *(f"-{key}" for key in keys)])
-        case {"summary": str(summary)}:
-            return f"{entry.type}: {_gist(summary)}"
-    detail = next((fields[name] for name in ("customType", "targetId", "name", "modelId") if name in fields), "")
-    return f"{entry.type} {detail}".rstrip()
-
-
-def _gist(text: str) -> str:
-    return " ".join(text[: 10 * _LABEL_CHARACTERS].split())
+    for line in outline(tree):
+        yield line.lead + one_line(f"{line.entry_id[:64]} {line.label}") + " ← leaf" * line.is_leaf
 
 
 def print_run(history: History, result: RunResult) -> None:

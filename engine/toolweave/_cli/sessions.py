@@ -1,7 +1,9 @@
 """`toolweave session`."""
 
 import asyncio
+import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
@@ -16,6 +18,7 @@ from toolweave._lifecycle.custody import read_known
 from toolweave._lifecycle.recorded import result_of
 from toolweave._runs.result import RunResult
 from toolweave._sessions.summaries import summarise_folder
+from toolweave._storage.disk import Reported
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.values.encoding import decode, encode
 
@@ -78,18 +81,39 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
 @_address
 @_json_option
 def pending(address: Address, as_json: bool) -> None:
-    """List the runs that paused or crashed, and the calls that wait for a decision."""
+    """List the runs that paused or crashed, and the calls that wait for a decision. SESSION may be a whole folder."""
 
-    async def work() -> list[RunResult]:
-        return await oversight.unfinished(await address.read())
+    async def work() -> list[tuple[Address, RunResult]]:
+        return [(one, run) for one in await address.each() for run in await oversight.unfinished(await one.read())]
 
-    results = asyncio.run(work())
+    found = asyncio.run(work())
     if as_json:
-        say(encode(results).decode())
-    elif results:
-        say("\n\n".join(advice_on(address, result) or "" for result in results))
+        say(encode([result.model_dump(mode="json") | {"session": one.shown} for one, result in found]).decode())
+    elif found:
+        say("\n\n".join(advice_on(one, result) or "" for one, result in found))
     else:
         warn("No run is unfinished.")
+
+
+@session.command()
+@_address
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The default is standard output.")
+def report(address: Address, output: Path | None) -> None:
+    """Write the session as one HTML page: its branches, and each run's source, calls and usage."""
+    from toolweave._report.page import render
+
+    async def work() -> str:
+        return await render(await address.read())
+
+    if output and output.suffix.lower() not in (".html", ".htm"):
+        raise click.UsageError("--output must end in .html, so that it cannot replace a session.")
+    page = asyncio.run(work())
+    if not output:
+        say(page)
+        return
+    # It holds what the journals do.
+    with Reported("write", str(output)), open(output, "wb", opener=partial(os.open, mode=0o600)) as file:
+        file.write(page.encode())
 
 
 @session.command()

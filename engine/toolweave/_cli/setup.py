@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import reserve_stdout
 from toolweave._cli.tools_file import code_paths, load_tools
 from toolweave._engine import Engine
-from toolweave_bridge.pipeline.decisions import Approver
 from toolweave_bridge.policy.policy import Policy
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -64,27 +63,30 @@ class Setup:
         words = [word for name, given in paths.items() for path in given for word in (f"--{name}", str(path))]
         return shlex.join([*words, *(f"--{name}" for name, is_set in flags.items() if is_set)])
 
-    def engine(self, *, can_pause: bool = False) -> Engine:
+    def engine(self, *, can_pause: bool = False, **options: Any) -> Engine:
+        """On a terminal, its user approves calls and answers servers."""
+        if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+            approver = functools.partial(approve_in_terminal, can_pause=can_pause)
+            return self.unattended_engine(approver=approver, on_question=ask_in_terminal, **options)
+        return self.unattended_engine(approver=None if can_pause else refuse_for_want_of_a_session, **options)
+
+    def unattended_engine(self, *, protect: Sequence[Path] = (), **options: Any) -> Engine:
         if self.shell and not self.workspace:
             raise click.UsageError("--shell needs a --workspace to run in.")
         reserve_stdout()
         tools = [tool for path in self.tool_files for tool in load_tools(path, self.workspace)]
         log_servers_to_file()
-        approver: Approver | None = None if can_pause else refuse_for_want_of_a_session
-        if is_attended := bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
-            approver = functools.partial(approve_in_terminal, can_pause=can_pause)
         return Engine(
             tools=tools,
             mcp=not self.no_mcp and (self.mcp_files or True),
-            on_question=ask_in_terminal if is_attended else None,
             policy=Policy.load(self.policy_file) if self.policy_file else None,
-            approver=approver,
             semantic=self.semantic,
             workspace=self.workspace,
             shell=self.shell,
             timers=self.timers,
-            protect=[path for file in self.tool_files for path in code_paths(file)],
+            protect=[*protect, *(path for file in self.tool_files for path in code_paths(file))],
             limits=read_limits(self.limits),
+            **options,
         )
 
 

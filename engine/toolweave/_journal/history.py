@@ -37,6 +37,8 @@ class PastCall:
     decisions: list[records.Decided] = field(default_factory=list)
     expires: int | None = None
     is_counted: bool = False
+    # When it ended, or until then when it was made.
+    time: int = 0
     secret: Sequence[str] = ()
 
     def decide(self, line: records.Decided, value: Any) -> None:
@@ -179,7 +181,7 @@ class History:
             arguments=bounded_arguments(arguments, line.secret),
         )
         call = self.calls[line.call] = PastCall(record, arguments, self.calls.get(line.parent or ""))
-        call.secret = line.secret
+        call.secret, call.time = line.secret, self._clock
         if call.parent:
             call.parent.children.append(call)
         elif line.request is None:
@@ -192,6 +194,7 @@ class History:
         record.status, record.duration_ms, record.ran = line.status, line.ms, line.ran
         record.error = line.error and line.error[:MAX_ERROR_CHARACTERS]
         call.reply, call.held = Reply(error=line.error) if data is None else Reply(data), None
+        call.time = line.time or call.time
         call.in_doubt = line.status == "uncertain" or (line.ran and data is None and not record.read_only)
         self._note_taken(line.source, call)
 

@@ -150,6 +150,7 @@ class Result(Judged, kw_only=True):
 
     status: CallStatus
     ms: float
+    time: int | None = None
     ran: bool = False
     error: str | None = None
     source: str | None = None

@@ -140,7 +140,7 @@ class Journal:
         line = records.Result(
             call=record.id, status=record.status, ms=record.duration_ms, ran=record.ran, error=error, source=source
         )
-        line.verdict, line.rule = record.verdict, record.rule
+        line.verdict, line.rule, line.time = record.verdict, record.rule, clock_ms()
         self.write(line, json)
         if not record.read_only:
             self.flush()

@@ -35,10 +35,13 @@ class Services:
     policy: Policy | None
     approver: Approver | None
     toolbox_of: Callable[[Mapping[str, Any] | None], Toolbox]
-    is_open: bool = True
     runs: set["Run[Any]"] = field(default_factory=set)
     # Tools that outlived their run. The event loop itself keeps only weak references to tasks.
     stragglers: set["asyncio.Task[None]"] = field(default_factory=set)
+
+    @property
+    def is_open(self) -> bool:
+        return not self.pool.is_closed
 
 
 @dataclass(slots=True, kw_only=True)

@@ -19,6 +19,7 @@ from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Effects
 from toolweave_bridge.pipeline.scope import Pipeline, Scope
 from toolweave_bridge.policy.charges import COST
+from toolweave_bridge.telemetry import begin_trace
 from toolweave_bridge.values.memory import RunMemory
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -26,6 +27,7 @@ from toolweave_sandbox.host.messages import OutputItem
 _CLEANUP_SECONDS = 0.02
 
 CLOSED = "The engine was closed"
+_ABANDONED = Ending(RunError("aborted", "The run's caller was cancelled"))
 
 Success = TypeVar("Success")
 
@@ -89,6 +91,8 @@ class Run(ABC, Generic[Success]):
 
     async def finish(self) -> Ending:
         self._services.runs.add(self)
+        trace = self._pipeline.trace = begin_trace(self.order.run_id, is_script=self.order.job.source is not None)
+        began, before, ending = self._loop.time(), trace and self._used(), _ABANDONED
         try:
             try:
                 async with self._deadline:
@@ -108,7 +112,15 @@ class Run(ABC, Generic[Success]):
             for task in self._pipeline.tasks:
                 self._services.stragglers.add(task)
                 task.add_done_callback(self._services.stragglers.discard)
+            if trace and before:
+                used = {name: amount - before[name] for name, amount in self._used().items()}
+                trace.end(ending.status, ending.error and ending.error.kind, self._loop.time() - began, used)
         return ending
+
+    def _used(self) -> dict[str, float]:
+        budget, cost = self._pipeline.budget, float(self._pipeline.guard.totals.get(COST, 0))
+        counts = {"calls": budget.calls, "bytes_in": budget.bytes_in, "bytes_out": budget.bytes_out}
+        return {**counts, "fuel": self._usage.fuel, "cost": cost}
 
     def result(self, ending: Ending) -> RunResult:
         budget, usage = self._pipeline.budget, self._usage

@@ -8,6 +8,7 @@ from typing import Any
 
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.values.encoding import encode
+from toolweave_mcp.client.tracing import keep_exporters_off_the_loop
 
 current: ContextVar["Exchange | None"] = ContextVar("exchange", default=None)
 
@@ -24,6 +25,7 @@ _REQUIRED_SINCE_2026 = {"resultType": "complete", "ttlMs": 0, "cacheScope": "pri
 
 class Exchange:
     def __init__(self, seconds: float, context: Context | None) -> None:
+        keep_exporters_off_the_loop()
         self.context, self.deadline = context, asyncio.timeout(seconds)
         self.result: dict[str, Any] = {}
         # Of the last HTTP response to it, which the SDK's errors leave out.

@@ -32,6 +32,7 @@ async def answer(
         schema=getattr(asked, "requested_schema", None),
         url=getattr(asked, "url", None),
         principal=contexts[0].principal,
+        run_id=runs.pop() if len(runs := {context._pipeline.run_id for context in contexts}) == 1 else None,
         call_id=contexts[0].call_id if len(contexts) == 1 else None,
     )
     try:

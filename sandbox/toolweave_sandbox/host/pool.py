@@ -37,7 +37,7 @@ class WorkerPool:
         self._supervision: Supervision | None = None
         self._starting: asyncio.Task[Supervision] | None = None
         self._trimmer: asyncio.TimerHandle | None = None
-        self._closed = False
+        self.is_closed = False
 
     async def start(self) -> None:
         self.give_back(await self.borrow(), reusable=True)
@@ -61,7 +61,7 @@ class WorkerPool:
 
     def give_back(self, worker: Worker, *, reusable: bool) -> None:
         self._places.release()
-        if not reusable or self._closed or worker.channel.closed:
+        if not reusable or self.is_closed or worker.channel.closed:
             self._retire(worker)
             return
         # An idle worker has nothing to say, so any sign from it ends it.
@@ -71,7 +71,7 @@ class WorkerPool:
         self._idle.append(worker)
 
     async def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         if self._trimmer:
             self._trimmer.cancel()
         while self._idle:
@@ -83,7 +83,7 @@ class WorkerPool:
             await self._supervision.close()
 
     async def _live_supervision(self) -> Supervision:
-        if self._closed:
+        if self.is_closed:
             raise SandboxUnavailable("the engine is closed")
         if not self._starting:
             if self._supervision and self._supervision.alive:
@@ -101,7 +101,7 @@ class WorkerPool:
             if self._supervision:
                 self._supervision.kill()
                 await self._supervision.close()
-            if self._closed:
+            if self.is_closed:
                 raise SandboxUnavailable("the engine is closed")
             self._supervision = Supervision()
             await self._supervision.wait_until_ready()

@@ -1,0 +1,44 @@
+"""What the adapters share: a model's call that may pause, and that its framework then makes again."""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from toolweave._engine import Engine, run_id_of
+from toolweave._lifecycle.custody import read_known
+from toolweave._runs.result import RunResult
+from toolweave._sessions.session import Session
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.pipeline.decisions import Decision, PendingCall
+
+
+@dataclass(frozen=True)
+class Turn:
+    engine: Engine
+    session: Session
+    call_id: str
+    deps: Any
+
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> RunResult:
+        return await self.engine.call(name, arguments, session=self.session, call_id=self.call_id, deps=self.deps)
+
+    async def decide(self, paused: RunResult, decisions: Mapping[str, Decision]) -> RunResult:
+        return await self.engine.resume(paused.run_id, session=self.session, decisions=decisions, deps=self.deps)
+
+    async def pauses(self) -> int:
+        """How often the run has paused."""
+        try:
+            history = await read_known(self.session._cursor, run_id_of(self.call_id))
+        except UsageError:
+            return 0
+        return sum(ended.outcome.status == "paused" for ended in history.outcomes)
+
+    @staticmethod
+    def to_approve(result: RunResult) -> list[PendingCall]:
+        """An uncertain call is left to the operator, since a yes or no cannot settle it."""
+        return [call for call in result.pending if call.reason == "approval"]
+
+
+def images_of(result: RunResult) -> list[tuple[bytes, str]]:
+    return [(base64.b64decode(item.data), item.mime_type) for item in result.output if item.data and item.mime_type]

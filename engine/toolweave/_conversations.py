@@ -1,0 +1,70 @@
+"""The sessions of a host that serves many conversations, each known by a name."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+from toolweave._engine import Engine
+from toolweave._lifecycle import opening
+from toolweave._sessions.session import Session
+from toolweave._storage.locations import StrPath
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.pipeline.ledger import digest_of
+
+Principal = Mapping[str, Any] | None
+
+# An open session holds all its entries in memory. One that is stored can be opened again.
+_OPEN_SESSIONS, _OPEN_ENTRIES = 1024, 20_000
+ID_LENGTH = 24
+
+
+def session_id_of(principal: Principal, name: str) -> str:
+    """Two principals never share one, whatever names they choose."""
+    return digest_of([principal, name])[:ID_LENGTH]
+
+
+class Conversations:
+    def __init__(self, engine: Engine, location: StrPath | None) -> None:
+        """With no `location` they are in memory, and the least recently used are forgotten."""
+        self.location, self._engine = location, engine
+        self._open: dict[str, tuple[Session, int]] = {}
+        self._entries = 0
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def check(self) -> None:
+        """Raise if no session can be kept there, before a client finds out."""
+        await (await self._engine.session(self.location, id=f"check-{os.urandom(8).hex()}")).delete()
+
+    async def open(self, principal: Principal, session_id: str, *, keep: bool = True) -> Session:
+        async with self._locks.setdefault(session_id, asyncio.Lock()):
+            session = self._forget(session_id) or await self._engine.session(
+                self.location, id=session_id, principal=principal
+            )
+            if keep:
+                self._remember(session_id, session)
+            return session
+
+    async def find(self, principal: Principal, session_id: str) -> Session | None:
+        """Give a stored session if it exists and is this principal's."""
+        assert self.location is not None
+        try:
+            cursor = await opening.open_existing(self.location, session_id)
+        except UsageError:
+            return None
+        is_own = digest_of(cursor.header.principal) == digest_of(principal)
+        return Session(cursor, principal, (), None) if is_own else None
+
+    def _remember(self, session_id: str, session: Session) -> None:
+        self._open[session_id] = session, len(session._tree.entries)
+        self._entries += len(session._tree.entries)
+        while len(self._open) > _OPEN_SESSIONS or (
+            self.location and len(self._open) > 1 and self._entries > _OPEN_ENTRIES
+        ):
+            self._forget(next(iter(self._open)))
+
+    def _forget(self, session_id: str) -> Session | None:
+        session, entries = self._open.pop(session_id, (None, 0))
+        self._entries -= entries
+        return session

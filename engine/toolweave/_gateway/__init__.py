@@ -1,0 +1,1 @@
+"""The MCP server in front of an engine."""

@@ -1,0 +1,61 @@
+"""Approvals and servers' questions, as elicitation. The client's user answers, and the model has no part in it."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from mcp import types
+
+from toolweave._gateway.flight import Flight
+from toolweave_bridge.pipeline.decisions import ApprovalRequest, Decision, PendingCall
+from toolweave_bridge.values.encoding import encode
+from toolweave_mcp.callbacks import Question
+
+# These could make the arguments look other than they are.
+_DISGUISES = re.compile(r"[\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069]")
+_CALLS_PER_FORM = 20
+
+
+def modes_of(capabilities: types.ClientCapabilities | None) -> frozenset[str]:
+    if not (capabilities and (elicitation := capabilities.elicitation)):
+        return frozenset()
+    declared = {"form": elicitation.form, "url": elicitation.url}
+    return frozenset(mode for mode, settings in declared.items() if settings is not None) or frozenset(["form"])
+
+
+async def approve(flight: Flight, request: ApprovalRequest) -> dict[str, Decision]:
+    """Only a ticked box approves. A form that is dismissed leaves its calls undecided."""
+    by = "the client's user" + (f", as {encode(request.principal).decode()}" if request.principal else "")
+    decisions = {}
+    for start in range(0, len(request.calls), _CALLS_PER_FORM):
+        calls = {f"call_{n}": call for n, call in enumerate(request.calls[start : start + _CALLS_PER_FORM], 1)}
+        answer = await flight.ask(_form(calls))
+        if answer.action == "cancel":
+            break
+        ticked = (answer.content or {}) if answer.action == "accept" else {}
+        for name, call in calls.items():
+            decisions[call.id] = Decision("approve" if ticked.get(name) is True else "deny", by=by)
+    return decisions
+
+
+def _form(calls: Mapping[str, PendingCall]) -> types.ElicitRequestFormParams:
+    lines, boxes = ["These calls need your approval:"], {}
+    for number, (name, call) in enumerate(calls.items(), 1):
+        line = f"{number}. {call.tool} {encode(call.arguments).decode()}" + (f" ({call.rule})" if call.rule else "")
+        lines.append(_DISGUISES.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
+        boxes[name] = {"type": "boolean", "title": f"Approve {number}. {call.tool}", "default": False}
+    schema = {"type": "object", "properties": boxes}
+    return types.ElicitRequestFormParams(message="\n".join(lines), requested_schema=schema)
+
+
+async def pass_on(flight: Flight, question: Question) -> Mapping[str, Any] | None:
+    # Named, so that a server's question cannot pass for an approval.
+    message = f"The server {question.server} asks: {question.message}"
+    params: types.ElicitRequestParams = (
+        types.ElicitRequestURLParams(message=message, url=question.url, elicitation_id=secrets.token_hex(8))
+        if question.url
+        else types.ElicitRequestFormParams(message=message, requested_schema=dict(question.schema or {}))
+    )
+    answer = await flight.ask(params)
+    return (answer.content or {}) if answer.action == "accept" else None

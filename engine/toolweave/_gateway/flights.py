@@ -1,0 +1,140 @@
+"""The gateway's runs: starting them in turn, finding them again, and ending them."""
+
+import asyncio
+import logging
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from toolweave._conversations import ID_LENGTH, Conversations, Principal, session_id_of
+from toolweave._engine import Engine
+from toolweave._gateway import asking
+from toolweave._gateway.flight import Flight
+from toolweave._gateway.turns import Turn, Turns
+from toolweave._lifecycle.custody import read_known
+from toolweave._lifecycle.recorded import result_of, still_running
+from toolweave._runs.jobs import call_job
+from toolweave._runs.result import RunResult
+from toolweave._sessions.session import Session
+from toolweave_bridge.errors import ToolError, ToolweaveError, UsageError
+from toolweave_bridge.pipeline.ledger import digest_of
+from toolweave_mcp.callbacks import Question
+
+# It begins with its session's id, so that any gateway finds the run from this alone.
+_RUN_ID = re.compile(rf"([0-9a-f]{{{ID_LENGTH}}})-[0-9a-f]{{12}}")
+_POLL_SECONDS = 0.25
+
+_logger = logging.getLogger("toolweave.gateway")
+
+
+class Flights:
+    def __init__(self, engine: Engine, conversations: Conversations, places: int) -> None:
+        self.is_draining = False
+        self._engine, self._conversations, self._turns = engine, conversations, Turns(places)
+        self._flying: dict[str, Flight] = {}
+
+    def __len__(self) -> int:
+        return len(self._flying)
+
+    def start(
+        self, principal: Principal, modes: frozenset[str], conversation: str, name: str, arguments: Any, *, keep: bool
+    ) -> Flight:
+        """`keep` says that the conversation is likely to go on."""
+        session_id = session_id_of(principal, conversation)
+        flight = Flight(f"{session_id}-{secrets.token_hex(6)}", principal, modes)
+
+        async def work(engine: Engine, session: Session) -> RunResult:
+            job = partial(call_job, name, arguments)
+            return await engine._start(job, session, None, None, flight.note, run_id=flight.run_id, dry_run=False)
+
+        return self._launch(flight, partial(self._conversations.open, principal, session_id, keep=keep), work)
+
+    async def find(
+        self, principal: Principal, modes: frozenset[str], run_id: str, seconds: float
+    ) -> Flight | RunResult:
+        """Another principal's run is as absent as one that never was. One that another process has is waited for."""
+        absence = ToolError(f"There is no run {run_id[:64]!r}")
+        if flight := self._flying.get(run_id):
+            if digest_of(flight.principal) != digest_of(principal):
+                raise absence
+            return flight
+        parts = _RUN_ID.fullmatch(run_id)
+        if not (parts and (session := await self._conversations.find(principal, parts[1]))):
+            raise absence
+        deadline = asyncio.get_running_loop().time() + seconds
+        while await session._cursor.storage.is_claimed(run_id) and run_id not in self._flying:
+            if asyncio.get_running_loop().time() >= deadline:
+                return still_running(run_id)
+            await asyncio.sleep(_POLL_SECONDS)
+        try:
+            history = await read_known(session._cursor, run_id)
+        except UsageError:
+            raise absence from None
+        if not history.is_unfinished:
+            return result_of(history)
+        return self._flying.get(run_id) or self._launch(
+            flight := Flight(run_id, principal, modes),
+            partial(asyncio.sleep, 0, session),
+            lambda engine, session: engine.resume(run_id, session=session, progress=flight.note),
+        )
+
+    def cancel(self, flight: Flight) -> None:
+        """While draining, a lost request is the gateway's doing, and the run stays fit to be collected."""
+        if not (self.is_draining or flight.is_cancelled):
+            flight.is_cancelled = True
+            flight.task.cancel()
+
+    async def pass_on(self, question: Question) -> Mapping[str, Any] | None:
+        flight = self._flying.get(question.run_id or "")
+        return await asking.pass_on(flight, question) if flight else None
+
+    async def drain(self, seconds: float) -> None:
+        self.is_draining = True
+        if self._flying:
+            await asyncio.wait([flight.task for flight in self._flying.values()], timeout=seconds)
+
+    def _launch(
+        self,
+        flight: Flight,
+        open_session: Callable[[], Awaitable[Session]],
+        work: Callable[[Engine, Session], Awaitable[RunResult]],
+    ) -> Flight:
+        if self.is_draining:
+            raise ToolError("The gateway is shutting down, and started nothing. Try again shortly.")
+        owner = digest_of(flight.principal)
+        turn = self._turns.take(owner)
+
+        def land(task: "asyncio.Task[RunResult]") -> None:
+            del self._flying[flight.run_id]
+            self._turns.give_back(owner, turn)
+            if not task.cancelled() and (error := task.exception()):
+                _logger.error("Run %s failed: %s", flight.run_id, error)
+
+        self._flying[flight.run_id] = flight
+        flight.task = asyncio.create_task(self._fly(flight, turn, open_session, work))
+        flight.task.add_done_callback(land)
+        return flight
+
+    async def _fly(
+        self,
+        flight: Flight,
+        turn: Turn,
+        open_session: Callable[[], Awaitable[Session]],
+        work: Callable[[Engine, Session], Awaitable[RunResult]],
+    ) -> RunResult:
+        await turn
+        engine = self._engine._view(approver=partial(asking.approve, flight) if "form" in flight.modes else None)
+        session = await open_session()
+        try:
+            result = await work(engine, session)
+        except asyncio.CancelledError:
+            if flight.is_cancelled:
+                with suppress(ToolweaveError):
+                    await engine.cancel(flight.run_id, session=session)
+            raise
+        if result.status == "paused":
+            _logger.warning("Run %s waits for a decision, in %s", flight.run_id, session._cursor.storage.location)
+        return result

@@ -1,0 +1,93 @@
+"""The tools that the gateway lists, and a run's result as a client gets it."""
+
+from contextlib import suppress
+from typing import Any
+
+from mcp import types
+
+from toolweave import _prompts
+from toolweave._runs.result import RunResult
+from toolweave._wording.fitting import CHARACTERS_PER_TOKEN
+from toolweave_bridge.catalog import CODEMODE
+from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
+from toolweave_bridge.limits import Limits
+from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.remote import blocks_of, text_of
+
+COLLECT = "collect"
+MAX_SESSION_CHARACTERS = 200
+_PASSED = ("content", "structuredContent", "isError")
+
+_SESSION = {
+    "type": "string",
+    "maxLength": MAX_SESSION_CHARACTERS,
+    "description": "A name of your choice. Use the same one throughout a conversation, to keep its store.",
+}
+_FIXED = [
+    types.Tool(
+        name=TOOL_SEARCH.name,
+        description="Find tools by what they do, and get their declarations. Call them from a `codemode` script.",
+        input_schema=dict(TOOL_SEARCH.input_schema),
+        annotations=types.ToolAnnotations(read_only_hint=True),
+    ),
+    types.Tool(
+        name=COLLECT,
+        description="Get the result of a run that was still running, or paused for a person's decision.",
+        input_schema={"type": "object", "properties": {"run_id": {"type": "string"}}, "required": ["run_id"]},
+    ),
+]
+
+
+async def list_tools(toolbox: Toolbox, limits: Limits, *, has_timers: bool, takes_session: bool) -> list[types.Tool]:
+    script, *direct = await _prompts.definitions(toolbox, (), has_timers)
+    # Many clients show a model no server's instructions.
+    script["description"] += "\n\n" + await _prompts.instructions(toolbox, limits)
+    if takes_session:
+        script["input_schema"]["properties"]["session"] = _SESSION
+    tools = [types.Tool(**script), *_FIXED]
+    for one in direct:
+        if one["name"] not in (TOOL_SEARCH.name, COLLECT):
+            hints = types.ToolAnnotations(read_only_hint=toolbox.catalog.tools[one["name"]].read_only)
+            tools.append(
+                types.Tool(**one | {"input_schema": {**one["input_schema"], "type": "object"}}, annotations=hints)
+            )
+    return tools
+
+
+async def is_listed(toolbox: Toolbox, name: str) -> bool:
+    return name == CODEMODE or getattr(await toolbox.find(name), "exposure", None) == "direct"
+
+
+def plain(text: str, *, is_error: bool = False) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
+
+
+def answer(result: RunResult, limits: Limits, unnamed_session: str | None) -> types.CallToolResult:
+    """`unnamed_session` is the name of a session that was made for this one call."""
+    if whole := _as_it_came(result, limits):
+        return whole
+    text = result.text
+    if result.status in ("running", "paused"):
+        when = " once the user says that it is decided" * (result.status == "paused")
+        text += f'\nGet its result with {COLLECT}({{"run_id": "{result.run_id}"}}){when}.'
+    elif unnamed_session and result.run_id in text:
+        text += f'\nFor that, pass "session": "{unnamed_session}".'
+    content: list[Any] = [types.TextContent(text=text)]
+    content += (types.ImageContent(data=i.data, mime_type=i.mime_type) for i in result.output if i.data and i.mime_type)
+    meta = {"toolweave/run_id": result.run_id, "toolweave/status": result.status}
+    return types.CallToolResult(content=content, is_error=result.status == "failed", _meta=meta)
+
+
+def _as_it_came(result: RunResult, limits: Limits) -> types.CallToolResult | None:
+    """A direct tool's `CallToolResult` keeps its audio, resources and structure, if its text needs no cutting."""
+    is_direct = bool(result.calls) and result.calls[0].parent_id is None and result.calls[0].status == "ok"
+    if (
+        is_direct
+        and blocks_of(result.value)
+        and len(text_of(result.value)) < limits.output_tokens * CHARACTERS_PER_TOKEN
+    ):
+        with suppress(ValueError):
+            return types.CallToolResult.model_validate(
+                {key: result.value[key] for key in _PASSED if key in result.value}
+            )
+    return None

@@ -1,0 +1,52 @@
+"""Bearer tokens, and the principals that they stand for."""
+
+import re
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any
+
+from mcp.server.auth.provider import AccessToken
+
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.pipeline.ledger import digest_of
+from toolweave_bridge.values.checked import json_object
+
+_HASHED = re.compile(r"sha256:([0-9a-fA-F]{64})")
+_TOKEN = re.compile(r"[\w.~+/=-]{16,}", re.ASCII)
+
+
+class Tokens:
+    """Looked up by hash, so the time that it takes tells nothing of a token."""
+
+    def __init__(self, principals: Mapping[str, Mapping[str, Any]]) -> None:
+        if not (isinstance(principals, Mapping) and principals):
+            raise UsageError('The tokens must map each token to its principal: {"TOKEN": {"user": "ann"}}')
+        self._principals = {}
+        for number, (token, principal) in enumerate(principals.items(), 1):
+            if not (hashed := _HASHED.fullmatch(str(token))) and not _TOKEN.fullmatch(str(token)):
+                raise UsageError(f"Token {number} must be 16 or more letters and digits, or sha256: and its hash")
+            key = hashed[1].lower() if hashed else _hash(token)
+            if key in self._principals:
+                raise UsageError(f"Token {number} is listed twice")
+            self._principals[key] = json_object(principal, f"the principal of token {number}")
+
+    async def verify_token(self, token: str) -> AccessToken | None:
+        if (principal := self._principals.get(_hash(token))) is None:
+            return None
+        return AccessToken(token=token, client_id=digest_of(principal), scopes=[], claims=principal)
+
+
+def _hash(token: str) -> str:
+    return sha256(token.encode()).hexdigest()
+
+
+def listed_principal(token: AccessToken) -> Mapping[str, Any]:
+    return token.claims or {}
+
+
+def identity_of(token: AccessToken) -> Mapping[str, Any]:
+    """What stays the same when a token is renewed. A subject is unique only for its issuer."""
+    issuer = (token.claims or {}).get("iss")
+    return (
+        {"issuer": issuer, "subject": token.subject} if token.subject else {"issuer": issuer, "client": token.client_id}
+    )

@@ -1,0 +1,61 @@
+"""A session's branches, a line for each entry."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from toolweave._sessions.entries import RUN_TYPE, STORE_TYPE, Entry
+from toolweave._sessions.projection import text_of
+from toolweave._sessions.tree import Tree
+
+_LABEL_CHARACTERS = 80
+# Beyond this, deeper branches are no longer indented, which would take space quadratic in their number.
+_MAX_INDENT = 90
+
+
+class Line(NamedTuple):
+    lead: str
+    entry_id: str
+    label: str
+    run_id: str | None
+    is_leaf: bool
+
+
+def outline(tree: Tree) -> Iterator[Line]:
+    """Only a fork indents, so a long conversation stays at the margin."""
+    children: dict[str | None, list[Entry]] = defaultdict(list)
+    for entry in tree.entries:
+        children[entry.parent_id].append(entry)
+    waiting = _placed(children[None], "")
+    while waiting:
+        entry, lead, indent = waiting.pop()
+        run_id = entry.fields()["data"]["runId"] if entry.is_custom(RUN_TYPE) else None
+        yield Line(lead, entry.id, _label(entry)[:_LABEL_CHARACTERS], run_id, entry.id == tree.newest)
+        waiting += _placed(children[entry.id], indent[-_MAX_INDENT:])
+
+
+def _placed(siblings: list[Entry], indent: str) -> list[tuple[Entry, str, str]]:
+    """Last first, each with what leads its own line and what leads those beneath it."""
+    if len(siblings) < 2:
+        return [(entry, indent, indent) for entry in siblings]
+    earlier = [(entry, f"{indent}├─ ", f"{indent}│  ") for entry in siblings[-2::-1]]
+    return [(siblings[-1], f"{indent}└─ ", f"{indent}   "), *earlier]
+
+
+def _label(entry: Entry) -> str:
+    fields: dict[str, Any] = entry.fields()
+    match fields:
+        case {"type": "message", "message": {"role": role} as message}:
+            return f"{role}: {_gist(text_of(message.get('content')))}".removesuffix(": ")
+        case {"data": {"runId": run, "status": status, "callCount": calls}} if entry.is_custom(RUN_TYPE):
+            return f"run {run} {status}, calls: {calls}"
+        case {"data": {"set": dict(values), "delete": list(keys)}} if entry.is_custom(STORE_TYPE):
+            return "store " + " ".join([*(f"+{key}" for key in values), *(f"-{key}" for key in keys)])
+        case {"summary": str(summary)}:
+            return f"{entry.type}: {_gist(summary)}"
+    detail = next((fields[name] for name in ("customType", "targetId", "name", "modelId") if name in fields), "")
+    return f"{entry.type} {detail}".rstrip()
+
+
+def _gist(text: str) -> str:
+    return " ".join(text[: 10 * _LABEL_CHARACTERS].split())

@@ -1,0 +1,148 @@
+"""LangChain's tools in scripts, and scripts as a LangChain tool. It needs the `langchain` extra."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.messages import AIMessage, ToolCall
+from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.utils.function_calling import convert_to_openai_function
+from langgraph.errors import GraphBubbleUp
+from langgraph.prebuilt import ToolNode, ToolRuntime
+from langgraph.types import Command, interrupt
+from pydantic import BaseModel, ValidationError
+
+from toolweave._adapting import Turn
+from toolweave._conversations import Conversations, session_id_of
+from toolweave._engine import Engine
+from toolweave._runs.result import RunResult
+from toolweave._storage.locations import StrPath
+from toolweave_bridge.errors import ToolError, UsageError, describe_invalid
+from toolweave_bridge.pipeline.decisions import Decision, PendingCall
+from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.validation import InvalidArguments, Validator
+
+__all__ = ["from_langchain", "to_langchain"]
+
+_Runtime = ToolRuntime[Any, Any]
+
+
+def from_langchain(tools: Iterable[BaseTool | Callable[..., Any]], *, read_only: Collection[str] = ()) -> list[Tool]:
+    """Give tools for an `Engine`. Each gets the runtime, state and store that LangGraph would inject."""
+    node = ToolNode(list(tools))
+    if unknown := set(read_only) - node.tools_by_name.keys():
+        raise UsageError(f"`read_only` names {min(unknown)!r}, which is none of these tools")
+    return [_for_scripts(tool, node, tool.name in read_only) for tool in node.tools_by_name.values()]
+
+
+def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
+    async def handler(_context: Context, **arguments: Any) -> Any:
+        call, runtime = ToolCall(name=tool.name, args=arguments, id=_context.call_id), _context.deps
+        if isinstance(runtime, ToolRuntime):
+            call = node._inject_tool_args(call, replace(runtime, tool_call_id=_context.call_id))
+        try:
+            result = await tool.ainvoke(call["args"], getattr(runtime, "config", None))
+        except GraphBubbleUp:
+            raise ToolError(f"{tool.name} interrupts, which in a script only the policy can do") from None
+        if isinstance(result, Command):
+            raise ToolError(f"{tool.name} gave a Command, which a script cannot carry out. Give it to the agent")
+        return result
+
+    schema = tool.tool_call_schema
+    return Tool(
+        name=tool.name,
+        description=tool.description,
+        input_schema=convert_to_openai_function(tool)["parameters"],
+        handler=handler,
+        read_only=read_only,
+        _typed_validator=_validator_of(schema) if isinstance(schema, type) and issubclass(schema, BaseModel) else None,
+    )
+
+
+def _validator_of(model: type[BaseModel]) -> Validator:
+    """So that the policy sees the values that the tool will."""
+
+    def validate(arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return dict(model.model_validate(arguments, extra="forbid"))
+        except ValidationError as error:
+            raise InvalidArguments(describe_invalid(error)) from None
+
+    return validate
+
+
+async def to_langchain(
+    engine: Engine,
+    *,
+    sessions: StrPath | None = None,
+    principal: Callable[[_Runtime], Mapping[str, Any] | None] | None = None,
+) -> list[BaseTool]:
+    """Give `codemode` and the engine's direct tools, for an agent. Each thread has its own session."""
+    conversations = Conversations(engine, sessions)
+
+    def offered(definition: Mapping[str, Any]) -> BaseTool:
+        async def call(runtime: _Runtime, **arguments: Any) -> str | list[dict[str, Any]]:
+            owner = principal(runtime) if principal else None
+            thread = runtime.config.get("configurable", {}).get("thread_id")
+            name = os.urandom(16).hex() if thread is None else str(thread)
+            session = await conversations.open(owner, session_id_of(owner, name), keep=thread is not None)
+            turn = Turn(engine, session, f"{_asking_message_id(runtime)} {runtime.tool_call_id}", runtime)
+            return _content_of(await _see_through(turn, await turn.call(definition["name"], arguments)))
+
+        return StructuredTool(
+            name=definition["name"],
+            description=definition["description"],
+            args_schema=definition["input_schema"],
+            coroutine=call,
+        )
+
+    script, *direct = await engine.definitions()
+    script["description"] += "\n\n" + await engine.instructions()
+    return [offered(definition) for definition in (script, *direct)]
+
+
+def _asking_message_id(runtime: _Runtime) -> str | None:
+    """Some providers number each response's calls from the start."""
+    state = runtime.state
+    messages = state.get("messages", ()) if isinstance(state, Mapping) else getattr(state, "messages", state)
+    return next((message.id for message in reversed(messages) if isinstance(message, AIMessage)), None)
+
+
+async def _see_through(turn: Turn, result: RunResult) -> RunResult:
+    # LangGraph runs the tool again, and hands out every earlier answer in order. Those were for other calls.
+    for _ in range(await turn.pauses() - 1 if turn.to_approve(result) else 0):
+        interrupt(_request_for(turn.to_approve(result)))
+    while waiting := turn.to_approve(result):
+        answer = interrupt(_request_for(waiting))
+        given = answer.get("decisions") if isinstance(answer, Mapping) else None
+        is_fitting = isinstance(given, list) and len(given) == len(waiting) and all(isinstance(g, dict) for g in given)
+        # LangGraph would hand a misfit out again each time, so raising would leave the thread stuck.
+        decisions = (
+            given if is_fitting and given else [{"message": "the answer had no decision for each call"}] * len(waiting)
+        )
+        result = await turn.decide(
+            result, {call.id: _decision(one) for call, one in zip(waiting, decisions, strict=True)}
+        )
+    return result
+
+
+def _request_for(calls: list[PendingCall]) -> dict[str, Any]:
+    """In the form of LangChain's human-in-the-loop middleware."""
+    return {
+        "action_requests": [
+            {"name": call.tool, "args": call.arguments, "description": call.rule or "The policy asks"} for call in calls
+        ],
+        "review_configs": [{"action_name": call.tool, "allowed_decisions": ["approve", "reject"]} for call in calls],
+    }
+
+
+def _decision(given: Mapping[str, Any]) -> Decision:
+    action: Any = "approve" if given.get("type") == "approve" else "deny"
+    return Decision(action, by="the agent's user", reason=given.get("message"))
+
+
+def _content_of(result: RunResult) -> str | list[dict[str, Any]]:
+    images = [{"type": "image", "base64": i.data, "mime_type": i.mime_type} for i in result.output if i.data]
+    return [{"type": "text", "text": result.text}, *images] if images else result.text

@@ -1,0 +1,155 @@
+"""A pydantic-ai toolset whose tools are called from scripts. It needs the `pydantic-ai` extra."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Self
+
+from pydantic import ValidationError
+from pydantic_ai import ApprovalRequired, BinaryContent, ModelResponse, RunContext, ToolDefinition, ToolReturn
+from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
+
+from toolweave._adapting import Turn, images_of
+from toolweave._conversations import Conversations, session_id_of
+from toolweave._engine import Engine
+from toolweave._sessions.session import Session
+from toolweave._storage.locations import StrPath
+from toolweave_bridge.callbacks import ask
+from toolweave_bridge.errors import ToolError, describe_invalid
+from toolweave_bridge.pipeline.decisions import Decision
+from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.validation import InvalidArguments
+from toolweave_bridge.values.encoding import encode
+
+__all__ = ["CodeMode"]
+
+# The pipeline validates, and its errors tell the model more.
+_UNCHECKED = SchemaValidator(core_schema.any_schema())
+
+
+class _Shared:
+    """pydantic-ai copies a toolset for each run and step. The copies share this."""
+
+    def __init__(self) -> None:
+        self.conversations: Conversations | None = None
+        self.users, self.lock, self.closing = 0, asyncio.Lock(), AsyncExitStack()
+        self.one_at_a_time = asyncio.Lock()
+
+
+@dataclass(kw_only=True)
+class _ScriptTool(ToolsetTool[Any]):
+    view: Engine
+
+
+@dataclass
+class CodeMode(WrapperToolset[Any]):
+    """Offers `codemode` in place of the wrapped toolset's tools. Those that need approval or run elsewhere stay."""
+
+    _: KW_ONLY
+    engine: Engine = field(default_factory=Engine)
+    read_only: Collection[str] = ()
+    sessions: StrPath | None = None
+    principal: Callable[[RunContext[Any]], Mapping[str, Any] | None] | None = None
+    _shared: _Shared = field(default_factory=_Shared, repr=False)
+
+    def __post_init__(self) -> None:
+        self.engine._grants.expects_more = True
+        self._shared.conversations = self._shared.conversations or Conversations(self.engine, self.sessions)
+
+    async def __aenter__(self) -> Self:
+        async with self._shared.lock, AsyncExitStack() as opening:
+            if not self.engine._services:
+                await opening.enter_async_context(self.engine)
+            await super().__aenter__()
+            self._shared.users += 1
+            if self._shared.users == 1:
+                self._shared.closing = opening.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: Any) -> bool | None:
+        try:
+            return await super().__aexit__(*exception)
+        finally:
+            async with self._shared.lock:
+                self._shared.users -= 1
+                if not self._shared.users:
+                    await self._shared.closing.aclose()
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        wrapped = await self.wrapped.get_tools(ctx)
+        kept = {name: tool for name, tool in wrapped.items() if tool.tool_def.kind != "function"}
+        view = self.engine._view(
+            tools=[self._for_scripts(n, tool, ctx) for n, tool in wrapped.items() if n not in kept]
+        )
+        session = await self._session(ctx)
+        script, *direct = await view.definitions(session)
+        script["description"] += "\n\n" + await view.instructions(session)
+        for one in (script, *direct):
+            definition = ToolDefinition(
+                name=one["name"], description=one["description"], parameters_json_schema=one["input_schema"]
+            )
+            kept[one["name"]] = _ScriptTool(
+                toolset=self, tool_def=definition, max_retries=1, args_validator=_UNCHECKED, view=view
+            )
+        return kept
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if not isinstance(tool, _ScriptTool):
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+        # Some providers number each response's calls from the start.
+        asked_at = next((m.timestamp.isoformat() for m in reversed(ctx.messages) if isinstance(m, ModelResponse)), "")
+        turn = Turn(tool.view, await self._session(ctx), f"{asked_at} {ctx.tool_call_id}", ctx.deps)
+        if ctx.tool_call_approved and not await turn.pauses():
+            return "The paused run is no longer there, so nothing more was done. Its earlier writes stand."
+        result = await turn.call(name, tool_args)
+        if ctx.tool_call_approved and (waiting := turn.to_approve(result)):
+            shown = [call["id"] for call in (ctx.tool_call_metadata or {}).get("calls", ())]
+            approved = [call.id for call in waiting if call.id in shown or not shown]
+            result = await turn.decide(result, dict.fromkeys(approved, Decision("approve", by="the agent's user")))
+        if waiting := turn.to_approve(result):
+            raise ApprovalRequired({"run_id": result.run_id, "calls": to_jsonable_python(waiting)})
+        images = [BinaryContent(data, media_type=kind) for data, kind in images_of(result)]
+        return ToolReturn(result.text, content=images or None)
+
+    async def _session(self, ctx: RunContext[Any]) -> Session:
+        assert self._shared.conversations
+        principal = self.principal(ctx) if self.principal else None
+        return await self._shared.conversations.open(principal, session_id_of(principal, str(ctx.conversation_id)))
+
+    def _for_scripts(self, name: str, tool: ToolsetTool[Any], step: RunContext[Any]) -> Tool:
+        definition = tool.tool_def
+
+        def validate(arguments: dict[str, Any]) -> dict[str, Any]:
+            try:
+                checked: dict[str, Any] = tool.args_validator.validate_json(
+                    encode(arguments), context=step.validation_context
+                )
+            except ValidationError as error:
+                raise InvalidArguments(describe_invalid(error)) from None
+            return checked
+
+        async def handler(_context: Context, **arguments: Any) -> Any:
+            ctx = replace(step, tool_name=name, tool_call_id=_context.call_id, tool_call_approved=False)
+            try:
+                if check := tool.args_validator_func:
+                    await ask(lambda given: check(ctx, **given), arguments)
+                async with self._shared.one_at_a_time if definition.sequential else nullcontext():
+                    result = await self.wrapped.call_tool(name, arguments, ctx, tool)
+            except ApprovalRequired:
+                raise ToolError(f"{name} wants approval, which in a script only the policy can ask for") from None
+            return result.return_value if isinstance(result, ToolReturn) else result
+
+        return Tool(
+            name=name,
+            description=definition.description or "",
+            input_schema=definition.parameters_json_schema,
+            output_schema=definition.return_schema,
+            handler=handler,
+            read_only=name in self.read_only,
+            _typed_validator=validate,
+        )

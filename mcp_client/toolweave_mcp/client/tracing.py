@@ -1,0 +1,13 @@
+"""The SDK traces each message, and passes the context on to the server."""
+
+from functools import cache
+
+from mcp.shared import _otel
+
+from toolweave_bridge.telemetry.background import UnhurriedTracer
+
+
+@cache
+def keep_exporters_off_the_loop() -> None:
+    """The SDK has no setting for its tracer."""
+    _otel._tracer = UnhurriedTracer(_otel._tracer)  # type: ignore[assignment]
