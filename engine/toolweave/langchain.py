@@ -106,7 +106,7 @@ async def to_langchain(
 def _asking_message_id(runtime: _Runtime) -> str | None:
     """Some providers number each response's calls from the start."""
     state = runtime.state
-    messages = state.get("messages", ()) if isinstance(state, Mapping) else getattr(state, "messages", state)
+    messages: Any = state.get("messages", ()) if isinstance(state, Mapping) else getattr(state, "messages", state)
     return next((message.id for message in reversed(messages) if isinstance(message, AIMessage)), None)
 
 

@@ -77,7 +77,7 @@ class Flights:
             return result_of(history)
         return self._flying.get(run_id) or self._launch(
             flight := Flight(run_id, principal, modes),
-            partial(asyncio.sleep, 0, session),
+            lambda: asyncio.sleep(0, session),
             lambda engine, session: engine.resume(run_id, session=session, progress=flight.note),
         )
 

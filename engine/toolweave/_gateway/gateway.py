@@ -14,6 +14,7 @@ from mcp.server.stdio import stdio_server
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine
 from toolweave._gateway import http
+from toolweave._gateway.door import PATH
 from toolweave._gateway.flights import Flights
 from toolweave._gateway.protocol import Handlers
 from toolweave._gateway.tokens import Tokens, identity_of, listed_principal
@@ -53,8 +54,8 @@ class Gateway:
         await self._serve_stdio(None)
 
     async def _serve_stdio(self, stdout: anyio.AsyncFile[str] | None) -> None:
-        async with self._opened(), stdio_server(stdout=stdout) as streams:
-            await self._server.run(*streams, self._server.create_initialization_options())
+        async with self._opened(), stdio_server(stdout=stdout) as (reader, writer):
+            await self._server.run(reader, writer, self._server.create_initialization_options())
 
     @asynccontextmanager
     async def serving_http(
@@ -81,7 +82,7 @@ class Gateway:
             app = http.make_app(self._server, self._flights, host, authentication, list(origins), rate)
             # The engine closes first, so that requests which still wait are told how their runs ended.
             async with http.serving(app, listener), self._opened():
-                yield f"http://{host}:{listener.getsockname()[1]}{http.PATH}"
+                yield f"http://{host}:{listener.getsockname()[1]}{PATH}"
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:

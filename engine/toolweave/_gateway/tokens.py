@@ -21,7 +21,7 @@ class Tokens:
     def __init__(self, principals: Mapping[str, Mapping[str, Any]]) -> None:
         if not (isinstance(principals, Mapping) and principals):
             raise UsageError('The tokens must map each token to its principal: {"TOKEN": {"user": "ann"}}')
-        self._principals = {}
+        self._principals: dict[str, dict[str, Any]] = {}
         for number, (token, principal) in enumerate(principals.items(), 1):
             if not (hashed := _HASHED.fullmatch(str(token))) and not _TOKEN.fullmatch(str(token)):
                 raise UsageError(f"Token {number} must be 16 or more letters and digits, or sha256: and its hash")

@@ -114,7 +114,7 @@ class Run(ABC, Generic[Success]):
                 task.add_done_callback(self._services.stragglers.discard)
             if trace and before:
                 used = {name: amount - before[name] for name, amount in self._used().items()}
-                trace.end(ending.status, ending.error and ending.error.kind, self._loop.time() - began, used)
+                trace.end(ending.status, ending.error.kind if ending.error else None, self._loop.time() - began, used)
         return ending
 
     def _used(self) -> dict[str, float]:
