@@ -14,7 +14,7 @@ from mcp.server.stdio import stdio_server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 from starlette.responses import Response
 
-NAMES = ["big", "echo", "count", "ask", "grow", "die", "whoami", "hang"]
+NAMES = ["big", "echo", "count", "ask", "grow", "die", "whoami", "hang", "trace"]
 FORM = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer", "default": 30}}}
 BUS = InMemorySubscriptionBus()
 
@@ -25,6 +25,7 @@ async def list_tools(ctx, params):
 
 async def call_tool(ctx, params):
     arguments, is_stateless, text = params.arguments or {}, ctx.protocol_version >= "2026", ""
+    form = arguments.get("form", FORM)
     match params.name:
         case "big":
             text = "x" * arguments["size"]
@@ -35,15 +36,17 @@ async def call_tool(ctx, params):
                 await anyio.sleep(0.2)
                 await ctx.session.report_progress(step, 6, "counting")
         case "ask" if not is_stateless:
-            text = (await ctx.session.elicit_form("Who?", FORM, ctx.request_id)).model_dump_json()
+            text = (await ctx.session.elicit_form("Who?", form, ctx.request_id)).model_dump_json()
         case "ask" if not params.input_responses:
-            request = types.ElicitRequest(params=types.ElicitRequestFormParams(message="Who?", requested_schema=FORM))
+            request = types.ElicitRequest(params=types.ElicitRequestFormParams(message="Who?", requested_schema=form))
             return types.InputRequiredResult(input_requests={"who": request})
         case "ask":
             text = params.input_responses["who"].model_dump_json()
         case "grow":
             NAMES.append("grown")
             await (BUS.publish(ToolsListChanged()) if is_stateless else ctx.session.send_tool_list_changed())
+        case "trace":
+            text = (ctx.meta or {}).get("traceparent", "")
         case "die":
             os._exit(1)
         case "whoami":

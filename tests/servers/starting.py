@@ -28,6 +28,10 @@ def plain(folder, tools=("act",), entry=None, **settings):
     return {"command": sys.executable, "args": ["-IS", str(HERE / "plain_server.py"), str(file)], **(entry or {})}
 
 
+def over_stdio(**settings):
+    return {"command": sys.executable, "args": [str(HERE / "sdk_server.py"), "stdio"], **settings}
+
+
 class HttpServer:
     """It keeps its port when it is started again."""
 

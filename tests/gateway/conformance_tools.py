@@ -1,0 +1,70 @@
+"""The direct tools that the conformance suite calls. Progress and questions come from a real server behind."""
+
+from toolweave import Context, Tool, ToolError, tool
+
+TEXT = {"type": "text", "text": "Some text"}
+IMAGE = {"type": "image", "data": "R0lGODlhAQABAAAAADs=", "mimeType": "image/gif"}
+AUDIO = {"type": "audio", "data": "UklGRg==", "mimeType": "audio/wav"}
+RESOURCE = {"type": "resource", "resource": {"uri": "test://one", "mimeType": "text/plain", "text": "A resource"}}
+CHOICES = [{"const": "a", "title": "A"}, {"const": "b", "title": "B"}]
+LETTER = {"type": "string", "enum": ["a", "b"]}
+DEFAULTS = {
+    "name": {"type": "string", "default": "John Doe"},
+    "age": {"type": "integer", "default": 30},
+    "score": {"type": "number", "default": 95.5},
+    "status": {"type": "string", "enum": ["active", "inactive", "pending"], "default": "active"},
+    "verified": {"type": "boolean", "default": True},
+}
+ENUMS = {
+    "untitledSingle": LETTER,
+    "titledSingle": {"type": "string", "oneOf": CHOICES},
+    "legacyEnum": LETTER | {"enumNames": ["A", "B"]},
+    "untitledMulti": {"type": "array", "items": LETTER},
+    "titledMulti": {"type": "array", "items": {"anyOf": CHOICES}},
+}
+SCHEMA = {
+    "$schema": "https://json-schema.org/draft/2020-12/schema",
+    "type": "object",
+    "$defs": {"address": {"$anchor": "addressDef", "type": "object"}},
+    "properties": {"address": {"$ref": "#/$defs/address"}},
+    "allOf": [{"anyOf": [{"required": ["phone"]}, {"required": ["email"]}]}],
+    "if": {"required": ["phone"]},
+    "then": {"required": ["address"]},
+    "else": {"required": ["email"]},
+    "additionalProperties": False,
+}
+
+
+def giving(name, *content, schema=None):
+    options = {"description": "Gives content", "input_schema": schema or {"type": "object"}, "exposure": "direct"}
+    return Tool(name=name, handler=lambda: {"content": content}, **options)
+
+
+def calling(name, behind, **arguments):
+    @tool(name=name, exposure="direct")
+    async def call(ctx: Context, message: str = ""):
+        """Calls the server behind."""
+        return await ctx.call(f"mcp__s__{behind}", arguments)
+
+    return call
+
+
+@tool(exposure="direct")
+def test_error_handling():
+    """Fails."""
+    raise ToolError("It failed")
+
+
+TOOLS = [
+    test_error_handling,
+    giving("test_simple_text", TEXT),
+    giving("test_image_content", IMAGE),
+    giving("test_audio_content", AUDIO),
+    giving("test_embedded_resource", RESOURCE),
+    giving("test_multiple_content_types", TEXT, IMAGE, RESOURCE),
+    giving("json_schema_2020_12_tool", TEXT, schema=SCHEMA),
+    calling("test_tool_with_progress", "count"),
+    calling("test_elicitation", "ask"),
+    calling("test_elicitation_sep1034_defaults", "ask", form={"type": "object", "properties": DEFAULTS}),
+    calling("test_elicitation_sep1330_enums", "ask", form={"type": "object", "properties": ENUMS}),
+]

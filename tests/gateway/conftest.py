@@ -1,0 +1,13 @@
+import pytest
+
+from gateway.serving import ERAS, Shop
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return Shop(tmp_path)
+
+
+@pytest.fixture(params=ERAS)
+def era(request):
+    return request.param
