@@ -22,6 +22,7 @@ ENUMS = {
     "untitledMulti": {"type": "array", "items": LETTER},
     "titledMulti": {"type": "array", "items": {"anyOf": CHOICES}},
 }
+CONFIRMATION = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
 SCHEMA = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     "type": "object",
@@ -55,7 +56,19 @@ def test_error_handling():
     raise ToolError("It failed")
 
 
+@tool(exposure="direct")
+async def test_input_required_result_request_state(ctx: Context):
+    """Ends only if the state led back to this run."""
+    await ctx.call("mcp__s__ask", {"form": CONFIRMATION})
+    return "state-ok"
+
+
 TOOLS = [
+    test_input_required_result_request_state,
+    giving("test_logging_tool", TEXT),
+    calling("test_streaming_elicitation", "ask"),
+    calling("test_input_required_result_elicitation", "ask"),
+    calling("test_input_required_result_tampered_state", "ask", form=CONFIRMATION),
     test_error_handling,
     giving("test_simple_text", TEXT),
     giving("test_image_content", IMAGE),

@@ -8,7 +8,7 @@ from mcp import MCPError, types
 
 from gateway.serving import ANN, BOB, TOKENS, User, collect, connected, run_id, script, status, text, until
 from servers.starting import config, over_stdio
-from toolweave import Engine, tool
+from toolweave import Engine, Tool, tool
 
 PAY = "await tools.pay({amount: 1}); return await tools.pay({amount: 500})"
 
@@ -91,7 +91,8 @@ async def test_an_answer_counts_only_for_its_question_and_principal(shop):
 
         asked = await send(ann)
         [key], state = asked.input_requests, asked.request_state
-        assert "There is no run" in text(await send(bob, request_state=state, input_responses={key: yes}))
+        with pytest.raises(MCPError, match="There is no run"):
+            await send(bob, request_state=state, input_responses={key: yes})
         assert (await send(ann, request_state=state, input_responses={"guess": yes})).input_requests.keys() == {key}
         assert shop.paid == [1]
         assert status(await send(ann, request_state=state, input_responses={key: yes})) == "completed"
@@ -175,6 +176,13 @@ async def test_direct_tools_stand_beside_the_three(shop, era):
         assert (listed.name, listed.annotations.read_only_hint) == ("double", True)
         assert "42" in text(await client.call_tool("double", {"n": 21}))
         assert (await client.call_tool("double", {"n": "x"})).is_error
+
+
+async def test_a_listed_tool_asks_for_no_headers(shop):
+    schema = {"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}
+    where = Tool(name="where", description="", input_schema=schema, handler=dict, exposure="direct")
+    async with shop.serving(Engine(tools=[where])) as url, connected(url) as client:
+        assert (await client.list_tools()).tools[-1].input_schema["properties"] == {"region": {"type": "string"}}
 
 
 async def test_bad_arguments_are_told_to_the_model(shop):

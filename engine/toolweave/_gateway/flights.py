@@ -30,6 +30,10 @@ _POLL_SECONDS = 0.25
 _logger = logging.getLogger("toolweave.gateway")
 
 
+class NoSuchRun(ToolError):
+    pass
+
+
 class Flights:
     def __init__(self, engine: Engine, conversations: Conversations, places: int) -> None:
         self.is_draining = False
@@ -56,7 +60,7 @@ class Flights:
         self, principal: Principal, modes: frozenset[str], run_id: str, seconds: float
     ) -> Flight | RunResult:
         """Another principal's run is as absent as one that never was. One that another process has is waited for."""
-        absence = ToolError(f"There is no run {run_id[:64]!r}")
+        absence = NoSuchRun(f"There is no run {run_id[:64]!r}")
         if flight := self._flying.get(run_id):
             if digest_of(flight.principal) != digest_of(principal):
                 raise absence

@@ -48,10 +48,19 @@ async def list_tools(toolbox: Toolbox, limits: Limits, *, has_timers: bool, take
     for one in direct:
         if one["name"] not in (TOOL_SEARCH.name, COLLECT):
             hints = types.ToolAnnotations(read_only_hint=toolbox.catalog.tools[one["name"]].read_only)
-            tools.append(
-                types.Tool(**one | {"input_schema": {**one["input_schema"], "type": "object"}}, annotations=hints)
-            )
+            schema = _without_headers(one["input_schema"]) | {"type": "object"}
+            tools.append(types.Tool(**one | {"input_schema": schema}, annotations=hints))
     return tools
+
+
+def _without_headers(schema: Any) -> Any:
+    """Which arguments also travel as headers is between the gateway and the tool's own server."""
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: value for key, value in schema.items() if key != "x-mcp-header"}
+    if isinstance(properties := kept.get("properties"), dict):
+        kept["properties"] = {name: _without_headers(inner) for name, inner in properties.items()}
+    return kept
 
 
 async def is_listed(toolbox: Toolbox, name: str) -> bool:

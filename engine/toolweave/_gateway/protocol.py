@@ -14,7 +14,7 @@ from toolweave._engine import Engine
 from toolweave._gateway import asking, offer
 from toolweave._gateway.attending import Request, attend, is_stateless, take_answers
 from toolweave._gateway.flight import Flight
-from toolweave._gateway.flights import Flights
+from toolweave._gateway.flights import Flights, NoSuchRun
 from toolweave._runs.result import RunResult
 from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
@@ -59,6 +59,8 @@ class Handlers:
         try:
             return await self._answer(request, params)
         except ToolError as error:
+            if isinstance(error, NoSuchRun) and params.request_state is not None:
+                raise MCPError(types.INVALID_PARAMS, f"Invalid requestState. {error}") from None
             return offer.plain(str(error), is_error=True)
         except ToolweaveError as error:
             # Its message may name the host's files.

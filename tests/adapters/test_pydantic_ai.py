@@ -1,0 +1,137 @@
+from dataclasses import dataclass, field
+from datetime import date
+
+import pytest
+from pydantic_ai import (
+    Agent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    FunctionToolset,
+    ModelMessagesTypeAdapter,
+    ModelResponse,
+    ModelRetry,
+    RunContext,
+    TextPart,
+    ToolCallPart,
+)
+from pydantic_ai.models.function import FunctionModel
+
+from toolweave import Engine
+from toolweave.pydantic_ai import CodeMode
+
+TWO_APPROVALS = "for (const amount of [1, 200, 300]) await tools.pay({amount}); return 'all paid'"
+toolset = FunctionToolset()
+
+
+@dataclass
+class Account:
+    owner: str = "ann"
+    paid: list = field(default_factory=list)
+
+
+@toolset.tool
+def pay(ctx: RunContext[Account], amount: int) -> str:
+    """Pay an amount."""
+    if amount < 0:
+        raise ModelRetry("The amount must be positive")
+    ctx.deps.paid.append(amount)
+    return f"{ctx.deps.owner} paid {amount}"
+
+
+@toolset.tool_plain
+async def weekday(day: date) -> str:
+    return day.strftime("%A")
+
+
+@toolset.tool_plain(requires_approval=True)
+def close_account() -> None: ...
+
+
+def agent(offered=None, **options):
+    """Its model runs the user's prompt as a script, and repeats the result."""
+
+    def reply(messages, info):
+        if offered is not None:
+            offered.update({tool.name: tool.description for tool in info.function_tools})
+        last = messages[-1].parts[-1]
+        if last.part_kind == "user-prompt":
+            return ModelResponse([ToolCallPart("codemode", {"code": last.content}, tool_call_id="call_0")])
+        return ModelResponse([TextPart(str(last.content))])
+
+    return Agent(FunctionModel(reply), toolsets=[CodeMode(toolset, **options)], output_type=[str, DeferredToolRequests])
+
+
+async def answer(agent, paused, account, is_approved=True):
+    history = ModelMessagesTypeAdapter.validate_json(paused.all_messages_json())
+    results = DeferredToolResults(approvals={call.tool_call_id: is_approved for call in paused.output.approvals})
+    return await agent.run(message_history=history, deferred_tool_results=results, deps=account)
+
+
+def waiting(paused):
+    return [call["arguments"]["amount"] for call in paused.output.metadata["call_0"]["calls"]]
+
+
+async def test_scripts_call_the_agents_tools_with_its_deps():
+    code = "return [await tools.pay({amount: 5}), await tools.weekday({day: '2024-02-29'})]"
+    result = await agent(offered := {}).run(code, deps=Account())
+    assert "ann paid 5" in result.output and "Thursday" in result.output
+    assert offered.keys() == {"codemode", "close_account"}
+    assert "Pay an amount" in offered["codemode"]
+
+
+def test_it_works_in_blocking_runs():
+    one = agent()
+    assert [f"paid {n}" in one.run_sync(f"tools.pay({{amount: {n}}})", deps=Account()).output for n in (1, 2)] == [
+        True
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("tools.pay({amount: 'x'})", "amount"),
+        ("tools.pay({amount: -1})", "must be positive"),
+        ("tools.close_account({})", "close_account"),
+    ],
+)
+async def test_a_failed_call_is_told_to_the_model(code, expected):
+    output = (await agent().run(code, deps=(account := Account()))).output
+    assert "failed" in output and expected in output and not account.paid
+
+
+async def test_the_store_belongs_to_the_conversation():
+    one, read = agent(), "return 'is ' + load('k')"
+    first = await one.run("store('k', 7)")
+    assert "is 7" in (await one.run(read, message_history=first.all_messages())).output
+    assert "is undefined" in (await one.run(read)).output
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+async def test_each_pause_is_a_deferred_approval(is_stored, policy, tmp_path):
+    kept, account = agent(engine=Engine(policy=policy)), Account()
+
+    def current():
+        return agent(engine=Engine(policy=policy), sessions=tmp_path / "sessions") if is_stored else kept
+
+    first = await current().run(TWO_APPROVALS, deps=account)
+    assert (waiting(first), account.paid) == ([200], [1])
+    second = await answer(current(), first, account)
+    assert (waiting(second), account.paid) == ([300], [1, 200])
+    assert "all paid" in (await answer(current(), second, account)).output
+    assert account.paid == [1, 200, 300]
+
+
+async def test_an_answer_sent_twice_does_not_approve_the_next_call(policy):
+    one, account = agent(engine=Engine(policy=policy)), Account()
+    first = await one.run(TWO_APPROVALS, deps=account)
+    await answer(one, first, account)
+    await answer(one, first, account)
+    assert account.paid == [1, 200]
+
+
+async def test_a_denial_or_a_lost_run_pays_nothing_more(policy):
+    one, account = agent(engine=Engine(policy=policy)), Account()
+    paused = await one.run(TWO_APPROVALS, deps=account)
+    assert "denied" in (await answer(one, paused, account, False)).output
+    assert "no longer there" in (await answer(agent(engine=Engine(policy=policy)), paused, account)).output
+    assert account.paid == [1]
