@@ -12,6 +12,9 @@ from toolweave._sessions.session import Session
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.pipeline.decisions import Decision, PendingCall
 
+# Starting it again would repeat its writes.
+LOST = "The paused run is no longer there, so nothing more was done. Its earlier writes stand."
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -26,12 +29,12 @@ class Turn:
     async def decide(self, paused: RunResult, decisions: Mapping[str, Decision]) -> RunResult:
         return await self.engine.resume(paused.run_id, session=self.session, decisions=decisions, deps=self.deps)
 
-    async def pauses(self) -> int:
-        """How often the run has paused."""
+    async def pauses(self) -> int | None:
+        """How often the run has paused, or None if the session has no such run."""
         try:
             history = await read_known(self.session._cursor, run_id_of(self.call_id))
         except UsageError:
-            return 0
+            return None
         return sum(ended.outcome.status == "paused" for ended in history.outcomes)
 
     @staticmethod

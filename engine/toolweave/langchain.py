@@ -13,7 +13,7 @@ from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel, ValidationError
 
-from toolweave._adapting import Turn
+from toolweave._adapting import LOST, Turn
 from toolweave._conversations import Conversations, session_id_of
 from toolweave._engine import Engine
 from toolweave._runs.result import RunResult
@@ -89,6 +89,8 @@ async def to_langchain(
             name = os.urandom(16).hex() if thread is None else str(thread)
             session = await conversations.open(owner, session_id_of(owner, name), keep=thread is not None)
             turn = Turn(engine, session, f"{_asking_message_id(runtime)} {runtime.tool_call_id}", runtime)
+            if _is_answered(runtime) and await turn.pauses() is None:
+                return LOST
             return _content_of(await _see_through(turn, await turn.call(definition["name"], arguments)))
 
         return StructuredTool(
@@ -110,9 +112,15 @@ def _asking_message_id(runtime: _Runtime) -> str | None:
     return next((message.id for message in reversed(messages) if isinstance(message, AIMessage)), None)
 
 
+def _is_answered(runtime: _Runtime) -> bool:
+    """LangGraph has no public way to tell that it runs a tool again, with the answer to an interrupt."""
+    scratchpad = runtime.config.get("configurable", {}).get("__pregel_scratchpad")
+    return scratchpad is not None and bool(scratchpad.resume or scratchpad.get_null_resume(False) is not None)
+
+
 async def _see_through(turn: Turn, result: RunResult) -> RunResult:
     # LangGraph runs the tool again, and hands out every earlier answer in order. Those were for other calls.
-    for _ in range(await turn.pauses() - 1 if turn.to_approve(result) else 0):
+    for _ in range((await turn.pauses() or 0) - 1 if turn.to_approve(result) else 0):
         interrupt(_request_for(turn.to_approve(result)))
     while waiting := turn.to_approve(result):
         answer = interrupt(_request_for(waiting))

@@ -11,7 +11,7 @@ from pydantic_ai import ApprovalRequired, BinaryContent, ModelResponse, RunConte
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
-from toolweave._adapting import Turn, images_of
+from toolweave._adapting import LOST, Turn, images_of
 from toolweave._conversations import Conversations, session_id_of
 from toolweave._engine import Engine
 from toolweave._sessions.session import Session
@@ -102,16 +102,15 @@ class CodeMode(WrapperToolset[Any]):
         if not isinstance(tool, _ScriptTool):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
         # Some providers number each response's calls from the start.
-        asked_at = next((m.timestamp.isoformat() for m in reversed(ctx.messages) if isinstance(m, ModelResponse)), "")
-        turn = Turn(tool.view, await self._session(ctx), f"{asked_at} {ctx.tool_call_id}", ctx.deps)
-        if ctx.tool_call_approved and not await turn.pauses():
-            return "The paused run is no longer there, so nothing more was done. Its earlier writes stand."
+        asked_at = ctx.messages[_last_response(ctx)].timestamp
+        turn = Turn(tool.view, await self._session(ctx), f"{asked_at:%FT%T.%f} {ctx.tool_call_id}", ctx.deps)
+        if ctx.tool_call_approved and await turn.pauses() is None:
+            return LOST
         result = await turn.call(name, tool_args)
-        if ctx.tool_call_approved and (waiting := turn.to_approve(result)):
-            shown = [call["id"] for call in (ctx.tool_call_metadata or {}).get("calls", ())]
-            approved = [call.id for call in waiting if call.id in shown or not shown]
+        if ctx.tool_call_approved and (approved := [c.id for c in turn.to_approve(result) if c.id in _shown(ctx)]):
             result = await turn.decide(result, dict.fromkeys(approved, Decision("approve", by="the agent's user")))
         if waiting := turn.to_approve(result):
+            _note_shown(ctx, [call.id for call in waiting])
             raise ApprovalRequired({"run_id": result.run_id, "calls": to_jsonable_python(waiting)})
         images = [BinaryContent(data, media_type=kind) for data, kind in images_of(result)]
         return ToolReturn(result.text, content=images or None)
@@ -153,3 +152,22 @@ class CodeMode(WrapperToolset[Any]):
             read_only=name in self.read_only,
             _typed_validator=validate,
         )
+
+
+def _last_response(ctx: RunContext[Any]) -> int:
+    return next(n for n in reversed(range(len(ctx.messages))) if isinstance(ctx.messages[n], ModelResponse))
+
+
+def _note_shown(ctx: RunContext[Any], call_ids: list[str]) -> None:
+    """An answer comes with its history, so one that is sent twice cannot approve the calls of a later pause."""
+    response = ctx.messages[position := _last_response(ctx)]
+    noted = {**(response.metadata or {}), f"toolweave {ctx.tool_call_id}": call_ids}
+    ctx.messages[position] = replace(response, metadata=noted)
+
+
+def _shown(ctx: RunContext[Any]) -> Collection[str]:
+    """The pause's own metadata serves too, since a front end may keep less than the whole history."""
+    if calls := (ctx.tool_call_metadata or {}).get("calls"):
+        return [call["id"] for call in calls]
+    noted: list[str] = (ctx.messages[_last_response(ctx)].metadata or {}).get(f"toolweave {ctx.tool_call_id}", [])
+    return noted

@@ -29,7 +29,8 @@ def applies(name):
 
 async def test_server_scenarios(shop, tmp_path):
     suite = [programs.node(), programs.MODULES / ".bin" / "conformance", "server", "--suite", "all", "-o", "checks"]
-    async with shop.serving(Engine(tools=TOOLS, mcp=config(s=over_stdio()))) as url:
+    # Some scenarios leave a question unanswered, which would hold up the server's later writes.
+    async with shop.serving(Engine(tools=TOOLS, mcp=config(s=over_stdio(concurrency=16)))) as url:
         await (await asyncio.create_subprocess_exec(*suite, "--url", url, cwd=tmp_path)).wait()
     found = {
         file.parent.name.removeprefix("server-").rsplit("-", 6)[0]: json.loads(file.read_text())

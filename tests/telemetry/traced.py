@@ -1,4 +1,4 @@
-"""A host with the OpenTelemetry SDK, in a process of its own since providers are global. It prints what was exported."""
+"""A host with the OpenTelemetry SDK. Providers are global, so it is a program, which prints what was exported."""
 
 import asyncio
 import json
