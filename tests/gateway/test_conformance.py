@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 
 from gateway.conformance_tools import TOOLS
 from npm import programs
-from servers.starting import config, over_stdio
+from servers.starting import config, over_http
 from toolweave import Engine
 
 # Each names scenarios, or single checks.
@@ -29,9 +29,10 @@ def applies(name):
 
 async def test_server_scenarios(shop, tmp_path):
     suite = [programs.node(), programs.MODULES / ".bin" / "conformance", "server", "--suite", "all", "-o", "checks"]
-    # Some scenarios leave a question unanswered, which would hold up the server's later writes.
-    async with shop.serving(Engine(tools=TOOLS, mcp=config(s=over_stdio(concurrency=16)))) as url:
-        await (await asyncio.create_subprocess_exec(*suite, "--url", url, cwd=tmp_path)).wait()
+    with over_http("http") as behind:
+        # Some scenarios leave a question unanswered, which would hold up the server's later writes.
+        async with shop.serving(Engine(tools=TOOLS, mcp=config(s={"url": behind.url, "concurrency": 16}))) as url:
+            await (await asyncio.create_subprocess_exec(*suite, "--url", url, cwd=tmp_path)).wait()
     found = {
         file.parent.name.removeprefix("server-").rsplit("-", 6)[0]: json.loads(file.read_text())
         for file in tmp_path.glob("checks/*/checks.json")

@@ -25,6 +25,11 @@ def markup(field):
     return f"\"'></pre></title></style><img src=x onerror=alert(1)><script>alert(1)</script>{{{{7*7}}}}{field}"
 
 
+def visible_calls(page):
+    # Playwright's own test of visibility would lay out every closed group.
+    return page.locator(".call").evaluate_all("all => all.filter(c => c.checkVisibility()).map(c => c.innerText)")
+
+
 @pytest.fixture(scope="module")
 async def browser():
     async with chromium() as opened:
@@ -61,7 +66,7 @@ async def test_it_shows_branches_calls_the_store_and_bytes(report, tmp_path):
         await engine.run("throw 1", session=session, run_id="right")
     page = await report()
     left, right = [page.locator("nav li", has_text=f"{name}") for name in ("left", "right")]
-    assert [(await line.inner_text()).strip()[0] for line in (left, right)] == ["├", "└"]
+    assert [(await line.inner_text()).strip()[0] for line in (left, right)] == ["│", "└"]
     await left.locator("a").click()
     run = page.locator("section:target")
     for expected in (code, "2.0 MB", "new = [2]", "old was deleted"):
@@ -70,7 +75,7 @@ async def test_it_shows_branches_calls_the_store_and_bytes(report, tmp_path):
     first, second, _ = [await bar.bounding_box() for bar in await run.locator(".call .track b").all()]
     assert first["x"] < second["x"]
     await page.check("#notable")
-    assert await run.locator(".call:visible").count() == 1
+    assert len(await visible_calls(page)) == 1
 
 
 async def test_markup_stays_text_in_every_field(report, tmp_path):
@@ -110,7 +115,7 @@ async def test_one_failure_among_ten_thousand_calls_is_found_in_two_clicks(repor
     assert await page.evaluate("document.body.scrollHeight") < 3000
     await page.check("#notable")
     await page.locator(".group > summary", has_text="1 invalid").click()
-    [shown] = await page.locator(".call:visible").all_inner_texts()
+    [shown] = await visible_calls(page)
     assert "bad" in shown
 
 
