@@ -51,6 +51,8 @@ def _label(entry: Entry) -> str:
             return f"run {run} {status}, calls: {calls}"
         case {"data": {"set": dict(values), "delete": list(keys)}} if entry.is_custom(STORE_TYPE):
             return "store " + " ".join([*(f"+{key}" for key in values), *(f"-{key}" for key in keys)])
+        case {"customType": "toolweave-charge", "data": {"amounts": dict(amounts)}}:
+            return "charge " + ", ".join(f"{name} {amount}" for name, amount in amounts.items())
         case {"summary": str(summary)}:
             return f"{entry.type}: {_gist(summary)}"
     detail = next((fields[name] for name in ("customType", "targetId", "name", "modelId") if name in fields), "")
