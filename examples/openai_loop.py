@@ -1,0 +1,37 @@
+"""An agent on the plain OpenAI SDK.
+
+python examples/openai_loop.py MODEL "Which orders are late?"
+"""
+
+import asyncio
+import json
+import sys
+from typing import Any
+
+from openai import AsyncOpenAI
+from shop import orders, refund
+
+from toolweave import Engine
+
+
+async def main(model: str, question: str) -> None:
+    async with Engine(tools=[orders, refund]) as engine, AsyncOpenAI() as client:
+        session = await engine.session()
+        items: list[Any] = [{"role": "user", "content": question}]
+        while True:
+            tools: list[Any] = [
+                {"type": "function", "name": one["name"], "description": one["description"], "parameters": one["input_schema"], "strict": False}
+                for one in await engine.definitions(session)
+            ]
+            system = await engine.instructions(session)
+            reply = await client.responses.create(model=model, instructions=system, tools=tools, input=items)
+            if not (calls := [item for item in reply.output if item.type == "function_call"]):
+                print(reply.output_text)
+                return
+            items += reply.output
+            for call in calls:
+                result = await engine.call(call.name, json.loads(call.arguments), session=session, call_id=call.call_id)
+                items.append({"type": "function_call_output", "call_id": call.call_id, "output": result.text})
+
+
+asyncio.run(main(*sys.argv[1:]))
