@@ -20,14 +20,18 @@ async def main(model: str, question: str) -> None:
         while True:
             tools: list[Any] = await engine.definitions(session)
             system = await engine.instructions(session)
-            reply = await client.messages.create(model=model, max_tokens=4096, system=system, tools=tools, messages=messages)
+            reply = await client.messages.create(
+                model=model, max_tokens=4096, system=system, tools=tools, messages=messages
+            )
             if not (calls := [block for block in reply.content if block.type == "tool_use"]):
                 print("".join(block.text for block in reply.content if block.type == "text"))
                 return
             answers = []
             for call in calls:
                 result = await engine.call(call.name, call.input, session=session, call_id=call.id)
-                answers.append({"type": "tool_result", "tool_use_id": call.id, "content": result.text, "is_error": not result.ok})
+                answers.append(
+                    {"type": "tool_result", "tool_use_id": call.id, "content": result.text, "is_error": not result.ok}
+                )
             messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": answers}]
 
 

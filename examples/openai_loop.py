@@ -20,7 +20,13 @@ async def main(model: str, question: str) -> None:
         items: list[Any] = [{"role": "user", "content": question}]
         while True:
             tools: list[Any] = [
-                {"type": "function", "name": one["name"], "description": one["description"], "parameters": one["input_schema"], "strict": False}
+                {
+                    "type": "function",
+                    "name": one["name"],
+                    "description": one["description"],
+                    "parameters": one["input_schema"],
+                    "strict": False,
+                }
                 for one in await engine.definitions(session)
             ]
             system = await engine.instructions(session)

@@ -87,3 +87,11 @@ def test_a_servers_question_is_asked_in_the_terminal(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE)
     assert json.loads(done.stdout) == {"name": "Ann", "age": 41}
     assert b"asks: Who?" in os.read(keyboard, 1 << 16)
+
+
+def test_import_leaves_out_the_gateway_itself(cli, tmp_path):
+    servers = {"gate": {"command": "/bin/toolweave", "args": ["serve"]}, "other": {"command": "other"}}
+    (tmp_path / "client.json").write_text(json.dumps({"mcpServers": servers}))
+    done = cli("mcp", "import", "client.json", "--no-connect", "--local")
+    assert "Skipped gate: it is Toolweave's gateway" in done.stderr
+    assert "Imported other" in done.stdout

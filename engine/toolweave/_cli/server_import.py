@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +55,17 @@ def _usable(name: str, written: object) -> dict[str, Any] | None:
         entry = check_entry(written)
         if entry.auth:
             raise UsageError("`auth` would send it a provider's token. Add that by hand, if you mean it")
+        if _is_gateway(entry.model_dump()):
+            raise UsageError("it is Toolweave's gateway, which would start itself without end")
     except UsageError as error:
         warn(one_line(f"Skipped {name}: {error}"))
         return None
     return entry.model_dump(by_alias=True, exclude_defaults=True)
+
+
+def _is_gateway(entry: dict[str, Any]) -> bool:
+    words = [Path(word).name for word in (entry["command"] or "", *entry["args"])]
+    return ("toolweave", "serve") in pairwise(words) and not {"--mcp", "--no-mcp"} & set(words)
 
 
 async def _propose(entries: dict[str, Any]) -> dict[str, dict[str, list[str]]]:
