@@ -29,6 +29,9 @@ class Turn:
     async def decide(self, paused: RunResult, decisions: Mapping[str, Decision]) -> RunResult:
         return await self.engine.resume(paused.run_id, session=self.session, decisions=decisions, deps=self.deps)
 
+    async def cancel(self) -> RunResult:
+        return await self.engine.cancel(run_id_of(self.call_id), session=self.session)
+
     async def pauses(self) -> int | None:
         """How often the run has paused, or None if the session has no such run."""
         try:

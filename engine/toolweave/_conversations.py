@@ -1,6 +1,7 @@
 """The sessions of a host that serves many conversations, each known by a name."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +10,8 @@ from weakref import WeakValueDictionary
 from toolweave._engine import Engine
 from toolweave._lifecycle import opening
 from toolweave._sessions.session import Session
-from toolweave._storage.locations import StrPath
-from toolweave_bridge.errors import UsageError
+from toolweave._storage.locations import StrPath, ids_with_journals
+from toolweave_bridge.errors import ToolweaveError, UsageError
 from toolweave_bridge.pipeline.ledger import digest_of
 
 Principal = Mapping[str, Any] | None
@@ -18,6 +19,7 @@ Principal = Mapping[str, Any] | None
 # An open session holds all its entries in memory. One that is stored can be opened again.
 _OPEN_SESSIONS, _OPEN_ENTRIES = 1024, 20_000
 ID_LENGTH = 24
+_SWEEP_SECONDS = 3600
 
 
 def session_id_of(principal: Principal, name: str) -> str:
@@ -55,6 +57,17 @@ class Conversations:
             return None
         is_own = digest_of(cursor.header.principal) == digest_of(principal)
         return Session(cursor, principal, (), None) if is_own else None
+
+    async def keep_tidy(self) -> None:
+        """The engine removes old journals only from a session that is used, and most never are again."""
+        while self.location is not None and (retain := self._engine._retain) is not None:
+            for session_id in await asyncio.to_thread(ids_with_journals, self.location):
+                try:
+                    await opening.tidy(await opening.open_existing(self.location, session_id), retain)
+                except ToolweaveError as error:
+                    logging.getLogger("toolweave.gateway").warning("%s", error)
+                await asyncio.sleep(0)
+            await asyncio.sleep(min(max(retain, 1), _SWEEP_SECONDS))
 
     def _remember(self, session_id: str, session: Session) -> None:
         self._open[session_id] = session, len(session._tree.entries)

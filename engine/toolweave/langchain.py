@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.messages import AIMessage, ToolCall
 from langchain_core.tools import BaseTool, StructuredTool
@@ -38,6 +38,9 @@ def from_langchain(tools: Iterable[BaseTool | Callable[..., Any]], *, read_only:
 
 
 def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
+    # An error that it handled would pass for a write that succeeded.
+    tool = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
+
     async def handler(_context: Context, **arguments: Any) -> Any:
         call, runtime = ToolCall(name=tool.name, args=arguments, id=_context.call_id), _context.deps
         if isinstance(runtime, ToolRuntime):
@@ -50,14 +53,16 @@ def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
             raise ToolError(f"{tool.name} gave a Command, which a script cannot carry out. Give it to the agent")
         return result
 
-    schema = tool.tool_call_schema
+    model, schema = tool.tool_call_schema, convert_to_openai_function(tool)["parameters"]
+    # A tool of one string has a model of its own `_run` method.
+    is_typed = tool.args_schema is not None and isinstance(model, type) and issubclass(model, BaseModel)
     return Tool(
         name=tool.name,
         description=tool.description,
-        input_schema=convert_to_openai_function(tool)["parameters"],
+        input_schema=schema,
         handler=handler,
         read_only=read_only,
-        _typed_validator=_validator_of(schema) if isinstance(schema, type) and issubclass(schema, BaseModel) else None,
+        _typed_validator=_validator_of(cast(type[BaseModel], model)) if is_typed else None,
     )
 
 
@@ -115,24 +120,29 @@ def _asking_message_id(runtime: _Runtime) -> str | None:
 def _is_answered(runtime: _Runtime) -> bool:
     """LangGraph has no public way to tell that it runs a tool again, with the answer to an interrupt."""
     scratchpad = runtime.config.get("configurable", {}).get("__pregel_scratchpad")
-    return scratchpad is not None and bool(scratchpad.resume or scratchpad.get_null_resume(False) is not None)
+    answers = [*scratchpad.resume, scratchpad.get_null_resume(False)] if scratchpad else ()
+    return any(map(_decisions_in, answers))
+
+
+def _decisions_in(answer: object) -> list[dict[str, Any]]:
+    given = answer.get("decisions") if isinstance(answer, Mapping) else None
+    return given if isinstance(given, list) and all(isinstance(one, dict) for one in given) else []
 
 
 async def _see_through(turn: Turn, result: RunResult) -> RunResult:
     # LangGraph runs the tool again, and hands out every earlier answer in order. Those were for other calls.
-    for _ in range((await turn.pauses() or 0) - 1 if turn.to_approve(result) else 0):
-        interrupt(_request_for(turn.to_approve(result)))
+    earlier = (await turn.pauses() or 0) - 1 if turn.to_approve(result) else 0
     while waiting := turn.to_approve(result):
-        answer = interrupt(_request_for(waiting))
-        given = answer.get("decisions") if isinstance(answer, Mapping) else None
-        is_fitting = isinstance(given, list) and len(given) == len(waiting) and all(isinstance(g, dict) for g in given)
-        # LangGraph would hand a misfit out again each time, so raising would leave the thread stuck.
-        decisions = (
-            given if is_fitting and given else [{"message": "the answer had no decision for each call"}] * len(waiting)
-        )
-        result = await turn.decide(
-            result, {call.id: _decision(one) for call, one in zip(waiting, decisions, strict=True)}
-        )
+        given = _decisions_in(interrupt(_request_for(waiting)))
+        if any("id" in one for one in given):
+            named = {one.get("id"): one for one in given}
+            if decisions := {call.id: _decision(named[call.id]) for call in waiting if call.id in named}:
+                result, earlier = await turn.decide(result, decisions), 0
+        elif (earlier := earlier - 1) < 0:
+            # LangGraph would hand a misfit out again each time, so raising would leave the thread stuck.
+            if len(given) != len(waiting):
+                given = [{"message": "the answer had no decision for each call"}] * len(waiting)
+            result = await turn.decide(result, {c.id: _decision(one) for c, one in zip(waiting, given, strict=True)})
     return result
 
 
@@ -140,7 +150,8 @@ def _request_for(calls: list[PendingCall]) -> dict[str, Any]:
     """In the form of LangChain's human-in-the-loop middleware."""
     return {
         "action_requests": [
-            {"name": call.tool, "args": call.arguments, "description": call.rule or "The policy asks"} for call in calls
+            {"id": call.id, "name": call.tool, "args": call.arguments, "description": call.rule or "The policy asks"}
+            for call in calls
         ],
         "review_configs": [{"action_name": call.tool, "allowed_decisions": ["approve", "reject"]} for call in calls],
     }

@@ -2,12 +2,23 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import ValidationError
-from pydantic_ai import ApprovalRequired, BinaryContent, ModelResponse, RunContext, ToolDefinition, ToolReturn
+from pydantic_ai import (
+    ApprovalRequired,
+    BinaryContent,
+    ModelRequest,
+    ModelResponse,
+    RunContext,
+    ToolCallPart,
+    ToolDefinition,
+    ToolReturn,
+    ToolReturnPart,
+)
+from pydantic_ai.tool_manager import ToolManager, ValidatedToolCall
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
@@ -17,7 +28,7 @@ from toolweave._engine import Engine
 from toolweave._sessions.session import Session
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.callbacks import ask
-from toolweave_bridge.errors import ToolError, describe_invalid
+from toolweave_bridge.errors import ToolError, UsageError, describe_invalid
 from toolweave_bridge.pipeline.decisions import Decision
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
@@ -56,6 +67,8 @@ class CodeMode(WrapperToolset[Any]):
     _shared: _Shared = field(default_factory=_Shared, repr=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.read_only, str):
+            raise UsageError("`read_only` takes a list of names")
         self.engine._grants.expects_more = True
         self._shared.conversations = self._shared.conversations or Conversations(self.engine, self.sessions)
 
@@ -80,11 +93,16 @@ class CodeMode(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         wrapped = await self.wrapped.get_tools(ctx)
-        kept = {name: tool for name, tool in wrapped.items() if tool.tool_def.kind != "function"}
-        view = self.engine._view(
-            tools=[self._for_scripts(n, tool, ctx) for n, tool in wrapped.items() if n not in kept]
-        )
+        definitions = [tool.tool_def for tool in wrapped.values()]
+        # The agent prepares only the tools that it sees. One that it would hide must not be left to scripts.
+        if ctx.root_capability:
+            definitions = await ctx.root_capability.prepare_tools(ctx, definitions)
+        kept = {one.name: wrapped[one.name] for one in definitions if one.kind != "function"}
+        inner = {one.name: replace(wrapped[one.name], tool_def=one) for one in definitions if one.name not in kept}
+        manager = ToolManager(toolset=self.wrapped, root_capability=ctx.root_capability, ctx=ctx, tools=inner)
+        view = self.engine._view(tools=[self._for_scripts(name, tool, ctx, manager) for name, tool in inner.items()])
         session = await self._session(ctx)
+        await _end_denied_runs(ctx, view, session)
         script, *direct = await view.definitions(session)
         script["description"] += "\n\n" + await view.instructions(session)
         for one in (script, *direct):
@@ -101,12 +119,15 @@ class CodeMode(WrapperToolset[Any]):
     ) -> Any:
         if not isinstance(tool, _ScriptTool):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        # Some providers number each response's calls from the start.
-        asked_at = ctx.messages[_last_response(ctx)].timestamp
-        turn = Turn(tool.view, await self._session(ctx), f"{asked_at:%FT%T.%f} {ctx.tool_call_id}", ctx.deps)
-        if ctx.tool_call_approved and await turn.pauses() is None:
+        turn = _turn_of(ctx, tool.view, await self._session(ctx))
+        if _shown(ctx) and await turn.pauses() is None:
             return LOST
-        result = await turn.call(name, tool_args)
+        try:
+            result = await turn.call(name, tool_args)
+        except UsageError:
+            if not _shown(ctx):
+                raise
+            return f"A script that has begun cannot be changed, so it was stopped.\n{(await turn.cancel()).text}"
         if ctx.tool_call_approved and (approved := [c.id for c in turn.to_approve(result) if c.id in _shown(ctx)]):
             result = await turn.decide(result, dict.fromkeys(approved, Decision("approve", by="the agent's user")))
         if waiting := turn.to_approve(result):
@@ -120,7 +141,7 @@ class CodeMode(WrapperToolset[Any]):
         principal = self.principal(ctx) if self.principal else None
         return await self._shared.conversations.open(principal, session_id_of(principal, str(ctx.conversation_id)))
 
-    def _for_scripts(self, name: str, tool: ToolsetTool[Any], step: RunContext[Any]) -> Tool:
+    def _for_scripts(self, name: str, tool: ToolsetTool[Any], step: RunContext[Any], manager: ToolManager[Any]) -> Tool:
         definition = tool.tool_def
 
         def validate(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -138,7 +159,9 @@ class CodeMode(WrapperToolset[Any]):
                 if check := tool.args_validator_func:
                     await ask(lambda given: check(ctx, **given), arguments)
                 async with self._shared.one_at_a_time if definition.sequential else nullcontext():
-                    result = await self.wrapped.call_tool(name, arguments, ctx, tool)
+                    part = ToolCallPart(name, to_jsonable_python(arguments, serialize_unknown=True), _context.call_id)
+                    call = ValidatedToolCall(call=part, tool=tool, ctx=ctx, args_valid=True, validated_args=arguments)
+                    result = await manager.execute_tool_call(call, wrap_validation_errors=False)
             except ApprovalRequired:
                 raise ToolError(f"{name} wants approval, which in a script only the policy can ask for") from None
             return result.return_value if isinstance(result, ToolReturn) else result
@@ -152,6 +175,24 @@ class CodeMode(WrapperToolset[Any]):
             read_only=name in self.read_only,
             _typed_validator=validate,
         )
+
+
+def _turn_of(ctx: RunContext[Any], engine: Engine, session: Session) -> Turn:
+    # Some providers number each response's calls from the start.
+    asked_at = ctx.messages[_last_response(ctx)].timestamp
+    return Turn(engine, session, f"{asked_at:%FT%T.%f} {ctx.tool_call_id}", ctx.deps)
+
+
+async def _end_denied_runs(ctx: RunContext[Any], engine: Engine, session: Session) -> None:
+    """A denial never reaches `call_tool`. The model must still learn which writes stand, or it may repeat them."""
+    if len(ctx.messages) < 2 or not isinstance(request := ctx.messages[-1], ModelRequest):
+        return
+    for part in request.parts:
+        if isinstance(part, ToolReturnPart) and part.outcome == "denied":
+            turn = _turn_of(replace(ctx, tool_call_id=part.tool_call_id), engine, session)
+            with suppress(UsageError):
+                if (told := (await turn.cancel()).text) not in str(part.content):
+                    part.content = f"{part.content}\n{told}"
 
 
 def _last_response(ctx: RunContext[Any]) -> int:

@@ -6,6 +6,7 @@ from langchain.agents import create_agent
 from langchain.tools import ToolRuntime, tool
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
+from langchain_core.tools import StructuredTool, Tool, ToolException
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
@@ -50,6 +51,7 @@ class Chat:
         config = {"configurable": {"thread_id": thread}}
         state = await self._agent.ainvoke(given or {"messages": ["go"]}, config, context=self.account)
         if pauses := state.get("__interrupt__"):
+            self.ids = [request["id"] for request in pauses[0].value["action_requests"]]
             return [request["args"]["amount"] for request in pauses[0].value["action_requests"]]
         return state["messages"][-2].content
 
@@ -115,6 +117,30 @@ async def test_an_approval_of_a_lost_run_repeats_nothing(policy):
         tools[0].coroutine = (await to_langchain(engine))[0].coroutine
         assert "no longer there" in await chat.decide("approve")
     assert chat.account.paid == [1]
+
+
+async def test_a_decision_with_an_id_counts_only_for_that_call(tools):
+    chat = Chat(tools, TWO_APPROVALS)
+
+    def approval():
+        return Command(resume={"decisions": [{"type": "approve", "id": chat.ids[0]}]})
+
+    await chat.send()
+    first = approval()
+    assert [await chat.send(first), await chat.send(first), chat.account.paid] == [[300], [300], [1, 200]]
+    assert "all paid" in await chat.send(approval())
+
+
+async def test_tools_of_one_string_work_and_a_handled_error_still_fails():
+    def charge() -> str:
+        """Charge the card."""
+        raise ToolException("card declined")
+
+    given = [Tool("shout", str.upper, "Shout."), StructuredTool.from_function(charge, handle_tool_error=True)]
+    async with Engine(tools=from_langchain(given)) as engine:
+        result = await engine.run("text(await tools.shout({__arg1: 'hi'})); await tools.charge({})")
+    assert "HI" in result.text and "card declined" in result.text
+    assert [call.status for call in result.calls] == ["ok", "error"]
 
 
 def test_read_only_names_must_exist():

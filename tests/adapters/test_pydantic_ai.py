@@ -12,11 +12,13 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
     TextPart,
+    ToolApproved,
     ToolCallPart,
 )
+from pydantic_ai.capabilities import Hooks, PrepareTools
 from pydantic_ai.models.function import FunctionModel
 
-from toolweave import Engine
+from toolweave import Engine, UsageError
 from toolweave.pydantic_ai import CodeMode
 
 TWO_APPROVALS = "for (const amount of [1, 200, 300]) await tools.pay({amount}); return 'all paid'"
@@ -47,7 +49,7 @@ async def weekday(day: date) -> str:
 def close_account() -> None: ...
 
 
-def agent(offered=None, **options):
+def agent(offered=None, capabilities=(), wrap=lambda toolset: toolset, **options):
     """Its model runs the user's prompt as a script, and repeats the result."""
 
     def reply(messages, info):
@@ -58,7 +60,12 @@ def agent(offered=None, **options):
             return ModelResponse([ToolCallPart("codemode", {"code": last.content}, tool_call_id="call_0")])
         return ModelResponse([TextPart(str(last.content))])
 
-    return Agent(FunctionModel(reply), toolsets=[CodeMode(toolset, **options)], output_type=[str, DeferredToolRequests])
+    return Agent(
+        FunctionModel(reply),
+        toolsets=[wrap(CodeMode(toolset, **options))],
+        capabilities=capabilities,
+        output_type=[str, DeferredToolRequests],
+    )
 
 
 async def answer(agent, paused, account, is_approved=True):
@@ -129,9 +136,42 @@ async def test_an_answer_sent_twice_does_not_approve_the_next_call(policy):
     assert account.paid == [1, 200]
 
 
-async def test_a_denial_or_a_lost_run_pays_nothing_more(policy):
+@pytest.mark.parametrize("refusal", [False, ToolApproved(override_args={"code": "1"})])
+async def test_a_denial_or_a_changed_script_ends_the_run_and_tells_what_stands(policy, refusal):
     one, account = agent(engine=Engine(policy=policy)), Account()
     paused = await one.run(TWO_APPROVALS, deps=account)
-    assert "denied" in (await answer(one, paused, account, False)).output
+    assert '{"amount":1}' in (await answer(one, paused, account, refusal)).output
+    await answer(one, paused, account)
+    assert account.paid == [1]
+
+
+async def test_an_approval_of_a_lost_run_repeats_nothing(policy):
+    paused = await agent(engine=Engine(policy=policy)).run(TWO_APPROVALS, deps=(account := Account()))
     assert "no longer there" in (await answer(agent(engine=Engine(policy=policy)), paused, account)).output
     assert account.paid == [1]
+
+
+async def test_a_whole_script_may_need_approval():
+    one, account = agent(wrap=CodeMode.approval_required), Account()
+    await answer(one, await one.run("tools.pay({amount: 1})", deps=account), account)
+    assert account.paid == [1]
+
+
+async def test_the_agents_own_guards_hold_in_scripts():
+    seen = []
+
+    async def before(ctx, *, call, tool_def, args):
+        seen.append(call.tool_name)
+        return args
+
+    async def hide(ctx, definitions):
+        return [one for one in definitions if one.name != "pay"]
+
+    one = agent(capabilities=[PrepareTools(hide), Hooks(before_tool_execute=before)])
+    await one.run("await tools.weekday({day: '2024-02-29'}); tools.pay({amount: 1})", deps=(account := Account()))
+    assert (seen, account.paid) == (["codemode", "weekday"], [])
+
+
+def test_read_only_is_not_searched_as_text():
+    with pytest.raises(UsageError, match="list of names"):
+        CodeMode(toolset, read_only="pay_status")

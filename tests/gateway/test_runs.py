@@ -138,6 +138,42 @@ async def test_a_run_that_a_shutdown_cut_is_collected_from_the_next_gateway(shop
     assert shop.paid == [1]
 
 
+async def test_runs_that_only_read_or_still_waited_at_shutdown_are_collected_too(shop):
+    async with shop.serving(wait=0.5, max_runs=4) as url, connected(url) as client:
+        runs = [await script(client, f"await tools.hold(); tools.pay({{amount: {n}}})") for n in (1, 2, 3)]
+    shop.gate.set()
+    async with shop.serving() as url, connected(url) as client:
+        assert [status(await collect(client, run)) for run in runs] == ["completed"] * 3
+    assert shop.paid == [1, 2, 3]
+
+
+async def test_a_slow_approver_is_asked_again_on_collecting(shop):
+    is_present = asyncio.Event()
+
+    async def user(context, params):
+        await is_present.wait()
+        return await User()(context, params)
+
+    async with shop.serving(wait=1) as url, connected(url, "legacy", elicitation_callback=user) as client:
+        assert status(running := await script(client, PAY)) == "running"
+        is_present.set()
+        assert status(await collect(client, running)) == "completed"
+    assert shop.paid == [1, 500]
+
+
+async def test_open_forms_leave_room_for_other_runs(shop):
+    async with shop.serving(max_runs=8) as url, connected(url, elicitation_callback=User()) as client:
+        asked = await client.session.call_tool("codemode", {"code": PAY}, allow_input_required=True)
+        assert asked.input_requests
+        assert [status(await script(client, code)) for code in (PAY, "1")] == ["paused", "completed"]
+
+
+async def test_old_journals_go_though_their_session_is_never_used_again(shop):
+    async with shop.serving(shop.engine(retain=1)) as url, connected(url) as client:
+        paused, _ = await script(client, PAY), await script(client, "1")
+        await until(lambda: [file.stem for file in shop.sessions.glob("*.runs/*")] == [run_id(paused)])
+
+
 async def test_progress_and_questions_pass_through(shop, era):
     reports = []
 

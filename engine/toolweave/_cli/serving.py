@@ -29,7 +29,7 @@ _DAY_SECONDS = 86400
 @click.option("--wait", type=_POSITIVE, default=45.0, help="Seconds until a run answers `running` (45).")
 @click.option("--max-runs", type=click.IntRange(1), default=64, help="Runs at once, a quarter for one principal (64).")
 @click.option("--drain", type=_POSITIVE, default=25.0, help="Seconds that runs get to finish at shutdown (25).")
-@click.option("--retain", type=_POSITIVE, metavar="DAYS", help="Remove a session's older journals as it is used.")
+@click.option("--retain", type=_POSITIVE, metavar="DAYS", help="Remove the journals of runs that ended before that.")
 @click.option("--http", "over_http", is_flag=True, help="Serve Streamable HTTP, in place of stdio.")
 @click.option("--host", default="127.0.0.1", help="Any but a loopback address needs --tokens.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="The default is 8000.")

@@ -3,10 +3,11 @@
 import asyncio
 from typing import Any
 
-from mcp import MCPError, types
+from mcp import types
 from mcp.server.context import ServerRequestContext
 
-from toolweave._gateway.flight import Ask, Flight
+from toolweave._gateway.asking import modes_of
+from toolweave._gateway.flight import DISMISSED, Ask, Flight
 from toolweave._lifecycle.recorded import still_running
 from toolweave._runs.result import RunResult
 from toolweave_bridge.errors import ToolError
@@ -27,48 +28,53 @@ def take_answers(flight: Flight, responses: types.InputResponses) -> None:
 
 
 async def attend(flight: Flight, request: Request, seconds: float) -> RunResult | types.InputRequiredResult:
+    """A form that is still open when the wait is over is withdrawn, and shown again to whoever collects the run."""
     clock, meter = asyncio.get_running_loop().time, _Meter(flight, request)
     deadline, heartbeat = clock() + seconds, clock() + _HEARTBEAT_SECONDS
-    while True:
-        await meter.pass_on_reports()
-        if flight.task.done():
-            if flight.task.cancelled():
-                raise ToolError("The run was cancelled")
-            return flight.task.result()
-        if asks := [ask for ask in flight.asks if not (ask.answer.done() or ask.is_being_asked)]:
-            if is_stateless(request):
+    modes, form = modes_of(request.session.client_capabilities), None
+    try:
+        while True:
+            await meter.pass_on_reports()
+            if flight.task.done():
+                if flight.task.cancelled():
+                    raise ToolError("The run was cancelled")
+                return flight.task.result()
+            asks = [a for a in flight.asks if a.params.mode in modes and not (a.answer.done() or a.is_being_asked)]
+            if asks and is_stateless(request):
                 # The run waits here, and the client repeats its request with the answers.
                 questions: types.InputRequests = {ask.key: types.ElicitRequest(params=ask.params) for ask in asks}
                 return types.InputRequiredResult(input_requests=questions, request_state=flight.run_id)
-            await _elicit(asks[0], request)
-            deadline = clock() + seconds
-        elif clock() >= deadline:
-            return still_running(flight.run_id)
-        else:
+            if clock() >= deadline:
+                return still_running(flight.run_id)
+            if asks and (not form or form.done()):
+                form = _show(asks[0], request)
+                form.add_done_callback(lambda _: flight.wake())
             if clock() >= heartbeat:
                 heartbeat = clock() + _HEARTBEAT_SECONDS
                 await meter.beat()
             await flight.changed(min(deadline, heartbeat) - clock())
+    finally:
+        if form:
+            form.cancel()
 
 
-async def _elicit(ask: Ask, request: Request) -> None:
+def _show(ask: Ask, request: Request) -> "asyncio.Future[types.ElicitResult]":
+    def note_answer(form: "asyncio.Future[types.ElicitResult]") -> None:
+        ask.is_being_asked = False
+        if not (form.cancelled() or ask.answer.done()):
+            ask.answer.set_result(DISMISSED if form.exception() else form.result())
+
     params, session = ask.params, request.session
-    asking = asyncio.ensure_future(
+    form = asyncio.ensure_future(
         session.elicit_url(params.message, params.url, ask.key, request.request_id)
         if isinstance(params, types.ElicitRequestURLParams)
         else session.elicit_form(params.message, params.requested_schema, request.request_id)
     )
     ask.is_being_asked = True
-    try:
-        # The question ends with its call, as when an approval expires.
-        await asyncio.wait([asking, ask.answer], return_when=asyncio.FIRST_COMPLETED)
-        if not ask.answer.done():
-            ask.answer.set_result(asking.result())
-    except (MCPError, ValueError):
-        ask.answer.set_result(types.ElicitResult(action="cancel"))
-    finally:
-        ask.is_being_asked = False
-        asking.cancel()
+    form.add_done_callback(note_answer)
+    # The question ends with its call, as when an approval expires.
+    ask.answer.add_done_callback(lambda _: form.cancel())
+    return form
 
 
 class _Meter:

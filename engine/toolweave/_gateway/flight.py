@@ -13,6 +13,7 @@ from toolweave_bridge.pipeline.records import Progress
 
 # After so long with no answer, an approval pauses its run and a server's question is declined.
 _PATIENCE_SECONDS = 600.0
+DISMISSED = types.ElicitResult(action="cancel")
 
 
 @dataclass(eq=False, slots=True)
@@ -46,13 +47,13 @@ class Flight:
 
     async def ask(self, params: types.ElicitRequestParams) -> types.ElicitResult:
         if params.mode not in self.modes:
-            return types.ElicitResult(action="cancel")
+            return DISMISSED
         self.asks.append(ask := Ask(params, asyncio.get_running_loop().create_future()))
         self.wake()
         try:
             return await asyncio.wait_for(ask.answer, _PATIENCE_SECONDS)
         except TimeoutError:
-            return types.ElicitResult(action="cancel")
+            return DISMISSED
         finally:
             self.asks.remove(ask)
 

@@ -20,6 +20,7 @@ from toolweave._runs.jobs import call_job
 from toolweave._runs.result import RunResult
 from toolweave._sessions.session import Session
 from toolweave_bridge.errors import ToolError, ToolweaveError, UsageError
+from toolweave_bridge.pipeline.decisions import ApprovalRequest, Decision
 from toolweave_bridge.pipeline.ledger import digest_of
 from toolweave_mcp.callbacks import Question
 
@@ -77,7 +78,9 @@ class Flights:
             history = await read_known(session._cursor, run_id)
         except UsageError:
             raise absence from None
-        if not history.is_unfinished:
+        outcome = history.ended and history.ended.outcome
+        was_cut_off = outcome and outcome.error and outcome.error.kind == "aborted" and not outcome.final
+        if not (history.is_unfinished or was_cut_off):
             return result_of(history)
         return self._flying.get(run_id) or self._launch(
             flight := Flight(run_id, principal, modes),
@@ -100,6 +103,11 @@ class Flights:
         if self._flying:
             await asyncio.wait([flight.task for flight in self._flying.values()], timeout=seconds)
 
+    async def _approve(self, flight: Flight, request: ApprovalRequest) -> dict[str, Decision]:
+        """A run keeps its place while its form is open. Half of a principal's places may go to that, and more pause."""
+        open_forms = sum(bool(other.asks) and other.principal == flight.principal for other in self._flying.values())
+        return await asking.approve(flight, request) if 2 * open_forms < self._turns.share else {}
+
     def _launch(
         self,
         flight: Flight,
@@ -109,6 +117,8 @@ class Flights:
         if self.is_draining:
             raise ToolError("The gateway is shutting down, and started nothing. Try again shortly.")
         owner = digest_of(flight.principal)
+        # Taken now, so that a run which is still waiting at shutdown is recorded, and can be collected.
+        engine = self._engine._view(approver=partial(self._approve, flight) if "form" in flight.modes else None)
         turn = self._turns.take(owner)
 
         def land(task: "asyncio.Task[RunResult]") -> None:
@@ -118,19 +128,19 @@ class Flights:
                 _logger.error("Run %s failed: %s", flight.run_id, error)
 
         self._flying[flight.run_id] = flight
-        flight.task = asyncio.create_task(self._fly(flight, turn, open_session, work))
+        flight.task = asyncio.create_task(self._fly(engine, flight, turn, open_session, work))
         flight.task.add_done_callback(land)
         return flight
 
     async def _fly(
         self,
+        engine: Engine,
         flight: Flight,
         turn: Turn,
         open_session: Callable[[], Awaitable[Session]],
         work: Callable[[Engine, Session], Awaitable[RunResult]],
     ) -> RunResult:
         await turn
-        engine = self._engine._view(approver=partial(asking.approve, flight) if "form" in flight.modes else None)
         session = await open_session()
         try:
             result = await work(engine, session)

@@ -1,5 +1,6 @@
 """`Gateway`."""
 
+import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
@@ -16,6 +17,7 @@ from toolweave._engine import Engine
 from toolweave._gateway import http
 from toolweave._gateway.door import PATH
 from toolweave._gateway.flights import Flights
+from toolweave._gateway.offer import COLLECT
 from toolweave._gateway.protocol import Handlers
 from toolweave._gateway.tokens import Tokens, identity_of, listed_principal
 from toolweave._storage.locations import StrPath
@@ -45,7 +47,8 @@ class Gateway:
         self._engine, self._drain = engine, drain
         self._conversations = Conversations(engine, self.sessions)
         self._flights = Flights(engine, self._conversations, math.ceil(max_runs))
-        engine._grants.hub.on_question = engine._grants.hub.on_question or self._flights.pass_on
+        if getattr(engine._grants.toolbox_of(None).catalog.tools.get(COLLECT), "exposure", None) == "direct":
+            raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
         owner = None if principal is None else json_object(principal, "principal")
         self._server = Handlers(engine, self._flights, wait, owner).server()
 
@@ -88,13 +91,18 @@ class Gateway:
     async def _opened(self) -> AsyncIterator[None]:
         await self._conversations.check()
         self._flights.is_draining = False
+        hub, own_answerer = self._engine._grants.hub, self._engine._grants.hub.on_question
+        hub.on_question = own_answerer or self._flights.pass_on
         try:
             async with self._engine:
+                sweeping = asyncio.create_task(self._conversations.keep_tidy())
                 try:
                     yield
                 finally:
+                    sweeping.cancel()
                     await self._flights.drain(self._drain)
         finally:
+            hub.on_question = own_answerer
             await self._flights.drain(_ABORT_SECONDS)
 
 

@@ -13,6 +13,7 @@ from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.remote import blocks_of, text_of
+from toolweave_bridge.values.encoding import encode
 
 COLLECT = "collect"
 MAX_SESSION_CHARACTERS = 200
@@ -73,8 +74,9 @@ def plain(text: str, *, is_error: bool = False) -> types.CallToolResult:
 
 def answer(result: RunResult, limits: Limits, unnamed_session: str | None) -> types.CallToolResult:
     """`unnamed_session` is the name of a session that was made for this one call."""
+    meta = {"toolweave/run_id": result.run_id, "toolweave/status": result.status}
     if whole := _as_it_came(result, limits):
-        return whole
+        return whole.model_copy(update={"meta": meta})
     text = result.text
     if result.status in ("running", "paused"):
         when = " once the user says that it is decided" * (result.status == "paused")
@@ -83,18 +85,16 @@ def answer(result: RunResult, limits: Limits, unnamed_session: str | None) -> ty
         text += f'\nFor that, pass "session": "{unnamed_session}".'
     content: list[Any] = [types.TextContent(text=text)]
     content += (types.ImageContent(data=i.data, mime_type=i.mime_type) for i in result.output if i.data and i.mime_type)
-    meta = {"toolweave/run_id": result.run_id, "toolweave/status": result.status}
     return types.CallToolResult(content=content, is_error=result.status == "failed", _meta=meta)
 
 
 def _as_it_came(result: RunResult, limits: Limits) -> types.CallToolResult | None:
     """A direct tool's `CallToolResult` keeps its audio, resources and structure, if its text needs no cutting."""
     is_direct = bool(result.calls) and result.calls[0].parent_id is None and result.calls[0].status == "ok"
-    if (
-        is_direct
-        and blocks_of(result.value)
-        and len(text_of(result.value)) < limits.output_tokens * CHARACTERS_PER_TOKEN
-    ):
+    if not (is_direct and blocks_of(result.value)):
+        return None
+    size = max(len(text_of(result.value)), len(encode(result.value.get("structuredContent"))))
+    if size < limits.output_tokens * CHARACTERS_PER_TOKEN:
         with suppress(ValueError):
             return types.CallToolResult.model_validate(
                 {key: result.value[key] for key in _PASSED if key in result.value}

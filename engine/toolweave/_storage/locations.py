@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from toolweave._storage.files import SUFFIX, FileStorage
+from toolweave._storage.files import RUNS_SUFFIX, SUFFIX, FileStorage
 from toolweave._storage.interface import Storage
 from toolweave._storage.memory import MemoryStorage
 from toolweave_bridge.errors import UsageError
@@ -29,3 +29,8 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
     if session_id is None and path.is_dir():
         raise UsageError(f"{path} is a folder, so the session needs an id")
     return FileStorage(path if session_id is None else path / f"{session_id}{SUFFIX}")
+
+
+def ids_with_journals(location: StrPath) -> set[str]:
+    ending = SUFFIX + RUNS_SUFFIX
+    return {file.parent.name.removesuffix(ending) for file in Path(location).expanduser().glob(f"*{ending}/*")}
