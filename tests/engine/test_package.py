@@ -1,5 +1,6 @@
 """The public surface, the blocking form, and the caller's mistakes."""
 
+import pkgutil
 import subprocess
 import sys
 
@@ -11,7 +12,9 @@ from toolweave import Engine, Limits, UsageError
 
 
 def test_all_lists_exactly_the_public_names():
-    assert sorted(toolweave.__all__) == sorted(name for name in vars(toolweave) if not name.startswith("_"))
+    modules = {module.name for module in pkgutil.iter_modules(toolweave.__path__) if not module.name.startswith("_")}
+    assert modules == {"gateway", "langchain", "pydantic_ai"}
+    assert sorted(toolweave.__all__) == sorted(name for name in vars(toolweave).keys() - modules if name[0] != "_")
 
 
 def test_importing_loads_neither_wasmtime_nor_mcp():

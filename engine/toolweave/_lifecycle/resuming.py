@@ -91,7 +91,14 @@ async def replay(services: Services, cursor: Cursor, run_id: str) -> RunResult:
     result = run.result(await run.finish())
     if result.status == "paused":
         result.pending = pending_calls(history)
+    # The text also has hints from the tools' declarations, which a replay lacks.
+    if history.ended and _told_by(recorded := result_of(history)) == _told_by(result):
+        result.text = recorded.text
     return result
+
+
+def _told_by(result: RunResult) -> tuple[object, ...]:
+    return result.status, result.error, result.value, result.output, [call.status for call in result.calls]
 
 
 async def _order_from(cursor: Cursor, history: History, toolbox: Toolbox, limits: Limits) -> Order:
