@@ -119,16 +119,16 @@ class CodeMode(WrapperToolset[Any]):
     ) -> Any:
         if not isinstance(tool, _ScriptTool):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        turn = _turn_of(ctx, tool.view, await self._session(ctx))
-        if _shown(ctx) and await turn.pauses() is None:
+        turn, shown = _turn_of(ctx, tool.view, await self._session(ctx)), _shown(ctx)
+        if shown and await turn.pauses() is None:
             return LOST
         try:
             result = await turn.call(name, tool_args)
         except UsageError:
-            if not _shown(ctx):
+            if not shown:
                 raise
             return f"A script that has begun cannot be changed, so it was stopped.\n{(await turn.cancel()).text}"
-        if ctx.tool_call_approved and (approved := [c.id for c in turn.to_approve(result) if c.id in _shown(ctx)]):
+        if ctx.tool_call_approved and (approved := [c.id for c in turn.to_approve(result) if c.id in shown]):
             result = await turn.decide(result, dict.fromkeys(approved, Decision("approve", by="the agent's user")))
         if waiting := turn.to_approve(result):
             _note_shown(ctx, [call.id for call in waiting])

@@ -29,12 +29,8 @@ class Address:
         return (self.typed, None) if is_file else (location or ".", session_id)
 
     @property
-    def shown(self) -> str:
-        return self.typed
-
-    @property
     def for_shell(self) -> str:
-        return shlex.quote(self.shown)
+        return shlex.quote(self.typed)
 
     async def each(self) -> list["Address"]:
         """The session, or all of a folder's."""

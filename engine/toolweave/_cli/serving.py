@@ -95,6 +95,7 @@ def _read_tokens(path: Path) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Unlike the MCP configuration's check, it does not name the key, which is a token."""
     if len(members := dict(pairs)) < len(pairs):
         raise ValueError("an object has the same key twice")
     return members

@@ -88,7 +88,7 @@ def pending(address: Address, as_json: bool) -> None:
 
     found = asyncio.run(work())
     if as_json:
-        say(encode([result.model_dump(mode="json") | {"session": one.shown} for one, result in found]).decode())
+        say(encode([result.model_dump(mode="json") | {"session": one.typed} for one, result in found]).decode())
     elif found:
         say("\n\n".join(advice_on(one, result) or "" for one, result in found))
     else:

@@ -41,9 +41,6 @@ class Flights:
         self._engine, self._conversations, self._turns = engine, conversations, Turns(places)
         self._flying: dict[str, Flight] = {}
 
-    def __len__(self) -> int:
-        return len(self._flying)
-
     def start(
         self, principal: Principal, modes: frozenset[str], conversation: str, name: str, arguments: Any, *, keep: bool
     ) -> Flight:
