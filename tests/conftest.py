@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from cases.fixtures import TOOLS
@@ -15,6 +17,8 @@ def own_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for kind in ("CONFIG", "DATA", "STATE"):
             patch.setenv(f"XDG_{kind}_HOME", str(tmp_path_factory.mktemp(kind.lower())))
+        for name in [name for name in os.environ if name.endswith(("_API_KEY", "_BASE_URL"))]:
+            patch.delenv(name)
         yield
 
 

@@ -5,12 +5,18 @@ import copy
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
 
 from toolweave_bridge.catalog import Catalog, Reach, UnknownTool, as_pattern, loosened
 from toolweave_bridge.discovery.ranking import Embedder
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
+from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
 from toolweave_bridge.sources import Source
 from toolweave_bridge.tools.tool import Tool, as_identifier
+
+if TYPE_CHECKING:
+    from toolweave_bridge.models.operations import ModelOperations
 
 
 class Unavailable(UnknownTool):
@@ -39,10 +45,11 @@ class Toolbox:
         sources: Sequence[Source] = (),
         extras: Callable[[], Sequence[Tool]] = tuple,
         embedder: Embedder | None = None,
+        models: "ModelOperations | None" = None,
     ) -> None:
         """`extras` gives tools that belong to no one source."""
         self.reach: Reach = ()
-        self.embedder = embedder
+        self.embedder, self._models = embedder, models
         self._stock = _Stock(own, sources, extras, own)
 
     def narrowed(self, reach: Reach) -> "Toolbox":
@@ -73,7 +80,17 @@ class Toolbox:
 
     def every_name(self) -> set[str]:
         """Hidden tools' too."""
-        return {name for tool in (*self._stock.current().all, TOOL_SEARCH) for name in tool._names_for({})}
+        tools = (*self._stock.current().all, TOOL_SEARCH, *(self._models.tools.values() if self._models else ()))
+        return {name for tool in tools for name in tool._names_for({})}
+
+    def models_of(self, kind: str, *, available: bool) -> list[dict[str, Any]]:
+        if self._models and self._operation(GENERATE_IMAGES if kind == "image" else CLASSIFY):
+            return self._models.listed(kind, available=available)
+        return []
+
+    def _operation(self, name: str) -> Tool | None:
+        is_reached = all(any(fnmatchcase(name, pattern) for pattern in patterns) for patterns in self.reach)
+        return self._models.tools[name] if self._models and is_reached else None
 
     async def settle(self, sources: Iterable[Source] | None = None) -> None:
         for source in self.sources if sources is None else sources:
@@ -99,6 +116,8 @@ class Toolbox:
     def _resolve(self, catalog: Catalog, name: str) -> Tool | UnknownTool:
         if name == TOOL_SEARCH.name and not catalog.is_spelled(name):
             return TOOL_SEARCH
+        if name in (CLASSIFY, GENERATE_IMAGES) and not catalog.is_spelled(name):
+            return self._operation(name) or UnknownTool(f"The host has granted no models for {name}")
         try:
             owner = None if catalog.is_spelled(name) else self._owner(name)
             return catalog.resolve(name, within=owner.prefix if owner else "")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from hashlib import sha256
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from toolweave import _prompts
 from toolweave._arguments import check_decisions, check_progress, check_session, retention_seconds, tool_patterns
@@ -41,6 +41,9 @@ from toolweave_mcp.hub import Hub
 from toolweave_sandbox.host.pool import WorkerPool
 from toolweave_sandbox.host.supervision import SandboxUnavailable
 
+if TYPE_CHECKING:
+    from toolweave_bridge.models.provider import Provider
+
 _DEFAULT_LIMITS = Limits()
 
 
@@ -56,6 +59,7 @@ class Engine:
         self,
         *,
         tools: Iterable[Tool] = (),
+        models: Iterable["Provider"] = (),
         mcp: McpConfig = None,
         credentials: CredentialSource | None = None,
         on_question: Answerer | None = None,
@@ -85,7 +89,8 @@ class Engine:
             raise UsageError("`approver` takes a function of one ApprovalRequest")
         self._policy, self._approver, self._timers = policy, approver, bool(timers)
         hub = Hub(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
-        self._grants = Grants([*tools, *workspace_tools(workspace, shell, protect, hub, policy)], hub, semantic, policy)
+        own = [*tools, *workspace_tools(workspace, shell, protect, hub, policy)]
+        self._grants = Grants(own, hub, models, semantic, policy)
         self._hooks = hooks or Hooks()
         self._limits = overridden(_DEFAULT_LIMITS, limits)
         self._max_workers = max_workers
@@ -100,7 +105,7 @@ class Engine:
             await self._grants.open()
             await pool.start()
         except BaseException as error:
-            await asyncio.gather(pool.close(), self._grants.hub.close())
+            await asyncio.gather(pool.close(), self._grants.close())
             if isinstance(error, SandboxUnavailable):
                 raise StartError(f"The sandbox could not start: {error}") from error
             raise
@@ -120,7 +125,7 @@ class Engine:
             services.pool.is_closed = True
             for active in services.runs:
                 active.fail("aborted", CLOSED)
-            await asyncio.gather(services.pool.close(), self._grants.hub.close())
+            await asyncio.gather(services.pool.close(), self._grants.close())
 
     async def session(
         self,
@@ -311,6 +316,7 @@ def run(
     code: str,
     *,
     tools: Iterable[Tool] = (),
+    models: Iterable["Provider"] = (),
     mcp: McpConfig = None,
     workspace: StrPath | None = None,
     shell: bool = False,
@@ -332,6 +338,7 @@ def run(
     async def once() -> None:
         engine = Engine(
             tools=tools,
+            models=models,
             mcp=mcp,
             workspace=workspace,
             shell=shell,

@@ -1,11 +1,11 @@
-"""All that an engine grants: its own tools, the workspace's and its servers'."""
+"""All that an engine grants: its own tools, the workspace's, its servers' and its models."""
 
 import asyncio
 import copy
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.catalog import Catalog
@@ -21,12 +21,23 @@ from toolweave_mcp.hub import Hub
 from toolweave_mcp.resources import ResourceTools
 from toolweave_sandbox.host.supervision import cache_folder
 
+if TYPE_CHECKING:
+    from toolweave_bridge.models.operations import ModelOperations
+    from toolweave_bridge.models.provider import Provider
+
 # Each holds that principal's lists of tools.
 _REMEMBERED_PRINCIPALS = 256
 
 
 class Grants:
-    def __init__(self, tools: Iterable[Tool], hub: Hub, semantic: bool | StrPath, policy: Policy | None) -> None:
+    def __init__(
+        self,
+        tools: Iterable[Tool],
+        hub: Hub,
+        models: Iterable["Provider"],
+        semantic: bool | StrPath,
+        policy: Policy | None,
+    ) -> None:
         self.hub, self._policy = hub, policy
         # An adapter brings its tools later, and the policy may name them.
         self.expects_more = False
@@ -37,6 +48,7 @@ class Grants:
         self._toolboxes: dict[str | None, Toolbox] = {}
         if taken := [name for name in self._own.identifiers.values() if name.startswith(hub.prefixes)]:
             raise UsageError(f"The name {taken[0]} belongs to an MCP server")
+        self._models = _operations_of(models, self._own)
 
     async def open(self) -> None:
         self.hub.open()
@@ -45,6 +57,9 @@ class Grants:
             self._embedder = await asyncio.to_thread(_load_embedder, self._semantic)
             self._toolboxes.clear()
         self._review_policy()
+
+    async def close(self) -> None:
+        await asyncio.gather(self.hub.close(), *([self._models.transport.close()] if self._models else ()))
 
     def extended(self, tools: Iterable[Tool]) -> "Grants":
         if not (more := tuple(tools)):
@@ -62,7 +77,7 @@ class Grants:
         key = digest_of(principal) if self.hub.is_personal and principal is not None else None
         if not (toolbox := self._toolboxes.pop(key, None)):
             servers = self.hub.servers_of(principal if key else None)
-            toolbox = Toolbox(self._own, servers, ResourceTools(servers), self._embedder)
+            toolbox = Toolbox(self._own, servers, ResourceTools(servers), self._embedder, self._models)
         self._toolboxes[key] = toolbox
         if len(self._toolboxes) > _REMEMBERED_PRINCIPALS:
             del self._toolboxes[next(iter(self._toolboxes))]
@@ -84,6 +99,19 @@ def workspace_tools(
 
     own = [cache_folder().parent, *hub.files, *private_paths(), *([policy._path] if policy and policy._path else [])]
     return Workspace(root, protect=[*protect, *own]).tools(shell=shell)
+
+
+def _operations_of(providers: Iterable["Provider"], own: Catalog) -> "ModelOperations | None":
+    if not isinstance(providers, Iterable) or isinstance(providers, str):
+        raise UsageError("`models` takes a list of providers from toolweave.models")
+    if not (providers := list(providers)):
+        return None
+    from toolweave_bridge.models.operations import ModelOperations
+
+    operations = ModelOperations(providers)
+    if taken := [name for name in operations.tools if own.is_spelled(name)]:
+        raise UsageError(f"The name {taken[0]} belongs to a model operation")
+    return operations
 
 
 def _load_embedder(model: bool | StrPath) -> Embedder:

@@ -12,6 +12,7 @@ from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.resources import RESOURCES_NAMESPACE
 
 _DESCRIPTION = """\
@@ -38,6 +39,22 @@ Scripts reach the MCP servers below as `tools.mcp__server__tool({...})`. First l
 `return api("server", "what you need")`. A result's `.data` is its structured content or text, \
 and `.json()` parses it."""
 
+_MODEL_OPERATIONS = {
+    "classifier": """\
+`await models.classify({provider, id}, {state: {...}, images?, questions: {name: question}})` judges one item. \
+A question is `{type, instructions, criteria}`, and `answers[name]` holds its answer:
+- "choice" takes `criteria: {label: meaning}`, and gives `{choice, probabilities, confidence}`.
+- "score" takes `criteria: [lowest, ..., highest]`, and gives `{score, confidence}`, where `score` counts from 0.
+- "bool" takes `criteria: {true: meaning, false: meaning}`, and gives `{probability}`.""",
+    "image": """\
+`await models.generateImages({provider, id}, {input: [{type: "text", text}, ...imageBlocks]}, {aspectRatio?, size?})` \
+gives text and image blocks in `output`. Show images with `image(block)`, and never print their data.""",
+}
+_MODEL_ADVICE = """\
+A model's failure does not throw: check that `stopReason` is "stop", or read `errorMessage`. \
+Calls may cost money. Four run at once, so `Promise.all` over many is fine."""
+_NAMED_MODELS = 8
+
 _PROVIDER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 _CODE_SCHEMA = {
@@ -56,6 +73,7 @@ async def definitions(toolbox: Toolbox, loaded: Sequence[str], has_timers: bool)
     declared = {name: tool for name, tool in tools.items() if tool.exposure == "codemode" and not _is_mcp(tool)}
     description = _DESCRIPTION % ("`setTimeout` to wait" if has_timers else "no timers")
     description += f"\n\n```ts\n{declare_tools(declared)}\n```" if declared else ""
+    description += _on_models(toolbox)
     direct = {TOOL_SEARCH.name: TOOL_SEARCH} if _defers(toolbox) and TOOL_SEARCH.name not in tools else {}
     direct |= {name: tool for name, tool in tools.items() if tool.exposure == "direct"}
     direct |= {name: tools[name] for name in loaded if name in tools}
@@ -88,6 +106,16 @@ async def instructions(toolbox: Toolbox, limits: Limits) -> str:
     if any(source.state != "disabled" for source in toolbox.sources):
         lines += [_MCP_ADVICE, *(f"- {line}" for line in overview(toolbox))]
     return "\n".join(lines)
+
+
+def _on_models(toolbox: Toolbox) -> str:
+    text = ""
+    for kind, wording in _MODEL_OPERATIONS.items():
+        if models := toolbox.models_of(kind, available=True):
+            named = encode([{"provider": model["provider"], "id": model["id"]} for model in models[:_NAMED_MODELS]])
+            more = f', and more from `await models.getAvailableOfType("{kind}")`' * (len(models) > _NAMED_MODELS)
+            text += f"\n\n{wording}\nIts models are {named.decode()}{more}."
+    return text and f"{text}\n\n{_MODEL_ADVICE}"
 
 
 def _is_mcp(tool: Tool) -> bool:

@@ -3,21 +3,19 @@
 import os
 import shutil
 import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
-import pytest
+import conda
 
 FOLDER = Path(__file__).parent
 MODULES = FOLDER / "node_modules"
-_OWN_NODE = Path(sys.prefix) / "node"
 
 
 @cache
 def node():
     """The path of Node 22 or later, with the packages in place."""
-    found = _find_node() or _install_node()
+    found = _find_node() or conda.install("node", "nodejs=24")
     wanted, installed = (FOLDER / "package.json").read_text(), MODULES / "installed.json"
     if not (installed.exists() and installed.read_text() == wanted):
         path = f"{Path(found).parent}{os.pathsep}{os.environ['PATH']}"
@@ -28,15 +26,7 @@ def node():
 
 
 def _find_node():
-    for path in filter(None, (shutil.which("node", path=_OWN_NODE / "bin"), shutil.which("node"))):
+    for path in filter(None, (shutil.which("node", path=conda.folder_of("node")), shutil.which("node"))):
         if int(subprocess.check_output([path, "--version"], text=True)[1:].partition(".")[0]) >= 22:
             return path
     return None
-
-
-def _install_node():
-    if not shutil.which("micromamba"):
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("This test needs Node 22 or later, or micromamba to install it")
-    subprocess.run(["micromamba", "create", "-qy", "-p", _OWN_NODE, "-c", "conda-forge", "nodejs=24"], check=True)
-    return str(_OWN_NODE / "bin" / "node")

@@ -14,11 +14,19 @@ from toolweave_bridge.values.encoding import encode
 MAX_REQUEST_BYTES = 1 << 16
 _Subjects = Annotated[list[Text | Query], msgspec.Meta(max_length=50)]
 
+
+async def _list_models(toolbox: Toolbox, kind: str, available: bool) -> list[dict[str, Any]]:
+    if kind not in ("classifier", "image", "chat"):
+        raise LookupFailed('The type of a model is "classifier", "image" or "chat"')
+    return toolbox.models_of(kind, available=available)
+
+
 # Each with the type of its list of arguments, and how a script calls it.
 SERVICES: dict[str, tuple[Callable[..., Awaitable[Any]], Any, str]] = {
     "searchTools": (lookups.search_tools, tuple[Text, SearchOptions | None], "query, {limit?, namespace?}?"),
     "describeTool": (lookups.describe_tool, tuple[Text], "name"),
     "describeNamespace": (lookups.describe_namespace, tuple[Text], "name"),
+    "listModels": (_list_models, tuple[Any, bool], "type"),
     "api": (api, tuple[_Subjects], "...(namespace | tool | query | {query?, namespace?, limit?})"),
 }
 

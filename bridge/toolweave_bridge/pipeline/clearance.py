@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from toolweave_bridge.pipeline.decisions import Decision, PendingCall, as_time, denial
 from toolweave_bridge.pipeline.ledger import Unfinished
 from toolweave_bridge.pipeline.records import CallRecord
 from toolweave_bridge.pipeline.stages import Held, Refusal
-from toolweave_bridge.policy.charges import Charge, amounts_of
+from toolweave_bridge.policy.charges import COST, INPUT_TOKENS, NO_CAP, OUTPUT_TOKENS, Charge, amounts_of, exactly
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import decode, encode
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Clearance:
-    __slots__ = ("_caps", "_earlier", "_guard", "_record", "_scope", "_tool", "_verdict")
+    __slots__ = ("_caps", "_cost", "_earlier", "_guard", "_record", "_scope", "_tool", "_verdict")
 
     def __init__(
         self, scope: "Scope", record: CallRecord, tool: Tool, keywords: Mapping[str, Any], earlier: Unfinished | None
@@ -28,6 +29,7 @@ class Clearance:
         self._scope, self._guard, self._record, self._tool = scope, scope.pipeline.guard, record, tool
         self._earlier, self._verdict = earlier, self._guard.judge(tool, keywords)
         self._caps: Sequence[Charge] = ()
+        self._cost = tool._estimate(keywords) if tool._estimate else exactly(tool.cost) if tool.cost else None
         if verdict := self._verdict:
             record.verdict, record.rule = verdict.action, verdict.rule
             if verdict.action == "deny":
@@ -62,7 +64,20 @@ class Clearance:
 
     @property
     def _charges(self) -> Sequence[Charge]:
-        return [*self._caps, *self._guard.cost_charges(self._tool)] if self._tool.cost else self._caps
+        return self._caps if self._cost is None else [*self._caps, *self._guard.cost_charges(self._cost)]
+
+    async def settle(self, result: Mapping[str, Any]) -> None:
+        """Put what a model operation used in place of what was reserved. It is spent, so no cap refuses it."""
+        assert self._cost is not None
+        if usage := result.get("usage"):
+            tokens = {INPUT_TOKENS: usage["totalTokens"] - usage["output"], OUTPUT_TOKENS: usage["output"]}
+            cost = exactly(usage["cost"]["total"])
+        else:
+            tokens, cost = {}, Decimal(0) if "errorMessage" in result else self._cost
+        charges = [Charge(key, Decimal(count), NO_CAP, False) for key, count in tokens.items()]
+        if rest := cost - self._cost:
+            charges += Charge(COST, rest, NO_CAP, False), Charge(COST, rest, NO_CAP, True)
+        await self._charge(charges)
 
     async def obtain_approval(self, arguments: Mapping[str, Any]) -> None:
         assert self._verdict

@@ -30,8 +30,8 @@ class Guard:
     def judge(self, tool: Tool, keywords: Mapping[str, Any]) -> Verdict | None:
         return judge(self.policies, tool, keywords, self.principal, self.branch.sources) if self.policies else None
 
-    def cost_charges(self, tool: Tool) -> list[Charge]:
-        cost, limits = exactly(tool.cost), self.limits
+    def cost_charges(self, cost: Decimal) -> list[Charge]:
+        limits = self.limits
         return [Charge(COST, cost, exactly(limits.cost), False), Charge(COST, cost, exactly(limits.session_cost), True)]
 
     def first_over(self, charges: Sequence[Charge]) -> Charge | None:

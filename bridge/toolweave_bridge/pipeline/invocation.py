@@ -66,7 +66,7 @@ class Invocation:
         self._children: Scope | None = None
         self._started, self._is_planned = 0.0, False
         self._secrets = scope.secrets
-        # The message of an MCP result that is an error.
+        # The message of a server's or model's result that is an error.
         self._reported_error: str | None = None
         # The earlier call whose place this one takes.
         self._source: str | None = None
@@ -119,7 +119,10 @@ class Invocation:
             self._succeed(json)
 
     async def _end_run(self, passed: LimitPassed) -> None:
-        """Writes under way may finish first, or each would be uncertain. One above this call never would."""
+        """Writes and model operations under way finish first, or they would be uncertain or paid for in vain.
+
+        One above this call never would finish.
+        """
         pipeline = self._pipeline
         pipeline.passed = pipeline.passed or passed
         pipeline.writing -= {self._task, *self._scope.callers}
@@ -148,14 +151,15 @@ class Invocation:
     async def _pass_through(self) -> bytes:
         # Waiting for a server or a person takes no turn, so that it keeps no other call waiting.
         tool = self._tool or await self._find_tool()
-        async with self._scope.turns:
+        turns = self._pipeline.model_turns() if isinstance(tool, Tool) and tool._estimate else self._scope.turns
+        async with turns:
             cleared = await self._clear(tool)
             if isinstance(cleared, bytes):
                 return cleared
             if not cleared.clearance.needs_approval:
                 return await self._execute_and_review(cleared)
         await cleared.clearance.obtain_approval(cleared.arguments)
-        async with self._scope.turns:
+        async with turns:
             return await self._execute_and_review(cleared)
 
     async def _clear(self, tool: Tool | UnknownTool) -> _Cleared | bytes:
@@ -277,7 +281,7 @@ class Invocation:
                 await stages.after_call(hooks, call)
             raise
         await stages.after_call(hooks, call)
-        if self._reported_error:
+        if self._reported_error and call.tool._remote:
             self._reported_error = failure_of(call.result) or f"{call.tool.name} failed"
         return stages.encode_result(call.tool, call.result, for_script=self._scope.serves_script)
 
@@ -294,6 +298,9 @@ class Invocation:
                 if tool._context_parameter:
                     keywords = {**keywords, tool._context_parameter: self._new_context()}
                 result = await self._perform(cleared, lambda: stages.call_handler(tool, keywords))
+                if tool._estimate:
+                    await cleared.clearance.settle(result)
+                    self._reported_error = result.get("errorMessage")
             self.record.ran = self in self._scope.open and not self._reported_error
         finally:
             # An error's message is data too.
@@ -307,7 +314,7 @@ class Invocation:
         if pipeline.passed and not self._scope.depth:
             raise pipeline.passed
         pipeline.budget.charge_execution()
-        if self._task and not tool.read_only:
+        if self._task and (tool._estimate or not tool.read_only):
             pipeline.writing.add(self._task)
         await cleared.clearance.charge()
         if pipeline.ledger and not tool.read_only:

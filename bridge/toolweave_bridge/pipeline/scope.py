@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # Tools that call each other in a circle would otherwise build ever longer ids, until `calls` ran out.
 _MAX_DEPTH = 32
+_CONCURRENT_MODEL_OPERATIONS = 4
 
 _logger = logging.getLogger("toolweave")
 
@@ -59,6 +60,11 @@ class Pipeline:
     effects: Effects = field(default_factory=Effects)
     records: list[CallRecord] = field(default_factory=list)
     tasks: set["asyncio.Task[None]"] = field(default_factory=set)
+    _model_turns: asyncio.Semaphore | None = None
+
+    def model_turns(self) -> asyncio.Semaphore:
+        self._model_turns = self._model_turns or asyncio.Semaphore(_CONCURRENT_MODEL_OPERATIONS)
+        return self._model_turns
 
     def announce(
         self, record: CallRecord, done: float | None = None, total: float | None = None, message: str | None = None

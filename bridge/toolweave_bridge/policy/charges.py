@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
-COST = "cost"
+COST, INPUT_TOKENS, OUTPUT_TOKENS = "cost", "input_tokens", "output_tokens"
+NO_CAP = Decimal("Infinity")
 
 Totals = dict[str, Decimal]
 

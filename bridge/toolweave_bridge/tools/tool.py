@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal, TypedDict, Unpack, get_args, overload
 
@@ -55,6 +56,8 @@ class Tool:
     _remote: Remote | None = field(default=None, repr=False)
     # Gives further names by which a policy knows a call with these arguments.
     _aliases: Callable[[Mapping[str, Any]], Iterable[str]] | None = field(default=None, repr=False)
+    # Set for a model operation, whose cost is known only afterwards. It gives what to reserve until then.
+    _estimate: Callable[[Mapping[str, Any]], Decimal] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):

@@ -13,6 +13,7 @@ from toolweave._lifecycle import opening
 from toolweave._sessions.cursor import Cursor
 from toolweave._sessions.session import Session
 from toolweave._sessions.summaries import summarise_folder
+from toolweave._storage.locations import storage_at
 from toolweave_bridge.values.checked import json_object
 
 
@@ -29,8 +30,12 @@ class Address:
         return (self.typed, None) if is_file else (location or ".", session_id)
 
     @property
+    def shown(self) -> str:
+        return self.typed
+
+    @property
     def for_shell(self) -> str:
-        return shlex.quote(self.typed)
+        return shlex.quote(self.shown)
 
     async def each(self) -> list["Address"]:
         """The session, or all of a folder's."""
@@ -45,6 +50,10 @@ class Address:
     async def read(self) -> Cursor:
         """Open it as it is, and write nothing."""
         return await opening.open_existing(*self.parts)
+
+    async def read_if_there(self) -> Cursor | None:
+        cursor = Cursor(storage_at(*self.parts))
+        return cursor if await cursor.open() else None
 
     async def existing(self, at: str | None = None) -> Session:
         return await _as_operator(await self.read(), at, None)

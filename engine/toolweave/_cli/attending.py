@@ -28,13 +28,16 @@ def attend(engine: Engine, work: Work, *, as_json: bool, strict: bool, advise: A
         show_result(result, as_json=as_json)
         if advise and (advice := advise(result)):
             warn(advice)
-        status = Exit.INTERRUPTED if interrupted else _status(result, strict)
-        last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
-        last_resort.daemon = True
-        last_resort.start()
-        return status
+        return exit_soon(Exit.INTERRUPTED if interrupted else _status(result, strict))
 
     sys.exit(asyncio.run(main()))
+
+
+def exit_soon(status: Exit) -> Exit:
+    last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+    last_resort.daemon = True
+    last_resort.start()
+    return status
 
 
 def show_result(result: RunResult, *, as_json: bool) -> None:

@@ -16,17 +16,22 @@ from toolweave._cli.parameters import read_json, read_limits
 from toolweave._cli.questions import ask_in_terminal
 from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import reserve_stdout
-from toolweave._cli.tools_file import code_paths, load_tools
+from toolweave._cli.tools_file import code_paths, load_grants
 from toolweave._engine import Engine
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.models.provider import Provider
 from toolweave_bridge.policy.policy import Policy
+from toolweave_bridge.tools.tool import Tool
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_SERVICES = {"typesafe": "SystemOne", "openai": "OpenAIDecisions", "openrouter": "OpenRouter", "llama.cpp": "LlamaCpp"}
 
 _OPTIONS = [
     click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A Python file of @tool functions."),
     click.option("--mcp", "mcp_files", type=_FILE, multiple=True, help="An MCP configuration, in place of the usual."),
     click.option("--no-mcp", is_flag=True, help="Use no MCP server."),
+    click.option("--models", "services", type=click.Choice(_SERVICES), multiple=True, help="Grant these models."),
     click.option("--semantic", is_flag=True, help="Also search for tools by meaning. It needs the semantic extra."),
     click.option("--workspace", type=_FOLDER, help="Grant the file tools inside this folder."),
     click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
@@ -42,6 +47,7 @@ class Setup:
     tool_files: tuple[Path, ...]
     mcp_files: tuple[Path, ...]
     no_mcp: bool
+    services: tuple[str, ...]
     semantic: bool
     workspace: Path | None
     shell: bool
@@ -57,7 +63,7 @@ class Setup:
     @property
     def for_shell(self) -> str:
         """The options that grant the same again."""
-        paths = {"tools": self.tool_files, "mcp": self.mcp_files}
+        paths: dict[str, Sequence[object]] = {"tools": self.tool_files, "mcp": self.mcp_files, "models": self.services}
         paths |= {name: (path,) for name, path in (("workspace", self.workspace), ("policy", self.policy_file)) if path}
         flags = {"no-mcp": self.no_mcp, "shell": self.shell}
         words = [word for name, given in paths.items() for path in given for word in (f"--{name}", str(path))]
@@ -74,10 +80,14 @@ class Setup:
         if self.shell and not self.workspace:
             raise click.UsageError("--shell needs a --workspace to run in.")
         reserve_stdout()
-        tools = [tool for path in self.tool_files for tool in load_tools(path, self.workspace)]
+        loaded = [item for path in self.tool_files for item in load_grants(path, self.workspace)]
         log_servers_to_file()
         return Engine(
-            tools=tools,
+            tools=[item for item in loaded if isinstance(item, Tool)],
+            models=[
+                *(item for item in loaded if not isinstance(item, Tool)),
+                *map(_service, dict.fromkeys(self.services)),
+            ],
             mcp=not self.no_mcp and (self.mcp_files or True),
             policy=Policy.load(self.policy_file) if self.policy_file else None,
             semantic=self.semantic,
@@ -88,6 +98,15 @@ class Setup:
             limits=read_limits(self.limits),
             **options,
         )
+
+
+def _service(name: str) -> Provider:
+    from toolweave import models
+
+    provider: Provider = getattr(models, _SERVICES[name])()
+    if provider.problem:
+        raise UsageError(f"Cannot use --models {name}: {provider.problem}")
+    return provider
 
 
 def with_setup(command: Callable[..., None]) -> Callable[..., None]:

@@ -38,9 +38,9 @@ def reserve_stdout() -> BinaryIO:
     return reserved
 
 
-def say(text: str) -> None:
+def say(text: str, end: str = "\n") -> None:
     stdout = reserve_stdout()
-    stdout.write(_CONTROLS.sub(_escape, text).encode() + b"\n")
+    stdout.write((_CONTROLS.sub(_escape, text) + end).encode())
     stdout.flush()
 
 

@@ -7,17 +7,18 @@ from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 
 from toolweave_bridge.errors import UsageError, describe
+from toolweave_bridge.models.provider import Provider
 from toolweave_bridge.tools.tool import Tool
 
 
-def load_tools(path: Path, workspace: Path | None) -> list[Tool]:
-    """Give each `Tool` that the file names, alone or in a list."""
+def load_grants(path: Path, workspace: Path | None) -> list[Tool | Provider]:
+    """Give each `Tool` and `Provider` that the file names, alone or in a list."""
     members = _run_file(path.resolve()).values()
     if workspace and path.resolve().is_relative_to(workspace.resolve()):
         # A script could write a module there, for a tool to import later.
         sys.path.remove(str(path.resolve().parent))
     candidates = (item for member in members for item in (member if isinstance(member, list | tuple) else [member]))
-    tools = list(dict.fromkeys(item for item in candidates if isinstance(item, Tool)))
+    tools = list(dict.fromkeys(item for item in candidates if isinstance(item, Tool | Provider)))
     if not tools:
         raise UsageError(f"{path} has no tools. Decorate its functions with @tool, from toolweave")
     return tools

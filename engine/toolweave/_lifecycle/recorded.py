@@ -2,12 +2,11 @@
 
 from toolweave._journal.history import History
 from toolweave._journal.recovery import pending_calls, restore_budget
-from toolweave._runs.result import RunResult, Usage
+from toolweave._runs.result import RunResult, Usage, spending
 from toolweave._runs.text import Ending, call_text, script_text
 from toolweave._wording.diagnosis import Diagnosis
 from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.pipeline.budget import Budget
-from toolweave_bridge.policy.charges import COST
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.encoding import decode
 
@@ -74,7 +73,7 @@ def _as_left(history: History) -> RunResult:
             calls=budget.calls,
             bytes_in=budget.bytes_in,
             bytes_out=budget.bytes_out,
-            cost=float(history.totals.get(COST, 0)),
+            **spending(history.totals),
         ),
         text="",
     )

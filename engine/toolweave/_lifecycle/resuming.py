@@ -23,6 +23,7 @@ from toolweave._sessions.cursor import Cursor
 from toolweave_bridge.catalog import Catalog, Reach
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
+from toolweave_bridge.models import MODELS_PREFIX
 from toolweave_bridge.pipeline.decisions import ACTIONS, Decision
 from toolweave_bridge.pipeline.guard import watched
 from toolweave_bridge.policy.policy import recorded_policy
@@ -171,6 +172,8 @@ async def _check_tools(toolbox: Toolbox, history: History, job: Job) -> None:
         needed |= {
             call.record.tool for call in history.calls.values() if (call.intents or call.held) and not call.parent
         }
+        operations = (call.record for call in history.calls.values() if call.record.read_only)
+        needed |= {record.tool for record in operations if record.tool.startswith(MODELS_PREFIX)}
     found = {name: await toolbox.find(name) for name in sorted(needed)}
     if missing := {name: why for name, why in found.items() if not isinstance(why, Tool)}:
         causes = "".join({f". {why}" for why in missing.values() if isinstance(why, Unavailable)})

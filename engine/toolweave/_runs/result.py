@@ -7,6 +7,7 @@ from pydantic import BaseModel, computed_field
 
 from toolweave_bridge.pipeline.decisions import PendingCall
 from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_bridge.policy.charges import COST, INPUT_TOKENS, OUTPUT_TOKENS, Totals
 from toolweave_sandbox.host.messages import OutputItem
 
 ErrorKind = Literal["script", "timeout", "budget", "aborted", "sandbox"]
@@ -32,6 +33,14 @@ class Usage:
     bytes_in: int = 0
     bytes_out: int = 0
     cost: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+def spending(totals: Totals) -> dict[str, Any]:
+    """The members of `Usage` that come from a run's charges."""
+    tokens = {name: int(totals.get(name, 0)) for name in (INPUT_TOKENS, OUTPUT_TOKENS)}
+    return {"cost": float(totals.get(COST, 0)), **tokens}
 
 
 class RunResult(BaseModel):

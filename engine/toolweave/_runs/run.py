@@ -4,12 +4,13 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from toolweave._journal.history import History, PastRequest
 from toolweave._journal.recovery import effects_for_resume, restore_budget, unfinished_call
 from toolweave._runs.order import Order, Services
-from toolweave._runs.result import ErrorKind, RunError, RunResult, Usage
+from toolweave._runs.result import ErrorKind, RunError, RunResult, Usage, spending
 from toolweave._runs.text import Ending
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.approvals import Desk
@@ -125,7 +126,8 @@ class Run(ABC, Generic[Success]):
     def result(self, ending: Ending) -> RunResult:
         budget, usage = self._pipeline.budget, self._usage
         usage.calls, usage.bytes_in, usage.bytes_out = budget.calls, budget.bytes_in, budget.bytes_out
-        usage.cost = float(self._pipeline.guard.totals.get(COST, 0))
+        if totals := self._pipeline.guard.totals:
+            usage = replace(usage, **spending(totals))
         usage.wall_ms = round((self._loop.time() - self._began) * 1000, 3)
         return RunResult(
             run_id=self.order.run_id,

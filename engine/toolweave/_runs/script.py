@@ -18,6 +18,7 @@ from toolweave._wording.diagnosis import Diagnosis
 from toolweave._wording.shapes import LatestResults
 from toolweave_bridge.errors import ToolweaveError
 from toolweave_bridge.limits import LimitPassed
+from toolweave_bridge.models import MODELS_PREFIX
 from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Effects, Json, Origin
 from toolweave_bridge.pipeline.records import CallRecord
@@ -28,6 +29,7 @@ from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.host.supervision import SandboxUnavailable
 
 _TOOL_PREFIX = "tools."
+_CALL_PREFIXES = (_TOOL_PREFIX, MODELS_PREFIX)
 # Room for requests that are not tool calls, beside the `calls` limit.
 _SPARE_REQUESTS = 1000
 # A dead supervisor takes its idle workers with it, and a run may be handed each before the pool notices.
@@ -101,7 +103,7 @@ class ScriptRun(Run[Outcome | _Restart]):
         return None
 
     async def _conclude(self, outcome: Outcome) -> Ending:
-        self._list_late([request for request in outcome.late_requests if request.name.startswith(_TOOL_PREFIX)])
+        self._list_late([request for request in outcome.late_requests if request.name.startswith(_CALL_PREFIXES)])
         if self._pipeline.passed:
             return Ending(RunError("budget", str(self._pipeline.passed)))
         ending = await ending_of(outcome, self._limits, self._pipeline.memory)
@@ -153,7 +155,7 @@ class ScriptRun(Run[Outcome | _Restart]):
     # The execution calls the next five.
 
     def requested(self, request: Request) -> None:
-        if not request.name.startswith(_TOOL_PREFIX):
+        if not request.name.startswith(_CALL_PREFIXES):
             self._serve(request.id, request.name, request.json)
             return
         name, origin = request.name.removeprefix(_TOOL_PREFIX), Origin(request.id, request.name)

@@ -10,6 +10,7 @@ from toolweave._wording.cutting import cut
 from toolweave._wording.diagnosis import Diagnosis
 from toolweave._wording.fitting import Item, fit
 from toolweave_bridge.catalog import MCP_PREFIX
+from toolweave_bridge.models import MODELS_PREFIX
 from toolweave_bridge.pipeline.records import CallRecord
 from toolweave_bridge.values.encoding import encode
 from toolweave_sandbox.host.messages import OutputItem
@@ -96,8 +97,9 @@ def _has_written(call: CallRecord) -> bool:
     return not call.read_only and (call.ran or call.status in ("ok", "reused"))
 
 
-def _is_mcp_error(call: CallRecord) -> bool:
-    return call.status == "error" and call.tool.startswith(MCP_PREFIX)
+def _is_silent_error(call: CallRecord) -> bool:
+    """These come to the script as results."""
+    return call.status == "error" and call.tool.startswith((MCP_PREFIX, MODELS_PREFIX))
 
 
 def _needs_notes(ending: Ending, calls: Sequence[CallRecord]) -> bool:
@@ -123,7 +125,7 @@ def _notes(ending: Ending, calls: Sequence[CallRecord]) -> list[str]:
     is_complete = ending.status == "completed"
     finished = [call for call in calls if _has_written(call) and not (is_complete and call.status in ("ok", "reused"))]
     notes += _list_calls("These writes finished, and are not undone:", finished)
-    failed = [c for c in calls if c.status in ("denied", "invalid") or _is_mcp_error(c)]
+    failed = [c for c in calls if c.status in ("denied", "invalid") or _is_silent_error(c)]
     shown = ending.error.message if ending.error else ""
     notes += _list_calls("These calls failed:", [c for c in failed if (c.error or "") not in shown], with_errors=True)
     if is_complete:

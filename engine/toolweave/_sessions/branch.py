@@ -78,7 +78,7 @@ class SessionBranch(Branch):
             if not (over or reserved.cancelled()):
                 add(totals, amounts_of(charges))
                 add(admitted, amounts_of(charges))
-        return custom(CHARGE_TYPE, {"runId": self._run_id, "amounts": admitted}) if admitted else None
+        return custom(CHARGE_TYPE, {"runId": self._run_id, "amounts": admitted}) if any(admitted.values()) else None
 
 
 def source_entry(names: Collection[str]) -> Fields:

@@ -78,7 +78,7 @@ class Cursor:
             raise UsageError(f"There is no entry {entry_id!r} in {self.storage.location}")
         self.leaf, self._pinned = entry_id, True
 
-    async def add(self, build: Callable[[str], Fields | None]) -> str | None:
+    async def add(self, build: Callable[[str], Fields | None], *, durable: bool = False) -> str | None:
         """Add an entry beneath the leaf. `build` is given its id under the lock, and may decline."""
         await self._settle()
         entry_id = new_id()
@@ -86,7 +86,7 @@ class Cursor:
         def compose() -> Sequence[bytes]:
             return [entry_line(entry_id, self.leaf, fields)] if (fields := build(entry_id)) else []
 
-        await self.storage.append(self._take, compose)
+        await self.storage.append(self._take, compose, durable=durable)
         if entry_id not in self.tree.by_id:
             return None
         self._arrive(entry_id)

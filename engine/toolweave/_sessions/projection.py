@@ -49,6 +49,12 @@ def message_of(entry: Entry) -> Message | None:
     return message
 
 
+def selected_model(path: Sequence[Entry]) -> dict[str, str] | None:
+    """The `provider` and `modelId` that were last selected on a branch."""
+    change = next((entry.fields() for entry in reversed(path) if entry.type == "model_change"), None)
+    return change and {name: change.get(name, "") for name in ("provider", "modelId")}
+
+
 def as_content(role: str, content: Any) -> Any:
     return [{"type": "text", "text": content}] if role in _BLOCK_ROLES and isinstance(content, str) else content
 

@@ -78,7 +78,7 @@ class Session:
                 _check_prompt(checked.get("sections", {}), checked.get(name, []))
         if "content" in checked:
             checked["content"] = projection.as_content(checked["role"], checked["content"])
-        return await self._add(lambda _: _message_entry(checked))
+        return await self._add(lambda _: message_entry(checked))
 
     async def set_prompt(
         self, *, sections: Mapping[str, str | None] | None = None, tools: Sequence[Mapping[str, Any]] | None = None
@@ -90,7 +90,7 @@ class Session:
 
         def build(_: str) -> Fields | None:
             change = projection.prompt_change(projection.current_prompt(self._context()), given["sections"], declared)
-            return change and _message_entry(change)
+            return change and message_entry(change)
 
         return await self._cursor.add(build)
 
@@ -178,7 +178,7 @@ def _clock() -> int:
     return time.time_ns() // 1_000_000
 
 
-def _message_entry(message: Message) -> Fields:
+def message_entry(message: Message) -> Fields:
     return {"type": "message", "message": {**message, "timestamp": message.get("timestamp", _clock())}}
 
 

@@ -48,7 +48,8 @@ class Diagnosis:
     def of_invalid_calls(self) -> Iterator[str]:
         names = dict.fromkeys(call.tool for call in self.calls if call.status == "invalid")
         found = [tool for tool in map(self.toolbox.resolve, list(names)[:_SIGNATURES]) if isinstance(tool, Tool)]
-        if tools := {self.toolbox.catalog.identifiers[tool.name]: tool for tool in found}:
+        identifiers = self.toolbox.catalog.identifiers
+        if tools := {identifiers[tool.name]: tool for tool in found if tool.name in identifiers}:
             yield cut(declare_tools(tools), _SIGNATURE_CHARACTERS * len(tools))
 
     def _may_show_secret(self, line: str) -> bool:

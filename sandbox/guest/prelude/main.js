@@ -7,6 +7,7 @@ import { allTools, inputs, readOutput, remaining, toError, tools } from "./host.
 import { image } from "./image.js";
 import { parse, stringify } from "./json.js";
 import { guardLocales } from "./locale/methods.js";
+import { models } from "./models.js";
 import { text } from "./output.js";
 import { toPortable } from "./portable.js";
 import { conclude } from "./report.js";
@@ -23,7 +24,7 @@ JSON.parse = parse;
 JSON.stringify = stringify;
 guardLocales();
 defineGlobals({ TextDecoder, TextEncoder, URL, URLSearchParams, console, crypto, structuredClone });
-defineGlobals({ exit, image, load, readOutput, remaining, store, text, tools });
+defineGlobals({ exit, image, load, models, readOutput, remaining, store, text, tools });
 defineGlobals({ api, describeNamespace, describeTool, searchTools });
 defineLazyGlobal("ALL_TOOLS", allTools);
 defineLazyGlobal("inputs", inputs);

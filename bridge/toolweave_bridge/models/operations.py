@@ -1,0 +1,129 @@
+"""The host's models as two tools, so that they pass through the pipeline as any call does."""
+
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+
+from toolweave_bridge.errors import UsageError, describe
+from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES, shapes
+from toolweave_bridge.models.pricing import Tokens
+from toolweave_bridge.models.provider import Model, ModelRequest, Provider
+from toolweave_bridge.models.transport import Transport
+from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.validation import InvalidArguments
+from toolweave_bridge.values.encoding import encode
+
+_Runnable = Literal["classifier", "image"]
+
+_OPERATIONS: dict[_Runnable, str] = {"classifier": CLASSIFY, "image": GENERATE_IMAGES}
+_SHAPES = {"classifier": shapes.Classification, "image": shapes.Generation}
+_USAGE = {
+    "classifier": '(model, {state: {...}, questions: {id: {type: "choice"|"score"|"bool", instructions, criteria}}})',
+    "image": '(model, {input: [{type: "text", text}]}, {aspectRatio?, size?})',
+}
+# For what is reserved before a call. Both lean high, since the difference is given back.
+_BYTES_A_TOKEN, _TOKENS_AN_IMAGE = 3, 4200
+_MAX_ERROR_CHARACTERS = 1000
+
+
+class ModelOperations:
+    def __init__(self, providers: Iterable[Provider]) -> None:
+        self.transport = Transport()
+        self._catalog: dict[tuple[str, str, str], tuple[Provider, Model]] = {}
+        for provider in providers:
+            if not isinstance(provider, Provider):
+                raise UsageError(f"`models` takes a list of providers from toolweave.models, not {provider!r}")
+            for model in provider.models:
+                if (key := (model.type, provider.name, model.id)) in self._catalog:
+                    raise UsageError(f"Two {model.type} models are named {provider.name}/{model.id}")
+                self._catalog[key] = provider, model
+        self.tools = {
+            name: Tool(
+                name=name,
+                handler=partial(self._operate, kind),
+                read_only=True,
+                _typed_validator=partial(self._validate, kind),
+                _estimate=partial(self._estimate, kind),
+            )
+            for kind, name in _OPERATIONS.items()
+        }
+
+    def listed(self, kind: str, *, available: bool) -> list[dict[str, Any]]:
+        entries = self._catalog.values()
+        return [_info(p, model) for p, model in entries if model.type == kind and not (available and p.problem)]
+
+    def _find(self, kind: str, named: Mapping[str, str]) -> tuple[Provider, Model] | None:
+        return self._catalog.get((kind, named["provider"], named["id"]))
+
+    def _validate(self, kind: _Runnable, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            msgspec.convert(arguments, _SHAPES[kind])
+        except msgspec.ValidationError as error:
+            raise InvalidArguments(f"{str(error)[:300]}. Use {_OPERATIONS[kind]}{_USAGE[kind]}") from None
+        if not (found := self._find(kind, named := arguments["model"])):
+            if self._find("chat", named):
+                raise InvalidArguments("scripts cannot run chat models")
+            known = ", ".join(f"{provider}/{model}" for of, provider, model in self._catalog if of == kind)
+            wanted = f"{named['provider']}/{named['id']}"[:200]
+            raise InvalidArguments(f"there is no {kind} model {wanted}. There are: {known[:1000] or 'none'}")
+        return {"options": None, **arguments, "model": {"provider": found[0].name, "id": found[1].id}}
+
+    def _estimate(self, kind: _Runnable, arguments: Mapping[str, Any]) -> Decimal:
+        _, model = self._catalog[kind, arguments["model"]["provider"], arguments["model"]["id"]]
+        images = _images_in(context := arguments["context"])
+        text_bytes = len(encode(context)) - sum(len(image["data"]) for image in images)
+        made = _TOKENS_AN_IMAGE * (kind == "image")
+        read = text_bytes // _BYTES_A_TOKEN + _TOKENS_AN_IMAGE * len(images)
+        return model.price._cost_of(Tokens(input=read, output=made, image_output=made))
+
+    async def _operate(
+        self, kind: _Runnable, model: Mapping[str, str], context: dict[str, Any], options: Any, ctx: Context
+    ) -> dict[str, Any]:
+        provider, entry = self._catalog[kind, model["provider"], model["id"]]
+        request = ModelRequest(
+            model=entry, context=context, options=options or {}, principal=ctx.principal, _transport=self.transport
+        )
+        result: dict[str, Any] = {"provider": provider.name, "model": entry.id, "stopReason": "stop"}
+        result |= {"answers": {}} if kind == "classifier" else {"output": []}
+        try:
+            if not (problem := provider.problem or _unfit(request)):
+                result |= await _ask(provider, request)
+        except Exception as error:
+            problem = describe(shapes.Malformed(error) if isinstance(error, msgspec.DecodeError) else error)
+        if problem:
+            message = f"{provider.name}/{entry.id}: {problem}"
+            result |= {"stopReason": "error", "errorMessage": message[:_MAX_ERROR_CHARACTERS]}
+        if request._spent:
+            result["usage"] = Tokens.as_usage(*request._spent)
+        return result | ({"responseId": request.response_id} if request.response_id else {})
+
+
+async def _ask(provider: Provider, request: ModelRequest) -> dict[str, Any]:
+    if request.model.type == "image":
+        return {"output": shapes.checked_output(await provider.generate_images(request))}
+    return {"answers": shapes.checked_answers(await provider.classify(request), request.context["questions"])}
+
+
+def _unfit(request: ModelRequest) -> str | None:
+    return "It takes no images" if _images_in(request.context) and not request.model.takes_images else None
+
+
+def _images_in(context: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return context.get("images") or [block for block in context.get("input", ()) if block["type"] == "image"]
+
+
+def _info(provider: Provider, model: Model) -> dict[str, Any]:
+    info = {
+        "type": model.type,
+        "provider": provider.name,
+        "id": model.id,
+        "name": model.name or model.id,
+        "api": model.api or provider.name,
+        "input": ["text", "image"] if model.takes_images else ["text"],
+        "cost": {"input": model.price.input, "output": model.price.output},
+    }
+    return info | ({"contextWindow": model.context_window} if model.context_window else {})

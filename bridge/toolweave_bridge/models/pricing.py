@@ -1,0 +1,70 @@
+"""What a model used, and what that costs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.policy.charges import exactly
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens:
+    """`input` includes what was read from the cache or written to it, and `output` includes `image_output`."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    image_output: int = 0
+
+    @property
+    def fresh_input(self) -> int:
+        return max(0, self.input - self.cache_read - self.cache_write)
+
+    def as_usage(self, cost: Decimal) -> dict[str, Any]:
+        """In Pi's shape. Providers give only a total, so the parts of the cost stay zero."""
+        parts = {"input": self.fresh_input, "output": self.output}
+        parts |= {"cacheRead": self.cache_read, "cacheWrite": self.cache_write}
+        return {**parts, "totalTokens": sum(parts.values()), "cost": dict.fromkeys(parts, 0) | {"total": float(cost)}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Price:
+    """US dollars for a million tokens. A rate that is left out is that of plain input or output."""
+
+    input: float = 0.0
+    output: float = 0.0
+    cache_read: float | None = None
+    cache_write: float | None = None
+    image_output: float | None = None
+    # Other prices, for requests with more input tokens than the key.
+    above: Mapping[int, "Price"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for rate in (self.input, self.output, self.cache_read or 0, self.cache_write or 0, self.image_output or 0):
+            check_amount(rate, "A price")
+
+    def _cost_of(self, tokens: Tokens) -> Decimal:
+        if passed := [least for least in self.above if tokens.input > least]:
+            return self.above[max(passed)]._cost_of(tokens)
+        counted = (
+            (tokens.fresh_input, self.input),
+            (tokens.cache_read, _or(self.cache_read, self.input)),
+            (tokens.cache_write, _or(self.cache_write, self.input)),
+            (max(0, tokens.output - tokens.image_output), self.output),
+            (tokens.image_output, _or(self.image_output, self.output)),
+        )
+        return sum((count * exactly(rate) for count, rate in counted), Decimal(0)) / 1_000_000
+
+
+def check_amount(amount: Any, subject: str) -> None:
+    """A negative one would make room in a budget."""
+    if type(amount) not in (int, float) or not 0 <= amount < math.inf:
+        raise UsageError(f"{subject} must be a number, at least 0, not {amount!r}")
+
+
+def _or(rate: float | None, default: float) -> float:
+    return default if rate is None else rate

@@ -1,0 +1,119 @@
+"""What the HTTP providers share: an address, a key, and the way they count tokens."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, ClassVar
+
+import msgspec
+
+from toolweave_bridge.errors import ToolError, UsageError
+from toolweave_bridge.models.provider import Model, ModelRequest, Provider
+from toolweave_bridge.models.transport import PASSING_FAULTS, error_in
+from toolweave_bridge.tools.secrecy import masked_text
+
+
+class Service(Provider):
+    _NAME: ClassVar[str]
+    # The start of the variables `_API_KEY` and `_BASE_URL`.
+    _VARIABLES: ClassVar[str]
+    _BASE_URL: ClassVar[str]
+    _MODELS: ClassVar[tuple[Model, ...]]
+    _NEEDS_KEY: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        models: Iterable[Model] | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name or self._NAME, self._MODELS if models is None else models)
+        self._key = (os.environ.get(f"{self._VARIABLES}_API_KEY", "") if api_key is None else api_key).strip()
+        self._base_url = (base_url or os.environ.get(f"{self._VARIABLES}_BASE_URL") or self._BASE_URL).rstrip("/")
+        if not re.match(r"https?://[^/]", self._base_url):
+            raise UsageError(f"The base URL of {self.name} must begin with http:// or https://")
+        if not re.fullmatch(r"[!-~]*", self._key):
+            raise UsageError(f"The key of {self.name} has a character that no key has")
+
+    @property
+    def problem(self) -> str | None:
+        return f"There is no key. Set {self._VARIABLES}_API_KEY" if self._NEEDS_KEY and not self._key else None
+
+    @property
+    def _root(self) -> str:
+        return self._base_url
+
+    async def _post(
+        self,
+        request: ModelRequest,
+        path: str,
+        body: Mapping[str, Any],
+        *,
+        headers: Mapping[str, str] | None = None,
+        retry_on: Collection[int] = PASSING_FAULTS,
+    ) -> dict[str, Any]:
+        """Usage is reported before anything else in the answer is read."""
+        headers = {**(headers or {}), **({"Authorization": f"Bearer {self._key}"} if self._key else {})}
+        try:
+            sent = {"model": request.model.id, **body}
+            received = await request._transport.post(self._root + path, sent, headers, retry_on)
+            answer = msgspec.convert(received, dict[str, Any])
+            _report(request, msgspec.convert(answer, _Envelope))
+            if error := error_in(answer):
+                raise ToolError(f"The service failed: {error}")
+        except ToolError as error:
+            # Services quote a key that they refuse.
+            raise ToolError(masked_text(str(error), [self._key] if self._key else [])) from None
+        return answer
+
+
+def data_url(image: Mapping[str, Any]) -> str:
+    return f"data:{image['mimeType']};base64,{image['data']}"
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    image_tokens: int | None = None
+    upstream_inference_cost: float | None = None
+
+
+class _Usage(msgspec.Struct):
+    """Classifiers say input and output, and image models prompt and completion."""
+
+    input_tokens: int | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    completion_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    cost: float | None = None
+    is_byok: bool | None = None
+    cost_details: _Details | None = None
+
+
+class _Envelope(msgspec.Struct):
+    id: str | int | None = None
+    usage: _Usage | None = None
+
+
+def _report(request: ModelRequest, envelope: _Envelope) -> None:
+    request.response_id = str(envelope.id) if envelope.id else None
+    if not (usage := envelope.usage):
+        return
+    read, cost = usage.input_tokens_details or usage.prompt_tokens_details or _Details(), usage.cost
+    if cost is not None and usage.is_byok:
+        # With the user's own upstream key, `cost` is only OpenRouter's fee.
+        upstream = (usage.cost_details or _Details()).upstream_inference_cost
+        cost = None if upstream is None else round(cost + upstream, 12)
+    request.report(
+        input=usage.input_tokens or usage.prompt_tokens or 0,
+        output=usage.output_tokens or usage.completion_tokens or 0,
+        cache_read=read.cached_tokens or 0,
+        cache_write=read.cache_write_tokens or 0,
+        image_output=(usage.completion_tokens_details or _Details()).image_tokens or 0,
+        cost=cost,
+    )

@@ -1,0 +1,1 @@
+"""A small agent loop around the engine. Everything that it knows is in the session."""

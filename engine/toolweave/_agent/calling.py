@@ -1,0 +1,128 @@
+"""Answering the calls of the latest reply, whether they are new or an earlier process left them."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+
+from toolweave._agent.messages import INTERRUPTED, calls_of, tool_result
+from toolweave._agent.record import Record
+from toolweave._engine import Engine, run_id_of
+from toolweave._journal.history import History
+from toolweave._lifecycle.custody import read_known
+from toolweave._lifecycle.recorded import result_of
+from toolweave._runs.result import RunResult
+from toolweave._sessions.projection import Message
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.limits import Limits
+from toolweave_bridge.models.pricing import Tokens
+from toolweave_bridge.pipeline.records import Progress
+from toolweave_bridge.policy.charges import exactly
+
+_NOT_BEGUN = "The call did not run, since the one before it was interrupted."
+
+
+class OpenCall(NamedTuple):
+    block: dict[str, Any]
+    # For the engine. A provider's own ids may repeat, and the engine would take a repeat for a retry.
+    id: str
+    is_cut_off: bool
+
+
+def open_calls(record: Record) -> list[OpenCall]:
+    """Those of the latest reply that have no result, unless the conversation has moved on."""
+    answered: list[str] = []
+    for entry_id, message in reversed(record.shown()):
+        if message["role"] == "toolResult":
+            answered.append(message.get("toolCallId", ""))
+        elif message["role"] != "system":
+            calls = []
+            for number, block in enumerate(calls_of(message), 1):
+                if block["id"] in answered:
+                    answered.remove(block["id"])
+                else:
+                    calls.append(OpenCall(block, f"{entry_id}.{number}", message.get("stopReason") == "length"))
+            return calls
+    return []
+
+
+class Caller:
+    def __init__(self, engine: Engine, record: Record, deps: Any) -> None:
+        self._engine, self._record, self._session = engine, record, record.session
+        self._call = partial(engine.call, session=self._session, deps=deps, progress=self._announce)
+
+    async def make(self, call: OpenCall, limits: Limits) -> RunResult | None:
+        """Make it, or go on from its journal. Give the run if it waits for approval, and then the call stays open."""
+        if fault := _fault_of(call):
+            await self._refuse(call, fault)
+            return None
+        # A run that has begun keeps its own limits.
+        own = None if await self._history(call) else limits
+        result = await self._call(call.block["name"], call.block["arguments"], call_id=call.id, limits=own)
+        return await self._conclude(call, result)
+
+    async def close_all(self) -> None:
+        """Answer with what has happened, and execute nothing more."""
+        is_tracked = await self.is_tracked()
+        for call in open_calls(self._record):
+            if history := await self._history(call):
+                result = result_of(history)
+                await self._answer(call, await self._cancel(result) if history.is_unfinished else result)
+            else:
+                await self._refuse(call, _NOT_BEGUN if is_tracked else INTERRUPTED)
+
+    async def is_tracked(self) -> bool:
+        """Calls run in order. So if the first open one has a journal here, a later one with none never began.
+
+        Otherwise they may have run elsewhere: in Pi, or in the session that this one is a fork or a copy of.
+        """
+        return bool((calls := open_calls(self._record)) and await self._history(calls[0]))
+
+    async def _history(self, call: OpenCall) -> History | None:
+        try:
+            return await read_known(self._session._cursor, run_id_of(call.id))
+        except UsageError:
+            return None
+
+    async def _conclude(self, call: OpenCall, result: RunResult) -> RunResult | None:
+        if result.status == "running":
+            raise UsageError(f"Run {result.run_id} is still running, in another process")
+        if result.status == "paused":
+            if all(pending.reason == "approval" for pending in result.pending):
+                return result
+            # The model can look whether an uncertain write happened, and the text tells it to.
+            result = await self._cancel(result)
+        await self._answer(call, result)
+        return None
+
+    async def _cancel(self, result: RunResult) -> RunResult:
+        return await self._engine.cancel(result.run_id, session=self._session)
+
+    async def _answer(self, call: OpenCall, result: RunResult) -> None:
+        usage, message = result.usage, _message_of(call, result)
+        self._record.count(usage.input_tokens, usage.output_tokens, exactly(usage.cost))
+        await self._record.add(message)
+
+    async def _refuse(self, call: OpenCall, text: str) -> None:
+        await self._record.add(tool_result(call.block, text, is_error=True))
+
+    def _announce(self, progress: Progress) -> None:
+        self._record.emit("call", run_id=progress.run_id, call=msgspec.to_builtins(progress.call))
+
+
+def _fault_of(call: OpenCall) -> str | None:
+    if call.is_cut_off:
+        return "The call did not run, since the reply was cut off at its output limit. Send less at once."
+    malformed = call.block.get("malformed")
+    return f"The call did not run. Its arguments are not a JSON object: {malformed['cause']}" if malformed else None
+
+
+def _message_of(call: OpenCall, result: RunResult) -> Message:
+    message = tool_result(call.block, result.text, is_error=not result.ok)
+    message["details"] = {"runId": result.run_id}
+    images = (item for item in result.output if item.type == "image")
+    message["content"] += ({"type": "image", "data": image.data, "mimeType": image.mime_type} for image in images)
+    usage = result.usage
+    if usage.cost or usage.input_tokens:
+        message["usage"] = Tokens(input=usage.input_tokens, output=usage.output_tokens).as_usage(exactly(usage.cost))
+    return message

@@ -1,0 +1,114 @@
+"""A chat model with its budget and price. pydantic-ai speaks to the provider."""
+
+import os
+import warnings
+from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
+
+from pydantic_ai import ModelResponse, RequestUsage
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.models import Model, infer_model
+from pydantic_ai.settings import ModelSettings
+
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.models.pricing import Price, Tokens
+
+LLAMA_CPP = "llama.cpp"
+_UNKNOWN_WINDOW, _RESERVE_TOKENS, _KEEP_TOKENS = 32_768, 16_384, 20_000
+
+
+@dataclass(frozen=True)
+class ChatModel:
+    """A pydantic-ai model, or its name, with what should differ from the figures that are known of it."""
+
+    model: str | Model
+    _: KW_ONLY
+    context_window: int | None = None
+    reserve_tokens: int | None = None
+    keep_tokens: int | None = None
+    cache_seconds: float | None = None
+    price: Price | None = None
+    settings: ModelSettings | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str | Model):
+            raise UsageError('A chat model is a pydantic-ai model, or a name such as "anthropic:claude-sonnet-5-5"')
+        for name in ("context_window", "reserve_tokens", "keep_tokens", "cache_seconds"):
+            if (value := getattr(self, name)) is not None and not (type(value) in (int, float) and value > 0):
+                raise UsageError(f"`{name}` must be a positive number")
+
+
+class Chat:
+    """A `ChatModel`, ready for requests."""
+
+    def __init__(self, given: ChatModel | Model | str) -> None:
+        spec = given if isinstance(given, ChatModel) else ChatModel(given)
+        self.model = _connect(spec.model) if isinstance(spec.model, str) else spec.model
+        name = spec.model if isinstance(spec.model, str) and ":" in spec.model else self.model.model_id
+        self.provider, _, self.id = name.partition(":")
+        self.settings: ModelSettings = {"cache": True, **(self.model.settings or {}), **(spec.settings or {})}
+        self.window = int(spec.context_window or self.model.context_window or _UNKNOWN_WINDOW)
+        self.reserve_tokens = int(spec.reserve_tokens or min(_RESERVE_TOKENS, self.window // 4))
+        self.keep_tokens = int(spec.keep_tokens or min(_KEEP_TOKENS, self.window // 4))
+        if self.reserve_tokens + self.keep_tokens >= self.window:
+            raise UsageError(f"`reserve_tokens` and `keep_tokens` of {name} leave no room in its window")
+        kept = self.model.resolve_cache_retention(self.settings) or self.model.profile.get("default_cache_retention")
+        self.cache_seconds = spec.cache_seconds or (kept.total_seconds() if kept else None)
+        self._price = spec.price or (Price() if self.provider == LLAMA_CPP else None)
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider}:{self.id}"
+
+    def cost_of(self, tokens: Tokens) -> Decimal:
+        if self._price:
+            return self._price._cost_of(tokens)
+        usage = RequestUsage(
+            input_tokens=tokens.input,
+            output_tokens=tokens.output,
+            cache_read_tokens=tokens.cache_read,
+            cache_write_tokens=tokens.cache_write,
+        )
+        model = self.model
+        response = ModelResponse(
+            [], usage=usage, model_name=model.model_name, provider_name=model.system, provider_url=model.base_url
+        )
+        try:
+            return response.cost().total_price
+        except (LookupError, ValueError):
+            warnings.warn(f"The price of {self.name} is not known, so no limit on cost counts it", stacklevel=1)
+            return Decimal(0)
+
+    def bill(self, usage: RequestUsage) -> tuple[Tokens, Decimal]:
+        tokens = Tokens(
+            input=usage.input_tokens,
+            output=usage.output_tokens,
+            cache_read=usage.cache_read_tokens,
+            cache_write=usage.cache_write_tokens,
+        )
+        if usage.cost is not None and not self._price:
+            return tokens, usage.cost
+        return tokens, self.cost_of(tokens) if tokens != Tokens() else Decimal(0)
+
+
+def _connect(name: str) -> Model:
+    provider, _, model_name = name.partition(":")
+    try:
+        return _llama_cpp(model_name) if provider == LLAMA_CPP and model_name else infer_model(name)
+    except (UserError, ImportError, ValueError) as error:
+        cause = str(error).partition(" or pass it via")[0]
+        raise UsageError(f"Cannot use the model {name}: {cause}") from error
+
+
+def _llama_cpp(name: str) -> Model:
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.profiles.openai import OpenAIModelProfile
+    from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
+
+    from toolweave_bridge.models.services.llama_cpp import LlamaCpp
+
+    key = os.environ.get("LLAMA_API_KEY")
+    provider = OpenAICompatibleProvider(LLAMA_CPP, base_url=f"{LlamaCpp()._root}/v1", api_key=key)
+    # Otherwise a stream that breaks off would pass for a whole reply.
+    profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
+    return OpenAIChatModel(name, provider=provider, profile=profile)

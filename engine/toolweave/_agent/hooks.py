@@ -1,0 +1,62 @@
+"""The host's own code around the loop, and how a run of it ends."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from toolweave._runs.result import RunResult
+from toolweave._sessions.projection import Message
+from toolweave._sessions.session import Session
+from toolweave_bridge.errors import ToolError, UsageError, describe
+
+Status = Literal["completed", "failed", "aborted", "paused", "limited"]
+
+
+class AgentResult(BaseModel):
+    """How a run of the agent ended. Tokens and cost include those of its tools, summaries and cache refreshes."""
+
+    status: Status
+    # The latest reply of this run.
+    text: str
+    error: str | None
+    # The script or call that waits for approval.
+    paused: RunResult | None
+    turns: int
+    input_tokens: int
+    output_tokens: int
+    cost: float
+
+
+@dataclass(slots=True, kw_only=True)
+class Turn:
+    """What a hook sees. `messages` is a copy of the context."""
+
+    messages: list[Message]
+    session: Session
+    # Requests so far in this run, and the continuations among them that hooks asked for.
+    number: int
+    continuations: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentHooks:
+    """Functions, plain or async. `turn_end` and `before_settle` may return text, to ask for one more request."""
+
+    context: Callable[[Turn], Any] | None = None
+    turn_end: Callable[[Turn], Any] | None = None
+    before_settle: Callable[[Turn], Any] | None = None
+    settled: Callable[[AgentResult], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not all(hook is None or callable(hook) for hook in vars(self).values()):
+            raise UsageError("An agent's hook is a function of one argument")
+
+
+async def call_hook(hooks: AgentHooks, name: str, argument: object) -> Any:
+    try:
+        return await answer if inspect.isawaitable(answer := getattr(hooks, name)(argument)) else answer
+    except Exception as error:
+        raise ToolError(f"The {name} hook failed: {describe(error)}") from error

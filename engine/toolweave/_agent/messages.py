@@ -1,0 +1,155 @@
+"""Between a session's messages, which are in Pi's shapes, and pydantic-ai's."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic_ai import (
+    BinaryContent,
+    ModelMessage,
+    ModelRequest,
+    ModelRequestPart,
+    ModelResponse,
+    ModelResponsePart,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+
+from toolweave._sessions.projection import Message, text_of
+from toolweave_bridge.values.encoding import NotJson, mend
+from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_bridge.values.nesting import check_depth
+
+INTERRUPTED = "The call was interrupted, and its result is not known. Check its effects before you repeat it."
+# What a provider needs back with a block, such as the signature of its reasoning. Pi ignores this member.
+_REPLAY, _REPLAYED = "replay", ("id", "signature", "provider_name", "provider_details")
+_SUMMARIES = {"compactionSummary": "the conversation so far", "branchSummary": "a branch that was left"}
+
+
+def has_failed(message: Message) -> bool:
+    """Such a reply stays in the session, but no model is shown it and its calls never run."""
+    return message["role"] == "assistant" and message.get("stopReason") in ("error", "aborted")
+
+
+def calls_of(message: Message) -> list[dict[str, Any]]:
+    if message["role"] != "assistant" or has_failed(message):
+        return []
+    return [block for block in _blocks(message) if block.get("type") == "toolCall"]
+
+
+def paired(messages: Sequence[Message]) -> list[Message]:
+    """What a model may be sent: each call is followed by one result, and each result follows its call."""
+    shown: list[Message] = []
+    results: dict[str, list[Message]] = {}
+    for message in reversed(messages):
+        if message["role"] == "toolResult":
+            results.setdefault(message.get("toolCallId", ""), []).append(message)
+        elif message["role"] != "system" and not has_failed(message):
+            answers = [
+                (results.get(call["id"]) or [tool_result(call, INTERRUPTED, is_error=True)]).pop()
+                for call in calls_of(message)
+            ]
+            shown += [*reversed(answers), message]
+            if message["role"] == "assistant":
+                results = {}
+    return shown[::-1]
+
+
+def tool_result(call: dict[str, Any], text: str, *, is_error: bool) -> Message:
+    named = {"role": "toolResult", "toolCallId": call["id"], "toolName": call["name"]}
+    return named | {"content": [{"type": "text", "text": text}], "isError": is_error}
+
+
+def for_model(messages: Sequence[Message], *, takes_images: bool) -> list[ModelMessage]:
+    history: list[ModelMessage] = []
+    parts: list[ModelRequestPart] = []
+    for message in paired(messages):
+        if message["role"] != "assistant":
+            parts += _request_parts(message, takes_images)
+        elif said := list(_response_parts(message)):
+            history += [ModelRequest(parts)] if parts else []
+            history.append(ModelResponse(said, **message.get(_REPLAY, {})))
+            parts = []
+    return [*history, ModelRequest(parts)] if parts else history
+
+
+def from_model(response: ModelResponse) -> Message:
+    origin = {name: value for name in ("provider_name", "canonical_system") if (value := getattr(response, name))}
+    message = {"content": [block for part in response.parts if (block := _block_of(part))], _REPLAY: origin}
+    named = {"responseModel": response.model_name, "responseId": response.provider_response_id}
+    return message | {name: value for name, value in named.items() if value}
+
+
+def words_of(message: Message) -> str:
+    """The text of any message, as a model reads it."""
+    role = message["role"]
+    if role in _SUMMARIES:
+        return f"A summary of {_SUMMARIES[role]}:\n<summary>\n{message.get('summary')}\n</summary>"
+    if role == "bashExecution" and not message.get("excludeFromContext"):
+        return f"I ran `{message.get('command')}`, which printed:\n{message.get('output')}"
+    return text_of(message.get("content"))
+
+
+def images_of(message: Message) -> list[dict[str, Any]]:
+    return [block for block in _blocks(message) if block.get("type") == "image"]
+
+
+def _blocks(message: Message) -> list[dict[str, Any]]:
+    content = message.get("content")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+def _request_parts(message: Message, takes_images: bool) -> list[ModelRequestPart]:
+    text = mend(words_of(message))
+    images = [
+        BinaryContent(base64.b64decode(image["data"]), media_type=image["mimeType"])
+        if takes_images
+        else "[An image, which this model cannot see]"
+        for image in images_of(message)
+    ]
+    content = [text, *images] if images else text
+    if message["role"] == "toolResult":
+        part = ToolReturnPart(message["toolName"], content, message["toolCallId"])
+        part.outcome = "failed" if message.get("isError") else "success"
+        return [part]
+    return [UserPromptPart(content)] if content else []
+
+
+def _response_parts(message: Message) -> Iterator[ModelResponsePart]:
+    for block in _blocks(message):
+        replay = block.get(_REPLAY, {})
+        if block["type"] == "toolCall":
+            yield ToolCallPart(block["name"], block.get("arguments"), block["id"], **replay)
+        elif block["type"] == "thinking" and replay:
+            yield ThinkingPart(block["thinking"], **replay)
+        elif block["type"] == "text" and block["text"]:
+            yield TextPart(mend(block["text"]), **replay)
+
+
+def _block_of(part: ModelResponsePart) -> dict[str, Any] | None:
+    match part:
+        case TextPart():
+            block: dict[str, Any] = {"type": "text", "text": part.content}
+        case ThinkingPart():
+            block = {"type": "thinking", "thinking": part.content}
+        case ToolCallPart():
+            block = {"type": "toolCall", "id": part.tool_call_id, "name": part.tool_name, **_arguments_of(part)}
+        case _:
+            return None
+    replay = {name: value for name in _REPLAYED if (value := getattr(part, name, None))}
+    return block | {_REPLAY: replay} if replay else block
+
+
+def _arguments_of(part: ToolCallPart) -> dict[str, Any]:
+    text = mend(part.args_as_json_str() if isinstance(part.args, dict) else part.args or "{}")
+    try:
+        # Within the session's entry, they lie a few levels deeper.
+        check_depth(b"[[[[%b]]]]" % text.encode())
+        if not isinstance(arguments := decode_untrusted(text.encode()), dict):
+            raise NotJson("they are not an object")
+    except NotJson as error:
+        return {"arguments": {}, "malformed": {"text": text, "cause": str(error)}}
+    return {"arguments": arguments}

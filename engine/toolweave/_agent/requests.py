@@ -1,0 +1,134 @@
+"""One streamed request to a chat model, which ends as a message whatever happens."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai import (
+    InstructionPart,
+    ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+    ThinkingPart,
+    ThinkingPartDelta,
+    ToolDefinition,
+    exceptions,
+)
+from pydantic_ai.direct import model_request_stream
+from pydantic_ai.models import ModelRequestParameters, StreamedResponse
+
+from toolweave._agent.chat import Chat
+from toolweave._agent.messages import for_model, from_model
+from toolweave._sessions.projection import Message
+from toolweave_bridge.errors import describe
+
+_FAULTS = {
+    exceptions.ModelAuthenticationError: "refused the key",
+    exceptions.ModelRateLimitError: "is rate limited",
+    exceptions.ContentFilterError: "refused the request",
+    exceptions.UnexpectedModelBehavior: "gave a malformed answer",
+    exceptions.ModelConnectionError: "cannot be reached",
+}
+_MAX_ERROR_CHARACTERS = 2000
+
+
+@dataclass(frozen=True)
+class Prompt:
+    system: str
+    messages: Sequence[Message]
+    tools: Sequence[dict[str, Any]] = ()
+
+
+@dataclass
+class Request:
+    chat: Chat
+    prompt: Prompt
+    max_tokens: int | None = None
+    began: float = field(default_factory=time.monotonic)
+    response: ModelResponse = field(default_factory=lambda: ModelResponse([]))
+    error: BaseException | None = None
+
+    async def send(self, on_delta: Callable[[str, str], None] | None = None) -> None:
+        """Only a cancellation is raised. What had arrived by then is kept too."""
+        stream: StreamedResponse | None = None
+        try:
+            async with self._open() as stream:
+                async for event in stream:
+                    if on_delta and (delta := _delta_of(event)):
+                        on_delta(*delta)
+        except (Exception, asyncio.CancelledError) as error:
+            self.error = error
+            if isinstance(error, asyncio.CancelledError):
+                raise
+        finally:
+            if stream:
+                self.response = stream.get()
+
+    @property
+    def has_overflowed(self) -> bool:
+        # pydantic-ai does not know llama.cpp's name for it.
+        is_known = isinstance(self.error, exceptions.ModelContextWindowExceededError)
+        return is_known or "exceed_context_size_error" in str(self.error)
+
+    def message(self, usage: dict[str, Any]) -> Message:
+        named = {"role": "assistant", "api": "pydantic-ai", "provider": self.chat.provider, "model": self.chat.id}
+        message = named | from_model(self.response) | {"usage": usage}
+        if isinstance(self.error, asyncio.CancelledError):
+            return message | {"stopReason": "aborted", "errorMessage": "The request was aborted"}
+        if fault := self.fault:
+            return message | {"stopReason": "error", "errorMessage": fault}
+        if self.response.finish_reason == "length":
+            return message | {"stopReason": "length"}
+        return message | {"stopReason": "toolUse" if self.response.tool_calls else "stop"}
+
+    @property
+    def fault(self) -> str | None:
+        error, response = self.error, self.response
+        if self.has_overflowed:
+            what = f"was sent more than its window holds: {error}"
+        elif error:
+            what = next((text for kind, text in _FAULTS.items() if isinstance(error, kind)), "failed")
+            what += f": {error if isinstance(error, exceptions.AgentRunError) else describe(error)}"
+        elif response.finish_reason == "content_filter":
+            what = f"refused the request: {(response.provider_details or {}).get('refusal') or 'it gave no reason'}"
+        elif response.finish_reason == "error" or response.state != "complete":
+            what = "broke off its answer"
+        elif not (response.text or response.tool_calls or self._may_be_silent):
+            what = "used up its output before it answered" if response.finish_reason == "length" else "said nothing"
+        else:
+            return None
+        return f"{self.chat.name} {what}"[:_MAX_ERROR_CHARACTERS]
+
+    @property
+    def _may_be_silent(self) -> bool:
+        """Some models have nothing to add once their calls have their results."""
+        return self.response.finish_reason != "length" and self.prompt.messages[-1]["role"] == "toolResult"
+
+    def _open(self) -> Any:
+        chat, prompt, settings = self.chat, self.prompt, self.chat.settings.copy()
+        if self.max_tokens:
+            settings["max_tokens"] = self.max_tokens
+        tools = [
+            ToolDefinition(
+                name=tool["name"], description=tool["description"], parameters_json_schema=tool["input_schema"]
+            )
+            for tool in prompt.tools
+        ]
+        parameters = ModelRequestParameters(function_tools=tools, instruction_parts=[InstructionPart(prompt.system)])
+        history = for_model(prompt.messages, takes_images=chat.model.profile.get("supports_image_input") is not False)
+        return model_request_stream(chat.model, history, model_settings=settings, model_request_parameters=parameters)
+
+
+def _delta_of(event: object) -> tuple[str, str] | None:
+    match event:
+        case PartStartEvent(part=TextPart(content=text)) | PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
+            return ("text", text) if text else None
+        case PartStartEvent(part=ThinkingPart(content=str(text))):
+            return ("thinking", text) if text else None
+        case PartDeltaEvent(delta=ThinkingPartDelta(content_delta=str(text))):
+            return "thinking", text
+    return None

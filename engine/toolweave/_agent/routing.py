@@ -1,0 +1,94 @@
+"""Virtual models: a router picks the physical model for each request."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from pydantic_ai.models import Model
+
+from toolweave._agent.chat import Chat, ChatModel
+from toolweave._agent.messages import has_failed
+from toolweave._agent.record import Record
+from toolweave._sessions.entries import custom
+from toolweave._sessions.projection import Message, selected_model
+from toolweave_bridge.errors import ToolError, UsageError, describe
+from toolweave_bridge.values.checked import json_bytes
+
+_ROUTER = "router"
+# Pi's own.
+_STATE_TYPE = "pi.virtual-model-state"
+
+Reason = Literal["user", "continuation", "retry", "direct"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Route:
+    """What a router sees. A change to `state` is kept on the branch."""
+
+    reason: Reason
+    messages: list[Message]
+    # The key of the model that last answered on this branch.
+    previous: str | None
+    state: Any
+
+
+@dataclass(frozen=True)
+class Router:
+    """A virtual model. `route`, plain or async, gives the key of one of `models` for each request."""
+
+    name: str
+    _: KW_ONLY
+    models: Mapping[str, ChatModel | Model | str]
+    route: Callable[[Route], str | Awaitable[str]]
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and isinstance(self.models, Mapping) and callable(self.route)):
+            raise UsageError("A Router takes a name, `models` by key, and a function `route` that gives a key")
+
+
+class Selection:
+    """The model that was asked for, virtual or physical."""
+
+    def __init__(self, model: Router | ChatModel | Model | str) -> None:
+        self._router = model if isinstance(model, Router) else None
+        if isinstance(model, Router):
+            self._chats = {key: Chat(physical) for key, physical in model.models.items()}
+            self._names = {"provider": _ROUTER, "modelId": model.name}
+        else:
+            self._chats = {"": (chat := Chat(model))}
+            self._names = {"provider": chat.provider, "modelId": chat.id}
+
+    async def announce(self, record: Record) -> None:
+        if selected_model(record.path()) != self._names:
+            await record.session.add_entry({"type": "model_change", **self._names})
+
+    async def pick(self, record: Record, reason: Reason) -> Chat:
+        """A `direct` request is outside the conversation, and neither sees the state nor changes it."""
+        if not self._router:
+            return self._chats[""]
+        messages, state = (
+            [message for _, message in record.shown()],
+            None if reason == "direct" else self._state(record),
+        )
+        route = Route(reason=reason, messages=messages, previous=self._previous(messages), state=state)
+        before = json_bytes(state, "state")
+        try:
+            key = await answer if inspect.isawaitable(answer := self._router.route(route)) else answer
+            is_changed = json_bytes(route.state, "state") != before
+        except Exception as error:
+            raise ToolError(f"The router {self._router.name} failed: {describe(error)}") from error
+        if not (isinstance(key, str) and key in self._chats):
+            raise ToolError(f"The router {self._router.name} gave {key!r}, and has only {', '.join(self._chats)}")
+        if is_changed and reason != "direct":
+            await record.session.add_entry(custom(_STATE_TYPE, {**self._names, "state": route.state}))
+        return self._chats[key]
+
+    def _state(self, record: Record) -> Any:
+        kept = (entry.fields()["data"] for entry in reversed(record.path()) if entry.is_custom(_STATE_TYPE))
+        return next((data["state"] for data in kept if self._names.items() <= data.items()), None)
+
+    def _previous(self, messages: list[Message]) -> str | None:
+        last = next((m for m in reversed(messages) if m["role"] == "assistant" and not has_failed(m)), {})
+        name = f"{last.get('provider')}:{last.get('model')}"
+        return next((key for key, chat in self._chats.items() if chat.name == name), None)

@@ -1,0 +1,113 @@
+"""`toolweave agent`."""
+
+import asyncio
+import os
+import sys
+from datetime import UTC, datetime
+from hashlib import sha256
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+from platformdirs import user_data_path
+
+from toolweave._cli.address import Address, session_option
+from toolweave._cli.attending import exit_soon
+from toolweave._cli.setup import Setup, with_setup
+from toolweave._cli.terminal import Exit
+from toolweave._sessions.projection import selected_model
+from toolweave_bridge.errors import UsageError
+
+_MAX_PROMPT_CHARACTERS = 16 << 20
+# By the variable that shows that the user has the provider.
+_DEFAULT_MODELS = {
+    "ANTHROPIC_API_KEY": "anthropic:claude-sonnet-5-5",
+    "OPENAI_API_KEY": "openai:gpt-6.2-sol",
+    "LLAMA_BASE_URL": "llama.cpp:local",
+}
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option("--model", "model_name", metavar="PROVIDER:NAME", help="The chat model, as pydantic-ai names it.")
+@click.option("--context-window", type=click.IntRange(min=256), metavar="TOKENS", help="The size of its window.")
+@session_option(required=False)
+@click.option("--continue", "-c", "is_continued", is_flag=True, help="Go on with this folder's latest conversation.")
+@click.option("--max-turns", type=click.IntRange(min=1), default=50, show_default=True, help="Requests a prompt.")
+@click.option("--max-cost", type=click.FloatRange(min=0), default=5.0, show_default=True, help="Dollars a prompt.")
+@click.option("--warm-cache", is_flag=True, help="Keep the provider's cache alive while tools run, where that pays.")
+@with_setup
+@click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
+def agent(
+    setup: Setup,
+    prompt: str | None,
+    model_name: str | None,
+    context_window: int | None,
+    address: Address | None,
+    is_continued: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Let a model carry out PROMPT. With none, hold a conversation on a terminal, or read it from standard input."""
+    if not find_spec("pydantic_ai"):
+        raise UsageError("The agent needs an extra: pip install 'toolweave[agent]'")
+    from toolweave._agent.chat import Chat
+    from toolweave._cli.conversation import Conversation
+    from toolweave._cli.narration import Narrator
+    from toolweave.agent import Agent, ChatModel
+
+    is_interactive = prompt is None and sys.stdin.isatty()
+    if prompt == "-" or (prompt is None and not (is_interactive or is_continued)):
+        prompt = _read_prompt()
+    if prompt is not None and not prompt.strip():
+        raise click.UsageError("The prompt is empty.")
+    place = address or (_latest_session() if is_continued else _new_session())
+    engine, narrator = setup.engine(can_pause=True), Narrator(place, setup.for_shell, as_json=as_json)
+
+    async def main() -> Exit:
+        model = ChatModel(model_name or await _usual_model(place), context_window=context_window)
+        # Before a session is made, so that a missing key leaves none for --continue to find.
+        Chat(model)
+        session = await place.for_run(None, setup.principal, create=not is_continued)
+        async with engine:
+            project = setup.workspace or Path.cwd()
+            talk = Conversation(Agent(engine, session, model=model, project=project, on_event=narrator.show, **options))
+            narrator.begin(is_interactive=is_interactive)
+            status = await (talk.converse(is_continued) if is_interactive else talk.answer(prompt))
+        return exit_soon(status)
+
+    sys.exit(asyncio.run(main()))
+
+
+def _read_prompt() -> str:
+    try:
+        text = click.open_file("-", encoding="utf-8-sig").read(_MAX_PROMPT_CHARACTERS + 1)
+    except UnicodeError:
+        raise UsageError("Cannot read the prompt: it is not UTF-8 text") from None
+    if len(text) > _MAX_PROMPT_CHARACTERS:
+        raise UsageError("The prompt has more than 16 Mi characters")
+    return str(text).strip()
+
+
+async def _usual_model(place: Address) -> str:
+    if (cursor := await place.read_if_there()) and (last := selected_model(cursor.tree.path(cursor.leaf))):
+        return f"{last['provider']}:{last['modelId']}"
+    found = (name for variable, name in _DEFAULT_MODELS.items() if os.environ.get(variable))
+    if not (name := os.environ.get("TOOLWEAVE_MODEL") or next(found, None)):
+        raise UsageError(f"There is no model to use. Give --model, or set one of {', '.join(_DEFAULT_MODELS)}")
+    return name
+
+
+def _own_folder() -> Path:
+    return user_data_path("toolweave") / "conversations" / sha256(bytes(Path.cwd())).hexdigest()[:16]
+
+
+def _new_session() -> Address:
+    return Address(str(_own_folder() / f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{os.urandom(3).hex()}.jsonl"))
+
+
+def _latest_session() -> Address:
+    if not (files := list(_own_folder().glob("*.jsonl"))):
+        raise UsageError("No conversation has begun in this folder, so there is none to continue")
+    return Address(str(max(files, key=lambda file: file.stat().st_mtime_ns)))
