@@ -3,6 +3,7 @@ import os
 import pytest
 
 from cases.fixtures import TOOLS
+from scale import servers
 from toolweave import Engine
 
 
@@ -26,3 +27,22 @@ def own_folders(tmp_path_factory):
 async def engine():
     async with Engine(tools=TOOLS) as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_database(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture(params=["files", "postgres"])
+def place(request, tmp_path):
+    """The location and id of a session that does not exist yet, in each kind of lasting storage."""
+    if request.param == "files":
+        return tmp_path, "s"
+    return request.getfixturevalue("shared_database"), os.urandom(8).hex()

@@ -1,6 +1,7 @@
 """Checks of what a program passes to the engine. Each raises `UsageError`."""
 
 import inspect
+import math
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
@@ -40,3 +41,9 @@ def retention_seconds(retain: float | timedelta | None) -> float | None:
     if seconds is not None and (isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds >= 0)):
         raise UsageError("`retain` takes a timedelta or a number of seconds, at least 0")
     return seconds
+
+
+def check_positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not (isinstance(number, int | float) and 0 < number < math.inf):
+            raise UsageError(f"`{name}` must be a positive number")

@@ -3,15 +3,16 @@
 import asyncio
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
 from toolweave._engine import Engine
 from toolweave._lifecycle import opening
 from toolweave._sessions.session import Session
-from toolweave._storage.locations import StrPath, ids_with_journals
-from toolweave_bridge.errors import ToolweaveError, UsageError
+from toolweave._storage.locations import StrPath, ids_to_tidy
+from toolweave_bridge.errors import StorageError, ToolweaveError, UsageError
 from toolweave_bridge.pipeline.ledger import digest_of
 
 Principal = Mapping[str, Any] | None
@@ -48,6 +49,22 @@ class Conversations:
                 self._remember(session_id, session)
             return session
 
+    @asynccontextmanager
+    async def as_its_owner(self, session_id: str, *, create: bool) -> AsyncIterator[Session]:
+        """For a host that is told which session to work in. After a fault in storage, it is opened anew."""
+        assert self.location is not None
+        async with self._locks.setdefault(session_id, asyncio.Lock()):
+            if not (session := self._forget(session_id)):
+                place = self.location, session_id
+                cursor = await (opening.open_any(*place, None) if create else opening.open_existing(*place))
+                session = Session(cursor, cursor.header.principal, (), None)
+            self._remember(session_id, session)
+        try:
+            yield session
+        except StorageError:
+            self._forget(session_id)
+            raise
+
     async def find(self, principal: Principal, session_id: str) -> Session | None:
         """Give a stored session if it exists and is this principal's."""
         assert self.location is not None
@@ -61,12 +78,11 @@ class Conversations:
     async def keep_tidy(self) -> None:
         """The engine removes old journals only from a session that is used, and most never are again."""
         while self.location is not None and (retain := self._engine._retain) is not None:
-            for session_id in await asyncio.to_thread(ids_with_journals, self.location):
-                try:
-                    await opening.tidy(await opening.open_existing(self.location, session_id), retain)
-                except ToolweaveError as error:
-                    logging.getLogger("toolweave.gateway").warning("%s", error)
-                await asyncio.sleep(0)
+            with _logged():
+                for session_id in await ids_to_tidy(self.location, retain):
+                    with _logged():
+                        await opening.tidy(await opening.open_existing(self.location, session_id), retain)
+                    await asyncio.sleep(0)
             await asyncio.sleep(min(max(retain, 1), _SWEEP_SECONDS))
 
     def _remember(self, session_id: str, session: Session) -> None:
@@ -81,3 +97,11 @@ class Conversations:
         session, entries = self._open.pop(session_id, (None, 0))
         self._entries -= entries
         return session
+
+
+@contextmanager
+def _logged() -> Iterator[None]:
+    try:
+        yield
+    except ToolweaveError as error:
+        logging.getLogger("toolweave").warning("%s", error)

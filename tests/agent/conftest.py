@@ -13,6 +13,7 @@ from toolweave.agent import Agent
 def service(monkeypatch):
     with serving() as stand_in:
         monkeypatch.setenv("LLAMA_BASE_URL", stand_in.url)
+        monkeypatch.setenv("LLAMA_API_KEY", "sk-very-secret")
         yield stand_in
 
 

@@ -92,6 +92,14 @@ def test_the_json_stream(cli, service):
     assert cli("session", "verify", "s.jsonl").returncode == 0
 
 
+def test_continuing_takes_a_piped_prompt_and_keeps_the_window(cli, service):
+    service.will_answer(says("Done", tokens=100_000))
+    cli("agent", "x" * 80_000, "--context-window", "200000")
+    assert "No reply is due" in cli("agent", "--continue").stderr
+    cli("agent", "--continue", stdin="Piped")
+    assert (len(service.seen), sent(service)[1:]) == (2, [("assistant", "Done"), ("user", "Piped")])
+
+
 def test_a_conversation_on_a_terminal(service, ledger, tmp_path):
     (tmp_path / "policy.toml").write_text('[[rule]]\ntools = "append"\naction = "ask"')
     asked = calls('await tools.append({text: "a"}); await tools.wait()')

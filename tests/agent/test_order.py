@@ -32,6 +32,26 @@ async def test_input_is_written_before_its_turn(new_agent, service, tmp_path):
     assert (await new_agent().run("Hello")).text == "True"
 
 
+async def test_nothing_passes_a_prompt_and_no_abort_loses_it(new_agent, service):
+    service.will_answer(says("Done"))
+    running = asyncio.create_task((agent := new_agent()).run("First"))
+    await asyncio.sleep(0)
+    agent.abort()
+    await agent.steer("Second")
+    assert (await running).status == "aborted"
+    await agent.run()
+    assert sent(service) == [("user", "First"), ("user", "Second")]
+
+
+async def test_a_session_has_one_agent_at_a_time(new_agent, engine, service, world, tmp_path):
+    service.will_answer(calls(WAIT), says("Done"))
+    running = await begin(new_agent(), world)
+    with pytest.raises(UsageError, match="Another agent"):
+        await Agent(engine, await engine.session(tmp_path / "chat.jsonl"), model=MODEL).run()
+    world.may_go.set()
+    assert (await running).turns == len(service.seen) == 2
+
+
 async def test_calls_with_one_id_and_one_script_each_run(new_agent, service, world):
     write = 'return tools.write({text: "x"})'
     service.will_answer(calls(write, write), calls(write), says("Done"))

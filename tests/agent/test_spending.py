@@ -32,12 +32,13 @@ def is_summary_request(seen):
     ("reply", "cause", "cost"),
     [
         (fails(401, "Bad key"), "refused the key", 0),
+        (fails(401, "Bad key sk-very-secret"), "Bad key ", 0),
         (fails(429, "Slow down"), "is rate limited", 0),
         (streamed([{"refusal": "I will not"}]), "refused the request: I will not", 0.1),
         (says("Part", "content_filter"), "refused the request", 0.1),
         (streamed([]), "said nothing", 0.1),
         (Reply(b"data: {]\n\n", headers={"Content-Type": "text/event-stream"}), "Failed to decode", 0),
-        (says("Half of a", finish=None), "ended without", 0),
+        (says("Half of a", finish=None), "broke off", 0),
     ],
 )
 async def test_a_failure_names_its_cause_and_keeps_usage_and_session(new_agent, service, session, reply, cause, cost):
@@ -45,7 +46,7 @@ async def test_a_failure_names_its_cause_and_keeps_usage_and_session(new_agent, 
     result = await new_agent(model=PAID).run("Go")
     last = (await session.context())[-1]
     assert (result.status, result.cost, last["usage"]["cost"]["total"]) == ("failed", cost, cost)
-    assert cause in result.error == last["errorMessage"]
+    assert cause in result.error == last["errorMessage"] and "sk-very-secret" not in result.error
     service.will_answer(says("Done"))
     assert ((await new_agent().run()).text, sent(service)) == ("Done", [("user", "Go")])
 
@@ -67,6 +68,12 @@ async def test_a_broken_call_does_not_run_and_the_model_is_told(new_agent, servi
     service.will_answer(reply, says("Sorry"))
     assert (await new_agent().run("Go")).status == "completed"
     assert cause in sent(service)[-1][1] and not world.written
+
+
+async def test_a_reply_that_is_cut_off_does_not_pass_for_whole(new_agent, service):
+    service.will_answer(says("Half", "length"))
+    result = await new_agent().run("Go")
+    assert (result.status, result.text, "cut off" in result.error) == ("limited", "Half", True)
 
 
 async def test_the_limit_on_turns_holds_against_a_hook_and_leaves_input_queued(new_agent, service):
@@ -135,8 +142,9 @@ async def test_a_history_longer_than_the_window_is_summarised_in_parts(new_agent
     assert len(parts) == 3 and max(map(len, parts)) < 8200 and "Summary" in parts[1] and "Fact 18" in parts[2]
 
 
-async def test_a_summary_that_fails_changes_no_context_and_keeps_its_usage(new_agent, service, session):
-    service.will_answer(calls(LONG), calls(LONG, tokens=3500), says("No", "content_filter"))
+@pytest.mark.parametrize("finish", ["content_filter", "length"])
+async def test_a_summary_that_fails_changes_no_context_and_keeps_its_usage(new_agent, service, session, finish):
+    service.will_answer(calls(LONG), calls(LONG, tokens=3500), says("No", finish))
     result = await new_agent(model=SMALL).run("Go")
     assert "Cannot compact" in result.error and not await entries_of(session, "compaction")
     assert [(entry["kind"], entry["usage"]["input"]) for entry in await entries_of(session, "usage")] == [

@@ -12,5 +12,10 @@ async def engine():
 
 
 @pytest.fixture
-async def session(engine, tmp_path):
+async def session(engine, place):
+    return await engine.session(place[0], id=place[1])
+
+
+@pytest.fixture
+async def file_session(engine, tmp_path):
     return await engine.session(tmp_path, id="s")

@@ -106,9 +106,9 @@ async def test_a_failure_of_each_write_and_sync(engine, tmp_path, monkeypatch, s
     assert number > 15
 
 
-async def test_parallel_writes_share_their_syncs(engine, session, tmp_path, monkeypatch):
+async def test_parallel_writes_share_their_syncs(engine, file_session, tmp_path, monkeypatch):
     syncs = []
     monkeypatch.setattr(os, "fsync", syncs.append)
     code = "await Promise.all(Array.from({length: 32}, (_, n) => tools.pay({to: `${n}`})))"
-    assert (await engine.run(code, session=session, deps=tmp_path)).ok
+    assert (await engine.run(code, session=file_session, deps=tmp_path)).ok
     assert 0 < len(syncs) < 8

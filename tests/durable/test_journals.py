@@ -58,11 +58,11 @@ async def test_verify_finds_a_changed_store_entry(journal, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"), [(b'"version":1', b'"version":2', "Upgrade"), (b"paid first", b"lost first", "hash")]
 )
-async def test_a_newer_or_damaged_journal_is_refused(engine, session, journal, old, new, cause):
+async def test_a_newer_or_damaged_journal_is_refused(engine, file_session, journal, old, new, cause):
     journal.write_bytes(changed := journal.read_bytes().replace(old, new))
     for attempt in (engine.replay, engine.resume, engine.cancel):
         with pytest.raises(StorageError, match=f"run.jsonl.*{cause}"):
-            await attempt("run", session=session)
+            await attempt("run", session=file_session)
     assert journal.read_bytes() == changed
 
 

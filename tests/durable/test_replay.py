@@ -61,8 +61,8 @@ def essence(result):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 300, 100))
-async def test_generated_scripts_replay_exactly(engine, session, tmp_path, first_seed):
-    results = [await engine.run(generated_script(first_seed + n), session=session) for n in range(100)]
+async def test_generated_scripts_replay_exactly(engine, file_session, tmp_path, first_seed):
+    results = [await engine.run(generated_script(first_seed + n), session=file_session) for n in range(100)]
     assert {result.status for result in results} == {"completed", "failed"}
     assert {"ok", "error", "invalid", "cancelled"} <= {call.status for result in results for call in result.calls}
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.jsonl")}
@@ -107,9 +107,9 @@ def other_build(tmp_path):
     return os.environ | {"PYTHONPATH": str(package.parent), "XDG_CACHE_HOME": str(tmp_path / "cache")}
 
 
-async def test_a_run_resumes_under_another_guest_build(engine, session, tmp_path, other_build):
+async def test_a_run_resumes_under_another_guest_build(engine, file_session, tmp_path, other_build):
     code = "for (const n of 'abc') await tools.pay({to: JSON.stringify([n, Math.random(), Date.now()])}); return 1"
-    stopped = await engine.run(code, session=session, run_id="run", deps=tmp_path, limits=Limits(calls=2))
+    stopped = await engine.run(code, session=file_session, run_id="run", deps=tmp_path, limits=Limits(calls=2))
     journal = tmp_path / "s.jsonl.runs" / "run.jsonl"
     assert stopped.error.kind == "budget"
     host = await bank.start_host(tmp_path, env=other_build, limits={"calls": 3})
@@ -117,6 +117,6 @@ async def test_a_run_resumes_under_another_guest_build(engine, session, tmp_path
     assert json.loads(printed or errors)["value"] == 1
     assert [json.loads(mark)[0] for mark in bank.marks(tmp_path)] == list("abc")
     assert len({line["guest"] for line in map(json.loads, journal.read_text().splitlines()) if "guest" in line}) == 2
-    replayed = await engine.replay("run", session=session)
+    replayed = await engine.replay("run", session=file_session)
     assert replayed.value == 1
     assert replayed.usage.fuel < json.loads(printed)["usage"]["fuel"]

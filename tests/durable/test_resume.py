@@ -159,10 +159,10 @@ async def test_a_direct_call_whose_caller_left_is_uncertain(engine, session, tmp
     assert ((await call()).value, bank.marks(tmp_path)) == ("seen", ["ann"])
 
 
-async def test_a_run_cut_off_by_closing_its_engine_stays_unfinished(engine, session, tmp_path):
+async def test_a_run_cut_off_by_closing_its_engine_stays_unfinished(engine, file_session, tmp_path):
     async with Engine(tools=bank.TOOLS) as closing:
         running = asyncio.create_task(
-            closing.call("pay", {"to": "a", "ms": 300}, session=session, call_id="c", deps=tmp_path)
+            closing.call("pay", {"to": "a", "ms": 300}, session=file_session, call_id="c", deps=tmp_path)
         )
         while not bank.marks(tmp_path):
             await asyncio.sleep(0.005)
@@ -172,13 +172,13 @@ async def test_a_run_cut_off_by_closing_its_engine_stays_unfinished(engine, sess
     assert (left.call_id, [call.id for call in left.pending]) == ("c", ["c"])
 
 
-async def test_a_narrower_session_or_less_fuel_cannot_spoil_a_run(engine, session, tmp_path):
-    await engine.run("await tools.rate(); await tools.echo()", session=session, run_id="r", limits=Limits(calls=1))
+async def test_a_narrower_session_or_less_fuel_cannot_spoil_a_run(engine, file_session, tmp_path):
+    await engine.run("await tools.rate(); await tools.echo()", session=file_session, run_id="r", limits=Limits(calls=1))
     with pytest.raises(UsageError, match="not granted now: echo"):
         await engine.resume("r", session=await engine.session(tmp_path, id="s", tools=["rate"]), limits=Limits(calls=2))
     with pytest.raises(UsageError, match="less fuel"):
-        await engine.resume("r", session=session, limits=Limits(calls=2, fuel=1000))
-    assert (await engine.resume("r", session=session, limits=Limits(calls=2))).ok
+        await engine.resume("r", session=file_session, limits=Limits(calls=2, fuel=1000))
+    assert (await engine.resume("r", session=file_session, limits=Limits(calls=2))).ok
 
 
 async def test_a_fork_cannot_repeat_its_sources_crashed_run(engine, crashed):
@@ -186,12 +186,12 @@ async def test_a_fork_cannot_repeat_its_sources_crashed_run(engine, crashed):
         await engine.run(CRASHING, session=await crashed.fork(), run_id="run")
 
 
-async def test_cancelling_an_old_run_keeps_the_newest_branch(engine, session, tmp_path):
-    await engine.run('store("k", "old")', session=session)
-    await engine.run("await tools.rate()", session=session, run_id="r", limits=Limits(calls=0))
-    await session.branch(None)
-    await engine.run('store("k", "new")', session=session)
-    await engine.cancel("r", session=session)
+async def test_cancelling_an_old_run_keeps_the_newest_branch(engine, file_session, tmp_path):
+    await engine.run('store("k", "old")', session=file_session)
+    await engine.run("await tools.rate()", session=file_session, run_id="r", limits=Limits(calls=0))
+    await file_session.branch(None)
+    await engine.run('store("k", "new")', session=file_session)
+    await engine.cancel("r", session=file_session)
     assert await (await engine.session(tmp_path, id="s")).store() == {"k": "new"}
 
 

@@ -128,7 +128,7 @@ async def test_a_malformed_answer_keeps_its_usage(service, answers):
 async def test_a_failure_is_a_result_that_the_model_reads(service, kind, reply, requests, cause):
     service.will_answer(reply)
     result = await classify(kind, service)
-    assert (result.ok, len(service.seen), result.usage.cost) == (True, requests, 0)
+    assert (result.ok, len(service.seen), result.usage.cost > 0) == (True, requests, reply.status == 200)
     assert cause in result.value["errorMessage"] and "These calls failed" in result.text
     assert KEY not in result.model_dump_json()
 
@@ -191,3 +191,9 @@ async def test_an_image_that_fails_is_not_asked_for_again(service, model, reply,
     service.will_answer(reply)
     assert cause in (await generate(service, model)).value["errorMessage"]
     assert len(service.seen) == 1
+
+
+@pytest.mark.parametrize("usage", [None, {}, {"total_tokens": 4200}, {"cost": 0.001, "is_byok": True}])
+async def test_usage_that_gives_no_price_leaves_the_estimate(service, usage):
+    service.will_answer({"data": [{"b64_json": PNG_URL}], "usage": usage})
+    assert (await generate(service, BY_IMAGES)).usage.cost > 0.03

@@ -7,9 +7,16 @@ import pytest
 from toolweave import StorageError, UsageError
 
 
-@pytest.fixture(params=["file", "memory"])
-async def session(request, engine, tmp_path):
-    return await engine.session(tmp_path / "s.jsonl" if request.param == "file" else None)
+@pytest.fixture(params=["file", "memory", "postgres"])
+def location(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("shared_database")
+    return tmp_path if request.param == "file" else None
+
+
+@pytest.fixture
+async def session(engine, location, tmp_path):
+    return await engine.session(location, id=tmp_path.name)
 
 
 async def said(session):

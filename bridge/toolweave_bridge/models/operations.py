@@ -10,7 +10,7 @@ import msgspec
 from toolweave_bridge.errors import UsageError, describe
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES, shapes
 from toolweave_bridge.models.pricing import Tokens
-from toolweave_bridge.models.provider import Model, ModelRequest, Provider
+from toolweave_bridge.models.provider import Model, ModelRequest, NotBilled, Provider
 from toolweave_bridge.models.transport import Transport
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
@@ -90,11 +90,11 @@ class ModelOperations:
         result: dict[str, Any] = {"provider": provider.name, "model": entry.id, "stopReason": "stop"}
         result |= {"answers": {}} if kind == "classifier" else {"output": []}
         try:
-            if not (problem := provider.problem or _unfit(request)):
-                result |= await _ask(provider, request)
+            result |= await _ask(provider, request)
         except Exception as error:
+            if isinstance(error, NotBilled) and not request._spent:
+                request.report()
             problem = describe(shapes.Malformed(error) if isinstance(error, msgspec.DecodeError) else error)
-        if problem:
             message = f"{provider.name}/{entry.id}: {problem}"
             result |= {"stopReason": "error", "errorMessage": message[:_MAX_ERROR_CHARACTERS]}
         if request._spent:
@@ -103,13 +103,13 @@ class ModelOperations:
 
 
 async def _ask(provider: Provider, request: ModelRequest) -> dict[str, Any]:
+    if problem := provider.problem:
+        raise NotBilled(problem)
+    if _images_in(request.context) and not request.model.takes_images:
+        raise NotBilled("It takes no images")
     if request.model.type == "image":
         return {"output": shapes.checked_output(await provider.generate_images(request))}
     return {"answers": shapes.checked_answers(await provider.classify(request), request.context["questions"])}
-
-
-def _unfit(request: ModelRequest) -> str | None:
-    return "It takes no images" if _images_in(request.context) and not request.model.takes_images else None
 
 
 def _images_in(context: Mapping[str, Any]) -> list[Mapping[str, Any]]:

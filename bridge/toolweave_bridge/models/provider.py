@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 ModelType = Literal["classifier", "image", "chat"]
 
 
+class NotBilled(ToolError):
+    """The operation failed before the service did any work."""
+
+
 @dataclass(frozen=True)
 class Model:
     """An entry of a provider's catalog. A chat model is listed, but no script can run it."""

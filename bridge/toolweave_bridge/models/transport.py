@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from toolweave_bridge.errors import ToolError, describe
+from toolweave_bridge.models.provider import NotBilled
 from toolweave_bridge.models.shapes import Malformed
 from toolweave_bridge.values.encoding import NotJson, encode
 from toolweave_bridge.values.memory import decode_untrusted
@@ -40,7 +41,7 @@ class Transport:
                 fault = f"The request failed: {describe(error)}"
                 # Any later fault may come after the work was done and billed.
                 if not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-                    break
+                    raise ToolError(fault) from None
             else:
                 if response.is_success:
                     return _decoded(received)
@@ -50,7 +51,7 @@ class Transport:
                     break
             if attempt < retries:
                 await asyncio.sleep(wait)
-        raise ToolError(fault)
+        raise NotBilled(fault)
 
     async def _exchange(self, url: str, content: bytes, headers: Mapping[str, str]) -> tuple[httpx.Response, bytearray]:
         # The run's deadline bounds the wait for an answer, and each run its own connections.

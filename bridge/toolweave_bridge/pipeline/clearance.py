@@ -69,13 +69,11 @@ class Clearance:
     async def settle(self, result: Mapping[str, Any]) -> None:
         """Put what a model operation used in place of what was reserved. It is spent, so no cap refuses it."""
         assert self._cost is not None
-        if usage := result.get("usage"):
-            tokens = {INPUT_TOKENS: usage["totalTokens"] - usage["output"], OUTPUT_TOKENS: usage["output"]}
-            cost = exactly(usage["cost"]["total"])
-        else:
-            tokens, cost = {}, Decimal(0) if "errorMessage" in result else self._cost
+        if not (usage := result.get("usage")):
+            return
+        tokens = {INPUT_TOKENS: usage["totalTokens"] - usage["output"], OUTPUT_TOKENS: usage["output"]}
         charges = [Charge(key, Decimal(count), NO_CAP, False) for key, count in tokens.items()]
-        if rest := cost - self._cost:
+        if rest := exactly(usage["cost"]["total"]) - self._cost:
             charges += Charge(COST, rest, NO_CAP, False), Charge(COST, rest, NO_CAP, True)
         await self._charge(charges)
 

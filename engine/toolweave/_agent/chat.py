@@ -15,6 +15,8 @@ from toolweave_bridge.models.pricing import Price, Tokens
 
 LLAMA_CPP = "llama.cpp"
 _UNKNOWN_WINDOW, _RESERVE_TOKENS, _KEEP_TOKENS = 32_768, 16_384, 20_000
+# Anything shorter is a placeholder, which could also be a word of the message.
+_SHORTEST_KEY = 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Chat:
         name = spec.model if isinstance(spec.model, str) and ":" in spec.model else self.model.model_id
         self.provider, _, self.id = name.partition(":")
         self.settings: ModelSettings = {"cache": True, **(self.model.settings or {}), **(spec.settings or {})}
+        self.given_window = spec.context_window
         self.window = int(spec.context_window or self.model.context_window or _UNKNOWN_WINDOW)
         self.reserve_tokens = int(spec.reserve_tokens or min(_RESERVE_TOKENS, self.window // 4))
         self.keep_tokens = int(spec.keep_tokens or min(_KEEP_TOKENS, self.window // 4))
@@ -59,6 +62,12 @@ class Chat:
     @property
     def name(self) -> str:
         return f"{self.provider}:{self.id}"
+
+    @property
+    def keys(self) -> list[str]:
+        own = getattr(getattr(self.model, "client", None), "api_key", None)
+        found = [own, *(value for name, value in os.environ.items() if name.endswith("_API_KEY"))]
+        return [key for key in found if isinstance(key, str) and len(key) >= _SHORTEST_KEY]
 
     def cost_of(self, tokens: Tokens) -> Decimal:
         if self._price:
@@ -102,13 +111,10 @@ def _connect(name: str) -> Model:
 
 def _llama_cpp(name: str) -> Model:
     from pydantic_ai.models.openai import OpenAIChatModel
-    from pydantic_ai.profiles.openai import OpenAIModelProfile
     from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 
     from toolweave_bridge.models.services.llama_cpp import LlamaCpp
 
     key = os.environ.get("LLAMA_API_KEY")
     provider = OpenAICompatibleProvider(LLAMA_CPP, base_url=f"{LlamaCpp()._root}/v1", api_key=key)
-    # Otherwise a stream that breaks off would pass for a whole reply.
-    profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
-    return OpenAIChatModel(name, provider=provider, profile=profile)
+    return OpenAIChatModel(name, provider=provider)

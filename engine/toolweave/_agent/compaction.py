@@ -71,15 +71,20 @@ class Compaction:
 
     async def _extend(self, chat: Chat, summary: str, part: str, spent: list[tuple[Tokens, Decimal]]) -> str:
         earlier = f"<summary>\n{summary}\n</summary>\n\n" if summary else ""
-        asked = {"role": "user", "content": f"{earlier}<conversation>\n{part}\n</conversation>\n\nWrite the summary."}
-        request = Request(chat, Prompt(_SYSTEM, [asked]), max_tokens=min(_SUMMARY_TOKENS, chat.window // 8))
+        room = min(_SUMMARY_TOKENS, chat.window // 4)
+        asked = {
+            "role": "user",
+            "content": f"{earlier}<conversation>\n{part}\n</conversation>\n\nSummarise, in under {room // 3} words.",
+        }
+        request = Request(chat, Prompt(_SYSTEM, [asked]), max_tokens=room)
         try:
             await request.send()
         finally:
             spent.append(chat.bill(request.response.usage))
             await self._record.charge(*spent[-1])
-        if request.fault or not (text := (request.response.text or "").strip()):
-            raise ToolError(f"Cannot compact the conversation: {request.fault or 'the summary is empty'}")
+        text = (request.response.text or "").strip()
+        if request.fault or not text or request.response.finish_reason == "length":
+            raise ToolError(f"Cannot compact the conversation: {request.fault or 'the summary is empty or cut off'}")
         return text
 
 

@@ -16,6 +16,7 @@ from toolweave._agent.warming import kept_warm
 from toolweave._engine import Engine
 from toolweave._runs.result import RunResult
 from toolweave._sessions.projection import Message, current_prompt
+from toolweave._storage.interface import Log
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.policy.charges import exactly
@@ -42,7 +43,8 @@ class Settings:
 
 
 class Loop:
-    def __init__(self, settings: Settings, record: Record, sections: dict[str, str | None]) -> None:
+    def __init__(self, settings: Settings, record: Record, sections: dict[str, str | None], claim: Log) -> None:
+        self._claim = claim
         self.turns, self.text = 0, ""
         self._settings, self._record, self._sections = settings, record, sections
         self._engine, self._session = settings.engine, record.session
@@ -50,8 +52,16 @@ class Loop:
         self._limits = settings.engine._grant(record.session)[1]
         self._continuations = 0
 
-    async def run(self, prompt: str | None) -> None:
-        await self._take_up(prompt)
+    async def take(self, prompt: str) -> None:
+        """A new prompt may be meant to stop what was cut off, so nothing more of that executes."""
+        await self.close_calls()
+        await self._record.deliver("steer")
+        await self._record.add({"role": "user", "content": prompt})
+
+    async def run(self) -> None:
+        if await self._caller.is_tracked():
+            await self._make_calls(self._limits.output_tokens)
+        await self.close_calls()
         while await self._is_reply_due():
             await self._take_turn()
             await self._offer_continuation("turn_end")
@@ -65,16 +75,6 @@ class Loop:
             return False
         await compaction.carry_out(await self._settings.selection.pick(self._record, "direct"), self._check_cost)
         return True
-
-    async def _take_up(self, prompt: str | None) -> None:
-        """A new prompt may be meant to stop what was cut off, so only a run with none goes on with that."""
-        await self._session._cursor.refresh()
-        if prompt is None and await self._caller.is_tracked():
-            await self._make_calls(self._limits.output_tokens)
-        await self.close_calls()
-        if prompt is not None:
-            await self._record.deliver("steer")
-            await self._record.add({"role": "user", "content": prompt})
 
     async def _is_reply_due(self) -> bool:
         """Input is delivered only if a request can follow, so that at a limit it stays queued."""
@@ -109,6 +109,8 @@ class Loop:
             async with self._warming(request):
                 # A result that is too new to be summarised must fit in what compaction keeps.
                 await self._make_calls(min(self._limits.output_tokens, request.chat.keep_tokens))
+        elif reply["stopReason"] == "length":
+            raise Stop("limited", f"The reply of {request.chat.name} was cut off at its output limit")
 
     async def _request(self, reason: Reason) -> tuple[Request, Message]:
         record, tools = self._record, await self._engine.definitions(self._session)
@@ -135,6 +137,7 @@ class Loop:
 
     async def _make_calls(self, output_tokens: int) -> None:
         for call in open_calls(self._record):
+            self._claim.check_claim()
             left = max(0.0, float(exactly(self._settings.max_cost) - self._record.cost))
             limits = Limits(cost=min(self._limits.cost, left), output_tokens=output_tokens)
             if paused := await self._caller.make(call, limits):

@@ -112,17 +112,22 @@ def _request_parts(message: Message, takes_images: bool) -> list[ModelRequestPar
     ]
     content = [text, *images] if images else text
     if message["role"] == "toolResult":
-        part = ToolReturnPart(message["toolName"], content, message["toolCallId"])
+        part = ToolReturnPart(message["toolName"], content, _call_id(message["toolCallId"]))
         part.outcome = "failed" if message.get("isError") else "success"
         return [part]
     return [UserPromptPart(content)] if content else []
+
+
+def _call_id(stored: str) -> str:
+    """Pi joins a second id to OpenAI's with a bar, which other providers refuse."""
+    return stored.partition("|")[0]
 
 
 def _response_parts(message: Message) -> Iterator[ModelResponsePart]:
     for block in _blocks(message):
         replay = block.get(_REPLAY, {})
         if block["type"] == "toolCall":
-            yield ToolCallPart(block["name"], block.get("arguments"), block["id"], **replay)
+            yield ToolCallPart(block["name"], block.get("arguments"), _call_id(block["id"]), **replay)
         elif block["type"] == "thinking" and replay:
             yield ThinkingPart(block["thinking"], **replay)
         elif block["type"] == "text" and block["text"]:

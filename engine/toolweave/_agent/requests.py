@@ -25,6 +25,7 @@ from toolweave._agent.chat import Chat
 from toolweave._agent.messages import for_model, from_model
 from toolweave._sessions.projection import Message
 from toolweave_bridge.errors import describe
+from toolweave_bridge.tools.secrecy import masked_text
 
 _FAULTS = {
     exceptions.ModelAuthenticationError: "refused the key",
@@ -95,13 +96,20 @@ class Request:
             what += f": {error if isinstance(error, exceptions.AgentRunError) else describe(error)}"
         elif response.finish_reason == "content_filter":
             what = f"refused the request: {(response.provider_details or {}).get('refusal') or 'it gave no reason'}"
-        elif response.finish_reason == "error" or response.state != "complete":
+        elif response.finish_reason == "error" or response.state != "complete" or self._lacks_ending:
             what = "broke off its answer"
         elif not (response.text or response.tool_calls or self._may_be_silent):
             what = "used up its output before it answered" if response.finish_reason == "length" else "said nothing"
         else:
             return None
-        return f"{self.chat.name} {what}"[:_MAX_ERROR_CHARACTERS]
+        # Providers quote a key that they refuse.
+        return masked_text(f"{self.chat.name} {what}", self.chat.keys)[:_MAX_ERROR_CHARACTERS]
+
+    @property
+    def _lacks_ending(self) -> bool:
+        """pydantic-ai lets a chat stream end with no reason, as some providers' do. Those still send their usage."""
+        details = self.response.provider_details or {}
+        return bool(self.response.usage.unmeasured_requests) and "finish_reason" not in details
 
     @property
     def _may_be_silent(self) -> bool:

@@ -54,14 +54,16 @@ class Selection:
         self._router = model if isinstance(model, Router) else None
         if isinstance(model, Router):
             self._chats = {key: Chat(physical) for key, physical in model.models.items()}
-            self._names = {"provider": _ROUTER, "modelId": model.name}
+            self._names: dict[str, Any] = {"provider": _ROUTER, "modelId": model.name}
         else:
             self._chats = {"": (chat := Chat(model))}
             self._names = {"provider": chat.provider, "modelId": chat.id}
 
     async def announce(self, record: Record) -> None:
-        if selected_model(record.path()) != self._names:
-            await record.session.add_entry({"type": "model_change", **self._names})
+        window = None if self._router else self._chats[""].given_window
+        selection = self._names | ({"contextWindow": window} if window else {})
+        if selected_model(record.path()) != selection:
+            await record.session.add_entry({"type": "model_change", **selection})
 
     async def pick(self, record: Record, reason: Reason) -> Chat:
         """A `direct` request is outside the conversation, and neither sees the state nor changes it."""

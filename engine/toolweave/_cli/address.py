@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +13,55 @@ from toolweave._lifecycle import opening
 from toolweave._sessions.cursor import Cursor
 from toolweave._sessions.session import Session
 from toolweave._sessions.summaries import summarise_folder
-from toolweave._storage.locations import storage_at
+from toolweave._storage.locations import sessions_in_database, storage_at
+from toolweave._storage.urls import is_url, read_url
 from toolweave_bridge.values.checked import json_object
 
 
 @dataclass(frozen=True)
 class Address:
-    """`FILE`, or `FOLDER#ID`."""
+    """`FILE`, `FOLDER#ID` or `URL#ID`. Without an id, a folder or URL stands for all its sessions."""
 
-    typed: str
+    typed: str = field(repr=False)
 
     @property
     def parts(self) -> tuple[str, str | None]:
         location, mark, session_id = self.typed.rpartition("#")
-        is_file = not mark or "/" in session_id or Path(self.typed).is_file()
-        return (self.typed, None) if is_file else (location or ".", session_id)
+        # The mark may be part of a path or a password.
+        is_whole = (
+            not mark or "/" in session_id or ("@" in session_id if self.is_database else Path(self.typed).is_file())
+        )
+        return (self.typed, None) if is_whole else (location or ".", session_id)
+
+    @property
+    def is_database(self) -> bool:
+        return is_url(self.typed)
+
+    @property
+    def is_many(self) -> bool:
+        return self.parts[1] is None and (self.is_database or Path(self.typed).is_dir())
 
     @property
     def shown(self) -> str:
-        return self.typed
+        """Without a password."""
+        location, session_id = self.parts
+        return read_url(location).shown + f"#{session_id}" * bool(session_id) if self.is_database else self.typed
 
     @property
     def for_shell(self) -> str:
         return shlex.quote(self.shown)
 
-    async def each(self) -> list["Address"]:
-        """The session, or all of a folder's."""
-        if not (folder := Path(self.typed)).is_dir():
+    def with_id(self, session_id: str) -> "Address":
+        return Address(f"{self.typed}#{session_id}")
+
+    async def each(self, *, only_unfinished: bool = False) -> list["Address"]:
+        """Only a database can pass over sessions with no unfinished run."""
+        if not self.is_many:
             return [self]
-        summaries = await summarise_folder(folder)
+        if self.is_database:
+            found = await sessions_in_database(self.typed, "unfinished" if only_unfinished else "all")
+            return list(map(self.with_id, found))
+        summaries = await summarise_folder(folder := Path(self.typed))
         for summary in summaries:
             if summary.error:
                 warn(f"Warning: {summary.error}")
@@ -74,5 +94,5 @@ async def _as_operator(cursor: Cursor, at: str | None, principal: Any) -> Sessio
 
 
 def session_option(*, required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    explanation = "The session: a file, or FOLDER#ID."
+    explanation = "The session: a file, FOLDER#ID or postgresql://…#ID."
     return click.option("--session", "address", type=Address, metavar="PATH", required=required, help=explanation)

@@ -20,6 +20,7 @@ _MODULES = {
     "mcp": "servers",
     "tools": "listing",
     "serve": "serving",
+    "worker": "working",
     "agent": "conversing",
 }
 

@@ -40,6 +40,16 @@ def exit_soon(status: Exit) -> Exit:
     return status
 
 
+def stop_on_signal() -> asyncio.Event:
+    """For a service. A second signal does not wait for it to drain."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: os._exit(Exit.INTERRUPTED) if stop.is_set() else stop.set()
+        )
+    return stop
+
+
 def show_result(result: RunResult, *, as_json: bool) -> None:
     say(result.model_dump_json() if as_json else result.text.removeprefix("Script completed\n"))
 

@@ -58,15 +58,16 @@ def agent(
     from toolweave.agent import Agent, ChatModel
 
     is_interactive = prompt is None and sys.stdin.isatty()
-    if prompt == "-" or (prompt is None and not (is_interactive or is_continued)):
-        prompt = _read_prompt()
+    if prompt == "-" or (prompt is None and not is_interactive):
+        prompt = _read_prompt() or (None if is_continued else "")
     if prompt is not None and not prompt.strip():
         raise click.UsageError("The prompt is empty.")
     place = address or (_latest_session() if is_continued else _new_session())
     engine, narrator = setup.engine(can_pause=True), Narrator(place, setup.for_shell, as_json=as_json)
 
     async def main() -> Exit:
-        model = ChatModel(model_name or await _usual_model(place), context_window=context_window)
+        name, window = await _choose_model(model_name, place)
+        model = ChatModel(name, context_window=context_window or window)
         # Before a session is made, so that a missing key leaves none for --continue to find.
         Chat(model)
         session = await place.for_run(None, setup.principal, create=not is_continued)
@@ -90,13 +91,16 @@ def _read_prompt() -> str:
     return str(text).strip()
 
 
-async def _usual_model(place: Address) -> str:
+async def _choose_model(given: str | None, place: Address) -> tuple[str, int | None]:
+    """With the window that the session last gave it."""
     if (cursor := await place.read_if_there()) and (last := selected_model(cursor.tree.path(cursor.leaf))):
-        return f"{last['provider']}:{last['modelId']}"
+        name = f"{last.get('provider')}:{last.get('modelId')}"
+        if given in (None, name):
+            return name, last.get("contextWindow")
     found = (name for variable, name in _DEFAULT_MODELS.items() if os.environ.get(variable))
-    if not (name := os.environ.get("TOOLWEAVE_MODEL") or next(found, None)):
+    if not (chosen := given or os.environ.get("TOOLWEAVE_MODEL") or next(found, None)):
         raise UsageError(f"There is no model to use. Give --model, or set one of {', '.join(_DEFAULT_MODELS)}")
-    return name
+    return chosen, None
 
 
 def _own_folder() -> Path:

@@ -62,7 +62,7 @@ class Narrator:
         if result["turns"]:
             tokens = f"{result['input_tokens']:,} tokens in, {result['output_tokens']:,} out"
             lines.append(f"[turns: {result['turns']}, {tokens}, ${result['cost']:.4f}]")
-        return "\n".join(lines)
+        return "\n".join(lines) or "No reply is due."
 
 
 def _call(block: dict[str, Any]) -> str:

@@ -10,6 +10,9 @@ from toolweave_bridge.limits import Limits
 from toolweave_bridge.values.encoding import NotJson, mend
 from toolweave_bridge.values.memory import decode_untrusted
 
+POSITIVE = click.FloatRange(0, min_open=True)
+DAY_SECONDS = 86400
+
 
 def read_json(text: str, subject: str) -> Any:
     try:

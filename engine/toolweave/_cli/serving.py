@@ -4,7 +4,6 @@ import asyncio
 import io
 import json
 import logging
-import os
 import signal
 from pathlib import Path
 from typing import Any
@@ -13,29 +12,29 @@ import anyio
 import click
 from click.core import ParameterSource
 
+from toolweave._cli.attending import stop_on_signal
+from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import Exit, one_line, reserve_stdout, warn
+from toolweave._cli.terminal import ToTerminal, reserve_stdout, warn
 from toolweave._gateway.gateway import Gateway
 from toolweave_bridge.errors import UsageError
 
-_POSITIVE = click.FloatRange(0, min_open=True)
 _FOR_HTTP = ("host", "port", "tokens_file", "origins", "rate")
-_DAY_SECONDS = 86400
 
 
 @click.command()
 @with_setup
 @click.option("--sessions", "--session", metavar="LOCATION", help="Where conversations are kept.")
-@click.option("--wait", type=_POSITIVE, default=45.0, help="Seconds until a run answers `running` (45).")
+@click.option("--wait", type=POSITIVE, default=45.0, help="Seconds until a run answers `running` (45).")
 @click.option("--max-runs", type=click.IntRange(1), default=64, help="Runs at once, a quarter for one principal (64).")
-@click.option("--drain", type=_POSITIVE, default=25.0, help="Seconds that runs get to finish at shutdown (25).")
-@click.option("--retain", type=_POSITIVE, metavar="DAYS", help="Remove the journals of runs that ended before that.")
+@click.option("--drain", type=POSITIVE, default=25.0, help="Seconds that runs get to finish at shutdown (25).")
+@click.option("--retain", type=POSITIVE, metavar="DAYS", help="Remove the journals of runs that ended before that.")
 @click.option("--http", "over_http", is_flag=True, help="Serve Streamable HTTP, in place of stdio.")
 @click.option("--host", default="127.0.0.1", help="Any but a loopback address needs --tokens.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="The default is 8000.")
 @click.option("--tokens", "tokens_file", type=click.Path(path_type=Path), help="A JSON file of tokens and principals.")
 @click.option("--origin", "origins", multiple=True, help="Also take requests from this web origin.")
-@click.option("--rate", type=_POSITIVE, default=50.0, help="Requests a second for one principal (50).")
+@click.option("--rate", type=POSITIVE, default=50.0, help="Requests a second for one principal (50).")
 def serve(
     setup: Setup,
     sessions: str | None,
@@ -55,20 +54,15 @@ def serve(
         raise click.UsageError("Tokens give the principals, so leave out --principal.")
     tokens = (_read_tokens(tokens_file) or {}) if tokens_file else None
     engine = setup.unattended_engine(
-        protect=[tokens_file] if tokens_file else [], retain=retain and retain * _DAY_SECONDS
+        protect=[tokens_file] if tokens_file else [], retain=retain and retain * DAY_SECONDS
     )
     gateway = Gateway(engine, sessions=sessions, principal=setup.principal, wait=wait, max_runs=max_runs, drain=drain)
-    logging.getLogger("toolweave.gateway").addHandler(_ToTerminal())
+    logging.getLogger("toolweave").addHandler(ToTerminal())
     asyncio.run(_over_http(gateway, tokens=tokens, **for_http) if over_http else _over_stdio(gateway))
 
 
 async def _over_http(gateway: Gateway, **options: Any) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # A second signal does not wait for the drain.
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: os._exit(Exit.INTERRUPTED) if stop.is_set() else stop.set()
-        )
+    stop = stop_on_signal()
     async with gateway.serving_http(**options) as url:
         warn(f"Serving {url}")
         await stop.wait()
@@ -78,11 +72,6 @@ async def _over_stdio(gateway: Gateway) -> None:
     # The thread that reads standard input cannot be stopped. Journals hold all that was done.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     await gateway._serve_stdio(anyio.wrap_file(io.TextIOWrapper(reserve_stdout(), encoding="utf-8")))
-
-
-class _ToTerminal(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        warn(one_line(record.getMessage()))
 
 
 def _read_tokens(path: Path) -> Any:

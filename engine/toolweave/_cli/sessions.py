@@ -11,13 +11,14 @@ import click
 from toolweave._cli import session_views
 from toolweave._cli.address import Address
 from toolweave._cli.advice import advice_on
+from toolweave._cli.session_moving import export_sessions, import_sessions
 from toolweave._cli.terminal import Exit, one_line, say, warn
 from toolweave._lifecycle import oversight, verification
 from toolweave._lifecycle.commits import run_journals
 from toolweave._lifecycle.custody import read_known
 from toolweave._lifecycle.recorded import result_of
 from toolweave._runs.result import RunResult
-from toolweave._sessions.summaries import summarise_folder
+from toolweave._sessions.summaries import summarise_database, summarise_folder
 from toolweave._storage.disk import Reported
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.values.encoding import decode, encode
@@ -28,21 +29,29 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.
 
 @click.group()
 def session() -> None:
-    """Look into sessions, and fork, verify or delete them. A SESSION is a file, or FOLDER#ID."""
+    """Look into sessions, and copy, verify or delete them. A SESSION is a file, FOLDER#ID or postgresql://…#ID."""
+
+
+session.add_command(import_sessions)
+session.add_command(export_sessions)
 
 
 @session.command("list")
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path), default=".")
+@click.argument("place", metavar="[FOLDER|URL]", type=Address, default=".")
+@click.option("--top", type=click.IntRange(1), metavar="N", help="Only the newest N. For a database, that is 100.")
 @_json_option
-def list_sessions(folder: Path, as_json: bool) -> None:
-    """List the sessions in FOLDER, newest first."""
-    summaries = asyncio.run(summarise_folder(folder))
+def list_sessions(place: Address, top: int | None, as_json: bool) -> None:
+    """List the sessions in a folder or database, newest first."""
+    if not place.is_many:
+        raise click.UsageError(f"{place.shown} is neither a folder nor a database.")
+    listing = summarise_database(place.typed, top or 100) if place.is_database else summarise_folder(Path(place.typed))
+    summaries = asyncio.run(listing)[:top]
     if as_json:
         say(encode(summaries).decode())
     elif summaries:
         session_views.print_summaries(summaries)
     else:
-        warn(f"There are no sessions in {folder}")
+        warn(f"There are no sessions in {place.shown}")
 
 
 @session.command()
@@ -81,14 +90,15 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
 @_address
 @_json_option
 def pending(address: Address, as_json: bool) -> None:
-    """List the runs that paused or crashed, and the calls that wait for a decision. SESSION may be a whole folder."""
+    """List the runs that paused or crashed, and the calls that wait. SESSION may be a whole folder or database."""
 
     async def work() -> list[tuple[Address, RunResult]]:
-        return [(one, run) for one in await address.each() for run in await oversight.unfinished(await one.read())]
+        sessions = await address.each(only_unfinished=True)
+        return [(one, run) for one in sessions for run in await oversight.unfinished(await one.read())]
 
     found = asyncio.run(work())
     if as_json:
-        say(encode([result.model_dump(mode="json") | {"session": one.typed} for one, result in found]).decode())
+        say(encode([result.model_dump(mode="json") | {"session": one.shown} for one, result in found]).decode())
     elif found:
         say("\n\n".join(advice_on(one, result) or "" for one, result in found))
     else:

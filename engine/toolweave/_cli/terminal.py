@@ -1,5 +1,6 @@
 """Writing to the user. Text from scripts and tools must never act on the terminal."""
 
+import logging
 import os
 import re
 import sys
@@ -46,3 +47,9 @@ def say(text: str, end: str = "\n") -> None:
 
 def warn(text: str) -> None:
     print(_CONTROLS.sub(_escape, text), file=sys.stderr)
+
+
+class ToTerminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        cause = f": {record.exc_info[1]}" if record.exc_info else ""
+        warn(one_line(record.getMessage() + cause))

@@ -2,19 +2,24 @@
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mcp import types
 
+from toolweave._conversations import Principal
 from toolweave._gateway.flight import Flight
+from toolweave._runs.result import RunResult
 from toolweave_bridge.pipeline.decisions import ApprovalRequest, Decision, PendingCall
+from toolweave_bridge.pipeline.ledger import digest_of
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.callbacks import Question
 
 # These could make the arguments look other than they are.
 _DISGUISES = re.compile(r"[\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069]")
 _CALLS_PER_FORM = 20
+# Joins a client's modes where its answer may reach another gateway. Its runs pause before they ask.
+ROAMING = "roaming"
 
 
 def modes_of(capabilities: types.ClientCapabilities | None) -> frozenset[str]:
@@ -26,17 +31,45 @@ def modes_of(capabilities: types.ClientCapabilities | None) -> frozenset[str]:
 
 async def approve(flight: Flight, request: ApprovalRequest) -> dict[str, Decision]:
     """Only a ticked box approves. A form that is dismissed leaves its calls undecided."""
-    by = "the client's user" + (f", as {encode(request.principal).decode()}" if request.principal else "")
-    decisions = {}
+    decisions: dict[str, Decision] = {}
     for start in range(0, len(request.calls), _CALLS_PER_FORM):
-        calls = {f"call_{n}": call for n, call in enumerate(request.calls[start : start + _CALLS_PER_FORM], 1)}
-        answer = await flight.ask(_form(calls))
-        if answer.action == "cancel":
+        calls = _boxes(request.calls[start:])
+        if not (decided := _decisions(calls, await flight.ask(_form(calls)), request.principal)):
             break
-        ticked = (answer.content or {}) if answer.action == "accept" else {}
-        for name, call in calls.items():
-            decisions[call.id] = Decision("approve" if ticked.get(name) is True else "deny", by=by)
+        decisions |= decided
     return decisions
+
+
+class PausedForm:
+    """The form for a paused run. Any gateway can build it from the journal, and so take its answer."""
+
+    def __init__(self, result: RunResult) -> None:
+        self._run_id = result.run_id
+        self.calls = _boxes([call for call in result.pending if call.reason == "approval"])
+        self._key = digest_of([call.id for call in self.calls.values()])
+
+    def question(self) -> types.InputRequiredResult:
+        questions: types.InputRequests = {self._key: types.ElicitRequest(params=_form(self.calls))}
+        return types.InputRequiredResult(input_requests=questions, request_state=self._run_id)
+
+    def decisions(self, responses: types.InputResponses, principal: Principal) -> dict[str, Decision] | None:
+        """Give None if this form is not among those answered."""
+        answer = responses.get(self._key)
+        return _decisions(self.calls, answer, principal) if isinstance(answer, types.ElicitResult) else None
+
+
+def _boxes(calls: Sequence[PendingCall]) -> dict[str, PendingCall]:
+    return {f"call_{number}": call for number, call in enumerate(calls[:_CALLS_PER_FORM], 1)}
+
+
+def _decisions(
+    calls: Mapping[str, PendingCall], answer: types.ElicitResult, principal: Principal
+) -> dict[str, Decision]:
+    if answer.action == "cancel":
+        return {}
+    by = "the client's user" + (f", as {encode(principal).decode()}" if principal else "")
+    ticked = (answer.content or {}) if answer.action == "accept" else {}
+    return {call.id: Decision("approve" if ticked.get(name) is True else "deny", by=by) for name, call in calls.items()}
 
 
 def _form(calls: Mapping[str, PendingCall]) -> types.ElicitRequestFormParams:

@@ -16,9 +16,11 @@ from toolweave._gateway.flight import Flight
 from toolweave._gateway.turns import Turn, Turns
 from toolweave._lifecycle.custody import read_known
 from toolweave._lifecycle.recorded import result_of, still_running
+from toolweave._lifecycle.resuming import record_decisions
 from toolweave._runs.jobs import call_job
 from toolweave._runs.result import RunResult
 from toolweave._sessions.session import Session
+from toolweave._storage.urls import is_url
 from toolweave_bridge.errors import ToolError, ToolweaveError, UsageError
 from toolweave_bridge.pipeline.decisions import ApprovalRequest, Decision
 from toolweave_bridge.pipeline.ledger import digest_of
@@ -37,7 +39,7 @@ class NoSuchRun(ToolError):
 
 class Flights:
     def __init__(self, engine: Engine, conversations: Conversations, places: int) -> None:
-        self.is_draining = False
+        self.is_draining, self.is_shared = False, is_url(conversations.location)
         self._engine, self._conversations, self._turns = engine, conversations, Turns(places)
         self._flying: dict[str, Flight] = {}
 
@@ -85,6 +87,12 @@ class Flights:
             lambda engine, session: engine.resume(run_id, session=session, progress=flight.note),
         )
 
+    async def decide(
+        self, principal: Principal, run_id: str, decisions: Mapping[str, Decision], seconds: float
+    ) -> None:
+        if session := await self._conversations.find(principal, run_id[:ID_LENGTH]):
+            await record_decisions(session._cursor, run_id, decisions, seconds)
+
     def cancel(self, flight: Flight) -> None:
         """While draining, a lost request is the gateway's doing, and the run stays fit to be collected."""
         if not (self.is_draining or flight.is_cancelled):
@@ -115,7 +123,8 @@ class Flights:
             raise ToolError("The gateway is shutting down, and started nothing. Try again shortly.")
         owner = digest_of(flight.principal)
         # Taken now, so that a run which is still waiting at shutdown is recorded, and can be collected.
-        engine = self._engine._view(approver=partial(self._approve, flight) if "form" in flight.modes else None)
+        asks_in_place = "form" in flight.modes and asking.ROAMING not in flight.modes
+        engine = self._engine._view(approver=partial(self._approve, flight) if asks_in_place else None)
         turn = self._turns.take(owner)
 
         def land(task: "asyncio.Task[RunResult]") -> None:
@@ -146,6 +155,6 @@ class Flights:
                 with suppress(ToolweaveError):
                     await engine.cancel(flight.run_id, session=session)
             raise
-        if result.status == "paused":
+        if result.status == "paused" and asking.ROAMING not in flight.modes:
             _logger.warning("Run %s waits for a decision, in %s", flight.run_id, session._cursor.storage.location)
         return result

@@ -12,6 +12,7 @@ from mcp.server.auth.provider import AccessToken, TokenVerifier
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.stdio import stdio_server
 
+from toolweave._arguments import check_positive
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine
 from toolweave._gateway import http
@@ -42,7 +43,7 @@ class Gateway:
     ) -> None:
         if not isinstance(engine, Engine) or engine._services:
             raise UsageError("A gateway takes an Engine that is not open")
-        _check_numbers(wait=wait, max_runs=max_runs, drain=drain)
+        check_positive(wait=wait, max_runs=max_runs, drain=drain)
         self.sessions = platformdirs.user_state_path("toolweave") / "sessions" if sessions is None else sessions
         self._engine, self._drain = engine, drain
         self._conversations = Conversations(engine, self.sessions)
@@ -74,7 +75,7 @@ class Gateway:
         rate: float = 50.0,
     ) -> AsyncIterator[str]:
         """Serve while the block lasts, and give the URL. Leaving the block drains the gateway."""
-        _check_numbers(rate=rate)
+        check_positive(rate=rate)
         if (tokens is not None and verifier) or (auth and not verifier):
             raise UsageError("Pass `tokens`, or a `verifier` and perhaps its `auth` settings")
         authentication = http.Authentication(verifier, principal_of, auth) if verifier else None
@@ -104,9 +105,3 @@ class Gateway:
         finally:
             hub.on_question = own_answerer
             await self._flights.drain(_ABORT_SECONDS)
-
-
-def _check_numbers(**numbers: float) -> None:
-    for name, number in numbers.items():
-        if not (isinstance(number, int | float) and 0 < number < math.inf):
-            raise UsageError(f"`{name}` must be a positive number")

@@ -70,6 +70,8 @@ class Handlers:
     async def _answer(self, request: Request, params: types.CallToolRequestParams) -> _Answer:
         principal, arguments = self._principal_of(request), params.arguments or {}
         modes, unnamed = asking.modes_of(request.session.client_capabilities), None
+        if "form" in modes and self._flights.is_shared and is_stateless(request):
+            modes |= {asking.ROAMING}
         if params.request_state is not None or params.name == offer.COLLECT:
             if not isinstance(run_id := params.request_state or arguments.get("run_id"), str):
                 raise ToolError(f"{offer.COLLECT} takes the `run_id` as text")
@@ -83,12 +85,22 @@ class Handlers:
             found = self._flights.start(principal, modes, name, params.name, arguments, keep=not unnamed)
         else:
             raise MCPError(types.INVALID_PARAMS, f"Unknown tool {params.name[:100]!r}. A script may reach it")
-        outcome = await self._stay_with(found, request, params) if isinstance(found, Flight) else found
+        outcome = await self._stay_with(found, request, params)
+        while asking.ROAMING in modes and isinstance(outcome, RunResult) and (form := asking.PausedForm(outcome)).calls:
+            if (decisions := form.decisions(params.input_responses or {}, principal)) is None:
+                return form.question()
+            if not decisions:
+                break
+            await self._flights.decide(principal, outcome.run_id, decisions, self._wait)
+            found = await self._flights.find(principal, modes, outcome.run_id, self._wait)
+            outcome = await self._stay_with(found, request, params)
         return offer.answer(outcome, self._engine._limits, unnamed) if isinstance(outcome, RunResult) else outcome
 
     async def _stay_with(
-        self, flight: Flight, request: Request, params: types.CallToolRequestParams
+        self, flight: Flight | RunResult, request: Request, params: types.CallToolRequestParams
     ) -> RunResult | types.InputRequiredResult:
+        if isinstance(flight, RunResult):
+            return flight
         take_answers(flight, params.input_responses or {})
         try:
             return await attend(flight, request, self._wait)

@@ -31,7 +31,7 @@ class Journal:
         self.failure: StorageError | None = None
         self.on_failure: Callable[[StorageError], None] | None = None
         self.has_intents = False
-        self._log = log
+        self.log = log
         self._queue: list[tuple[records.Line, Json | None]] = []
         self._queued_bytes = self._synced_size = 0
         self._syncing: asyncio.Task[None] | None = None
@@ -45,7 +45,7 @@ class Journal:
             self.flush()
 
     def flush(self) -> None:
-        """Hand the queue to storage, where it survives this process."""
+        """Hand the queue to storage."""
         queue, self._queue, self._queued_bytes = self._queue, [], 0
         if queue and not self.failure:
             chunks: list[Json] = []
@@ -53,7 +53,7 @@ class Journal:
                 self.hash = seal(self.hash, line, data, chunks)
             self.size += sum(map(len, chunks))
             try:
-                self._log.append(chunks)
+                self.log.append(chunks)
             except StorageError as error:
                 self._fail(error)
 
@@ -70,18 +70,18 @@ class Journal:
             await asyncio.shield(self._syncing)
         self.check()
 
-    async def close(self) -> None:
+    async def close(self, *, is_finished: bool = False) -> None:
         self.flush()
         try:
             if self._syncing:
                 await asyncio.shield(self._syncing)
         finally:
-            await self._log.close()
+            await self.log.close(is_finished=is_finished)
 
     async def _sync_once(self) -> None:
         size = self.size
         try:
-            await self._log.sync()
+            await self.log.sync()
             self._synced_size = size
         except StorageError as error:
             self._fail(error)
@@ -135,6 +135,12 @@ class Journal:
         self.has_intents = True
         self.write(records.Intent(call=record.id, verdict=record.verdict, rule=record.rule, idempotent=idempotent))
         await self.sync()
+        try:
+            # This process may have been frozen since the intent was accepted.
+            self.log.check_claim()
+        except StorageError as error:
+            self._fail(error)
+            raise
 
     def ended(self, record: CallRecord, json: bytes | None, error: str | None, source: str | None) -> None:
         line = records.Result(

@@ -85,7 +85,7 @@ async def open_histories(cursor: Cursor) -> tuple[list[History], list[StorageErr
     await cursor.refresh()
     histories, damage = [], []
     for run_id, extent in sorted((await run_journals(cursor)).items(), key=lambda item: item[1].modified):
-        if _is_finished(cursor, run_id, extent) or await cursor.storage.is_claimed(run_id):
+        if is_finished(cursor, run_id, extent.size) or await cursor.storage.is_claimed(run_id):
             continue
         try:
             await cursor.refresh()
@@ -105,7 +105,9 @@ async def expire(cursor: Cursor, seconds: float) -> None:
     old = [
         run_id
         for run_id, extent in (await run_journals(cursor)).items()
-        if extent.modified <= oldest and _is_finished(cursor, run_id, extent) and not await storage.is_claimed(run_id)
+        if extent.modified <= oldest
+        and is_finished(cursor, run_id, extent.size)
+        and not await storage.is_claimed(run_id)
     ]
     if new := [run_id for run_id in old if run_id not in cursor.tree.expired]:
         await cursor.note(custom(EXPIRY_TYPE, {"runIds": new}))
@@ -118,9 +120,9 @@ async def run_journals(cursor: Cursor) -> dict[str, Extent]:
     return {name: extent for name, extent in (await cursor.storage.journals()).items() if "." not in name}
 
 
-def _is_finished(cursor: Cursor, run_id: str, extent: Extent) -> bool:
+def is_finished(cursor: Cursor, run_id: str, size: int) -> bool:
     marks = cursor.tree.runs.get(run_id, ())
-    return any(not mark.unfinished and mark.journal.bytes == extent.size for mark in marks)
+    return any(not mark.unfinished and mark.journal.bytes == size for mark in marks)
 
 
 def _listed(calls: Sequence[CallRecord]) -> list[dict[str, Any]]:

@@ -9,10 +9,11 @@ import msgspec
 from toolweave._journal import records
 from toolweave._journal.history import Ended, History
 from toolweave._journal.writer import Journal
-from toolweave._lifecycle.commits import catch_up, commit, entries_of, parse
+from toolweave._lifecycle.commits import catch_up, commit, entries_of, is_finished, parse
 from toolweave._lifecycle.recorded import needs_attention, result_of
 from toolweave._runs.result import RunError, RunResult
 from toolweave._runs.text import Ending
+from toolweave._sessions.branch import SessionBranch
 from toolweave._sessions.cursor import Cursor, Place
 from toolweave._storage.claims import claim_within
 from toolweave._storage.interface import Log
@@ -38,12 +39,19 @@ class Custody:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.journal.close()
+        self.journal.flush()
+        run_id = self._start.run_id if self._start else ""
+        await self.journal.close(is_finished=is_finished(self.cursor, run_id, self.journal.size))
 
     @property
     def began(self) -> Place:
         assert self._start
         return Place(self._start.entry, self._start.position)
+
+    def branch(self, began: Place | None = None) -> SessionBranch:
+        """Where the run began, unless another place is given."""
+        assert self._start
+        return SessionBranch(self.cursor, began or self.began, self._start.run_id, self.journal.log)
 
     def begin(self, start: records.Start, setting: records.Setting) -> None:
         self._start = start
@@ -72,14 +80,17 @@ class Custody:
         journal.write(outcome, msgspec.json.encode(closing))
         journal.flush()
         journal.check()
-        ended = Ended(outcome, b"", journal.hash.decode(), journal.size)
+        ended, is_kept = Ended(outcome, b"", journal.hash.decode(), journal.size), journal.log.is_kept_at_once
         try:
             # A run that changed nothing can simply run again after a power cut.
-            if journal.has_intents or ending.writes or self.history:
+            if journal.has_intents or ending.writes or self.history or not is_kept:
                 await journal.sync()
+                is_kept = True
             await commit(self.cursor, self._start, ended, closing)
         except asyncio.CancelledError:
-            self.cursor.owe(self.began, entries_of(self._start, ended, closing))
+            # An outcome that may never have reached the journal is left to whoever reads that next.
+            if is_kept:
+                self.cursor.owe(self.began, entries_of(self._start, ended, closing))
             raise
 
     async def seal(self, message: str) -> RunResult:

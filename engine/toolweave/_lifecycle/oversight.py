@@ -7,7 +7,7 @@ from toolweave._runs.order import Services
 from toolweave._runs.result import RunResult
 from toolweave._sessions.cursor import Cursor
 
-_CANCELLED = "The run was cancelled"
+CANCELLED = "The run was cancelled"
 _WIND_DOWN_SECONDS = 10.0
 
 
@@ -29,8 +29,12 @@ async def cancel(services: Services | None, cursor: Cursor, run_id: str) -> RunR
             and order.cursor
             and order.cursor.header.identity == cursor.header.identity
         ):
-            run.fail("aborted", _CANCELLED)
+            run.fail("aborted", CANCELLED)
             wait = _WIND_DOWN_SECONDS
-    custody, _ = await take_known(cursor, run_id, wait)
+    return await seal(cursor, run_id, wait)
+
+
+async def seal(cursor: Cursor, run_id: str, seconds: float) -> RunResult:
+    custody, _ = await take_known(cursor, run_id, seconds)
     async with custody:
-        return await custody.seal(_CANCELLED)
+        return await custody.seal(CANCELLED)

@@ -18,7 +18,6 @@ from toolweave._lifecycle.recorded import result_of
 from toolweave._runs.order import Job, Order, Services, Watcher
 from toolweave._runs.result import RunResult
 from toolweave._runs.resumed import Replay
-from toolweave._sessions.branch import SessionBranch
 from toolweave._sessions.cursor import Cursor
 from toolweave_bridge.catalog import Catalog, Reach
 from toolweave_bridge.errors import UsageError
@@ -65,13 +64,11 @@ async def go_on(services: Services, custody: Custody, history: History, given: R
     order = await _order_from(custody.cursor, history, toolbox, limits)
     order.deps, order.progress = given.deps, given.progress
     await _check_tools(toolbox, history, order.job)
-    for decision in decisions.values():
-        json_bytes(decision.value, "value")
     # The policy that the run began under holds for all of it, and the one now in force holds too.
     now = services.policy if services.policy and services.policy._hash != history.start.policy else None
     first = recorded_policy(bytes(history.setting.policy)) if history.start.policy else None
     order.policies = [policy for policy in (now, first) if policy]
-    order.branch = SessionBranch(custody.cursor, custody.began, order.run_id)
+    order.branch = custody.branch()
     if history.start.reuse and not order.inheritance:
         order.inheritance = await reusing.inherit(custody, order, history.start.reuse)
     if order.policies:
@@ -82,6 +79,17 @@ async def go_on(services: Services, custody: Custody, history: History, given: R
     for call_id, decision in decisions.items():
         history.calls[call_id].decide(custody.journal.decided(call_id, decision), decision.value)
     return await attempt(services, order, custody)
+
+
+async def record_decisions(cursor: Cursor, run_id: str, decisions: Mapping[str, Decision], seconds: float) -> None:
+    """Leave them in the journal, for whoever goes on with the run. One who has it now is waited for so long."""
+    if not _new_decisions(await read_known(cursor, run_id), decisions):
+        return
+    custody, history = await take_known(cursor, run_id, seconds)
+    async with custody:
+        for call_id, decision in _new_decisions(history, decisions).items():
+            custody.journal.decided(call_id, decision)
+        await custody.journal.sync()
 
 
 async def replay(services: Services, cursor: Cursor, run_id: str) -> RunResult:
@@ -152,6 +160,7 @@ def _new_decisions(history: History, decisions: Mapping[str, Decision]) -> dict[
         if call_id in pending and not (decision.action == "approve" and "approve" in earlier):
             if decision.action not in (actions := ACTIONS[pending[call_id].reason]):
                 raise UsageError(f"Call {call_id} takes one of {', '.join(actions)}, not {decision.action}")
+            json_bytes(decision.value, "value")
             new[call_id] = decision
         elif decision.action not in earlier:
             waiting = f"These do: {', '.join(pending)}" if pending else "None does"

@@ -36,7 +36,7 @@ async def bequeath(cursor: Cursor, order: Order, run_id: str) -> Inheritance:
             later = cursor.tree.heirs.get(latest, heir)
             if later == heir or not await _has_inherited(cursor, later):
                 if is_for_real:
-                    await cursor.note(custom(REUSE_TYPE, {"runId": latest, "by": heir}))
+                    await cursor.note(custom(REUSE_TYPE, {"runId": latest, "by": heir}), custody.journal.log)
                 seed = bytes.fromhex(history.seed)
                 return Inheritance(run_id, seed, effects_for_reuse(history), tools_heard_from(history))
         latest = later

@@ -19,7 +19,6 @@ from toolweave._lifecycle.recorded import still_running
 from toolweave._lifecycle.resuming import Resumption, go_on
 from toolweave._runs.order import Job, Order, Services
 from toolweave._runs.result import RunResult
-from toolweave._sessions.branch import SessionBranch
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.guard import watched
@@ -50,23 +49,21 @@ async def start(
         return still_running(order.run_id)
     async with custody:
         if history := custody.history:
-            _check_same(job, history, order.call_id or order.run_id)
+            check_same(job, history, order.call_id or order.run_id)
             # Its result may now reach another branch.
-            await SessionBranch(cursor, cursor.place, order.run_id).note_sources(
-                watched(order.policies, tools_heard_from(history))
-            )
+            await custody.branch(cursor.place).note_sources(watched(order.policies, tools_heard_from(history)))
             again = Resumption(reach=order.toolbox.reach, limits=limits, deps=order.deps, progress=order.progress)
             return await go_on(services, custody, history, again)
         if reuse is not None:
             order.inheritance = await reusing.bequeath(cursor, order, reuse)
-        await _begin(custody, order, reuse)
-        order.branch = SessionBranch(cursor, custody.began, order.run_id)
+        await begin(custody, order, reuse)
+        order.branch = custody.branch()
         if order.inheritance:
             await reusing.take_on(custody, order, order.inheritance)
         return await attempt(services, order, custody)
 
 
-async def _begin(custody: Custody, order: Order, reuse: str | None) -> None:
+async def begin(custody: Custody, order: Order, reuse: str | None) -> None:
     cursor, job = custody.cursor, order.job
     principal = None if order.principal is None else dict(order.principal)
     setting = records.Setting(
@@ -99,7 +96,7 @@ async def _begin(custody: Custody, order: Order, reuse: str | None) -> None:
     custody.begin(line, setting)
 
 
-def _check_same(job: Job, history: History, name: str) -> None:
+def check_same(job: Job, history: History, name: str) -> None:
     setting = history.setting
     if (job.source, job.tool) != (setting.source, setting.tool):
         raise UsageError(f"The session has seen the id {name} with another script or tool")

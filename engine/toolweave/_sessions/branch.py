@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 
 from toolweave._sessions.cursor import Cursor, Fields, Place
 from toolweave._sessions.entries import CHARGE_TYPE, LOADED_TYPE, SOURCE_TYPE, custom, new_id
+from toolweave._storage.interface import Log
 from toolweave_bridge.pipeline.branch import Branch
 from toolweave_bridge.policy.charges import Charge, Totals, add, amounts_of, first_over
 
@@ -15,9 +17,10 @@ _Reservation = tuple[Sequence[Charge], "asyncio.Future[Charge | None]"]
 class SessionBranch(Branch):
     can_pause = True
 
-    def __init__(self, cursor: Cursor, began: Place, run_id: str) -> None:
+    def __init__(self, cursor: Cursor, began: Place, run_id: str, claim: Log) -> None:
         super().__init__()
         self._cursor, self._tree, self._began, self._run_id = cursor, cursor.tree, began, run_id
+        self._claim = claim
         self._waiting: list[_Reservation] = []
         self._reserving: asyncio.Task[None] | None = None
         self._noting = asyncio.Lock()
@@ -49,20 +52,20 @@ class SessionBranch(Branch):
     async def note_sources(self, names: Collection[str]) -> None:
         async with self._noting:
             if new := sorted(set(names) - self.sources):
-                await self._cursor.commit(self._began, {new_id(): source_entry(new)}, durable=True)
+                await self._cursor.commit(self._began, {new_id(): source_entry(new)}, durable=True, claim=self._claim)
                 self.sources.update(new)
 
     async def load_tools(self, names: Sequence[str]) -> None:
         loaded = self._tree.loaded_at(self._cursor.leaf)
         if new := [name for name in names if name not in loaded]:
-            await self._cursor.commit(self._began, {new_id(): custom(LOADED_TYPE, {"names": new})})
+            await self._cursor.commit(self._began, {new_id(): custom(LOADED_TYPE, {"names": new})}, claim=self._claim)
 
     async def _reserve_all(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting, []
             outcomes: list[Charge | None] = []
             try:
-                await self._cursor.note_if(lambda: self._admit(batch, outcomes))  # noqa: B023 (it is awaited here)
+                await self._cursor.note_if(partial(self._admit, batch, outcomes), self._claim)
             except Exception as error:
                 for _, reserved in batch:
                     if not reserved.done():
@@ -72,6 +75,7 @@ class SessionBranch(Branch):
                     reserved.set_result(over)
 
     def _admit(self, batch: Sequence[_Reservation], outcomes: list[Charge | None]) -> Fields | None:
+        outcomes.clear()
         totals, admitted = dict(self._tree.totals), Totals()
         for charges, reserved in batch:
             outcomes.append(over := first_over(charges, totals))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from toolweave._sessions.entries import VERSION, Header, entry_line, new_id, now
 from toolweave._sessions.tree import Tree
-from toolweave._storage.interface import Storage
+from toolweave._storage.interface import Log, Storage
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.values.encoding import encode
 
@@ -79,7 +79,7 @@ class Cursor:
         self.leaf, self._pinned = entry_id, True
 
     async def add(self, build: Callable[[str], Fields | None], *, durable: bool = False) -> str | None:
-        """Add an entry beneath the leaf. `build` is given its id under the lock, and may decline."""
+        """Add an entry beneath the leaf. `build` is given its id, may decline, and may be called again."""
         await self._settle()
         entry_id = new_id()
 
@@ -92,7 +92,9 @@ class Cursor:
         self._arrive(entry_id)
         return entry_id
 
-    async def commit(self, began: Place, entries: Mapping[str, Fields], *, durable: bool = False) -> None:
+    async def commit(
+        self, began: Place, entries: Mapping[str, Fields], *, durable: bool = False, claim: Log | None = None
+    ) -> None:
         """Add entries, by id, beneath the newest descendant of where they began. Those already there are skipped."""
         self._check_not_deleted()
         is_on_line = False
@@ -106,22 +108,22 @@ class Cursor:
             is_on_line = bool(missing) and self.leaf in line
             return [entry_line(i, parent, entries[i]) for i, parent in zip(missing, [line[-1], *missing], strict=False)]
 
-        await self.storage.append(self._take, compose, durable=durable)
+        await self.storage.append(self._take, compose, durable=durable, claim=claim)
         if is_on_line:
             self._arrive(list(entries)[-1])
 
-    async def note(self, fields: Fields) -> None:
+    async def note(self, fields: Fields, claim: Log | None = None) -> None:
         """Add a fact about the whole session, which belongs to no branch in particular."""
-        await self.commit(self.tip, {new_id(): fields}, durable=True)
+        await self.commit(self.tip, {new_id(): fields}, durable=True, claim=claim)
 
-    async def note_if(self, build: Callable[[], Fields | None]) -> None:
-        """As `note`, for a fact that depends on the rest. `build` is called under the lock, and may decline."""
+    async def note_if(self, build: Callable[[], Fields | None], claim: Log) -> None:
+        """As `note`, for a fact that depends on the rest. `build` may decline, and may be called again."""
         self._check_not_deleted()
 
         def compose() -> Sequence[bytes]:
             return [entry_line(new_id(), self.tree.newest, fields)] if (fields := build()) else []
 
-        await self.storage.append(self._take, compose, durable=True)
+        await self.storage.append(self._take, compose, durable=True, claim=claim)
 
     def owe(self, began: Place, entries: Mapping[str, Fields]) -> None:
         """Until these have been committed, the session can be neither read nor added to."""

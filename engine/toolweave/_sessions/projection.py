@@ -49,10 +49,10 @@ def message_of(entry: Entry) -> Message | None:
     return message
 
 
-def selected_model(path: Sequence[Entry]) -> dict[str, str] | None:
-    """The `provider` and `modelId` that were last selected on a branch."""
+def selected_model(path: Sequence[Entry]) -> dict[str, Any] | None:
+    """The `provider`, `modelId` and any `contextWindow` that were last selected on a branch."""
     change = next((entry.fields() for entry in reversed(path) if entry.type == "model_change"), None)
-    return change and {name: change.get(name, "") for name in ("provider", "modelId")}
+    return change and {name: change[name] for name in ("provider", "modelId", "contextWindow") if name in change}
 
 
 def as_content(role: str, content: Any) -> Any:

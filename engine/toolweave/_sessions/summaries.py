@@ -1,4 +1,4 @@
-"""A line about each session in a folder. A file is read again only when its size or modification time has changed."""
+"""A line about each stored session. A file is read again only when its size or modification time has changed."""
 
 import asyncio
 import os
@@ -16,6 +16,8 @@ from toolweave._sessions.projection import message_of, text_of
 from toolweave._sessions.tree import NotASession, Tree
 from toolweave._storage.disk import PRIVATE_FOLDER, Reported
 from toolweave._storage.files import SUFFIX, FileStorage
+from toolweave._storage.interface import Storage
+from toolweave._storage.locations import sessions_in_database, storage_at
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.values.encoding import mend
 
@@ -50,13 +52,23 @@ async def summarise_folder(folder: Path) -> list[Summary]:
         if earlier and earlier.stamp == stamp and not (earlier.summary and earlier.summary.error):
             return earlier
         async with turns:
-            return _Known(stamp, await asyncio.to_thread(lambda: asyncio.run(_summarise(path, status))))
+            return _Known(
+                stamp,
+                await asyncio.to_thread(
+                    lambda: asyncio.run(_summarise(FileStorage(path), mend(path.name), status.st_mtime))
+                ),
+            )
 
     files = _candidates(folder)
     found = await asyncio.gather(*(look_at(path, status) for path, status in files.items()))
     if (current := {mend(path.name): one for path, one in zip(files, found, strict=True)}) != known:
         _save(cache, current)
     return [one.summary for one in sorted(found, key=lambda one: -one.stamp[1]) if one.summary]
+
+
+async def summarise_database(url: str, most: int) -> list[Summary]:
+    newest = await sessions_in_database(url, "all", most)
+    return [one for name, at in newest.items() if (one := await _summarise(storage_at(url, name), name, at))]
 
 
 def _candidates(folder: Path) -> dict[Path, os.stat_result]:
@@ -69,11 +81,10 @@ def _candidates(folder: Path) -> dict[Path, os.stat_result]:
     return files
 
 
-async def _summarise(path: Path, status: os.stat_result) -> Summary | None:
-    modified = datetime.fromtimestamp(status.st_mtime, UTC).isoformat(timespec="seconds")
-    summary, tree = Summary(file=mend(path.name), modified=modified), Tree(mend(path.name))
+async def _summarise(storage: Storage, name: str, modified: float) -> Summary | None:
+    summary = Summary(file=name, modified=datetime.fromtimestamp(modified, UTC).isoformat(timespec="seconds"))
     try:
-        await FileStorage(path).read(tree.take)
+        await storage.read((tree := Tree(name)).take)
     except NotASession:
         return None
     except StorageError as error:

@@ -58,6 +58,8 @@ class Tree:
     def __init__(self, location: str) -> None:
         self.header: Header | None = None
         self.entries: list[Entry] = []
+        # As they are stored. The entries share their bytes.
+        self.lines: list[bytes] = []
         self.by_id: dict[str, Entry] = {}
         # Each run's outcomes, in order.
         self.runs: dict[str, list[RunMark]] = {}
@@ -69,7 +71,7 @@ class Tree:
         # For each entry that has any, the tools whose data its branch has received.
         self.sources: dict[str | None, frozenset[str]] = {}
         self._loaded: dict[str, list[str]] = {}
-        self._location, self._lines = location, 0
+        self._location = location
         self._stores: dict[str, Store] = {}
 
     @property
@@ -79,7 +81,7 @@ class Tree:
     def take(self, lines: Sequence[bytes]) -> None:
         """Add all of the lines, or none."""
         header, new = self.header, dict[str, Entry]()
-        for number, line in enumerate(lines, self._lines + 1):
+        for number, line in enumerate(lines, len(self.lines) + 1):
             try:
                 if not line.strip():
                     continue
@@ -93,7 +95,7 @@ class Tree:
                     raise StorageError(f"{self._location} is damaged: line {number}: {error}") from None
                 raise NotASession(f"{self._location} is not a session: line {number}: {error}") from None
         self.header = header
-        self._lines += len(lines)
+        self.lines += lines
         self.by_id |= new
         self.entries += new.values()
         for entry in new.values():

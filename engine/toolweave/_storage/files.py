@@ -47,7 +47,9 @@ class FileStorage:
             finally:
                 disk.unlock_and_close(file)
 
-    async def append(self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False) -> None:
+    async def append(
+        self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False, claim: Log | None = None
+    ) -> None:
         with Reported("write to", self.location):
             if is_new := not self._size:
                 self._path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
@@ -168,6 +170,8 @@ class FileStorage:
 
 
 class _FileLog:
+    is_kept_at_once = True
+
     def __init__(self, file: int, path: str, folders: tuple[str, ...]) -> None:
         self._file, self._path, self._unsynced_folders = file, path, folders
         data = disk.read_from(file, 0) if os.fstat(file).st_size else b""
@@ -190,7 +194,10 @@ class _FileLog:
             await disk.sync(self._file, *self._unsynced_folders)
         self._unsynced_folders = ()
 
-    async def close(self) -> None:
+    def check_claim(self) -> None:
+        """It lasts as long as this process."""
+
+    async def close(self, *, is_finished: bool = False) -> None:
         disk.unlock_and_close(self._file)
 
 

@@ -14,10 +14,12 @@ class Extent(NamedTuple):
 
 
 class Log(Protocol):
-    """A journal under an exclusive claim, which ends with `close` or with its process."""
+    """A journal under an exclusive claim, which ends with `close`, with its process, or as its lease runs out."""
 
     # The whole lines that it held when it was claimed.
     earlier: bytes
+    # Otherwise what was appended survives this process only after `sync`.
+    is_kept_at_once: bool
 
     def append(self, chunks: Chunks) -> None:
         """Add whole lines."""
@@ -25,7 +27,11 @@ class Log(Protocol):
     async def sync(self) -> None:
         """Return once what was appended would survive a power cut."""
 
-    async def close(self) -> None: ...
+    def check_claim(self) -> None:
+        """Raise if someone else may have the journal by now."""
+
+    async def close(self, *, is_finished: bool = False) -> None:
+        """`is_finished` lets a search for unfinished runs pass it over, until more is appended."""
 
 
 class Storage(Protocol):
@@ -36,8 +42,13 @@ class Storage(Protocol):
     async def read(self, take: Take) -> None:
         """Pass on the lines that are new. A session that does not exist has none."""
 
-    async def append(self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False) -> None:
-        """Under the session's lock: pass on the new lines, add what `compose` gives, and pass that on too."""
+    async def append(
+        self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False, claim: Log | None = None
+    ) -> None:
+        """As one step: pass on the new lines, add what `compose` gives, and pass that on too.
+
+        `compose` may be called again after more lines. If `claim` has been lost, nothing is added.
+        """
 
     async def delete(self) -> None: ...
 

@@ -1,12 +1,17 @@
 """From what a caller names to the storage for it."""
 
+import asyncio
 import os
 import re
+import sys
+from collections.abc import Collection
+from importlib.util import find_spec
 from pathlib import Path
 
 from toolweave._storage.files import RUNS_SUFFIX, SUFFIX, FileStorage
 from toolweave._storage.interface import Storage
 from toolweave._storage.memory import MemoryStorage
+from toolweave._storage.urls import is_url, read_url
 from toolweave_bridge.errors import UsageError
 
 StrPath = str | os.PathLike[str]
@@ -23,6 +28,14 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
         )
     if location is None:
         return MemoryStorage()
+    if is_url(location):
+        url = read_url(location)
+        if session_id is None:
+            raise UsageError(f"{url.shown} is a database, so the session needs an id")
+        _check_extra()
+        from toolweave._storage.postgres.storage import PostgresStorage
+
+        return PostgresStorage(url, session_id)
     if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in str(location):
         raise UsageError(f"A session's location is the path of a file or folder, not {location!r}")
     path = Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib's raises for an unknown user)
@@ -31,6 +44,23 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
     return FileStorage(path if session_id is None else path / f"{session_id}{SUFFIX}")
 
 
-def ids_with_journals(location: StrPath) -> set[str]:
+async def sessions_in_database(location: StrPath, which: str, bound: float | None = None) -> dict[str, float]:
+    url = read_url(location)
+    _check_extra()
+    from toolweave._storage.postgres.storage import find_sessions
+
+    return await find_sessions(url, which, bound)
+
+
+async def ids_to_tidy(location: StrPath, age: float) -> Collection[str]:
+    """At least those that have a finished journal of that age."""
+    if is_url(location):
+        return await sessions_in_database(location, "older", age)
     ending = SUFFIX + RUNS_SUFFIX
-    return {file.parent.name.removesuffix(ending) for file in Path(location).expanduser().glob(f"*{ending}/*")}
+    files = await asyncio.to_thread(lambda: list(Path(location).expanduser().glob(f"*{ending}/*")))
+    return {file.parent.name.removesuffix(ending) for file in files}
+
+
+def _check_extra() -> None:
+    if "asyncpg" not in sys.modules and not find_spec("asyncpg"):
+        raise UsageError("PostgreSQL needs an extra: pip install 'toolweave[postgres]'")

@@ -38,7 +38,9 @@ class MemoryStorage:
     async def read(self, take: Take) -> None:
         """Its one session has already been given every line."""
 
-    async def append(self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False) -> None:
+    async def append(
+        self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False, claim: Log | None = None
+    ) -> None:
         take(compose())
 
     async def delete(self) -> None:
@@ -111,6 +113,7 @@ class _MemoryLog:
     name: str
     journal: _Journal
     earlier: bytes
+    is_kept_at_once: bool = True
 
     def append(self, chunks: Chunks) -> None:
         self.storage._add(self.name, self.journal, b"".join(chunks))
@@ -118,5 +121,8 @@ class _MemoryLog:
     async def sync(self) -> None:
         pass
 
-    async def close(self) -> None:
+    def check_claim(self) -> None:
+        """It lasts as long as this process."""
+
+    async def close(self, *, is_finished: bool = False) -> None:
         self.journal.claimed = False

@@ -7,7 +7,7 @@ import msgspec
 
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.models.pricing import Price
-from toolweave_bridge.models.provider import Model, ModelRequest
+from toolweave_bridge.models.provider import Model, ModelRequest, NotBilled
 from toolweave_bridge.models.services.service import Service, data_url
 from toolweave_bridge.models.transport import PASSING_FAULTS
 from toolweave_bridge.values.encoding import encode
@@ -61,7 +61,7 @@ def _input(context: Mapping[str, Any]) -> Any:
     if not images:
         return state
     if len(images) > _MAX_IMAGES:
-        raise ToolError(f"It takes at most {_MAX_IMAGES} images")
+        raise NotBilled(f"It takes at most {_MAX_IMAGES} images")
     parts = [{"type": "input_image", "image_url": data_url(image)} for image in images]
     return [{"role": "user", "content": [{"type": "input_text", "text": state}, *parts]}]
 

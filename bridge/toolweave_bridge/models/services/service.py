@@ -10,6 +10,7 @@ import msgspec
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.models.provider import Model, ModelRequest, Provider
 from toolweave_bridge.models.transport import PASSING_FAULTS, error_in
+from toolweave_bridge.policy.charges import exactly
 from toolweave_bridge.tools.secrecy import masked_text
 
 
@@ -65,7 +66,8 @@ class Service(Provider):
                 raise ToolError(f"The service failed: {error}")
         except ToolError as error:
             # Services quote a key that they refuse.
-            raise ToolError(masked_text(str(error), [self._key] if self._key else [])) from None
+            error.args = (masked_text(str(error), [self._key] if self._key else []),)
+            raise
         return answer
 
 
@@ -104,16 +106,22 @@ def _report(request: ModelRequest, envelope: _Envelope) -> None:
     request.response_id = str(envelope.id) if envelope.id else None
     if not (usage := envelope.usage):
         return
-    read, cost = usage.input_tokens_details or usage.prompt_tokens_details or _Details(), usage.cost
+    read, cost, fee = usage.input_tokens_details or usage.prompt_tokens_details or _Details(), usage.cost, 0.0
     if cost is not None and usage.is_byok:
         # With the user's own upstream key, `cost` is only OpenRouter's fee.
         upstream = (usage.cost_details or _Details()).upstream_inference_cost
-        cost = None if upstream is None else round(cost + upstream, 12)
+        cost, fee = (None, cost) if upstream is None else (round(cost + upstream, 12), 0.0)
+    inputs, outputs = usage.input_tokens or usage.prompt_tokens, usage.output_tokens or usage.completion_tokens
+    # Without the count that the price rests on, the estimate is the better figure.
+    if cost is None and not (outputs if request.model.type == "image" else inputs):
+        return
     request.report(
-        input=usage.input_tokens or usage.prompt_tokens or 0,
-        output=usage.output_tokens or usage.completion_tokens or 0,
+        input=inputs or 0,
+        output=outputs or 0,
         cache_read=read.cached_tokens or 0,
         cache_write=read.cache_write_tokens or 0,
         image_output=(usage.completion_tokens_details or _Details()).image_tokens or 0,
         cost=cost,
     )
+    if request._spent and fee > 0:
+        request._spent = request._spent[0], request._spent[1] + exactly(fee)

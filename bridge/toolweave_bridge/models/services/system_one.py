@@ -5,9 +5,8 @@ from typing import Any
 
 import msgspec
 
-from toolweave_bridge.errors import ToolError
 from toolweave_bridge.models.pricing import Price
-from toolweave_bridge.models.provider import Model, ModelRequest
+from toolweave_bridge.models.provider import Model, ModelRequest, NotBilled
 from toolweave_bridge.models.services.service import Service
 
 _FORMATS = {"image/png": "png", "image/jpeg": "jpeg"}
@@ -46,5 +45,5 @@ def answers_of(body: Mapping[str, Any]) -> dict[str, Any]:
 
 def _asset(image: Mapping[str, Any]) -> dict[str, str]:
     if image["mimeType"] not in _FORMATS:
-        raise ToolError(f"It takes PNG and JPEG images, not {image['mimeType']}")
+        raise NotBilled(f"It takes PNG and JPEG images, not {image['mimeType']}")
     return {"type": "image", "format": _FORMATS[image["mimeType"]], "data_base64": image["data"]}

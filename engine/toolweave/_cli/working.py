@@ -1,0 +1,55 @@
+"""`toolweave worker`."""
+
+import asyncio
+import logging
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from toolweave._cli.attending import exit_soon, stop_on_signal
+from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
+from toolweave._cli.setup import Setup, with_setup
+from toolweave._cli.terminal import Exit, ToTerminal, one_line, warn
+from toolweave._engine import Engine
+from toolweave_bridge.errors import UsageError
+
+
+@click.command()
+@with_setup
+@click.option("--sessions", "--session", metavar="LOCATION", required=True, help="The database that workers share.")
+@click.option("--temporal", "address", metavar="HOST:PORT", help="In place of TEMPORAL_ADDRESS or localhost:7233.")
+@click.option("--namespace", help="In place of TEMPORAL_NAMESPACE or default.")
+@click.option("--task-queue", default="toolweave", show_default=True, help="Workers of one queue need the same tools.")
+@click.option("--max-runs", type=click.IntRange(1), default=64, show_default=True, help="Runs at once.")
+@click.option("--drain", type=POSITIVE, default=25.0, help="Seconds that runs get to finish at shutdown (25).")
+@click.option("--retain", type=POSITIVE, metavar="DAYS", help="Remove the journals of runs that ended before that.")
+def worker(setup: Setup, address: str | None, namespace: str | None, retain: float | None, **options: Any) -> None:
+    """Run the scripts that are submitted through Temporal."""
+    if not find_spec("temporalio"):
+        raise UsageError("The worker needs an extra: pip install 'toolweave[temporal]'")
+    if setup.principal is not None:
+        raise click.UsageError("Each run has its session's principal, so leave out --principal.")
+    engine = setup.unattended_engine(retain=retain and retain * DAY_SECONDS)
+    for name in ("toolweave", "temporalio"):
+        logging.getLogger(name).addHandler(ToTerminal())
+    asyncio.run(_work(engine, address, namespace, options))
+
+
+async def _work(engine: Engine, address: str | None, namespace: str | None, options: dict[str, Any]) -> None:
+    from temporalio.client import Client
+    from temporalio.envconfig import ClientConfig
+
+    from toolweave.temporal import working
+
+    stop, config = stop_on_signal(), ClientConfig.load_client_connect_config()
+    config["target_host"] = address or config.get("target_host") or "localhost:7233"
+    config["namespace"] = namespace or config.get("namespace") or "default"
+    try:
+        client = await Client.connect(**config)
+        async with engine, working(engine, client, **options):
+            warn(one_line(f"Working on {options['task_queue']} at {config['target_host']}"))
+            await stop.wait()
+    except RuntimeError as error:
+        raise UsageError(f"Cannot use Temporal at {config['target_host']}: {error}") from error
+    exit_soon(Exit.COMPLETED)

@@ -1,0 +1,173 @@
+"""One session in the database."""
+
+import asyncio
+import random
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from toolweave._storage.interface import Extent, Log, Take
+from toolweave._storage.postgres.database import database_at
+from toolweave._storage.postgres.log import PostgresLog
+from toolweave._storage.urls import DatabaseUrl
+from toolweave_bridge.errors import StorageError
+
+_READ = """
+    SELECT s.key, l.line FROM toolweave.sessions s
+    LEFT JOIN toolweave.lines l ON l.session = s.key AND l.number > $2
+    WHERE s.id = $1 ORDER BY l.number
+"""
+_ADD_LINES = """
+    INSERT INTO toolweave.lines
+    SELECT key, before + n, line FROM moved, unnest($2::bytea[]) WITH ORDINALITY AS new (line, n)
+    RETURNING session
+"""
+_CREATE = f"""
+    WITH moved AS (
+        INSERT INTO toolweave.sessions (id, lines) VALUES ($1, cardinality($2::bytea[]))
+        ON CONFLICT DO NOTHING RETURNING key, 0 AS before
+    ) {_ADD_LINES}
+"""
+# It adds nothing unless the session has as many lines as this host has seen, and the claim, if any, still stands.
+_APPEND = f"""
+    WITH moved AS (
+        UPDATE toolweave.sessions SET lines = lines + cardinality($2::bytea[]), modified = now()
+        WHERE key = $1 AND lines = $3
+        AND ($4::bigint IS NULL OR EXISTS (SELECT FROM toolweave.journals WHERE key = $4 AND token = $5 FOR SHARE))
+        RETURNING key, $3::bigint AS before
+    ) {_ADD_LINES}
+"""
+_IS_HELD = "SELECT FROM toolweave.journals WHERE key = $1 AND token = $2"
+# The holder lets a try whose answer was lost be made again.
+_CLAIM = """
+    INSERT INTO toolweave.journals AS j (session, name, token, holder, leased_until)
+    VALUES ($1, $2, nextval('toolweave.tokens'), $3, clock_timestamp() + $4 * interval '1 second')
+    ON CONFLICT (session, name) DO UPDATE
+    SET token = excluded.token, holder = $3, leased_until = excluded.leased_until
+    WHERE j.holder IS NULL OR j.holder = $3 OR j.leased_until < clock_timestamp()
+    RETURNING key, token, size
+"""
+_IS_CLAIMED = "SELECT FROM toolweave.journals WHERE session = $1 AND name = $2 AND leased_until >= clock_timestamp()"
+_JOURNALS = "SELECT name, size, modified FROM toolweave.journals WHERE session = $1"
+_READ_JOURNAL = """
+    SELECT c.data FROM toolweave.journals j LEFT JOIN toolweave.chunks c ON c.journal = j.key
+    WHERE j.session = $1 AND j.name = $2 ORDER BY c.start
+"""
+_SESSIONS = {
+    "all": "SELECT id, modified FROM toolweave.sessions ORDER BY modified DESC LIMIT $1",
+    "unfinished": """
+        SELECT id, modified FROM toolweave.sessions WHERE key IN (
+            SELECT session FROM toolweave.journals
+            WHERE NOT finished AND size > 0 AND name NOT LIKE '%.%' AND coalesce(leased_until < now(), true)
+        ) ORDER BY modified LIMIT $1
+    """,
+    "older": """
+        SELECT id, modified FROM toolweave.sessions WHERE key IN (
+            SELECT session FROM toolweave.journals
+            WHERE finished AND name NOT LIKE '%.%' AND modified < now() - $1 * interval '1 second'
+        )
+    """,
+}
+
+
+async def find_sessions(url: DatabaseUrl, which: str, bound: float | None = None) -> dict[str, float]:
+    """When each was modified, by its id. `bound` is how many at most, or for `older` an age in seconds."""
+    return {row[0]: row[1].timestamp() for row in await database_at(url).fetch(_SESSIONS[which], bound)}
+
+
+class PostgresStorage:
+    def __init__(self, url: DatabaseUrl, session_id: str) -> None:
+        self.location = f"{url.shown}#{session_id}"
+        self._url, self._id = url, session_id
+        self._key: int | None = None
+        self._lines = 0
+        # Lines must be passed on in order, and this host's own appends need not race each other.
+        self._turn = asyncio.Lock()
+
+    async def read(self, take: Take) -> None:
+        async with self._turn:
+            await self._take_new(take)
+
+    async def append(
+        self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False, claim: Log | None = None
+    ) -> None:
+        """Whoever loses a race composes again, on top of what the winner added."""
+        lease = claim if isinstance(claim, PostgresLog) else None
+        try:
+            async with self._turn:
+                await self._take_new(take)
+                while (lines := list(compose())) and not await self._add(lines, take, lease):
+                    await asyncio.sleep(random.uniform(0, 0.002))
+        except StorageError as error:
+            # The run ends, and can be resumed. Its script must not get this error and fail for good.
+            if lease:
+                lease.lose(error)
+            raise
+
+    async def delete(self) -> None:
+        await self._fetch("DELETE FROM toolweave.sessions WHERE key = $1", self._key)
+
+    async def journals(self) -> dict[str, Extent]:
+        return {name: Extent(size, at.timestamp()) for name, size, at in await self._fetch(_JOURNALS, self._key)}
+
+    async def claim(self, name: str) -> Log | None:
+        asked_at = time.monotonic()
+        if not (rows := await self._fetch(_CLAIM, self._key, name, uuid.uuid4(), self._url.lease)):
+            return None
+        key, token, size = rows[0]
+        log = PostgresLog(database_at(self._url), self.journal_location(name), key, token, asked_at)
+        try:
+            log.earlier = (size and await self.read_journal(name)) or b""
+        except BaseException:
+            await log.close()
+            raise
+        return log
+
+    async def is_claimed(self, name: str) -> bool:
+        return bool(await self._fetch(_IS_CLAIMED, self._key, name))
+
+    async def read_journal(self, name: str) -> bytes | None:
+        rows = await self._fetch(_READ_JOURNAL, self._key, name)
+        return b"".join(row[0] or b"" for row in rows) if rows else None
+
+    async def remove_journal(self, name: str) -> None:
+        await self._fetch("DELETE FROM toolweave.journals WHERE session = $1 AND name = $2", self._key, name)
+
+    def journal_location(self, name: str) -> str:
+        return f"the journal {name} of {self.location}"
+
+    async def _fetch(self, statement: str, *arguments: object) -> list[Any]:
+        return await database_at(self._url).fetch(statement, *arguments)
+
+    async def _take_new(self, take: Take) -> list[bytes]:
+        rows = await self._fetch(_READ, self._id, self._lines)
+        key = rows[0][0] if rows else None
+        if self._key not in (None, key):
+            raise StorageError(f"{self.location} was deleted or replaced while it was open. Open it again")
+        self._key = key
+        if lines := [line for _, line in rows if line is not None]:
+            take(lines)
+            self._lines += len(lines)
+        return lines
+
+    async def _add(self, lines: list[bytes], take: Take, lease: PostgresLog | None) -> bool:
+        if self._key is None:
+            added = await self._fetch(_CREATE, self._id, lines)
+        else:
+            fence = (lease.key, lease.token) if lease else (None, None)
+            added = await self._fetch(_APPEND, self._key, lines, self._lines, *fence)
+        if added:
+            self._key = added[0][0]
+            take(lines)
+            self._lines += len(lines)
+            return True
+        # They may be there already, from a try whose answer was lost.
+        if (new := await self._take_new(take))[: len(lines)] == lines:
+            return True
+        if lease and not await self._fetch(_IS_HELD, lease.key, lease.token):
+            lease.lose()
+            lease.check_claim()
+        if not new:
+            raise StorageError(f"{self.location} has fewer lines than it had, as after a restore. Open it again")
+        return False

@@ -1,0 +1,64 @@
+"""The URL of a database, and the form of it that may be shown."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+from toolweave_bridge.errors import UsageError
+
+# `pathlib` makes one slash of two.
+_URL = re.compile(r"\s*(?:[A-Za-z][\w+.-]*://|postgres(?:ql)?:/)")
+_PARTS = re.compile(r"(postgres(?:ql)?://)(?:([^/?#@:]*)(?::([^/?#@]*))?@)?([^?#@]*)(?:\?([^#]*))?")
+_SECRET_PARAMETERS = ("password", "sslpassword")
+DEFAULT_LEASE = 15.0
+_DEFAULT_POOL_SIZE = 10
+
+
+def is_url(location: object) -> bool:
+    return bool(_URL.match(str(location)))
+
+
+@dataclass(frozen=True)
+class DatabaseUrl:
+    shown: str
+    lease: float
+    pool_size: int
+    for_driver: str = field(repr=False)
+    secrets: frozenset[str] = field(repr=False)
+
+
+def read_url(location: object) -> DatabaseUrl:
+    """No message repeats any of it, since a password may lie anywhere in one that is malformed."""
+    if not (parts := _PARTS.fullmatch(str(location).strip())):
+        raise UsageError(
+            "A database is named as in postgresql://user:password@host/database, with the session's id apart. "
+            "Percent-encode any of / ? # @ in the password"
+        )
+    scheme, user, password, place, query = parts.groups()
+    try:
+        for host in place.partition("/")[0].split(","):
+            _ = urlsplit(f"//{host}").port
+        parameters = dict(parse_qsl(query or "", strict_parsing=True, keep_blank_values=True))
+    except ValueError:
+        raise UsageError("The database's URL has a bad port or parameter. Percent-encode its password") from None
+    public = {name: value for name, value in parameters.items() if name not in _SECRET_PARAMETERS}
+    lease, pool_size = _take(parameters, "lease", DEFAULT_LEASE), _take(parameters, "pool_size", _DEFAULT_POOL_SIZE)
+    secrets = (password, unquote(password or ""), *map(parameters.get, _SECRET_PARAMETERS))
+    credentials = "" if user is None else f"{user}@" if password is None else f"{user}:{password}@"
+    return DatabaseUrl(
+        shown=f"{scheme}{f'{user}@' if user else ''}{place}?{urlencode(public, safe='/')}".removesuffix("?"),
+        lease=lease,
+        pool_size=int(pool_size),
+        for_driver=f"{scheme}{credentials}{place}?{urlencode(parameters)}",
+        secrets=frozenset(filter(None, secrets)),
+    )
+
+
+def _take(parameters: dict[str, str], name: str, default: float) -> float:
+    try:
+        if 1 <= (number := float(parameters.pop(name, default))) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise UsageError(f"`{name}` in the database's URL must be a number, at least 1")

@@ -1,0 +1,134 @@
+"""The activities. Each may run any number of times, on any worker."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from toolweave._conversations import Conversations
+from toolweave._engine import Engine, run_id_of
+from toolweave._journal.history import History
+from toolweave._lifecycle.commits import parse
+from toolweave._lifecycle.custody import check_run_id, read_known
+from toolweave._runs.result import RunResult
+from toolweave._sessions.session import Session
+from toolweave._temporal import submissions
+from toolweave._temporal.payloads import CANCEL_ACTIVITY, RUN_ACTIVITY, RunRequest, RunState
+from toolweave._temporal.standing import is_at_rest
+from toolweave._temporal.submissions import Submission
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.limits import Limits
+
+_BEATS_A_TIMEOUT, _USUAL_BEAT_SECONDS = 4, 5.0
+_CLAIM_SECONDS = 30.0
+
+
+class Activities:
+    def __init__(self, engine: Engine, conversations: Conversations) -> None:
+        self._engine, self._conversations = engine, conversations
+
+    @activity.defn(name=RUN_ACTIVITY)
+    async def run(self, request: RunRequest) -> RunState:
+        """Take a run as far as it can go. A fault that another try may get past is raised."""
+        run_id = request.run_id or _own_run_id()
+        async with self._working(request, run_id) as session:
+            cursor = session._cursor
+            kept = await submissions.read(cursor, run_id) if request.code is None else None
+            if request.code is not None:
+                result = await self._start(session, run_id, Submission(code=request.code, inputs=request.inputs or {}))
+            elif kept:
+                result = await self._start(session, run_id, kept)
+            else:
+                result = await self._resume(session, run_id)
+            await _check_at_rest(session, result)
+            if kept:
+                await submissions.discard(cursor, run_id)
+            return _state_of(request, result)
+
+    @activity.defn(name=CANCEL_ACTIVITY)
+    async def cancel(self, request: RunRequest) -> RunState:
+        run_id = request.run_id or ""
+        async with self._working(request, run_id) as session:
+            return _state_of(request, await submissions.cancel(session._cursor, run_id, _CLAIM_SECONDS))
+
+    async def _start(self, session: Session, run_id: str, given: Submission) -> RunResult:
+        reach = () if given.tools is None else (given.tools,)
+        try:
+            return await self._engine.run(
+                given.code,
+                session=Session(session._cursor, session.principal, reach, None),
+                run_id=run_id,
+                inputs=given.inputs,
+                limits=Limits(**given.limits),
+                dry_run=given.dry_run,
+            )
+        except UsageError as error:
+            # Only a run that has begun can lack tools that another worker has.
+            if (history := await _history_of(session, run_id)) and history.setting.source == given.code:
+                raise
+            raise _for_good(error) from None
+
+    async def _resume(self, session: Session, run_id: str) -> RunResult:
+        try:
+            await read_known(session._cursor, run_id)
+        except UsageError as error:
+            raise _for_good(error) from None
+        return await self._engine.resume(run_id, session=session)
+
+    @asynccontextmanager
+    async def _working(self, request: RunRequest, run_id: str) -> AsyncIterator[Session]:
+        beating, is_open = asyncio.create_task(_beat()), False
+        try:
+            check_run_id(run_id)
+            async with self._conversations.as_its_owner(request.session, create=request.code is not None) as session:
+                is_open = True
+                yield session
+        except UsageError as error:
+            raise (ApplicationError(str(error), type="UsageError") if is_open else _for_good(error)) from None
+        finally:
+            beating.cancel()
+
+
+async def _check_at_rest(session: Session, result: RunResult) -> None:
+    if result.status == "running":
+        raise ApplicationError(f"Another host has run {result.run_id}", type="Running")
+    if result.error and result.error.kind in ("aborted", "sandbox"):
+        history = await _history_of(session, result.run_id)
+        if not (history and is_at_rest(history)):
+            # A divergence quotes arguments, and Temporal's history must hold no data.
+            raise ApplicationError(result.error.message.partition(": the journal has")[0], type="Interrupted")
+
+
+async def _history_of(session: Session, run_id: str) -> History | None:
+    return parse(session._cursor, run_id, await session._cursor.storage.read_journal(run_id))
+
+
+def _state_of(request: RunRequest, result: RunResult) -> RunState:
+    expiries = [call.expires_at for call in result.pending if call.expires_at and call.reason == "approval"]
+    return RunState(
+        session=request.session,
+        run_id=result.run_id,
+        status=result.status,
+        expires_in=max(1.0, (min(expiries) - datetime.now(UTC)).total_seconds()) if expiries else None,
+        value=result.value if request.return_value else None,
+    )
+
+
+def _own_run_id() -> str:
+    """The same in each try of one activity."""
+    info = activity.info()
+    return run_id_of(f"{info.workflow_id}/{info.workflow_run_id}/{info.activity_id}")
+
+
+def _for_good(error: Exception) -> ApplicationError:
+    return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
+
+
+async def _beat() -> None:
+    timeout = activity.info().heartbeat_timeout
+    while True:
+        await asyncio.sleep(timeout.total_seconds() / _BEATS_A_TIMEOUT if timeout else _USUAL_BEAT_SECONDS)
+        activity.heartbeat()

@@ -1,0 +1,164 @@
+"""Submitting, following, deciding and cancelling runs, from a program that has no tools itself."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHandle
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, RPCStatusCode
+
+from toolweave._arguments import check_decisions, tool_patterns
+from toolweave._lifecycle import opening
+from toolweave._lifecycle.commits import parse
+from toolweave._lifecycle.custody import check_run_id, read_known
+from toolweave._lifecycle.recorded import result_of, still_running
+from toolweave._lifecycle.resuming import record_decisions
+from toolweave._runs.jobs import Unfit, script_job
+from toolweave._runs.result import RunResult
+from toolweave._sessions.cursor import Cursor
+from toolweave._storage.locations import StrPath
+from toolweave._storage.urls import DEFAULT_LEASE, is_url, read_url
+from toolweave._temporal import submissions
+from toolweave._temporal.payloads import TASK_QUEUE, RunRequest
+from toolweave._temporal.standing import is_at_rest
+from toolweave._temporal.submissions import Submission
+from toolweave._temporal.workflow import WAKE, WORKFLOW, workflow_id
+from toolweave_bridge.errors import StorageError, UsageError
+from toolweave_bridge.limits import Limits, overridden
+from toolweave_bridge.pipeline.decisions import Decision
+from toolweave_bridge.values.checked import json_object
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+class Runs:
+    """A client of the workers that share `sessions`. Each method is safe to repeat after a failure."""
+
+    def __init__(self, client: Client, *, sessions: StrPath, task_queue: str = TASK_QUEUE) -> None:
+        if not (isinstance(client, Client) and sessions):
+            raise UsageError("Runs takes a Temporal Client, and where the `sessions` are")
+        self._client, self._sessions, self._task_queue = client, sessions, task_queue
+        self._lease = read_url(sessions).lease if is_url(sessions) else DEFAULT_LEASE
+
+    async def submit(
+        self,
+        code: str,
+        *,
+        session: str,
+        run_id: str | None = None,
+        principal: Mapping[str, Any] | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        tools: Iterable[str] | None = None,
+        limits: Limits | None = None,
+        dry_run: bool = False,
+    ) -> str:
+        """Queue a script in the session with this id, which is made if need be. Give the run's id."""
+        check_run_id(run_id := os.urandom(8).hex() if run_id is None else run_id)
+        overridden(Limits(), limits)
+        submission = Submission(
+            code=_source_of(code),
+            inputs=json_object({} if inputs is None else inputs, "inputs"),
+            limits=limits.model_dump(exclude_unset=True) if limits else {},
+            tools=tool_patterns(tools),
+            dry_run=bool(dry_run),
+        )
+        owner = None if principal is None else json_object(principal, "principal")
+        cursor = await opening.open_own(self._sessions, session, owner)
+        await submissions.keep(cursor, run_id, submission, 2 * self._lease)
+        await self._start(session, run_id)
+        return run_id
+
+    async def follow(self, run_id: str, *, session: str) -> AsyncIterator[RunResult]:
+        """Give the run as it stands and after each change, until it has ended or waits for a decision."""
+        cursor, shown, pause = await self._open(session, run_id), None, _FIRST_PAUSE
+        has_stopped = False
+        while True:
+            content = await cursor.storage.read_journal(run_id) or b""
+            if len(content) != shown:
+                result, shown, pause = await _as_it_stands(cursor, run_id, content), len(content), _FIRST_PAUSE
+                yield result
+                if result.status != "running":
+                    return
+            elif has_stopped:
+                raise UsageError(f"No workflow has run {run_id}. Submit it again, or see Temporal for the cause")
+            await asyncio.sleep(pause)
+            has_stopped = pause == _LONGEST_PAUSE and not await self._is_open(session, run_id)
+            pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+    async def result(self, run_id: str, *, session: str) -> RunResult:
+        """Wait until the run has ended or waits for a decision."""
+        async for result in self.follow(run_id, session=session):
+            last = result
+        return last
+
+    async def decide(self, run_id: str, decisions: Mapping[str, Decision], *, session: str) -> None:
+        """Record decisions in the run's journal, and have a worker go on with it."""
+        check_decisions(decisions)
+        await record_decisions(await self._open(session, run_id), run_id, decisions, 2 * self._lease)
+        await self._start(session, run_id, start_signal=WAKE)
+
+    async def cancel(self, run_id: str, *, session: str) -> RunResult:
+        """End the run for good. A worker that has it is stopped first. Its finished writes stand."""
+        cursor = await self._open(session, run_id)
+        with _reported():
+            await self._handle(session, run_id).cancel()
+        return await submissions.cancel(cursor, run_id, 4 * self._lease)
+
+    async def _open(self, session: str, run_id: str) -> Cursor:
+        check_run_id(run_id)
+        return await opening.open_existing(self._sessions, session)
+
+    async def _start(self, session: str, run_id: str, start_signal: str | None = None) -> None:
+        with _reported():
+            await self._client.start_workflow(
+                WORKFLOW,
+                args=[RunRequest(session=session, run_id=run_id), self._lease],
+                id=workflow_id(session, run_id),
+                task_queue=self._task_queue,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                start_signal=start_signal,
+            )
+
+    def _handle(self, session: str, run_id: str) -> WorkflowHandle[Any, Any]:
+        return self._client.get_workflow_handle(workflow_id(session, run_id))
+
+    async def _is_open(self, session: str, run_id: str) -> bool:
+        with _reported():
+            return (await self._handle(session, run_id).describe()).status == WorkflowExecutionStatus.RUNNING
+        return False
+
+
+async def _as_it_stands(cursor: Cursor, run_id: str, content: bytes) -> RunResult:
+    if not (history := parse(cursor, run_id, content)):
+        if not await submissions.read(cursor, run_id):
+            # It has only just run, or else this raises.
+            await read_known(cursor, run_id)
+        return still_running(run_id)
+    if is_at_rest(history):
+        return result_of(history)
+    for call in history.calls.values():
+        if not call.reply:
+            call.record.status = "pending"
+    return still_running(run_id).model_copy(update={"calls": [call.record for call in history.calls.values()]})
+
+
+def _source_of(code: object) -> str:
+    if not isinstance(code, str):
+        raise UsageError(f"A script is a str, not a {type(code).__name__}")
+    try:
+        return script_job(code).source or ""
+    except Unfit as unfit:
+        raise UsageError(unfit.error.message) from None
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    """A workflow that is not there is no fault."""
+    try:
+        yield
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND or "amespace" in error.message:
+            raise StorageError(f"Cannot use Temporal: {error.message}") from error

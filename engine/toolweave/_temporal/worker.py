@@ -1,0 +1,55 @@
+"""A worker that runs scripts for Temporal."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+from toolweave._arguments import check_positive
+from toolweave._conversations import Conversations
+from toolweave._engine import Engine
+from toolweave._storage.locations import StrPath
+from toolweave._temporal.activities import Activities
+from toolweave._temporal.payloads import TASK_QUEUE
+from toolweave._temporal.workflow import RunWorkflow
+from toolweave_bridge.errors import UsageError
+
+# Temporal first offers a workflow's next step to the worker that had the last, which may be gone.
+_STICKY_WAIT = timedelta(seconds=2)
+
+
+@asynccontextmanager
+async def working(
+    engine: Engine,
+    client: Client,
+    *,
+    sessions: StrPath,
+    task_queue: str = TASK_QUEUE,
+    max_runs: int = 64,
+    drain: float = 25.0,
+) -> AsyncIterator[None]:
+    """Work with an open engine while the block lasts. Runs then get `drain` seconds, and the rest go elsewhere."""
+    if not (isinstance(engine, Engine) and isinstance(client, Client) and sessions):
+        raise UsageError("A worker takes an open Engine, a Temporal Client, and where the `sessions` are")
+    check_positive(max_runs=max_runs, drain=drain)
+    engine._open_services()
+    await (conversations := Conversations(engine, sessions)).check()
+    activities = Activities(engine, conversations)
+    worker = Worker(
+        client,
+        task_queue=task_queue,
+        workflows=[RunWorkflow],
+        activities=[activities.run, activities.cancel],
+        max_concurrent_activities=int(max_runs),
+        sticky_queue_schedule_to_start_timeout=_STICKY_WAIT,
+        graceful_shutdown_timeout=timedelta(seconds=drain),
+    )
+    sweeping = asyncio.create_task(conversations.keep_tidy())
+    try:
+        async with worker:
+            yield
+    finally:
+        sweeping.cancel()

@@ -1,0 +1,63 @@
+"""The workflow of one run. Open histories replay against it, so a change to its commands needs `workflow.patched`."""
+
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import is_cancelled_exception
+
+from toolweave._temporal.payloads import CANCEL_ACTIVITY, RUN_ACTIVITY, RunRequest, RunState
+
+WORKFLOW, WAKE = "toolweave.run", "wake"
+_RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=30))
+# The run's own limits bound it, and heartbeats show a worker that has gone.
+_NO_BOUND = timedelta(days=365)
+# An operator may finish a paused run with no word to Temporal.
+_LOOK_AGAIN_SECONDS = 3600.0
+
+
+def workflow_id(session: str, run_id: str) -> str:
+    return f"toolweave/{session}/{run_id}"
+
+
+# The sandbox would import all of Toolweave anew for each run.
+@workflow.defn(name=WORKFLOW, sandboxed=False)
+class RunWorkflow:
+    def __init__(self) -> None:
+        self._is_woken = False
+
+    @workflow.signal(name=WAKE)
+    def wake(self) -> None:
+        self._is_woken = True
+
+    @workflow.run
+    async def run(self, request: RunRequest, lease: float) -> RunState:
+        try:
+            while True:
+                self._is_woken = False
+                state = await _execute(RUN_ACTIVITY, request, lease)
+                if state.status != "paused":
+                    return state
+                seconds = _LOOK_AGAIN_SECONDS if state.expires_in is None else state.expires_in
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(lambda: self._is_woken, timeout=min(seconds, _LOOK_AGAIN_SECONDS))
+                if workflow.info().is_continue_as_new_suggested():
+                    workflow.continue_as_new(args=[request, lease])
+        except (Exception, asyncio.CancelledError) as error:
+            if is_cancelled_exception(error):
+                await asyncio.shield(_execute(CANCEL_ACTIVITY, request, lease))
+            raise
+
+
+async def _execute(activity: str, request: RunRequest, lease: float) -> RunState:
+    state: RunState = await workflow.execute_activity(
+        activity,
+        request,
+        result_type=RunState,
+        start_to_close_timeout=_NO_BOUND,
+        heartbeat_timeout=timedelta(seconds=lease),
+        retry_policy=_RETRIES,
+    )
+    return state

@@ -1,0 +1,226 @@
+"""Worker processes, on a real Temporal server and a real database."""
+
+import asyncio
+import random
+import signal
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+from temporalio import workflow
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.worker import Worker
+
+from cli.conftest import cli as cli
+from gateway.serving import until
+from ports import free_port
+from scale import servers
+from scale.fleet import Fleet
+from toolweave import Decision, Limits, UsageError
+from toolweave._lifecycle import opening, verification
+from toolweave.temporal import RUN_ACTIVITY, RunRequest, Runs, RunState
+
+LEASE = 4
+
+
+@pytest.fixture(scope="module")
+def address():
+    with servers.temporal() as server:
+        yield server.address
+
+
+@pytest.fixture
+async def client(address):
+    return await Client.connect(address)
+
+
+@pytest.fixture
+def url(postgres):
+    return postgres.new_database(lease=LEASE)
+
+
+@pytest.fixture
+def fleet(tmp_path, url, address):
+    with Fleet(tmp_path, url, address, tmp_path.name) as workers:
+        yield workers
+
+
+@pytest.fixture
+def runs(client, url, tmp_path):
+    return Runs(client, sessions=url, task_queue=tmp_path.name)
+
+
+async def ended(client, session, run_id):
+    return await client.get_workflow_handle(f"toolweave/{session}/{run_id}").result()
+
+
+async def test_a_run_pauses_on_one_worker_and_is_finished_on_another(runs, fleet, client):
+    first = fleet.start("--max-runs", "1")
+    code = "return [await tools.pay({to: inputs.to}), await tools.pay({to: 'big'})]"
+    run = await runs.submit(code, session="a", inputs={"to": "private-name"}, principal={"user": "ann"})
+    paused = await runs.result(run, session="a")
+    assert (paused.status, paused.pending[0].arguments) == ("paused", {"to": "big"})
+    # The worker's one place is free.
+    assert (await runs.result(await runs.submit("return 1", session="b"), session="b")).value == 1
+
+    first.kill()
+    for _ in range(2):
+        await runs.decide(run, {paused.pending[0].id: Decision("approve", reason="private-reason")}, session="a")
+    second = fleet.start()
+    assert ((await runs.result(run, session="a")).value, fleet.ledger()) == (
+        [first.pid, second.pid],
+        ["private-name", "big"],
+    )
+    assert (await ended(client, "a", run))["status"] == "completed"
+    history = await client.get_workflow_handle(f"toolweave/a/{run}").fetch_history()
+    carried = b"".join(event.SerializeToString() for event in history.events)
+    assert run.encode() in carried and not any(
+        word in carried for word in (b"private", b"tools.pay", b"ann", b"s3cret")
+    )
+
+
+async def test_submitting_again_repeats_nothing(runs, fleet):
+    def submit(code='await tools.pay({to: "ann"}); await tools.wait({ms: 1500})', **options):
+        return runs.submit(code, session="c", run_id="r", **options)
+
+    for is_done in (False, True):
+        await asyncio.gather(submit(), submit())
+        for options in ({"code": "1"}, {"inputs": {"a": 1}}, {"principal": {"user": "bo"}}):
+            with pytest.raises(UsageError):
+                await submit(**options)
+        if not is_done:
+            fleet.start()
+            seen = [(step.status, len(step.calls)) async for step in runs.follow("r", session="c")]
+            assert (seen[-1], {"running"}) == (("completed", 2), {status for status, _ in seen[:-1]})
+    assert ((await runs.result("r", session="c")).ok, fleet.ledger()) == (True, ["ann"])
+    with pytest.raises(UsageError, match="no run nothing"):
+        await runs.result("nothing", session="c")
+
+
+async def test_a_run_has_the_limits_and_reach_that_it_was_submitted_with(runs, fleet):
+    fleet.start()
+    for options, cause in [({"limits": Limits(calls=0)}, "`calls` limit"), ({"tools": ["wait"]}, "no tool named")]:
+        run = await runs.submit('await tools.pay({to: "ann"})', session="d", **options)
+        assert cause in (await runs.result(run, session="d")).error.message
+    run = await runs.submit('await tools.pay({to: "ann"})', session="d", dry_run=True)
+    assert ((await runs.result(run, session="d")).calls[0].status, fleet.ledger()) == ("planned", [])
+
+
+async def test_a_request_for_approval_expires_with_nobody_there(runs, fleet, client):
+    fleet.start()
+    run = await runs.submit('await tools.pay({to: "brief"})', session="e")
+    assert (await ended(client, "e", run))["status"] == "failed"
+    assert "expired" in (await runs.result(run, session="e")).error.message
+
+
+async def test_a_run_is_cancelled_while_queued_running_or_paused(runs, fleet, client):
+    queued = await runs.submit('await tools.pay({to: "queued"})', session="f")
+    assert "cancelled" in (await runs.cancel(queued, session="f")).error.message
+    fleet.start()
+    running = await runs.submit('await tools.pay({to: "ann"}); await tools.wait({ms: 99000})', session="f")
+    paused = await runs.submit('await tools.pay({to: "big"})', session="f")
+    await runs.result(paused, session="f")
+    await until(fleet.ledger)
+    assert "These writes finished" in (await runs.cancel(running, session="f")).text
+    await client.get_workflow_handle(f"toolweave/f/{paused}").cancel()
+    for run in (queued, running, paused):
+        with pytest.raises(WorkflowFailureError):
+            await ended(client, "f", run)
+        assert "cancelled" in (await runs.result(run, session="f")).error.message
+    assert fleet.ledger() == ["ann"]
+
+
+async def test_a_worker_that_shuts_down_hands_its_run_on(runs, fleet):
+    first = fleet.start("--drain", "0.1")
+    run = await runs.submit('await tools.pay({to: "ann"}); return tools.wait({ms: 3000})', session="g")
+    await until(fleet.ledger)
+    first.terminate()
+    second = fleet.start()
+    assert ((await runs.result(run, session="g")).value, fleet.ledger(), first.wait(30)) == (second.pid, ["ann"], 0)
+
+
+@workflow.defn(sandboxed=False)
+class Own:
+    @workflow.run
+    async def run(self, queue: str, request: RunRequest) -> RunState:
+        waits = {"start_to_close_timeout": timedelta(minutes=5), "heartbeat_timeout": timedelta(seconds=LEASE)}
+        return await workflow.execute_activity(RUN_ACTIVITY, request, result_type=RunState, task_queue=queue, **waits)
+
+
+async def test_the_activity_in_a_workflow_of_ones_own(fleet, client, tmp_path):
+    def execute(**members):
+        arguments = [tmp_path.name, RunRequest(session="h", **members)]
+        return client.execute_workflow(Own.run, args=arguments, id="own", task_queue="own")
+
+    first = fleet.start()
+    async with Worker(client, task_queue="own", workflows=[Own]):
+        code = 'await tools.pay({to: "ann"}); await tools.pay({to: "bo", ms: 9000}); return inputs.n'
+        running = asyncio.create_task(execute(code=code))
+        await until(fleet.ledger)
+        await asyncio.sleep(1)
+        first.kill()
+        fleet.start()
+        assert ((await running).status, fleet.ledger()) == ("paused", ["ann"])
+        assert (await execute(code="return inputs.n", inputs={"n": 2**70}, return_value=True)).value == 2**70
+        with pytest.raises(WorkflowFailureError) as failure:
+            await execute(run_id="nothing")
+        assert "no run nothing" in str(failure.value.cause.cause)
+
+
+def test_a_worker_names_what_it_cannot_reach(cli, url):
+    done = cli("worker", "--sessions", url, "--temporal", f"127.0.0.1:{free_port()}")
+    assert (done.returncode, "Cannot use Temporal" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+@pytest.mark.timeout(1200)
+async def test_1000_scripts_through_kills_a_freeze_and_a_restart(runs, fleet, postgres, url):
+    code = """
+        await tools.pay({to: `${inputs.n} a`, ms: 20});
+        await Promise.all(["b", "c"].map(part => tools.pay({to: `${inputs.n} ${part}`, ms: 40})));
+        store(`${inputs.n}`, true);"""
+    turns = asyncio.Semaphore(8)
+
+    async def submit(n):
+        async with turns:
+            await runs.submit(code, session=f"s{n % 50}", run_id=f"r{n}", inputs={"n": n})
+
+    async def after(writes):
+        while len(fleet.ledger()) < writes:
+            await asyncio.sleep(0.02)
+
+    async def settle(n):
+        """As an operator would, by the ledger. Give the writes that were reported uncertain."""
+        run, session, doubted = f"r{n}", f"s{n % 50}", []
+        async with turns:
+            while (result := await runs.result(run, session=session)).status == "paused":
+                doubted += [call.arguments["to"] for call in result.pending]
+                done = {call.id: call.arguments["to"] in fleet.ledger() for call in result.pending}
+                decisions = {call: Decision("resolve" if is_done else "retry") for call, is_done in done.items()}
+                await runs.decide(run, decisions, session=session)
+        assert result.ok, result.text
+        return doubted
+
+    await asyncio.gather(*map(submit, range(1000)))
+    workers = [await asyncio.to_thread(fleet.start, "--max-runs", "16") for _ in range(3)]
+    for writes in (300, 600, 900, 1200):
+        await after(writes)
+        workers.pop(random.randrange(3)).kill()
+        workers.append(await asyncio.to_thread(fleet.start, "--max-runs", "16"))
+    await after(1500)
+    workers[0].send_signal(signal.SIGSTOP)
+    await asyncio.sleep(2.5 * LEASE)
+    workers[0].send_signal(signal.SIGCONT)
+    await after(2200)
+    with postgres.stopped():
+        await asyncio.sleep(1.5 * LEASE)
+        assert len(fleet.ledger()) < 3000
+
+    await asyncio.sleep(LEASE)
+    doubted = [write for found in await asyncio.gather(*map(settle, range(1000))) for write in found]
+    assert Counter(fleet.ledger()) == {f"{n} {part}": 1 for n in range(1000) for part in "abc"}
+    print(f"{len(doubted)} writes were reported uncertain")
+    assert doubted
+    for number in range(50):
+        await opening.settle(cursor := await opening.open_existing(url, f"s{number}"))
+        assert len(cursor.tree.store_at(cursor.leaf).values()) == 20
+        assert all(finding.ok for finding in await verification.verify(cursor))
