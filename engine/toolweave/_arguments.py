@@ -2,12 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from datetime import timedelta
 
 from toolweave._sessions.session import Session
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.pipeline.decisions import Decision, inside_tool
+from toolweave_sandbox.host.pool import wall_names
+from toolweave_sandbox.wire import Wall
 
 
 def check_session(session: object, *, optional: bool = False) -> None:
@@ -34,6 +36,14 @@ def tool_patterns(tools: Iterable[str] | None) -> tuple[str, ...] | None:
     if patterns is None or not all(isinstance(pattern, str) for pattern in patterns):
         raise UsageError("A session's `tools` is a list of names or glob patterns")
     return patterns
+
+
+def required_walls(named: bool | Iterable[str]) -> Wall:
+    known = dict(zip(wall_names(~Wall(0)), Wall, strict=True))
+    names = (list(known) if named else []) if isinstance(named, bool) else named
+    if not isinstance(names, list | tuple | Set) or not all(isinstance(name, str) and name in known for name in names):
+        raise UsageError(f"`require_walls` takes True, or a list from {', '.join(known)}")
+    return Wall(sum({known[name] for name in names}))
 
 
 def retention_seconds(retain: float | timedelta | None) -> float | None:

@@ -11,7 +11,14 @@ from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Self
 
 from toolweave import _prompts
-from toolweave._arguments import check_decisions, check_progress, check_session, retention_seconds, tool_patterns
+from toolweave._arguments import (
+    check_decisions,
+    check_progress,
+    check_session,
+    required_walls,
+    retention_seconds,
+    tool_patterns,
+)
 from toolweave._grants import Grants, workspace_tools
 from toolweave._lifecycle import opening, oversight, resuming, starting
 from toolweave._lifecycle.attempts import new_run
@@ -38,7 +45,7 @@ from toolweave_bridge.values.memory import HostMemory
 from toolweave_mcp.callbacks import Answerer, CredentialSource
 from toolweave_mcp.config.loading import McpConfig
 from toolweave_mcp.hub import Hub
-from toolweave_sandbox.host.pool import WorkerPool
+from toolweave_sandbox.host.pool import WorkerPool, wall_names
 from toolweave_sandbox.host.supervision import SandboxUnavailable
 
 if TYPE_CHECKING:
@@ -73,6 +80,7 @@ class Engine:
         hooks: Hooks | None = None,
         limits: Limits | None = None,
         max_workers: int = 256,
+        require_walls: bool | Iterable[str] = False,
         retain: float | timedelta | None = None,
     ) -> None:
         if not isinstance(tools, Iterable):
@@ -93,14 +101,14 @@ class Engine:
         self._grants = Grants(own, hub, models, semantic, policy)
         self._hooks = hooks or Hooks()
         self._limits = overridden(_DEFAULT_LIMITS, limits)
-        self._max_workers = max_workers
+        self._max_workers, self._required_walls = max_workers, required_walls(require_walls)
         self._retain = retention_seconds(retain)
         self._services: Services | None = None
 
     async def __aenter__(self) -> Self:
         if self._services:
             raise UsageError("This engine is already open")
-        pool = WorkerPool(self._max_workers)
+        pool = WorkerPool(self._max_workers, self._required_walls)
         try:
             await self._grants.open()
             await pool.start()
@@ -126,6 +134,11 @@ class Engine:
             for active in services.runs:
                 active.fail("aborted", CLOSED)
             await asyncio.gather(services.pool.close(), self._grants.close())
+
+    @property
+    def walls(self) -> frozenset[str]:
+        """What the operating system holds each worker to: `seccomp`, `landlock`, `no_new_privs` and `rlimits`."""
+        return frozenset(wall_names(self._open_services().pool.walls))
 
     async def session(
         self,

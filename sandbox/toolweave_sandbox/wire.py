@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from enum import IntEnum
+from enum import IntEnum, IntFlag, auto
 
 HEADER = struct.Struct("<BII")  # kind, id, length of the payload
 SETTINGS = struct.Struct("<32sIIQ")  # seed, memory, open requests, transfer
@@ -10,7 +10,7 @@ CLOCK = struct.Struct("<d")  # milliseconds since 1970
 ALLOTMENT = struct.Struct("<QQ")  # fuel and memory: allowed in BEGIN, used in SUMMARY
 ORDER = struct.Struct("<cQ")  # to the supervisor: START or STOP, and a worker's number
 
-START, STOP, READY = b"+", b"-", b"!"
+START, STOP = b"+", b"-"
 
 # One argument, result or returned value. The host holds each whole.
 MAX_VALUE_BYTES = 64 << 20
@@ -56,6 +56,15 @@ class State(IntEnum):
     OVER_STACK = 9
     TRAPPED = 10
     STOPPED = 11
+
+
+class Wall(IntFlag):
+    """In the order in which they are raised. A supervisor that is ready sends one byte: those that its workers have."""
+
+    NO_NEW_PRIVS = auto()
+    LANDLOCK = auto()
+    RLIMITS = auto()
+    SECCOMP = auto()
 
 
 class ProtocolError(Exception):

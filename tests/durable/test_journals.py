@@ -18,8 +18,8 @@ async def faults(folder):
 
 
 @pytest.fixture
-async def journal(engine, session, tmp_path):
-    assert (await engine.run(bank.SCRIPT, session=session, run_id="run", deps=tmp_path)).ok
+async def journal(engine, file_session, tmp_path):
+    assert (await engine.run(bank.SCRIPT, session=file_session, run_id="run", deps=tmp_path)).ok
     assert await faults(tmp_path) == []
     return tmp_path / "s.jsonl.runs" / "run.jsonl"
 

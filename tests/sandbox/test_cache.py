@@ -49,6 +49,16 @@ def test_a_corrupt_file_is_replaced(cache, name):
     assert [file.read_bytes() for file in cache.glob("*.cwasm")] == [intact]
 
 
+def test_a_file_that_others_could_write_is_replaced(cache):
+    load(cache)
+    (compiled,) = cache.glob("*.cwasm")
+    compiled.write_bytes(planted := DAMAGE["altered"](compiled.read_bytes()))
+    compiled.with_suffix(".crc").write_bytes(module._checksum(planted))
+    assert load(cache) == b"tampered"
+    compiled.chmod(0o666)
+    assert load(cache) == b"original"
+
+
 @pytest.mark.parametrize("fault", ["group", "others", "link", "file"])
 def test_a_folder_that_is_not_private_is_not_used(cache, tmp_path, fault):
     if fault == "link":

@@ -38,6 +38,7 @@ _OPTIONS = [
     click.option("--timers", is_flag=True, help="Let scripts wait, with setTimeout and setInterval."),
     click.option("--policy", "policy_file", type=_FILE, help="A TOML file that says what scripts may do."),
     click.option("--limit", "limits", metavar="NAME=VALUE", multiple=True, help="Set a limit, such as timeout=30."),
+    click.option("--require-walls", is_flag=True, help="Refuse to start unless workers have every Linux wall."),
     click.option("--principal", "principal_json", metavar="JSON", help="Whose session it is."),
 ]
 
@@ -54,6 +55,7 @@ class Setup:
     timers: bool
     policy_file: Path | None
     limits: tuple[str, ...]
+    require_walls: bool
     principal_json: str | None
 
     @property
@@ -94,6 +96,7 @@ class Setup:
             workspace=self.workspace,
             shell=self.shell,
             timers=self.timers,
+            require_walls=self.require_walls,
             protect=[*protect, *(path for file in self.tool_files for path in code_paths(file))],
             limits=read_limits(self.limits),
             **options,

@@ -17,7 +17,7 @@ _DATA = b',"data":'
 
 _write_line = msgspec.json.Encoder().encode
 _read_line = msgspec.json.Decoder(AnyLine).decode
-_skim = msgspec.json.Decoder(msgspec.Raw).decode
+check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class _Versioned(msgspec.Struct):
@@ -52,7 +52,7 @@ def seal(previous: bytes, line: Line, data: Json | None, chunks: list[Json]) -> 
 def as_data(json: Json) -> Json:
     """What a worker sent stays one JSON value, so that it cannot add members to its line."""
     try:
-        _skim(json)
+        check_syntax(json)
     except (msgspec.DecodeError, RecursionError):
         return _write_line(json.decode(errors="replace"))
     return json

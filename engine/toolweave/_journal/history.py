@@ -1,13 +1,15 @@
 """A journal, read back: what each request was, and where each call stands."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 
 from toolweave._journal import records
-from toolweave._journal.chain import Link, links
+from toolweave._journal.chain import Link, check_syntax, links
+from toolweave._sessions.store import check_writes
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.decisions import Decision, Reason
@@ -16,6 +18,8 @@ from toolweave_bridge.pipeline.ledger import Effect
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, bounded_arguments
 from toolweave_bridge.policy.charges import Totals, add
 from toolweave_bridge.values.encoding import decode
+
+_read_closing = msgspec.json.Decoder(records.Closing).decode
 
 
 @dataclass(slots=True, eq=False)
@@ -69,7 +73,7 @@ class Ended(NamedTuple):
     size: int
 
     def closing(self) -> records.Closing:
-        return msgspec.json.decode(self.data, type=records.Closing)
+        return _read_closing(self.data)
 
 
 class History:
@@ -94,7 +98,7 @@ class History:
                     self._begin(link)
                 else:
                     self._apply(link)
-            except (ValueError, KeyError) as error:
+            except (ValueError, KeyError, RecursionError) as error:
                 raise StorageError(f"{location} is damaged: line {number} does not fit: {error}") from None
             self.hash, self.size = link.hash, link.end
 
@@ -119,6 +123,12 @@ class History:
 
     def _apply(self, link: Link) -> None:
         line, data = link.line, link.data
+        if data is not None:
+            # A result that is too deep failed only its call.
+            with suppress(RecursionError):
+                check_syntax(data)
+        elif isinstance(line, records.Call | records.Rewrite | records.Request):
+            raise ValueError("it has no data")
         if isinstance(line, records.Judged):
             record = self.calls[line.call].record
             record.verdict, record.rule = line.verdict, line.rule
@@ -166,6 +176,7 @@ class History:
                 self._begin_attempt(line)
                 self.calls = {call_id: call for call_id, call in self.calls.items() if not call.is_late}
             case records.Outcome():
+                check_writes(_read_closing(data or b"").writes)
                 self.outcomes.append(Ended(line, data or b"", link.hash.decode(), link.end))
                 self.spent_ms = line.usage.wall_ms
             case records.Start():

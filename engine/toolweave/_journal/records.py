@@ -1,6 +1,6 @@
 """The lines of a journal. docs/formats.md describes them. Those with `data` say what it holds."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,6 +12,10 @@ from toolweave_sandbox.host.messages import OutputItem
 
 VERSION = 1
 NOTHING = msgspec.Raw()
+
+Seed = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+# Milliseconds since 1970, before the year 9999.
+Time = Annotated[int, msgspec.Meta(ge=0, lt=253_000_000_000_000)]
 
 
 class Line(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True, kw_only=True, gc=False):
@@ -26,8 +30,8 @@ class Start(Line):
     session: str
     entry: str | None
     position: int
-    time: int
-    seed: str
+    time: Time
+    seed: Seed
     guest: str
     limits: dict[str, Any]
     call_id: str | None = None
@@ -56,7 +60,7 @@ class Setting(msgspec.Struct, omit_defaults=True, kw_only=True):
 class Resume(Line):
     """Data: the policy now in force, if it is another."""
 
-    time: int
+    time: Time
     guest: str
     limits: dict[str, Any]
     policy: str | None = None
@@ -75,13 +79,13 @@ class Reuse(Line):
     """Follows the inherited writes, which count only once it is there."""
 
     run_id: str
-    seed: str
+    seed: Seed
     count: int
     sources: list[str] = []
 
 
 class Step(Line):
-    clock: int
+    clock: Time
     answers: list[int]
 
 
@@ -122,7 +126,7 @@ class Judged(Line, kw_only=True):
 class Hold(Judged, kw_only=True):
     reason: Reason
     source: str | None = None
-    expires: int | None = None
+    expires: Time | None = None
 
 
 class Charged(Line, tag="charge"):
@@ -136,7 +140,7 @@ class Decided(Line, tag="decision"):
 
     call: str
     action: Action
-    time: int
+    time: Time
     by: str | None = None
     reason: str | None = None
 
@@ -150,7 +154,7 @@ class Result(Judged, kw_only=True):
 
     status: CallStatus
     ms: float
-    time: int | None = None
+    time: Time | None = None
     ran: bool = False
     error: str | None = None
     source: str | None = None

@@ -29,9 +29,15 @@ def outline(tree: Tree) -> Iterator[Line]:
     waiting = _placed(children[None], "")
     while waiting:
         entry, lead, indent = waiting.pop()
-        run_id = entry.fields()["data"]["runId"] if entry.is_custom(RUN_TYPE) else None
-        yield Line(lead, entry.id, _label(entry)[:_LABEL_CHARACTERS], run_id, entry.id == tree.newest)
+        yield Line(lead, entry.id, _label(entry)[:_LABEL_CHARACTERS], _run_id(entry), entry.id == tree.newest)
         waiting += _placed(children[entry.id], indent[-_MAX_INDENT:])
+
+
+def _run_id(entry: Entry) -> str | None:
+    match entry.fields() if entry.is_custom(RUN_TYPE) else None:
+        case {"data": {"runId": str(run_id)}}:
+            return run_id
+    return None
 
 
 def _placed(siblings: list[Entry], indent: str) -> list[tuple[Entry, str, str]]:

@@ -30,7 +30,9 @@ static inline bool buffer_append(Buffer *buffer, const void *bytes, uint32_t len
 {
     if (!buffer_reserve(buffer, length))
         return false;
-    memcpy(buffer->data + buffer->length, bytes, length);
+    /* An empty buffer has no address. */
+    if (length)
+        memcpy(buffer->data + buffer->length, bytes, length);
     buffer->length += length;
     return true;
 }

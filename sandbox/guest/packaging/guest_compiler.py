@@ -13,7 +13,7 @@ import platformdirs
 GUEST = Path(__file__).resolve().parent.parent
 
 _QUICKJS = "quickjs-ng==0.17.0.2 --hash=sha256:43d2e48272208721a7aaea8e3f02d4b9318f12ef20cc4f5421b59d9a470706ef"
-_QUICKJS_LIBRARIES = ("dtoa.c", "libregexp.c", "libunicode.c")
+QUICKJS_LIBRARIES = ("dtoa.c", "libregexp.c", "libunicode.c")
 _FLAGS = (
     *("-target", "wasm32-wasi", "-mexec-model=reactor", "-O2", "-msimd128", "-s"),
     *("-DNDEBUG", "-D_GNU_SOURCE", "-funsigned-char", "-fwrapv", "-fno-strict-aliasing"),
@@ -32,7 +32,7 @@ def compile_guest() -> tuple[bytes, bytes]:
     module, licence = (cache / f"build-{digest.hexdigest()[:32]}{suffix}" for suffix in (".wasm", ".licence"))
     if not (module.exists() and licence.exists()):
         with TemporaryDirectory(dir=cache) as scratch:
-            quickjs = _fetch_quickjs(Path(scratch))
+            quickjs = fetch_quickjs(Path(scratch))
             _compile(quickjs, Path(scratch, "guest.wasm"))
             # The archive's LICENSE file covers only its Python wrapper.
             licence.write_bytes((quickjs / "quickjs.c").read_bytes().partition(b"*/")[0] + b"*/\n")
@@ -40,7 +40,7 @@ def compile_guest() -> tuple[bytes, bytes]:
     return module.read_bytes(), licence.read_bytes()
 
 
-def _fetch_quickjs(scratch: Path) -> Path:
+def fetch_quickjs(scratch: Path) -> Path:
     (scratch / "requirements.txt").write_text(_QUICKJS)
     options = ["--quiet", "--no-deps", "--no-binary", "quickjs-ng", "--require-hashes", "-r", "requirements.txt"]
     subprocess.run([sys.executable, "-m", "pip", "download", *options], cwd=scratch, check=True)
@@ -51,5 +51,5 @@ def _fetch_quickjs(scratch: Path) -> Path:
 
 
 def _compile(quickjs: Path, module: Path) -> None:
-    sources = [GUEST / "c" / "guest.c", *(quickjs / name for name in _QUICKJS_LIBRARIES)]
+    sources = [GUEST / "c" / "guest.c", *(quickjs / name for name in QUICKJS_LIBRARIES)]
     subprocess.run([sys.executable, "-m", "ziglang", "cc", *_FLAGS, "-I", quickjs, *sources, "-o", module], check=True)

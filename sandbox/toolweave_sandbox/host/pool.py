@@ -11,8 +11,13 @@ from dataclasses import dataclass
 
 from toolweave_sandbox.host.channel import Channel
 from toolweave_sandbox.host.supervision import SandboxUnavailable, Supervision
+from toolweave_sandbox.wire import Wall
 
 IDLE_SECONDS = 30.0
+
+
+def wall_names(walls: Wall) -> list[str]:
+    return [str(wall.name).lower() for wall in walls]
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +34,8 @@ class Worker:
 
 
 class WorkerPool:
-    def __init__(self, max_workers: int) -> None:
+    def __init__(self, max_workers: int, required: Wall) -> None:
+        self.walls, self._required = Wall(0), required
         self._places = asyncio.Semaphore(max_workers)
         self._numbers = itertools.count()
         self._scratch = Channel.new_scratch()
@@ -104,7 +110,10 @@ class WorkerPool:
             if self.is_closed:
                 raise SandboxUnavailable("the engine is closed")
             self._supervision = Supervision()
-            await self._supervision.wait_until_ready()
+            self.walls = await self._supervision.wait_until_ready()
+            if missing := self._required & ~self.walls:
+                await self._supervision.close()
+                raise SandboxUnavailable(f"this machine cannot raise these walls: {', '.join(wall_names(missing))}")
             return self._supervision
         finally:
             self._starting = None

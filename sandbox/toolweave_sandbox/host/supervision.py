@@ -14,11 +14,11 @@ from pathlib import Path
 import anyio.to_thread
 import platformdirs
 
-from toolweave_sandbox.wire import ORDER, READY, START, STOP
+from toolweave_sandbox.wire import ORDER, START, STOP, Wall
 
 # Isolated mode ignores the working directory, where a script may have written a module. The supervisor has no site
 # folders either, and is told where the host found its packages, so that both use the same guest.
-_PACKAGES = ("toolweave_sandbox", "wasmtime", "multiprocess", "dill")
+_PACKAGES = ("toolweave_sandbox", "wasmtime", "multiprocess", "dill", "pyseccomp", "py_landlock")
 _PROGRAM = "import sys; sys.path += sys.argv[3:]; from toolweave_sandbox.process.supervisor import main; main()"
 
 
@@ -32,7 +32,8 @@ def cache_folder() -> Path:
 
 def _package_folders() -> list[str]:
     specs = (find_spec(name) for name in _PACKAGES)
-    return list(dict.fromkeys(str(Path(spec.origin).parent.parent) for spec in specs if spec and spec.origin))
+    origins = ((Path(spec.origin), bool(spec.submodule_search_locations)) for spec in specs if spec and spec.origin)
+    return list(dict.fromkeys(str(origin.parents[is_package]) for origin, is_package in origins))
 
 
 class Supervision:
@@ -55,14 +56,15 @@ class Supervision:
                 start_new_session=True,
             )
 
-    async def wait_until_ready(self) -> None:
+    async def wait_until_ready(self) -> Wall:
         assert self._process.stderr
         with self._process.stderr as stderr:
-            if await self._loop.sock_recv(self._control, 1) != READY:
+            if not (walls := await self._loop.sock_recv(self._control, 1)):
                 lines = stderr.read().decode(errors="replace").strip().splitlines()
                 raise SandboxUnavailable(lines[-1] if lines else "its supervisor was killed")
         # It sends nothing more, so the socket turns readable only when it dies.
         self._loop.add_reader(self._control, self._bury)
+        return Wall(walls[0])
 
     @property
     def alive(self) -> bool:

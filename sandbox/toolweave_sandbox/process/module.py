@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 import zlib
-from contextlib import suppress
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,28 +20,29 @@ THREAD_STACK = 40 << 20
 
 
 def load_guest(cache: Path) -> tuple[wasmtime.Engine, wasmtime.Module]:
-    if not _is_private(cache):
-        with TemporaryDirectory() as scratch:
-            return _load_from(Path(scratch))
-    return _load_from(cache)
+    with ExitStack() as stack:
+        with suppress(OSError):
+            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Checked and used from inside, so that whoever may write above it cannot swap it in between.
+            stack.enter_context(chdir(cache))
+            if _is_private(Path()) and not cache.is_symlink():
+                return _load_from_here()
+        stack.enter_context(chdir(stack.enter_context(TemporaryDirectory())))
+        return _load_from_here()
 
 
-def _is_private(folder: Path) -> bool:
+def _is_private(path: Path) -> bool:
     """Loading a compiled module runs its machine code, so nobody else may be able to write one."""
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.lstat()
-    except OSError:
-        return False
-    return status.st_uid == os.getuid() and not stat.S_IMODE(status.st_mode) & 0o022 and os.access(folder, os.W_OK)
+    status = path.lstat()
+    return status.st_uid == os.geteuid() and not stat.S_IMODE(status.st_mode) & 0o022 and os.access(path, os.W_OK)
 
 
-def _load_from(folder: Path) -> tuple[wasmtime.Engine, wasmtime.Module]:
+def _load_from_here() -> tuple[wasmtime.Engine, wasmtime.Module]:
     engine = _new_engine()
-    compiled = folder / f"{hashlib.sha256(GUEST.read_bytes()).hexdigest()[:32]}.cwasm"
+    compiled = Path(f"{hashlib.sha256(GUEST.read_bytes()).hexdigest()[:32]}.cwasm")
     # Wasmtime refuses a file from another version or processor, but does not notice damaged code.
     with suppress(OSError, wasmtime.WasmtimeError):
-        if compiled.with_suffix(".crc").read_bytes() == _checksum(compiled.read_bytes()):
+        if _is_private(compiled) and compiled.with_suffix(".crc").read_bytes() == _checksum(compiled.read_bytes()):
             return engine, wasmtime.Module.deserialize_file(engine, str(compiled))
     # The compiler starts threads, and a process that forks must have none.
     compiler = multiprocess.get_context("fork").Process(target=_compile, args=(compiled,))
@@ -66,6 +67,7 @@ def _compile(target: Path) -> None:
     machine_code = wasmtime.Module(_new_engine(), GUEST.read_bytes()).serialize()
     partial = target.with_suffix(f".{os.getpid()}")
     with partial.open("wb") as file:
+        partial.chmod(0o600)
         file.write(machine_code)
         file.flush()
         os.fsync(file.fileno())

@@ -16,8 +16,9 @@ from typing import Any
 import multiprocess
 
 from toolweave_sandbox.process.module import load_guest
+from toolweave_sandbox.process.walls import find_walls
 from toolweave_sandbox.process.worker import Worker
-from toolweave_sandbox.wire import ORDER, READY, START
+from toolweave_sandbox.wire import ORDER, START
 
 # How long a worker has to send its script's output before it is killed.
 _GRACE_SECONDS = 0.1
@@ -28,6 +29,7 @@ class Supervisor:
     def __init__(self, control: socket.socket, cache: Path) -> None:
         self._control = control
         self._host = os.getppid()
+        self.walls = find_walls()
         self._guest = load_guest(cache)
         self._unborn: OrderedDict[int, int] = OrderedDict()
         self._workers: dict[int, Any] = {}
@@ -84,7 +86,7 @@ class Supervisor:
         # Below the lifeline is the compiled module, which each VM maps. Above it are the other workers' descriptors.
         os.closerange(self._lifeline + 1, channel)
         os.closerange(channel + 1, os.sysconf("SC_OPEN_MAX"))
-        Worker(socket.socket(fileno=channel), *self._guest).run(self._lifeline)
+        Worker(socket.socket(fileno=channel), *self._guest).run(self._lifeline, self.walls)
 
     def _reap(self) -> None:
         for worker, deadline in list(self._stopping.items()):
@@ -102,5 +104,5 @@ def main() -> None:
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
     # Collecting in a worker would otherwise copy the pages that it shares with this process.
     gc.freeze()
-    control.sendall(READY)
+    control.sendall(bytes([supervisor.walls]))
     supervisor.run()

@@ -11,6 +11,7 @@ import wasmtime
 
 from toolweave_sandbox.process.module import THREAD_STACK
 from toolweave_sandbox.process.vm import OUTPUT, REPORT, REQUESTS, VALUE, Vm
+from toolweave_sandbox.process.walls import raise_inherited, raise_last
 from toolweave_sandbox.wire import (
     ALLOTMENT,
     HEADER,
@@ -19,6 +20,7 @@ from toolweave_sandbox.wire import (
     Command,
     Notice,
     State,
+    Wall,
     frame,
     split_frames,
 )
@@ -37,17 +39,19 @@ class Worker:
         self._in_step = False
         self._sending = threading.Lock()
 
-    def run(self, supervisor_pipe: int) -> NoReturn:
+    def run(self, supervisor_pipe: int, walls: Wall) -> NoReturn:
         """Serve on a thread with a large stack. This one stays free, so the worker can end whatever the script does."""
         signal.signal(signal.SIGTERM, lambda *_: self._send_output_and_exit())
         threading.stack_size(THREAD_STACK)
-        threading.Thread(target=self._serve).start()
+        raise_inherited(walls)
+        threading.Thread(target=self._serve, args=(walls,)).start()
         os.read(supervisor_pipe, 1)
         os._exit(0)
 
-    def _serve(self) -> NoReturn:
+    def _serve(self, walls: Wall) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
+            raise_last(walls)
             self._warm()
             while header := self._incoming.read(HEADER.size):
                 kind, _, length = HEADER.unpack(header)

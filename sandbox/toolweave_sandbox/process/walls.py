@@ -1,0 +1,92 @@
+"""What the operating system holds a worker to, should a script ever get out of wasm."""
+
+import errno
+import mmap
+import os
+import resource
+import sys
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from toolweave_sandbox.wire import Wall
+
+# Memory, waiting, signals to itself, and the descriptors that it already has.
+_SYSTEM_CALLS = """
+    brk munmap mremap futex poll ppoll sched_yield restart_syscall clock_gettime gettimeofday getrandom getpid gettid
+    rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack read recvfrom sendto close exit exit_group
+"""
+# DONTNEED, FREE, HUGEPAGE and POPULATE_WRITE. Some others act on the whole machine, for root.
+_MEMORY_ADVICE = (4, 8, 14, 23)
+_LIMITS = {
+    resource.RLIMIT_CORE: 0,
+    resource.RLIMIT_FSIZE: 0,
+    resource.RLIMIT_MEMLOCK: 0,
+    resource.RLIMIT_NPROC: 0,
+    # `poll` refuses more descriptors than this.
+    resource.RLIMIT_NOFILE: 1,
+    # The largest VM, with room for Python and for what crosses the socket.
+    resource.RLIMIT_DATA: 3 << 30,
+}
+
+
+def raise_inherited(walls: Wall) -> None:
+    """These hold only for this thread and those that it starts, so call it while there is no other."""
+    if Wall.NO_NEW_PRIVS in walls:
+        from py_landlock.prctl import set_no_new_privs
+
+        set_no_new_privs()
+    if Wall.LANDLOCK in walls:
+        from py_landlock import Landlock
+
+        # With no rule, it denies all that this kernel lets it: files, TCP, and signals to other processes.
+        Landlock(strict=False).apply()
+
+
+def raise_last(walls: Wall) -> None:
+    """These hold for every thread, and let no more start."""
+    if Wall.RLIMITS in walls:
+        for name, most in _LIMITS.items():
+            given = resource.getrlimit(name)[1]
+            resource.setrlimit(name, (most if given == resource.RLIM_INFINITY else min(most, given),) * 2)
+    if Wall.SECCOMP in walls:
+        _allow_list().load()
+
+
+def find_walls() -> Wall:
+    """Try each in a process that is thrown away. A worker that then fails to raise one ends, and runs no script."""
+    if sys.platform == "linux":
+        # Loaded here, so that no worker has to.
+        with suppress(Exception):
+            _allow_list()
+        with suppress(Exception):
+            from py_landlock import get_abi_version
+
+            get_abi_version()
+    if not (trial := os.fork()):
+        found = Wall(0)
+        for wall in Wall if sys.platform == "linux" else [Wall.RLIMITS]:
+            with suppress(Exception):
+                raise_inherited(wall)
+                raise_last(wall)
+                found |= wall
+        os._exit(found)
+    status = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
+    return Wall(max(status, 0))
+
+
+@cache
+def _allow_list() -> Any:
+    import pyseccomp as seccomp
+
+    rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
+    rules.set_attr(seccomp.Attr.CTL_TSYNC, 1)
+    rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
+    for name in _SYSTEM_CALLS.split():
+        rules.add_rule(seccomp.ALLOW, name)
+    # The guest's machine code is already mapped, so no more is ever needed.
+    for name in ("mmap", "mprotect"):
+        rules.add_rule(seccomp.ALLOW, name, seccomp.Arg(2, seccomp.MASKED_EQ, mmap.PROT_EXEC, 0))
+    for advice in _MEMORY_ADVICE:
+        rules.add_rule(seccomp.ALLOW, "madvise", seccomp.Arg(2, seccomp.EQ, advice))
+    return rules

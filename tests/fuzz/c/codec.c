@@ -1,0 +1,97 @@
+/* The guest's JSON codec under libFuzzer, held against QuickJS's own. */
+
+/* QuickJS then gives each object a block of its own, which the sanitizer can watch. */
+#define __SANITIZE_ADDRESS__ 1
+#include "quickjs.c"
+
+#include <sanitizer/asan_interface.h>
+#include "wasm_simd128.h"
+
+static JSRuntime *runtime;
+static JSContext *context;
+static void schedule_collector(void) {}
+
+#include "buffer.c"
+#include "json_number.c"
+#include "json_string.c"
+#include "json_keys.c"
+#include "json_decode.c"
+#include "json_revive.c"
+#include "json_encode.c"
+#include "json_builtins.c"
+
+/* QuickJS rounds what we keep as a BigInt, so those are compared as it would have read them. */
+static const char CHECK[] =
+    "(text, ours, hasFailed, parse, stringify) => {\n"
+    "  let theirs;\n"
+    "  try { theirs = JSON.parse(text); } catch { return hasFailed; }\n"
+    "  if (hasFailed) return false;\n"
+    "  const rounded = (key, value) => typeof value === 'bigint' ? Number(value) : value;\n"
+    "  const signed = (key, value) => Object.is(value, -0) ? '-0' : rounded(key, value);\n"
+    "  const write = (value, replacer, gap) => stringify({'': value}, replacer, undefined, gap);\n"
+    "  return JSON.stringify(ours, signed) === JSON.stringify(theirs, signed)\n"
+    "    && JSON.stringify(parse(text, signed)) === JSON.stringify(theirs, signed)\n"
+    "    && write(theirs) === JSON.stringify(theirs)\n"
+    "    && write(ours, rounded, ' ') === JSON.stringify(theirs, null, ' ')\n"
+    "    && write(parse(write(ours))) === write(ours);\n"
+    "}";
+
+static JSValue check, parse, stringify;
+
+int LLVMFuzzerInitialize(int *count, char ***arguments)
+{
+    context = JS_NewContext(runtime = JS_NewRuntime());
+    JS_SetMaxStackSize(runtime, 0);
+    check = JS_Eval(context, CHECK, strlen(CHECK), "check", JS_EVAL_TYPE_GLOBAL);
+    parse = JS_NewCFunction(context, native_parse, "parse", 2);
+    stringify = JS_NewCFunction(context, native_stringify, "stringify", 4);
+    return 0;
+}
+
+static size_t living_objects(void)
+{
+    size_t count = 0;
+    struct list_head *link;
+    list_for_each(link, &runtime->gc_obj_list)
+        count += JS_GC_TYPE(list_entry(link, JSGCObjectHeader, link)) == JS_GC_OBJ_TYPE_JS_OBJECT;
+    return count;
+}
+
+/* As the bridge does, on bytes that need not be UTF-8. With a limit, memory runs out somewhere on the way. */
+static void cross_bridge(const char *text, size_t size, size_t spare)
+{
+    Buffer json;
+    JS_SetMemoryLimit(runtime, spare ? runtime->malloc_state.malloc_size + spare : 0);
+    JSValue value = json_decode(text, size, MAX_BRIDGE_DEPTH);
+    if (!JS_IsException(value) && bridge_encode(&json, value, BRIDGE_FINITE, "it"))
+        buffer_free(&json);
+    JS_FreeValue(context, value);
+    JS_FreeValue(context, JS_GetException(context));
+    JS_SetMemoryLimit(runtime, 0);
+}
+
+static void compare(const char *bytes, size_t size)
+{
+    JSValue text = JS_NewStringLen(context, bytes, size);
+    JSValue ours = JS_Call(context, parse, JS_UNDEFINED, 1, vc(&text));
+    JS_FreeValue(context, JS_GetException(context));
+    bool has_failed = JS_IsException(ours);
+    JSValueConst arguments[] = {text, has_failed ? JS_UNDEFINED : ours, js_bool(has_failed), parse, stringify};
+    if (!js_same_value(context, JS_Call(context, check, JS_UNDEFINED, countof(arguments), arguments), JS_TRUE))
+        abort();
+    JS_FreeValue(context, ours);
+    JS_FreeValue(context, text);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    char *text = memcpy(calloc(size + 1, 1), data, size);
+    compare(text, size);
+    size_t before = living_objects();
+    cross_bridge(text, size, 1 + hash_string8(data, size, 0) % (64 + 16 * size));
+    cross_bridge(text, size, 0);
+    if (living_objects() > before)
+        abort();
+    free(text);
+    return 0;
+}

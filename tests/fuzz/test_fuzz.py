@@ -1,0 +1,15 @@
+"""A short, seeded run of each fuzzer. campaign.py runs them for longer."""
+
+import pytest
+
+from fuzz.campaign import TARGETS, campaign
+from fuzz.codec import fuzz_codec
+
+
+@pytest.mark.parametrize("target", TARGETS)
+async def test_no_case_finds_a_fault(target):
+    assert await campaign(target, range(250)) == []
+
+
+def test_the_codec_agrees_with_quickjs_under_sanitizers(tmp_path):
+    fuzz_codec(tmp_path, "-seed=1", "-runs=10000")
