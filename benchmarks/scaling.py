@@ -65,10 +65,9 @@ async def throughput(folder: Path, postgres: servers.Postgres, temporal: Any, wa
     with Fleet(folder, url, address, queue) as fleet:
         workers = [fleet.start("--max-runs", str(_PLACES)).pid for _ in range(count)]
         await asyncio.gather(*(one(f"warm{n}") for n in range(2 * count * _PLACES)))
-        postmaster = int((postgres.data / "postmaster.pid").read_text().split()[0])
 
         def read_meters() -> list[float]:
-            used = [cpu_seconds(*workers), cpu_seconds(postmaster), cpu_seconds(temporal.pid), process_time()]
+            used = [cpu_seconds(*workers), cpu_seconds(postgres.pid), cpu_seconds(temporal.pid), process_time()]
             return [perf_counter(), *used, *map(float, postgres.query(url, _COUNTERS).split("|"))]
 
         before = read_meters()

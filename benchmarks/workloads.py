@@ -16,6 +16,7 @@ class Workload:
     expected: object
     goal: float | None
     python: str | None
+    size: int | None = None
 
     @property
     def calls_tools(self) -> bool:
@@ -37,5 +38,7 @@ def _read(path: Path) -> list[Workload]:
         if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("script", "value")):
             raise ValueError(f"the workload {name} needs a `script`, and a `value` as JSON text")
         expected = json.loads(entry["value"])
-        workloads.append(Workload(name, entry["script"], expected, entry.get("goal"), entry.get("python")))
+        workloads.append(
+            Workload(name, entry["script"], expected, entry.get("goal"), entry.get("python"), entry.get("size"))
+        )
     return workloads

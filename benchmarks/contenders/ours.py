@@ -1,8 +1,10 @@
-"""Toolweave, through its public API, with default limits and the whole pipeline."""
+"""Toolweave, through its public API, with default limits, the whole pipeline and a journal on disk."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from acceptance import TOOLS
 from contenders.base import Contender, timed
@@ -22,5 +24,7 @@ def contender(engine: Engine, session: Session | None) -> Contender:
 
 @asynccontextmanager
 async def start() -> AsyncIterator[Contender]:
-    async with Engine(tools=TOOLS) as engine:
-        yield contender(engine, None)
+    # Beside the checkout, since the system's temporary folder may be in memory.
+    with TemporaryDirectory(dir=Path(__file__).parents[1], prefix=".sessions-") as folder:
+        async with Engine(tools=TOOLS) as engine:
+            yield contender(engine, await engine.session(folder, id="speed"))

@@ -18,7 +18,7 @@ _INSTALLED = _BENCHMARKS / "node_modules" / _PACKAGE / "package.json"
 _LONGEST_REPLY = 64 * 2**20
 
 
-def _program(name: str) -> str:
+def program(name: str) -> str:
     if (path := shutil.which(name)) is None:
         raise RuntimeError(f"{name} is not on the PATH")
     return path
@@ -28,11 +28,11 @@ def _read_json(path: Path) -> Any:
     return json.loads(path.read_text("utf-8"))
 
 
-def _install() -> None:
+def install() -> None:
     wanted = _read_json(_BENCHMARKS / "package.json")["dependencies"][_PACKAGE]
     if _INSTALLED.exists() and _read_json(_INSTALLED)["version"] == wanted:
         return
-    command = [_program("npm"), "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--loglevel=error"]
+    command = [program("npm"), "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--loglevel=error"]
     npm = subprocess.run(command, cwd=_BENCHMARKS, capture_output=True, text=True, timeout=300)
     if npm.returncode:
         raise RuntimeError(f"npm could not install {_PACKAGE}: {npm.stderr.strip()[:500]}")
@@ -40,9 +40,9 @@ def _install() -> None:
 
 @asynccontextmanager
 async def start() -> AsyncIterator[Contender]:
-    _install()
+    install()
     node = await asyncio.create_subprocess_exec(
-        _program("node"),
+        program("node"),
         Path(__file__).with_name("pi_runner.mjs"),
         json.dumps({"timeoutMs": TIMEOUT_SECONDS * 1000, "memoryLimitBytes": MEMORY_BYTES}),
         stdin=subprocess.PIPE,

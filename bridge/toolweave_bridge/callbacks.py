@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-import anyio.to_thread
-
 _Asked = TypeVar("_Asked")
 _Answer = TypeVar("_Answer")
 
@@ -15,6 +13,8 @@ async def ask(callback: Callable[[_Asked], _Answer | Awaitable[_Answer]], asked:
     if inspect.iscoroutinefunction(callback):
         answer: Any = callback(asked)
     else:
+        import anyio.to_thread
+
         answer = await anyio.to_thread.run_sync(callback, asked, abandon_on_cancel=True)
     settled: _Answer = await answer if inspect.isawaitable(answer) else answer
     return settled

@@ -7,7 +7,10 @@ ToolweaveError
 └── StartError    the sandbox could not start
 """
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 _MAX_LISTED_FAULTS = 5
 
@@ -41,7 +44,7 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def describe_invalid(error: ValidationError) -> str:
+def describe_invalid(error: "ValidationError") -> str:
     """List pydantic's faults by path, without the values, which may be huge."""
     faults = error.errors(include_url=False, include_input=False, include_context=False)
     return list_faults([at_path(fault["loc"], fault["msg"]) for fault in faults[: _MAX_LISTED_FAULTS + 1]])

@@ -1,47 +1,17 @@
 """Run a model's JavaScript in a sandbox, with every tool call validated and bounded."""
 
-from toolweave._engine import Engine, run
-from toolweave._runs.result import RunError, RunResult, Usage
-from toolweave._sessions.session import Session
-from toolweave_bridge.errors import StartError, StorageError, ToolError, ToolweaveError, UsageError
-from toolweave_bridge.limits import Limits
-from toolweave_bridge.pipeline.decisions import ApprovalRequest, Decision, PendingCall
-from toolweave_bridge.pipeline.hooks import Call, Hooks
-from toolweave_bridge.pipeline.records import CallRecord, Progress
-from toolweave_bridge.policy.policy import Policy
-from toolweave_bridge.sources import ServerStatus
-from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.tool import Namespace, Tool, tool
-from toolweave_mcp.callbacks import CredentialRequest, Question
-from toolweave_sandbox.host.messages import OutputItem
+import importlib as _importlib
+import typing as _typing
 
-__all__ = [
-    "ApprovalRequest",
-    "Call",
-    "CallRecord",
-    "Context",
-    "CredentialRequest",
-    "Decision",
-    "Engine",
-    "Hooks",
-    "Limits",
-    "Namespace",
-    "OutputItem",
-    "PendingCall",
-    "Policy",
-    "Progress",
-    "Question",
-    "RunError",
-    "RunResult",
-    "ServerStatus",
-    "Session",
-    "StartError",
-    "StorageError",
-    "Tool",
-    "ToolError",
-    "ToolweaveError",
-    "Usage",
-    "UsageError",
-    "run",
-    "tool",
-]
+if _typing.TYPE_CHECKING:
+    from toolweave._public import *  # noqa: F403 (its `__all__` names them)
+else:
+    # Loaded on first use, so that the command line can start its sandbox before it imports the engine.
+
+    def __getattr__(name):
+        if name != "__all__" and (name.startswith("_") or name not in __dir__()):
+            raise AttributeError(f"module 'toolweave' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(_importlib.import_module("toolweave._public"), name))
+
+    def __dir__():
+        return __getattr__("__all__")

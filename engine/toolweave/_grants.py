@@ -19,7 +19,7 @@ from toolweave_bridge.tools.tool import Tool
 from toolweave_mcp.config.places import private_paths
 from toolweave_mcp.hub import Hub
 from toolweave_mcp.resources import ResourceTools
-from toolweave_sandbox.host.supervision import cache_folder
+from toolweave_sandbox.host.launching import cache_folder
 
 if TYPE_CHECKING:
     from toolweave_bridge.models.operations import ModelOperations

@@ -14,11 +14,12 @@ from toolweave import Engine, Limits, UsageError
 def test_all_lists_exactly_the_public_names():
     modules = {module.name for module in pkgutil.iter_modules(toolweave.__path__) if not module.name.startswith("_")}
     assert modules == {"agent", "gateway", "langchain", "models", "pydantic_ai", "temporal"}
+    assert all(getattr(toolweave, name) for name in toolweave.__all__)
     assert sorted(toolweave.__all__) == sorted(name for name in vars(toolweave).keys() - modules if name[0] != "_")
 
 
 def test_importing_loads_neither_wasmtime_nor_mcp():
-    code = "import sys, toolweave; print({'wasmtime', 'mcp'} & sys.modules.keys())"
+    code = "import sys; from toolweave import *; print({'wasmtime', 'mcp'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

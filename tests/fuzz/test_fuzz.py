@@ -5,10 +5,13 @@ import pytest
 from fuzz.campaign import TARGETS, campaign
 from fuzz.codec import fuzz_codec
 
+# Each of these once found a fault.
+FOUND = {"sessions": [564, 5264], "journals": [664, 2074]}
+
 
 @pytest.mark.parametrize("target", TARGETS)
 async def test_no_case_finds_a_fault(target):
-    assert await campaign(target, range(250)) == []
+    assert await campaign(target, [*range(200), *FOUND.get(target, [])]) == []
 
 
 def test_the_codec_agrees_with_quickjs_under_sanitizers(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import wasmtime
 
 from toolweave import Engine, StartError
-from toolweave_sandbox.host import supervision
+from toolweave_sandbox.host import launching
 from toolweave_sandbox.process import module
 
 
@@ -74,7 +74,7 @@ def test_a_folder_that_is_not_private_is_not_used(cache, tmp_path, fault):
 
 
 async def test_a_supervisor_that_cannot_start_says_why(monkeypatch):
-    monkeypatch.setattr(supervision, "_PROGRAM", "import absent_module")
+    monkeypatch.setattr(launching, "_PROGRAM", "import absent_module")
     with pytest.raises(StartError, match="absent_module"):
         async with Engine():
             pass

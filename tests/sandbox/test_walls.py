@@ -9,7 +9,7 @@ import pytest
 from sandbox import escaped
 from sandbox.processes import workers
 from toolweave import Engine, StartError, UsageError
-from toolweave_sandbox.host import supervision
+from toolweave_sandbox.host import launching
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the walls are Linux's")
 ALL = ["no_new_privs", "landlock", "rlimits", "seccomp"]
@@ -19,7 +19,7 @@ ALL = ["no_new_privs", "landlock", "rlimits", "seccomp"]
 def with_only(monkeypatch):
     def choose(walls):
         folders = f"sys.path += [*sys.argv[3:], {str(Path(__file__).parent)!r}]"
-        monkeypatch.setattr(supervision, "_PROGRAM", f"import sys; {folders}; import escaped; escaped.main({walls})")
+        monkeypatch.setattr(launching, "_PROGRAM", f"import sys; {folders}; import escaped; escaped.main({walls})")
 
     return choose
 

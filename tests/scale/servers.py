@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+import psutil
+
 import conda
 from ports import free_port, wait_until
 
@@ -41,6 +43,22 @@ class Postgres:
             yield
         finally:
             self.start()
+
+    @contextmanager
+    def frozen(self):
+        """Its connections stay open and say nothing, as in a network partition."""
+        processes = [server := psutil.Process(self.pid), *server.children()]
+        for process in processes:
+            process.suspend()
+        try:
+            yield
+        finally:
+            for process in processes:
+                process.resume()
+
+    @property
+    def pid(self):
+        return int((self.data / "postmaster.pid").read_text().split()[0])
 
     def new_database(self, **parameters):
         name = f"db{next(self._numbers)}"

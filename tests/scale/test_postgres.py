@@ -14,7 +14,7 @@ from cli.conftest import cli as cli
 from gateway.serving import Shop, User, collect, connected, script, status, text, until
 from ports import free_port, wait_until
 from scale.fleet import POLICY, TOOLS
-from toolweave import Decision, Engine, StorageError, UsageError, tool
+from toolweave import Context, Decision, Engine, Policy, StorageError, UsageError, tool
 
 FORMATS = Path(__file__).parents[1] / "formats"
 COMMAND = [sys.executable, "-m", "toolweave"]
@@ -38,11 +38,15 @@ async def test_hosts_that_start_at_once_make_one_schema(engine, postgres, url):
     ("location", "cause"),
     [
         ("postgresql://app:hunter2@127.0.0.1:{free}/db#s", "Cannot use the database postgresql://app@127.0.0.1"),
-        ("postgres://app@127.0.0.1:{port}/postgres?password=hunter2#s", "password authentication failed"),
+        (
+            "postgres://app@127.0.0.1:{port}/postgres?password=hunter2&connect_timeout=5#s",
+            "password authentication failed",
+        ),
         ("postgresql://app:hunter2@127.0.0.1:{port}/postgres", "needs an id"),
         ("postgresql://app:hunter2#x@127.0.0.1:{port}/postgres", "Percent-encode"),
         ("postgresql://app:hunter2/x@127.0.0.1:{port}/postgres#s", "Percent-encode"),
         ("postgresql://app:x@hunter2@127.0.0.1:{port}/postgres#s", "Percent-encode"),
+        ("host=127.0.0.1 password=hunter2 dbname=db#s", "A database is named"),
         ("postgresql://app:hunter2/postgres#s", "bad port"),
         ("postgresql+asyncpg://app:hunter2@127.0.0.1:{port}/postgres#s", "A database is named"),
         ("postgresql://app:hunter2@127.0.0.1:{port}/postgres?lease=soon#s", "`lease`"),
@@ -101,6 +105,18 @@ async def test_a_restart_within_the_lease_only_delays_a_run(postgres):
             await asyncio.sleep(0.5)
             assert till.paid == ["ann"]
         assert ((await running).ok, till.paid) == (True, ["ann", "bo"])
+
+
+async def test_a_database_that_goes_silent_does_not_hang_a_run(postgres, url):
+    async with (till := Till()).engine() as engine:
+        running = await till.begin(engine, await engine.session(url, id="s"))
+        with postgres.frozen():
+            till.may_go.set()
+            assert ((await asyncio.wait_for(running, 30)).error.kind, till.paid) == ("aborted", ["ann"])
+
+
+def test_a_usage_error_does_not_quote_a_password(cli, url):
+    assert "s3cret" not in (complaint := cli("session", "list", url, url).stderr) and "extra argument" in complaint
 
 
 async def test_a_lease_lasts_as_long_as_its_run(url):
@@ -215,6 +231,19 @@ async def test_a_form_from_one_gateway_is_answered_at_another(url, tmp_path, use
             answers = {key: await user(None, question.params) for key, question in questions.items()}
             more, clients = {"input_responses": answers, "request_state": result.request_state}, clients[::-1]
     assert (status(result), shop.paid) == (ending, paid)
+
+
+async def test_a_call_that_a_tool_makes_is_approved_in_place(url, tmp_path):
+    @tool
+    async def outer(ctx: Context) -> str:
+        return await ctx.call("pay", {"amount": 500})
+
+    shop = Shop(tmp_path)
+    engine = Engine(
+        tools=[outer, tool(lambda amount: "paid", name="pay")], policy=Policy.load(tmp_path / "policy.toml")
+    )
+    async with shop.serving(engine, sessions=url) as address, connected(address, elicitation_callback=User()) as client:
+        assert text(await script(client, "return tools.outer()")).endswith("paid")
 
 
 async def test_old_journals_are_swept_from_every_session(postgres, url, tmp_path):

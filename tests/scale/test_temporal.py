@@ -102,6 +102,8 @@ async def test_a_run_has_the_limits_and_reach_that_it_was_submitted_with(runs, f
     for options, cause in [({"limits": Limits(calls=0)}, "`calls` limit"), ({"tools": ["wait"]}, "no tool named")]:
         run = await runs.submit('await tools.pay({to: "ann"})', session="d", **options)
         assert cause in (await runs.result(run, session="d")).error.message
+    with pytest.raises(UsageError, match="other limits"):
+        await runs.submit('await tools.pay({to: "ann"})', session="d", run_id=run, limits=Limits(calls=5))
     run = await runs.submit('await tools.pay({to: "ann"})', session="d", dry_run=True)
     assert ((await runs.result(run, session="d")).calls[0].status, fleet.ledger()) == ("planned", [])
 
@@ -128,6 +130,17 @@ async def test_a_run_is_cancelled_while_queued_running_or_paused(runs, fleet, cl
             await ended(client, "f", run)
         assert "cancelled" in (await runs.result(run, session="f")).error.message
     assert fleet.ledger() == ["ann"]
+
+
+async def test_no_write_starts_once_a_run_is_cancelled(client, postgres, tmp_path, address):
+    runs = Runs(client, sessions=(url := postgres.new_database(lease=60)), task_queue=tmp_path.name)
+    with Fleet(tmp_path, url, address, tmp_path.name) as fleet:
+        fleet.start()
+        run = await runs.submit("for (let n = 0; n < 100; n++) await tools.pay({to: `${n}`, ms: 100})", session="i")
+        await until(fleet.ledger)
+        result = await runs.cancel(run, session="i")
+        await asyncio.sleep(1)
+        assert (result.error.kind, len(fleet.ledger()) <= len(result.calls) < 100) == ("aborted", True)
 
 
 async def test_a_worker_that_shuts_down_hands_its_run_on(runs, fleet):

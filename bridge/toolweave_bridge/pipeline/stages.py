@@ -6,8 +6,6 @@ import math
 from contextlib import suppress
 from typing import Any
 
-import anyio.to_thread
-
 from toolweave_bridge.errors import ToolError, describe
 from toolweave_bridge.pipeline.decisions import inside_tool
 from toolweave_bridge.pipeline.hooks import Call, Hooks, run_hooks
@@ -100,6 +98,8 @@ def encode_result(tool: Tool, result: Any, *, for_script: bool) -> bytes:
 
 
 async def _call_in_thread(tool: Tool, keywords: dict[str, Any]) -> Any:
+    import anyio.to_thread
+
     # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
     limiter = anyio.CapacityLimiter(math.inf)
     thread = asyncio.create_task(

@@ -78,7 +78,9 @@ class Rule:
         parts = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd]?)", str(value))
         if not (parts and float(parts[1])):
             raise Fault("expires", '`expires` must be seconds, or text such as "30m", "12h" or "7d"')
-        return float(parts[1]) * _UNITS[parts[2] or "s"]
+        if (seconds := float(parts[1]) * _UNITS[parts[2] or "s"]) > 3650 * _UNITS["d"]:
+            raise Fault("expires", "`expires` may be at most 3650 days")
+        return seconds
 
     def _check_caps(self) -> None:
         caps = [("max_sum", cap) for _, cap in self.max_sum]

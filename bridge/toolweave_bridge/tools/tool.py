@@ -9,8 +9,6 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal, TypedDict, Unpack, get_args, overload
 
-from jsonschema_rs import ReferencingError
-
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.tools.remote import Remote
 from toolweave_bridge.tools.secrecy import marked_secret
@@ -93,7 +91,7 @@ class Tool:
     def _validate(self) -> Validator:
         try:
             return self._typed_validator or schema_validator(self.input_schema)
-        except (TypeError, ValueError, ReferencingError) as error:
+        except (TypeError, ValueError) as error:
             cause = str(error).splitlines()[0]
             raise ToolError(f"The input schema of {self.name} does not compile: {cause}") from error
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
-import jsonschema_rs
 from pydantic import BaseModel, ValidationError
 from pydantic_core import SchemaValidator, core_schema
 
@@ -63,7 +62,12 @@ def _validate_as_json(validator: SchemaValidator, arguments: dict[str, Any]) -> 
 
 def schema_validator(schema: Mapping[str, Any]) -> Validator:
     """Validate against a JSON Schema. Raise `ValueError` if it does not compile."""
-    compiled = jsonschema_rs.validator_for(dict(schema), retriever=_refuse_to_fetch, mask="the value")
+    import jsonschema_rs
+
+    try:
+        compiled = jsonschema_rs.validator_for(dict(schema), retriever=_refuse_to_fetch, mask="the value")
+    except jsonschema_rs.ReferencingError as error:
+        raise ValueError(str(error)) from error
 
     def validate(arguments: dict[str, Any]) -> dict[str, Any]:
         if compiled.is_valid(arguments):

@@ -1,5 +1,6 @@
 """The `toolweave` command. Each subcommand is loaded only when it is asked for, which keeps start-up short."""
 
+import re
 import sys
 import warnings
 from importlib import import_module
@@ -9,6 +10,7 @@ import click
 
 from toolweave._cli.terminal import Exit, warn
 from toolweave_bridge.errors import ToolweaveError
+from toolweave_sandbox.host.launching import launch_ahead
 
 _MODULES = {
     "run": "running",
@@ -23,6 +25,8 @@ _MODULES = {
     "worker": "working",
     "agent": "conversing",
 }
+# These start their sandbox while the engine is being imported.
+_SHORT_LIVED = ("run", "check", "resume", "replay")
 
 
 class _Commands(click.Group):
@@ -35,6 +39,11 @@ class _Commands(click.Group):
         command: click.Command = getattr(import_module(f"toolweave._cli.{_MODULES[cmd_name]}"), cmd_name)
         return command
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] in _SHORT_LIVED and not ctx.resilient_parsing:
+            launch_ahead()
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         warnings.showwarning = lambda message, *_, **__: warn(f"Warning: {message}")
         try:
@@ -42,6 +51,11 @@ class _Commands(click.Group):
         except ToolweaveError as error:
             warn(f"Error: {error}")
             sys.exit(Exit.USAGE)
+        except click.ClickException as error:
+            # It may quote an argument that is a database's URL.
+            if (masked := re.sub(r"(?<=://)\S*@|(?<=password=)\S+", "…", error.message)) != error.message:
+                raise click.UsageError(masked) from None
+            raise
         except KeyboardInterrupt:
             sys.exit(Exit.INTERRUPTED)
 

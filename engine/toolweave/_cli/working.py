@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -51,5 +52,6 @@ async def _work(engine: Engine, address: str | None, namespace: str | None, opti
             warn(one_line(f"Working on {options['task_queue']} at {config['target_host']}"))
             await stop.wait()
     except RuntimeError as error:
-        raise UsageError(f"Cannot use Temporal at {config['target_host']}: {error}") from error
+        cause = quoted[1] if (quoted := re.search(r'message: "([^"]+)"', str(error))) else error
+        raise UsageError(f"Cannot use Temporal at {config['target_host']}: {cause}") from error
     exit_soon(Exit.COMPLETED)

@@ -35,6 +35,8 @@ class Flight:
         # What servers have reported, and nobody has passed on yet.
         self.reports: deque[Progress] = deque(maxlen=16)
         self.calls_ended = 0
+        # The calls under way, each with whether a tool made it.
+        self.is_nested: dict[str, bool] = {}
         self.is_cancelled = False
         self._watchers: set[asyncio.Future[None]] = set()
 
@@ -42,7 +44,10 @@ class Flight:
         if progress.done is not None:
             self.reports.append(progress)
             self.wake()
-        elif progress.call.status != "pending":
+        elif progress.call.status == "pending":
+            self.is_nested[progress.call.id] = progress.call.parent_id in self.is_nested
+        else:
+            self.is_nested.pop(progress.call.id, None)
             self.calls_ended += 1
 
     async def ask(self, params: types.ElicitRequestParams) -> types.ElicitResult:

@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -110,6 +111,9 @@ class Flights:
 
     async def _approve(self, flight: Flight, request: ApprovalRequest) -> dict[str, Decision]:
         """A run keeps its place while its form is open. Half of a principal's places may go to that, and more pause."""
+        if asking.ROAMING in flight.modes:
+            # A run cannot pause inside a tool, so only such calls are asked about from here.
+            request = replace(request, calls=[call for call in request.calls if flight.is_nested.get(call.id)])
         open_forms = sum(bool(other.asks) and other.principal == flight.principal for other in self._flying.values())
         return await asking.approve(flight, request) if 2 * open_forms < self._turns.share else {}
 
@@ -123,8 +127,7 @@ class Flights:
             raise ToolError("The gateway is shutting down, and started nothing. Try again shortly.")
         owner = digest_of(flight.principal)
         # Taken now, so that a run which is still waiting at shutdown is recorded, and can be collected.
-        asks_in_place = "form" in flight.modes and asking.ROAMING not in flight.modes
-        engine = self._engine._view(approver=partial(self._approve, flight) if asks_in_place else None)
+        engine = self._engine._view(approver=partial(self._approve, flight) if "form" in flight.modes else None)
         turn = self._turns.take(owner)
 
         def land(task: "asyncio.Task[RunResult]") -> None:

@@ -33,6 +33,7 @@ class Journal:
         self.has_intents = False
         self.log = log
         self._queue: list[tuple[records.Line, Json | None]] = []
+        self._sealed: list[Json] = []
         self._queued_bytes = self._synced_size = 0
         self._syncing: asyncio.Task[None] | None = None
 
@@ -44,18 +45,26 @@ class Journal:
         if self._queued_bytes > _QUEUED_BYTES:
             self.flush()
 
+    def work_ahead(self) -> None:
+        """Call it while the VM is busy."""
+        self._seal_queue()
+        self.flush_if_long()
+
     def flush(self) -> None:
         """Hand the queue to storage."""
-        queue, self._queue, self._queued_bytes = self._queue, [], 0
-        if queue and not self.failure:
-            chunks: list[Json] = []
-            for line, data in queue:
-                self.hash = seal(self.hash, line, data, chunks)
+        self._seal_queue()
+        chunks, self._sealed, self._queued_bytes = self._sealed, [], 0
+        if chunks and not self.failure:
             self.size += sum(map(len, chunks))
             try:
                 self.log.append(chunks)
             except StorageError as error:
                 self._fail(error)
+
+    def _seal_queue(self) -> None:
+        for line, data in self._queue:
+            self.hash = seal(self.hash, line, data, self._sealed)
+        self._queue.clear()
 
     def check(self) -> None:
         if self.failure:

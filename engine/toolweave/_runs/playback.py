@@ -28,7 +28,7 @@ class Playback:
         return not self._steps and self._matched == len(self.history.requests)
 
     def match(self, request: Request) -> PastRequest:
-        past = self.history.requests[request.id] if request.id < self._expected else None
+        past = self.history.requests.get(request.id) if request.id < self._expected else None
         if not past or past.name != request.name or past.json != request.json:
             raise self._divergence(past, f"asked for {_shown(request.name, request.json)}")
         self._matched += 1
@@ -37,7 +37,7 @@ class Playback:
     def next_step(self) -> tuple[list[Answer], int]:
         """Give the answers and the clock. The script waits, and the journal is not exhausted."""
         if self._matched < self._expected:
-            raise self._divergence(self.history.requests[self._matched], "waited")
+            raise self._divergence(self.history.requests.get(self._matched), "waited")
         step = self._steps.pop()
         replies = ((number, self.history.requests[number].delivered) for number in step.answers)
         return [as_answer(number, reply) for number, reply in replies if reply], step.clock

@@ -243,10 +243,13 @@ class ScriptRun(Run[Outcome | _Restart]):
     def _answer(self, request_id: int, reply: Reply) -> None:
         if self._ended.done() or self._pipeline.passed:
             return
-        if reply.error is None and (record := self._records.get(request_id)):
+        if (record := self._records.get(request_id)) and reply.error is None:
             self._results.keep(record.tool, reply.json)
         self._answers.append(as_answer(request_id, reply))
-        if len(self._answers) == 1:
+        if record and not self._scope.open:
+            # No other call could join the batch.
+            self._deliver()
+        elif len(self._answers) == 1:
             # Calls that finish in this turn of the loop go in one batch.
             self._loop.call_soon(self._deliver)
 
@@ -255,7 +258,7 @@ class ScriptRun(Run[Outcome | _Restart]):
             answers, self._answers = self._answers, []
             self._execution.deliver(answers, self._record_step(answers))
             if self._journal:
-                self._journal.flush_if_long()
+                self._journal.work_ahead()
 
     def _record_step(self, answers: list[Answer]) -> int:
         clock = clock_ms()

@@ -22,6 +22,7 @@ from toolweave._sessions.entries import (
 from toolweave._sessions.store import EMPTY_STORE, Store, writes_of
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.policy.charges import Totals, add
+from toolweave_bridge.values.encoding import mend
 
 _CACHED_STORES = 16
 
@@ -173,7 +174,7 @@ class Tree:
             elif entry.is_custom(LOADED_TYPE):
                 self._loaded[entry.id] = [str(name) for name in entry.fields()["data"]["names"]]
             elif entry.is_custom(SOURCE_TYPE):
-                named = frozenset(map(str, entry.fields()["data"]["tools"]))
+                named = frozenset(mend(str(name)) for name in entry.fields()["data"]["tools"])
                 self.sources[entry.id] = named.union(self.sources.get(entry.id, ()))
             elif entry.is_custom(CHARGE_TYPE):
                 add(self.totals, msgspec.convert(entry.fields()["data"]["amounts"], Totals))

@@ -101,6 +101,9 @@ class FileStorage:
             os.close(file)
             return None
 
+    async def revoke(self, name: str) -> None:
+        """Only its holder can end a claim here."""
+
     async def is_claimed(self, name: str) -> bool:
         path = self.journal_location(name)
         with Reported("open", path), suppress(FileNotFoundError), Path(path).open("rb") as file:

@@ -57,6 +57,9 @@ class Storage(Protocol):
     async def claim(self, name: str) -> Log | None:
         """Make the journal if need be. Give None if someone else has it."""
 
+    async def revoke(self, name: str) -> None:
+        """End another host's claim at once, where storage can."""
+
     async def is_claimed(self, name: str) -> bool: ...
 
     async def read_journal(self, name: str) -> bytes | None:

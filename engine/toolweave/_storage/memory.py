@@ -58,6 +58,9 @@ class MemoryStorage:
         journal.claimed = True
         return log
 
+    async def revoke(self, name: str) -> None:
+        """Only its holder can end a claim here."""
+
     async def is_claimed(self, name: str) -> bool:
         return name in self._journals and self._journals[name].claimed
 

@@ -7,10 +7,12 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from toolweave_bridge.errors import UsageError
 
-# `pathlib` makes one slash of two.
-_URL = re.compile(r"\s*(?:[A-Za-z][\w+.-]*://|postgres(?:ql)?:/)")
+# Also what is meant as one, and must not become a folder: libpq's keywords, and a URL that `pathlib` has mangled.
+_URL = re.compile(r"\s*(?:[A-Za-z][\w+.-]*://|postgres(?:ql)?:/|(?:host|hostaddr|port|dbname|user|password)\s*=)")
 _PARTS = re.compile(r"(postgres(?:ql)?://)(?:([^/?#@:]*)(?::([^/?#@]*))?@)?([^?#@]*)(?:\?([^#]*))?")
 _SECRET_PARAMETERS = ("password", "sslpassword")
+# asyncpg would send these on to the server. The lease does the work of the first two.
+_LIBPQ_ONLY = ("connect_timeout", "keepalives", "channel_binding")
 DEFAULT_LEASE = 15.0
 _DEFAULT_POOL_SIZE = 10
 
@@ -44,6 +46,9 @@ def read_url(location: object) -> DatabaseUrl:
         raise UsageError("The database's URL has a bad port or parameter. Percent-encode its password") from None
     public = {name: value for name, value in parameters.items() if name not in _SECRET_PARAMETERS}
     lease, pool_size = _take(parameters, "lease", DEFAULT_LEASE), _take(parameters, "pool_size", _DEFAULT_POOL_SIZE)
+    if parameters.get("channel_binding") == "require":
+        raise UsageError("The database's driver has no channel binding. Use sslmode=verify-full in its place")
+    parameters = {name: value for name, value in parameters.items() if not name.startswith(_LIBPQ_ONLY)}
     secrets = (password, unquote(password or ""), *map(parameters.get, _SECRET_PARAMETERS))
     credentials = "" if user is None else f"{user}@" if password is None else f"{user}:{password}@"
     return DatabaseUrl(

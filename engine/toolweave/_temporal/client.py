@@ -79,13 +79,15 @@ class Runs:
             content = await cursor.storage.read_journal(run_id) or b""
             if len(content) != shown:
                 result, shown, pause = await _as_it_stands(cursor, run_id, content), len(content), _FIRST_PAUSE
+                has_stopped = False
                 yield result
                 if result.status != "running":
                     return
             elif has_stopped:
-                raise UsageError(f"No workflow has run {run_id}. Submit it again, or see Temporal for the cause")
+                raise UsageError(f"Neither a worker nor its own workflow has run {run_id}. Submit it again")
             await asyncio.sleep(pause)
-            has_stopped = pause == _LONGEST_PAUSE and not await self._is_open(session, run_id)
+            if pause == _LONGEST_PAUSE:
+                has_stopped = not (await cursor.storage.is_claimed(run_id) or await self._is_open(session, run_id))
             pause = min(1.5 * pause, _LONGEST_PAUSE)
 
     async def result(self, run_id: str, *, session: str) -> RunResult:
@@ -101,10 +103,12 @@ class Runs:
         await self._start(session, run_id, start_signal=WAKE)
 
     async def cancel(self, run_id: str, *, session: str) -> RunResult:
-        """End the run for good. A worker that has it is stopped first. Its finished writes stand."""
+        """End the run for good. Its finished writes stand."""
         cursor = await self._open(session, run_id)
         with _reported():
             await self._handle(session, run_id).cancel()
+        # Temporal tells the worker only at its next heartbeat, and no write may start meanwhile.
+        await cursor.storage.revoke(run_id)
         return await submissions.cancel(cursor, run_id, 4 * self._lease)
 
     async def _open(self, session: str, run_id: str) -> Cursor:

@@ -45,6 +45,8 @@ async def keep(cursor: Cursor, run_id: str, submission: Submission, seconds: flo
     """Keeping the same again changes nothing, so a caller may retry."""
     if history := parse(cursor, run_id, await cursor.storage.read_journal(run_id)):
         starting.check_same(submission.as_job(), history, run_id)
+        if any(getattr(history.limits, name) != value for name, value in submission.limits.items()):
+            raise UsageError(f"Run {run_id} has begun under other limits. `toolweave resume --limit` can raise them")
         return
     if run_id in cursor.tree.runs or run_id in cursor.header.parent_runs:
         raise UsageError(f"The session has seen the id {run_id}, and no longer has that run's journal")

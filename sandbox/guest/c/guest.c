@@ -1,8 +1,21 @@
 /* The guest is one translation unit, so that our files reach QuickJS's shapes, strings and frames. */
 
-#include "quickjs.c"
-
 #include <wasm_simd128.h>
+
+/* Wasm has no computed jump, so a plain `switch` is the faster interpreter. QuickJS chooses it by this name. */
+#define EMSCRIPTEN
+#include "cutils.h"
+#include "libregexp.h"
+
+/* QuickJS uses these of ours in place of its own. */
+#include "copying.c"
+#include "matching.c"
+#define lre_exec(...) match_from(__VA_ARGS__)
+typedef int Comparison(const void *, const void *, void *);
+static void sort_any(void *items, size_t count, size_t size, Comparison *compare, void *state);
+#define rqsort(...) sort_any(__VA_ARGS__)
+
+#include "quickjs.c"
 
 #define EXPORT(name) __attribute__((export_name(name)))
 
@@ -13,6 +26,7 @@ static JSContext *context;
 /* Each file uses only those above it. */
 #include "system.c"
 #include "heap.c"
+#include "sorting.c"
 #include "buffer.c"
 #include "json_number.c"
 #include "json_string.c"

@@ -1,6 +1,5 @@
 /* JSON strings, read from and written as UTF-8. */
 
-#define VECTOR 16
 #define REPLACEMENT_CHARACTER 0xfffd
 
 /* A bit for each byte that is a quote, a backslash, a control character or not ASCII. */
@@ -18,28 +17,6 @@ static inline const uint8_t *skip_plain(const uint8_t *at)
     while (!(special = special_bytes(wasm_v128_load(at))))
         at += VECTOR;
     return at + __builtin_ctz(special);
-}
-
-/* `memory.copy` leaves compiled code, which costs more than copying a short run here. */
-static inline void copy_short(uint8_t *to, const uint8_t *from, uint32_t length)
-{
-    if (length > 4 * VECTOR) {
-        memcpy(to, from, length);
-    } else if (length >= VECTOR) {
-        for (uint32_t i = 0; i + VECTOR < length; i += VECTOR)
-            wasm_v128_store(to + i, wasm_v128_load(from + i));
-        wasm_v128_store(to + length - VECTOR, wasm_v128_load(from + length - VECTOR));
-    } else if (length >= 8) {
-        memcpy(to, from, 8);
-        memcpy(to + length - 8, from + length - 8, 8);
-    } else if (length >= 4) {
-        memcpy(to, from, 4);
-        memcpy(to + length - 4, from + length - 4, 4);
-    } else if (length) {
-        to[0] = from[0];
-        to[length / 2] = from[length / 2];
-        to[length - 1] = from[length - 1];
-    }
 }
 
 /* Read what follows a backslash, and advance. Give -1 if it is no escape. */

@@ -4,57 +4,23 @@ import asyncio
 import os
 import signal
 import socket
-import subprocess
-import sys
+import threading
 from collections import deque
 from contextlib import suppress
-from importlib.util import find_spec
-from pathlib import Path
 
-import anyio.to_thread
-import platformdirs
-
+from toolweave_sandbox.host.launching import launch
 from toolweave_sandbox.wire import ORDER, START, STOP, Wall
-
-# Isolated mode ignores the working directory, where a script may have written a module. The supervisor has no site
-# folders either, and is told where the host found its packages, so that both use the same guest.
-_PACKAGES = ("toolweave_sandbox", "wasmtime", "multiprocess", "dill", "pyseccomp", "py_landlock")
-_PROGRAM = "import sys; sys.path += sys.argv[3:]; from toolweave_sandbox.process.supervisor import main; main()"
 
 
 class SandboxUnavailable(Exception):
     """No worker can be started."""
 
 
-def cache_folder() -> Path:
-    return platformdirs.user_cache_path("toolweave") / "compiled"
-
-
-def _package_folders() -> list[str]:
-    specs = (find_spec(name) for name in _PACKAGES)
-    origins = ((Path(spec.origin), bool(spec.submodule_search_locations)) for spec in specs if spec and spec.origin)
-    return list(dict.fromkeys(str(origin.parents[is_package]) for origin, is_package in origins))
-
-
 class Supervision:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
-        self._control, theirs = socket.socketpair()
-        self._control.setblocking(False)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-IS", "-c", _PROGRAM, str(theirs.fileno()), cache_folder(), *_package_folders()],
-                # Some builds of Python cannot start without their library path.
-                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                # Out of reach of the terminal's Ctrl-C, and a group that one signal ends.
-                start_new_session=True,
-            )
+        self._process, self._control = launch()
 
     async def wait_until_ready(self) -> Wall:
         assert self._process.stderr
@@ -91,8 +57,8 @@ class Supervision:
         self._loop.remove_writer(self._control)
         self._control.close()
         self._send_orders()
-        with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(self._wait_or_kill)
+        # The thread reaps it even if this is cancelled.
+        await asyncio.shield(asyncio.to_thread(self._wait_or_kill))
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -105,11 +71,10 @@ class Supervision:
         self._process.wait()
 
     def _wait_or_kill(self) -> None:
-        try:
-            self._process.wait(timeout=2)
-        except subprocess.TimeoutExpired:
-            self.kill()
-            self._process.wait()
+        """`wait` with a timeout would poll, and so be late."""
+        (overdue := threading.Timer(2, self.kill)).start()
+        self._process.wait()
+        overdue.cancel()
 
     def _order(self, order: bytes, channel: socket.socket | None) -> None:
         self._unsent.append((order, channel))

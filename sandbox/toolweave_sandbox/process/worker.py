@@ -5,6 +5,7 @@ import select
 import signal
 import socket
 import threading
+import time
 from typing import NoReturn
 
 import wasmtime
@@ -26,6 +27,7 @@ from toolweave_sandbox.wire import (
 )
 
 _JOINED_BYTES = 1 << 16
+_AWAKE_SECONDS = 0.0004
 
 
 class Worker:
@@ -36,7 +38,7 @@ class Worker:
         self._arrivals.register(channel, select.POLLIN)
         self._preload = b""
         self._vm = Vm(engine, module)
-        self._in_step = False
+        self._in_step = self._has_quick_answers = False
         self._sending = threading.Lock()
 
     def run(self, supervisor_pipe: int, walls: Wall) -> NoReturn:
@@ -96,9 +98,21 @@ class Worker:
             self._send(self._describe_step(state))
             self._vm.clear(OUTPUT)
             self._vm.clear(REQUESTS)
-        if state is not State.WAITING:
+        if state is State.WAITING:
+            self._await_answer()
+        else:
             self._renew_vm()
             self._warm()
+
+    def _await_answer(self) -> None:
+        """Waking from sleep takes about as long as a quick tool. So stay awake, for as long as answers are quick."""
+        deadline = time.perf_counter() + _AWAKE_SECONDS
+        while self._has_quick_answers and time.perf_counter() < deadline:
+            if self._arrivals.poll(0):
+                return
+            os.sched_yield()
+        self._arrivals.poll()
+        self._has_quick_answers = time.perf_counter() < deadline
 
     def _describe_step(self, state: State) -> list[bytes | memoryview]:
         vm = self._vm

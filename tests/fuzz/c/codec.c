@@ -2,15 +2,32 @@
 
 /* QuickJS then gives each object a block of its own, which the sanitizer can watch. */
 #define __SANITIZE_ADDRESS__ 1
+#include <malloc.h>
+#include <sanitizer/asan_interface.h>
+#include <stdlib.h>
+
+/* As in the guest's heap, memory follows each block. Here only a vector load may touch it. */
+#define OVERREAD 32
+static void *padded(char *block, size_t size)
+{
+    if (block)
+        __asan_poison_memory_region(block + size, OVERREAD);
+    return block;
+}
+#define malloc(size) padded(malloc((size) + OVERREAD), size)
+#define calloc(count, size) padded(calloc(1, (count) * (size) + OVERREAD), (count) * (size))
+#define realloc(block, size) padded(realloc(block, (size) + OVERREAD), size)
+#define malloc_usable_size(block) (malloc_usable_size(block) - OVERREAD)
+
 #include "quickjs.c"
 
-#include <sanitizer/asan_interface.h>
 #include "wasm_simd128.h"
 
 static JSRuntime *runtime;
 static JSContext *context;
 static void schedule_collector(void) {}
 
+#include "copying.c"
 #include "buffer.c"
 #include "json_number.c"
 #include "json_string.c"

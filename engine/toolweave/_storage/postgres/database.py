@@ -4,7 +4,8 @@ import asyncio
 import contextvars
 import random
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Protocol
 
 import asyncpg
@@ -58,9 +59,9 @@ class Database:
         while True:
             try:
                 async with asyncio.timeout(self.url.lease):
-                    pool = self._pool or await self._connect()
-                    rows: list[Any] = await pool.fetch(statement, *arguments)
-                    return rows
+                    async with _borrowed(self._pool or await self._connect()) as connection:
+                        rows: list[Any] = await connection.fetch(statement, *arguments)
+                        return rows
             except _FAULTS as error:
                 if not (self._pool and _may_pass(error) and time.monotonic() + pause < deadline):
                     cause = masked_text(str(error) or "it does not answer", self.url.secrets)
@@ -79,7 +80,7 @@ class Database:
                     server_settings=_SETTINGS,
                 )
                 try:
-                    async with pool.acquire() as connection:
+                    async with _borrowed(pool) as connection:
                         await set_up(connection, self.url.shown)
                 except BaseException:
                     pool.terminate()
@@ -111,6 +112,17 @@ class Database:
                 lease.renewed(asked_at)
             else:
                 lease.lose(cause)
+
+
+@asynccontextmanager
+async def _borrowed(pool: Any) -> AsyncIterator[Any]:
+    async with pool.acquire() as connection:
+        try:
+            yield connection
+        except asyncio.CancelledError:
+            # The pool would wait until the server had confirmed the cancellation, and it may have gone silent.
+            connection.terminate()
+            raise
 
 
 def _may_pass(error: Exception) -> bool:

@@ -48,6 +48,10 @@ _CLAIM = """
     WHERE j.holder IS NULL OR j.holder = $3 OR j.leased_until < clock_timestamp()
     RETURNING key, token, size
 """
+_REVOKE = """
+    UPDATE toolweave.journals SET token = nextval('toolweave.tokens'), holder = NULL, leased_until = NULL
+    WHERE session = $1 AND name = $2
+"""
 _IS_CLAIMED = "SELECT FROM toolweave.journals WHERE session = $1 AND name = $2 AND leased_until >= clock_timestamp()"
 _JOURNALS = "SELECT name, size, modified FROM toolweave.journals WHERE session = $1"
 _READ_JOURNAL = """
@@ -123,6 +127,9 @@ class PostgresStorage:
             await log.close()
             raise
         return log
+
+    async def revoke(self, name: str) -> None:
+        await self._fetch(_REVOKE, self._key, name)
 
     async def is_claimed(self, name: str) -> bool:
         return bool(await self._fetch(_IS_CLAIMED, self._key, name))

@@ -1,0 +1,101 @@
+"""Run many mixed scripts while workers and supervisors are killed at random. Exits with 1 on a wrong result."""
+
+import asyncio
+import random
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import psutil
+
+from acceptance import TOOLS
+from reporting import describe_machine, figure, print_table
+from toolweave import Engine, Limits, Session
+
+_LANES, _SAMPLES, _RUNS_A_SESSION = 8, 10, 250
+_LIMITS = Limits(fuel=30_000_000, memory=8 << 20, calls=50)
+# Each with its share of the runs, and what must come of it: its value for the input n, or its kind of error.
+_SCRIPTS = {
+    "return inputs.n * 2": (30, lambda n: 2 * n),
+    "return (await tools.echo({value: inputs})).n": (30, lambda n: n),
+    "return (await Promise.all([1, 2, 3].map(a => tools.echo({value: a + inputs.n})))).at(-1)": (15, lambda n: n + 3),
+    "return (await tools.rows({n: 50})).length + await tools.add({a: inputs.n, b: 0})": (10, lambda n: n + 50),
+    'await tools.note({text: "a"}); store("n", inputs.n); return load("n")': (5, lambda n: n),
+    'await tools.fail({message: "no"})': (5, "script"),
+    "for (;;);": (1, "budget"),
+    "for (;;) await tools.echo({})": (1, "budget"),
+    'const held = []; for (;;) held.push("x".repeat(1e5) + held.length)': (1, "script budget"),
+    "(function deeper() { deeper() })()": (1, "script"),
+    '// @options: {"timeout_ms": 20}\nawait tools.slow({ms: 9999})': (0.5, "timeout"),
+    '// @options: {"timeout_ms": 1}\nfor (;;) text("x")': (0.5, "timeout budget"),
+}
+
+
+async def check_one(engine: Engine, session: Session | None, n: int) -> str:
+    [script] = random.choices(list(_SCRIPTS), [share for share, _ in _SCRIPTS.values()])
+    expected = _SCRIPTS[script][1]
+    result = await engine.run(script, inputs={"n": n}, session=session, limits=_LIMITS)
+    if result.error and result.error.kind == "sandbox":
+        return "reported as killed"
+    if callable(expected) and result.ok and result.value == expected(n):
+        return "right"
+    if isinstance(expected, str) and result.error and result.error.kind in expected:
+        return "failed as it should"
+    print(f"WRONG: {script} gave {result.text}")
+    return "wrong"
+
+
+async def kill_at_random(tally: Counter[str]) -> None:
+    while True:
+        await asyncio.sleep(random.expovariate(4))
+        with suppress(psutil.Error, IndexError):
+            supervisor = psutil.Process().children()[0]
+            is_supervisor = random.random() < 0.02
+            (supervisor if is_supervisor else random.choice(supervisor.children())).kill()
+            tally["supervisors killed" if is_supervisor else "workers killed"] += 1
+
+
+def sample(runs: int) -> list[str]:
+    host, megabytes = psutil.Process(), 0.0
+    for child in (children := host.children(recursive=True)):
+        with suppress(psutil.Error):
+            megabytes += child.memory_full_info().pss / 1e6
+    return [
+        f"{runs:,}",
+        figure(host.memory_info().rss / 1e6),
+        figure(megabytes),
+        str(host.num_fds()),
+        str(len(children)),
+    ]
+
+
+async def main(folder: Path, total: int) -> bool:
+    tally, rows, began = Counter[str](), [], perf_counter()
+
+    async def lane(name: int, numbers: range) -> None:
+        for start in range(0, len(numbers), _RUNS_A_SESSION):
+            session = await engine.session(folder, id=f"s{name}") if name % 2 else None
+            for n in numbers[start : start + _RUNS_A_SESSION]:
+                tally[await check_one(engine, session, n)] += 1
+            if session:
+                await session.delete()
+
+    async with Engine(tools=TOOLS) as engine:
+        for start in range(0, total, step := total // _SAMPLES):
+            killing = asyncio.create_task(kill_at_random(tally))
+            await asyncio.gather(*(lane(n, range(start + n, start + step, _LANES)) for n in range(_LANES)))
+            killing.cancel()
+            rows.append(sample(start + step))
+    print(f"{describe_machine()}; {perf_counter() - began:.0f} s\n")
+    print_table(["runs", "host MB", "sandbox MB", "host descriptors", "processes"], rows)
+    print("", *(f"{name}: {count:,}" for name, count in tally.most_common()), sep="\n")
+    print(f"processes left: {len(psutil.Process().children(recursive=True))}")
+    return bool(tally["wrong"])
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        sys.exit(asyncio.run(main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 100_000)))
