@@ -99,6 +99,8 @@ class Toolbox:
     def resolve(self, name: str) -> Tool | UnknownTool | None:
         """Give None if the answer depends on a server that is not connected."""
         catalog = self.catalog
+        if tool := catalog.tools.get(name):
+            return tool
         if not catalog.is_spelled(name) and any(source.state != "connected" for source in self._claimants(name)):
             return None
         return self._resolve(catalog, name)

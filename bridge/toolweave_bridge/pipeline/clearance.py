@@ -59,8 +59,11 @@ class Clearance:
         await self._charge([charge for charge in self._caps if not charge.is_per_session])
 
     async def charge(self) -> None:
-        if charges := self._charges:
-            await self._charge(charges)
+        await self._charge(self._charges)
+
+    @property
+    def has_charges(self) -> bool:
+        return self._cost is not None or bool(self._caps)
 
     @property
     def _charges(self) -> Sequence[Charge]:

@@ -26,6 +26,11 @@ class Guard:
     totals: Totals = field(default_factory=dict)
     # What a dry run's writes would have added to the session's totals.
     _planned: Totals = field(default_factory=dict)
+    # Whether some rule has an `after`.
+    watches: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.watches = any(policy._watched for policy in self.policies)
 
     def judge(self, tool: Tool, keywords: Mapping[str, Any]) -> Verdict | None:
         return judge(self.policies, tool, keywords, self.principal, self.branch.sources) if self.policies else None
@@ -67,10 +72,6 @@ class Guard:
         """Call it before these tools' data is delivered."""
         if new := [name for name in watched(self.policies, names) if name not in self.branch.sources]:
             await self.branch.note_sources(new)
-
-    @property
-    def watches(self) -> bool:
-        return any(policy._watched for policy in self.policies)
 
     def remaining(self) -> dict[str, float]:
         spent = {"cost": self.totals.get(COST, 0), "session_cost": self.branch.totals.get(COST, 0)}

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from toolweave_bridge.catalog import UnknownTool
 from toolweave_bridge.errors import describe
@@ -21,7 +23,7 @@ from toolweave_bridge.tools.remote import failure_of
 from toolweave_bridge.tools.rounding import LARGE_DOUBLE_MARK
 from toolweave_bridge.tools.secrecy import masked_text, secret_texts
 from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
+from toolweave_bridge.values.encoding import MAX_DEPTH, NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_bridge.values.nesting import check_depth
 from toolweave_sandbox.host.allowance import Grant
@@ -30,14 +32,16 @@ if TYPE_CHECKING:
     from toolweave_bridge.pipeline.scope import Scope
 
 _MAX_MESSAGE_CHARACTERS = 1 << 16
+_SHORT_BYTES = 2 * MAX_DEPTH
 
 
-class Reply(NamedTuple):
+# Structs, here and for the other values that each call makes, since a NamedTuple is built in Python.
+class Reply(msgspec.Struct, gc=False):
     json: bytes = b"null"
     error: str | None = None
 
 
-class _Cleared(NamedTuple):
+class _Cleared(msgspec.Struct):
     """A call with its final arguments, which the policy has not denied."""
 
     tool: Tool
@@ -82,7 +86,6 @@ class Invocation:
         self._on_reply = on_reply
         self._task = asyncio.create_task(self._run())
         self._pipeline.tasks.add(self._task)
-        self._task.add_done_callback(self._let_go)
 
     def cancel(self, reason: str = "was cancelled") -> None:
         """Settle the call now. A tool that ignores its cancellation is left behind."""
@@ -91,6 +94,8 @@ class Invocation:
                 reason += " after it started, so it may have taken effect"
             self._fail(self._if_interrupted, f"{self.record.tool} {reason}")
             if self._task:
+                # One that has not begun never reaches the end of `_run`.
+                self._task.add_done_callback(lambda _: self._let_go())
                 self._task.cancel()
 
     def suspend(self) -> None:
@@ -117,6 +122,8 @@ class Invocation:
             self._fail("error", describe(error))
         else:
             self._succeed(json)
+        finally:
+            self._let_go()
 
     async def _end_run(self, passed: LimitPassed) -> None:
         """Writes and model operations under way finish first, or they would be uncertain or paid for in vain.
@@ -130,11 +137,13 @@ class Invocation:
             await asyncio.wait(pipeline.writing)
         pipeline.on_limit(pipeline.passed)
 
-    def _let_go(self, task: "asyncio.Task[None]") -> None:
+    def _let_go(self) -> None:
+        if not (task := self._task):
+            return
         self._pipeline.tasks.discard(task)
         self._pipeline.writing.discard(task)
         self._task, self._json = None, b""
-        if self not in self._scope.held:
+        if self in self._scope.open and self not in self._scope.held:
             self.cancel()
         for grant in self._grants:
             grant.release()
@@ -152,15 +161,22 @@ class Invocation:
         # Waiting for a server or a person takes no turn, so that it keeps no other call waiting.
         tool = self._tool or await self._find_tool()
         turns = self._pipeline.model_turns() if isinstance(tool, Tool) and tool._estimate else self._scope.turns
-        async with turns:
+        if not turns.take_now():
+            await turns.take()
+        try:
             cleared = await self._clear(tool)
             if isinstance(cleared, bytes):
                 return cleared
             if not cleared.clearance.needs_approval:
-                return await self._execute_and_review(cleared)
+                return await (self._execute_and_review if cleared.for_hooks else self._execute)(cleared)
+        finally:
+            turns.give_back()
         await cleared.clearance.obtain_approval(cleared.arguments)
-        async with turns:
+        await turns.take()
+        try:
             return await self._execute_and_review(cleared)
+        finally:
+            turns.give_back()
 
     async def _clear(self, tool: Tool | UnknownTool) -> _Cleared | bytes:
         """Give the result, if there is one with nothing executed."""
@@ -173,13 +189,16 @@ class Invocation:
         if self._scope.read_only and not tool.read_only:
             raise Refusal("denied", f"{tool.name} may write, and nothing beneath a read-only tool may")
         may_be_rounded = LARGE_DOUBLE_MARK in self._json
-        arguments = self._noting_secrets(tool, await self._decode_arguments())
+        # Too short to be deep or heavy.
+        arguments = self._decode_at_once() if len(self._json) <= _SHORT_BYTES else await self._decode_arguments()
+        if tool._secret_names:
+            self._note_secrets(tool, arguments)
         keywords = stages.validate(tool, arguments, may_be_rounded=may_be_rounded)
         # Taken before the hooks, which may add something that differs each time.
         digest = digest_of(arguments) if pipeline.effects.count and not (tool.read_only or self._in_doubt) else None
         call = self._for_hooks(tool, arguments) if pipeline.hooks.before_call or pipeline.hooks.after_call else None
-        if (final := await self._final_arguments(tool, call)) is not None:
-            arguments = self._noting_secrets(tool, decode(final))
+        if (call or self._earlier) and (final := await self._final_arguments(tool, call)) is not None:
+            self._note_secrets(tool, arguments := decode(final))
             keywords = stages.validate(tool, arguments)
         if pipeline.guard.watches:
             await pipeline.guard.branch.catch_up()
@@ -196,11 +215,9 @@ class Invocation:
             return b'{"content":[]}' if tool._remote else b"null"
         return _Cleared(tool, arguments, keywords, call, clearance)
 
-    def _noting_secrets(self, tool: Tool, arguments: Any) -> Any:
-        if tool._secret_names:
-            self._secrets = (*self._secrets, *secret_texts(arguments, tool._secret_names))
-            self._scope.pipeline.secrets.update(self._secrets)
-        return arguments
+    def _note_secrets(self, tool: Tool, arguments: Any) -> None:
+        self._secrets = (*self._secrets, *secret_texts(arguments, tool._secret_names))
+        self._pipeline.secrets.update(self._secrets)
 
     def _follow_decision(self) -> bytes | None:
         """Give the result that someone supplied, or None if the call is to run again."""
@@ -227,6 +244,15 @@ class Invocation:
             raise Held
         return effect.result
 
+    def _decode_at_once(self) -> Any:
+        try:
+            return decode_untrusted(self._json)
+        except NotJson as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: NotJson) -> Refusal:
+        return Refusal("invalid", f"Invalid arguments for {self.record.tool}: {error}")
+
     async def _decode_arguments(self) -> Any:
         try:
             if not self._scope.serves_script:
@@ -236,7 +262,7 @@ class Invocation:
                 return decode_untrusted(self._json)
             arguments, grant = await self._pipeline.memory.decode(self._json)
         except NotJson as error:
-            raise Refusal("invalid", f"Invalid arguments for {self.record.tool}: {error}") from None
+            raise self._unreadable(error) from None
         self._json = b""
         while self._grants:
             self._grants.pop().release()
@@ -316,7 +342,8 @@ class Invocation:
         pipeline.budget.charge_execution()
         if self._task and (tool._estimate or not tool.read_only):
             pipeline.writing.add(self._task)
-        await cleared.clearance.charge()
+        if cleared.clearance.has_charges:
+            await cleared.clearance.charge()
         if pipeline.ledger and not tool.read_only:
             await pipeline.ledger.intend(self.record, idempotent=tool.idempotent)
         self._stop_if_settled()
@@ -395,7 +422,7 @@ class Invocation:
             self._children.close()
         record.status = status
         if self._started:
-            record.duration_ms = round((time.perf_counter() - self._started) * 1000, 3)
+            record.duration_ms = int((time.perf_counter() - self._started) * 1e6) / 1000
         if error is not None:
             record.error = error[:MAX_ERROR_CHARACTERS]
         if self._pipeline.ledger:

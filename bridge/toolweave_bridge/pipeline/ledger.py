@@ -15,7 +15,7 @@ from toolweave_bridge.pipeline.records import CallRecord
 Json = bytes | bytearray
 
 
-class Origin(NamedTuple):
+class Origin(msgspec.Struct, gc=False):
     """The request by which a script made a call."""
 
     number: int

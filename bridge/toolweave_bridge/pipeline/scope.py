@@ -16,6 +16,7 @@ from toolweave_bridge.pipeline.hooks import Hooks
 from toolweave_bridge.pipeline.invocation import Invocation, Reply
 from toolweave_bridge.pipeline.ledger import Effects, Json, Ledger, Origin, Unfinished
 from toolweave_bridge.pipeline.records import CallRecord, Progress, bounded_arguments
+from toolweave_bridge.pipeline.turns import Turns
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.secrecy import names_holding
 from toolweave_bridge.tools.tool import Tool
@@ -60,10 +61,10 @@ class Pipeline:
     effects: Effects = field(default_factory=Effects)
     records: list[CallRecord] = field(default_factory=list)
     tasks: set["asyncio.Task[None]"] = field(default_factory=set)
-    _model_turns: asyncio.Semaphore | None = None
+    _model_turns: Turns | None = None
 
-    def model_turns(self) -> asyncio.Semaphore:
-        self._model_turns = self._model_turns or asyncio.Semaphore(_CONCURRENT_MODEL_OPERATIONS)
+    def model_turns(self) -> Turns:
+        self._model_turns = self._model_turns or Turns(_CONCURRENT_MODEL_OPERATIONS)
         return self._model_turns
 
     def announce(
@@ -82,7 +83,7 @@ class Scope:
 
     def __init__(self, pipeline: Pipeline, parent_id: str | None) -> None:
         self.pipeline, self.parent_id = pipeline, parent_id
-        self.turns = asyncio.Semaphore(pipeline.budget.limits.concurrent_calls)
+        self.turns = Turns(pipeline.budget.limits.concurrent_calls)
         self.open: dict[Invocation, None] = {}
         self.held: set[Invocation] = set()
         self.count = self.depth = 0

@@ -1,5 +1,6 @@
 """The hash chain. A line is `{"hash":"H",REST`, where H is the SHA-256 of the previous line's H followed by REST."""
 
+from binascii import hexlify
 from collections.abc import Iterator
 from hashlib import sha256
 from typing import NamedTuple
@@ -14,6 +15,7 @@ _OPENING = b'{"hash":"'
 _HASH_END = len(_OPENING) + 64
 _REST = _HASH_END + len(b'",')
 _DATA = b',"data":'
+_COPIED_BYTES = 1 << 12
 
 _write_line = msgspec.json.Encoder().encode
 _read_line = msgspec.json.Decoder(AnyLine).decode
@@ -34,17 +36,18 @@ class Link(NamedTuple):
 def seal(previous: bytes, line: Line, data: Json | None, chunks: list[Json]) -> bytes:
     """Add a line's bytes to `chunks`, and give its hash."""
     members = _write_line(line)
-    if data is None:
-        digest = sha256(previous + members[1:]).hexdigest().encode()
-        chunks.append(b'%b%b",%b\n' % (_OPENING, digest, members[1:]))
-        return digest
-    if b"\n" in data:
+    if data and b"\n" in data:
         data = data.replace(b"\n", b" ")
+    if data is None or len(data) < _COPIED_BYTES:
+        rest = members[1:] if data is None else b'%b,"data":%b}' % (members[1:-1], data)
+        digest = hexlify(sha256(previous + rest).digest())
+        chunks.append(b'{"hash":"%b",%b\n' % (digest, rest))
+        return digest
     head = members[1:-1] + _DATA
     hasher = sha256(previous + head)
     hasher.update(data)
     hasher.update(b"}")
-    digest = hasher.hexdigest().encode()
+    digest = hexlify(hasher.digest())
     chunks += b'%b%b",%b' % (_OPENING, digest, head), data, b"}\n"
     return digest
 

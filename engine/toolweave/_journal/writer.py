@@ -109,7 +109,7 @@ class Journal:
         if secret:
             line.secret = sorted(secret)
         if origin:
-            line.request, line.name = origin
+            line.request, line.name = origin.number, origin.name
         self.write(line, as_data(json))
         if len(json) > _QUEUED_BYTES or not origin:
             self.flush_if_long()
@@ -153,9 +153,16 @@ class Journal:
 
     def ended(self, record: CallRecord, json: bytes | None, error: str | None, source: str | None) -> None:
         line = records.Result(
-            call=record.id, status=record.status, ms=record.duration_ms, ran=record.ran, error=error, source=source
+            call=record.id,
+            verdict=record.verdict,
+            rule=record.rule,
+            status=record.status,
+            ms=record.duration_ms,
+            time=clock_ms(),
+            ran=record.ran,
+            error=error,
+            source=source,
         )
-        line.verdict, line.rule, line.time = record.verdict, record.rule, clock_ms()
         self.write(line, json)
         if not record.read_only:
             self.flush()

@@ -106,8 +106,9 @@ class Execution:
     def deliver(self, answers: Sequence[Answer], clock_ms: float) -> None:
         """Take the next step. The script must be waiting."""
         events = [frame(Event.CLOCK, 0, CLOCK.pack(clock_ms))]
-        for number, ok, json in answers:
-            events += HEADER.pack(Event.ANSWER if ok else Event.REJECTION, number, len(json)), json
+        for answer in answers:
+            kind = Event.ANSWER if answer.ok else Event.REJECTION
+            events += HEADER.pack(kind, answer.id, len(answer.json)), answer.json
         self._step([], events)
 
     async def salvage(self) -> None:

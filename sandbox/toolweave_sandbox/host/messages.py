@@ -1,7 +1,7 @@
 """What a script is given, what it asks, and how it ends."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
@@ -23,8 +23,7 @@ class Program:
     data: tuple[bytes, ...]
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct):
     id: int
     name: str
     json: bytearray
@@ -32,7 +31,7 @@ class Request:
     grant: Grant | None = None
 
 
-class Answer(NamedTuple):
+class Answer(msgspec.Struct, gc=False):
     id: int
     ok: bool
     json: bytes
