@@ -12,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from chart import draw
 from contenders.base import Contender
 from reporting import describe_machine, figure, print_table
 from rounds import Timing, measure
@@ -30,6 +31,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser.add_argument("--rounds", type=int, default=9, metavar="N", help="turns for each engine (default: 9)")
     parser.add_argument("--engines", default=",".join(MODULES), metavar="A,B", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the ratios")
     options = parser.parse_intermixed_args()
     options.engines = options.engines.split(",")
     files = [Path(choice) for choice in options.choices if choice.endswith(".toml")] or [BUNDLED]
@@ -114,6 +116,8 @@ def print_report(report: dict[str, Any]) -> None:
 def main() -> int:
     options, workloads = parse_arguments()
     report = asyncio.run(compare(options.engines, workloads, options.rounds))
+    if options.chart:
+        options.chart.write_text(draw(report))
     if options.json:
         print(json.dumps(report, indent=2))
     else:

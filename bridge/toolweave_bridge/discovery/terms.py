@@ -15,9 +15,9 @@ _MAX_CHARACTERS = 4000
 _SCHEMA_DEPTH = 4
 
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_RUNS = re.compile(rf"[{_UNSPACED}]+|[^\W\d_{_UNSPACED}]+|\d+")
+# Such ranges take milliseconds to compile, so that waits for the first search.
+_RUNS = rf"[{_UNSPACED}]+|[^\W\d_{_UNSPACED}]+|\d+"
 _HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]").match
 _STOP_WORDS = frozenset(
     re.findall(
         r"\w+", "a an and are as at be by for from in into is it its like of on or such that the their this to with"
@@ -43,7 +43,7 @@ def fields_of(tool: Tool) -> Fields:
 
 def words(text: str) -> list[str]:
     """Identifiers are split too: `getHTTPStatus` and `get_http_status` have three words each."""
-    runs = _RUNS.findall(unicodedata.normalize("NFKC", text[:_MAX_CHARACTERS]))
+    runs = re.findall(_RUNS, unicodedata.normalize("NFKC", text[:_MAX_CHARACTERS]))
     return [word for run in runs for word in _HUMPS.split(run)]
 
 
@@ -61,7 +61,7 @@ def query_terms(query: str) -> list[str]:
 
 @lru_cache(maxsize=1 << 15)
 def _terms_of(word: str) -> tuple[str, ...]:
-    if _IS_UNSPACED(word):
+    if re.match(f"[{_UNSPACED}]", word):
         return tuple(word[at : at + 2] for at in range(max(len(word) - 1, 1)))
     if word.casefold() in _STOP_WORDS:
         return ()

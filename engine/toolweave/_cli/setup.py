@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,12 +16,13 @@ from toolweave._cli.parameters import read_json, read_limits
 from toolweave._cli.questions import ask_in_terminal
 from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import reserve_stdout
-from toolweave._cli.tools_file import code_paths, load_grants
 from toolweave._engine import Engine
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.models.provider import Provider
 from toolweave_bridge.policy.policy import Policy
 from toolweave_bridge.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from toolweave_bridge.models.provider import Provider
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -82,7 +83,7 @@ class Setup:
         if self.shell and not self.workspace:
             raise click.UsageError("--shell needs a --workspace to run in.")
         reserve_stdout()
-        loaded = [item for path in self.tool_files for item in load_grants(path, self.workspace)]
+        loaded, code = self._load_tool_files()
         log_servers_to_file()
         return Engine(
             tools=[item for item in loaded if isinstance(item, Tool)],
@@ -97,13 +98,22 @@ class Setup:
             shell=self.shell,
             timers=self.timers,
             require_walls=self.require_walls,
-            protect=[*protect, *(path for file in self.tool_files for path in code_paths(file))],
+            protect=[*protect, *code],
             limits=read_limits(self.limits),
             **options,
         )
 
+    def _load_tool_files(self) -> tuple[list["Tool | Provider"], list[Path]]:
+        """What they grant, and the files of their code."""
+        if not self.tool_files:
+            return [], []
+        from toolweave._cli.tools_file import code_paths, load_grants
 
-def _service(name: str) -> Provider:
+        loaded = [item for path in self.tool_files for item in load_grants(path, self.workspace)]
+        return loaded, [path for file in self.tool_files for path in code_paths(file)]
+
+
+def _service(name: str) -> "Provider":
     from toolweave import models
 
     provider: Provider = getattr(models, _SERVICES[name])()

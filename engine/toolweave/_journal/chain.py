@@ -39,7 +39,7 @@ def seal(previous: bytes, line: Line, data: Json | None, chunks: list[Json]) -> 
     if data and b"\n" in data:
         data = data.replace(b"\n", b" ")
     if data is None or len(data) < _COPIED_BYTES:
-        rest = members[1:] if data is None else b'%b,"data":%b}' % (members[1:-1], data)
+        rest = members[1:] if data is None else b"".join((members[1:-1], _DATA, data, b"}"))
         digest = hexlify(sha256(previous + rest).digest())
         chunks.append(b'{"hash":"%b",%b\n' % (digest, rest))
         return digest

@@ -106,3 +106,5 @@ def main() -> None:
     gc.freeze()
     control.sendall(bytes([supervisor.walls]))
     supervisor.run()
+    # The host waits for this, and there is nothing to clean up.
+    os._exit(0)

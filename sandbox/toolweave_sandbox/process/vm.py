@@ -26,6 +26,7 @@ _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
+_TRAP_POINTER = ctypes.POINTER(_ffi.wasm_trap_t)
 _TRAP_STATES = {wasmtime.TrapCode.OUT_OF_FUEL: State.OVER_FUEL, wasmtime.TrapCode.STACK_OVERFLOW: State.OVER_STACK}
 
 
@@ -41,7 +42,8 @@ class Vm:
         self._size: int = self._memory.data_len(self._store)
         self._base = ctypes.addressof(self._memory.data_ptr(self._store).contents)
         self._bytes = memoryview((ctypes.c_ubyte * _ADDRESS_SPACE).from_address(self._base)).cast("B")
-        self._fuel = 1 << 40
+        self._fuel, self._fuel_left = 1 << 40, ctypes.c_uint64()
+        self._fuel_left_place = ctypes.byref(self._fuel_left)
         self._store.set_fuel(self._fuel)
         self._mailbox: int = exports["mailbox"](self._store)
         self._advise(self._size, _ADDRESS_SPACE - self._size, _MADV_HUGEPAGE)
@@ -89,14 +91,16 @@ class Vm:
 
     @property
     def fuel_used(self) -> int:
-        return self._fuel - self._store.get_fuel()
+        _ffi.wasmtime_context_get_fuel(self._context, self._fuel_left_place)
+        return self._fuel - self._fuel_left.value
 
     @property
     def peak_memory(self) -> int:
         return self._word(self._word(self._mailbox + _PEAK_MEMORY))
 
     def _word(self, address: int) -> int:
-        return int.from_bytes(self._view(address, 4), "little")
+        word: int = _WORD.unpack(self._view(address, 4))[0]
+        return word
 
     def _view(self, address: int, length: int) -> memoryview:
         """Every address that the guest gives is checked here."""
@@ -108,11 +112,11 @@ class Vm:
 
     def _call(self, function: Any) -> State:
         # `Func.__call__` looks up and checks types each time, which costs more than a short step.
-        trap = ctypes.POINTER(_ffi.wasm_trap_t)()
+        trap = _TRAP_POINTER()
         error = _ffi.wasmtime_func_call_unchecked(self._context, function, None, 0, ctypes.byref(trap))
         if error:
             raise wasmtime.WasmtimeError._from_ptr(error)
-        state = State(self._word(self._mailbox + _STATE))
+        state = State(number) if (number := self._word(self._mailbox + _STATE)) else State.WAITING
         if trap:
             # The guest traps on purpose to end at once, and sets its state first.
             code = wasmtime.Trap._from_ptr(trap).trap_code

@@ -27,6 +27,7 @@ from toolweave_sandbox.wire import (
 )
 
 _JOINED_BYTES = 1 << 16
+_DONE = frame(Notice.DONE)
 _AWAKE_SECONDS = 0.0004
 
 
@@ -123,14 +124,14 @@ class Worker:
         if output := vm.read(OUTPUT):
             parts += HEADER.pack(Notice.OUTPUT, 0, len(output)), output
         if state is State.WAITING:
-            return [*parts, vm.read(REQUESTS), frame(Notice.DONE)]
+            return [*parts, vm.read(REQUESTS), _DONE]
         late = split_frames(vm.read(REQUESTS))
         parts.append(b"".join(frame(kind, number, payload[:LATE_REQUEST_BYTES]) for kind, number, payload in late))
         if state in (State.RETURNED, State.THREW) and (report := vm.read(REPORT)):
             parts += HEADER.pack(Notice.REPORT, 0, len(report)), report
         if value:
             parts += HEADER.pack(Notice.VALUE, 0, len(value)), value
-        return [*parts, frame(Notice.DONE)]
+        return [*parts, _DONE]
 
     def _send(self, parts: list[bytes | memoryview]) -> None:
         for part in [b"".join(parts)] if sum(map(len, parts)) < _JOINED_BYTES else parts:
@@ -142,7 +143,7 @@ class Worker:
                 if self._in_step:
                     output = self._vm.copy_while_running(OUTPUT)
                     summary = frame(Notice.SUMMARY, State.STOPPED, ALLOTMENT.pack(0, self._vm.peak_memory))
-                    self._send([summary, HEADER.pack(Notice.OUTPUT, 0, len(output)), output, frame(Notice.DONE)])
+                    self._send([summary, HEADER.pack(Notice.OUTPUT, 0, len(output)), output, _DONE])
                 os._exit(0)
         finally:
             os._exit(1)

@@ -1,0 +1,23 @@
+"""The fuel of common work, which is the same on every machine. A change that costs more must be meant."""
+
+import pytest
+
+ROWS = "const rows = await tools.rows({n: 2000});"
+WORK = {
+    "start": ("return 1", 100),
+    "decoding": (f"{ROWS} return rows.length", 15_942),
+    "encoding": (f"{ROWS} return JSON.stringify(rows).length", 29_361),
+    "escapes": ('return JSON.parse(JSON.stringify("é\\n😀\\"a".repeat(20000))).length', 59_028),
+    "calls": ("for (let i = 0; i < 200; i++) await tools.echo({value: i})", 4_611),
+    "sorting": ("return Array.from({length: 5000}, (_, i) => i * 7919 % 5003).sort((a, b) => a - b)[0]", 40_536),
+    "matching": ('return /ERROR (\\d+)/.exec("all is well ".repeat(20000) + "ERROR 1")[1]', 3_105),
+    "strings": ('return Array.from({length: 5000}, (_, i) => `${i} of ${i % 7}`).join().split(",").length', 30_853),
+}
+
+
+@pytest.mark.parametrize("name", WORK)
+async def test_it_takes_the_fuel_that_it_did(engine, name):
+    """Much less is a fault too, since the figure would then no longer catch anything."""
+    script, thousands = WORK[name]
+    result = await engine.run(script)
+    assert result.ok and 0.8 * thousands < result.usage.fuel / 1000 < 1.05 * thousands
