@@ -1,4 +1,4 @@
-"""Run many mixed scripts while workers and supervisors are killed at random. Exits with 1 on a wrong result."""
+"""Run many mixed scripts while workers and supervisors are killed at random. Exits with 1 on a fault."""
 
 import asyncio
 import random
@@ -72,6 +72,11 @@ def sample(runs: int) -> list[str]:
     ]
 
 
+def _has_grown(samples: tuple[str, ...]) -> bool:
+    half = len(samples) // 2
+    return max(map(float, samples[half:])) > 1.25 * max(map(float, samples[:half]))
+
+
 async def main(folder: Path, total: int) -> bool:
     tally, rows, began = Counter[str](), [], perf_counter()
 
@@ -88,12 +93,22 @@ async def main(folder: Path, total: int) -> bool:
             killing = asyncio.create_task(kill_at_random(tally))
             await asyncio.gather(*(lane(n, range(start + n, start + step, _LANES)) for n in range(_LANES)))
             killing.cancel()
+            # So that each sample has a full pool, wherever the last kill fell.
+            await asyncio.gather(*(engine.run("await tools.slow({ms: 500})") for _ in range(_LANES)))
             rows.append(sample(start + step))
     print(f"{describe_machine()}; {perf_counter() - began:.0f} s\n")
     print_table(["runs", "host MB", "sandbox MB", "host descriptors", "processes"], rows)
     print("", *(f"{name}: {count:,}" for name, count in tally.most_common()), sep="\n")
-    print(f"processes left: {len(psutil.Process().children(recursive=True))}")
-    return bool(tally["wrong"])
+    faults = {
+        "a result is wrong": tally["wrong"],
+        # A supervisor takes every lane's worker with it.
+        "more runs died than were killed": tally["reported as killed"]
+        > tally["workers killed"] + _LANES * tally["supervisors killed"],
+        "memory, descriptors or processes grew": any(map(_has_grown, list(zip(*rows, strict=True))[1:])),
+        "processes were left": psutil.Process().children(recursive=True),
+    }
+    print("Faults:", ", ".join(name for name, is_there in faults.items() if is_there) or "none")
+    return any(faults.values())
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from datetime import timedelta
 
 from toolweave._sessions.session import Session
@@ -38,7 +38,7 @@ def tool_patterns(tools: Iterable[str] | None) -> tuple[str, ...] | None:
     return patterns
 
 
-def required_walls(named: bool | Iterable[str]) -> Wall:
+def required_walls(named: bool | Collection[str]) -> Wall:
     known = dict(zip(wall_names(~Wall(0)), Wall, strict=True))
     names = (list(known) if named else []) if isinstance(named, bool) else named
     if not isinstance(names, list | tuple | Set) or not all(isinstance(name, str) and name in known for name in names):

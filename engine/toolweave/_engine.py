@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -80,7 +80,7 @@ class Engine:
         hooks: Hooks | None = None,
         limits: Limits | None = None,
         max_workers: int = 256,
-        require_walls: bool | Iterable[str] = False,
+        require_walls: bool | Collection[str] = False,
         retain: float | timedelta | None = None,
     ) -> None:
         if not isinstance(tools, Iterable):

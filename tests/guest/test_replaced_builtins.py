@@ -46,3 +46,11 @@ async def test_a_comparison_that_lies_or_throws_loses_no_item(engine):
         try { items.sort((a, b) => { if (!left--) throw 1; return a - b }) } catch {}
         return items"""
     assert sorted((await engine.run(code)).value) == list(range(500))
+
+
+async def test_careless_comparisons_sort_as_they_do_on_pi(engine):
+    code = """return [
+        [3, 1, 2].sort((a, b) => a > b),
+        ["b", "c", "a"].sort((a, b) => a > b ? 1 : 0),
+        [{k: 1, id: "x"}, {k: 1, id: "y"}].sort((a, b) => a.k > b.k ? 1 : -1).map(row => row.id)]"""
+    assert (await engine.run(code)).value == [[1, 2, 3], ["a", "b", "c"], ["x", "y"]]

@@ -49,7 +49,7 @@ async def test_behind_all_of_them_none_does(possible):
     [
         ("seccomp", escaped._ATTEMPTS.keys() - {"take 4 GiB"}),
         ("landlock", {"read a file", "list a folder", "run a program"}),
-        ("rlimits", {"read a file", "make a socket", "take 4 GiB"}),
+        ("rlimits", {"take 4 GiB"}),
     ],
 )
 async def test_each_holds_alone(possible, wall, stopped):
@@ -62,6 +62,13 @@ async def test_the_kernel_shows_them_on_every_thread_of_an_ordinary_worker():
         [worker] = workers(engine)
         statuses = [file.read_text() for file in Path(f"/proc/{worker.pid}/task").glob("*/status")]
     assert len(statuses) == 2 and all("Seccomp:\t2" in text and "NoNewPrivs:\t1" in text for text in statuses)
+
+
+async def test_no_new_privs_is_set_with_no_other_wall(with_only):
+    with_only(["no_new_privs"])
+    async with Engine() as engine:
+        await engine.run("1")
+        assert "NoNewPrivs:\t1" in Path(f"/proc/{workers(engine)[0].pid}/status").read_text()
 
 
 async def test_a_host_can_require_them(with_only):

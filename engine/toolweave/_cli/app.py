@@ -45,7 +45,7 @@ class _Commands(click.Group):
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        if args[0] in _SHORT_LIVED and not ctx.resilient_parsing:
+        if args[0] in _SHORT_LIVED and not (ctx.resilient_parsing or set(args) & set(ctx.help_option_names)):
             launch_ahead()
         return super().resolve_command(ctx, args)
 

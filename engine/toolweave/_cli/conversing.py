@@ -5,7 +5,6 @@ import os
 import sys
 from datetime import UTC, datetime
 from hashlib import sha256
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from toolweave._cli.address import Address, session_option
 from toolweave._cli.attending import exit_soon
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import Exit
+from toolweave._extras import require_extra
 from toolweave._sessions.projection import selected_model
 from toolweave_bridge.errors import UsageError
 
@@ -50,8 +50,7 @@ def agent(
     **options: Any,
 ) -> None:
     """Let a model carry out PROMPT. With none, hold a conversation on a terminal, or read it from standard input."""
-    if not find_spec("pydantic_ai"):
-        raise UsageError("The agent needs an extra: pip install 'toolweave[agent]'")
+    require_extra("agent")
     from toolweave._agent.chat import Chat
     from toolweave._cli.conversation import Conversation
     from toolweave._cli.narration import Narrator

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -13,6 +12,7 @@ from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import Exit, ToTerminal, one_line, warn
 from toolweave._engine import Engine
+from toolweave._extras import require_extra
 from toolweave_bridge.errors import UsageError
 
 
@@ -27,8 +27,7 @@ from toolweave_bridge.errors import UsageError
 @click.option("--retain", type=POSITIVE, metavar="DAYS", help="Remove the journals of runs that ended before that.")
 def worker(setup: Setup, address: str | None, namespace: str | None, retain: float | None, **options: Any) -> None:
     """Run the scripts that are submitted through Temporal."""
-    if not find_spec("temporalio"):
-        raise UsageError("The worker needs an extra: pip install 'toolweave[temporal]'")
+    require_extra("temporal")
     if setup.principal is not None:
         raise click.UsageError("Each run has its session's principal, so leave out --principal.")
     engine = setup.unattended_engine(retain=retain and retain * DAY_SECONDS)

@@ -3,11 +3,10 @@
 import asyncio
 import os
 import re
-import sys
 from collections.abc import Collection
-from importlib.util import find_spec
 from pathlib import Path
 
+from toolweave._extras import require_extra
 from toolweave._storage.files import RUNS_SUFFIX, SUFFIX, FileStorage
 from toolweave._storage.interface import Storage
 from toolweave._storage.memory import MemoryStorage
@@ -32,7 +31,7 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
         url = read_url(location)
         if session_id is None:
             raise UsageError(f"{url.shown} is a database, so the session needs an id")
-        _check_extra()
+        require_extra("postgres")
         from toolweave._storage.postgres.storage import PostgresStorage
 
         return PostgresStorage(url, session_id)
@@ -46,7 +45,7 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
 
 async def sessions_in_database(location: StrPath, which: str, bound: float | None = None) -> dict[str, float]:
     url = read_url(location)
-    _check_extra()
+    require_extra("postgres")
     from toolweave._storage.postgres.storage import find_sessions
 
     return await find_sessions(url, which, bound)
@@ -59,8 +58,3 @@ async def ids_to_tidy(location: StrPath, age: float) -> Collection[str]:
     ending = SUFFIX + RUNS_SUFFIX
     files = await asyncio.to_thread(lambda: list(Path(location).expanduser().glob(f"*{ending}/*")))
     return {file.parent.name.removesuffix(ending) for file in files}
-
-
-def _check_extra() -> None:
-    if "asyncpg" not in sys.modules and not find_spec("asyncpg"):
-        raise UsageError("PostgreSQL needs an extra: pip install 'toolweave[postgres]'")

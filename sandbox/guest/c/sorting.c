@@ -9,17 +9,19 @@ static void merge_sort(ValueSlot *slots, size_t count, ValueSlot *spare, void *s
     ValueSlot *left = spare, *right = slots + half, *end = slots + count;
     merge_sort(slots, half, spare, state);
     merge_sort(right, count - half, spare, state);
-    if (count > 16 && js_array_cmp_generic(right, right - 1, state) >= 0)
+    if (count > 16 && js_array_cmp_generic(right - 1, right, state) <= 0)
         return;
     memcpy(spare, slots, half * sizeof *slots);
-    /* Whatever the comparisons say, each slot is moved once. */
+    /* The earlier item is passed first, so that `(a, b) => a > b` sorts, as it does on Pi. */
     while (left < spare + half)
-        *slots++ = right < end && js_array_cmp_generic(right, left, state) < 0 ? *right++ : *left++;
+        *slots++ = right < end && js_array_cmp_generic(left, right, state) > 0 ? *right++ : *left++;
 }
 
 static void sort_any(void *items, size_t count, size_t size, Comparison *compare, void *state)
 {
+    uint32_t failures = heap.failures;
     ValueSlot *spare = compare == js_array_cmp_generic ? malloc(count / 2 * size) : NULL;
+    heap.failures = failures;   /* the sort does without, so the script has not run out of memory */
     if (spare)
         merge_sort(items, count, spare, state);
     else

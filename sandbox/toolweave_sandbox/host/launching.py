@@ -32,7 +32,7 @@ def _package_folders() -> list[str]:
 
 
 def launch_ahead() -> None:
-    """For the next engine. If none takes it, it ends with this process."""
+    """For the next engine. If none takes it, it ends once it has loaded the guest and this process is gone."""
     with suppress(OSError):
         _ahead.append(launch())
 

@@ -1,0 +1,13 @@
+"""Telling which extra a feature needs."""
+
+import sys
+from importlib.util import find_spec
+
+from toolweave_bridge.errors import UsageError
+
+_MODULES = {"agent": "pydantic_ai", "postgres": "asyncpg", "temporal": "temporalio"}
+
+
+def require_extra(extra: str, raising: type[Exception] = UsageError) -> None:
+    if _MODULES[extra] not in sys.modules and not find_spec(_MODULES[extra]):
+        raise raising(f"This needs an extra: pip install 'toolweave[{extra}]'")
