@@ -1,7 +1,6 @@
 """Starting a run, or finding that the session has seen it."""
 
 import asyncio
-import os
 import re
 from contextlib import suppress
 
@@ -38,7 +37,7 @@ async def start(
     if order.toolbox.all_sources and _LISTS_TOOLS.search(job.source or ""):
         with suppress(TimeoutError):
             await asyncio.wait_for(order.toolbox.settle(), order.limits.timeout)
-    job.seed, job.listing = os.urandom(32), order.toolbox.catalog.listing
+    job.listing = order.toolbox.catalog.listing
     if not cursor:
         run = new_run(services, order)
         return run.result(await run.finish())

@@ -1,6 +1,7 @@
 """What a run is given."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -53,7 +54,7 @@ class Job:
     inputs: bytes = b"{}"
     store: bytes = b"{}"
     listing: bytes = b"[]"
-    seed: bytes = b""
+    seed: bytes = field(default_factory=lambda: os.urandom(32))
     is_dry_run: bool = False
     has_timers: bool = False
     # The script is only compiled, and its value is the places where it uses `tools`.
