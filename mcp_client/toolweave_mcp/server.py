@@ -81,6 +81,9 @@ class Server:
     async def turn(self, *, writes: bool) -> AsyncIterator[tuple["Connection", Turn]]:
         if not self.entry:
             raise ToolError(self.problem)
+        if self.entry.rate:
+            # Calls that were paced while it connects would all arrive at once.
+            await self.ready()
         async with self._hub.gate_of(self.name, self.entry).turn(writes=writes) as turn:
             await self.ready()
             if not (self._connection and self._connection.is_usable):

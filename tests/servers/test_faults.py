@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import time
 
 import psutil
 import pytest
@@ -134,11 +135,18 @@ async def test_hints_count_only_when_trusted(tmp_path, entry, expected):
     assert [found.read_only, found.idempotent] == expected
 
 
-async def test_the_rate_spaces_calls(tmp_path):
+@pytest.mark.parametrize("reconnection", [0, 1])
+async def test_the_rate_spaces_calls_once_the_server_is_up(tmp_path, reconnection):
     code = "return Promise.all(Array.from({length: 7}, async () => (await tools.mcp__s__act()).json().time))"
-    async with Engine(mcp=config(s=plain(tmp_path, entry={"rate": "3/s", "readOnly": ["*"]}))) as engine:
-        times = (await engine.run(code)).value
-    assert times[6] - times[0] > 1.5
+    server = plain(tmp_path, delay=reconnection, entry={"rate": "3/s", "readOnly": ["*"]})
+    async with Engine(mcp=config(s=server)) as engine:
+        await engine.servers()
+        if reconnection:
+            assert not (await engine.run("await tools.mcp__s__act({die: ''})")).ok
+        # A busy machine can only make calls later than this.
+        earliest = time.time() + reconnection
+        times = sorted((await engine.run(code)).value)
+    assert times[3] >= earliest + 1 and times[6] >= earliest + 2
 
 
 async def test_a_servers_secrets_reach_no_script_journal_message_or_log(tmp_path, monkeypatch, caplog):
