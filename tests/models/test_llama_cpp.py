@@ -8,7 +8,7 @@ import pytest
 
 import conda
 from models.samples import CONTEXT, PNG
-from models.smollm import model_file
+from models.small_model import model_file
 from ports import free_port, wait_until
 from toolweave import Engine
 from toolweave.agent import Agent, ChatModel
@@ -27,7 +27,7 @@ def url():
         with suppress(httpx.TransportError):
             return httpx.get(f"{url}/health").is_success
 
-    with subprocess.Popen([*command, "--ctx-size", "2048", "--parallel", "1", "--api-key", "right"]) as server:
+    with subprocess.Popen([*command, "--parallel", "1", "--api-key", "right"]) as server:
         try:
             wait_until(is_ready)
             yield url
