@@ -1,0 +1,131 @@
+"""Long work in the host, done in slices, so that the event loop goes on and a deadline can stop it.
+
+The work is plain code that calls `checkpoint()` often. Such code cannot be suspended on the loop's own stack, least of
+all beneath a native validator, so it gets a thread. The thread and the loop take turns: one that ran freely would
+make the loop wait for the interpreter's lock after each of its system calls.
+"""
+
+import asyncio
+import contextvars
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import perf_counter
+from typing import Generic, ParamSpec, TypeVar
+
+_SLICE_SECONDS = 0.004
+
+_Given = ParamSpec("_Given")
+_Result = TypeVar("_Result")
+
+
+class _Interrupted(BaseException):
+    """Unwinds the work. Like a cancellation, it passes `except Exception`."""
+
+
+def _interrupt() -> None:
+    raise _Interrupted
+
+
+class _Slice(threading.local):
+    """When this thread's slice ends, and what happens then."""
+
+    until = math.inf
+    on_end: Callable[[], None] = staticmethod(_interrupt)
+
+
+_slice = _Slice()
+
+
+def checkpoint() -> None:
+    """Let the event loop have its turn if that is due. Outside sliced work it does nothing."""
+    if perf_counter() > _slice.until:
+        _slice.on_end()
+
+
+async def sliced(work: Callable[_Given, _Result], *args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
+    """Do work that has no effects. It is tried on the spot, and begun again in a thread if one slice is too short."""
+    outer, _slice.until = _slice.until, perf_counter() + _SLICE_SECONDS
+    try:
+        return work(*args, **kwargs)
+    except _Interrupted:
+        pass
+    finally:
+        _slice.until = outer
+    return await sliced_once(work, *args, **kwargs)
+
+
+async def sliced_once(work: Callable[_Given, _Result], *args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
+    """Do work that must not begin twice. If this is cancelled, the work stops at its next checkpoint."""
+    return await _SlicedThread(lambda: work(*args, **kwargs)).result()
+
+
+class _SlicedThread(Generic[_Result]):
+    """A thread that runs only while the event loop waits for it."""
+
+    def __init__(self, work: Callable[[], _Result]) -> None:
+        self._outcome: Future[_Result] = Future()
+        self._may_run, self._has_paused = threading.Semaphore(0), threading.Semaphore(0)
+        self._is_cancelled = False
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=(self._run, work), name="toolweave-sliced", daemon=True).start()
+
+    async def result(self) -> _Result:
+        try:
+            while True:
+                # The work may be in a user's validator that blocks, and the loop must not block with it.
+                while not self._has_paused.acquire(timeout=2 * _SLICE_SECONDS):
+                    await asyncio.sleep(_SLICE_SECONDS)
+                if self._outcome.done():
+                    return self._outcome.result()
+                await asyncio.sleep(0)
+                self._may_run.release()
+        finally:
+            self._is_cancelled = True
+            self._may_run.release()
+
+    def _run(self, work: Callable[[], _Result]) -> None:
+        _slice.until, _slice.on_end = perf_counter() + _SLICE_SECONDS, self._pause
+        try:
+            self._outcome.set_result(work())
+        except _Interrupted:
+            pass
+        except BaseException as error:
+            self._outcome.set_exception(error)
+        self._has_paused.release()
+
+    def _pause(self) -> None:
+        if not self._is_cancelled:
+            self._has_paused.release()
+            self._may_run.acquire()
+        if self._is_cancelled:
+            raise _Interrupted
+        _slice.until = perf_counter() + _SLICE_SECONDS
+
+
+class Pacer:
+    """Slices a burst of short jobs, which would otherwise all run in one turn of the loop. They keep their order."""
+
+    __slots__ = ("_line", "_until")
+
+    def __init__(self) -> None:
+        self._line: deque[object] = deque()
+        self._until = perf_counter() + _SLICE_SECONDS
+
+    @property
+    def must_wait(self) -> bool:
+        return bool(self._line) or perf_counter() > self._until
+
+    async def wait(self) -> None:
+        """Return once the jobs ahead have begun, and a slice has time left."""
+        self._line.append(ticket := object())
+        try:
+            while self._line[0] is not ticket:
+                await asyncio.sleep(0)
+            if perf_counter() > self._until:
+                await asyncio.sleep(0)
+                self._until = perf_counter() + _SLICE_SECONDS
+        finally:
+            self._line.remove(ticket)
