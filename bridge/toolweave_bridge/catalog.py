@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
 
@@ -14,6 +14,9 @@ from toolweave_bridge.values.encoding import encode
 
 CODEMODE = "codemode"
 MCP_PREFIX = "mcp__"
+_SHORTLIST = 16
+# As in guest/prelude/mcp.js.
+_LIKE_MCP = re.compile(r"[\W_]*m[\W_]*c[\W_]*p", re.ASCII | re.IGNORECASE)
 
 # Lists of names and glob patterns. A tool must match something in each.
 Reach = tuple[tuple[str, ...], ...]
@@ -21,6 +24,18 @@ Reach = tuple[tuple[str, ...], ...]
 
 class UnknownTool(Exception):
     """No one tool has that name."""
+
+
+class _Misspelt(UnknownTool):
+    """Looks for similar names only when its message is read, since a script may make many such calls in one step."""
+
+    def __init__(self, name: str, suggest: Callable[[str], list[str]]) -> None:
+        self._name, self._suggest = name, suggest
+
+    def __str__(self) -> str:
+        near = self._suggest(self._name)
+        advice = f"Did you mean {' or '.join(near)}?" if near else '`await api("what you need")` finds tools.'
+        return f"There is no tool named {self._name!r}. {advice}"
 
 
 def loosened(name: str) -> str:
@@ -65,6 +80,10 @@ class Catalog:
         """Whether this is a tool's very name or identifier, within reach or not."""
         return name in self._by_spelling
 
+    def spelled(self, name: str) -> Tool | None:
+        """Give the tool with this very name or identifier, within reach or not."""
+        return self._by_spelling.get(name)
+
     def resolve(self, name: str, *, within: str = "") -> Tool:
         """Find a tool by name, by identifier, or by a spelling that fits it alone among names that begin `within`."""
         exact = self._by_spelling.get(name)
@@ -76,14 +95,19 @@ class Catalog:
             return found[0]
         if name == CODEMODE:
             raise UnknownTool("Scripts and tools cannot start scripts")
-        near = [self.identifiers[tool.name] for tool in reachable] or self._suggest(name[:100])
-        advice = f"Did you mean {' or '.join(near)}?" if near else '`await api("what you need")` finds tools.'
-        raise UnknownTool(f"There is no tool named {name[:100]!r}. {advice}")
+        rivals = [self.identifiers[tool.name] for tool in reachable]
+        raise _Misspelt(name[:100], (lambda _: rivals) if rivals else self._suggest)
 
     @cached_property
     def listing(self) -> bytes:
         """`ALL_TOOLS`, as JSON."""
         return encode([{"name": name, "description": tool.description} for name, tool in self.tools.items()])
+
+    @cached_property
+    def names_like_mcp(self) -> list[str]:
+        """List the spellings of the tools that are no server's, though they begin as a server's do."""
+        spellings = (item for item in self._by_spelling.items() if item[1]._kind != "mcp")
+        return sorted(spelling for spelling, _ in spellings if _LIKE_MCP.match(spelling))
 
     @cached_property
     def secret_names(self) -> frozenset[str]:
@@ -103,8 +127,13 @@ class Catalog:
 
     def _nearest(self, name: str) -> list[str]:
         wanted, spellings = loosened(name), self._loose_identifiers
-        suffixed = [spelling for spelling in spellings if wanted and spelling.endswith(wanted)]
-        return [spellings[spelling] for spelling in suffixed[:3] or difflib.get_close_matches(wanted, spellings)]
+        if suffixed := [spelling for spelling in spellings if wanted and spelling.endswith(wanted)]:
+            return [spellings[spelling] for spelling in suffixed[:3]]
+        from rapidfuzz import fuzz, process
+
+        # difflib chooses better, and is a hundred times slower. Its score is never above this one.
+        likely = process.extract(wanted, spellings.keys(), scorer=fuzz.ratio, limit=_SHORTLIST, score_cutoff=59)
+        return [spellings[spelling] for spelling in difflib.get_close_matches(wanted, [found[0] for found in likely])]
 
     @cached_property
     def _loose_identifiers(self) -> dict[str, str]:

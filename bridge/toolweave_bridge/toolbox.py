@@ -13,7 +13,7 @@ from toolweave_bridge.discovery.ranking import Embedder
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
 from toolweave_bridge.sources import Source
-from toolweave_bridge.tools.tool import Tool, as_identifier
+from toolweave_bridge.tools.tool import Kind, Tool, as_identifier
 
 if TYPE_CHECKING:
     from toolweave_bridge.models.operations import ModelOperations
@@ -78,6 +78,19 @@ class Toolbox:
         """For a call that has found no tool, and may be meant for any."""
         return self._stock.own.secret_names.union(*(source.secret_names for source in self._stock.sources))
 
+    @property
+    def names_like_mcp(self) -> list[str]:
+        return self._stock.own.names_like_mcp
+
+    def is_own(self, tool: Tool) -> bool:
+        """Whether the host gave this tool, and not a server."""
+        return self._stock.own.spelled(tool.name) is tool
+
+    def kind_of(self, name: str) -> Kind | None:
+        """Give the kind of the tool that a call's record names, or None if there is no such tool now."""
+        tool = self._stock.current().spelled(name) or self._built_in(name)
+        return tool._kind if isinstance(tool, Tool) else None
+
     def every_name(self) -> set[str]:
         """Hidden tools' too."""
         tools = (*self._stock.current().all, TOOL_SEARCH, *(self._models.tools.values() if self._models else ()))
@@ -116,15 +129,18 @@ class Toolbox:
         return self._resolve(self.catalog, name)
 
     def _resolve(self, catalog: Catalog, name: str) -> Tool | UnknownTool:
-        if name == TOOL_SEARCH.name and not catalog.is_spelled(name):
-            return TOOL_SEARCH
-        if name in (CLASSIFY, GENERATE_IMAGES) and not catalog.is_spelled(name):
-            return self._operation(name) or UnknownTool(f"The host has granted no models for {name}")
+        if not catalog.is_spelled(name) and (built_in := self._built_in(name)):
+            return built_in
         try:
             owner = None if catalog.is_spelled(name) else self._owner(name)
             return catalog.resolve(name, within=owner.prefix if owner else "")
         except UnknownTool as error:
             return error
+
+    def _built_in(self, name: str) -> Tool | UnknownTool | None:
+        if name in (CLASSIFY, GENERATE_IMAGES):
+            return self._operation(name) or UnknownTool(f"The host has granted no models for {name}")
+        return TOOL_SEARCH if name == TOOL_SEARCH.name else None
 
     def _owner(self, name: str) -> Source | None:
         spelled = as_identifier(name)

@@ -104,6 +104,8 @@ class Engine:
         self._max_workers, self._required_walls = max_workers, required_walls(require_walls)
         self._retain = retention_seconds(retain)
         self._services: Services | None = None
+        # The process and the event loop in which it was opened.
+        self._home: tuple[int, asyncio.AbstractEventLoop] | None = None
 
     async def __aenter__(self) -> Self:
         if self._services:
@@ -117,6 +119,7 @@ class Engine:
             if isinstance(error, SandboxUnavailable):
                 raise StartError(f"The sandbox could not start: {error}") from error
             raise
+        self._home = os.getpid(), asyncio.get_running_loop()
         self._services = Services(
             pool=pool,
             memory=HostMemory(),
@@ -128,7 +131,10 @@ class Engine:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        services, self._services = self._services, None
+        # Once its loop has stopped, another loop may close it.
+        if self._home and (self._home[0] != os.getpid() or self._home[1].is_running()):
+            self._check_home()
+        services, self._services, self._home = self._services, None, None
         if services:
             services.pool.is_closed = True
             for active in services.runs:
@@ -154,6 +160,7 @@ class Engine:
 
         `at` is the entry to go on from. `tools` narrows what it reaches to these names or glob patterns.
         """
+        self._check_home()
         patterns, owner = tool_patterns(tools), None if principal is None else json_object(principal, "principal")
         overridden(self._limits, limits)
         cursor = await opening.open_own(location, id, owner)
@@ -234,11 +241,13 @@ class Engine:
     async def unfinished(self, session: Session) -> list[RunResult]:
         """Give the runs that paused or crashed, oldest first."""
         check_session(session)
+        self._check_home()
         return await oversight.unfinished(session._cursor)
 
     async def cancel(self, run_id: str, *, session: Session) -> RunResult:
         """End a run for good. Its finished writes stand."""
         check_session(session)
+        self._check_home()
         return await oversight.cancel(self._services, session._cursor, run_id)
 
     async def definitions(self, session: Session | None = None) -> list[dict[str, Any]]:
@@ -278,10 +287,26 @@ class Engine:
     def _open_services(self) -> Services:
         if not self._services:
             raise UsageError("The engine is not open. Use `async with Engine(...) as engine`")
+        self._check_home()
         return self._services
+
+    def _check_home(self) -> None:
+        """Refuse use from a process or event loop in which the engine's workers and servers would never answer."""
+        if not self._home:
+            return
+        process, loop = self._home
+        if process != os.getpid():
+            raise UsageError("This engine was opened before this process was forked. Open an engine in each process")
+        # A thread with no loop can only read `walls`, which is harmless.
+        if asyncio._get_running_loop() not in (loop, None):
+            raise UsageError(
+                "This engine was opened in another event loop. Open an engine in each loop, "
+                "or hand the work to that one with asyncio.run_coroutine_threadsafe"
+            )
 
     def _grant(self, session: Session | None) -> tuple[Toolbox, Limits]:
         check_session(session, optional=True)
+        self._check_home()
         if not session:
             return self._grants.toolbox_of(None), self._limits
         toolbox = self._grants.toolbox_of(session.principal).narrowed(session._reach)

@@ -13,7 +13,6 @@ from toolweave_bridge.limits import Limits
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import encode
-from toolweave_mcp.resources import RESOURCES_NAMESPACE
 
 _DESCRIPTION = """\
 Run a JavaScript script that calls tools, and get back only what it returns or prints. Use it to chain calls, \
@@ -70,7 +69,7 @@ async def definitions(toolbox: Toolbox, loaded: Sequence[str], has_timers: bool)
     sources = toolbox.sources
     await toolbox.settle(s for s in sources if "direct" in s.exposures or any(n.startswith(s.prefix) for n in loaded))
     tools = toolbox.catalog.tools
-    declared = {name: tool for name, tool in tools.items() if tool.exposure == "codemode" and not _is_mcp(tool)}
+    declared = {name: tool for name, tool in tools.items() if tool.exposure == "codemode" and toolbox.is_own(tool)}
     description = _DESCRIPTION % ("`setTimeout` to wait" if has_timers else "no timers")
     description += f"\n\n```ts\n{declare_tools(declared)}\n```" if declared else ""
     description += _on_models(toolbox)
@@ -118,12 +117,8 @@ def _on_models(toolbox: Toolbox) -> str:
     return text and f"{text}\n\n{_MODEL_ADVICE}"
 
 
-def _is_mcp(tool: Tool) -> bool:
-    return tool._remote is not None or (tool.namespace is not None and tool.namespace.name == RESOURCES_NAMESPACE)
-
-
 def _defers(toolbox: Toolbox) -> bool:
-    own = (tool for tool in toolbox.catalog.tools.values() if not _is_mcp(tool))
+    own = (tool for tool in toolbox.catalog.tools.values() if toolbox.is_own(tool))
     return any(tool.exposure == "deferred" for tool in own) or any("deferred" in s.exposures for s in toolbox.sources)
 
 

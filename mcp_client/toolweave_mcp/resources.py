@@ -13,9 +13,7 @@ from toolweave_bridge.tools.tool import Namespace, Tool
 from toolweave_mcp.launch import Transient
 from toolweave_mcp.server import Server
 
-RESOURCES_NAMESPACE = "mcp_resources"
-
-_NAMESPACE = Namespace(RESOURCES_NAMESPACE, "The resources that MCP servers offer")
+_NAMESPACE = Namespace("mcp_resources", "The resources that MCP servers offer")
 _MAX_PAGES = 100
 _LISTS = {
     "list_mcp_resources": ("resources/list", "resources", "resources"),

@@ -1,9 +1,9 @@
 """Taking a run's calls to its approver, in batches."""
 
 import asyncio
+import contextvars
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from typing import Any
 
 from toolweave_bridge.callbacks import ask
@@ -22,9 +22,9 @@ class Desk:
         approver: Approver,
         run_id: str,
         principal: Mapping[str, Any] | None,
-        untimed: Callable[[], AbstractContextManager[None]],
+        variables: contextvars.Context,
     ) -> None:
-        self._approver, self._run_id, self._principal, self._untimed = approver, run_id, principal, untimed
+        self._approver, self._run_id, self._principal, self._variables = approver, run_id, principal, variables
         self._waiting: list[_Waiter] = []
         self._clerk: asyncio.Task[None] | None = None
         self._callers = 0
@@ -34,11 +34,10 @@ class Desk:
         decided: asyncio.Future[Decision | None] = asyncio.get_running_loop().create_future()
         self._waiting.append((call, decided))
         if not self._clerk or self._clerk.done() or self._clerk.cancelling():
-            self._clerk = asyncio.create_task(self._work())
+            self._clerk = asyncio.create_task(self._work(), context=self._variables.copy())
         self._callers += 1
         try:
-            with self._untimed():
-                return await decided
+            return await decided
         finally:
             self._callers -= 1
             if not self._callers:

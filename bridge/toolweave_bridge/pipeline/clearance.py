@@ -11,6 +11,7 @@ from toolweave_bridge.pipeline.ledger import Unfinished
 from toolweave_bridge.pipeline.records import CallRecord
 from toolweave_bridge.pipeline.stages import Held, Refusal
 from toolweave_bridge.policy.charges import COST, INPUT_TOKENS, NO_CAP, OUTPUT_TOKENS, Charge, amounts_of, exactly
+from toolweave_bridge.policy.judging import Verdict
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import decode, encode
@@ -23,14 +24,20 @@ class Clearance:
     __slots__ = ("_caps", "_cost", "_earlier", "_guard", "_record", "_scope", "_tool", "_verdict")
 
     def __init__(
-        self, scope: "Scope", record: CallRecord, tool: Tool, keywords: Mapping[str, Any], earlier: Unfinished | None
+        self,
+        scope: "Scope",
+        record: CallRecord,
+        tool: Tool,
+        keywords: Mapping[str, Any],
+        verdict: Verdict | None,
+        earlier: Unfinished | None,
     ) -> None:
         """Raise `Refusal` if the call is denied."""
         self._scope, self._guard, self._record, self._tool = scope, scope.pipeline.guard, record, tool
-        self._earlier, self._verdict = earlier, self._guard.judge(tool, keywords)
+        self._earlier, self._verdict = earlier, verdict
         self._caps: Sequence[Charge] = ()
         self._cost = tool._estimate(keywords) if tool._estimate else exactly(tool.cost) if tool.cost else None
-        if verdict := self._verdict:
+        if verdict:
             record.verdict, record.rule = verdict.action, verdict.rule
             if verdict.action == "deny":
                 self._deny(verdict.reason)
@@ -114,7 +121,8 @@ class Clearance:
         )
         try:
             async with asyncio.timeout(expires and expires / 1000 - time.time()):
-                return await self._guard.desk.decide(call)
+                with self._scope.pipeline.waits.for_person(record.id):
+                    return await self._guard.desk.decide(call)
         except TimeoutError:
             self._expire()
 

@@ -12,6 +12,7 @@ from toolweave_bridge.policy.charges import COST, Charge, Totals, add, amounts_o
 from toolweave_bridge.policy.judging import Verdict, judge
 from toolweave_bridge.policy.policy import Policy
 from toolweave_bridge.policy.rules import matches
+from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.tool import Tool
 
 
@@ -32,8 +33,10 @@ class Guard:
     def __post_init__(self) -> None:
         self.watches = any(policy._watched for policy in self.policies)
 
-    def judge(self, tool: Tool, keywords: Mapping[str, Any]) -> Verdict | None:
-        return judge(self.policies, tool, keywords, self.principal, self.branch.sources) if self.policies else None
+    async def judge(self, tool: Tool, keywords: Mapping[str, Any]) -> Verdict:
+        """Give the policies' verdict. The arguments hold only data that had arrived before this began."""
+        sources = frozenset(self.branch.sources)
+        return await sliced(judge, self.policies, tool, keywords, self.principal, sources)
 
     def cost_charges(self, cost: Decimal) -> list[Charge]:
         limits = self.limits

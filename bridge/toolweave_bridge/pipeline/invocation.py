@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -17,6 +18,7 @@ from toolweave_bridge.pipeline.hooks import Call
 from toolweave_bridge.pipeline.ledger import Json, Unfinished, digest_of
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, bounded_arguments
 from toolweave_bridge.pipeline.stages import Held, Refusal
+from toolweave_bridge.pipeline.turns import Turns
 from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import failure_of
@@ -80,11 +82,23 @@ class Invocation:
         self._pipeline.announce(record)
         scope.open[self] = None
         if self._pipeline.trace:
-            self._pipeline.trace.begin_call(record)
+            # With no tool yet, the call is for a server that is still connecting.
+            is_mcp = tool is None or (isinstance(tool, Tool) and tool._kind == "mcp")
+            self._pipeline.trace.begin_call(record, is_mcp=is_mcp)
+        self._pipeline.waits.note_change()
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether it waits for a person or for its turn, or has made calls that all do."""
+        if self.record.id in self._pipeline.waits or self in self._scope.held:
+            return True
+        return bool(self._children and self._children.open and self._children.only_waits)
 
     def start(self, on_reply: Callable[[Reply], None]) -> None:
         self._on_reply = on_reply
-        self._task = asyncio.create_task(self._run())
+        # A tool's own calls go on in that tool's context. A script's arrive in none.
+        variables = None if self._scope.depth else self._pipeline.variables.copy()
+        self._task = asyncio.create_task(self._run(), context=variables)
         self._pipeline.tasks.add(self._task)
 
     def cancel(self, reason: str = "was cancelled") -> None:
@@ -162,8 +176,10 @@ class Invocation:
         tool = self._tool or await self._find_tool()
         turns = self._pipeline.model_turns() if isinstance(tool, Tool) and tool._estimate else self._scope.turns
         if not turns.take_now():
-            await turns.take()
+            await self._wait_for(turns)
         try:
+            if self._pipeline.pacer.must_wait:
+                await self._pipeline.pacer.wait()
             cleared = await self._clear(tool)
             if isinstance(cleared, bytes):
                 return cleared
@@ -172,11 +188,15 @@ class Invocation:
         finally:
             turns.give_back()
         await cleared.clearance.obtain_approval(cleared.arguments)
-        await turns.take()
+        await self._wait_for(turns)
         try:
             return await self._execute_and_review(cleared)
         finally:
             turns.give_back()
+
+    async def _wait_for(self, turns: Turns) -> None:
+        with self._pipeline.waits.for_turn(self.record.id):
+            await turns.take()
 
     async def _clear(self, tool: Tool | UnknownTool) -> _Cleared | bytes:
         """Give the result, if there is one with nothing executed."""
@@ -203,7 +223,8 @@ class Invocation:
         if pipeline.guard.watches:
             await pipeline.guard.branch.catch_up()
             self._stop_if_settled()
-        clearance = Clearance(self._scope, self.record, tool, keywords, self._earlier)
+        verdict = await pipeline.guard.judge(tool, keywords) if pipeline.guard.policies else None
+        clearance = Clearance(self._scope, self.record, tool, keywords, verdict, self._earlier)
         if digest and (reused := self._reuse(tool, digest)):
             await clearance.count_as_reused()
             return reused
@@ -260,7 +281,8 @@ class Invocation:
             # What a tool passes on is already in the host, and waiting for room beneath a holder could deadlock.
             if self._scope.depth:
                 return decode_untrusted(self._json)
-            arguments, grant = await self._pipeline.memory.decode(self._json)
+            with self._pipeline.waits.for_turn(self.record.id):
+                arguments, grant = await self._pipeline.memory.decode(self._json)
         except NotJson as error:
             raise self._unreadable(error) from None
         self._json = b""
@@ -315,7 +337,9 @@ class Invocation:
         tool, keywords, guard = cleared.tool, cleared.keywords, self._pipeline.guard
         try:
             if tool._remote:
-                async with tool._remote.admit() as send:
+                async with AsyncExitStack() as admission:
+                    with self._pipeline.waits.for_turn(self.record.id):
+                        send = await admission.enter_async_context(tool._remote.admit())
                     result = await self._perform(
                         cleared, lambda: stages.send(tool, send, keywords, self._new_context())
                     )
@@ -382,6 +406,7 @@ class Invocation:
     def _hold(self) -> None:
         if self in self._scope.open:
             self._scope.held.add(self)
+            self._pipeline.waits.note_change()
             self._pipeline.on_hold()
 
     def _succeed(self, json: bytes) -> None:
@@ -430,4 +455,5 @@ class Invocation:
         if self._pipeline.trace:
             self._pipeline.trace.end_call(record)
         self._pipeline.announce(record)
+        self._pipeline.waits.note_change()
         return True

@@ -1,10 +1,10 @@
 """The calls that one parent makes: a script, or a tool through its context."""
 
 import asyncio
+import contextvars
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,8 @@ from toolweave_bridge.pipeline.invocation import Invocation, Reply
 from toolweave_bridge.pipeline.ledger import Effects, Json, Ledger, Origin, Unfinished
 from toolweave_bridge.pipeline.records import CallRecord, Progress, bounded_arguments
 from toolweave_bridge.pipeline.turns import Turns
+from toolweave_bridge.pipeline.waits import Waits
+from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.secrecy import names_holding
 from toolweave_bridge.tools.tool import Tool
@@ -49,9 +51,11 @@ class Pipeline:
     on_hold: Callable[[], None]
     progress: Callable[[Progress], object] | None
     ledger: Ledger | None
-    # Stops the run's clock while a person is asked something.
-    untimed: Callable[[], AbstractContextManager[None]]
+    waits: Waits
     guard: Guard
+    # The context variables of whoever started this attempt. Each piece of the host's code gets a copy.
+    variables: contextvars.Context
+    pacer: Pacer = field(default_factory=Pacer)
     trace: "RunTrace | None" = None
     # A limit that ends the run as soon as the writes under way have.
     passed: LimitPassed | None = None
@@ -72,8 +76,9 @@ class Pipeline:
     ) -> None:
         if self.progress:
             call = dataclasses.replace(record)
+            progress = Progress(run_id=self.run_id, call=call, done=done, total=total, message=message)
             try:
-                self.progress(Progress(run_id=self.run_id, call=call, done=done, total=total, message=message))
+                self.variables.copy().run(self.progress, progress)
             except Exception:
                 _logger.exception("The progress callback raised")
 
@@ -105,6 +110,11 @@ class Scope:
     def is_stuck(self) -> bool:
         """Every open call waits for a decision."""
         return bool(self.held) and len(self.held) == len(self.open)
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether every open call waits for a person, or for its turn."""
+        return all(invocation.only_waits for invocation in self.open)
 
     def start(
         self,

@@ -7,7 +7,7 @@ from functools import partial
 
 from opentelemetry import context, metrics, trace
 
-from toolweave_bridge.catalog import CODEMODE, MCP_PREFIX
+from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.pipeline.records import CallRecord
 from toolweave_bridge.telemetry.background import end_later, later
 from toolweave_bridge.values.encoding import encode
@@ -39,9 +39,10 @@ class RunTrace:
         self._open: dict[str, trace.Span] = {}
         self._captures = os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event")
 
-    def begin_call(self, record: CallRecord) -> None:
+    def begin_call(self, record: CallRecord, *, is_mcp: bool) -> None:
         parent = trace.set_span_in_context(self._open.get(record.parent_id or "", self._run))
-        self._open[record.id] = _start(f"execute_tool {record.tool}", parent, _tool_attributes(record.tool, record.id))
+        attributes = _tool_attributes(record.tool, record.id, is_mcp=is_mcp)
+        self._open[record.id] = _start(f"execute_tool {record.tool}", parent, attributes)
 
     def enter_call(self, record: CallRecord) -> None:
         """From the call's own task, so that the tool's spans and its server's come beneath it."""
@@ -71,9 +72,9 @@ class RunTrace:
             later(partial(_counters[name].add, max(amount, 0)))
 
 
-def _tool_attributes(name: str, call_id: str) -> dict[str, str]:
+def _tool_attributes(name: str, call_id: str, *, is_mcp: bool = False) -> dict[str, str]:
     attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id}
-    if name.startswith(MCP_PREFIX):
+    if is_mcp:
         return attributes | {"gen_ai.tool.type": "extension", "mcp.method.name": "tools/call"}
     return attributes | {"gen_ai.tool.type": "function"}
 

@@ -16,6 +16,7 @@ from toolweave_bridge.tools.signature import context_parameter, read_signature
 from toolweave_bridge.tools.validation import Validator, model_validator, schema_validator
 
 Exposure = Literal["direct", "codemode", "deferred", "hidden"]
+Kind = Literal["python", "mcp", "model"]
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")
 
@@ -74,6 +75,10 @@ class Tool:
             raise UsageError(f"The cost of {self.name} must be a number of US dollars, at least 0")
         if isinstance(self.secret, str) or not isinstance(self.secret, Collection):
             raise UsageError(f"`secret` of {self.name} takes a list of the names of arguments")
+
+    @property
+    def _kind(self) -> Kind:
+        return "mcp" if self._remote else "model" if self._estimate else "python"
 
     def _names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         return (*self._own_names, *self._aliases(arguments)) if self._aliases else self._own_names

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,7 +73,8 @@ class Request:
     def has_overflowed(self) -> bool:
         # pydantic-ai does not know llama.cpp's name for it.
         is_known = isinstance(self.error, exceptions.ModelContextWindowExceededError)
-        return is_known or "exceed_context_size_error" in str(self.error)
+        body = self.error.body if isinstance(self.error, exceptions.ModelHTTPError) else None
+        return is_known or (isinstance(body, Mapping) and body.get("type") == "exceed_context_size_error")
 
     def message(self, usage: dict[str, Any]) -> Message:
         named = {"role": "assistant", "api": "pydantic-ai", "provider": self.chat.provider, "model": self.chat.id}

@@ -72,10 +72,12 @@ def plain(text: str, *, is_error: bool = False) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
 
 
-def answer(result: RunResult, limits: Limits, unnamed_session: str | None) -> types.CallToolResult:
+async def answer(
+    result: RunResult, toolbox: Toolbox, limits: Limits, unnamed_session: str | None
+) -> types.CallToolResult:
     """`unnamed_session` is the name of a session that was made for this one call."""
     meta = {"toolweave/run_id": result.run_id, "toolweave/status": result.status}
-    if whole := _as_it_came(result, limits):
+    if await _is_from_server(result, toolbox) and (whole := _as_it_came(result, limits)):
         return whole.model_copy(update={"meta": meta})
     text = result.text
     if result.status in ("running", "paused"):
@@ -88,10 +90,18 @@ def answer(result: RunResult, limits: Limits, unnamed_session: str | None) -> ty
     return types.CallToolResult(content=content, is_error=result.status == "failed", _meta=meta)
 
 
+async def _is_from_server(result: RunResult, toolbox: Toolbox) -> bool:
+    """Whether the run's value is what an MCP server answered to a direct call."""
+    if not (result.calls and (call := result.calls[0]).parent_id is None and call.status == "ok"):
+        return False
+    # The run may have been another gateway's, and this one may not have connected yet.
+    await toolbox.find(call.tool)
+    return toolbox.kind_of(call.tool) == "mcp"
+
+
 def _as_it_came(result: RunResult, limits: Limits) -> types.CallToolResult | None:
-    """A direct tool's `CallToolResult` keeps its audio, resources and structure, if its text needs no cutting."""
-    is_direct = bool(result.calls) and result.calls[0].parent_id is None and result.calls[0].status == "ok"
-    if not (is_direct and blocks_of(result.value)):
+    """A server's `CallToolResult` keeps its audio, resources and structure, if its text needs no cutting."""
+    if not blocks_of(result.value):
         return None
     size = max(len(text_of(result.value)), len(encode(result.value.get("structuredContent"))))
     if size < limits.output_tokens * CHARACTERS_PER_TOKEN:

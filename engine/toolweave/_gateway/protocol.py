@@ -69,6 +69,7 @@ class Handlers:
 
     async def _answer(self, request: Request, params: types.CallToolRequestParams) -> _Answer:
         principal, arguments = self._principal_of(request), params.arguments or {}
+        toolbox = self._engine._grants.toolbox_of(principal)
         modes, unnamed = asking.modes_of(request.session.client_capabilities), None
         if "form" in modes and self._flights.is_shared and is_stateless(request):
             modes |= {asking.ROAMING}
@@ -78,7 +79,7 @@ class Handlers:
             found = await self._flights.find(principal, modes, run_id, self._wait)
         elif params.name == TOOL_SEARCH.name:
             return await self._search(principal, arguments)
-        elif await offer.is_listed(self._engine._grants.toolbox_of(principal), params.name):
+        elif await offer.is_listed(toolbox, params.name):
             conversation = self._conversation_of(request, arguments.get("session") if params.name == CODEMODE else None)
             unnamed = None if conversation else secrets.token_hex(8)
             name = conversation or f"named {unnamed}"
@@ -94,7 +95,9 @@ class Handlers:
             await self._flights.decide(principal, outcome.run_id, decisions, self._wait)
             found = await self._flights.find(principal, modes, outcome.run_id, self._wait)
             outcome = await self._stay_with(found, request, params)
-        return offer.answer(outcome, self._engine._limits, unnamed) if isinstance(outcome, RunResult) else outcome
+        if not isinstance(outcome, RunResult):
+            return outcome
+        return await offer.answer(outcome, toolbox, self._engine._limits, unnamed)
 
     async def _stay_with(
         self, flight: Flight | RunResult, request: Request, params: types.CallToolRequestParams

@@ -55,6 +55,7 @@ class Setting(msgspec.Struct, omit_defaults=True, kw_only=True):
     tools: msgspec.Raw = NOTHING
     # In place of a long list of tools, the journal that holds it for every run of the session.
     tools_in: str | None = None
+    names_like_mcp: list[str] = []
 
 
 class Resume(Line):

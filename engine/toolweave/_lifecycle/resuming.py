@@ -22,7 +22,7 @@ from toolweave._sessions.cursor import Cursor
 from toolweave_bridge.catalog import Catalog, Reach
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
-from toolweave_bridge.models import MODELS_PREFIX
+from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
 from toolweave_bridge.pipeline.decisions import ACTIONS, Decision
 from toolweave_bridge.pipeline.guard import watched
 from toolweave_bridge.policy.policy import recorded_policy
@@ -118,6 +118,7 @@ async def _order_from(cursor: Cursor, history: History, toolbox: Toolbox, limits
         inputs=bytes(setting.inputs),
         store=bytes(setting.store),
         listing=await listing_of(cursor, setting),
+        names_like_mcp=setting.names_like_mcp,
         seed=bytes.fromhex(history.start.seed),
         is_dry_run=history.start.dry_run,
         has_timers=setting.timers,
@@ -182,7 +183,7 @@ async def _check_tools(toolbox: Toolbox, history: History, job: Job) -> None:
             call.record.tool for call in history.calls.values() if (call.intents or call.held) and not call.parent
         }
         operations = (call.record for call in history.calls.values() if call.record.read_only)
-        needed |= {record.tool for record in operations if record.tool.startswith(MODELS_PREFIX)}
+        needed |= {record.tool for record in operations if record.tool in (CLASSIFY, GENERATE_IMAGES)}
     found = {name: await toolbox.find(name) for name in sorted(needed)}
     if missing := {name: why for name, why in found.items() if not isinstance(why, Tool)}:
         causes = "".join({f". {why}" for why in missing.values() if isinstance(why, Unavailable)})

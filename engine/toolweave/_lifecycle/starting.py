@@ -37,7 +37,7 @@ async def start(
     if order.toolbox.all_sources and _LISTS_TOOLS.search(job.source or ""):
         with suppress(TimeoutError):
             await asyncio.wait_for(order.toolbox.settle(), order.limits.timeout)
-    job.listing = order.toolbox.catalog.listing
+    job.listing, job.names_like_mcp = order.toolbox.catalog.listing, order.toolbox.names_like_mcp
     if not cursor:
         run = new_run(services, order)
         return run.result(await run.finish())
@@ -73,7 +73,7 @@ async def begin(custody: Custody, order: Order, reuse: str | None) -> None:
             setting.tools_in = await keep_listing(cursor, job.listing)
         else:
             setting.tools = msgspec.Raw(job.listing)
-        setting.timers = job.has_timers
+        setting.timers, setting.names_like_mcp = job.has_timers, list(job.names_like_mcp)
         job.store = cursor.tree.store_at(cursor.leaf).json
         setting.store = msgspec.Raw(job.store)
     line = records.Start(

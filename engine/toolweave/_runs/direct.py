@@ -4,7 +4,6 @@ from toolweave._runs.order import Order, Services
 from toolweave._runs.result import RunError
 from toolweave._runs.run import Run
 from toolweave._runs.text import Ending, call_text
-from toolweave_bridge.catalog import MCP_PREFIX
 from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Origin
 from toolweave_bridge.tools.remote import blocks_of, text_of
@@ -39,12 +38,13 @@ class DirectRun(Run[Reply]):
             ending = Ending(value=decode_untrusted(reply.json), json=reply.json)
         except NotJson as error:
             return Ending(RunError("script", f"{name} ran, but its result cannot be read: {error}"))
-        if self._pipeline.records[0].tool.startswith(MCP_PREFIX) and (wording := text_of(ending.value)):
+        if order.toolbox.kind_of(self._pipeline.records[0].tool) == "mcp" and (wording := text_of(ending.value)):
             ending.wording, self._output = wording, _images_in(ending.value)
         return ending
 
     def _text(self, ending: Ending) -> str:
-        return call_text(ending, self._pipeline.records, self._limits.output_tokens, self.order.kept_id)
+        order = self.order
+        return call_text(ending, self._pipeline.records, self._limits.output_tokens, order.kept_id, order.toolbox)
 
 
 def _images_in(result: object) -> list[OutputItem]:

@@ -1,6 +1,7 @@
 """A script's requests that take time and are no tool calls: discovery, timers and earlier output."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable
 from typing import Annotated
 
@@ -17,15 +18,20 @@ _read_delay = msgspec.json.Decoder(Annotated[float, msgspec.Meta(ge=0, lt=2**31)
 
 
 class Lookups:
-    def __init__(self, order: Order) -> None:
-        self._order, self._turn = order, asyncio.Lock()
+    def __init__(self, order: Order, variables: contextvars.Context) -> None:
+        self._order, self._variables, self._turn = order, variables, asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def are_open(self) -> bool:
+        return not all(task.done() for task in self._tasks)
 
     def serves(self, name: str) -> bool:
         return name in SERVICES or name == "readOutput" or (name == "sleep" and self._order.job.has_timers)
 
     def start(self, name: str, json: Json, on_reply: Callable[[Reply], None]) -> None:
-        task = asyncio.create_task(self._answer(name, json[: MAX_REQUEST_BYTES + 1], on_reply))
+        answering = self._answer(name, json[: MAX_REQUEST_BYTES + 1], on_reply)
+        task = asyncio.create_task(answering, context=self._variables.copy())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 

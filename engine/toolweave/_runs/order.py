@@ -54,6 +54,8 @@ class Job:
     inputs: bytes = b"{}"
     store: bytes = b"{}"
     listing: bytes = b"[]"
+    # The host's own tools whose names the guest would otherwise take for MCP tools'.
+    names_like_mcp: Sequence[str] = ()
     seed: bytes = field(default_factory=lambda: os.urandom(32))
     is_dry_run: bool = False
     has_timers: bool = False

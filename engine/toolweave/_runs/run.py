@@ -1,9 +1,9 @@
 """What scripts and direct calls share: a pipeline, a deadline and a single ending."""
 
 import asyncio
+import contextvars
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -19,6 +19,7 @@ from toolweave_bridge.pipeline.guard import Guard
 from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Effects
 from toolweave_bridge.pipeline.scope import Pipeline, Scope
+from toolweave_bridge.pipeline.waits import Waits
 from toolweave_bridge.policy.charges import COST
 from toolweave_bridge.telemetry import begin_trace
 from toolweave_bridge.values.memory import RunMemory
@@ -41,10 +42,11 @@ class Run(ABC, Generic[Success]):
         self._began = self._loop.time()
         self._deadline = asyncio.timeout_at(self._began + order.limits.timeout)
         self._ended: asyncio.Future[Success | Ending] = self._loop.create_future()
-        self._open_questions, self._asked_at = 0, 0.0
+        self._clock_stopped_at: float | None = None
+        self._is_clock_review_due = False
         self._usage = Usage()
         self._output: list[OutputItem] = []
-        approver = services.approver
+        approver, variables = services.approver, contextvars.copy_context()
         self._pipeline = Pipeline(
             run_id=order.run_id,
             toolbox=order.toolbox,
@@ -57,13 +59,14 @@ class Run(ABC, Generic[Success]):
             on_hold=self._pause_if_stuck,
             progress=order.progress,
             ledger=order.journal,
-            untimed=self._untimed,
+            waits=Waits(self._review_clock_soon),
+            variables=variables,
             guard=Guard(
                 policies=order.policies,
                 principal=order.principal,
                 limits=order.limits,
                 branch=order.branch,
-                desk=Desk(approver, order.run_id, order.principal, self._untimed) if approver else None,
+                desk=Desk(approver, order.run_id, order.principal, variables) if approver else None,
                 is_dry_run=order.job.is_dry_run,
             ),
         )
@@ -109,6 +112,7 @@ class Run(ABC, Generic[Success]):
             self._services.runs.discard(self)
             self._ended.cancel()
             self._scope.close()
+            self._review_clock()
             self._release()
             for task in self._pipeline.tasks:
                 self._services.stragglers.add(task)
@@ -162,22 +166,31 @@ class Run(ABC, Generic[Success]):
 
     def _set_deadline(self, seconds: float) -> None:
         if not (self._deadline.expired() or self._ended.done()):
-            self._deadline.reschedule(None if self._open_questions else self._began + seconds)
+            self._deadline.reschedule(self._began + seconds if self._clock_stopped_at is None else None)
 
-    @contextmanager
-    def _untimed(self) -> Iterator[None]:
-        """Fuel still bounds what the script does meanwhile."""
-        if not self._open_questions:
-            self._asked_at = self._loop.time()
-        self._open_questions += 1
+    @property
+    def _only_waits(self) -> bool:
+        """Whether a person is being asked, and nothing else of the run goes on."""
+        return bool(self._pipeline.waits.open_questions) and self._scope.only_waits
+
+    def _review_clock_soon(self) -> None:
+        """Review the clock once for all that changes in this turn of the loop."""
+        if not self._is_clock_review_due:
+            self._is_clock_review_due = True
+            self._loop.call_soon(self._review_clock)
+
+    def _review_clock(self) -> None:
+        """Stop the clock while the run only waits, and start it again after."""
+        self._is_clock_review_due = False
+        should_stop = not self._ended.done() and self._only_waits
+        if should_stop and self._clock_stopped_at is None:
+            self._clock_stopped_at = self._loop.time()
+        elif not should_stop and self._clock_stopped_at is not None:
+            self._began += self._loop.time() - self._clock_stopped_at
+            self._clock_stopped_at = None
+        else:
+            return
         self._set_deadline(self._limits.timeout)
-        try:
-            yield
-        finally:
-            self._open_questions -= 1
-            if not self._open_questions:
-                self._began += self._loop.time() - self._asked_at
-                self._set_deadline(self._limits.timeout)
 
     def _restore(self, history: History) -> None:
         calls = [call for call in history.calls.values() if not call.is_late]

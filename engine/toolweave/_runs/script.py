@@ -49,7 +49,7 @@ class ScriptRun(Run[Outcome | _Restart]):
         self._first_clock: int | None = None
         self._worker: Worker | None = None
         self._execution: Execution | None = None
-        self._lookups = Lookups(order)
+        self._lookups = Lookups(order, self._pipeline.variables)
         self._results = LatestResults()
         self._answers: list[Answer] = []
         self._records: dict[int, CallRecord] = {}
@@ -77,7 +77,7 @@ class ScriptRun(Run[Outcome | _Restart]):
         job, limits, inherited = self.order.job, self.order.limits, self._inheritance
         if self._first_clock is None:
             self._first_clock = self._record_step([])
-        mode = [b'"inspection"'] if job.is_inspection else [b'"timers"'] if job.has_timers else []
+        mode = b'"inspection"' if job.is_inspection else b'"timers"' if job.has_timers else b""
         program = Program(
             source=(job.source or "").encode(),
             seed=inherited.seed if inherited else job.seed,
@@ -85,7 +85,7 @@ class ScriptRun(Run[Outcome | _Restart]):
             memory=limits.memory,
             open_requests=limits.calls + _SPARE_REQUESTS + (len(inherited.effects) if inherited else 0),
             transfer=limits.transfer,
-            data=(job.listing, job.store, job.inputs, *mode),
+            data=(job.listing, job.store, job.inputs, mode, encode(job.names_like_mcp) if job.names_like_mcp else b""),
         )
         self._execution = Execution(worker, self._pipeline.memory.queued, self)
         self._execution.begin(program, self._first_clock)
@@ -171,6 +171,7 @@ class ScriptRun(Run[Outcome | _Restart]):
     def waiting(self) -> None:
         self._deliver()
         self._pause_if_stuck()
+        self._pipeline.waits.note_change()
 
     def ended(self, outcome: Outcome) -> None:
         self.end(outcome)
@@ -265,6 +266,11 @@ class ScriptRun(Run[Outcome | _Restart]):
         if self._journal:
             self._journal.write(records.Step(clock=clock, answers=[answer.id for answer in answers]))
         return clock
+
+    @property
+    def _only_waits(self) -> bool:
+        is_computing = not self._execution or self._execution.in_step or self._answers
+        return not (is_computing or self._lookups.are_open) and super()._only_waits
 
     def _pause_if_stuck(self) -> None:
         if self._execution and not (self._execution.in_step or self._answers):

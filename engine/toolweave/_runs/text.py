@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal
 
 from toolweave._runs.result import RunError
 from toolweave._wording.cutting import cut
 from toolweave._wording.diagnosis import Diagnosis
 from toolweave._wording.fitting import Item, fit
-from toolweave_bridge.catalog import MCP_PREFIX
-from toolweave_bridge.models import MODELS_PREFIX
-from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord
+from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.encoding import encode
 from toolweave_sandbox.host.messages import OutputItem
 
-_LISTED_CALLS, _LISTED_PLANS = 10, 200
+_LISTED_CALLS, _LISTED_PLANS, _COUNTED_TOOLS = 10, 200, 50
 _LINE = 300
 # What reading a member that is not there tends to leave.
 _EMPTY = ("", "undefined", "{}", "[]")
@@ -71,8 +71,8 @@ def script_text(
     elif not items:
         notes += diagnosis.of_silence()
     elif len(items) == 1 and items[0].text.strip() in _EMPTY:
-        notes += diagnosis.results.describe()
-    notes += _notes(ending, calls)
+        notes += diagnosis.results.describe(diagnosis.toolbox)
+    notes += _notes(ending, calls, diagnosis.toolbox)
     if unreached and not ending.is_paused:
         notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
     if error and can_be_reused and (unreached or any(_has_written(c) or c.status == "uncertain" for c in calls)):
@@ -87,9 +87,11 @@ def script_text(
     return fit(f"Script {ending.status}", items, "\n".join(notes), tokens, run_id)
 
 
-def call_text(ending: Ending, calls: Sequence[CallRecord], tokens: int, run_id: str | None) -> str:
+def call_text(
+    ending: Ending, calls: Sequence[CallRecord], tokens: int, run_id: str | None, toolbox: Toolbox | None = None
+) -> str:
     item = Item(f"Error: {ending.error.message}") if ending.error else Item(_PAUSED) if ending.is_paused else None
-    notes = _notes(ending, calls) if _needs_notes(ending, calls) else []
+    notes = _notes(ending, calls, toolbox) if _needs_notes(ending, calls) else []
     return fit("", [item or _value_item(ending)], "\n".join(notes), tokens, None if item else run_id)
 
 
@@ -97,9 +99,11 @@ def _has_written(call: CallRecord) -> bool:
     return not call.read_only and (call.ran or call.status in ("ok", "reused"))
 
 
-def _is_silent_error(call: CallRecord) -> bool:
-    """These come to the script as results."""
-    return call.status == "error" and call.tool.startswith((MCP_PREFIX, MODELS_PREFIX))
+def _failed_calls(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
+    """List the failures that a script may have missed. A Python tool's error is thrown; the others' are results."""
+    erring = {call.tool for call in calls if call.status == "error"}
+    throwing = {name for name in erring if toolbox and toolbox.kind_of(name) == "python"}
+    return [c for c in calls if c.status in ("denied", "invalid") or (c.status == "error" and c.tool not in throwing)]
 
 
 def _needs_notes(ending: Ending, calls: Sequence[CallRecord]) -> bool:
@@ -114,7 +118,7 @@ def _value_item(ending: Ending) -> Item:
     return Item(ending.value) if isinstance(ending.value, str) else Item((ending.json or b"").decode(), ending.value)
 
 
-def _notes(ending: Ending, calls: Sequence[CallRecord]) -> list[str]:
+def _notes(ending: Ending, calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[str]:
     """Say what the model must know before it tries again, most important first."""
     uncertain = [call for call in calls if call.status == "uncertain" and not call.ran]
     planned = [call for call in calls if call.status == "planned"]
@@ -125,8 +129,9 @@ def _notes(ending: Ending, calls: Sequence[CallRecord]) -> list[str]:
     is_complete = ending.status == "completed"
     finished = [call for call in calls if _has_written(call) and not (is_complete and call.status in ("ok", "reused"))]
     notes += _list_calls("These writes finished, and are not undone:", finished)
-    failed = [c for c in calls if c.status in ("denied", "invalid") or _is_silent_error(c)]
-    shown = ending.error.message if ending.error else ""
+    failed = _failed_calls(calls, toolbox)
+    # Each call's error is sought in it, so a long one is cut.
+    shown = ending.error.message[: 2 * MAX_ERROR_CHARACTERS] if ending.error else ""
     notes += _list_calls("These calls failed:", [c for c in failed if (c.error or "") not in shown], with_errors=True)
     if is_complete:
         cancelled = [call for call in calls if call.status == "cancelled"]
@@ -150,5 +155,7 @@ def _list_calls(
             line += f": {call.verdict} ({call.rule or 'default'})"
         lines.append(f"{line}: {cut(' '.join((call.error or '').split()), _LINE)}" if with_errors else line)
     if rest := Counter(call.tool for call in chosen[most:]):
-        lines.append("- and " + ", ".join(f"{count} more of {tool}" for tool, count in rest.items()))
+        counts = [f"{count} more of {tool}" for tool, count in islice(rest.items(), _COUNTED_TOOLS)]
+        others = sum(islice(rest.values(), _COUNTED_TOOLS, None))
+        lines.append("- and " + ", ".join(counts + [f"{others} more of others"] * bool(others)))
     return [heading, *lines] if lines else []

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from temporalio.api.errordetails.v1 import NamespaceNotFoundFailure
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHandle
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
@@ -164,5 +165,6 @@ def _reported() -> Iterator[None]:
     try:
         yield
     except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND or "amespace" in error.message:
+        lacks_namespace = any(detail.Is(NamespaceNotFoundFailure.DESCRIPTOR) for detail in error.grpc_status.details)
+        if error.status != RPCStatusCode.NOT_FOUND or lacks_namespace:
             raise StorageError(f"Cannot use Temporal: {error.message}") from error

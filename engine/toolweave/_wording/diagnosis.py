@@ -37,13 +37,13 @@ class Diagnosis:
         if message.startswith(("TypeError", "SyntaxError")) and was_running:
             if unawaited := next((call for call in self.calls if call.status == "cancelled"), None):
                 yield f"A call of {unawaited.tool} was still under way. Is an `await` missing before it?"
-            yield from self.results.describe()
+            yield from self.results.describe(self.toolbox)
 
     def of_silence(self) -> Iterator[str]:
         yield "The script gave no output. Use `return` or text() to see a value."
         if not self.calls:
             yield "It called no tool. A function runs only if the script calls it."
-        yield from self.results.describe()
+        yield from self.results.describe(self.toolbox)
 
     def of_invalid_calls(self) -> Iterator[str]:
         names = dict.fromkeys(call.tool for call in self.calls if call.status == "invalid")

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from toolweave_bridge.catalog import MCP_PREFIX
 from toolweave_bridge.declarations.text import member_name
+from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.remote import text_of
 
 _SAMPLE_BYTES = 1 << 18
@@ -27,15 +27,18 @@ class LatestResults:
         if len(self._samples) > _TOOLS:
             del self._samples[next(iter(self._samples))]
 
-    def describe(self) -> list[str]:
-        lines = [f"- {tool}: {_describe(tool, sample)}" for tool, sample in reversed(self._samples.items())]
+    def describe(self, toolbox: Toolbox) -> list[str]:
+        lines = [
+            f"- {tool}: {_describe(sample, is_mcp=toolbox.kind_of(tool) == 'mcp')}"
+            for tool, sample in reversed(self._samples.items())
+        ]
         return ["The latest results had these shapes:", *lines] if lines else []
 
 
-def _describe(tool: str, sample: bytes) -> str:
+def _describe(sample: bytes, *, is_mcp: bool) -> str:
     value = _read_start(sample)
     more = " (from its start)" * (len(sample) == _SAMPLE_BYTES)
-    if not (tool.startswith(MCP_PREFIX) and isinstance(value, dict)):
+    if not (is_mcp and isinstance(value, dict)):
         return _bounded_shape(value) + more
     data, text = value.get("structuredContent"), text_of(value)
     if data is not None and not (isinstance(data, dict) and list(data.values()) == [text]):

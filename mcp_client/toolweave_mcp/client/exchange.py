@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from toolweave_bridge.tools.context import Context
@@ -27,6 +27,8 @@ class Exchange:
     def __init__(self, seconds: float, context: Context | None) -> None:
         keep_exporters_off_the_loop()
         self.context, self.deadline = context, asyncio.timeout(seconds)
+        # The caller's, for the host's answer to a question.
+        self.variables = copy_context()
         self.result: dict[str, Any] = {}
         # Of the last HTTP response to it, which the SDK's errors leave out.
         self.status: int | None = None
@@ -44,7 +46,7 @@ class Exchange:
         self._open_questions += 1
         self.extend()
         try:
-            with self.context._pipeline.untimed() if self.context else nullcontext():
+            with self.context._pipeline.waits.for_person(self.context.call_id) if self.context else nullcontext():
                 yield
         finally:
             self._open_questions -= 1

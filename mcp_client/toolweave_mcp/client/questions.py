@@ -1,5 +1,7 @@
 """A server's question in mid-call, on its way to the user who made the call."""
 
+import asyncio
+import contextvars
 import logging
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -35,11 +37,13 @@ async def answer(
         run_id=runs.pop() if len(runs := {context._pipeline.run_id for context in contexts}) == 1 else None,
         call_id=contexts[0].call_id if len(contexts) == 1 else None,
     )
+    # A question that may be about either of two runs is asked in the context of neither.
+    variables = next(one.variables for one in exchanges if one.context) if question.run_id else contextvars.Context()
     try:
         with ExitStack() as waiting:
             for exchange in exchanges:
                 waiting.enter_context(exchange.waiting_for_user())
-            given = await ask(launch.on_question, question)
+            given = await asyncio.create_task(ask(launch.on_question, question), context=variables.copy())
         if given is None:
             return types.ElicitResult(action="decline")
         return types.ElicitResult(action="accept", content=_defaults(question) | dict(given) if is_form else None)

@@ -4,7 +4,7 @@ import { data, request } from "native";
 import { mayBeMcp, withData } from "./mcp.js";
 
 // The host fills these slots before the script starts.
-export const Slot = { catalog: 0, store: 1, inputs: 2, mode: 3 };
+export const Slot = { catalog: 0, store: 1, inputs: 2, mode: 3, namesLikeMcp: 4 };
 
 const { defineProperty } = Object;
 const NativeError = Error;
@@ -22,11 +22,21 @@ export function toError({ message }, line, column) {
 // `await` and `JSON.stringify` look these up on any object.
 const isProbe = (key) => typeof key === "symbol" || key === "then" || key === "toJSON";
 
+const loosened = (name) => name.toLowerCase().replace(/[\W_]/g, "");
+
+// Whether the path finds one of the host's own tools, whose name only begins as an MCP tool's does.
+function isHostsOwn(path) {
+  const names = data(Slot.namesLikeMcp);
+  if (!names) return false;
+  const name = path.slice("tools.".length);
+  return names.includes(name) || (!known().has(name) && names.map(loosened).includes(loosened(name)));
+}
+
 // The host resolves names, so any member is callable, and `tools.a.b` asks for "a.b".
 function callable(path) {
   const subject = `the arguments of ${path}`;
   const send = (args) => request(path, args ?? {}, subject);
-  const call = mayBeMcp(path) ? (args) => send(args).then(withData) : send;
+  const call = mayBeMcp(path) && !isHostsOwn(path) ? (args) => send(args).then(withData) : send;
   return new Proxy(call, { get: (_, key) => (isProbe(key) || key in call ? call[key] : callable(`${path}.${key}`)) });
 }
 

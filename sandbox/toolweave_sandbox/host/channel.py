@@ -1,6 +1,7 @@
 """The host's end of a worker's socket. It never blocks the event loop."""
 
 import asyncio
+import contextvars
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -41,7 +42,8 @@ class Channel:
 
     def resume_reading(self) -> None:
         if not self.closed:
-            self._loop.add_reader(self._socket, self._read)
+            # The loop keeps the context in which a reader was added, and this worker will serve other callers.
+            contextvars.Context().run(self._loop.add_reader, self._socket, self._read)
 
     def close(self) -> None:
         if not self.closed:

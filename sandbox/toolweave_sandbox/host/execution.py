@@ -97,7 +97,7 @@ class Execution:
         settings = SETTINGS.pack(program.seed, program.memory, program.open_requests, program.transfer)
         events = [
             frame(Event.SETTINGS, 0, settings),
-            *(frame(Event.DATA, slot, json) for slot, json in enumerate(program.data) if slot),
+            *(frame(Event.DATA, slot, json) for slot, json in enumerate(program.data) if slot and json),
             frame(Event.CLOCK, 0, CLOCK.pack(clock_ms)),
             frame(Event.SCRIPT, 0, program.source),
         ]

@@ -19,7 +19,7 @@ class Program:
     memory: int
     open_requests: int
     transfer: int
-    # JSON for the prelude's slots. The first seldom changes, so a worker loads it ahead while idle.
+    # JSON for the prelude's slots, or nothing. The first seldom changes, so a worker loads it ahead while idle.
     data: tuple[bytes, ...]
 
 
