@@ -1,0 +1,60 @@
+"""The keys of a policy's rule and of an MCP server's entry, each with values that it takes. Only add to them."""
+
+# These stand for a port of the test's own where nothing listens, and a program that does not exist.
+URL, COMMAND = "URL", "/nonexistent/crm"
+_EXPOSURES = ["codemode", "deferred", "direct", "hidden"]
+
+RULE = {
+    "action": ["allow", "ask", "deny"],
+    "after": ["read_*", ["a", "b"]],
+    "expires": [90, "45s", "30m", "12h", "3650d"],
+    "max_calls": [0, 5],
+    "max_sum": [{"args.amount": 500}, {"args": {"amount": 0.5}}],
+    "name": ["refunds"],
+    "per": ["run", "session"],
+    "reason": ["Not by mail"],
+    "tools": ["send_*", ["a", "b"]],
+    "when": ['args.amount > 100 && principal.user.lowerAscii() == "ann"'],
+    "writes": [True, False],
+}
+
+SERVER = {
+    "args": [["--port", 80]],
+    "auth.provider": ["acme"],
+    "command": [COMMAND],
+    "concurrency": [4],
+    "cost": [0.02, {"get_*": 0.01}],
+    "cwd": ["/"],
+    "description": ["Customer records"],
+    "enabled": [True, False],
+    "env": [{"MODE": "test", "PORT": 80}],
+    "envFile": ["/dev/null"],
+    "excludeTools": [["drop_*"]],
+    "exposure": _EXPOSURES,
+    "headers": [{"X-Team": "support"}],
+    "includeTools": [["get_*"]],
+    "oauth": [False],
+    "oauth.authServerMetadataUrl": [URL],
+    "oauth.callbackPort": [8080],
+    "oauth.callbackUrl": ["http://127.0.0.1:8080/callback"],
+    "oauth.clientId": ["id"],
+    "oauth.clientMetadataUrl": [URL],
+    "oauth.clientName": ["Shop"],
+    "oauth.clientRegistration": ["auto", "cimd", "dcr"],
+    "oauth.clientSecret": ["secret"],
+    "oauth.grant": ["authorization_code", "client_credentials"],
+    "oauth.issuer": [URL],
+    "oauth.scope": ["read write"],
+    "passEnv": [["LANG"]],
+    "protocol": ["auto", "2026-07-28"],
+    "rate": [2, "30/minute"],
+    "readOnly": [["get_*"]],
+    "roots": [["/"]],
+    "secret": [["password"]],
+    "startupTimeout": [30],
+    "timeout": [0.5],
+    "toolExposure": [{"get_*": exposure} for exposure in _EXPOSURES],
+    "trustHints": [True, False],
+    "type": ["http", "sse", "stdio"],
+    "url": [URL],
+}
