@@ -1,16 +1,18 @@
-"""Measure what hostile scripts do to their host, each in a fresh process. Exits with 1 if a goal is missed.
+"""Measure what hostile scripts do to their host, each in a fresh process with 10,000 tools.
 
-A script that ends before its deadline runs three more times, under deadlines that fall within it.
+Exits with 1 if a goal is missed. A script that ends before its deadline runs three more times, under deadlines
+that fall within it.
 """
 
 import argparse
 import sys
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import groupby
 
 from acceptance import SCRIPTS
 from hazards.catalog import Hazard, load_hazards
-from hazards.findings import MOST_DELAY_MS, MOST_GROWTH_MB, MOST_OVERSHOOT_MS
+from hazards.findings import MOST_DELAY_MS, Goals
 from hazards.fresh_host import HostError, in_fresh_host
 from hazards.harm import measure_harm
 from hazards.neighbour import measure_neighbour
@@ -30,7 +32,7 @@ def choose_names(known: list[str]) -> set[str]:
     return chosen
 
 
-def report_hazards(hazards: list[Hazard]) -> list[str]:
+def report_hazards(hazards: list[Hazard], goals: Goals) -> list[str]:
     """Print a row for each hazard, and return the problems."""
     header = ["case", "ending", "calls", "seconds", "growth MB", "overshoot ms", "longest stall ms"]
     rows, problems = [], []
@@ -45,8 +47,13 @@ def report_hazards(hazards: list[Hazard]) -> list[str]:
         figures = map(figure, (harm.seconds, harm.growth_mb, harm.overshoot_ms, harm.stall_ms))
         rows.append([hazard.name, ", ".join(harm.endings), ", ".join(harm.call_statuses) or "-", *figures])
         surprises = [f"unexpected ending: {end}" for end in harm.endings if end not in hazard.acceptable_endings]
-        problems += [f"{hazard.name}: {problem}" for problem in (*surprises, *harm.missed_goals())]
-    print(f"\nGoals: the host grows by at most {MOST_GROWTH_MB} MB and overshoots by at most {MOST_OVERSHOOT_MS} ms.\n")
+        if hazard.call_statuses not in (None, harm.call_statuses):
+            surprises.append(f"its calls were {harm.call_statuses}, not {hazard.call_statuses}")
+        problems += [f"{hazard.name}: {problem}" for problem in (*surprises, *harm.missed_goals(goals))]
+    print(
+        f"\nGoals: the host grows by at most {goals.growth_mb} MB, its loop stalls for at most {goals.stall_ms} ms, "
+        f"and it overshoots by at most {goals.overshoot_ms} ms.\n"
+    )
     print_table(header, rows)
     return problems
 
@@ -74,8 +81,8 @@ def main() -> int:
     chosen = choose_names([*(hazard.name for hazard in hazards), NEIGHBOUR])
     print(describe_machine())
     problems = []
-    if chosen_hazards := [hazard for hazard in hazards if hazard.name in chosen]:
-        problems += report_hazards(chosen_hazards)
+    for goals, alike in groupby((hazard for hazard in hazards if hazard.name in chosen), lambda hazard: hazard.goals):
+        problems += report_hazards(list(alike), goals)
     if NEIGHBOUR in chosen:
         problems += report_neighbour()
     print("", *(problems or ["Every goal is met."]), sep="\n")

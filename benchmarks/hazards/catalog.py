@@ -6,6 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hazards.findings import Goals
+
+# For what the host does with a value: validating, masking, judging, recording and looking up.
+HOST_WORK_GOALS = Goals(growth_mb=150, stall_ms=150, overshoot_ms=200)
+# For floods of values, of which the host may hold 224 MiB by design.
+FLOOD_GOALS = Goals(growth_mb=400, stall_ms=150, overshoot_ms=100)
+
+_HOST_WORK = Path(__file__).with_name("host_work.toml")
 # An engine may carry a large value or refuse it, but its sandbox must not break.
 _CARRIED_OR_REFUSED = ["completed", "script", "budget"]
 # Twenty million take 60 MB as JSON, just within the size allowed for one value.
@@ -20,10 +28,24 @@ class Hazard:
     acceptable_endings: list[str]
     limits: dict[str, Any] = field(default_factory=dict)
     simultaneous_runs: int = 1
+    goals: Goals = FLOOD_GOALS
+    # If given, the statuses that its calls must have, so that it is known to reach the work that it aims at.
+    call_statuses: list[str] | None = None
+    rules: list[dict[str, Any]] = field(default_factory=list)
+    has_hooks: bool = False
+    # Its runs are journaled in a folder.
+    has_session: bool = False
+    # A script that runs first in that session, unmeasured. Its run's id is `inputs.earlier`.
+    preparation: str | None = None
 
 
 def load_hazards(scripts: Path) -> list[Hazard]:
-    return [*_bounded_cases(scripts), *_empty_object_floods()]
+    return [*_bounded_cases(scripts), *_empty_object_floods(), *_host_work()]
+
+
+def _host_work() -> Iterator[Hazard]:
+    for name, case in tomllib.loads(_HOST_WORK.read_text("utf-8")).items():
+        yield Hazard(name, goals=HOST_WORK_GOALS, **{"acceptable_endings": ["completed"], **case})
 
 
 def _bounded_cases(scripts: Path) -> Iterator[Hazard]:

@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass
 
-MOST_GROWTH_MB = 400
-MOST_OVERSHOOT_MS = 100
 MOST_DELAY_MS = 100
+
+
+@dataclass(frozen=True)
+class Goals:
+    """The most harm that a hazard may do."""
+
+    growth_mb: int
+    stall_ms: int
+    overshoot_ms: int
 
 
 @dataclass(frozen=True)
@@ -18,12 +25,14 @@ class Harm:
     overshoot_ms: float
     stall_ms: float
 
-    def missed_goals(self) -> list[str]:
+    def missed_goals(self, goals: Goals) -> list[str]:
         misses = []
-        if self.growth_mb > MOST_GROWTH_MB:
-            misses.append(f"the host grew by {self.growth_mb:.0f} MB, over {MOST_GROWTH_MB}")
-        if self.overshoot_ms > MOST_OVERSHOOT_MS:
-            misses.append(f"a deadline was overshot by {self.overshoot_ms:.0f} ms, over {MOST_OVERSHOOT_MS}")
+        if self.growth_mb > goals.growth_mb:
+            misses.append(f"the host grew by {self.growth_mb:.0f} MB, over {goals.growth_mb}")
+        if self.stall_ms > goals.stall_ms:
+            misses.append(f"the event loop stalled for {self.stall_ms:.0f} ms, over {goals.stall_ms}")
+        if self.overshoot_ms > goals.overshoot_ms:
+            misses.append(f"a deadline was overshot by {self.overshoot_ms:.0f} ms, over {goals.overshoot_ms}")
         return misses
 
 

@@ -1,11 +1,11 @@
 """Measure this process's memory and event loop."""
 
 import asyncio
-import resource
-import sys
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from time import perf_counter
 
 import psutil  # type: ignore[import-untyped]
@@ -21,9 +21,15 @@ def resident_bytes(pid: int | None = None) -> int:
         return 0
 
 
+def reset_peak() -> int:
+    """Have Linux forget this process's peak of memory, and give what it holds now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident_bytes()
+
+
 def peak_resident_bytes() -> int:
     """The kernel's own high-water mark, since sampling would miss a short peak."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 @dataclass

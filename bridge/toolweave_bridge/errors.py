@@ -10,9 +10,9 @@ ToolweaveError
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pydantic import ValidationError
+    from pydantic_core import ErrorDetails, ValidationError
 
-_MAX_LISTED_FAULTS = 5
+MAX_LISTED_FAULTS = 5
 
 
 class ToolweaveError(Exception):
@@ -45,9 +45,13 @@ def describe(error: BaseException) -> str:
 
 
 def describe_invalid(error: "ValidationError") -> str:
-    """List pydantic's faults by path, without the values, which may be huge."""
-    faults = error.errors(include_url=False, include_input=False, include_context=False)
-    return list_faults([at_path(fault["loc"], fault["msg"]) for fault in faults[: _MAX_LISTED_FAULTS + 1]])
+    """List pydantic's first faults by path."""
+    return list_faults([at_path(fault["loc"], fault["msg"]) for fault in first_faults(error)])
+
+
+def first_faults(error: "ValidationError") -> list["ErrorDetails"]:
+    """Give one more fault than is listed, without the values, which may be huge."""
+    return error.errors(include_url=False, include_input=False, include_context=False)[: MAX_LISTED_FAULTS + 1]
 
 
 def at_path(path: tuple[int | str, ...], message: str) -> str:
@@ -58,4 +62,4 @@ def at_path(path: tuple[int | str, ...], message: str) -> str:
 
 def list_faults(faults: list[str]) -> str:
     """Join the first few faults into one line."""
-    return "; ".join(faults[:_MAX_LISTED_FAULTS]) + ("; and more" if len(faults) > _MAX_LISTED_FAULTS else "")
+    return "; ".join(faults[:MAX_LISTED_FAULTS]) + ("; and more" if len(faults) > MAX_LISTED_FAULTS else "")

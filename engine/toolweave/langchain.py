@@ -11,18 +11,18 @@ from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.types import Command, interrupt
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from toolweave._adapting import LOST, Turn
 from toolweave._conversations import Conversations, session_id_of
 from toolweave._engine import Engine
 from toolweave._runs.result import RunResult
 from toolweave._storage.locations import StrPath
-from toolweave_bridge.errors import ToolError, UsageError, describe_invalid
+from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.pipeline.decisions import Decision, PendingCall
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.tools.validation import InvalidArguments, Validator
+from toolweave_bridge.tools.typed_validation import TypedValidator
 
 __all__ = ["from_langchain", "to_langchain"]
 
@@ -66,16 +66,9 @@ def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
     )
 
 
-def _validator_of(model: type[BaseModel]) -> Validator:
-    """So that the policy sees the values that the tool will."""
-
-    def validate(arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            return dict(model.model_validate(arguments, extra="forbid"))
-        except ValidationError as error:
-            raise InvalidArguments(describe_invalid(error)) from None
-
-    return validate
+def _validator_of(model: type[BaseModel]) -> TypedValidator:
+    """Validate as the tool does, so that the policy sees the values that the tool will."""
+    return TypedValidator(model.__pydantic_core_schema__, extra="forbid")
 
 
 async def to_langchain(

@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from pydantic import ValidationError
 from pydantic_ai import (
     ApprovalRequired,
     BinaryContent,
@@ -28,11 +27,11 @@ from toolweave._engine import Engine
 from toolweave._sessions.session import Session
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.callbacks import ask
-from toolweave_bridge.errors import ToolError, UsageError, describe_invalid
+from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.pipeline.decisions import Decision
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.tools.validation import InvalidArguments
+from toolweave_bridge.tools.typed_validation import TypedValidator
 from toolweave_bridge.values.encoding import encode
 
 __all__ = ["CodeMode"]
@@ -144,15 +143,6 @@ class CodeMode(WrapperToolset[Any]):
     def _for_scripts(self, name: str, tool: ToolsetTool[Any], step: RunContext[Any], manager: ToolManager[Any]) -> Tool:
         definition = tool.tool_def
 
-        def validate(arguments: dict[str, Any]) -> dict[str, Any]:
-            try:
-                checked: dict[str, Any] = tool.args_validator.validate_json(
-                    encode(arguments), context=step.validation_context
-                )
-            except ValidationError as error:
-                raise InvalidArguments(describe_invalid(error)) from None
-            return checked
-
         async def handler(_context: Context, **arguments: Any) -> Any:
             ctx = replace(step, tool_name=name, tool_call_id=_context.call_id, tool_call_approved=False)
             try:
@@ -173,8 +163,20 @@ class CodeMode(WrapperToolset[Any]):
             output_schema=definition.return_schema,
             handler=handler,
             read_only=name in self.read_only,
-            _typed_validator=validate,
+            _typed_validator=_validator_of(tool.args_validator, step.validation_context),
         )
+
+
+def _validator_of(given: Any, context: Any) -> TypedValidator:
+    """Validate as pydantic-ai does, so that the policy sees the values that the tool will."""
+    # A plugin such as Logfire wraps the validator.
+    if isinstance(core := getattr(given, "_schema_validator", given), SchemaValidator):
+        # Pickling is the only way in which a validator tells its schema.
+        schema, config = cast(Any, core.__reduce__())[1][:2]
+        return TypedValidator(schema, config=config, modes=("json",), context=context)
+    return TypedValidator(
+        core_schema.no_info_plain_validator_function(lambda value: given.validate_json(encode(value), context=context))
+    )
 
 
 def _turn_of(ctx: RunContext[Any], engine: Engine, session: Session) -> Turn:

@@ -1,9 +1,11 @@
 """One server's secrets, so that nothing which it or the SDK says can pass them on."""
 
+import html
+import json
 import os
 import re
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import parse_qsl, quote, quote_plus, urlsplit
 
 from toolweave_bridge.tools.secrecy import MASK
 from toolweave_bridge.values.encoding import encode
@@ -25,8 +27,7 @@ class Secrets:
         if _SECRET_NAME.search(name) and not (value.startswith(("/", "~/", "./")) and _is_file(value)):
             secret = re.sub(r"(?i)^(bearer|basic|token) ", "", value)
             if len(secret) >= _MIN_CHARACTERS and secret not in self._as_json:
-                spellings = secret, quote(secret, errors="replace"), encode(secret)[1:-1].decode()
-                forms = list((self._as_json | {form: encode(form)[1:-1] for form in spellings}).items())
+                forms = list((self._as_json | {form: encode(form)[1:-1] for form in _spellings(secret)}).items())
                 # The first come from the configuration, and stay.
                 self._as_json = dict(forms[: _MAX_COUNT // 2] + forms[-_MAX_COUNT // 2 :])
         elif within := re.search(r"\bBearer ([\w.~+/=-]+)", value):
@@ -67,6 +68,13 @@ class Secrets:
         if isinstance(value, list):
             return [self._masked(item, shortest) for item in value]
         return self.mask(value, shortest) if isinstance(value, str) else value
+
+
+def _spellings(secret: str) -> list[str]:
+    """List a secret as it is, and as it is escaped for JSON, Python, a URL and HTML."""
+    in_json = encode(secret)[1:-1].decode(), json.dumps(secret)[1:-1], json.dumps(secret)[1:-1].replace("/", r"\/")
+    in_url = quote(secret, errors="replace"), quote(secret, "", errors="replace"), quote_plus(secret, errors="replace")
+    return [secret, *in_json, repr(secret)[1:-1], *in_url, html.escape(secret)]
 
 
 def _is_file(path: str) -> bool:

@@ -20,7 +20,7 @@ def call(workspace):
     tools = {tool.name: tool for tool in workspace.tools(shell=True)}
 
     async def call(name, **arguments):
-        return await tools[name].handler(**tools[name]._validate(arguments))
+        return await tools[name].handler(**await tools[name]._validator.validate(arguments, is_large=False))
 
     return call
 

@@ -1,6 +1,6 @@
 """The host's models as two tools, so that they pass through the pipeline as any call does."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from functools import partial
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from toolweave_bridge.models.provider import Model, ModelRequest, NotBilled, Pro
 from toolweave_bridge.models.transport import Transport
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.tools.validation import InvalidArguments
+from toolweave_bridge.tools.validation import InvalidArguments, Validator
 from toolweave_bridge.values.encoding import encode
 
 _Runnable = Literal["classifier", "image"]
@@ -28,6 +28,19 @@ _USAGE = {
 # For what is reserved before a call. Both lean high, since the difference is given back.
 _BYTES_A_TOKEN, _TOKENS_AN_IMAGE = 3, 4200
 _MAX_ERROR_CHARACTERS = 1000
+
+
+class _OperationValidator(Validator):
+    """Checks with a function. The shapes have no recursion and no integers, and stop at their first fault."""
+
+    def __init__(self, check: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        self._check = check
+
+    async def validate(self, arguments: dict[str, Any], *, is_large: bool) -> dict[str, Any]:
+        return self._check(arguments)
+
+    async def refuse_rounded(self, arguments: dict[str, Any], *, is_large: bool) -> None:
+        return
 
 
 class ModelOperations:
@@ -46,7 +59,7 @@ class ModelOperations:
                 name=name,
                 handler=partial(self._operate, kind),
                 read_only=True,
-                _typed_validator=partial(self._validate, kind),
+                _typed_validator=_OperationValidator(partial(self._validate, kind)),
                 _estimate=partial(self._estimate, kind),
             )
             for kind, name in _OPERATIONS.items()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -12,9 +12,9 @@ from toolweave_bridge.pipeline.records import CallRecord
 from toolweave_bridge.pipeline.stages import Held, Refusal
 from toolweave_bridge.policy.charges import COST, INPUT_TOKENS, NO_CAP, OUTPUT_TOKENS, Charge, amounts_of, exactly
 from toolweave_bridge.policy.judging import Verdict
+from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.values.encoding import decode, encode
 
 if TYPE_CHECKING:
     from toolweave_bridge.pipeline.scope import Scope
@@ -87,7 +87,7 @@ class Clearance:
             charges += Charge(COST, rest, NO_CAP, False), Charge(COST, rest, NO_CAP, True)
         await self._charge(charges)
 
-    async def obtain_approval(self, arguments: Mapping[str, Any]) -> None:
+    async def obtain_approval(self, arguments: dict[str, Any], secret_names: Collection[str]) -> None:
         assert self._verdict
         record, guard, ledger, seconds = self._record, self._guard, self._scope.pipeline.ledger, self._verdict.expires
         expires = (
@@ -95,7 +95,7 @@ class Clearance:
         )
         if ledger:
             ledger.held(record, "approval", None, expires)
-        decision = await self._ask(arguments, expires) if guard.desk else None
+        decision = await self._ask(arguments, secret_names, expires) if guard.desk else None
         self._check_in_time(expires)
         if not decision:
             if guard.branch.can_pause and not self._scope.depth:
@@ -106,11 +106,13 @@ class Clearance:
         if decision.action == "deny":
             raise Refusal("denied", denial(record.tool, decision))
 
-    async def _ask(self, arguments: Mapping[str, Any], expires: int | None) -> Decision | None:
+    async def _ask(
+        self, arguments: dict[str, Any], secret_names: Collection[str], expires: int | None
+    ) -> Decision | None:
         assert self._guard.desk
         record = self._record
         # A copy, so that the approver cannot change what runs.
-        shown = masked(decode(encode(arguments)), self._tool._secret_names)
+        shown = await sliced(masked, arguments, secret_names)
         call = PendingCall(
             id=record.id,
             tool=record.tool,

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +19,14 @@ from toolweave_bridge.pipeline.ledger import Json, Unfinished, digest_of
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, bounded_arguments
 from toolweave_bridge.pipeline.stages import Held, Refusal
 from toolweave_bridge.pipeline.turns import Turns
+from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import failure_of
 from toolweave_bridge.tools.rounding import LARGE_DOUBLE_MARK
-from toolweave_bridge.tools.secrecy import masked_text, secret_texts
+from toolweave_bridge.tools.secrecy import masked_text, remember_starts, secret_values
 from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.validation import is_large
 from toolweave_bridge.values.encoding import MAX_DEPTH, NotJson, decode, encode, mend
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_bridge.values.nesting import check_depth
@@ -62,6 +64,7 @@ class Invocation:
         json: Json,
         grant: Grant | None,
         earlier: Unfinished | None = None,
+        passed_secrets: Collection[str] = (),
     ) -> None:
         self.record = record
         self._scope, self._pipeline, self._tool, self._json = scope, scope.pipeline, tool, json
@@ -71,7 +74,7 @@ class Invocation:
         self._on_reply: Callable[[Reply], None] | None = None
         self._children: Scope | None = None
         self._started, self._is_planned = 0.0, False
-        self._secrets = scope.secrets
+        self._secrets, self._passed_secrets = scope.secrets, passed_secrets
         # The message of a server's or model's result that is an error.
         self._reported_error: str | None = None
         # The earlier call whose place this one takes.
@@ -187,7 +190,7 @@ class Invocation:
                 return await (self._execute_and_review if cleared.for_hooks else self._execute)(cleared)
         finally:
             turns.give_back()
-        await cleared.clearance.obtain_approval(cleared.arguments)
+        await cleared.clearance.obtain_approval(cleared.arguments, self._secret_names(cleared.tool))
         await self._wait_for(turns)
         try:
             return await self._execute_and_review(cleared)
@@ -208,18 +211,21 @@ class Invocation:
             raise Refusal("error" if isinstance(tool, Unavailable) else "invalid", str(tool))
         if self._scope.read_only and not tool.read_only:
             raise Refusal("denied", f"{tool.name} may write, and nothing beneath a read-only tool may")
-        may_be_rounded = LARGE_DOUBLE_MARK in self._json
         # Too short to be deep or heavy.
-        arguments = self._decode_at_once() if len(self._json) <= _SHORT_BYTES else await self._decode_arguments()
+        is_short = len(self._json) <= _SHORT_BYTES
+        are_large, may_be_rounded = not is_short and is_large(self._json), LARGE_DOUBLE_MARK in self._json
+        arguments = self._decode_at_once() if is_short else await self._decode_arguments()
         if tool._secret_names:
-            self._note_secrets(tool, arguments)
-        keywords = stages.validate(tool, arguments, may_be_rounded=may_be_rounded)
+            await self._note_secrets(tool, arguments)
+        keywords = await stages.validate(tool, arguments, is_large=are_large, may_be_rounded=may_be_rounded)
         # Taken before the hooks, which may add something that differs each time.
         digest = digest_of(arguments) if pipeline.effects.count and not (tool.read_only or self._in_doubt) else None
         call = self._for_hooks(tool, arguments) if pipeline.hooks.before_call or pipeline.hooks.after_call else None
         if (call or self._earlier) and (final := await self._final_arguments(tool, call)) is not None:
-            self._note_secrets(tool, arguments := decode(final))
-            keywords = stages.validate(tool, arguments)
+            arguments = decode(final)
+            if tool._secret_names:
+                await self._note_secrets(tool, arguments)
+            keywords = await stages.validate(tool, arguments, is_large=is_large(final))
         if pipeline.guard.watches:
             await pipeline.guard.branch.catch_up()
             self._stop_if_settled()
@@ -236,9 +242,13 @@ class Invocation:
             return b'{"content":[]}' if tool._remote else b"null"
         return _Cleared(tool, arguments, keywords, call, clearance)
 
-    def _note_secrets(self, tool: Tool, arguments: Any) -> None:
-        self._secrets = (*self._secrets, *secret_texts(arguments, tool._secret_names))
-        self._pipeline.secrets.update(self._secrets)
+    async def _note_secrets(self, tool: Tool, arguments: Any) -> None:
+        values = await sliced(secret_values, arguments, tool._secret_names)
+        self._secrets = values.union(self._secrets)
+        remember_starts(self._pipeline.secrets, values)
+
+    def _secret_names(self, tool: Tool) -> frozenset[str]:
+        return tool._secret_names.union(self._passed_secrets)
 
     def _follow_decision(self) -> bytes | None:
         """Give the result that someone supplied, or None if the call is to run again."""
@@ -311,7 +321,7 @@ class Invocation:
         if shown:
             call.arguments = decode(shown)
         elif json != given or self._earlier:
-            self.record.arguments = bounded_arguments(json, tool._secret_names)
+            self.record.arguments = bounded_arguments(json, self._secret_names(tool))
             if self._pipeline.ledger:
                 self._pipeline.ledger.rewritten(self.record, json)
         return shown or json
@@ -401,6 +411,7 @@ class Invocation:
             _call=self._children.call,
             _pipeline=pipeline,
             _record=self.record,
+            _mask=self._for_others,
         )
 
     def _hold(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from toolweave_bridge.tools.secrecy import masked
+from toolweave_bridge.tools.secrecy import has_patterns, masked
 from toolweave_bridge.values.encoding import NotJson, encode
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_bridge.values.nesting import check_depth
@@ -61,7 +61,9 @@ def bounded_arguments(json: bytes | bytearray, secret: Collection[str] = ()) -> 
 
 def _without_secrets(json: bytes | bytearray, secret: Collection[str]) -> bytes | bytearray:
     """Give nothing where they cannot be found."""
-    if not any(encode(name) in json for name in secret) and b"\\u" not in json:
+    # A name stands before its value, so only the part that is kept need be searched.
+    kept = json[:_MAX_ARGUMENT_BYTES]
+    if not (b"\\u" in kept or has_patterns(secret) or any(encode(name) in kept for name in secret)):
         return json
     try:
         check_depth(json[:_MAX_MASKED_BYTES])

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from toolweave_bridge.pipeline.ledger import Effects, Json, Ledger, Origin, Unfi
 from toolweave_bridge.pipeline.records import CallRecord, Progress, bounded_arguments
 from toolweave_bridge.pipeline.turns import Turns
 from toolweave_bridge.pipeline.waits import Waits
-from toolweave_bridge.slicing import Pacer
+from toolweave_bridge.slicing import Pacer, sliced
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.secrecy import names_holding
 from toolweave_bridge.tools.tool import Tool
@@ -60,7 +60,7 @@ class Pipeline:
     # A limit that ends the run as soon as the writes under way have.
     passed: LimitPassed | None = None
     writing: set["asyncio.Task[None]"] = field(default_factory=set)
-    # The values of secret arguments so far.
+    # The start of each secret argument's value so far.
     secrets: set[str] = field(default_factory=set)
     effects: Effects = field(default_factory=Effects)
     records: list[CallRecord] = field(default_factory=list)
@@ -98,7 +98,7 @@ class Scope:
         self.is_retried = False
         # The tasks of the calls above, and the values of their secret arguments.
         self.callers: tuple[asyncio.Task[None] | None, ...] = ()
-        self.secrets: tuple[str, ...] = ()
+        self.secrets: Collection[str] = ()
         self._closed = False
 
     @property
@@ -125,8 +125,12 @@ class Scope:
         grant: Grant | None = None,
         call_id: str | None = None,
         origin: Origin | None = None,
+        passed_secrets: Collection[str] = (),
     ) -> Invocation | None:
-        """Begin a call. Give None, and never reply, if the run has ended or ends by this call."""
+        """Begin a call. Give None, and never reply, if the run has ended or ends by this call.
+
+        `passed_secrets` names the arguments that hold a secret of a call above.
+        """
         if self._closed:
             return None
         try:
@@ -135,7 +139,7 @@ class Scope:
         except LimitPassed as passed:
             self.pipeline.on_limit(passed)
             return None
-        invocation = self._admit(call_id or self._next_id(), name, json, grant, origin)
+        invocation = self._admit(call_id or self._next_id(), name, json, grant, origin, passed_secrets)
         invocation.start(on_reply)
         return invocation
 
@@ -160,7 +164,10 @@ class Scope:
         except NotJson as error:
             raise ToolError(f"Cannot send the arguments of {name}: {error}") from None
         replied: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        invocation = self.start(name, json, lambda reply: None if replied.done() else replied.set_result(reply))
+        passed = await sliced(names_holding, decode(json), self.secrets) if self.secrets else ()
+        invocation = self.start(
+            name, json, lambda reply: None if replied.done() else replied.set_result(reply), passed_secrets=passed
+        )
         if not invocation:
             raise ToolError(f"{name} was not called, since its caller has ended")
         try:
@@ -189,11 +196,19 @@ class Scope:
         for invocation in list(self.open):
             invocation.cancel()
 
-    def _admit(self, call_id: str, name: str, json: Json, grant: Grant | None, origin: Origin | None) -> Invocation:
+    def _admit(
+        self,
+        call_id: str,
+        name: str,
+        json: Json,
+        grant: Grant | None,
+        origin: Origin | None,
+        passed_secrets: Collection[str] = (),
+    ) -> Invocation:
         tool = self.pipeline.toolbox.resolve(name)
         secret = tool._secret_names if isinstance(tool, Tool) else self.pipeline.toolbox.secret_names
-        if self.secrets:
-            secret = secret | names_holding(decode(json), self.secrets)
+        if passed_secrets:
+            secret = secret.union(passed_secrets)
         record = CallRecord(
             id=call_id,
             parent_id=self.parent_id,
@@ -204,7 +219,7 @@ class Scope:
         self.pipeline.records.append(record)
         if self.pipeline.ledger:
             self.pipeline.ledger.called(record, json, origin, secret)
-        return Invocation(self, record, tool, json, grant)
+        return Invocation(self, record, tool, json, grant, passed_secrets=passed_secrets)
 
     def _next_id(self) -> str:
         self.count += 1

@@ -12,7 +12,6 @@ from toolweave_bridge.pipeline.hooks import Call, Hooks, run_hooks
 from toolweave_bridge.pipeline.records import CallStatus
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import AnswerLost, Send
-from toolweave_bridge.tools.rounding import refuse_rounded
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import NotJson, encode
@@ -31,13 +30,13 @@ class Held(Exception):
     """The call can go no further until someone decides."""
 
 
-def validate(tool: Tool, arguments: Any, *, may_be_rounded: bool = False) -> dict[str, Any]:
+async def validate(tool: Tool, arguments: Any, *, is_large: bool, may_be_rounded: bool = False) -> dict[str, Any]:
     try:
         if not isinstance(arguments, dict):
             raise InvalidArguments("pass one object of named arguments, such as { name: value }")
-        keywords = tool._validate(arguments)
+        keywords = await tool._validator.validate(arguments, is_large=is_large)
         if may_be_rounded:
-            refuse_rounded(tool._validate, arguments)
+            await tool._validator.refuse_rounded(arguments, is_large=is_large)
         return keywords
     except InvalidArguments as error:
         raise Refusal("invalid", f"Invalid arguments for {tool.name}: {error}") from None

@@ -13,7 +13,8 @@ from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.tools.remote import Remote
 from toolweave_bridge.tools.secrecy import marked_secret
 from toolweave_bridge.tools.signature import context_parameter, read_signature
-from toolweave_bridge.tools.validation import Validator, model_validator, schema_validator
+from toolweave_bridge.tools.typed_validation import TypedValidator
+from toolweave_bridge.tools.validation import Validator
 
 Exposure = Literal["direct", "codemode", "deferred", "hidden"]
 Kind = Literal["python", "mcp", "model"]
@@ -90,12 +91,18 @@ class Tool:
     @cached_property
     def _secret_names(self) -> frozenset[str]:
         # A server could mark every argument, and so hide it from whoever approves the call.
-        return frozenset((*self.secret, *(() if self._remote else marked_secret(self.input_schema))))
+        names = {*self.secret, *(() if self._remote else marked_secret(self.input_schema))}
+        return frozenset(self._typed_validator.secret_names(names) if self._typed_validator else names)
 
     @cached_property
-    def _validate(self) -> Validator:
+    def _validator(self) -> Validator:
+        if self._typed_validator:
+            return self._typed_validator
+        # Its library takes long to import, and a typed function never needs it.
+        from toolweave_bridge.tools.schema_validation import SchemaValidator
+
         try:
-            return self._typed_validator or schema_validator(self.input_schema)
+            return SchemaValidator(self.input_schema)
         except (TypeError, ValueError) as error:
             cause = str(error).splitlines()[0]
             raise ToolError(f"The input schema of {self.name} does not compile: {cause}") from error
@@ -145,6 +152,6 @@ def tool(
         input_schema=input_schema,
         output_schema=output_schema,
         handler=function,
-        _typed_validator=model_validator(model),
+        _typed_validator=TypedValidator.of_parameters(model),
         **settings,
     )

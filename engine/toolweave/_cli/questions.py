@@ -5,7 +5,8 @@ from typing import Any
 
 from toolweave._cli.prompting import floor, read_line
 from toolweave._cli.terminal import one_line, warn
-from toolweave_bridge.tools.validation import InvalidArguments, schema_validator
+from toolweave_bridge.tools.schema_validation import SchemaValidator
+from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_mcp.callbacks import Question
 
 _WORDS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
@@ -38,7 +39,9 @@ async def _fill_in(name: str, field: Mapping[str, Any], is_required: bool) -> di
             return {}
         try:
             if typed:
-                return schema_validator({"properties": {name: field}})({name: _as_type(typed, field.get("type"))})
+                answer = {name: _as_type(typed, field.get("type"))}
+                SchemaValidator({"properties": {name: field}}).check(answer)
+                return answer
         except (InvalidArguments, ValueError) as error:
             warn(one_line(str(error)))
     raise EOFError

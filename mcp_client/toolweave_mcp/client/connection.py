@@ -124,7 +124,7 @@ class Connection:
             async def advance(progress: float, total: float | None, message: str | None) -> None:
                 if exchange and not exchange.is_over:
                     exchange.extend()
-                    shown = message and self.launch.secrets.mask(message)[:1000]
+                    shown = message and context._mask(self.launch.secrets.mask(message))[:1000]
                     context._pipeline.announce(context._record, progress, total, shown)
 
             await self.client.call_tool(name, arguments, progress_callback=advance)

@@ -28,9 +28,12 @@ async def answer(
         launch.log(logging.WARNING, "a question was cancelled, since it is not known whose it is")
         return types.ElicitResult(action="cancel")
     is_form = isinstance(asked, types.ElicitRequestFormParams)
+    message = launch.secrets.mask(asked.message)
+    for context in contexts:
+        message = context._mask(message)
     question = Question(
         server=launch.name,
-        message=launch.secrets.mask(asked.message),
+        message=message,
         schema=getattr(asked, "requested_schema", None),
         url=getattr(asked, "url", None),
         principal=contexts[0].principal,

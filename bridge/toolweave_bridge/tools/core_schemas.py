@@ -1,0 +1,94 @@
+"""Reading and rewriting pydantic's core schemas, from which its validators are built."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+Node = dict[str, Any]
+
+# The members of a node that hold other nodes. A field or a parameter counts as a node too.
+_HOLDERS = frozenset(
+    (
+        *("schema", "definitions", "fields", "choices", "steps", "items_schema", "keys_schema", "values_schema"),
+        *("lax_schema", "strict_schema", "json_schema", "python_schema", "extras_schema", "extras_keys_schema"),
+        *("arguments_schema", "var_args_schema", "var_kwargs_schema"),
+    )
+)
+FIELD_SETS = ("model-fields", "typed-dict", "dataclass-args")
+# pydantic marks `SecretStr`, `SecretBytes` and `Secret[T]` in no other way that they share.
+_SECRET_SERIALIZERS = ("_serialize_secret", "_serialize_secret_field")
+
+
+def rebuilt(node: Node, change: Callable[[Node], Node]) -> Node:
+    """Copy a node, with `change` applied to each of its children."""
+
+    def changed(held: Any) -> Any:
+        if isinstance(held, list | tuple):
+            return type(held)(map(changed, held))
+        # A union's choice may be a label, or another choice's tag.
+        return change(held) if isinstance(held, dict) else held
+
+    copy = dict(node)
+    for key in node.keys() & _HOLDERS:
+        is_by_name = key in ("fields", "choices") and isinstance(node[key], dict)
+        copy[key] = {name: changed(held) for name, held in node[key].items()} if is_by_name else changed(node[key])
+    return copy
+
+
+def children_of(node: Node) -> list[Node]:
+    children: list[Node] = []
+
+    def note(child: Node) -> Node:
+        children.append(child)
+        return child
+
+    rebuilt(node, note)
+    return children
+
+
+def definitions_in(root: Node) -> dict[str, Node]:
+    """Give the nodes that a `definition-ref` may name."""
+    return {node["ref"]: node for node in reachable(root, {}) if "ref" in node}
+
+
+def reachable(start: Node, definitions: Mapping[str, Node], stop_at: Collection[str] = ()) -> Iterator[Node]:
+    """Give a node and all that it leads to, each once. Nodes of the types in `stop_at` are not entered."""
+    waiting, seen = [start], {id(start)}
+    while waiting:
+        yield (node := waiting.pop())
+        following = [] if node.get("type") in stop_at else children_of(node)
+        if target := definitions.get(node.get("schema_ref", "")):
+            following.append(target)
+        waiting += (child for child in following if id(child) not in seen)
+        seen.update(map(id, following))
+
+
+def secret_fields(root: Node, declared: Collection[str]) -> set[str]:
+    """List every name under which a field may be sent that has a secret type, or that is declared under one name."""
+    definitions, names = definitions_in(root), set(declared)
+    for name, field in _fields_in(root):
+        spellings = {name, *_aliases(field.get("validation_alias") or field.get("alias"))}
+        inner = reachable(field["schema"], definitions, stop_at=FIELD_SETS)
+        if not spellings.isdisjoint(declared) or any(map(_is_secret, inner)):
+            names |= spellings
+    return names
+
+
+def _fields_in(root: Node) -> Iterator[tuple[str, Node]]:
+    for node in reachable(root, {}):
+        fields = node.get("arguments_schema" if node.get("type") == "arguments" else "fields")
+        if isinstance(fields, dict):
+            yield from fields.items()
+        elif isinstance(fields, list):
+            yield from ((field["name"], field) for field in fields if isinstance(field, dict))
+
+
+def _aliases(alias: Any) -> list[str]:
+    """An alias is a name, a path, or a list of paths. A path counts by its last name."""
+    paths = (
+        [] if not alias else [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
+    )
+    return [next(step for step in reversed(path) if isinstance(step, str)) for path in paths]
+
+
+def _is_secret(node: Node) -> bool:
+    return getattr(node.get("serialization", {}).get("function"), "__name__", "") in _SECRET_SERIALIZERS
