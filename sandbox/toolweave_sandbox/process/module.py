@@ -60,6 +60,8 @@ def _new_engine() -> wasmtime.Engine:
     _ffi.wasmtime_config_async_stack_size_set(config.ptr(), WASM_STACK + (1 << 20))
     # The worker keeps one view of the VM's memory.
     config.memory_may_move = False
+    # With Mach ports, wasmtime panics when a forked child calls wasm. Other systems ignore this.
+    config.macos_use_mach_ports = False
     return wasmtime.Engine(config)
 
 

@@ -85,7 +85,7 @@ class Supervisor:
         self._control.close()
         # Below the lifeline is the compiled module, which each VM maps. Above it are the other workers' descriptors.
         os.closerange(self._lifeline + 1, channel)
-        os.closerange(channel + 1, os.sysconf("SC_OPEN_MAX"))
+        os.closerange(channel + 1, _find_descriptor_bound())
         Worker(socket.socket(fileno=channel), *self._guest).run(self._lifeline, self.walls)
 
     def _reap(self) -> None:
@@ -95,6 +95,14 @@ class Supervisor:
                 worker.close()
             elif time.monotonic() > deadline:
                 worker.kill()
+
+
+def _find_descriptor_bound() -> int:
+    """Give a number above every open descriptor."""
+    if sys.platform == "darwin":
+        # The limit may be 2**63 - 1 there, and `closerange` tries each number in turn.
+        return max(int(entry.name) for entry in Path("/dev/fd").iterdir()) + 1
+    return os.sysconf("SC_OPEN_MAX")
 
 
 def main() -> None:

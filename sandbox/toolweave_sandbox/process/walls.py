@@ -25,9 +25,11 @@ _LIMITS = {
     resource.RLIMIT_NPROC: 0,
     # `poll` refuses more descriptors than this.
     resource.RLIMIT_NOFILE: 1,
-    # The largest VM, with room for Python and for what crosses the socket.
-    resource.RLIMIT_DATA: 3 << 30,
 }
+# macOS refuses a limit below the address space already mapped, which on Arm starts at hundreds of GiB.
+if sys.platform != "darwin":
+    # The largest VM, with room for Python and for what crosses the socket.
+    _LIMITS[resource.RLIMIT_DATA] = 3 << 30
 
 
 def raise_inherited(walls: Wall) -> None:
