@@ -1,10 +1,14 @@
 import os
+import sys
 
 import pytest
 
 from cases.fixtures import TOOLS
 from scale import servers
 from toolweave import Engine
+
+# These compare with a library that has no wheel for Python 3.15.
+collect_ignore = ["servers/test_stems.py"] if sys.version_info >= (3, 15) else []
 
 
 @pytest.fixture(scope="session")

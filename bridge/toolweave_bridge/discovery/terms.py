@@ -65,10 +65,11 @@ def _terms_of(word: str) -> tuple[str, ...]:
         return tuple(word[at : at + 2] for at in range(max(len(word) - 1, 1)))
     if word.casefold() in _STOP_WORDS:
         return ()
-    import Stemmer
+    # Not `snowballstemmer.stemmer`, which is PyStemmer of any version where that is installed.
+    from snowballstemmer.english_stemmer import EnglishStemmer
 
     # A new one each time, since threads may not share one.
-    return (Stemmer.Stemmer("english", 0).stemWord(word.casefold()),)
+    return (EnglishStemmer().stemWord(word.casefold()),)
 
 
 def _parameter_texts(schema: object, depth: int) -> Iterator[str]:
