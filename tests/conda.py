@@ -1,12 +1,21 @@
 """Programs from conda-forge, installed into the Python environment on first use."""
 
-import os
+import fcntl
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
+from slow_tests import report_missing
+
+
+@contextmanager
+def install_lock(name):
+    """Let one process at a time look for `name` and install it, since tests run in parallel."""
+    with (Path(sys.prefix) / f"{name}.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def folder_of(name):
@@ -15,15 +24,13 @@ def folder_of(name):
 
 def program(name, package):
     """The path of the program `name`, which `package` holds."""
-    if found := shutil.which(name, path=folder_of(name)) or shutil.which(name):
-        return found
-    return install(name, package)
+    with install_lock(name):
+        return shutil.which(name, path=folder_of(name)) or shutil.which(name) or install(name, package)
 
 
 def install(name, package):
     if not shutil.which("micromamba"):
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"This test needs {package}, or micromamba to install it")
+        report_missing(f"{package}, or micromamba to install it")
     subprocess.run(
         ["micromamba", "create", "-qy", "-p", folder_of(name).parent, "-c", "conda-forge", package], check=True
     )

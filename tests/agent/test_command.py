@@ -47,6 +47,7 @@ def ledger(tmp_path):
     return lambda: file.read_text().split()
 
 
+@pytest.mark.slow
 def test_it_fixes_a_failing_test_in_one_call(cli, service, tmp_path):
     (tmp_path / "mean.py").write_text("def mean(numbers):\n    return sum(numbers) / (len(numbers) + 1)\n")
     (tmp_path / "test_mean.py").write_text("from mean import mean\n\ndef test_it():\n    assert mean([1, 3]) == 2\n")

@@ -106,6 +106,7 @@ async def test_an_unknown_price_is_warned_of(new_agent, service, monkeypatch):
         await new_agent(model="openai-chat:nameless").run("Go")
 
 
+@pytest.mark.slow
 async def test_compaction_comes_before_the_window_fills_and_pi_reads_the_same(new_agent, service, session, tmp_path):
     service.will_answer(calls(LONG), calls("return 1", LONG, tokens=2900), says("It is so far"), says("Done"))
     await (agent := new_agent(model=SMALL, hooks=AgentHooks(before_settle=lambda turn: None))).steer("First")

@@ -7,9 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from fuzz.mutation import ODD_VALUES
+from slow_tests import report_missing
 
 GUEST = Path(__file__).parents[2] / "sandbox" / "guest"
 sys.path.append(str(GUEST / "packaging"))
@@ -26,7 +25,7 @@ def fuzz_codec(folder, *options):
     from guest_compiler import QUICKJS_LIBRARIES, fetch_quickjs
 
     if not shutil.which("clang"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("This test needs clang, with libFuzzer")
+        report_missing("clang, with libFuzzer")
     quickjs, corpus = fetch_quickjs(folder), folder / "corpus"
     sources = [Path(__file__).with_name("c") / "codec.c", *(quickjs / name for name in QUICKJS_LIBRARIES)]
     # QuickJS itself adds to null pointers, and converts doubles that are out of range before it checks them.

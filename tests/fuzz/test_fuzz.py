@@ -14,5 +14,6 @@ async def test_no_case_finds_a_fault(target):
     assert await campaign(target, [*range(200), *FOUND.get(target, [])]) == []
 
 
+@pytest.mark.slow
 def test_the_codec_agrees_with_quickjs_under_sanitizers(tmp_path):
     fuzz_codec(tmp_path, "-seed=1", "-runs=10000")

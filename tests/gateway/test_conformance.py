@@ -4,10 +4,14 @@ import asyncio
 import json
 from fnmatch import fnmatch
 
+import pytest
+
 from gateway.conformance_tools import TOOLS
 from npm import programs
 from servers.starting import config, over_http
 from toolweave import Engine
+
+pytestmark = pytest.mark.slow
 
 # Each names scenarios, or single checks.
 EXCEPTIONS = {

@@ -9,9 +9,12 @@ import numpy
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
+from conda import install_lock
+
 REPOSITORY = "distilbert/distilgpt2"
 
 
+@install_lock("distilgpt2")
 def model_file():
     if not (path := Path(sys.prefix) / "distilgpt2.gguf").exists():
         _convert(draft := path.with_suffix(".draft"))

@@ -14,6 +14,8 @@ from toolweave import Engine
 from toolweave.agent import Agent, ChatModel
 from toolweave.models import LlamaCpp
 
+pytestmark = pytest.mark.slow
+
 CLASSIFY = 'return models.classify((await models.getAvailableOfType("classifier"))[0], inputs)'
 
 

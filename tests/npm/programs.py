@@ -13,6 +13,7 @@ MODULES = FOLDER / "node_modules"
 
 
 @cache
+@conda.install_lock("node")
 def node():
     """The path of Node 22 or later, with the packages in place."""
     found = _find_node() or conda.install("node", "nodejs=24")

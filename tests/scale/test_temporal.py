@@ -20,6 +20,8 @@ from toolweave import Decision, Limits, UsageError
 from toolweave._lifecycle import opening, verification
 from toolweave.temporal import RUN_ACTIVITY, RunRequest, Runs, RunState
 
+pytestmark = pytest.mark.slow
+
 LEASE = 4
 
 

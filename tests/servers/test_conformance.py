@@ -13,6 +13,8 @@ import pytest
 from npm import programs
 from servers.starting import HERE
 
+pytestmark = pytest.mark.slow
+
 EXCEPTIONS = {
     "auth/client-credentials-jwt": "no setting holds a private key",
     "auth/wif-jwt-bearer": "no setting holds a workload's identity",

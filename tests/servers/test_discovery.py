@@ -123,6 +123,7 @@ async def test_a_script_looks_up_tools_and_replays(engine, code, expected):
     assert (await engine.replay(result.run_id, session=session)).text == result.text
 
 
+@pytest.mark.slow
 async def test_the_semantic_extra_finds_a_tool_that_shares_no_word(tmp_path):
     servers = config(shop=plain(tmp_path, SHOP))
     async with Engine(mcp=servers) as lexical, Engine(mcp=servers, semantic=True) as semantic:

@@ -8,6 +8,8 @@ import pytest
 from servers.starting import config, reference
 from toolweave import Engine
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -1,6 +1,5 @@
 import os
 import random
-import shutil
 import subprocess
 
 import pytest
@@ -18,7 +17,7 @@ RULES = [
 ]
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="compares with git")
+@pytest.mark.slow
 async def test_the_rules_agree_with_git(call, save, root):
     def git(*arguments):
         environment = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
