@@ -1,3 +1,4 @@
+import sys
 from contextlib import AsyncExitStack
 from decimal import Decimal
 from types import SimpleNamespace
@@ -7,6 +8,9 @@ import pytest
 from pydantic import SecretStr
 
 from toolweave import Context, Engine, Policy, tool
+
+# The library that this module compares with has no build for later Pythons.
+collect_ignore = ["test_cel_reference.py"] if sys.version_info >= (3, 15) else []
 
 
 @tool(name="refund-order")

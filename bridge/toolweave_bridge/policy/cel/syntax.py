@@ -1,0 +1,282 @@
+"""The tree of an expression, and the parser that makes it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from toolweave_bridge.policy.cel.errors import InvalidExpression
+from toolweave_bridge.policy.cel.functions import CONSTANTS, FUNCTIONS, MESSAGES
+from toolweave_bridge.policy.cel.numbers import MAX_INT, MAX_UINT, MIN_INT
+from toolweave_bridge.policy.cel.tokens import Token, syntax_error, tokens_of
+from toolweave_bridge.policy.cel.values import Uint
+
+_MAX_LENGTH = 100_000
+# The parser recurses for each level.
+_MAX_NESTING = 40
+_RESERVED = re.compile(
+    "as|break|const|continue|else|for|function|if|import|let|loop|namespace|package|return|var|void|while"
+)
+_PRECEDENCE = dict.fromkeys(("==", "!=", "<", "<=", ">", ">=", "in"), 1) | {"+": 2, "-": 2, "*": 3, "/": 3, "%": 3}
+# Each macro, with a number of arguments that it takes.
+_MACROS = {("all", 2), ("exists", 2), ("exists_one", 2), ("filter", 2), ("map", 2), ("map", 3)}
+
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """A variable or a named constant. With a dot before it, it is never the variable of a macro."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Select:
+    """`target.member`, or `has(target.member)` if it is a test."""
+
+    target: "Node"
+    member: str
+    is_test: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A function, method or operator, by its name in the table of functions."""
+
+    function: str
+    arguments: tuple["Node", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Logic:
+    """A chain of `&&` or of `||`."""
+
+    operator: str
+    terms: tuple["Node", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    condition: "Node"
+    if_true: "Node"
+    if_false: "Node"
+
+
+@dataclass(frozen=True, slots=True)
+class ListOf:
+    items: tuple["Node", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class MapOf:
+    entries: tuple[tuple["Node", "Node"], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Macro:
+    """A loop over a list or a map's keys. `filter` and `map` give a list of what `result` is for each that passes."""
+
+    name: str
+    source: "Node"
+    variable: str
+    test: "Node"
+    result: "Node | None"
+
+
+Node = Constant | Name | Select | Call | Logic | Choice | ListOf | MapOf | Macro
+
+
+def parse(source: str) -> Node:
+    if len(source) > _MAX_LENGTH:
+        raise InvalidExpression(f"it has over {_MAX_LENGTH:,} characters")
+    return _Parser(source).whole()
+
+
+class _Parser:
+    def __init__(self, source: str) -> None:
+        self._tokens, self._index, self._nesting = list(tokens_of(source)), 0, 0
+
+    def whole(self) -> Node:
+        node = self._expression()
+        if self._next.kind != "end":
+            raise self._unexpected("an operator")
+        return node
+
+    def _expression(self) -> Node:
+        self._nesting += 1
+        if self._nesting > _MAX_NESTING:
+            raise InvalidExpression("it is nested too deeply")
+        node = self._logic("||")
+        if self._skip("?"):
+            if_true = self._logic("||")
+            self._expect(":")
+            node = Choice(node, if_true, self._expression())
+        self._nesting -= 1
+        return node
+
+    def _logic(self, operator: str) -> Node:
+        terms: list[Node] = []
+        while not terms or self._skip(operator):
+            terms.append(self._logic("&&") if operator == "||" else self._binary(1))
+        return Logic(operator, tuple(terms)) if len(terms) > 1 else terms[0]
+
+    def _binary(self, weakest: int) -> Node:
+        node = self._unary()
+        while (precedence := _PRECEDENCE.get(self._next.text, 0)) >= weakest:
+            node = Call(self._take().text, (node, self._binary(precedence + 1)))
+        return node
+
+    def _unary(self) -> Node:
+        operator, count = self._next.text, 0
+        while operator in ("!", "-") and self._skip(operator):
+            count += 1
+        if (operator, count) == ("-", 1) and self._is_at_signed_number():
+            self._index -= 1
+            count = 0
+        node = self._suffixes(self._primary())
+        # A pair cancels, whatever the operand's type.
+        return Call(operator, (node,)) if count % 2 else node
+
+    def _primary(self) -> Node:
+        token = self._next
+        if self._skip("-"):
+            if not self._is_at_signed_number():
+                raise self._unexpected("a number")
+            return _number(self._take(), -1)
+        if token.kind == "integer":
+            return _number(self._take(), 1)
+        if token.kind == "literal":
+            return Constant(self._take().value)
+        if self._skip("("):
+            node = self._expression()
+            self._expect(")")
+            return node
+        if self._skip("["):
+            return ListOf(self._listed(self._expression, "]"))
+        if self._skip("{"):
+            return MapOf(self._listed(self._entry, "}"))
+        return self._named()
+
+    def _named(self) -> Node:
+        dot = "." if self._skip(".") else ""
+        if self._next.kind != "name":
+            raise self._unexpected("a value")
+        if (dotted := self._dotted_name()) is not None:
+            return dotted
+        if _RESERVED.fullmatch((token := self._take()).text):
+            raise syntax_error(f"{token.text!r} is a reserved word", token.position)
+        if not self._skip("("):
+            return Name(dot + token.text)
+        arguments = self._listed(self._expression, ")")
+        if dot + token.text != "has" or len(arguments) != 1:
+            return Call(token.text, arguments)
+        if not isinstance(field := arguments[0], Select) or field.is_test:
+            raise syntax_error("has() takes a member, as in has(args.amount),", token.position)
+        return Select(field.target, field.member, is_test=True)
+
+    def _dotted_name(self) -> Node | None:
+        """Read a function, message or constant with dots in its name, if one is next."""
+        start, name = self._index, self._take().text
+        while self._next.text == "." and self._tokens[self._index + 1].kind == "name":
+            name += self._take().text + self._take().text
+        if "." in name:
+            if name in FUNCTIONS and self._skip("("):
+                return Call(name, self._listed(self._expression, ")"))
+            if name in MESSAGES and self._skip("{"):
+                return self._message(name)
+            if name in CONSTANTS:
+                return Name(name)
+        self._index = start
+        return None
+
+    def _message(self, name: str) -> Node:
+        fields: dict[str, Node] = {field: Constant(default) for field, default in MESSAGES[name].items()}
+        for key, value in self._listed(self._entry, "}"):
+            if not isinstance(key, Name) or key.name not in fields:
+                raise InvalidExpression(f"{name} takes only the fields {', '.join(fields)}")
+            fields[key.name] = value
+        return Call(f"{name}{{}}", tuple(fields.values()))
+
+    def _suffixes(self, node: Node) -> Node:
+        while True:
+            if self._skip("["):
+                node = Call("[]", (node, self._expression()))
+                self._expect("]")
+            elif not self._skip("."):
+                return node
+            elif self._next.kind not in ("name", "quoted"):
+                raise self._unexpected("a name")
+            elif (member := self._take()).kind == "name" and self._skip("("):
+                node = _method(node, member, self._listed(self._expression, ")"))
+            else:
+                node = Select(node, member.text.strip("`"))
+
+    def _entry(self) -> tuple[Node, Node]:
+        key = self._expression()
+        self._expect(":")
+        return key, self._expression()
+
+    def _listed(self, read: Callable[[], _Item], closing: str) -> tuple[_Item, ...]:
+        """Read items up to the closing bracket. Except in a call, a comma may follow the last."""
+        if self._skip(closing):
+            return ()
+        items = [read()]
+        while self._skip(",") and (closing == ")" or self._next.text != closing):
+            items.append(read())
+        self._expect(closing)
+        return tuple(items)
+
+    @property
+    def _next(self) -> Token:
+        return self._tokens[self._index]
+
+    def _is_at_signed_number(self) -> bool:
+        token = self._next
+        return isinstance(token.value, float) or (token.kind == "integer" and token.text[-1] not in "uU")
+
+    def _take(self) -> Token:
+        self._index += 1
+        return self._tokens[self._index - 1]
+
+    def _skip(self, symbol: str) -> bool:
+        self._index += (is_next := self._next.text == symbol)
+        return is_next
+
+    def _expect(self, symbol: str) -> None:
+        if not self._skip(symbol):
+            raise self._unexpected(repr(symbol))
+
+    def _unexpected(self, wanted: str) -> InvalidExpression:
+        found = "the end" if self._next.kind == "end" else repr(self._next.text)
+        return syntax_error(f"expected {wanted}, but found {found}", self._next.position)
+
+
+def _number(token: Token, sign: int) -> Constant:
+    if token.kind == "literal":
+        return Constant(sign * token.value)
+    text = token.text.lower()
+    digits = text.removesuffix("u").removeprefix("0x").lstrip("0")
+    # Twenty-one digits are out of range already, and Python refuses to read thousands.
+    value = sign * int(f"0{digits[:21]}", 16 if text.startswith("0x") else 10)
+    if not MIN_INT <= value <= (MAX_UINT if text.endswith("u") else MAX_INT):
+        raise syntax_error("an integer does not fit 64 bits", token.position)
+    return Constant(Uint(value) if text.endswith("u") else value)
+
+
+def _method(receiver: Node, token: Token, arguments: tuple[Node, ...]) -> Node:
+    name = token.text
+    if (name, len(arguments)) not in _MACROS:
+        return Call(f".{name}", (receiver, *arguments))
+    variable = arguments[0]
+    if not isinstance(variable, Name) or "." in variable.name or variable.name == "__result__":
+        raise syntax_error(f"{name}() takes the name of a variable first", token.position)
+    if name == "map":
+        test = arguments[1] if len(arguments) == 3 else Constant(True)
+        return Macro(name, receiver, variable.name, test, arguments[-1])
+    return Macro(name, receiver, variable.name, arguments[1], variable if name == "filter" else None)

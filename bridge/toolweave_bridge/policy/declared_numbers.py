@@ -1,0 +1,157 @@
+"""Whether a tool's schema declares the number at some place in its arguments an `integer` or a `number`."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache, reduce
+from typing import Any, NamedTuple
+
+from toolweave_bridge.declarations.document import Document, Schema, list_at
+from toolweave_bridge.slicing import checkpoint
+
+# The numeric types that a schema allows, one for each of its alternatives that allows any.
+Declared = frozenset[str]
+NOTHING: Declared = frozenset()
+INTEGER: Declared = frozenset({"integer"})
+REAL: Declared = frozenset({"number"})
+UNTYPED: Declared = frozenset({"any"})
+
+_COMBINING = frozenset(("$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"))
+
+
+class Step(NamedTuple):
+    """One step of a path: an object with a member's name, or an array with an index."""
+
+    holder: Any
+    key: str | int
+
+
+class DeclaredNumbers:
+    """The numeric types in one tool's input schema."""
+
+    def __init__(self, schema: Schema, is_typed: bool) -> None:
+        """`is_typed` says that the schema describes Python types, to which the arguments have been converted."""
+        self.schema, self.is_typed = schema, is_typed
+
+    @cached_property
+    def document(self) -> Document:
+        return Document(self.schema)
+
+    def at(self, path: Sequence[Step]) -> Declared:
+        return _Search(self, path).declared(self.schema, 0, False)
+
+
+class _Search:
+    """Follows one path through a schema. Each part is visited once for each step, however many ways lead to it."""
+
+    __slots__ = ("_found", "_numbers", "_path")
+
+    def __init__(self, numbers: DeclaredNumbers, path: Sequence[Step]) -> None:
+        self._numbers, self._path = numbers, path
+        self._found: dict[tuple[int, int, bool], Declared] = {}
+
+    def declared(self, schema: Any, depth: int, is_alternative: bool) -> Declared:
+        """Give what a schema for the value after `depth` steps says of the value at the path's end."""
+        if type(schema) is not dict and not isinstance(schema, Mapping):
+            return NOTHING if schema is False else UNTYPED
+        if (place := (id(schema), depth, is_alternative)) not in self._found:
+            checkpoint()
+            # What a cycle of references finds on its way back here.
+            self._found[place] = UNTYPED
+            self._found[place] = self._search(schema, depth, is_alternative)
+        return self._found[place]
+
+    def _search(self, schema: Schema, depth: int, is_alternative: bool) -> Declared:
+        step = self._path[depth] if depth < len(self._path) else None
+        if step is None:
+            found = _own_types(schema)
+        elif is_alternative and not _may_describe(schema, step):
+            return NOTHING
+        else:
+            found = _all_of([self.declared(child, depth + 1, False) for child in self._children(schema, step.key)])
+        if not _COMBINING.isdisjoint(schema):
+            found = _all_of([found, *self._combined(schema, depth, is_alternative)])
+        if step and found == UNTYPED:
+            rest = schema.get("unevaluatedProperties" if isinstance(step.key, str) else "unevaluatedItems")
+            return self.declared(rest, depth + 1, False) if rest else found
+        return found
+
+    def _combined(self, schema: Schema, depth: int, is_alternative: bool) -> Iterator[Declared]:
+        """Give what each of the other schemas for the same value says."""
+        step = self._path[depth] if depth < len(self._path) else None
+        parts = [*(target for _, target in self._numbers.document.references(schema)), *list_at(schema, "allOf")]
+        if step and isinstance(step.key, str):
+            parts += [part for name, part in _map_at(schema, "dependentSchemas").items() if name in step.holder]
+        for part in parts:
+            yield self.declared(part, depth, is_alternative)
+        choices = [list_at(schema, "anyOf"), list_at(schema, "oneOf")]
+        if isinstance(test := schema.get("if"), Mapping):
+            may_pass = step is None or _may_describe(test, step)
+            choices.append([schema.get("then"), schema.get("else")] if may_pass else [schema.get("else")])
+        for alternatives in filter(None, choices):
+            yield NOTHING.union(*(self.declared(one, depth, True) for one in alternatives))
+
+    def _children(self, schema: Schema, key: str | int) -> list[Any]:
+        """List the schemas that apply to one member or item."""
+        if isinstance(key, int):
+            is_old_tuple = isinstance(schema.get("items"), list | tuple)
+            first, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
+            return [leading[key] if key < len(leading := list_at(schema, first)) else schema.get(rest)]
+        members = _map_at(schema, "properties")
+        children = [members[key]] if key in members else []
+        if "patternProperties" in schema:
+            children += [one for pattern, one in _map_at(schema, "patternProperties").items() if _matches(pattern, key)]
+        # A Python type drops the members that it does not declare, so one that is left goes by another name here.
+        return children or [schema.get("additionalProperties", not (members and self._numbers.is_typed))]
+
+
+def _map_at(schema: Schema, keyword: str) -> Mapping[str, Any]:
+    value = schema.get(keyword)
+    return value if type(value) is dict or isinstance(value, Mapping) else {}
+
+
+def _type_names(schema: Schema) -> Sequence[Any]:
+    return [name] if isinstance(name := schema.get("type"), str) else list_at(schema, "type")
+
+
+def _own_types(schema: Schema) -> Declared:
+    return (INTEGER | REAL).intersection(names) if (names := _type_names(schema)) else UNTYPED
+
+
+def _all_of(parts: Iterable[Declared]) -> Declared:
+    def both(first: Declared, second: Declared) -> Declared:
+        if first == UNTYPED or second == UNTYPED:
+            return second if first == UNTYPED else first
+        if not (first and second):
+            return NOTHING
+        return INTEGER if INTEGER in (first, second) else first | second
+
+    return reduce(both, parts)
+
+
+def _may_describe(schema: Schema, step: Step) -> bool:
+    """Say whether an object or array may fit a schema, going by its type, required members and tags."""
+    is_object = isinstance(step.key, str)
+    if (names := _type_names(schema)) and ("object" if is_object else "array") not in names:
+        return False
+    if not is_object:
+        return True
+    for name, member in _map_at(schema, "properties").items():
+        if not (isinstance(tag := step.holder.get(name), str | int) and isinstance(member, Mapping)):
+            continue
+        if tag != member.get("const", tag) or ("enum" in member and tag not in list_at(member, "enum")):
+            return False
+    return all(name in step.holder for name in list_at(schema, "required"))
+
+
+def _matches(pattern: str, name: str) -> bool:
+    return (validator := _pattern_validator(pattern)) is not None and bool(validator.is_valid(name))
+
+
+@lru_cache(maxsize=256)
+def _pattern_validator(pattern: str) -> Any:
+    """Compile a pattern as validation reads it, or give None if it cannot."""
+    import jsonschema_rs
+
+    try:
+        return jsonschema_rs.validator_for({"pattern": pattern})
+    except ValueError:
+        return None
