@@ -19,7 +19,7 @@ from toolweave_bridge.policy.variables import variables_for
 
 REFUSED, NO_VALUE, NAN = "refused at load", "no value", "NaN"
 SMALL = {"i": 5, "z": 0, "f": 2.5, "s": "héllo", "l": [1, 2, 3], "m": {"a": 1, "a-b": 2}, "n": None, "b": True}
-ARGS = SMALL | {"big": 2**63, "j": list(range(9_999)), "k": list(range(10_000))}
+LARGE = {"big": 2**63, "j": list(range(9_999)), "k": list(range(10_000))}
 REFERENCE = cel.NewEnv(variables={"args": cel.Type.DYN}, extensions=[ext_strings.ExtStrings()])
 UNTYPED_TOOL = Tool(name="any", handler=print)
 TYPE_NAMES = {"NULL": "null_type", "TIMESTAMP": values.TIMESTAMP.name, "DURATION": values.DURATION.name}
@@ -88,27 +88,59 @@ def disagreements(sources, arguments, is_allowed=lambda ours, reference: False):
 def test_the_table_of_expressions():
     lines = Path(__file__).with_name("cel_expressions.txt").read_text(encoding="utf-8").splitlines()
     sources = [source for line in lines if line and not line.startswith("#") for source in line.split(" ;; ")]
-    large = [source for source in sources if re.search(r"args\.(j|k|big)\b", source)]
-    assert disagreements(large, ARGS) + disagreements([one for one in sources if one not in large], SMALL) == []
+    for source in sources:
+        # The reference converts every argument, so a long list is passed only where it is named.
+        assert disagreements([source], SMALL | {name: LARGE[name] for name in LARGE if f"args.{name}" in source}) == []
 
 
 @pytest.mark.parametrize(
     "source",
-    ["", "'a\nb'", "'''a\r\nb\rc'''", "r'''a\r\nb'''", "\f1 // a\n+ 1", "\v1", "true" + " && true" * 2000]
-    + ["(" * 30 + "1" + ")" * 30, "(" * 99 + "1" + ")" * 99, "1" + " + 1" * 30, "1" + " + 1" * 999, "9" * 5000],
+    [
+        "",
+        "'a\nb'",
+        "'''a\r\nb\rc'''",
+        "r'''a\r\nb'''",
+        "\f1 // a\n+ 1",
+        "\v1",
+        "true" + " && true" * 2000,
+        "(" * 30 + "1" + ")" * 30,
+        "(" * 99 + "1" + ")" * 99,
+        "1" + " + 1" * 30,
+        "1" + " + 1" * 999,
+        "9" * 5000,
+    ],
     ids=lambda source: repr(source[:12]),
 )
 def test_line_breaks_and_long_sources(source):
     assert disagreements([source], SMALL) == []
 
 
+@pytest.mark.parametrize(
+    ("source", "reference", "ours"),
+    [
+        ('"abc".substring(1, 3)', NO_VALUE, ("string", "bc")),
+        ("args.f + 1", NO_VALUE, ("double", 3.5)),
+        ("1u - 2", REFUSED, ("int", -1)),
+        ("1 == 1.0", REFUSED, ("bool", True)),
+        ("int(true)", REFUSED, ("int", 1)),
+        ('double("nan") > 1.0', ("bool", False), NAN),
+        ("0.0 / 0.0 == 0.0", ("bool", False), NAN),
+    ],
+)
+def test_where_we_differ_on_purpose(source, reference, ours):
+    assert (by_reference(source, SMALL), by_ours(source, SMALL)) == (reference, ours)
+
+
 # A capital between angle brackets is a place for an expression of that kind. The first line of each kind has no places.
 GRAMMAR = {
     "I": """0 ; 1 ; 2 ; 3 ; -1 ; 7 ; 9223372036854775807 ; -9223372036854775808 ; args.i ; args.z ; args.m.a ; args.q
         (<I> + <I>) ; (<I> - <I>) ; (<I> * <I>) ; (<I> / <I>) ; (<I> % <I>) ; -(<I>) ; size(<S>) ; <L>.size() ; <L>[<I>]
-        <S>.indexOf(<S>) ; <S>.indexOf(<S>, <I>) ; <S>.lastIndexOf(<S>) ; <S>.lastIndexOf(<S>, <I>) ; int(<S>) ; <M>[<S>]
-        <M>.a ; (<B> ? <I> : <I>) ; int(<T>) ; <T>.getFullYear(<Z>) ; <T>.getMonth(<Z>) ; <T>.getDate() ; <P>.getMinutes()
-        <T>.getDayOfYear(<Z>) ; <T>.getDayOfWeek(<Z>) ; <T>.getDayOfMonth(<Z>) ; <T>.getHours(<Z>) ; <T>.getSeconds()""",
+        <S>.indexOf(<S>) ; <S>.indexOf(<S>, <I>) ; <S>.lastIndexOf(<S>)
+        <S>.lastIndexOf(<S>, <I>) ; int("" + <S>) ; <M>[<S>]
+        <M>.a ; (<B> ? <I> : <I>) ; int(<T>) ; <T>.getFullYear(<Z>) ; <T>.getMonth(<Z>)
+        <T>.getDate() ; <P>.getMinutes()
+        <T>.getDayOfYear(<Z>) ; <T>.getDayOfWeek(<Z>) ; <T>.getDayOfMonth(<Z>)
+        <T>.getHours(<Z>) ; <T>.getSeconds()""",
     "B": """true ; false ; args.b ; has(args.i) ; has(args.q)
         (<B> && <B>) ; (<B> || <B>) ; !(<B>) ; (<I> < <I>) ; (<I> >= <I>) ; (<I> == <I>) ; (<S> <= <S>) ; (<S> != <S>)
         (<L> == <L>) ; (<M> == <M>) ; (<I> in <L>) ; (<S> in <M>) ; (<T> > <T>) ; (<P> < <P>) ; <S>.contains(<S>)
@@ -116,11 +148,13 @@ GRAMMAR = {
         <L>.exists_one(x, x > <I> || <B>) ; <M>.exists(k, k == <S>) ; (type(<I>) == type(<S>)) ; (dyn(<I>) == <S>)""",
     "S": """"" ; "a" ; "l" ; "a,b,a" ; " Aé " ; "12" ; "😀a" ; "^.a*$" ; args.s
         (<S> + <S>) ; string(<I>) ; string(<T>) ; string(<P>) ; <S>.charAt(<I>) ; <S>.substring(<I>) ; <S>.trim()
-        <S>.substring(<I>, <I>) ; <S>.replace(<S>, <S>) ; <S>.replace(<S>, <S>, <I>) ; <S>.split(<S>).join("|")
+        (<S> + "...").substring(<I>, <I> % 3) ; <S>.replace(<S>, <S>)
+        <S>.replace(<S>, <S>, <I>) ; <S>.split(<S>).join("|")
         <S>.split(<S>, <I>).join(<S>) ; <S>.lowerAscii() ; <S>.upperAscii() ; <S>.reverse() ; strings.quote(<S>)
         "%s %d %x".format([<L>, <I>, <S>]) ; "%s %s %s".format([<M>, <T>, <P>]) ; string(bytes(<S>))""",
     "L": """[1] ; [0, 2, 2] ; args.l
-        [<I>, <I>] ; (<L> + <L>) ; <L>.map(x, x * <I>) ; <L>.filter(x, x != <I>) ; <L>.map(x, <B>, x) ; (<B> ? <L> : <L>)""",
+        [<I>, <I>] ; (<L> + <L>) ; <L>.map(x, x * <I>) ; <L>.filter(x, x != <I>)
+        <L>.map(x, <B>, x) ; (<B> ? <L> : <L>)""",
     "M": """{"a": 1} ; args.m
         {<S>: <I>} ; {"a": <I>, "l": <I>}""",
     "T": """timestamp(0) ; timestamp("2024-02-29T23:30:00.25-02:00") ; timestamp("1999-12-31T23:59:59Z")

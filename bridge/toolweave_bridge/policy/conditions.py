@@ -1,13 +1,13 @@
 """Expressions in CEL, which see `args` and `principal`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from toolweave_bridge.policy.cel.checking import check
 from toolweave_bridge.policy.cel.errors import InvalidExpression, Unevaluable, WrongType
 from toolweave_bridge.policy.cel.evaluation import compile_tree
 from toolweave_bridge.policy.cel.syntax import parse
-from toolweave_bridge.policy.cel.values import DYN, NUMBER, NUMERIC, Type, type_of
+from toolweave_bridge.policy.cel.values import DYN, NUMERIC, type_of
 
 _VARIABLES = ("args", "principal")
 
@@ -15,10 +15,10 @@ _VARIABLES = ("args", "principal")
 class Expression:
     """A rule's condition, or an amount that it sums."""
 
-    def __init__(self, source: str, result: Type) -> None:
+    def __init__(self, source: str, result: Literal["bool", "number"]) -> None:
         """Compile an expression that must give this type. Raise `InvalidExpression` if it is wrong."""
         self.source = source
-        self._results = {kind.name for kind in (NUMERIC if result == NUMBER else [result])}
+        self._results = {kind.name for kind in NUMERIC} if result == "number" else {result}
         tree = parse(source)
         if (given := check(tree, _VARIABLES)) != DYN and given.name not in self._results:
             raise InvalidExpression(f"it gives {given}, not {result}")

@@ -84,8 +84,7 @@ class _Search:
             yield self.declared(part, depth, is_alternative)
         choices = [list_at(schema, "anyOf"), list_at(schema, "oneOf")]
         if isinstance(test := schema.get("if"), Mapping):
-            may_pass = step is None or _may_describe(test, step)
-            choices.append([schema.get("then"), schema.get("else")] if may_pass else [schema.get("else")])
+            choices.append([schema.get(branch) for branch in _possible_branches(test, step)])
         for alternatives in filter(None, choices):
             yield NOTHING.union(*(self.declared(one, depth, True) for one in alternatives))
 
@@ -140,6 +139,21 @@ def _may_describe(schema: Schema, step: Step) -> bool:
         if tag != member.get("const", tag) or ("enum" in member and tag not in list_at(member, "enum")):
             return False
     return all(name in step.holder for name in list_at(schema, "required"))
+
+
+def _possible_branches(test: Schema, step: Step | None) -> list[str]:
+    """List which of `then` and `else` may apply. An `if` that asks only about tags leaves one."""
+    if step is None:
+        return ["then", "else"]
+    if not _may_describe(test, step):
+        return ["else"]
+    if not (isinstance(step.key, str) and test.keys() <= {"type", "properties", "required"}):
+        return ["then", "else"]
+    for name, member in _map_at(test, "properties").items():
+        asks_for_tag = isinstance(member, Mapping) and member.keys() <= {"const", "enum"}
+        if name in step.holder and not (asks_for_tag and isinstance(step.holder[name], str | int)):
+            return ["then", "else"]
+    return ["then"]
 
 
 def _matches(pattern: str, name: str) -> bool:

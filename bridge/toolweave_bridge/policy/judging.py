@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolweave_bridge.policy.cel.errors import Unevaluable
 from toolweave_bridge.policy.charges import Charge, exactly
-from toolweave_bridge.policy.conditions import Expression
 from toolweave_bridge.policy.policy import Policy
 from toolweave_bridge.policy.rules import Action, Rule, matches
 from toolweave_bridge.policy.variables import variables_for
 from toolweave_bridge.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from toolweave_bridge.policy.conditions import Expression
 
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
@@ -60,7 +62,7 @@ def _by_first_match(rules: Sequence[Rule], variables: Mapping[str, Any], sources
     return None
 
 
-def _value(expression: Expression, variables: Mapping[str, Any]) -> Any:
+def _value(expression: "Expression", variables: Mapping[str, Any]) -> Any:
     try:
         return expression.evaluate(variables)
     except Unevaluable as error:

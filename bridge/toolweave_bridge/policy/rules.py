@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from toolweave_bridge.catalog import as_pattern
 from toolweave_bridge.pipeline.ledger import digest_of
 from toolweave_bridge.policy.cel.errors import InvalidExpression
-from toolweave_bridge.policy.cel.values import BOOL, NUMBER, Type
-from toolweave_bridge.policy.conditions import Expression
+
+if TYPE_CHECKING:
+    from toolweave_bridge.policy.conditions import Expression
 
 Action = Literal["allow", "ask", "deny"]
 
@@ -47,13 +48,13 @@ class Rule:
         self.tools, self.after = self._patterns("tools"), self._patterns("after")
         self.writes: bool | None = self._typed("writes", bool, "true or false")
         when = self._typed("when", str, "a CEL expression in quotes")
-        self.when = None if when is None else _compiled("when", when, BOOL)
+        self.when = None if when is None else _compiled("when", when, "bool")
         self.expires = self._expiry()
         self.max_calls: int | None = self._typed("max_calls", int, "a whole number")
         sums = _flattened(self._typed("max_sum", dict, 'a table such as { "args.amount" = 500 }') or {})
         if "max_sum" in written and not sums:
             raise Fault("max_sum", '`max_sum` is empty. Write it as { "args.amount" = 500 }')
-        self.max_sum = [(_compiled("max_sum", source, NUMBER), cap) for source, cap in sums.items()]
+        self.max_sum = [(_compiled("max_sum", source, "number"), cap) for source, cap in sums.items()]
         self.is_per_session = written.get("per") == "session"
         self._check_caps()
         # Its counts in a session outlast a change to its caps or to the rules around it.
@@ -96,7 +97,10 @@ class Rule:
             raise Fault("per", '`per` must be "run" or "session", and needs `max_calls` or `max_sum`')
 
 
-def _compiled(key: str, source: str, result: Type) -> Expression:
+def _compiled(key: str, source: str, result: Literal["bool", "number"]) -> "Expression":
+    # A program with no condition does not pay for importing the language.
+    from toolweave_bridge.policy.conditions import Expression
+
     try:
         return Expression(source, result)
     except InvalidExpression as error:

@@ -103,6 +103,7 @@ def _define_conversions() -> None:
         _define("int", [kind], INT, numbers.checked_int)
         _define("uint", [kind], UINT, numbers.checked_uint)
         _define("string", [kind], STRING, str)
+    _define("int", [BOOL], INT, int)
     _define("int", [DOUBLE], INT, numbers.int_of_double)
     _define("int", [STRING], INT, numbers.parse_int)
     _define("int", [TIMESTAMP], INT, lambda time: time.nanoseconds // times.SECOND)
