@@ -157,10 +157,10 @@ async def test_a_nan_that_a_validator_makes_passes_no_bound(nan):
     assert await outcomes(typed(Annotated[float, AfterValidator(lambda _: nan)]), "!(args.n > 100)", [1]) == [None]
 
 
-@pytest.mark.parametrize("limit", [5, 5.0])
-async def test_a_whole_value_of_the_principal_is_an_int(limit):
-    when = "principal.limit / 2 == 2 && principal.limit * args.n == 2.5"
-    assert await outcomes(declared(NUMBER), when, [0.5], principal={"limit": limit}) == [True]
+@pytest.mark.parametrize(("limit", "users", "share"), [(5, 2, 2), (5.0, 2.0, 2.5)])
+async def test_the_principals_numbers_keep_the_types_that_the_host_gave(limit, users, share):
+    when = f"principal.limit / principal.users == {share} && principal.limit * args.n == 2.5"
+    assert await outcomes(declared(NUMBER), when, [0.5], principal={"limit": limit, "users": users}) == [True]
 
 
 async def test_a_script_cannot_slip_past_a_sum_with_whole_amounts():

@@ -92,9 +92,12 @@ class _Reader:
         return str(float(key) if isinstance(key, float | Decimal) else self.read(key, None))
 
     def _number(self, value: int | float | Decimal, path: _Path | None) -> int | float:
-        """Give a number a type that depends on its value and its declaration, and never on its spelling."""
+        """Give an argument a numeric type that depends on its value and its declaration, and never on its spelling."""
         if value.is_nan() if isinstance(value, Decimal) else value != value:
             raise NotANumber
+        if not self._numbers and type(value) is float:
+            # The host wrote the principal, so its doubles are doubles on purpose.
+            return value
         declared = UNTYPED
         if self._numbers and path is not None:
             declared = self._numbers.at(path)
