@@ -14,6 +14,7 @@ import toolweave_sandbox
 from durable import bank
 from toolweave import Engine, Limits
 from toolweave._journal import chain, records
+from toolweave._journal.reading import Reader
 
 GUEST = Path(__file__).parents[2] / "sandbox" / "guest"
 BUILD = """
@@ -73,11 +74,12 @@ async def test_generated_scripts_replay_exactly(engine, file_session, tmp_path, 
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.jsonl")}
 
 
-def forge(journal, old, new):
+async def forge(session, journal, old, new):
     """Change the source, and mend the chain."""
-    chunks, last = [], b""
-    for link in chain.links(journal.read_bytes(), ""):
-        data = link.data.replace(old, new) if isinstance(link.line, records.Start) else link.data
+    chunks, last, reader = [], b"", Reader(session._cursor.storage, journal.stem)
+    while link := await reader.next():
+        data = link.data and await link.data.load()
+        data = data.replace(old, new) if isinstance(link.line, records.Start) else data
         last = chain.seal(last, link.line, data, chunks)
     journal.write_bytes(b"".join(chunks))
 
@@ -85,7 +87,7 @@ def forge(journal, old, new):
 async def test_a_divergence_names_its_first_call_and_executes_nothing(engine, tmp_path):
     code = "await tools.pay({to: 'a'}); await tools.pay({to: 'b'}); await tools.crash()"
     assert await bank.was_killed(tmp_path, code=code)
-    forge(tmp_path / "s.jsonl.runs" / "run.jsonl", b"'b'", b"'z'")
+    await forge(await engine.session(tmp_path, id="s"), tmp_path / "s.jsonl.runs" / "run.jsonl", b"'b'", b"'z'")
     session = await engine.session(tmp_path, id="s")
     for result in (await engine.replay("run", session=session), await engine.resume("run", session=session)):
         assert result.error.kind == "aborted"

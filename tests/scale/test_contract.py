@@ -70,9 +70,13 @@ async def test_one_host_at_a_time_has_a_journal(opened):
     await log.close()
 
     log = await other.claim("r")
-    assert log.earlier == await one.read_journal("r") == ODD + b"\n" + b"x" * (9 << 20) + b"\nlast\n"
+    whole = ODD + b"\n" + b"x" * (9 << 20) + b"\nlast\n"
+    assert (log.size, await one.read_journal("r")) == (len(whole), whole)
+    for start in (0, 3, len(ODD) + 1, 1 << 20, len(whole) - 7, len(whole), len(whole) + 1):
+        for size in (1, 20, 10 << 20):
+            assert await one.read_journal("r", start, size) == whole[start : start + size]
     await log.close()
-    assert {name: extent.size for name, extent in (await one.journals()).items()} == {"r": len(log.earlier)}
+    assert {name: extent.size for name, extent in (await one.journals()).items()} == {"r": len(whole)}
     await one.remove_journal("r")
     assert await other.journals() == {}
 

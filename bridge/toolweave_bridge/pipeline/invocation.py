@@ -204,7 +204,7 @@ class Invocation:
             await pipeline.guard.branch.catch_up()
             self._stop_if_settled()
         clearance = Clearance(self._scope, self.record, tool, keywords, self._earlier)
-        if digest and (reused := self._reuse(tool, digest)):
+        if digest and (reused := await self._reuse(tool, digest)):
             await clearance.count_as_reused()
             return reused
         if clearance.needs_approval or pipeline.guard.is_dry_run:
@@ -229,7 +229,7 @@ class Invocation:
             raise Refusal("denied", f"{denial(self.record.tool, decision)}. Its earlier attempt may have taken effect")
         return encode(decision.value) if decision and decision.action == "resolve" else None
 
-    def _reuse(self, tool: Tool, digest: str) -> bytes | None:
+    async def _reuse(self, tool: Tool, digest: str) -> bytes | None:
         self._stop_if_settled()
         effect = self._pipeline.effects.take(self._scope.root_id or self.record.id, tool.name, digest)
         if not effect:
@@ -242,7 +242,7 @@ class Invocation:
             if self._pipeline.ledger:
                 self._pipeline.ledger.held(self.record, "uncertain", self._source, None)
             raise Held
-        return effect.result
+        return None if effect.result is None else await effect.result.load()
 
     def _decode_at_once(self) -> Any:
         try:

@@ -46,13 +46,21 @@ class Ledger(Protocol):
         """`source` is the earlier call whose place this one took."""
 
 
+class Recorded(Protocol):
+    """JSON that a journal holds. It is fetched only when it is needed."""
+
+    def __len__(self) -> int: ...
+
+    async def load(self) -> bytes: ...
+
+
 class Effect(NamedTuple):
     """A write of an earlier attempt or run. With no `result`, it may or may not have happened."""
 
     call_id: str
     tool: str
     digest: str
-    result: bytes | None
+    result: Recorded | None
     # If set, only calls beneath the one with this id may take it.
     beneath: str | None = None
 

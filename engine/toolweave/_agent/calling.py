@@ -66,7 +66,7 @@ class Caller:
         is_tracked = await self.is_tracked()
         for call in open_calls(self._record):
             if history := await self._history(call):
-                result = result_of(history)
+                result = await result_of(history)
                 await self._answer(call, await self._cancel(result) if history.is_unfinished else result)
             else:
                 await self._refuse(call, _NOT_BEGUN if is_tracked else INTERRUPTED)

@@ -15,7 +15,7 @@ from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import Exit, warn
 from toolweave._engine import Engine
 from toolweave._journal.history import History
-from toolweave._journal.recovery import pending_calls
+from toolweave._journal.recovery import waiting_calls
 from toolweave._lifecycle import oversight
 from toolweave._lifecycle.custody import read_known
 from toolweave._runs.result import RunResult
@@ -59,7 +59,7 @@ def resume(
         chosen = [(call, decide("retry")) for call in retry]
         # `all` leaves out the calls that are named.
         others = [
-            call.id for call in pending_calls(history) if call.reason == "approval" and call.id not in approve + deny
+            call for call, why in waiting_calls(history).items() if why == "approval" and call not in approve + deny
         ]
         for named, decision in ((approve, decide("approve")), (deny, decide("deny"))):
             chosen += [(call, decision) for name in named for call in (others if name == "all" else [name])]

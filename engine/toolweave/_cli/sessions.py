@@ -72,7 +72,7 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
                     say(one_line(f"Running or crashed, with no entry yet: {', '.join(unended)}"))
             return
         history = await read_known(cursor, run_id)
-        result, setting = result_of(history), history.setting
+        result, setting = await result_of(history), history.setting
         if await cursor.storage.is_claimed(run_id):
             result.status, result.pending, result.text = "running", [], ""
         if as_json:

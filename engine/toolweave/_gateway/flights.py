@@ -81,7 +81,7 @@ class Flights:
         outcome = history.ended and history.ended.outcome
         was_cut_off = outcome and outcome.error and outcome.error.kind == "aborted" and not outcome.final
         if not (history.is_unfinished or was_cut_off):
-            return result_of(history)
+            return await result_of(history)
         return self._flying.get(run_id) or self._launch(
             flight := Flight(run_id, principal, modes),
             lambda: asyncio.sleep(0, session),

@@ -23,6 +23,7 @@ from starlette.routing import Route
 from toolweave._gateway.door import IDLE_SECONDS, PATH, Door
 from toolweave._gateway.flights import Flights
 from toolweave_bridge.errors import UsageError
+from toolweave_sandbox.host.forking import withhold
 
 # A script of 1 MiB, even if JSON escapes much of it.
 _MAX_BODY_BYTES = 4 << 20
@@ -41,7 +42,7 @@ def listen(host: str, port: int, *, is_authenticated: bool) -> socket.socket:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (is_authenticated or ipaddress.ip_address(address[0]).is_loopback):
             raise UsageError(f"Others could reach {host}, so the gateway needs tokens or a verifier to listen there")
-        listener = socket.create_server(address[:2], family=family, backlog=1024)
+        listener = withhold(socket.create_server(address[:2], family=family, backlog=1024))
     except (OSError, OverflowError, UnicodeError) as error:
         raise UsageError(f"Cannot listen on {host}, port {port}: {error}") from None
     # Accepted sockets inherit it. Otherwise each answer waits 40 ms for an acknowledgement.

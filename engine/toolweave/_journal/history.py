@@ -1,15 +1,19 @@
-"""A journal, read back: what each request was, and where each call stands."""
+"""A journal, read back: what each request was, and where each call stands.
 
-from collections.abc import Sequence
-from contextlib import suppress
+It keeps every call, but of the other requests only those still open, and of long data only its place.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 
-from toolweave._journal import records
-from toolweave._journal.chain import Link, check_syntax, links
-from toolweave._sessions.store import check_writes
+from toolweave._journal import closings, records
+from toolweave._journal.chain import check_syntax
+from toolweave._journal.reading import Data, Held, Link, Reader
+from toolweave._storage.interface import Storage
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.decisions import Decision, Reason
@@ -19,19 +23,35 @@ from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, 
 from toolweave_bridge.policy.charges import Totals, add
 from toolweave_bridge.values.encoding import decode
 
-_read_closing = msgspec.json.Decoder(records.Closing).decode
+_NO_DATA = Held(b"")
+
+
+class PastReply(msgspec.Struct, gc=False):
+    data: Data | None
+    error: str | None = None
+
+    async def load(self) -> Reply:
+        return Reply(await self.data.load() if self.data else b"null", self.error)
+
+
+def reply_in(line: records.Result | records.Answer, data: Data | None) -> PastReply:
+    """Give what the script got. A result that reports an error is still a result."""
+    return PastReply(data) if isinstance(line, records.Result) and data is not None else PastReply(data, line.error)
 
 
 @dataclass(slots=True, eq=False)
 class PastCall:
     record: CallRecord
-    arguments: bytes
+    arguments: Data
     parent: "PastCall | None"
     children: list["PastCall"] = field(default_factory=list)
     # Made as its script ended, so it never began.
     is_late: bool = False
-    final_arguments: bytes | None = None
-    reply: Reply | None = None
+    # The number of the script's request, unless a tool made it or it is late.
+    request: int | None = None
+    final_arguments: Data | None = None
+    has_ended: bool = False
+    result: Data | None = None
     # It may have taken effect, and there is no result to show for it.
     in_doubt: bool = False
     idempotent: bool = False
@@ -53,36 +73,42 @@ class PastCall:
 @dataclass(slots=True)
 class PastRequest:
     name: str
-    json: bytes
+    json: Data
     call: PastCall | None = None
-    answer: Reply | None = None
-    delivered: Reply | None = None
-
-
-class PastStep(NamedTuple):
-    clock: int
-    answers: list[int]
-    # How many requests the script had made by then.
-    requests: int
+    reply: PastReply | None = None
 
 
 class Ended(NamedTuple):
     outcome: records.Outcome
-    data: bytes
     hash: str
     size: int
+    data: Data = _NO_DATA
 
-    def closing(self) -> records.Closing:
-        return _read_closing(self.data)
+
+async def read_history(storage: Storage, name: str, end: int | None = None) -> "History | None":
+    """Read a journal, up to the byte `end` if there is one. Give None if it has no whole line."""
+    reader, history = Reader(storage, name, end), History(storage, name)
+    while link := await reader.next():
+        if link.data is not None and isinstance(link.line, records.Start | records.Decided | records.Charged):
+            link.beginning = await link.data.load()
+        try:
+            history.add(link)
+        except (ValueError, KeyError, RecursionError) as error:
+            raise StorageError(f"{reader.location} is damaged: line {reader.count} does not fit: {error}") from None
+    return history if history.size else None
 
 
 class History:
-    def __init__(self, content: bytes, location: str) -> None:
-        """`content` must hold a whole line."""
-        self.location = location
+    def __init__(self, storage: Storage, name: str) -> None:
+        self.location = storage.journal_location(name)
+        self.hash, self.size = b"", 0
         self.calls: dict[str, PastCall] = {}
-        self.requests: dict[int, PastRequest] = {}
-        self.steps: list[PastStep] = []
+        # Those whose answer no step has delivered.
+        self.open_requests: dict[int, PastRequest] = {}
+        self.request_count = self.step_count = 0
+        self.first_clock: int | None = None
+        # Of the answered requests that are no calls.
+        self.bytes_in = self.bytes_out = 0
         self.outcomes: list[Ended] = []
         self.inherited: list[Effect] = []
         self.reused_run: str | None = None
@@ -92,15 +118,7 @@ class History:
         self.totals: Totals = {}
         self.inherited_sources: list[str] = []
         self._offered: list[Effect] = []
-        for number, link in enumerate(links(content, location), 1):
-            try:
-                if number == 1:
-                    self._begin(link)
-                else:
-                    self._apply(link)
-            except (ValueError, KeyError, RecursionError) as error:
-                raise StorageError(f"{location} is damaged: line {number} does not fit: {error}") from None
-            self.hash, self.size = link.hash, link.end
+        self._storage, self._name = storage, name
 
     @property
     def ended(self) -> Ended | None:
@@ -111,10 +129,32 @@ class History:
     def is_unfinished(self) -> bool:
         return not self.ended or self.ended.outcome.unfinished
 
+    def add(self, link: Link) -> None:
+        if self.size:
+            self._apply(link)
+        else:
+            self._begin(link)
+        self.hash, self.size = link.hash, link.end
+
+    def read_again(self) -> Reader:
+        return Reader(self._storage, self._name, self.size)
+
+    async def closing(self, ended: Ended) -> records.Closing:
+        with self.decoding():
+            return await closings.decoded(closings.read_raw(await ended.data.load()))
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Report data that cannot be decoded as damage. Long data is not looked into until it is needed."""
+        try:
+            yield
+        except (ValueError, RecursionError) as error:
+            raise StorageError(f"{self.location} is damaged: {error}") from None
+
     def _begin(self, link: Link) -> None:
         if not isinstance(link.line, records.Start):
             raise ValueError("a journal begins with `start`")
-        self.start, self.setting = link.line, msgspec.json.decode(link.data or b"", type=records.Setting)
+        self.start, self.setting = link.line, msgspec.json.decode(link.beginning, type=records.Setting)
         self.seed = self.start.seed
         self._begin_attempt(self.start)
 
@@ -122,53 +162,59 @@ class History:
         self.guest, self.limits, self._clock = line.guest, Limits(**line.limits), line.time
 
     def _apply(self, link: Link) -> None:
-        line, data = link.line, link.data
-        if data is not None:
+        line, data, json = link.line, link.data or _NO_DATA, link.beginning
+        is_whole = len(json) == len(data)
+        if link.data is None:
+            if isinstance(line, records.Call | records.Rewrite | records.Request):
+                raise ValueError("it has no data")
+        elif is_whole:
             # A result that is too deep failed only its call.
             with suppress(RecursionError):
-                check_syntax(data)
-        elif isinstance(line, records.Call | records.Rewrite | records.Request):
-            raise ValueError("it has no data")
+                check_syntax(json)
         if isinstance(line, records.Judged):
             record = self.calls[line.call].record
             record.verdict, record.rule = line.verdict, line.rule
         match line:
-            case records.Call():
-                self._add_call(line, data or b"")
-            case records.Result():
-                self._end_call(self.calls[line.call], line, data)
             case records.Step():
                 self._add_step(line)
+            case records.Request():
+                self._add_request(line.request, PastRequest(line.name, data))
+            case records.Answer():
+                request = self.open_requests[line.request]
+                request.reply = reply_in(line, link.data)
+                self.bytes_in, self.bytes_out = self.bytes_in + len(data), self.bytes_out + len(request.json)
+            case records.Call():
+                self._add_call(line, data, json)
+            case records.Result():
+                self._end_call(self.calls[line.call], line, link.data)
             case records.Intent():
                 call = self.calls[line.call]
                 call.idempotent, call.in_doubt, call.intents = line.idempotent, True, call.intents + 1
                 call.record.status, call.record.ran = "uncertain", False
-                call.reply = call.held = call.decision = call.expires = None
+                call.held = call.decision = call.expires = None
+                self._set_reply(call, None)
             case records.Hold():
                 call = self.calls[line.call]
-                call.held, call.reply, call.expires = line.reason, None, line.expires
+                call.held, call.expires = line.reason, line.expires
+                self._set_reply(call, None)
                 call.in_doubt = call.in_doubt or line.reason == "uncertain"
                 call.record.status = "uncertain" if call.in_doubt else "pending"
                 self._note_taken(line.source, call)
             case records.Decided():
-                self.calls[line.call].decide(line, data and decode(data))
+                self.calls[line.call].decide(line, decode(json) if json else None)
                 # Waiting for a person does not count.
                 self._clock = max(self._clock, line.time)
             case records.Charged():
                 self.calls[line.call].is_counted = True
-                add(self.totals, msgspec.json.decode(data or b"", type=Totals))
+                add(self.totals, msgspec.json.decode(json, type=Totals))
             case records.Bound():
                 record = self.calls[line.call].record
                 record.tool, record.read_only = line.tool, line.read_only
             case records.Rewrite():
                 call = self.calls[line.call]
-                call.final_arguments, call.record.arguments = data, bounded_arguments(data or b"", call.secret)
-            case records.Request():
-                self.requests[line.request] = PastRequest(line.name, data or b"")
-            case records.Answer():
-                self.requests[line.request].answer = Reply(data or b"null", line.error)
+                call.final_arguments, call.record.arguments = data, bounded_arguments(json, call.secret)
             case records.Inherited():
-                self._offered.append(Effect(line.call, line.tool, line.digest, data, line.beneath))
+                self._offered.append(Effect(line.call, line.tool, line.digest, link.data, line.beneath))
             case records.Reuse():
                 self.reused_run, self.seed, self.inherited_sources = line.run_id, line.seed, line.sources
                 self.inherited = self._offered[len(self._offered) - line.count :]
@@ -176,20 +222,21 @@ class History:
                 self._begin_attempt(line)
                 self.calls = {call_id: call for call_id, call in self.calls.items() if not call.is_late}
             case records.Outcome():
-                check_writes(_read_closing(data or b"").writes)
-                self.outcomes.append(Ended(line, data or b"", link.hash.decode(), link.end))
+                if is_whole:
+                    closings.check(json)
+                self.outcomes.append(Ended(line, link.hash.decode(), link.end, data))
                 self.spent_ms = line.usage.wall_ms
             case records.Start():
                 raise ValueError("a journal has one `start`")
 
-    def _add_call(self, line: records.Call, arguments: bytes) -> None:
+    def _add_call(self, line: records.Call, arguments: Data, beginning: bytes) -> None:
         record = CallRecord(
             id=line.call,
             parent_id=line.parent,
             tool=line.tool,
             read_only=line.read_only,
             status="cancelled",
-            arguments=bounded_arguments(arguments, line.secret),
+            arguments=bounded_arguments(beginning, line.secret),
         )
         call = self.calls[line.call] = PastCall(record, arguments, self.calls.get(line.parent or ""))
         call.secret, call.time = line.secret, self._clock
@@ -198,25 +245,35 @@ class History:
         elif line.request is None:
             call.is_late = True
         else:
-            self.requests[line.request] = PastRequest(line.name or "", arguments, call)
+            call.request = line.request
+            self._add_request(line.request, PastRequest(line.name or "", arguments, call))
 
-    def _end_call(self, call: PastCall, line: records.Result, data: bytes | None) -> None:
+    def _add_request(self, number: int, request: PastRequest) -> None:
+        self.request_count += number not in self.open_requests
+        self.open_requests[number] = request
+
+    def _set_reply(self, call: PastCall, reply: PastReply | None) -> None:
+        call.has_ended, call.result = reply is not None, reply.data if reply else None
+        if call.request in self.open_requests:
+            self.open_requests[call.request].reply = reply
+
+    def _end_call(self, call: PastCall, line: records.Result, data: Data | None) -> None:
         record = call.record
         record.status, record.duration_ms, record.ran = line.status, line.ms, line.ran
         record.error = line.error and line.error[:MAX_ERROR_CHARACTERS]
-        call.reply, call.held = Reply(error=line.error) if data is None else Reply(data), None
-        call.time = line.time or call.time
+        self._set_reply(call, reply_in(line, data))
+        call.held, call.time = None, line.time or call.time
         call.in_doubt = line.status == "uncertain" or (line.ran and data is None and not record.read_only)
         self._note_taken(line.source, call)
 
     def _add_step(self, line: records.Step) -> None:
-        self.steps.append(PastStep(line.clock, line.answers, len(self.requests)))
+        if not self.step_count:
+            self.first_clock = line.clock
+        self.step_count += 1
         self.spent_ms += max(0, line.clock - self._clock)
         self._clock = line.clock
         for number in line.answers:
-            request = self.requests[number]
-            request.delivered = request.call.reply if request.call else request.answer
-            if not request.delivered:
+            if not self.open_requests.pop(number).reply:
                 raise ValueError(f"request {number} has no answer")
 
     def _note_taken(self, source: str | None, call: PastCall) -> None:

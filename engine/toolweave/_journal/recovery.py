@@ -1,11 +1,15 @@
 """What a history means for the next attempt: which calls go on, which wait, and which writes must not repeat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from toolweave._journal.history import History, PastCall, PastRequest
+from toolweave._journal.reading import Data, Held
 from toolweave_bridge.pipeline.budget import Budget
 from toolweave_bridge.pipeline.decisions import PendingCall, Reason, as_time
+from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Effect, Unfinished, digest_of
+from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.tools.tool import as_identifier
 from toolweave_bridge.values.encoding import decode
@@ -13,60 +17,83 @@ from toolweave_bridge.values.encoding import decode
 _SUCCEEDED = ("ok", "reused")
 
 
-def unfinished_call(request: PastRequest) -> Unfinished | None:
-    """Give None if the request has an answer that stands."""
-    call = request.call
-    if not call or request.delivered or (call.reply and call.record.status not in ("cancelled", "uncertain")):
-        return None
-    return Unfinished(
-        record=call.record,
-        in_doubt=call.in_doubt,
-        idempotent=_is_safe_to_repeat(call),
-        decision=call.decision,
-        children=len(call.children),
-        shown_arguments=(call.final_arguments or call.arguments) if call.held or call.decisions else None,
-        # Whoever has a call retried has seen its arguments too.
-        is_approved=any(decided.action in ("approve", "retry") for decided in call.decisions),
-        expires=call.expires,
-        is_counted=call.is_counted,
-    )
+class OpenRequest(NamedTuple):
+    """A request whose answer no attempt delivered. It has a `reply` that stands, or `json` to go on with."""
+
+    number: int
+    name: str
+    reply: Reply | None = None
+    json: bytes = b""
+    call: Unfinished | None = None
 
 
-def pending_calls(history: History) -> list[PendingCall]:
-    waiting = ((request.call, _reason_to_wait(request)) for request in history.requests.values() if request.call)
-    return [
-        PendingCall(
-            id=call.record.id,
-            tool=call.record.tool,
-            arguments=masked(decode(call.final_arguments or call.arguments), call.secret),
-            reason=reason,
-            rule=call.record.rule,
-            expires_at=as_time(call.expires),
+class _Write(NamedTuple):
+    """An `Effect`, before its arguments have been read for their digest."""
+
+    call: PastCall
+    result: Data | None
+    beneath: str | None
+
+
+async def open_requests(history: History) -> list[OpenRequest]:
+    found, pacer = [], Pacer()
+    for number, request in history.open_requests.items():
+        if pacer.must_wait:
+            await pacer.wait()
+        call = _unfinished_call(request)
+        if request.reply and not call:
+            found.append(OpenRequest(number, request.name, await request.reply.load()))
+        else:
+            json = await request.json.load()
+            unfinished = await _as_unfinished(call, json) if call else None
+            found.append(OpenRequest(number, request.name, None, json, unfinished))
+    return found
+
+
+def waiting_calls(history: History) -> dict[str, Reason]:
+    """Give why each call that needs a decision does, by its id."""
+    calls = filter(None, map(_unfinished_call, history.open_requests.values()))
+    return {call.record.id: reason for call in calls if (reason := _reason_to_wait(call))}
+
+
+async def pending_calls(history: History) -> list[PendingCall]:
+    pending, pacer = [], Pacer()
+    for call_id, reason in waiting_calls(history).items():
+        if pacer.must_wait:
+            await pacer.wait()
+        call = history.calls[call_id]
+        with history.decoding():
+            arguments = decode(await (call.final_arguments or call.arguments).load())
+        pending.append(
+            PendingCall(
+                id=call_id,
+                tool=call.record.tool,
+                arguments=masked(arguments, call.secret),
+                reason=reason,
+                rule=call.record.rule,
+                expires_at=as_time(call.expires),
+            )
         )
-        for call, reason in waiting
-        if reason
-    ]
+    return pending
 
 
-def effects_for_resume(history: History) -> list[Effect]:
+async def effects_for_resume(history: History) -> list[Effect]:
     """A call that runs again must not repeat the writes that it had finished through its context."""
-    effects = list(_still_inherited(history))
-    for request in history.requests.values():
-        if (call := request.call) and unfinished_call(request):
-            beneath = (effect for child in call.children for effect in _effects(child, history, call.record.id))
-            effects += (effect for effect in beneath if effect.result is not None)
-    return effects
+    calls = filter(None, map(_unfinished_call, history.open_requests.values()))
+    beneath = (write for call in calls for child in call.children for write in _writes(child, history, call.record.id))
+    finished = await _as_effects((write for write in beneath if write.result is not None), history)
+    return [*_still_inherited(history), *finished]
 
 
-def effects_for_reuse(history: History) -> list[Effect]:
+async def effects_for_reuse(history: History) -> list[Effect]:
     """With those that the run inherited and never reached, so that a chain of corrections loses none."""
-    own = [effect for call in history.calls.values() if not call.parent for effect in _effects(call, history, None)]
-    return [*own, *_still_inherited(history)]
+    own = (write for call in history.calls.values() if not call.parent for write in _writes(call, history, None))
+    return [*await _as_effects(own, history), *_still_inherited(history)]
 
 
 def tools_heard_from(history: History) -> list[str]:
     """Those whose data the run may have received."""
-    answered = (call.record for call in history.calls.values() if call.reply)
+    answered = (call.record for call in history.calls.values() if call.has_ended)
     heard = {
         record.tool for record in answered if record.ran or record.status in ("ok", "reused", "error", "uncertain")
     }
@@ -79,20 +106,41 @@ def restore_budget(history: History, budget: Budget) -> None:
             budget.calls += call.record.status != "reused"
             budget.executed += call.record.ran and call.record.status == "ok"
             budget.bytes_out += len(call.arguments)
-            budget.bytes_in += len(call.reply.json) if call.reply and call.reply.error is None else 0
-    for request in history.requests.values():
-        if request.answer:
-            budget.bytes_out += len(request.json)
-            budget.bytes_in += len(request.answer.json)
+            budget.bytes_in += len(call.result or b"")
+    budget.bytes_out += history.bytes_out
+    budget.bytes_in += history.bytes_in
 
 
-def _reason_to_wait(request: PastRequest) -> Reason | None:
-    unfinished = unfinished_call(request)
-    if not (request.call and unfinished) or unfinished.decision:
+def _unfinished_call(request: PastRequest) -> PastCall | None:
+    """Give the request's call, unless it has an answer that stands."""
+    call = request.call
+    return None if call and call.has_ended and call.record.status not in ("cancelled", "uncertain") else call
+
+
+async def _as_unfinished(call: PastCall, arguments: bytes) -> Unfinished:
+    shown = None
+    if call.held or call.decisions:
+        shown = await call.final_arguments.load() if call.final_arguments else arguments
+    return Unfinished(
+        record=call.record,
+        in_doubt=call.in_doubt,
+        idempotent=_is_safe_to_repeat(call),
+        decision=call.decision,
+        children=len(call.children),
+        shown_arguments=shown,
+        # Whoever has a call retried has seen its arguments too.
+        is_approved=any(decided.action in ("approve", "retry") for decided in call.decisions),
+        expires=call.expires,
+        is_counted=call.is_counted,
+    )
+
+
+def _reason_to_wait(call: PastCall) -> Reason | None:
+    if call.decision:
         return None
-    if request.call.held == "approval":
+    if call.held == "approval":
         return "approval"
-    return "uncertain" if unfinished.in_doubt and not unfinished.idempotent else None
+    return "uncertain" if call.in_doubt and not _is_safe_to_repeat(call) else None
 
 
 def _is_safe_to_repeat(call: PastCall) -> bool:
@@ -108,22 +156,33 @@ def _needs_decision(call: PastCall) -> bool:
 
 
 def _has_succeeded(call: PastCall) -> bool:
-    return call.reply is not None and call.record.status in _SUCCEEDED
+    return call.has_ended and call.record.status in _SUCCEEDED
 
 
-def _effects(call: PastCall, history: History, beneath: str | None) -> Iterator[Effect]:
+def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_Write]:
     """What an uncertain call wrote through its context stays beneath it, and shares its fate."""
     record = call.record
     if record.read_only or record.id in history.taken:
         return
-    if call.reply and _has_succeeded(call):
-        yield Effect(record.id, record.tool, digest_of(decode(call.arguments)), call.reply.json, beneath)
+    if _has_succeeded(call):
+        yield _Write(call, call.result or Held(b"null"), beneath)
         return
     if _needs_decision(call):
-        yield Effect(record.id, record.tool, digest_of(decode(call.arguments)), None, beneath)
+        yield _Write(call, None, beneath)
         beneath = beneath or record.id
     for child in call.children:
-        yield from _effects(child, history, beneath)
+        yield from _writes(child, history, beneath)
+
+
+async def _as_effects(writes: Iterable[_Write], history: History) -> list[Effect]:
+    effects, pacer = [], Pacer()
+    for call, result, beneath in writes:
+        if pacer.must_wait:
+            await pacer.wait()
+        with history.decoding():
+            digest = digest_of(decode(await call.arguments.load()))
+        effects.append(Effect(call.record.id, call.record.tool, digest, result, beneath))
+    return effects
 
 
 def _still_inherited(history: History) -> Iterator[Effect]:

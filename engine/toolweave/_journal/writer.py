@@ -2,21 +2,26 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 
 from toolweave._journal import records
-from toolweave._journal.chain import as_data, seal
-from toolweave._storage.interface import Log
+from toolweave._journal.chain import Sealed, as_data, seal, seal_long
+from toolweave._storage.interface import Chunk, Log
+from toolweave._storage.pieces import PIECE_BYTES
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.pipeline.decisions import Decision, Reason
 from toolweave_bridge.pipeline.ledger import Json, Origin
 from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.values.encoding import encode, mend
 
 # Lines about reads may be lost in a crash: no write depends on them until a sync has taken them along.
 _QUEUED_BYTES = 1 << 15
 _LINE_BYTES = 200
+# A database may be slower than a script, and what it has not taken yet waits in memory.
+_UNSENT_BYTES = 8 << 20
 
 
 def clock_ms() -> int:
@@ -27,15 +32,23 @@ class Journal:
     """It is the pipeline's `Ledger`. After one failure it writes nothing more, and every sync fails."""
 
     def __init__(self, log: Log, last_hash: bytes = b"") -> None:
-        self.hash, self.size = last_hash, len(log.earlier)
+        self.hash, self.size = last_hash, log.size
         self.failure: StorageError | None = None
         self.on_failure: Callable[[StorageError], None] | None = None
+        self.on_idle: Callable[[], None] | None = None
         self.has_intents = False
         self.log = log
-        self._queue: list[tuple[records.Line, Json | None]] = []
-        self._sealed: list[Json] = []
+        self._queue: deque[tuple[records.Line, Json | None]] = deque()
+        self._sealed: list[Chunk] = []
         self._queued_bytes = self._synced_size = 0
+        self._sent_size = log.size
         self._syncing: asyncio.Task[None] | None = None
+        self._writing: asyncio.Future[None] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a long queue is being written. Whoever could add much more should wait for `on_idle`."""
+        return self._writing is not None
 
     def write(self, line: records.Line, data: Json | None = None) -> None:
         self._queue.append((line, data))
@@ -47,13 +60,93 @@ class Journal:
 
     def work_ahead(self) -> None:
         """Call it while the VM is busy."""
-        self._seal_queue()
-        self.flush_if_long()
+        if self._queued_bytes > _QUEUED_BYTES:
+            self.flush()
+        elif not self._writing:
+            self._seal_queue()
 
     def flush(self) -> None:
-        """Hand the queue to storage."""
-        self._seal_queue()
-        chunks, self._sealed, self._queued_bytes = self._sealed, [], 0
+        """Hand the queue to storage: at once if it is short, and otherwise over the next turns of the loop."""
+        if self._writing:
+            return
+        if self._queued_bytes > PIECE_BYTES or self._is_far_ahead:
+            self._writing = asyncio.create_task(self._write_queue())
+        else:
+            self._seal_queue()
+            self._append_sealed()
+
+    async def drain(self) -> None:
+        """Return once storage has been handed every line so far."""
+        self.flush()
+        if self._writing:
+            await asyncio.shield(self._writing)
+
+    async def write_long(self, line: records.Line, parts: Sequence[Chunk]) -> Sealed:
+        """Hand storage a line whose data is in parts, after every line so far."""
+        await self.drain()
+        while self._writing:
+            await self.drain()
+        writing = self._writing = asyncio.get_running_loop().create_future()
+        try:
+            return await self._append_long(line, parts)
+        finally:
+            self._writing = None
+            if not writing.done():
+                writing.set_result(None)
+
+    async def send(self) -> None:
+        """Return once a reader would find the lines that storage has been handed."""
+        if not (self.log.is_kept_at_once or self.failure):
+            self._sent_size = self.size
+            try:
+                await self.log.sync()
+            except StorageError as error:
+                self._fail(error)
+
+    @property
+    def _is_far_ahead(self) -> bool:
+        return self.size - self._sent_size > _UNSENT_BYTES and not (self.log.is_kept_at_once or self.failure)
+
+    async def _write_queue(self) -> None:
+        pacer = Pacer()
+        try:
+            while self._queue or self._is_far_ahead:
+                if self._is_far_ahead:
+                    await self.send()
+                elif pacer.must_wait:
+                    self._append_sealed()
+                    await pacer.wait()
+                else:
+                    await self._write_next()
+            self._append_sealed()
+        finally:
+            self._writing = None
+        if self.on_idle:
+            self.on_idle()
+
+    async def _write_next(self) -> None:
+        line, data = self._queue.popleft()
+        if data and len(data) > PIECE_BYTES:
+            await self._append_long(line, [data])
+        else:
+            self.hash = seal(self.hash, line, data, self._sealed)
+
+    async def _append_long(self, line: records.Line, parts: Sequence[Chunk]) -> Sealed:
+        sealed = await seal_long(self.hash, line, parts)
+        self.hash = sealed.hash
+        self._sealed += sealed.chunks
+        self._append_sealed()
+        return sealed
+
+    def _seal_queue(self) -> None:
+        for line, data in self._queue:
+            self.hash = seal(self.hash, line, data, self._sealed)
+        self._queue.clear()
+
+    def _append_sealed(self) -> None:
+        chunks, self._sealed = self._sealed, []
+        if not self._queue:
+            self._queued_bytes = 0
         if chunks and not self.failure:
             self.size += sum(map(len, chunks))
             try:
@@ -61,18 +154,13 @@ class Journal:
             except StorageError as error:
                 self._fail(error)
 
-    def _seal_queue(self) -> None:
-        for line, data in self._queue:
-            self.hash = seal(self.hash, line, data, self._sealed)
-        self._queue.clear()
-
     def check(self) -> None:
         if self.failure:
             raise StorageError(*self.failure.args)
 
     async def sync(self) -> None:
         """Calls that wait at the same time share one sync."""
-        self.flush()
+        await self.drain()
         size = self.size
         while self._synced_size < size and not self.failure:
             self._syncing = self._syncing or asyncio.create_task(self._sync_once())
@@ -80,18 +168,21 @@ class Journal:
         self.check()
 
     async def close(self, *, is_finished: bool = False) -> None:
-        self.flush()
         try:
+            await self.drain()
             if self._syncing:
                 await asyncio.shield(self._syncing)
         finally:
+            # Nothing may be appended once the claim has ended.
+            if self._writing:
+                self._writing.cancel()
             await self.log.close(is_finished=is_finished)
 
     async def _sync_once(self) -> None:
         size = self.size
         try:
             await self.log.sync()
-            self._synced_size = size
+            self._synced_size = self._sent_size = size
         except StorageError as error:
             self._fail(error)
         finally:

@@ -47,5 +47,5 @@ async def attempt(services: Services, order: Order, custody: Custody) -> RunResu
     except StorageError as error:
         return run.result(Ending(RunError("aborted", str(error))))
     if needs_attention(result):
-        result.pending = pending_calls(await read_known(custody.cursor, order.run_id))
+        result.pending = await pending_calls(await read_known(custody.cursor, order.run_id))
     return result

@@ -2,11 +2,11 @@
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from toolweave._journal import records
-from toolweave._journal.history import Ended, History
+from toolweave._journal.history import Ended, History, read_history
 from toolweave._sessions.branch import source_entry
 from toolweave._sessions.cursor import Cursor, Fields, Place
 from toolweave._sessions.entries import EXPIRY_TYPE, RUN_TYPE, STORE_TYPE, custom
@@ -63,40 +63,40 @@ async def commit(cursor: Cursor, start: records.Start, ended: Ended, closing: re
 async def catch_up(cursor: Cursor, history: History) -> None:
     for ended in history.outcomes:
         if ended.hash[16:32] not in cursor.tree.by_id:
-            await commit(cursor, history.start, ended, ended.closing())
+            await commit(cursor, history.start, ended, await history.closing(ended))
 
 
-def parse(cursor: Cursor, run_id: str, content: bytes | None) -> History | None:
-    """Give None if the run never began. Raise if this is not the journal that the session knows."""
-    location = cursor.storage.journal_location(run_id)
-    if not content or b"\n" not in content:
+async def history_of(cursor: Cursor, run_id: str, end: int | None = None) -> History | None:
+    """Read a run's journal. Give None if it never began, and raise if this is not the one that the session knows."""
+    # Taken first, since the run may reach another outcome while its journal is read.
+    marks = list(cursor.tree.runs.get(run_id, ()))
+    if not (history := await read_history(cursor.storage, run_id, end)):
         return None
-    history = History(content, location)
+    location = history.location
     if (history.start.run_id, history.start.session) != (run_id, cursor.header.identity):
         raise StorageError(f"{location} belongs to run {history.start.run_id} of session {history.start.session}")
     hashes = {ended.hash for ended in history.outcomes}
-    if any(mark.journal.hash not in hashes for mark in cursor.tree.runs.get(run_id, ())):
+    if any(mark.journal.hash not in hashes for mark in marks):
         raise StorageError(f"{location} is damaged: it lacks the outcome that the session records")
     return history
 
 
-async def open_histories(cursor: Cursor) -> tuple[list[History], list[StorageError]]:
+async def open_histories(cursor: Cursor) -> AsyncIterator[History | StorageError]:
     """Read the runs that nobody is running and the session does not show as finished, and catch it up with them."""
     await cursor.refresh()
-    histories, damage = [], []
     for run_id, extent in sorted((await run_journals(cursor)).items(), key=lambda item: item[1].modified):
         if is_finished(cursor, run_id, extent.size) or await cursor.storage.is_claimed(run_id):
             continue
         try:
             await cursor.refresh()
-            history = parse(cursor, run_id, await cursor.storage.read_journal(run_id))
+            history = await history_of(cursor, run_id)
+            if history:
+                await catch_up(cursor, history)
         except StorageError as error:
-            damage.append(error)
-            continue
-        if history:
-            await catch_up(cursor, history)
-            histories.append(history)
-    return histories, damage
+            yield error
+        else:
+            if history:
+                yield history
 
 
 async def expire(cursor: Cursor, seconds: float) -> None:

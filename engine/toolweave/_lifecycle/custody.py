@@ -6,10 +6,10 @@ from typing import Self
 
 import msgspec
 
-from toolweave._journal import records
+from toolweave._journal import closings, records
 from toolweave._journal.history import Ended, History
 from toolweave._journal.writer import Journal
-from toolweave._lifecycle.commits import catch_up, commit, entries_of, is_finished, parse
+from toolweave._lifecycle.commits import catch_up, commit, entries_of, history_of, is_finished
 from toolweave._lifecycle.recorded import needs_attention, result_of
 from toolweave._runs.result import RunError, RunResult
 from toolweave._runs.text import Ending
@@ -17,6 +17,7 @@ from toolweave._sessions.branch import SessionBranch
 from toolweave._sessions.cursor import Cursor, Place
 from toolweave._storage.claims import claim_within
 from toolweave._storage.interface import Log
+from toolweave._storage.pieces import has_a_line
 from toolweave_bridge.errors import StorageError, UsageError
 
 _RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -77,10 +78,9 @@ class Custody:
             writes=ending.writes,
             sources=ending.sources if ending.writes else [],
         )
-        journal.write(outcome, msgspec.json.encode(closing))
-        journal.flush()
+        await journal.write_long(outcome, await closings.encoded(closing))
         journal.check()
-        ended, is_kept = Ended(outcome, b"", journal.hash.decode(), journal.size), journal.log.is_kept_at_once
+        ended, is_kept = Ended(outcome, journal.hash.decode(), journal.size), journal.log.is_kept_at_once
         try:
             # A run that changed nothing can simply run again after a power cut.
             if journal.has_intents or ending.writes or self.history or not is_kept:
@@ -97,9 +97,9 @@ class Custody:
         """End a run that nobody is running, unless it cannot go on anyway."""
         assert self.history
         if self.history.ended and self.history.ended.outcome.final:
-            return result_of(self.history)
+            return await result_of(self.history)
         ending = Ending(RunError("aborted", message))
-        result = result_of(self.history, instead=ending)
+        result = await result_of(self.history, instead=ending)
         await self.conclude(result, ending, for_good=True)
         return result
 
@@ -121,7 +121,7 @@ async def take_named(cursor: Cursor, run_id: str, seconds: float) -> Custody | N
         return None
     try:
         await cursor.refresh()
-        if history := parse(cursor, run_id, log.earlier):
+        if history := await history_of(cursor, run_id, log.size):
             await catch_up(cursor, history)
         elif run_id in cursor.tree.runs:
             raise _absence(cursor, run_id)
@@ -135,7 +135,7 @@ async def take_known(cursor: Cursor, run_id: str, seconds: float = 0.0) -> tuple
     check_run_id(run_id)
     await cursor.refresh()
     # Looked for first, since a claim makes the journal.
-    if b"\n" not in (await cursor.storage.read_journal(run_id) or b"") and not await cursor.storage.is_claimed(run_id):
+    if not await has_a_line(cursor.storage, run_id) and not await cursor.storage.is_claimed(run_id):
         raise _absence(cursor, run_id)
     if not (custody := await take_named(cursor, run_id, seconds)):
         raise UsageError(f"Run {run_id} is running")
@@ -149,7 +149,7 @@ async def read_known(cursor: Cursor, run_id: str) -> History:
     """Without a claim, so the run may be going on."""
     check_run_id(run_id)
     await cursor.refresh()
-    if not (history := parse(cursor, run_id, await cursor.storage.read_journal(run_id))):
+    if not (history := await history_of(cursor, run_id)):
         raise _absence(cursor, run_id)
     return history
 

@@ -23,7 +23,7 @@ async def keep_listing(cursor: Cursor, listing: bytes) -> str:
         if not (log := await claim_within(cursor.storage, name, _CLAIM_SECONDS)):
             raise StorageError(f"Another process keeps {cursor.storage.journal_location(name)} locked")
         try:
-            if not log.earlier:
+            if not log.size:
                 log.append([listing, b"\n"])
                 await log.sync()
         finally:

@@ -8,7 +8,7 @@ from typing import Any
 from toolweave._lifecycle.commits import expire, open_histories
 from toolweave._sessions.cursor import Cursor
 from toolweave._storage.locations import StrPath, storage_at
-from toolweave_bridge.errors import UsageError
+from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.pipeline.ledger import digest_of
 
 _TIDY_SECONDS = 60.0
@@ -40,8 +40,9 @@ async def open_existing(location: StrPath, session_id: str | None) -> Cursor:
 async def settle(cursor: Cursor) -> None:
     """Add the entries that a crash left out."""
     # One damaged journal must not put the whole session out of reach.
-    for damage in (await open_histories(cursor))[1]:
-        warnings.warn(str(damage), stacklevel=1)
+    async for found in open_histories(cursor):
+        if isinstance(found, StorageError):
+            warnings.warn(str(found), stacklevel=1)
 
 
 async def tidy(cursor: Cursor, retain: float) -> None:

@@ -6,16 +6,22 @@ from toolweave._lifecycle.recorded import result_of
 from toolweave._runs.order import Services
 from toolweave._runs.result import RunResult
 from toolweave._sessions.cursor import Cursor
+from toolweave_bridge.errors import StorageError
 
 CANCELLED = "The run was cancelled"
 _WIND_DOWN_SECONDS = 10.0
 
 
 async def unfinished(cursor: Cursor) -> list[RunResult]:
-    histories, damage = await open_histories(cursor)
+    results, damage = [], []
+    async for found in open_histories(cursor):
+        if isinstance(found, StorageError):
+            damage.append(found)
+        elif found.is_unfinished:
+            results.append(await result_of(found))
     if damage:
         raise damage[0]
-    return [result_of(past) for past in histories if past.is_unfinished]
+    return results
 
 
 async def cancel(services: Services | None, cursor: Cursor, run_id: str) -> RunResult:

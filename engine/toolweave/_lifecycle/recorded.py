@@ -11,9 +11,9 @@ from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.encoding import decode
 
 
-def result_of(history: History, *, instead: Ending | None = None) -> RunResult:
+async def result_of(history: History, *, instead: Ending | None = None) -> RunResult:
     """A run that crashed counts as paused."""
-    result = _as_ended(history) or _as_left(history)
+    result = await _as_ended(history) or _as_left(history)
     if instead or not history.ended:
         ending, tokens = instead or Ending(is_paused=True), history.limits.output_tokens
         result.status, result.error = ending.status, ending.error
@@ -25,7 +25,7 @@ def result_of(history: History, *, instead: Ending | None = None) -> RunResult:
                 ending, result.output, diagnosis, tokens, run_id=result.run_id, can_be_reused=True
             )
     if history.is_unfinished and not instead:
-        result.pending = pending_calls(history)
+        result.pending = await pending_calls(history)
     return result
 
 
@@ -40,15 +40,17 @@ def still_running(run_id: str) -> RunResult:
     return RunResult(run_id=run_id, status="running", output=[], calls=[], pending=[], usage=Usage(), text=text)
 
 
-def _as_ended(history: History) -> RunResult | None:
+async def _as_ended(history: History) -> RunResult | None:
     if not history.ended:
         return None
-    outcome, closing = history.ended.outcome, history.ended.closing()
+    outcome, closing = history.ended.outcome, await history.closing(history.ended)
+    with history.decoding():
+        value = decode(bytes(closing.value)) if closing.value else None
     return RunResult(
         run_id=history.start.run_id,
         call_id=history.start.call_id,
         status=outcome.status,
-        value=decode(bytes(closing.value)) if closing.value else None,
+        value=value,
         output=closing.output,
         error=outcome.error,
         calls=closing.calls,

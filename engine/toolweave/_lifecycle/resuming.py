@@ -3,12 +3,17 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Any
 
 from toolweave._journal import records
 from toolweave._journal.history import History
-from toolweave._journal.recovery import pending_calls, tools_heard_from
+from toolweave._journal.recovery import (
+    effects_for_resume,
+    open_requests,
+    pending_calls,
+    tools_heard_from,
+    waiting_calls,
+)
 from toolweave._journal.writer import clock_ms
 from toolweave._lifecycle import reusing
 from toolweave._lifecycle.attempts import attempt
@@ -56,7 +61,7 @@ async def resume(services: Services, cursor: Cursor, run_id: str, given: Resumpt
 async def go_on(services: Services, custody: Custody, history: History, given: Resumption) -> RunResult:
     limits, decisions = overridden(history.limits, given.limits), _new_decisions(history, given.decisions)
     if not (decisions or _may_get_further(history, limits, has_approver=bool(services.approver))):
-        return result_of(history)
+        return await result_of(history)
     if lower := [name for name in _REPLAYED_LIMITS if getattr(limits, name) < getattr(history.limits, name)]:
         raise UsageError(f"Run {history.start.run_id} cannot go on with less {' or '.join(lower)} than it had")
     # A run never reaches more than it did at first, nor more than its session does now.
@@ -78,6 +83,7 @@ async def go_on(services: Services, custody: Custody, history: History, given: R
     custody.journal.write(line, now._json if now else None)
     for call_id, decision in decisions.items():
         history.calls[call_id].decide(custody.journal.decided(call_id, decision), decision.value)
+    order.open_requests = await open_requests(history)
     return await attempt(services, order, custody)
 
 
@@ -95,13 +101,13 @@ async def record_decisions(cursor: Cursor, run_id: str, decisions: Mapping[str, 
 async def replay(services: Services, cursor: Cursor, run_id: str) -> RunResult:
     history = await read_known(cursor, run_id)
     if history.setting.source is None:
-        return result_of(history)
+        return await result_of(history)
     run = Replay(services, await _order_from(cursor, history, Toolbox(Catalog(())), history.limits), history)
     result = run.result(await run.finish())
     if result.status == "paused":
-        result.pending = pending_calls(history)
+        result.pending = await pending_calls(history)
     # The text also has hints from the tools' declarations, which a replay lacks.
-    if history.ended and _told_by(recorded := result_of(history)) == _told_by(result):
+    if history.ended and _told_by(recorded := await result_of(history)) == _told_by(result):
         result.text = recorded.text
     return result
 
@@ -131,6 +137,7 @@ async def _order_from(cursor: Cursor, history: History, toolbox: Toolbox, limits
         principal=setting.principal,
         cursor=cursor,
         history=history,
+        effects=await effects_for_resume(history),
         inheritance=reusing.recorded_inheritance(history),
     )
 
@@ -142,8 +149,8 @@ def _may_get_further(history: History, limits: Limits, *, has_approver: bool) ->
     if outcome.final:
         return False
     if not outcome.error:
-        asked = [call.expires_at for call in pending_calls(history) if call.reason == "approval"]
-        return any(has_approver or (expiry and expiry <= datetime.now(UTC)) for expiry in asked)
+        asked = [history.calls[call].expires for call, reason in waiting_calls(history).items() if reason == "approval"]
+        return any(has_approver or (expiry and expiry <= clock_ms()) for expiry in asked)
     if outcome.error.kind in ("budget", "timeout"):
         return any(value > getattr(history.limits, name) for name, value in vars(limits).items())
     return True
@@ -154,11 +161,11 @@ def _new_decisions(history: History, decisions: Mapping[str, Decision]) -> dict[
     if not decisions:
         return {}
     is_over = history.ended and history.ended.outcome.final
-    pending, new = {} if is_over else {call.id: call for call in pending_calls(history)}, {}
+    pending, new = {} if is_over else waiting_calls(history), {}
     for call_id, decision in decisions.items():
         earlier = [decided.action for decided in history.calls[call_id].decisions] if call_id in history.calls else []
         if call_id in pending and not (decision.action == "approve" and "approve" in earlier):
-            if decision.action not in (actions := ACTIONS[pending[call_id].reason]):
+            if decision.action not in (actions := ACTIONS[pending[call_id]]):
                 raise UsageError(f"Call {call_id} takes one of {', '.join(actions)}, not {decision.action}")
             json_bytes(decision.value, "value")
             new[call_id] = decision

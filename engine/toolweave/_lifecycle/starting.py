@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import msgspec
 
@@ -53,12 +53,11 @@ async def start(
             await custody.branch(cursor.place).note_sources(watched(order.policies, tools_heard_from(history)))
             again = Resumption(reach=order.toolbox.reach, limits=limits, deps=order.deps, progress=order.progress)
             return await go_on(services, custody, history, again)
-        if reuse is not None:
-            order.inheritance = await reusing.bequeath(cursor, order, reuse)
-        await begin(custody, order, reuse)
-        order.branch = custody.branch()
-        if order.inheritance:
-            await reusing.take_on(custody, order, order.inheritance)
+        async with nullcontext() if reuse is None else reusing.bequeath(cursor, order, reuse) as inheritance:
+            await begin(custody, order, reuse)
+            order.branch = custody.branch()
+            if inheritance:
+                order.inheritance = await reusing.take_on(custody, order, inheritance)
         return await attempt(services, order, custody)
 
 

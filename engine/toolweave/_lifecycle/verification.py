@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from toolweave._lifecycle.commits import entries_of, parse, run_journals
+from toolweave._lifecycle.commits import entries_of, history_of, run_journals
 from toolweave._lifecycle.listings import listing_of
 from toolweave._sessions.cursor import Cursor
 from toolweave_bridge.errors import StorageError
@@ -31,17 +31,17 @@ async def _check(cursor: Cursor, run_id: str) -> str:
     marks, location = cursor.tree.runs.get(run_id, []), cursor.storage.journal_location(run_id)
     if marks and marks[-1].session != cursor.header.identity:
         return "ran in the session that this was forked from"
-    content = await cursor.storage.read_journal(run_id) or b""
-    if not (history := parse(cursor, run_id, content)):
+    if not (history := await history_of(cursor, run_id)):
         if marks and run_id not in cursor.tree.expired:
             raise StorageError(f"{location} is missing or empty")
         return "expired" if marks else "never began"
     await listing_of(cursor, history.setting)
-    if any(ended.outcome.final and ended.size != len(content) for ended in history.outcomes):
+    last = next((ended for ended in history.outcomes if ended.outcome.final), None)
+    if last and await cursor.storage.read_journal(run_id, last.size, 1):
         raise StorageError(f"{location} goes on after the run's last outcome")
     await cursor.refresh()
     for ended in history.outcomes:
-        for entry_id, fields in entries_of(history.start, ended, ended.closing()).items():
+        for entry_id, fields in entries_of(history.start, ended, await history.closing(ended)).items():
             if not (entry := cursor.tree.by_id.get(entry_id)):
                 if await cursor.storage.is_claimed(run_id):
                     break

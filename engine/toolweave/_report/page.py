@@ -60,7 +60,7 @@ async def _run(cursor: Cursor, run_id: str) -> _Run:
         history = await read_known(cursor, run_id)
     except ToolweaveError as error:
         return _Run(id=run_id, problem=str(error))
-    result = result_of(history)
+    result = await result_of(history)
     if await cursor.storage.is_claimed(run_id):
         result.status, result.text = "running", ""
     return _Run(
@@ -68,7 +68,7 @@ async def _run(cursor: Cursor, run_id: str) -> _Run:
         history=history,
         result=result,
         bars=bars_of(history, result.calls),
-        writes=history.ended.closing().writes if history.ended else {},
+        writes=(await history.closing(history.ended)).writes if history.ended else {},
         shown_bytes=len(result.text.encode()),
     )
 

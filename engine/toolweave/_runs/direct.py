@@ -22,8 +22,11 @@ class DirectRun(Run[Reply]):
         order, name = self.order, self.order.job.tool or ""
         if order.history:
             self._take_over(order.history)
-        if order.history and order.history.requests:
-            self._go_on_with(order.history.requests[0], self.end)
+        request = order.open_requests[0] if order.open_requests else None
+        if request and request.reply:
+            self.end(request.reply)
+        elif request and request.call:
+            self._scope.start_again(request.call, request.json, self.end)
         else:
             self._scope.start(
                 name, order.job.inputs, self.end, call_id=order.call_id or order.run_id, origin=Origin(0, name)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolweave._journal.history import History
+from toolweave._journal.recovery import OpenRequest
 from toolweave._journal.writer import Journal
 from toolweave._sessions.cursor import Cursor
 from toolweave_bridge.limits import Limits
@@ -89,6 +90,9 @@ class Order:
     cursor: Cursor | None = None
     journal: Journal | None = None
     history: History | None = None
+    # From the history: the writes that must not repeat, and the requests to go on with.
+    effects: Sequence[Effect] = ()
+    open_requests: Sequence[OpenRequest] = ()
     inheritance: Inheritance | None = None
     inherit: Callable[[str], Awaitable[Inheritance]] | None = None
     # Gives an earlier run's value and output, as JSON.

@@ -1,7 +1,10 @@
 """Runs that begin by replaying their journal."""
 
+import asyncio
 from dataclasses import replace
 from functools import partial
+
+import msgspec
 
 from toolweave._journal.chain import as_data
 from toolweave._journal.history import History
@@ -11,6 +14,7 @@ from toolweave._runs.playback import Diverged, Playback
 from toolweave._runs.result import RunError
 from toolweave._runs.script import ScriptRun
 from toolweave._runs.text import Ending
+from toolweave_bridge.errors import StorageError
 from toolweave_bridge.pipeline.records import bounded_arguments
 from toolweave_sandbox.host.messages import Outcome, Request
 from toolweave_sandbox.paths import guest_fingerprint
@@ -26,8 +30,9 @@ class ResumedRun(ScriptRun):
     def __init__(self, services: Services, order: Order, history: History) -> None:
         super().__init__(services, order)
         self._history, self._playback, self._is_live = history, Playback(history), False
-        self._first_clock = history.steps[0].clock if history.steps else None
-        self._records = {number: past.call.record for number, past in history.requests.items() if past.call}
+        self._first_clock = history.first_clock
+        self._records = {call.request: call.record for call in history.calls.values() if call.request is not None}
+        self._stepping: asyncio.Task[None] | None = None
 
     @property
     def is_caught_up(self) -> bool:
@@ -37,6 +42,15 @@ class ResumedRun(ScriptRun):
         self._allow_for_replay()
         return await super()._drive()
 
+    async def _prepare(self) -> None:
+        await super()._prepare()
+        await self._playback.begin()
+
+    def _release(self) -> None:
+        if self._stepping:
+            self._stepping.cancel()
+        super()._release()
+
     def requested(self, request: Request) -> None:
         if self._playback.is_exhausted:
             self._go_live()
@@ -45,7 +59,10 @@ class ResumedRun(ScriptRun):
         if request.grant:
             request.grant.release()
         try:
-            if not self._ended.done() and self._playback.match(request).name == "options":
+            if self._ended.done():
+                return
+            self._playback.match(request)
+            if request.name == "options":
                 self._limits = read_options(request.json).lower(self._limits)
                 self._allow_for_replay()
         except Diverged as divergence:
@@ -55,11 +72,17 @@ class ResumedRun(ScriptRun):
         if self._playback.is_exhausted:
             self._go_live()
             super().waiting()
-        elif self._execution and not self._ended.done():
-            try:
-                self._execution.deliver(*self._playback.next_step())
-            except Diverged as divergence:
-                self.fail("aborted", str(divergence))
+        elif not self._ended.done():
+            self._stepping = asyncio.create_task(self._take_step())
+
+    async def _take_step(self) -> None:
+        try:
+            answers, clock = await self._playback.next_step()
+        except (Diverged, StorageError) as error:
+            self.fail("aborted", str(error))
+        else:
+            if self._execution and not self._ended.done():
+                self._execution.deliver(answers, clock)
 
     def ended(self, outcome: Outcome) -> None:
         if not self._playback.is_exhausted and outcome.state in (State.RETURNED, State.THREW):
@@ -76,15 +99,14 @@ class ResumedRun(ScriptRun):
             return
         self._is_live = True
         self._take_over(self._history)
-        for number, past in self._history.requests.items():
-            if past.delivered:
-                continue
-            if past.call:
-                self._go_on_with(past, partial(self._answer, number))
-            elif past.answer:
-                self._answer(number, past.answer)
+        requests, self.order.open_requests = self.order.open_requests, ()
+        for request in requests:
+            if request.reply:
+                self._answer(request.number, request.reply)
+            elif request.call:
+                self._scope.start_again(request.call, request.json, partial(self._answer, request.number))
             else:
-                self._serve(number, past.name, past.json)
+                self._serve(request.number, request.name, request.json)
 
 
 class Replay(ResumedRun):
@@ -98,7 +120,7 @@ class Replay(ResumedRun):
         if recorded and not recorded.outcome.by_script:
             return self._recorded_ending()
         ending = await super()._conclude(outcome)
-        if difference := self._difference(ending):
+        if difference := await self._difference(ending):
             return Ending(RunError("aborted", f"The replay diverged after its last call: {difference}"))
         return ending
 
@@ -107,7 +129,7 @@ class Replay(ResumedRun):
         recorded = (past for past in self._history.calls.values() if past.is_late)
         for past, call in zip(recorded, calls, strict=False):
             # The guest cuts their arguments short, so the journal may hold them as a string.
-            if past.arguments == as_data(call.json):
+            if past.arguments.equals(as_data(call.json)):
                 self._pipeline.records.append(replace(past.record, arguments=bounded_arguments(call.json, past.secret)))
 
     def _recorded_ending(self) -> Ending:
@@ -117,18 +139,18 @@ class Replay(ResumedRun):
         error = recorded.outcome.error if recorded else None
         return Ending(error, is_paused=not error)
 
-    def _difference(self, ending: Ending) -> str | None:
+    async def _difference(self, ending: Ending) -> str | None:
         recorded, execution = self._history.ended, self._execution
         if not (recorded and execution):
             return None
-        outcome, closing = recorded.outcome, recorded.closing()
+        outcome, closing = recorded.outcome, await self._history.closing(recorded)
         is_same_guest = self._history.guest == guest_fingerprint()
         if not is_same_guest and outcome.error and outcome.error.kind == "budget":
             return None
         if ending.status != outcome.status:
             return f"it {ending.status}, and the run had {outcome.status}"
-        if (bytes(closing.value), closing.output, closing.writes) != (
-            ending.json or b"",
+        if (closing.value, closing.output, closing.writes) != (
+            msgspec.Raw(ending.json or b""),
             execution.output,
             ending.writes,
         ):

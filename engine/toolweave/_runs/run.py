@@ -2,13 +2,13 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from toolweave._journal.history import History, PastRequest
-from toolweave._journal.recovery import effects_for_resume, restore_budget, unfinished_call
+from toolweave._journal.history import History
+from toolweave._journal.recovery import restore_budget
 from toolweave._runs.order import Order, Services
 from toolweave._runs.result import ErrorKind, RunError, RunResult, Usage, spending
 from toolweave._runs.text import Ending
@@ -16,7 +16,6 @@ from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.approvals import Desk
 from toolweave_bridge.pipeline.budget import Budget
 from toolweave_bridge.pipeline.guard import Guard
-from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Effects
 from toolweave_bridge.pipeline.scope import Pipeline, Scope
 from toolweave_bridge.policy.charges import COST
@@ -182,7 +181,7 @@ class Run(ABC, Generic[Success]):
     def _restore(self, history: History) -> None:
         calls = [call for call in history.calls.values() if not call.is_late]
         self._pipeline.records += (call.record for call in calls)
-        self._pipeline.effects = Effects(effects_for_resume(history))
+        self._pipeline.effects = Effects(self.order.effects)
         self._scope.count = sum(not call.parent for call in calls)
         restore_budget(history, self._pipeline.budget)
         self._pipeline.guard.totals = dict(history.totals)
@@ -197,10 +196,3 @@ class Run(ABC, Generic[Success]):
                 self.fail("timeout", str(LimitPassed(self._limits, "timeout")))
         except LimitPassed as passed:
             self._pipeline.on_limit(passed)
-
-    def _go_on_with(self, request: PastRequest, on_reply: Callable[[Reply], None]) -> None:
-        """See through a call whose answer an earlier attempt did not deliver."""
-        if earlier := unfinished_call(request):
-            self._scope.start_again(earlier, request.json, on_reply)
-        elif request.call and request.call.reply:
-            on_reply(request.call.reply)

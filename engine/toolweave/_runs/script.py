@@ -16,7 +16,7 @@ from toolweave._runs.run import CLOSED, Run
 from toolweave._runs.text import Ending, script_text
 from toolweave._wording.diagnosis import Diagnosis
 from toolweave._wording.shapes import LatestResults
-from toolweave_bridge.errors import ToolweaveError
+from toolweave_bridge.errors import StorageError, ToolweaveError
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.models import MODELS_PREFIX
 from toolweave_bridge.pipeline.invocation import Reply
@@ -58,8 +58,11 @@ class ScriptRun(Run[Outcome | _Restart]):
         for _ in range(_MAX_ATTEMPTS):
             try:
                 self._worker = await self._services.pool.borrow()
+                await self._prepare()
             except SandboxUnavailable as error:
                 self.fail("sandbox", f"The sandbox could not start: {error}")
+            except StorageError as error:
+                self.fail("aborted", str(error))
             if self._worker and not self._ended.done():
                 self._begin(self._worker)
             how = await self._ended
@@ -72,6 +75,9 @@ class ScriptRun(Run[Outcome | _Restart]):
             if not self._services.is_open:
                 return Ending(RunError("aborted", CLOSED))
         return Ending(RunError("sandbox", "Worker processes die as they start"))
+
+    async def _prepare(self) -> None:
+        """Get ready to start the script, now that it has a worker."""
 
     def _begin(self, worker: Worker) -> None:
         job, limits, inherited = self.order.job, self.order.limits, self._inheritance

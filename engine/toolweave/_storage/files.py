@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from toolweave._storage import disk
-from toolweave._storage.disk import PRIVATE_FILE, PRIVATE_FOLDER, TORN_SUFFIX, Reported
-from toolweave._storage.interface import Chunks, Extent, Log, Take
+from toolweave._storage import disk, file_log
+from toolweave._storage.disk import PRIVATE_FOLDER, TORN_SUFFIX, LockedFile, Reported
+from toolweave._storage.interface import EVERYTHING, Extent, Log, Take
 from toolweave_bridge.errors import StorageError
 
 SUFFIX, RUNS_SUFFIX = ".jsonl", ".runs"
@@ -43,9 +43,9 @@ class FileStorage:
                 return
             file = await self._open_locked(os.O_RDONLY, fcntl.LOCK_SH)
             try:
-                self._take_new(file, take)
+                self._take_new(file.fileno(), take)
             finally:
-                disk.unlock_and_close(file)
+                file.close()
 
     async def append(
         self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False, claim: Log | None = None
@@ -55,17 +55,16 @@ class FileStorage:
                 self._path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             file = await self._open_locked(os.O_RDWR | os.O_APPEND | (os.O_CREAT if is_new else 0), fcntl.LOCK_EX)
             try:
-                self._take_new(file, take)
+                self._take_new(file.fileno(), take)
                 if lines := compose():
                     if not self._size and self._runs.exists():
                         self._set_runs_aside()
-                    self._write(file, lines)
+                    self._write(file.fileno(), lines)
                     take(lines)
-                if durable:
-                    fcntl.flock(file, fcntl.LOCK_UN)
-                    await disk.sync(file, *[str(self._path.parent)] * is_new)
             finally:
-                disk.unlock_and_close(file)
+                file.close()
+            if durable:
+                await disk.sync(self.location, *[str(self._path.parent)] * is_new)
 
     async def delete(self) -> None:
         with Reported("delete", self.location):
@@ -85,35 +84,27 @@ class FileStorage:
         return found
 
     async def claim(self, name: str) -> Log | None:
-        path, flags = self.journal_location(name), os.O_RDWR | os.O_APPEND | os.O_CREAT
+        path, folders = self.journal_location(name), (str(self._runs), str(self._path.parent))
         with Reported("open", path):
             try:
-                file = os.open(path, flags, PRIVATE_FILE)
+                return file_log.claim(path, folders)
             except FileNotFoundError:
                 self._runs.mkdir(PRIVATE_FOLDER, exist_ok=True)
-                file = os.open(path, flags, PRIVATE_FILE)
-            try:
-                if disk.try_lock(file, fcntl.LOCK_EX):
-                    return _FileLog(file, path, (str(self._runs), str(self._path.parent)))
-            except OSError:
-                os.close(file)
-                raise
-            os.close(file)
-            return None
+                return file_log.claim(path, folders)
 
     async def revoke(self, name: str) -> None:
         """Only its holder can end a claim here."""
 
     async def is_claimed(self, name: str) -> bool:
         path = self.journal_location(name)
-        with Reported("open", path), suppress(FileNotFoundError), Path(path).open("rb") as file:
-            return not disk.try_lock(file.fileno(), fcntl.LOCK_SH)
+        with Reported("open", path), suppress(FileNotFoundError):
+            return file_log.is_claimed(path)
         return False
 
-    async def read_journal(self, name: str) -> bytes | None:
+    async def read_journal(self, name: str, start: int = 0, size: int = EVERYTHING) -> bytes | None:
         path = self.journal_location(name)
         with Reported("read", path), suppress(FileNotFoundError):
-            return Path(path).read_bytes()
+            return disk.read_range(path, start, size)
         return None
 
     async def remove_journal(self, name: str) -> None:
@@ -125,16 +116,13 @@ class FileStorage:
     def journal_location(self, name: str) -> str:
         return f"{self.location}{RUNS_SUFFIX}/{name}{SUFFIX}"
 
-    async def _open_locked(self, flags: int, mode: int) -> int:
-        file, deadline = os.open(self.location, flags, PRIVATE_FILE), time.monotonic() + _LOCK_SECONDS
-        try:
-            while not disk.try_lock(file, mode):
-                if time.monotonic() > deadline:
-                    raise StorageError(f"Another process has kept {self.location} locked for {_LOCK_SECONDS:g} s")
-                await asyncio.sleep(0.001)
-        except BaseException:
-            os.close(file)
-            raise
+    async def _open_locked(self, flags: int, mode: int) -> LockedFile:
+        deadline, pause = time.monotonic() + _LOCK_SECONDS, 0.001
+        while not (file := disk.open_locked(self.location, flags, mode)):
+            if time.monotonic() > deadline:
+                raise StorageError(f"Another process has kept {self.location} locked for {_LOCK_SECONDS:g} s")
+            await asyncio.sleep(pause)
+            pause = min(1.2 * pause, 0.05)
         return file
 
     def _set_runs_aside(self) -> None:
@@ -156,7 +144,7 @@ class FileStorage:
         torn = tail if (self._size or lines) and tail.strip() and not _is_json(tail) else b""
         take([*lines, tail] if tail and not torn else lines)
         if torn and torn != self._torn:
-            disk.report_torn(self.location, torn)
+            disk.report_torn(self.location, len(torn))
         if taken := len(data) - len(torn):
             self._size += taken
             self._lacks_line_break = bool(tail and not torn)
@@ -164,44 +152,11 @@ class FileStorage:
 
     def _write(self, file: int, lines: Sequence[bytes]) -> None:
         if self._torn:
-            disk.set_aside(file, self.location, self._torn, self._size)
+            disk.set_aside(file, self.location, self._size)
             self._torn = b""
         data = b"\n" * self._lacks_line_break + b"\n".join(lines) + b"\n"
-        disk.append_whole(file, data, self._size)
-        self._size += len(data)
+        self._size = disk.append_whole(file, [data], self._size)
         self._lacks_line_break = False
-
-
-class _FileLog:
-    is_kept_at_once = True
-
-    def __init__(self, file: int, path: str, folders: tuple[str, ...]) -> None:
-        self._file, self._path, self._unsynced_folders = file, path, folders
-        data = disk.read_from(file, 0) if os.fstat(file).st_size else b""
-        self._size = data.rfind(b"\n") + 1
-        self.earlier, self._torn = data[: self._size], data[self._size :]
-        if self._torn:
-            disk.report_torn(path, self._torn)
-
-    def append(self, chunks: Chunks) -> None:
-        with Reported("write to", self._path):
-            if self._torn:
-                disk.set_aside(self._file, self._path, self._torn, self._size)
-                self._torn = b""
-            data = b"".join(chunks)
-            disk.append_whole(self._file, data, self._size)
-            self._size += len(data)
-
-    async def sync(self) -> None:
-        with Reported("sync", self._path):
-            await disk.sync(self._file, *self._unsynced_folders)
-        self._unsynced_folders = ()
-
-    def check_claim(self) -> None:
-        """It lasts as long as this process."""
-
-    async def close(self, *, is_finished: bool = False) -> None:
-        disk.unlock_and_close(self._file)
 
 
 def _is_json(line: bytes) -> bool:

@@ -3,9 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from toolweave_bridge.errors import StorageError
+
 # Is handed each line of the session once, without its line break. If it raises, the lines are offered again.
 Take = Callable[[Sequence[bytes]], None]
-Chunks = Sequence[bytes | bytearray]
+Chunk = bytes | bytearray | memoryview
+Chunks = Sequence[Chunk]
+EVERYTHING = 1 << 60
 
 
 class Extent(NamedTuple):
@@ -13,11 +17,15 @@ class Extent(NamedTuple):
     modified: float
 
 
+class Overtaken(StorageError):
+    """Another process took a journal while its log rested."""
+
+
 class Log(Protocol):
     """A journal under an exclusive claim, which ends with `close`, with its process, or as its lease runs out."""
 
-    # The whole lines that it held when it was claimed.
-    earlier: bytes
+    # The bytes of its whole lines.
+    size: int
     # Otherwise what was appended survives this process only after `sync`.
     is_kept_at_once: bool
 
@@ -29,6 +37,12 @@ class Log(Protocol):
 
     def check_claim(self) -> None:
         """Raise if someone else may have the journal by now."""
+
+    def rest(self) -> None:
+        """Hold no descriptor until `wake`. Where the claim needs one, another process may take the journal."""
+
+    async def wake(self) -> None:
+        """Hold the claim against everyone again. This and `append` raise `Overtaken` if it is too late."""
 
     async def close(self, *, is_finished: bool = False) -> None:
         """`is_finished` lets a search for unfinished runs pass it over, until more is appended."""
@@ -62,8 +76,11 @@ class Storage(Protocol):
 
     async def is_claimed(self, name: str) -> bool: ...
 
-    async def read_journal(self, name: str) -> bytes | None:
-        """Give all that it holds, which may end in part of a line, or None if there is no such journal."""
+    async def read_journal(self, name: str, start: int = 0, size: int = EVERYTHING) -> bytes | None:
+        """Give `size` bytes from `start`, or fewer at its end, which may be part of a line.
+
+        Give None if there is no such journal.
+        """
 
     async def remove_journal(self, name: str) -> None: ...
 

@@ -1,5 +1,6 @@
 """A session that lasts as long as its object. Journals that would take too much memory go to a private folder."""
 
+import os
 import shutil
 import tempfile
 import time
@@ -10,8 +11,8 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from toolweave._storage.disk import Reported
-from toolweave._storage.interface import Chunks, Extent, Log, Take
+from toolweave._storage.disk import Reported, read_range
+from toolweave._storage.interface import EVERYTHING, Chunk, Chunks, Extent, Log, Take
 
 _RESIDENT_BYTES = 4 << 20
 
@@ -20,7 +21,7 @@ _RESIDENT_BYTES = 4 << 20
 class _Journal:
     spilled: Path | None = None
     spilled_bytes: int = 0
-    rest: list[bytes] = field(default_factory=list)
+    rest: list[Chunk] = field(default_factory=list)
     size: int = 0
     modified: float = 0.0
     claimed: bool = False
@@ -54,9 +55,8 @@ class MemoryStorage:
         journal = self._journals.setdefault(name, _Journal())
         if journal.claimed:
             return None
-        log = _MemoryLog(self, name, journal, await self.read_journal(name) or b"")
         journal.claimed = True
-        return log
+        return _MemoryLog(self, name, journal, journal.size)
 
     async def revoke(self, name: str) -> None:
         """Only its holder can end a claim here."""
@@ -64,13 +64,17 @@ class MemoryStorage:
     async def is_claimed(self, name: str) -> bool:
         return name in self._journals and self._journals[name].claimed
 
-    async def read_journal(self, name: str) -> bytes | None:
+    async def read_journal(self, name: str, start: int = 0, size: int = EVERYTHING) -> bytes | None:
         if not (journal := self._journals.get(name)):
             return None
-        if not journal.spilled:
-            return b"".join(journal.rest)
-        with Reported("read", str(journal.spilled)), journal.spilled.open("rb") as file:
-            return b"".join([file.read(journal.spilled_bytes), *journal.rest])
+        spilled, end = b"", start + size
+        if start < journal.spilled_bytes:
+            with Reported("read", str(journal.spilled)):
+                spilled = read_range(str(journal.spilled), start, min(end, journal.spilled_bytes) - start)
+        if end <= journal.spilled_bytes:
+            return spilled
+        journal.rest = [rest := b"".join(journal.rest)]
+        return spilled + rest[max(0, start - journal.spilled_bytes) : end - journal.spilled_bytes]
 
     async def remove_journal(self, name: str) -> None:
         if journal := self._journals.pop(name, None):
@@ -82,12 +86,14 @@ class MemoryStorage:
     def journal_location(self, name: str) -> str:
         return f"the journal of run {name}"
 
-    def _add(self, name: str, journal: _Journal, data: bytes) -> None:
-        journal.rest.append(data)
-        journal.size += len(data)
+    def _add(self, name: str, journal: _Journal, chunks: Chunks) -> None:
+        size = sum(map(len, chunks))
+        # What is about to be spilled is not worth a copy.
+        journal.rest += chunks if size > _RESIDENT_BYTES else [b"".join(chunks)]
+        journal.size += size
         journal.modified = time.time()
         self._resident[name] = journal
-        self._resident_bytes += len(data)
+        self._resident_bytes += size
         # The journal that is growing goes first, so that one append never pays for thousands of files.
         while self._resident_bytes > _RESIDENT_BYTES:
             self._spill(name if name in self._resident else next(iter(self._resident)))
@@ -106,8 +112,14 @@ class MemoryStorage:
     @cached_property
     def _folder(self) -> Path:
         folder = tempfile.mkdtemp(prefix="toolweave-", suffix=".jsonl.runs")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        weakref.finalize(self, _remove_folder, folder, os.getpid())
         return Path(folder)
+
+
+def _remove_folder(folder: str, owner: int) -> None:
+    # A forked child runs finalizers too as it exits.
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @dataclass(slots=True)
@@ -115,17 +127,24 @@ class _MemoryLog:
     storage: MemoryStorage
     name: str
     journal: _Journal
-    earlier: bytes
+    size: int
     is_kept_at_once: bool = True
 
     def append(self, chunks: Chunks) -> None:
-        self.storage._add(self.name, self.journal, b"".join(chunks))
+        self.storage._add(self.name, self.journal, chunks)
+        self.size = self.journal.size
 
     async def sync(self) -> None:
         pass
 
     def check_claim(self) -> None:
         """It lasts as long as this process."""
+
+    def rest(self) -> None:
+        """It holds no descriptor."""
+
+    async def wake(self) -> None:
+        pass
 
     async def close(self, *, is_finished: bool = False) -> None:
         self.journal.claimed = False

@@ -11,7 +11,7 @@ from temporalio.exceptions import ApplicationError
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine, run_id_of
 from toolweave._journal.history import History
-from toolweave._lifecycle.commits import parse
+from toolweave._lifecycle.commits import history_of
 from toolweave._lifecycle.custody import check_run_id, read_known
 from toolweave._runs.result import RunResult
 from toolweave._sessions.session import Session
@@ -103,7 +103,7 @@ async def _check_at_rest(session: Session, result: RunResult) -> None:
 
 
 async def _history_of(session: Session, run_id: str) -> History | None:
-    return parse(session._cursor, run_id, await session._cursor.storage.read_journal(run_id))
+    return await history_of(session._cursor, run_id)
 
 
 def _state_of(request: RunRequest, result: RunResult) -> RunState:

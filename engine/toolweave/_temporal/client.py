@@ -11,8 +11,9 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
 from toolweave._arguments import check_decisions, tool_patterns
+from toolweave._journal.history import History
 from toolweave._lifecycle import opening
-from toolweave._lifecycle.commits import parse
+from toolweave._lifecycle.commits import history_of
 from toolweave._lifecycle.custody import check_run_id, read_known
 from toolweave._lifecycle.recorded import result_of, still_running
 from toolweave._lifecycle.resuming import record_decisions
@@ -76,9 +77,10 @@ class Runs:
         cursor, shown, pause = await self._open(session, run_id), None, _FIRST_PAUSE
         has_stopped = False
         while True:
-            content = await cursor.storage.read_journal(run_id) or b""
-            if len(content) != shown:
-                result, shown, pause = await _as_it_stands(cursor, run_id, content), len(content), _FIRST_PAUSE
+            if shown is None or await cursor.storage.read_journal(run_id, shown, 1):
+                history = await history_of(cursor, run_id)
+                result, pause = await _as_it_stands(cursor, run_id, history), _FIRST_PAUSE
+                shown = history.size if history else 0
                 has_stopped = False
                 yield result
                 if result.status != "running":
@@ -135,16 +137,16 @@ class Runs:
         return False
 
 
-async def _as_it_stands(cursor: Cursor, run_id: str, content: bytes) -> RunResult:
-    if not (history := parse(cursor, run_id, content)):
+async def _as_it_stands(cursor: Cursor, run_id: str, history: History | None) -> RunResult:
+    if not history:
         if not await submissions.read(cursor, run_id):
             # It has only just run, or else this raises.
             await read_known(cursor, run_id)
         return still_running(run_id)
     if is_at_rest(history):
-        return result_of(history)
+        return await result_of(history)
     for call in history.calls.values():
-        if not call.reply:
+        if not call.has_ended:
             call.record.status = "pending"
     return still_running(run_id).model_copy(update={"calls": [call.record for call in history.calls.values()]})
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from toolweave._lifecycle import oversight, starting
-from toolweave._lifecycle.commits import parse
+from toolweave._lifecycle.commits import history_of
 from toolweave._lifecycle.custody import take_named
 from toolweave._lifecycle.oversight import CANCELLED
 from toolweave._lifecycle.recorded import still_running
@@ -43,7 +43,7 @@ def _name_of(run_id: str) -> str:
 
 async def keep(cursor: Cursor, run_id: str, submission: Submission, seconds: float) -> None:
     """Keeping the same again changes nothing, so a caller may retry."""
-    if history := parse(cursor, run_id, await cursor.storage.read_journal(run_id)):
+    if history := await history_of(cursor, run_id):
         starting.check_same(submission.as_job(), history, run_id)
         if any(getattr(history.limits, name) != value for name, value in submission.limits.items()):
             raise UsageError(f"Run {run_id} has begun under other limits. `toolweave resume --limit` can raise them")
@@ -53,13 +53,17 @@ async def keep(cursor: Cursor, run_id: str, submission: Submission, seconds: flo
     if not (log := await claim_within(cursor.storage, _name_of(run_id), seconds)):
         raise StorageError(f"Another process keeps {cursor.storage.journal_location(_name_of(run_id))} locked")
     try:
-        if not log.earlier:
+        if not log.size:
             log.append([encode(submission), b"\n"])
             await log.sync()
-        elif digest_of(decode(log.earlier)) != digest_of(decode(encode(submission))):
+        elif digest_of(await _kept(cursor, run_id, log.size)) != digest_of(decode(encode(submission))):
             raise UsageError(f"The session has seen the id {run_id} with another script, or other inputs or limits")
     finally:
         await log.close(is_finished=True)
+
+
+async def _kept(cursor: Cursor, run_id: str, size: int) -> Any:
+    return decode(await cursor.storage.read_journal(_name_of(run_id), 0, size) or b"null")
 
 
 async def read(cursor: Cursor, run_id: str) -> Submission | None:

@@ -13,6 +13,7 @@ import anyio
 
 from toolweave._workspace.access import reason
 from toolweave_bridge.errors import ToolError
+from toolweave_sandbox.host.forking import withhold
 
 # Kept from each end of the output, which would otherwise grow for as long as the command prints.
 _KEPT_BYTES = 2**19
@@ -53,10 +54,10 @@ class _Output:
 
 
 async def run_command(folder: Path, command: str, timeout: float | None) -> dict[str, Any]:
-    started = time.monotonic()
+    started, owner = time.monotonic(), os.getpid()
     process = _start(folder, command)
     assert process.stdout
-    with process.stdout as pipe, closing(_Output(pipe.fileno())) as output:
+    with withhold(process.stdout) as pipe, closing(_Output(pipe.fileno())) as output:
         try:
             # asyncio's timeout, because anyio's swallows a `Task.cancel()` that lands as it expires.
             async with asyncio.timeout(timeout):
@@ -67,7 +68,9 @@ async def run_command(folder: Path, command: str, timeout: float | None) -> dict
             printed = output.text()[-_QUOTED_CHARACTERS:].rstrip()
             raise ToolError(f"{printed}\n\nbash timed out after {timeout:g} s and was killed".lstrip()) from None
         except BaseException:
-            await _kill_group(process)
+            # A forked child that exits unwinds its copy of this call.
+            if os.getpid() == owner:
+                await _kill_group(process)
             raise
     return {
         "output": output.text(),

@@ -14,6 +14,7 @@ from mcp.client.stdio import get_default_environment
 
 from toolweave_bridge.errors import ToolError
 from toolweave_mcp.launch import Launch
+from toolweave_sandbox.host.forking import withhold
 
 _GRACE_SECONDS = 1.0
 _TAIL_BYTES = 1500
@@ -31,7 +32,7 @@ class Child(asyncio.subprocess.SubprocessStreamProtocol):
         super().__init__(_BUFFER_BYTES, asyncio.get_running_loop())
         self.has_spoken = self._was_stopped = False
         self._launch, self._tail, self._line = launch, b"", b""
-        self._exited = asyncio.Event()
+        self._exited, self._owner = asyncio.Event(), os.getpid()
 
     @property
     def last_words(self) -> str:
@@ -46,6 +47,9 @@ class Child(asyncio.subprocess.SubprocessStreamProtocol):
         assert isinstance(transport, asyncio.SubprocessTransport)
         super().connection_made(transport)
         self.transport = transport
+        for pipe in filter(None, map(transport.get_pipe_transport, range(3))):
+            if file := pipe.get_extra_info("pipe"):
+                withhold(file)
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
@@ -80,8 +84,10 @@ class Child(asyncio.subprocess.SubprocessStreamProtocol):
         await self.has_exited_within(_GRACE_SECONDS)
 
     def signal_group(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.transport.get_pid(), number)
+        # A forked child that exits unwinds its copy of the connection.
+        if os.getpid() == self._owner:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.transport.get_pid(), number)
 
 
 @asynccontextmanager
@@ -90,10 +96,11 @@ async def running(launch: Launch) -> AsyncIterator[Child]:
     with subprocess.Popen(
         ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={}, start_new_session=True
     ) as guard:
+        assert guard.stdin
+        withhold(guard.stdin)
         try:
             child = await _start(launch)
             try:
-                assert guard.stdin
                 os.write(guard.stdin.fileno(), b"%d\n" % child.transport.get_pid())
                 yield child
             finally:

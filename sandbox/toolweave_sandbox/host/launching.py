@@ -10,6 +10,8 @@ from pathlib import Path
 
 import platformdirs
 
+from toolweave_sandbox.host.forking import withhold
+
 # Isolated mode ignores the working directory, where a script may have written a module. The supervisor has no site
 # folders either, and is told where the host found its packages, so that both use the same guest.
 _PACKAGES = ("toolweave_sandbox", "wasmtime", "multiprocess", "dill", "pyseccomp", "py_landlock")
@@ -19,6 +21,7 @@ _PROGRAM = "import sys; sys.path += sys.argv[3:]; from toolweave_sandbox.process
 Launched = tuple["subprocess.Popen[bytes]", socket.socket]
 
 _ahead: list[Launched] = []
+os.register_at_fork(after_in_child=_ahead.clear)
 
 
 def cache_folder() -> Path:
@@ -40,7 +43,7 @@ def launch_ahead() -> None:
 def launch() -> Launched:
     if _ahead:
         return _ahead.pop()
-    control, theirs = socket.socketpair()
+    control, theirs = map(withhold, socket.socketpair())
     control.setblocking(False)
     with theirs:
         process = subprocess.Popen(

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 
+from toolweave_sandbox.host.forking import withhold
 from toolweave_sandbox.host.launching import launch
 from toolweave_sandbox.wire import ORDER, START, STOP, Wall
 
@@ -21,6 +22,7 @@ class Supervision:
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
         self._process, self._control = launch()
+        self._owner = os.getpid()
 
     async def wait_until_ready(self) -> Wall:
         assert self._process.stderr
@@ -42,7 +44,7 @@ class Supervision:
 
     def start_worker(self, number: int) -> socket.socket:
         """Give the socket of a new worker. What is sent before the worker exists waits for it."""
-        ours, theirs = socket.socketpair()
+        ours, theirs = map(withhold, socket.socketpair())
         self._order(ORDER.pack(START, number), theirs)
         return ours
 
@@ -61,7 +63,7 @@ class Supervision:
         await asyncio.shield(asyncio.to_thread(self._wait_or_kill))
 
     def kill(self) -> None:
-        if self._process.returncode is None:
+        if self._process.returncode is None and os.getpid() == self._owner:
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import random
 import time
 from collections.abc import AsyncIterator
@@ -50,11 +51,14 @@ class Database:
         self.url = url
         self.leases: set[Lease] = set()
         self._pool: Any = None
+        self._owner = os.getpid()
         self._connecting = asyncio.Lock()
         self._keeper = asyncio.create_task(self._keep(), context=contextvars.Context())
 
     async def fetch(self, statement: str, *arguments: object, patience: float | None = None) -> list[Any]:
         """A database that goes away is waited for, a lease long. So every statement must be safe to send twice."""
+        if os.getpid() != self._owner:
+            raise StorageError(f"A forked child cannot use its parent's connections to {self.url.shown}, or its leases")
         deadline, pause = time.monotonic() + (self.url.lease if patience is None else patience), 0.02
         while True:
             try:
@@ -97,7 +101,7 @@ class Database:
                     await self._renew(leases)
         finally:
             _open.pop(key, None)
-            if self._pool:
+            if self._pool and os.getpid() == self._owner:
                 with suppress(RuntimeError):
                     self._pool.terminate()
 

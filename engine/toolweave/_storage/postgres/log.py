@@ -32,10 +32,10 @@ _RELEASE = """
 class PostgresLog:
     is_kept_at_once = False
 
-    def __init__(self, database: Database, location: str, key: int, token: int, asked_at: float) -> None:
-        self.key, self.token, self.earlier = key, token, b""
+    def __init__(self, database: Database, location: str, key: int, token: int, size: int, asked_at: float) -> None:
+        self.key, self.token, self.size = key, token, size
         self._database, self._location, self._held_until = database, location, asked_at + database.url.lease
-        self._appended = 0
+        self._sent_size = size
         self._unsent: deque[bytes] = deque()
         self._sending: asyncio.Task[None] | None = None
         self._failure: StorageError | None = None
@@ -43,7 +43,8 @@ class PostgresLog:
 
     def append(self, chunks: Chunks) -> None:
         self._raise_failure()
-        self._unsent.append(b"".join(chunks))
+        self._unsent.append(data := b"".join(chunks))
+        self.size += len(data)
         self._sending = self._sending or asyncio.create_task(self._send_all())
 
     async def sync(self) -> None:
@@ -56,6 +57,12 @@ class PostgresLog:
         if time.monotonic() >= self._held_until:
             self.lose()
         self._raise_failure()
+
+    def rest(self) -> None:
+        """It holds no descriptor."""
+
+    async def wake(self) -> None:
+        pass
 
     async def close(self, *, is_finished: bool = False) -> None:
         await asyncio.shield(self._release(is_finished))
@@ -89,10 +96,10 @@ class PostgresLog:
         return b"".join(batch)
 
     async def _send(self, data: bytes) -> None:
-        asked_at, start = time.monotonic(), len(self.earlier) + self._appended
+        asked_at, start = time.monotonic(), self._sent_size
         if not await self._database.fetch(_APPEND, self.key, self.token, start, data, self._database.url.lease):
             self.lose()
-        self._appended += len(data)
+        self._sent_size += len(data)
         self.renewed(asked_at)
 
     async def _release(self, is_finished: bool) -> None:

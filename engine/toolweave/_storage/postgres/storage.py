@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolweave._storage.interface import Extent, Log, Take
+from toolweave._storage.interface import EVERYTHING, Extent, Log, Take
 from toolweave._storage.postgres.database import database_at
 from toolweave._storage.postgres.log import PostgresLog
 from toolweave._storage.urls import DatabaseUrl
@@ -55,7 +55,12 @@ _REVOKE = """
 _IS_CLAIMED = "SELECT FROM toolweave.journals WHERE session = $1 AND name = $2 AND leased_until >= clock_timestamp()"
 _JOURNALS = "SELECT name, size, modified FROM toolweave.journals WHERE session = $1"
 _READ_JOURNAL = """
-    SELECT c.data FROM toolweave.journals j LEFT JOIN toolweave.chunks c ON c.journal = j.key
+    SELECT substring(
+        c.data FROM (greatest($3 - c.start, 0) + 1)::integer
+        FOR (least($4 - c.start, length(c.data)) - least(greatest($3 - c.start, 0), length(c.data)))::integer
+    )
+    FROM toolweave.journals j LEFT JOIN toolweave.chunks c ON c.journal = j.key AND c.start < $4::bigint
+    AND c.start >= (SELECT max(start) FROM toolweave.chunks WHERE journal = j.key AND start <= $3::bigint)
     WHERE j.session = $1 AND j.name = $2 ORDER BY c.start
 """
 _SESSIONS = {
@@ -120,13 +125,7 @@ class PostgresStorage:
         if not (rows := await self._fetch(_CLAIM, self._key, name, uuid.uuid4(), self._url.lease)):
             return None
         key, token, size = rows[0]
-        log = PostgresLog(database_at(self._url), self.journal_location(name), key, token, asked_at)
-        try:
-            log.earlier = (size and await self.read_journal(name)) or b""
-        except BaseException:
-            await log.close()
-            raise
-        return log
+        return PostgresLog(database_at(self._url), self.journal_location(name), key, token, size, asked_at)
 
     async def revoke(self, name: str) -> None:
         await self._fetch(_REVOKE, self._key, name)
@@ -134,8 +133,8 @@ class PostgresStorage:
     async def is_claimed(self, name: str) -> bool:
         return bool(await self._fetch(_IS_CLAIMED, self._key, name))
 
-    async def read_journal(self, name: str) -> bytes | None:
-        rows = await self._fetch(_READ_JOURNAL, self._key, name)
+    async def read_journal(self, name: str, start: int = 0, size: int = EVERYTHING) -> bytes | None:
+        rows = await self._fetch(_READ_JOURNAL, self._key, name, start, start + size)
         return b"".join(row[0] or b"" for row in rows) if rows else None
 
     async def remove_journal(self, name: str) -> None:
