@@ -345,9 +345,9 @@ class Engine:
             return new_run(services, order).result(Ending(unfit.error))
         if session:
             order.cursor, order.principal = session._cursor, session.principal
-            if self._retain is not None:
-                await opening.tidy(session._cursor, self._retain)
-        return await starting.start(services, order, is_named=run_id is not None, limits=limits, reuse=reuse)
+        return await starting.start(
+            services, order, is_named=run_id is not None, limits=limits, reuse=reuse, retain=self._retain
+        )
 
 
 def run(

@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from toolweave_bridge.catalog import UnknownTool
-from toolweave_bridge.errors import describe
+from toolweave_bridge.errors import StorageError, describe
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline import stages
 from toolweave_bridge.pipeline.clearance import Clearance
@@ -255,15 +255,22 @@ class Invocation:
         effect = self._pipeline.effects.take(self._scope.root_id or self.record.id, tool.name, digest)
         if not effect:
             return None
+        result = None
+        if effect.result is not None:
+            # A write whose result cannot be read any more needs a decision, like one that had none.
+            with suppress(StorageError):
+                result = await effect.result.load()
+        # Only now, so that a call cancelled during the read leaves the write to the next attempt.
         self._source = effect.call_id
-        if effect.result is None and not (self._scope.is_retried or self._pipeline.guard.is_dry_run):
+        may_run_again = effect.result is None and (self._scope.is_retried or self._pipeline.guard.is_dry_run)
+        if result is None and not may_run_again:
             self._in_doubt = True
             if self._scope.depth:
                 raise Refusal("denied", f"{tool.name} was not called: an earlier run's call may have taken effect")
             if self._pipeline.ledger:
                 self._pipeline.ledger.held(self.record, "uncertain", self._source, None)
             raise Held
-        return None if effect.result is None else await effect.result.load()
+        return result
 
     def _decode_at_once(self) -> Any:
         try:

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
 from decimal import Decimal
 
 from toolweave._journal import records
@@ -78,14 +79,24 @@ class Journal:
     async def drain(self) -> None:
         """Return once storage has been handed every line so far."""
         self.flush()
-        if self._writing:
+        while self._writing:
             await asyncio.shield(self._writing)
+            self.flush()
+
+    @asynccontextmanager
+    async def resting(self) -> AsyncIterator[None]:
+        """Hold no descriptor during a wait. Raise `Overtaken` if another process took the journal meanwhile."""
+        self.log.rest()
+        yield
+        try:
+            await self.log.wake()
+        except StorageError as error:
+            self._fail(error)
+            raise
 
     async def write_long(self, line: records.Line, parts: Sequence[Chunk]) -> Sealed:
         """Hand storage a line whose data is in parts, after every line so far."""
         await self.drain()
-        while self._writing:
-            await self.drain()
         writing = self._writing = asyncio.get_running_loop().create_future()
         try:
             return await self._append_long(line, parts)

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from toolweave._journal.recovery import pending_calls
-from toolweave._lifecycle.custody import Custody, read_known
+from toolweave._lifecycle.commits import history_of
+from toolweave._lifecycle.custody import Custody
 from toolweave._lifecycle.recalling import recall
 from toolweave._lifecycle.recorded import needs_attention
 from toolweave._lifecycle.reusing import inherit
@@ -14,9 +15,10 @@ from toolweave._runs.direct import DirectRun
 from toolweave._runs.order import Order, Services
 from toolweave._runs.result import RunError, RunResult
 from toolweave._runs.resumed import ResumedRun
-from toolweave._runs.run import Run
+from toolweave._runs.run import LEAST_WAIT_SECONDS, Run
 from toolweave._runs.script import ScriptRun
 from toolweave._runs.text import Ending
+from toolweave._storage.interface import Overtaken
 from toolweave_bridge.errors import StorageError
 
 
@@ -27,6 +29,7 @@ def new_run(services: Services, order: Order) -> Run[Any]:
 
 
 async def attempt(services: Services, order: Order, custody: Custody) -> RunResult:
+    """Run it and record its outcome. Raise `Overtaken` if another process took the run while it queued."""
     order.journal, order.history, order.inherit = custody.journal, custody.history, partial(inherit, custody, order)
     order.recall = partial(recall, custody.cursor, order)
     run = new_run(services, order)
@@ -37,15 +40,18 @@ async def attempt(services: Services, order: Order, custody: Custody) -> RunResu
         if not (custody.journal.has_intents or custody.history or order.inheritance):
             ending = Ending(RunError("aborted", "The run's caller was cancelled"))
             with suppress(StorageError):
-                await custody.conclude(run.result(ending), ending)
+                await custody.conclude(run.result(ending), ending, seconds=LEAST_WAIT_SECONDS)
         raise
+    if isinstance(custody.journal.failure, Overtaken):
+        raise custody.journal.failure
     result = run.result(ending)
     if not run.is_caught_up:
         return result
     try:
-        await custody.conclude(result, ending)
+        left = order.limits.timeout - result.usage.wall_ms / 1000
+        await custody.conclude(result, ending, seconds=max(left, LEAST_WAIT_SECONDS))
     except StorageError as error:
         return run.result(Ending(RunError("aborted", str(error))))
-    if needs_attention(result):
-        result.pending = await pending_calls(await read_known(custody.cursor, order.run_id))
+    if needs_attention(result) and (history := await history_of(custody.cursor, order.run_id)):
+        result.pending = await pending_calls(history)
     return result

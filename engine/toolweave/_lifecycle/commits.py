@@ -1,5 +1,6 @@
 """A run's outcome in its session. The journal is the commit point, and the entries follow from it."""
 
+import asyncio
 import time
 import warnings
 from collections.abc import AsyncIterator, Sequence
@@ -47,17 +48,21 @@ def entries_of(start: records.Start, ended: Ended, closing: records.Closing) -> 
     return entries | {ended.hash[16:32]: custom(RUN_TYPE, data)}
 
 
-async def commit(cursor: Cursor, start: records.Start, ended: Ended, closing: records.Closing) -> None:
-    """The run has happened whether or not the session can be written now."""
+async def commit(
+    cursor: Cursor, start: records.Start, ended: Ended, closing: records.Closing, seconds: float | None = None
+) -> None:
+    """Add an outcome's entries. The run has happened whether or not the session can be written within `seconds`."""
     place, entries = Place(start.entry, start.position), entries_of(start, ended, closing)
     if ended.outcome.final and ended.outcome.error and ended.outcome.error.kind == "aborted":
         # The newest entry is where a session opens, and cancelling an old run must not lead back to its branch.
         place = cursor.tip
     try:
-        await cursor.commit(place, entries)
-    except StorageError as error:
+        async with asyncio.timeout(seconds):
+            await cursor.commit(place, entries)
+    except (StorageError, TimeoutError) as error:
         cursor.owe(place, entries)
-        warnings.warn(f"{error}. Run {start.run_id} is safe in its journal, and will be added from there", stacklevel=1)
+        cause = error if isinstance(error, StorageError) else f"Cannot write to {cursor.storage.location} in time"
+        warnings.warn(f"{cause}. Run {start.run_id} is safe in its journal, and will be added from there", stacklevel=1)
 
 
 async def catch_up(cursor: Cursor, history: History) -> None:

@@ -49,6 +49,10 @@ class Custody:
         assert self._start
         return Place(self._start.entry, self._start.position)
 
+    @property
+    def has_begun(self) -> bool:
+        return self._start is not None
+
     def branch(self, began: Place | None = None) -> SessionBranch:
         """Where the run began, unless another place is given."""
         assert self._start
@@ -58,8 +62,10 @@ class Custody:
         self._start = start
         self.journal.write(start, msgspec.json.encode(setting))
 
-    async def conclude(self, result: RunResult, ending: Ending, *, for_good: bool = False) -> None:
-        """Write the outcome, which is the commit point, and then the session's entries."""
+    async def conclude(
+        self, result: RunResult, ending: Ending, *, for_good: bool = False, seconds: float | None = None
+    ) -> None:
+        """Write the outcome, which is the commit point, and then the session's entries, which may take `seconds`."""
         assert self._start and result.status != "running"
         journal = self.journal
         outcome = records.Outcome(
@@ -86,7 +92,7 @@ class Custody:
             if journal.has_intents or ending.writes or self.history or not is_kept:
                 await journal.sync()
                 is_kept = True
-            await commit(self.cursor, self._start, ended, closing)
+            await commit(self.cursor, self._start, ended, closing, seconds)
         except asyncio.CancelledError:
             # An outcome that may never have reached the journal is left to whoever reads that next.
             if is_kept:
@@ -115,10 +121,18 @@ async def take_new(cursor: Cursor, run_id: str) -> Custody:
 
 async def take_named(cursor: Cursor, run_id: str, seconds: float) -> Custody | None:
     """The run may or may not have begun. Give None if someone is still running it after so long."""
+    log = await claim_named(cursor, run_id, seconds)
+    return await take_claimed(cursor, run_id, log) if log else None
+
+
+async def claim_named(cursor: Cursor, run_id: str, seconds: float) -> Log | None:
     await cursor.refresh()
     _check_own(cursor, run_id)
-    if not (log := await claim_within(cursor.storage, run_id, max(seconds, _MOMENT))):
-        return None
+    return await claim_within(cursor.storage, run_id, max(seconds, _MOMENT))
+
+
+async def take_claimed(cursor: Cursor, run_id: str, log: Log) -> Custody:
+    """Read what a journal that has just been claimed holds. If that fails, the claim ends."""
     try:
         await cursor.refresh()
         if history := await history_of(cursor, run_id, log.size):

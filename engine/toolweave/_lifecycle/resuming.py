@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,10 +21,13 @@ from toolweave._lifecycle.attempts import attempt
 from toolweave._lifecycle.custody import Custody, read_known, take_known
 from toolweave._lifecycle.listings import listing_of
 from toolweave._lifecycle.recorded import result_of
+from toolweave._lifecycle.waiting import Wait, seconds_left
 from toolweave._runs.order import Job, Order, Services, Watcher
 from toolweave._runs.result import RunResult
 from toolweave._runs.resumed import Replay
+from toolweave._runs.text import Ending
 from toolweave._sessions.cursor import Cursor
+from toolweave._storage.interface import Overtaken
 from toolweave_bridge.catalog import Catalog, Reach
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
@@ -50,12 +54,17 @@ class Resumption:
     deps: Any
     progress: Watcher | None
     decisions: Mapping[str, Decision] = field(default_factory=dict)
+    # The seconds spent waiting for the run's claim.
+    waited: float = 0.0
 
 
 async def resume(services: Services, cursor: Cursor, run_id: str, given: Resumption) -> RunResult:
-    custody, history = await take_known(cursor, run_id)
-    async with custody:
-        return await go_on(services, custody, history, given)
+    while True:
+        custody, history = await take_known(cursor, run_id)
+        # If another process took the run while it queued here, it is looked at afresh.
+        with suppress(Overtaken):
+            async with custody:
+                return await go_on(services, custody, history, given)
 
 
 async def go_on(services: Services, custody: Custody, history: History, given: Resumption) -> RunResult:
@@ -67,8 +76,14 @@ async def go_on(services: Services, custody: Custody, history: History, given: R
     # A run never reaches more than it did at first, nor more than its session does now.
     toolbox = services.toolbox_of(history.setting.principal).narrowed((*history.setting.reach, *given.reach))
     order = await _order_from(custody.cursor, history, toolbox, limits)
-    order.deps, order.progress = given.deps, given.progress
-    await _check_tools(toolbox, history, order.job)
+    order.deps, order.progress, order.waited, order.journal = given.deps, given.progress, given.waited, custody.journal
+    if toolbox.all_sources:
+        async with custody.journal.resting(), Wait(services, order, seconds_left(order)):
+            await _check_tools(toolbox, history, order.job)
+    else:
+        await _check_tools(toolbox, history, order.job)
+    if order.stopped:
+        return await result_of(history, instead=Ending(order.stopped))
     # The policy that the run began under holds for all of it, and the one now in force holds too.
     now = services.policy if services.policy and services.policy._hash != history.start.policy else None
     first = recorded_policy(bytes(history.setting.policy)) if history.start.policy else None

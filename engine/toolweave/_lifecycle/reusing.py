@@ -70,6 +70,8 @@ async def take_on(custody: Custody, order: Order, inheritance: Inheritance) -> I
             await pacer.wait()
         copies.append(await _copied(custody, order.run_id, effect))
     custody.journal.write(records.Reuse(run_id=run_id, seed=seed.hex(), count=len(effects), sources=list(sources)))
+    # Whoever reuses the earlier run next must find this heir, even while it queues and holds no lock.
+    await custody.journal.drain()
     await custody.journal.send()
     return inheritance._replace(effects=copies)
 

@@ -4,11 +4,12 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from toolweave._journal.history import History
 from toolweave._journal.recovery import OpenRequest
 from toolweave._journal.writer import Journal
+from toolweave._runs.result import ErrorKind, RunError
 from toolweave._sessions.cursor import Cursor
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.branch import Branch
@@ -21,10 +22,15 @@ from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.memory import HostMemory
 from toolweave_sandbox.host.pool import WorkerPool
 
-if TYPE_CHECKING:
-    from toolweave._runs.run import Run
-
 Watcher = Callable[[Progress], object]
+
+
+class Stoppable(Protocol):
+    """A run that is going on, or that waits to begin."""
+
+    order: "Order"
+
+    def fail(self, kind: ErrorKind, message: str) -> None: ...
 
 
 @dataclass(slots=True, kw_only=True)
@@ -37,7 +43,7 @@ class Services:
     policy: Policy | None
     approver: Approver | None
     toolbox_of: Callable[[Mapping[str, Any] | None], Toolbox]
-    runs: set["Run[Any]"] = field(default_factory=set)
+    runs: set[Stoppable] = field(default_factory=set)
     # Tools that outlived their run. The event loop itself keeps only weak references to tasks.
     stragglers: set["asyncio.Task[None]"] = field(default_factory=set)
 
@@ -88,6 +94,9 @@ class Order:
     progress: Watcher | None = None
     policies: Sequence[Policy] = ()
     branch: Branch = field(default_factory=Branch)
+    # The seconds that it waited before its first step, and why it must end without one.
+    waited: float = 0.0
+    stopped: RunError | None = None
     # A run without a session has none of the rest.
     cursor: Cursor | None = None
     journal: Journal | None = None

@@ -12,6 +12,7 @@ from toolweave._runs.options import read_options
 from toolweave._runs.order import Order, Services
 from toolweave._runs.playback import Diverged, Playback
 from toolweave._runs.result import RunError
+from toolweave._runs.run import LEAST_WAIT_SECONDS
 from toolweave._runs.script import ScriptRun
 from toolweave._runs.text import Ending
 from toolweave_bridge.errors import StorageError
@@ -39,11 +40,11 @@ class ResumedRun(ScriptRun):
         return self._playback.is_exhausted
 
     async def _drive(self) -> Ending:
-        self._allow_for_replay()
+        self._set_deadline(max(self._limits.timeout, LEAST_WAIT_SECONDS))
         return await super()._drive()
 
     async def _prepare(self) -> None:
-        await super()._prepare()
+        self._allow_for_replay()
         await self._playback.begin()
 
     def _release(self) -> None:

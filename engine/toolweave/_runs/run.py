@@ -27,6 +27,8 @@ from toolweave_sandbox.host.messages import OutputItem
 
 # How long cancelled tools have to clean up before the result is returned without them.
 _CLEANUP_SECONDS = 0.02
+# A tiny timeout still leaves storage the time to record the run, or to find that it has ended.
+LEAST_WAIT_SECONDS = 1.0
 
 CLOSED = "The engine was closed"
 _ABANDONED = Ending(RunError("aborted", "The run's caller was cancelled"))
@@ -39,11 +41,11 @@ class Run(ABC, Generic[Success]):
         self.order = order
         self._services, self._limits, self._journal = services, order.limits, order.journal
         self._loop = asyncio.get_running_loop()
-        self._began = self._loop.time()
+        self._began = self._loop.time() - order.waited
         self._deadline = asyncio.timeout_at(self._began + order.limits.timeout)
         self._ended: asyncio.Future[Success | Ending] = self._loop.create_future()
         self._clock_stopped_at: float | None = None
-        self._is_clock_review_due = False
+        self._is_clock_review_due = self._is_preparing = False
         self._usage = Usage()
         self._output: list[OutputItem] = []
         approver, variables = services.approver, contextvars.copy_context()
@@ -89,6 +91,8 @@ class Run(ABC, Generic[Success]):
             self._ended.set_result(how)
             # Now, so that no queued call starts before the run's task wakes.
             self._scope.close()
+            if self._is_preparing and not self._deadline.expired():
+                self._deadline.reschedule(0)
 
     def fail(self, kind: ErrorKind, message: str) -> None:
         self.end(Ending(RunError(kind, message)))
@@ -100,9 +104,10 @@ class Run(ABC, Generic[Success]):
         try:
             try:
                 async with self._deadline:
-                    ending = await self._drive() if self._services.is_open else Ending(RunError("aborted", CLOSED))
+                    stopped = self.order.stopped if self._services.is_open else RunError("aborted", CLOSED)
+                    ending = Ending(stopped) if stopped else await self._drive()
             except TimeoutError:
-                ending = Ending(RunError("timeout", str(LimitPassed(self._limits, "timeout"))))
+                ending = self._interruption()
             self._ended.cancel()
             self._scope.close()
             await self._wind_down()
@@ -121,6 +126,21 @@ class Run(ABC, Generic[Success]):
                 used = {name: amount - before[name] for name, amount in self._used().items()}
                 trace.end(ending.status, ending.error.kind if ending.error else None, self._loop.time() - began, used)
         return ending
+
+    def _interruption(self) -> Ending:
+        """Tell why the work was cut short: the run was ended while it prepared, or else its time ran out."""
+        if self._ended.done() and not self._ended.cancelled() and isinstance(how := self._ended.result(), Ending):
+            return how
+        return Ending(RunError("timeout", str(LimitPassed(self._limits, "timeout"))))
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """Let the run's end interrupt a wait for something else, such as a worker."""
+        self._is_preparing = True
+        try:
+            yield
+        finally:
+            self._is_preparing = False
 
     def _used(self) -> dict[str, float]:
         budget, cost = self._pipeline.budget, float(self._pipeline.guard.totals.get(COST, 0))
@@ -202,7 +222,8 @@ class Run(ABC, Generic[Success]):
 
     def _take_over(self, history: History) -> None:
         """The time that earlier attempts took counts against the limit, and the time to replay them does not."""
-        self._began = self._loop.time() - history.spent_ms / 1000
+        # A wait for the run's claim was spent on an earlier attempt, so the two are not added.
+        self._began = self._loop.time() - max(history.spent_ms / 1000, self.order.waited)
         self._set_deadline(self._limits.timeout)
         try:
             self._pipeline.budget.charge_transfer()

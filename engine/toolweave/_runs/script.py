@@ -1,5 +1,6 @@
 """A run of a script: it passes the VM's requests to the pipeline, and the answers back in batches."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -53,12 +54,15 @@ class ScriptRun(Run[Outcome | _Restart]):
         self._results = LatestResults()
         self._answers: list[Answer] = []
         self._records: dict[int, CallRecord] = {}
+        if order.journal:
+            order.journal.on_idle = self._deliver
 
     async def _drive(self) -> Ending:
         for _ in range(_MAX_ATTEMPTS):
             try:
-                self._worker = await self._services.pool.borrow()
-                await self._prepare()
+                with self._preparing():
+                    await self._borrow_worker()
+                    await self._prepare()
             except SandboxUnavailable as error:
                 self.fail("sandbox", f"The sandbox could not start: {error}")
             except StorageError as error:
@@ -75,6 +79,11 @@ class ScriptRun(Run[Outcome | _Restart]):
             if not self._services.is_open:
                 return Ending(RunError("aborted", CLOSED))
         return Ending(RunError("sandbox", "Worker processes die as they start"))
+
+    async def _borrow_worker(self) -> None:
+        pool = self._services.pool
+        async with self._journal.resting() if self._journal and pool.is_full else nullcontext():
+            self._worker = await pool.borrow()
 
     async def _prepare(self) -> None:
         """Get ready to start the script, now that it has a worker."""
@@ -102,7 +111,8 @@ class ScriptRun(Run[Outcome | _Restart]):
         if not self.order.inherit:
             return RunError("script", "Cannot reuse a run: this one has no session")
         try:
-            self._inheritance = await self.order.inherit(run_id)
+            with self._preparing():
+                self._inheritance = await self.order.inherit(run_id)
         except ToolweaveError as error:
             return RunError("script", f"Cannot reuse: {error}")
         self._pipeline.effects = Effects(self._inheritance.effects)
@@ -261,6 +271,9 @@ class ScriptRun(Run[Outcome | _Restart]):
             self._loop.call_soon(self._deliver)
 
     def _deliver(self) -> None:
+        # A script may be faster than its journal, whose queue would then grow without bound.
+        if self._journal and self._journal.is_busy:
+            return
         if self._answers and self._execution and not self._execution.in_step and not self._ended.done():
             answers, self._answers = self._answers, []
             self._execution.deliver(answers, self._record_step(answers))

@@ -45,6 +45,11 @@ class WorkerPool:
         self._trimmer: asyncio.TimerHandle | None = None
         self.is_closed = False
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the next borrower has to queue."""
+        return self._places.locked()
+
     async def start(self) -> None:
         self.give_back(await self.borrow(), reusable=True)
         self._trim()
