@@ -63,7 +63,7 @@ class Invocation:
         grant: Grant | None,
         earlier: Unfinished | None = None,
     ) -> None:
-        self.record = record
+        self.record, self.is_queued = record, False
         self._scope, self._pipeline, self._tool, self._json = scope, scope.pipeline, tool, json
         self._earlier = earlier
         self._grants = [grant] if grant else []
@@ -195,8 +195,13 @@ class Invocation:
             turns.give_back()
 
     async def _wait_for(self, turns: Turns) -> None:
+        self.is_queued = True
         with self._pipeline.waits.for_turn(self.record.id):
             await turns.take()
+        self.is_queued = False
+        if self._scope.is_closed:
+            turns.give_back()
+            raise asyncio.CancelledError
 
     async def _clear(self, tool: Tool | UnknownTool) -> _Cleared | bytes:
         """Give the result, if there is one with nothing executed."""

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 # Tools that call each other in a circle would otherwise build ever longer ids, until `calls` ran out.
 _MAX_DEPTH = 32
 _CONCURRENT_MODEL_OPERATIONS = 4
+_CLOSED_AT_ONCE = 250
 
 _logger = logging.getLogger("toolweave")
 
@@ -99,7 +100,7 @@ class Scope:
         # The tasks of the calls above, and the values of their secret arguments.
         self.callers: tuple[asyncio.Task[None] | None, ...] = ()
         self.secrets: tuple[str, ...] = ()
-        self._closed = False
+        self.is_closed = False
 
     @property
     def serves_script(self) -> bool:
@@ -127,7 +128,7 @@ class Scope:
         origin: Origin | None = None,
     ) -> Invocation | None:
         """Begin a call. Give None, and never reply, if the run has ended or ends by this call."""
-        if self._closed:
+        if self.is_closed:
             return None
         try:
             self.pipeline.budget.charge_call(self.pipeline.effects.count)
@@ -141,7 +142,7 @@ class Scope:
 
     def start_again(self, earlier: Unfinished, json: Json, on_reply: Callable[[Reply], None]) -> None:
         """Go on with a call that an earlier attempt made, and was charged for."""
-        if not self._closed:
+        if not self.is_closed:
             record = earlier.record
             record.status, record.error = "pending", None
             Invocation(self, record, self.pipeline.toolbox.resolve(record.tool), json, None, earlier).start(on_reply)
@@ -184,10 +185,28 @@ class Scope:
 
     def close(self) -> None:
         """Cancel what is still open. Every record is final when this returns."""
-        self._closed = True
+        self.is_closed = True
         self.held.clear()
         for invocation in list(self.open):
             invocation.cancel()
+
+    def stop(self) -> None:
+        """Cancel the calls under way, and start no more. A long queue is left to `close_in_slices`."""
+        if len(self.open) <= _CLOSED_AT_ONCE:
+            self.close()
+            return
+        self.is_closed = True
+        self.held.clear()
+        for invocation in [invocation for invocation in self.open if not invocation.is_queued]:
+            invocation.cancel()
+
+    async def close_in_slices(self) -> None:
+        """As `close`, with turns for the event loop, in which the cancelled tasks unwind."""
+        self.stop()
+        for count, invocation in enumerate(list(self.open), 1):
+            invocation.cancel()
+            if not count % _CLOSED_AT_ONCE:
+                await asyncio.sleep(0)
 
     def _admit(self, call_id: str, name: str, json: Json, grant: Grant | None, origin: Origin | None) -> Invocation:
         tool = self.pipeline.toolbox.resolve(name)

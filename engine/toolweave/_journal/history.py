@@ -5,7 +5,7 @@ It keeps every call, but of the other requests only those still open, and of lon
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
@@ -24,6 +24,7 @@ from toolweave_bridge.policy.charges import Totals, add
 from toolweave_bridge.values.encoding import decode
 
 _NO_DATA = Held(b"")
+ANSWERED = ("ok", "reused", "error", "uncertain")
 
 
 class PastReply(msgspec.Struct, gc=False):
@@ -44,7 +45,7 @@ class PastCall:
     record: CallRecord
     arguments: Data
     parent: "PastCall | None"
-    children: list["PastCall"] = field(default_factory=list)
+    children: Sequence["PastCall"] = ()
     # Made as its script ended, so it never began.
     is_late: bool = False
     # The number of the script's request, unless a tool made it or it is late.
@@ -58,16 +59,22 @@ class PastCall:
     intents: int = 0
     held: Reason | None = None
     decision: Decision | None = None
-    decisions: list[records.Decided] = field(default_factory=list)
+    decisions: Sequence[records.Decided] = ()
     expires: int | None = None
     is_counted: bool = False
     # When it ended, or until then when it was made.
     time: int = 0
     secret: Sequence[str] = ()
 
+    def adopt(self, child: "PastCall") -> None:
+        # Few calls have children, and a list for each would slow the garbage collector in a long run.
+        if not isinstance(self.children, list):
+            self.children = []
+        self.children.append(child)
+
     def decide(self, line: records.Decided, value: Any) -> None:
         self.decision = Decision(line.action, by=line.by, reason=line.reason, value=value)
-        self.decisions.append(line)
+        self.decisions = [*self.decisions, line]
 
 
 @dataclass(slots=True)
@@ -85,9 +92,11 @@ class Ended(NamedTuple):
     data: Data = _NO_DATA
 
 
-async def read_history(storage: Storage, name: str, end: int | None = None) -> "History | None":
+async def read_history(
+    storage: Storage, name: str, end: int | None = None, kind: "type[History] | None" = None
+) -> "History | None":
     """Read a journal, up to the byte `end` if there is one. Give None if it has no whole line."""
-    reader, history = Reader(storage, name, end), History(storage, name)
+    reader, history = Reader(storage, name, end), (kind or History)(storage, name)
     while link := await reader.next():
         if link.data is not None and isinstance(link.line, records.Start | records.Decided | records.Charged):
             link.beginning = await link.data.load()
@@ -128,6 +137,11 @@ class History:
     @property
     def is_unfinished(self) -> bool:
         return not self.ended or self.ended.outcome.unfinished
+
+    def answered_tools(self) -> set[str]:
+        """Name the tools whose data the run may have received."""
+        ended = (call.record for call in self.calls.values() if call.has_ended)
+        return {record.tool for record in ended if record.ran or record.status in ANSWERED}
 
     def add(self, link: Link) -> None:
         if self.size:
@@ -239,9 +253,9 @@ class History:
             arguments=bounded_arguments(beginning, line.secret),
         )
         call = self.calls[line.call] = PastCall(record, arguments, self.calls.get(line.parent or ""))
-        call.secret, call.time = line.secret, self._clock
+        call.secret, call.time = line.secret or (), self._clock
         if call.parent:
-            call.parent.children.append(call)
+            call.parent.adopt(call)
         elif line.request is None:
             call.is_late = True
         else:

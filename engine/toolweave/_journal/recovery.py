@@ -93,10 +93,7 @@ async def effects_for_reuse(history: History) -> list[Effect]:
 
 def tools_heard_from(history: History) -> list[str]:
     """Those whose data the run may have received."""
-    answered = (call.record for call in history.calls.values() if call.has_ended)
-    heard = {
-        record.tool for record in answered if record.ran or record.status in ("ok", "reused", "error", "uncertain")
-    }
+    heard = history.answered_tools()
     return sorted({*heard, *map(as_identifier, heard), *history.inherited_sources})
 
 

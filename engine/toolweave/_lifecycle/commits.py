@@ -71,11 +71,13 @@ async def catch_up(cursor: Cursor, history: History) -> None:
             await commit(cursor, history.start, ended, await history.closing(ended))
 
 
-async def history_of(cursor: Cursor, run_id: str, end: int | None = None) -> History | None:
+async def history_of(
+    cursor: Cursor, run_id: str, end: int | None = None, kind: type[History] = History
+) -> History | None:
     """Read a run's journal. Give None if it never began, and raise if this is not the one that the session knows."""
     # Taken first, since the run may reach another outcome while its journal is read.
     marks = list(cursor.tree.runs.get(run_id, ()))
-    if not (history := await read_history(cursor.storage, run_id, end)):
+    if not (history := await read_history(cursor.storage, run_id, end, kind)):
         return None
     location = history.location
     if (history.start.run_id, history.start.session) != (run_id, cursor.header.identity):

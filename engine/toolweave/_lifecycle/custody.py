@@ -159,11 +159,11 @@ async def take_known(cursor: Cursor, run_id: str, seconds: float = 0.0) -> tuple
     return custody, custody.history
 
 
-async def read_known(cursor: Cursor, run_id: str) -> History:
+async def read_known(cursor: Cursor, run_id: str, kind: type[History] = History) -> History:
     """Without a claim, so the run may be going on."""
     check_run_id(run_id)
     await cursor.refresh()
-    if not (history := await history_of(cursor, run_id)):
+    if not (history := await history_of(cursor, run_id, kind=kind)):
         raise _absence(cursor, run_id)
     return history
 

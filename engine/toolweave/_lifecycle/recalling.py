@@ -1,6 +1,7 @@
 """`readOutput`: the whole output of an earlier run of the session."""
 
 from toolweave._journal import closings
+from toolweave._journal.outline import Outline
 from toolweave._journal.recovery import tools_heard_from
 from toolweave._lifecycle.custody import read_known
 from toolweave._runs.order import Order
@@ -12,7 +13,7 @@ from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 async def recall(cursor: Cursor, order: Order, run_id: str) -> bytes:
     try:
-        history = await read_known(cursor, run_id)
+        history = await read_known(cursor, run_id, Outline)
         if not history.ended:
             raise ToolError(f"Run {run_id} has not ended")
         with history.decoding():

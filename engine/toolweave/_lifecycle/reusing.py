@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from toolweave._journal import records
 from toolweave._journal.history import History
+from toolweave._journal.outline import Outline
 from toolweave._journal.reading import Held, Stored
 from toolweave._journal.recovery import effects_for_reuse, tools_heard_from
 from toolweave._lifecycle.commits import history_of
@@ -56,7 +57,7 @@ async def _has_inherited(cursor: Cursor, run_id: str) -> bool:
     check_run_id(run_id)
     if run_id in cursor.tree.expired or await cursor.storage.is_claimed(run_id):
         return True
-    history = await history_of(cursor, run_id)
+    history = await history_of(cursor, run_id, kind=Outline)
     return bool(history and history.reused_run)
 
 

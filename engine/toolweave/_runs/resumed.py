@@ -125,10 +125,12 @@ class Replay(ResumedRun):
             return Ending(RunError("aborted", f"The replay diverged after its last call: {difference}"))
         return ending
 
-    def _list_late(self, calls: list[Request]) -> None:
+    async def _list_late(self, calls: list[Request]) -> None:
         # A replay has no tools to look their names up in.
         recorded = (past for past in self._history.calls.values() if past.is_late)
         for past, call in zip(recorded, calls, strict=False):
+            if self._pipeline.pacer.must_wait:
+                await self._pipeline.pacer.wait()
             # The guest cuts their arguments short, so the journal may hold them as a string.
             if past.arguments.equals(as_data(call.json)):
                 self._pipeline.records.append(replace(past.record, arguments=bounded_arguments(call.json, past.secret)))

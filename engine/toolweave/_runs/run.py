@@ -90,7 +90,7 @@ class Run(ABC, Generic[Success]):
         if not self._ended.done():
             self._ended.set_result(how)
             # Now, so that no queued call starts before the run's task wakes.
-            self._scope.close()
+            self._scope.stop()
             if self._is_preparing and not self._deadline.expired():
                 self._deadline.reschedule(0)
 
@@ -109,8 +109,10 @@ class Run(ABC, Generic[Success]):
             except TimeoutError:
                 ending = self._interruption()
             self._ended.cancel()
-            self._scope.close()
+            self._scope.stop()
             await self._wind_down()
+            if self._scope.open:
+                await self._scope.close_in_slices()
             if self._pipeline.tasks:
                 await asyncio.wait(self._pipeline.tasks, timeout=_CLEANUP_SECONDS)
         finally:

@@ -119,7 +119,9 @@ class ScriptRun(Run[Outcome | _Restart]):
         return None
 
     async def _conclude(self, outcome: Outcome) -> Ending:
-        self._list_late([request for request in outcome.late_requests if request.name.startswith(_CALL_PREFIXES)])
+        if self._scope.open:
+            await self._scope.close_in_slices()
+        await self._list_late([request for request in outcome.late_requests if request.name.startswith(_CALL_PREFIXES)])
         if self._pipeline.passed:
             return Ending(RunError("budget", str(self._pipeline.passed)))
         ending = await ending_of(outcome, self._limits, self._pipeline.memory)
@@ -128,9 +130,12 @@ class ScriptRun(Run[Outcome | _Restart]):
             ending.writes = {}
         return ending
 
-    def _list_late(self, calls: list[Request]) -> None:
+    async def _list_late(self, calls: list[Request]) -> None:
         """These were made as the script ended, and never start."""
+        pacer = self._pipeline.pacer
         for call in calls:
+            if pacer.must_wait:
+                await pacer.wait()
             self._scope.list_as_cancelled(call.name.removeprefix(_TOOL_PREFIX), call.json)
 
     async def _wind_down(self) -> None:
