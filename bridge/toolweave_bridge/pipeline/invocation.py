@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from toolweave_bridge.catalog import UnknownTool
-from toolweave_bridge.errors import describe
+from toolweave_bridge.errors import StorageError, describe
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline import stages
 from toolweave_bridge.pipeline.clearance import Clearance
@@ -66,7 +66,7 @@ class Invocation:
         earlier: Unfinished | None = None,
         passed_secrets: Collection[str] = (),
     ) -> None:
-        self.record = record
+        self.record, self.is_queued = record, False
         self._scope, self._pipeline, self._tool, self._json = scope, scope.pipeline, tool, json
         self._earlier = earlier
         self._grants = [grant] if grant else []
@@ -198,8 +198,13 @@ class Invocation:
             turns.give_back()
 
     async def _wait_for(self, turns: Turns) -> None:
+        self.is_queued = True
         with self._pipeline.waits.for_turn(self.record.id):
             await turns.take()
+        self.is_queued = False
+        if self._scope.is_closed:
+            turns.give_back()
+            raise asyncio.CancelledError
 
     async def _clear(self, tool: Tool | UnknownTool) -> _Cleared | bytes:
         """Give the result, if there is one with nothing executed."""
@@ -231,7 +236,7 @@ class Invocation:
             self._stop_if_settled()
         verdict = await pipeline.guard.judge(tool, keywords) if pipeline.guard.policies else None
         clearance = Clearance(self._scope, self.record, tool, keywords, verdict, self._earlier)
-        if digest and (reused := self._reuse(tool, digest)):
+        if digest and (reused := await self._reuse(tool, digest)):
             await clearance.count_as_reused()
             return reused
         if clearance.needs_approval or pipeline.guard.is_dry_run:
@@ -260,20 +265,27 @@ class Invocation:
             raise Refusal("denied", f"{denial(self.record.tool, decision)}. Its earlier attempt may have taken effect")
         return encode(decision.value) if decision and decision.action == "resolve" else None
 
-    def _reuse(self, tool: Tool, digest: str) -> bytes | None:
+    async def _reuse(self, tool: Tool, digest: str) -> bytes | None:
         self._stop_if_settled()
         effect = self._pipeline.effects.take(self._scope.root_id or self.record.id, tool.name, digest)
         if not effect:
             return None
+        result = None
+        if effect.result is not None:
+            # A write whose result cannot be read any more needs a decision, like one that had none.
+            with suppress(StorageError):
+                result = await effect.result.load()
+        # Only now, so that a call cancelled during the read leaves the write to the next attempt.
         self._source = effect.call_id
-        if effect.result is None and not (self._scope.is_retried or self._pipeline.guard.is_dry_run):
+        may_run_again = effect.result is None and (self._scope.is_retried or self._pipeline.guard.is_dry_run)
+        if result is None and not may_run_again:
             self._in_doubt = True
             if self._scope.depth:
                 raise Refusal("denied", f"{tool.name} was not called: an earlier run's call may have taken effect")
             if self._pipeline.ledger:
                 self._pipeline.ledger.held(self.record, "uncertain", self._source, None)
             raise Held
-        return effect.result
+        return result
 
     def _decode_at_once(self) -> Any:
         try:

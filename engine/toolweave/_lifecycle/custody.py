@@ -6,10 +6,10 @@ from typing import Self
 
 import msgspec
 
-from toolweave._journal import records
+from toolweave._journal import closings, records
 from toolweave._journal.history import Ended, History
 from toolweave._journal.writer import Journal
-from toolweave._lifecycle.commits import catch_up, commit, entries_of, is_finished, parse
+from toolweave._lifecycle.commits import catch_up, commit, entries_of, history_of, is_finished
 from toolweave._lifecycle.recorded import needs_attention, result_of
 from toolweave._runs.result import RunError, RunResult
 from toolweave._runs.text import Ending
@@ -17,6 +17,7 @@ from toolweave._sessions.branch import SessionBranch
 from toolweave._sessions.cursor import Cursor, Place
 from toolweave._storage.claims import claim_within
 from toolweave._storage.interface import Log
+from toolweave._storage.pieces import has_a_line
 from toolweave_bridge.errors import StorageError, UsageError
 
 _RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -48,6 +49,10 @@ class Custody:
         assert self._start
         return Place(self._start.entry, self._start.position)
 
+    @property
+    def has_begun(self) -> bool:
+        return self._start is not None
+
     def branch(self, began: Place | None = None) -> SessionBranch:
         """Where the run began, unless another place is given."""
         assert self._start
@@ -57,8 +62,10 @@ class Custody:
         self._start = start
         self.journal.write(start, msgspec.json.encode(setting))
 
-    async def conclude(self, result: RunResult, ending: Ending, *, for_good: bool = False) -> None:
-        """Write the outcome, which is the commit point, and then the session's entries."""
+    async def conclude(
+        self, result: RunResult, ending: Ending, *, for_good: bool = False, seconds: float | None = None
+    ) -> None:
+        """Write the outcome, which is the commit point, and then the session's entries, which may take `seconds`."""
         assert self._start and result.status != "running"
         journal = self.journal
         outcome = records.Outcome(
@@ -77,16 +84,15 @@ class Custody:
             writes=ending.writes,
             sources=ending.sources if ending.writes else [],
         )
-        journal.write(outcome, msgspec.json.encode(closing))
-        journal.flush()
+        await journal.write_long(outcome, await closings.encoded(closing))
         journal.check()
-        ended, is_kept = Ended(outcome, b"", journal.hash.decode(), journal.size), journal.log.is_kept_at_once
+        ended, is_kept = Ended(outcome, journal.hash.decode(), journal.size), journal.log.is_kept_at_once
         try:
             # A run that changed nothing can simply run again after a power cut.
             if journal.has_intents or ending.writes or self.history or not is_kept:
                 await journal.sync()
                 is_kept = True
-            await commit(self.cursor, self._start, ended, closing)
+            await commit(self.cursor, self._start, ended, closing, seconds)
         except asyncio.CancelledError:
             # An outcome that may never have reached the journal is left to whoever reads that next.
             if is_kept:
@@ -97,9 +103,9 @@ class Custody:
         """End a run that nobody is running, unless it cannot go on anyway."""
         assert self.history
         if self.history.ended and self.history.ended.outcome.final:
-            return result_of(self.history)
+            return await result_of(self.history)
         ending = Ending(RunError("aborted", message))
-        result = result_of(self.history, instead=ending)
+        result = await result_of(self.history, instead=ending)
         await self.conclude(result, ending, for_good=True)
         return result
 
@@ -115,13 +121,21 @@ async def take_new(cursor: Cursor, run_id: str) -> Custody:
 
 async def take_named(cursor: Cursor, run_id: str, seconds: float) -> Custody | None:
     """The run may or may not have begun. Give None if someone is still running it after so long."""
+    log = await claim_named(cursor, run_id, seconds)
+    return await take_claimed(cursor, run_id, log) if log else None
+
+
+async def claim_named(cursor: Cursor, run_id: str, seconds: float) -> Log | None:
     await cursor.refresh()
     _check_own(cursor, run_id)
-    if not (log := await claim_within(cursor.storage, run_id, max(seconds, _MOMENT))):
-        return None
+    return await claim_within(cursor.storage, run_id, max(seconds, _MOMENT))
+
+
+async def take_claimed(cursor: Cursor, run_id: str, log: Log) -> Custody:
+    """Read what a journal that has just been claimed holds. If that fails, the claim ends."""
     try:
         await cursor.refresh()
-        if history := parse(cursor, run_id, log.earlier):
+        if history := await history_of(cursor, run_id, log.size):
             await catch_up(cursor, history)
         elif run_id in cursor.tree.runs:
             raise _absence(cursor, run_id)
@@ -135,7 +149,7 @@ async def take_known(cursor: Cursor, run_id: str, seconds: float = 0.0) -> tuple
     check_run_id(run_id)
     await cursor.refresh()
     # Looked for first, since a claim makes the journal.
-    if b"\n" not in (await cursor.storage.read_journal(run_id) or b"") and not await cursor.storage.is_claimed(run_id):
+    if not await has_a_line(cursor.storage, run_id) and not await cursor.storage.is_claimed(run_id):
         raise _absence(cursor, run_id)
     if not (custody := await take_named(cursor, run_id, seconds)):
         raise UsageError(f"Run {run_id} is running")
@@ -145,11 +159,11 @@ async def take_known(cursor: Cursor, run_id: str, seconds: float = 0.0) -> tuple
     return custody, custody.history
 
 
-async def read_known(cursor: Cursor, run_id: str) -> History:
+async def read_known(cursor: Cursor, run_id: str, kind: type[History] = History) -> History:
     """Without a claim, so the run may be going on."""
     check_run_id(run_id)
     await cursor.refresh()
-    if not (history := parse(cursor, run_id, await cursor.storage.read_journal(run_id))):
+    if not (history := await history_of(cursor, run_id, kind=kind)):
         raise _absence(cursor, run_id)
     return history
 

@@ -2,23 +2,32 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Any
 
 from toolweave._journal import records
 from toolweave._journal.history import History
-from toolweave._journal.recovery import pending_calls, tools_heard_from
+from toolweave._journal.recovery import (
+    effects_for_resume,
+    open_requests,
+    pending_calls,
+    tools_heard_from,
+    waiting_calls,
+)
 from toolweave._journal.writer import clock_ms
 from toolweave._lifecycle import reusing
 from toolweave._lifecycle.attempts import attempt
 from toolweave._lifecycle.custody import Custody, read_known, take_known
 from toolweave._lifecycle.listings import listing_of
 from toolweave._lifecycle.recorded import result_of
+from toolweave._lifecycle.waiting import Wait, seconds_left
 from toolweave._runs.order import Job, Order, Services, Watcher
 from toolweave._runs.result import RunResult
 from toolweave._runs.resumed import Replay
+from toolweave._runs.text import Ending
 from toolweave._sessions.cursor import Cursor
+from toolweave._storage.interface import Overtaken
 from toolweave_bridge.catalog import Catalog, Reach
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
@@ -45,25 +54,36 @@ class Resumption:
     deps: Any
     progress: Watcher | None
     decisions: Mapping[str, Decision] = field(default_factory=dict)
+    # The seconds spent waiting for the run's claim.
+    waited: float = 0.0
 
 
 async def resume(services: Services, cursor: Cursor, run_id: str, given: Resumption) -> RunResult:
-    custody, history = await take_known(cursor, run_id)
-    async with custody:
-        return await go_on(services, custody, history, given)
+    while True:
+        custody, history = await take_known(cursor, run_id)
+        # If another process took the run while it queued here, it is looked at afresh.
+        with suppress(Overtaken):
+            async with custody:
+                return await go_on(services, custody, history, given)
 
 
 async def go_on(services: Services, custody: Custody, history: History, given: Resumption) -> RunResult:
     limits, decisions = overridden(history.limits, given.limits), _new_decisions(history, given.decisions)
     if not (decisions or _may_get_further(history, limits, has_approver=bool(services.approver))):
-        return result_of(history)
+        return await result_of(history)
     if lower := [name for name in _REPLAYED_LIMITS if getattr(limits, name) < getattr(history.limits, name)]:
         raise UsageError(f"Run {history.start.run_id} cannot go on with less {' or '.join(lower)} than it had")
     # A run never reaches more than it did at first, nor more than its session does now.
     toolbox = services.toolbox_of(history.setting.principal).narrowed((*history.setting.reach, *given.reach))
     order = await _order_from(custody.cursor, history, toolbox, limits)
-    order.deps, order.progress = given.deps, given.progress
-    await _check_tools(toolbox, history, order.job)
+    order.deps, order.progress, order.waited, order.journal = given.deps, given.progress, given.waited, custody.journal
+    if toolbox.all_sources:
+        async with custody.journal.resting(), Wait(services, order, seconds_left(order)):
+            await _check_tools(toolbox, history, order.job)
+    else:
+        await _check_tools(toolbox, history, order.job)
+    if order.stopped:
+        return await result_of(history, instead=Ending(order.stopped))
     # The policy that the run began under holds for all of it, and the one now in force holds too.
     now = services.policy if services.policy and services.policy._hash != history.start.policy else None
     first = recorded_policy(bytes(history.setting.policy)) if history.start.policy else None
@@ -78,6 +98,7 @@ async def go_on(services: Services, custody: Custody, history: History, given: R
     custody.journal.write(line, now._json if now else None)
     for call_id, decision in decisions.items():
         history.calls[call_id].decide(custody.journal.decided(call_id, decision), decision.value)
+    order.open_requests = await open_requests(history)
     return await attempt(services, order, custody)
 
 
@@ -95,13 +116,13 @@ async def record_decisions(cursor: Cursor, run_id: str, decisions: Mapping[str, 
 async def replay(services: Services, cursor: Cursor, run_id: str) -> RunResult:
     history = await read_known(cursor, run_id)
     if history.setting.source is None:
-        return result_of(history)
+        return await result_of(history)
     run = Replay(services, await _order_from(cursor, history, Toolbox(Catalog(())), history.limits), history)
     result = run.result(await run.finish())
     if result.status == "paused":
-        result.pending = pending_calls(history)
+        result.pending = await pending_calls(history)
     # The text also has hints from the tools' declarations, which a replay lacks.
-    if history.ended and _told_by(recorded := result_of(history)) == _told_by(result):
+    if history.ended and _told_by(recorded := await result_of(history)) == _told_by(result):
         result.text = recorded.text
     return result
 
@@ -132,6 +153,7 @@ async def _order_from(cursor: Cursor, history: History, toolbox: Toolbox, limits
         principal=setting.principal,
         cursor=cursor,
         history=history,
+        effects=await effects_for_resume(history),
         inheritance=reusing.recorded_inheritance(history),
     )
 
@@ -143,8 +165,8 @@ def _may_get_further(history: History, limits: Limits, *, has_approver: bool) ->
     if outcome.final:
         return False
     if not outcome.error:
-        asked = [call.expires_at for call in pending_calls(history) if call.reason == "approval"]
-        return any(has_approver or (expiry and expiry <= datetime.now(UTC)) for expiry in asked)
+        asked = [history.calls[call].expires for call, reason in waiting_calls(history).items() if reason == "approval"]
+        return any(has_approver or (expiry and expiry <= clock_ms()) for expiry in asked)
     if outcome.error.kind in ("budget", "timeout"):
         return any(value > getattr(history.limits, name) for name, value in vars(limits).items())
     return True
@@ -155,11 +177,11 @@ def _new_decisions(history: History, decisions: Mapping[str, Decision]) -> dict[
     if not decisions:
         return {}
     is_over = history.ended and history.ended.outcome.final
-    pending, new = {} if is_over else {call.id: call for call in pending_calls(history)}, {}
+    pending, new = {} if is_over else waiting_calls(history), {}
     for call_id, decision in decisions.items():
         earlier = [decided.action for decided in history.calls[call_id].decisions] if call_id in history.calls else []
         if call_id in pending and not (decision.action == "approve" and "approve" in earlier):
-            if decision.action not in (actions := ACTIONS[pending[call_id].reason]):
+            if decision.action not in (actions := ACTIONS[pending[call_id]]):
                 raise UsageError(f"Call {call_id} takes one of {', '.join(actions)}, not {decision.action}")
             json_bytes(decision.value, "value")
             new[call_id] = decision

@@ -3,12 +3,13 @@
 import asyncio
 import contextvars
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from toolweave._journal.history import History, PastRequest
-from toolweave._journal.recovery import effects_for_resume, restore_budget, unfinished_call
+from toolweave._journal.history import History
+from toolweave._journal.recovery import restore_budget
 from toolweave._runs.order import Order, Services
 from toolweave._runs.result import ErrorKind, RunError, RunResult, Usage, spending
 from toolweave._runs.text import Ending
@@ -16,7 +17,6 @@ from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.pipeline.approvals import Desk
 from toolweave_bridge.pipeline.budget import Budget
 from toolweave_bridge.pipeline.guard import Guard
-from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Effects
 from toolweave_bridge.pipeline.scope import Pipeline, Scope
 from toolweave_bridge.pipeline.waits import Waits
@@ -27,6 +27,8 @@ from toolweave_sandbox.host.messages import OutputItem
 
 # How long cancelled tools have to clean up before the result is returned without them.
 _CLEANUP_SECONDS = 0.02
+# A tiny timeout still leaves storage the time to record the run, or to find that it has ended.
+LEAST_WAIT_SECONDS = 1.0
 
 CLOSED = "The engine was closed"
 _ABANDONED = Ending(RunError("aborted", "The run's caller was cancelled"))
@@ -39,11 +41,11 @@ class Run(ABC, Generic[Success]):
         self.order = order
         self._services, self._limits, self._journal = services, order.limits, order.journal
         self._loop = asyncio.get_running_loop()
-        self._began = self._loop.time()
+        self._began = self._loop.time() - order.waited
         self._deadline = asyncio.timeout_at(self._began + order.limits.timeout)
         self._ended: asyncio.Future[Success | Ending] = self._loop.create_future()
         self._clock_stopped_at: float | None = None
-        self._is_clock_review_due = False
+        self._is_clock_review_due = self._is_preparing = False
         self._usage = Usage()
         self._output: list[OutputItem] = []
         approver, variables = services.approver, contextvars.copy_context()
@@ -88,7 +90,9 @@ class Run(ABC, Generic[Success]):
         if not self._ended.done():
             self._ended.set_result(how)
             # Now, so that no queued call starts before the run's task wakes.
-            self._scope.close()
+            self._scope.stop()
+            if self._is_preparing and not self._deadline.expired():
+                self._deadline.reschedule(0)
 
     def fail(self, kind: ErrorKind, message: str) -> None:
         self.end(Ending(RunError(kind, message)))
@@ -100,12 +104,15 @@ class Run(ABC, Generic[Success]):
         try:
             try:
                 async with self._deadline:
-                    ending = await self._drive() if self._services.is_open else Ending(RunError("aborted", CLOSED))
+                    stopped = self.order.stopped if self._services.is_open else RunError("aborted", CLOSED)
+                    ending = Ending(stopped) if stopped else await self._drive()
             except TimeoutError:
-                ending = Ending(RunError("timeout", str(LimitPassed(self._limits, "timeout"))))
+                ending = self._interruption()
             self._ended.cancel()
-            self._scope.close()
+            self._scope.stop()
             await self._wind_down()
+            if self._scope.open:
+                await self._scope.close_in_slices()
             if self._pipeline.tasks:
                 await asyncio.wait(self._pipeline.tasks, timeout=_CLEANUP_SECONDS)
         finally:
@@ -121,6 +128,21 @@ class Run(ABC, Generic[Success]):
                 used = {name: amount - before[name] for name, amount in self._used().items()}
                 trace.end(ending.status, ending.error.kind if ending.error else None, self._loop.time() - began, used)
         return ending
+
+    def _interruption(self) -> Ending:
+        """Tell why the work was cut short: the run was ended while it prepared, or else its time ran out."""
+        if self._ended.done() and not self._ended.cancelled() and isinstance(how := self._ended.result(), Ending):
+            return how
+        return Ending(RunError("timeout", str(LimitPassed(self._limits, "timeout"))))
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """Let the run's end interrupt a wait for something else, such as a worker."""
+        self._is_preparing = True
+        try:
+            yield
+        finally:
+            self._is_preparing = False
 
     def _used(self) -> dict[str, float]:
         budget, cost = self._pipeline.budget, float(self._pipeline.guard.totals.get(COST, 0))
@@ -195,14 +217,15 @@ class Run(ABC, Generic[Success]):
     def _restore(self, history: History) -> None:
         calls = [call for call in history.calls.values() if not call.is_late]
         self._pipeline.records += (call.record for call in calls)
-        self._pipeline.effects = Effects(effects_for_resume(history))
+        self._pipeline.effects = Effects(self.order.effects)
         self._scope.count = sum(not call.parent for call in calls)
         restore_budget(history, self._pipeline.budget)
         self._pipeline.guard.totals = dict(history.totals)
 
     def _take_over(self, history: History) -> None:
         """The time that earlier attempts took counts against the limit, and the time to replay them does not."""
-        self._began = self._loop.time() - history.spent_ms / 1000
+        # A wait for the run's claim was spent on an earlier attempt, so the two are not added.
+        self._began = self._loop.time() - max(history.spent_ms / 1000, self.order.waited)
         self._set_deadline(self._limits.timeout)
         try:
             self._pipeline.budget.charge_transfer()
@@ -210,10 +233,3 @@ class Run(ABC, Generic[Success]):
                 self.fail("timeout", str(LimitPassed(self._limits, "timeout")))
         except LimitPassed as passed:
             self._pipeline.on_limit(passed)
-
-    def _go_on_with(self, request: PastRequest, on_reply: Callable[[Reply], None]) -> None:
-        """See through a call whose answer an earlier attempt did not deliver."""
-        if earlier := unfinished_call(request):
-            self._scope.start_again(earlier, request.json, on_reply)
-        elif request.call and request.call.reply:
-            on_reply(request.call.reply)

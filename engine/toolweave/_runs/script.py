@@ -1,5 +1,6 @@
 """A run of a script: it passes the VM's requests to the pipeline, and the answers back in batches."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from toolweave._runs.run import CLOSED, Run
 from toolweave._runs.text import Ending, script_text
 from toolweave._wording.diagnosis import Diagnosis
 from toolweave._wording.shapes import LatestResults
-from toolweave_bridge.errors import ToolweaveError
+from toolweave_bridge.errors import StorageError, ToolweaveError
 from toolweave_bridge.limits import LimitPassed
 from toolweave_bridge.models import MODELS_PREFIX
 from toolweave_bridge.pipeline.invocation import Reply
@@ -53,13 +54,19 @@ class ScriptRun(Run[Outcome | _Restart]):
         self._results = LatestResults()
         self._answers: list[Answer] = []
         self._records: dict[int, CallRecord] = {}
+        if order.journal:
+            order.journal.on_idle = self._deliver
 
     async def _drive(self) -> Ending:
         for _ in range(_MAX_ATTEMPTS):
             try:
-                self._worker = await self._services.pool.borrow()
+                with self._preparing():
+                    await self._borrow_worker()
+                    await self._prepare()
             except SandboxUnavailable as error:
                 self.fail("sandbox", f"The sandbox could not start: {error}")
+            except StorageError as error:
+                self.fail("aborted", str(error))
             if self._worker and not self._ended.done():
                 self._begin(self._worker)
             how = await self._ended
@@ -72,6 +79,14 @@ class ScriptRun(Run[Outcome | _Restart]):
             if not self._services.is_open:
                 return Ending(RunError("aborted", CLOSED))
         return Ending(RunError("sandbox", "Worker processes die as they start"))
+
+    async def _borrow_worker(self) -> None:
+        pool = self._services.pool
+        async with self._journal.resting() if self._journal and pool.is_full else nullcontext():
+            self._worker = await pool.borrow()
+
+    async def _prepare(self) -> None:
+        """Get ready to start the script, now that it has a worker."""
 
     def _begin(self, worker: Worker) -> None:
         job, limits, inherited = self.order.job, self.order.limits, self._inheritance
@@ -96,14 +111,17 @@ class ScriptRun(Run[Outcome | _Restart]):
         if not self.order.inherit:
             return RunError("script", "Cannot reuse a run: this one has no session")
         try:
-            self._inheritance = await self.order.inherit(run_id)
+            with self._preparing():
+                self._inheritance = await self.order.inherit(run_id)
         except ToolweaveError as error:
             return RunError("script", f"Cannot reuse: {error}")
         self._pipeline.effects = Effects(self._inheritance.effects)
         return None
 
     async def _conclude(self, outcome: Outcome) -> Ending:
-        self._list_late([request for request in outcome.late_requests if request.name.startswith(_CALL_PREFIXES)])
+        if self._scope.open:
+            await self._scope.close_in_slices()
+        await self._list_late([request for request in outcome.late_requests if request.name.startswith(_CALL_PREFIXES)])
         if self._pipeline.passed:
             return Ending(RunError("budget", str(self._pipeline.passed)))
         ending = await ending_of(outcome, self._limits, self._pipeline.memory)
@@ -112,9 +130,12 @@ class ScriptRun(Run[Outcome | _Restart]):
             ending.writes = {}
         return ending
 
-    def _list_late(self, calls: list[Request]) -> None:
+    async def _list_late(self, calls: list[Request]) -> None:
         """These were made as the script ended, and never start."""
+        pacer = self._pipeline.pacer
         for call in calls:
+            if pacer.must_wait:
+                await pacer.wait()
             self._scope.list_as_cancelled(call.name.removeprefix(_TOOL_PREFIX), call.json)
 
     async def _wind_down(self) -> None:
@@ -255,6 +276,9 @@ class ScriptRun(Run[Outcome | _Restart]):
             self._loop.call_soon(self._deliver)
 
     def _deliver(self) -> None:
+        # A script may be faster than its journal, whose queue would then grow without bound.
+        if self._journal and self._journal.is_busy:
+            return
         if self._answers and self._execution and not self._execution.in_step and not self._ended.done():
             answers, self._answers = self._answers, []
             self._execution.deliver(answers, self._record_step(answers))
