@@ -49,7 +49,7 @@ async def _approve(request: ApprovalRequest) -> Decision:
 
 async def _prepare(engine: Engine, hazard: Hazard, folder: str) -> _Start:
     await _check_engine_works(engine)
-    session = await engine.session(folder) if hazard.has_session else None
+    session = await engine.session(folder, id="hazard") if hazard.has_session else None
     inputs = {}
     if hazard.preparation:
         earlier = await engine.run(hazard.preparation, session=session, limits=Limits(**hazard.limits))

@@ -15,6 +15,7 @@ from toolweave_bridge.values.encoding import encode
 CODEMODE = "codemode"
 MCP_PREFIX = "mcp__"
 _SHORTLIST = 16
+_PUNCTUATION = re.compile(r"[\W_]+")
 # As in guest/prelude/mcp.js.
 _LIKE_MCP = re.compile(r"[\W_]*m[\W_]*c[\W_]*p", re.ASCII | re.IGNORECASE)
 
@@ -39,7 +40,7 @@ class _Misspelt(UnknownTool):
 
 
 def loosened(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return _PUNCTUATION.sub("", name.casefold())
 
 
 def as_pattern(pattern: str) -> str:
@@ -66,6 +67,8 @@ class Catalog:
             if by_name.setdefault(tool.name, tool) is not tool:
                 raise UsageError(f"Two tools are named {tool.name!r}")
         self.identifiers = _assign_identifiers(by_name.keys())
+        # Read now, since among thousands of tools it would stall the first run that fails.
+        self.secret_names = frozenset[str]().union(*(tool._secret_names for tool in self.all))
         self._by_spelling = {self.identifiers[name]: tool for name, tool in by_name.items()} | by_name
         self.tools = {
             self.identifiers[name]: tool
@@ -110,8 +113,13 @@ class Catalog:
         return sorted(spelling for spelling, _ in spellings if _LIKE_MCP.match(spelling))
 
     @cached_property
-    def secret_names(self) -> frozenset[str]:
-        return frozenset().union(*(tool._secret_names for tool in self.all))
+    def namespaces(self) -> dict[str, dict[str, Tool]]:
+        """The tools of each namespace, by identifier."""
+        groups: dict[str, dict[str, Tool]] = defaultdict(dict)
+        for identifier, tool in self.tools.items():
+            if tool.namespace:
+                groups[tool.namespace.name][identifier] = tool
+        return dict(groups)
 
     def _matches(self, name: str, patterns: tuple[str, ...]) -> bool:
         identifier = self.identifiers[name]

@@ -2,7 +2,8 @@
 
 The work is plain code that calls `checkpoint()` often. Such code cannot be suspended on the loop's own stack, least of
 all beneath a native validator, so it gets a thread. The thread and the loop take turns: one that ran freely would
-make the loop wait for the interpreter's lock after each of its system calls.
+make the loop wait for the interpreter's lock after each of its system calls. So the work must hold no lock at a
+checkpoint, and on Python 3.11 a `cached_property` holds one.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from time import perf_counter
 from typing import Generic, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 _SLICE_SECONDS = 0.004
 
@@ -37,6 +39,8 @@ class _Slice(threading.local):
 
 
 _slice = _Slice()
+# For each event loop. It gives one slice a turn of the loop, however many threads wait for one.
+_turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
 
 def checkpoint() -> None:
@@ -73,22 +77,26 @@ class _SlicedThread(Generic[_Result]):
         threading.Thread(target=context.run, args=(self._run, work), name="toolweave-sliced", daemon=True).start()
 
     async def result(self) -> _Result:
+        turn = _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
         try:
-            while True:
-                # The work may be in a user's validator that blocks, and the loop must not block with it.
-                while not self._has_paused.acquire(timeout=2 * _SLICE_SECONDS):
+            while not self._outcome.done():
+                async with turn:
+                    await asyncio.sleep(0)
+                    self._may_run.release()
+                    has_paused = self._has_paused.acquire(timeout=2 * _SLICE_SECONDS)
+                # The work may be in a user's validator that blocks, and nothing else must block with it.
+                while not has_paused:
                     await asyncio.sleep(_SLICE_SECONDS)
-                if self._outcome.done():
-                    return self._outcome.result()
-                await asyncio.sleep(0)
-                self._may_run.release()
+                    has_paused = self._has_paused.acquire(blocking=False)
+            return self._outcome.result()
         finally:
             self._is_cancelled = True
             self._may_run.release()
 
     def _run(self, work: Callable[[], _Result]) -> None:
-        _slice.until, _slice.on_end = perf_counter() + _SLICE_SECONDS, self._pause
+        _slice.on_end = self._pause
         try:
+            self._begin_slice()
             self._outcome.set_result(work())
         except _Interrupted:
             pass
@@ -99,6 +107,10 @@ class _SlicedThread(Generic[_Result]):
     def _pause(self) -> None:
         if not self._is_cancelled:
             self._has_paused.release()
+        self._begin_slice()
+
+    def _begin_slice(self) -> None:
+        if not self._is_cancelled:
             self._may_run.acquire()
         if self._is_cancelled:
             raise _Interrupted

@@ -9,7 +9,7 @@ import Stemmer
 
 from toolweave_bridge.discovery import terms
 
-SUFFIXES = "s es ies ed eed ing ingly ly y er ness ful ation ational izer iveness ibility ement ogist icate".split()
+SUFFIXES = "s es ies ed eed ing ingly ly y er ness ful ation ational izer iveness ibility ement ogist icate"
 
 
 def standard_library_words():

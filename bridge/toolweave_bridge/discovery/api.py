@@ -1,20 +1,27 @@
 """`api()`: compact TypeScript for namespaces, tools and searches."""
 
+import asyncio
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
-from toolweave_bridge.catalog import loosened
+from toolweave_bridge.catalog import Catalog, loosened
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.declarations.text import one_line
 from toolweave_bridge.discovery.lookups import Group, LookupFailed, SearchOptions, Text, find_group, search
 from toolweave_bridge.discovery.overview import overview
+from toolweave_bridge.slicing import checkpoint, sliced
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
 
 _WHOLE_NAMESPACE_CHARACTERS = 6000
 _INSTRUCTIONS_CHARACTERS = 1500
 _NAMESAKES, _HITS, _DECLARED_HITS = 5, 6, 2
+
+# For each catalog, the identifiers that each loose spelling may mean.
+_spelling_indexes: WeakKeyDictionary[Catalog, dict[str, list[str]]] = WeakKeyDictionary()
 
 
 class Query(SearchOptions):
@@ -24,6 +31,7 @@ class Query(SearchOptions):
 async def api(toolbox: Toolbox, subjects: Sequence[str | Query]) -> str:
     parts = []
     for subject in subjects or [Query()]:
+        await asyncio.sleep(0)
         try:
             parts.append(
                 await (_by_text(toolbox, subject) if isinstance(subject, str) else _by_query(toolbox, subject))
@@ -37,9 +45,9 @@ async def _by_text(toolbox: Toolbox, text: str) -> str:
     if group := await find_group(toolbox, text):
         return _whole(group) or _names_only(group)
     await toolbox.find(text)
-    if not (named := _named(toolbox, text)):
+    if not (named := await _named(toolbox.catalog, text)):
         await toolbox.settle()
-        named = _named(toolbox, text)
+        named = await _named(toolbox.catalog, text)
     if 0 < len(named) <= _NAMESAKES:
         return declare_tools(named)
     return await _by_query(toolbox, Query(query=text))
@@ -68,15 +76,25 @@ async def _by_query(toolbox: Toolbox, asked: Query) -> str:
     return "\n".join(lines)
 
 
-def _named(toolbox: Toolbox, text: str) -> dict[str, Tool]:
-    wanted = loosened(text)
-    return {name: tool for name, tool in toolbox.catalog.tools.items() if wanted in _spellings(name, tool)}
+async def _named(catalog: Catalog, text: str) -> dict[str, Tool]:
+    if catalog not in _spelling_indexes:
+        _spelling_indexes[catalog] = await sliced(_index_spellings, catalog)
+    return {name: catalog.tools[name] for name in _spelling_indexes[catalog].get(loosened(text), ())}
 
 
-def _spellings(identifier: str, tool: Tool) -> tuple[str, ...]:
+def _index_spellings(catalog: Catalog) -> dict[str, list[str]]:
+    index = defaultdict(list)
+    for identifier, tool in catalog.tools.items():
+        checkpoint()
+        for spelling in _spellings(identifier, tool):
+            index[spelling].append(identifier)
+    return index
+
+
+def _spellings(identifier: str, tool: Tool) -> set[str]:
     namespace = loosened(tool.namespace.name) if tool.namespace else ""
     short = loosened(identifier).removeprefix(namespace)
-    return loosened(identifier), loosened(tool.name), short, namespace + short, namespace.removeprefix("mcp") + short
+    return {loosened(identifier), loosened(tool.name), short, namespace + short, namespace.removeprefix("mcp") + short}
 
 
 def _whole(group: Group) -> str | None:

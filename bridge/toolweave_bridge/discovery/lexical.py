@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from toolweave_bridge.discovery.terms import Fields, query_terms, terms
+from toolweave_bridge.slicing import checkpoint
 
 # In the order of `Fields`.
 _WEIGHTS = (2.0, 1.0, 1.0, 0.3, 0.2)
@@ -26,6 +27,7 @@ class LexicalIndex:
     def scores(self, query: str) -> list[float]:
         scores = [0.0] * self._count
         for term in query_terms(query):
+            checkpoint()
             posting = self._postings.get(term, {})
             rarity = math.log(1 + (self._count - len(posting) + 0.5) / (len(posting) + 0.5))
             for number, frequency in posting.items():

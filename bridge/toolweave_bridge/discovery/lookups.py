@@ -35,11 +35,9 @@ class Group:
 async def find_group(toolbox: Toolbox, name: str) -> Group | None:
     """Find a namespace in any spelling, waiting for its server."""
     sources = {source.namespace.name: source for source in toolbox.sources}
-    names = [*sources, *(tool.namespace.name for tool in toolbox.catalog.tools.values() if tool.namespace)]
-    spellings = (name, MCP_PREFIX + name)
-    fitting = {one for one in names if one in spellings} or {
-        one for one in names if loosened(one) in map(loosened, spellings)
-    }
+    names, spellings = {*sources, *toolbox.catalog.namespaces}, {name, MCP_PREFIX + name}
+    loose_spellings = set(map(loosened, spellings))
+    fitting = names & spellings or {one for one in names if loosened(one) in loose_spellings}
     if name not in fitting and len(fitting) != 1:
         return None
     chosen = name if name in fitting else fitting.pop()
@@ -47,9 +45,7 @@ async def find_group(toolbox: Toolbox, name: str) -> Group | None:
         await source.ready()
         if source.problem:
             raise LookupFailed(source.problem)
-    tools = {
-        key: tool for key, tool in toolbox.catalog.tools.items() if tool.namespace and tool.namespace.name == chosen
-    }
+    tools = toolbox.catalog.namespaces.get(chosen, {})
     if source:
         return Group(source.namespace, source.instructions, tools)
     return next((Group(tool.namespace, "", tools) for tool in tools.values() if tool.namespace), None)

@@ -2,14 +2,15 @@
 
 import asyncio
 import heapq
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from toolweave_bridge.catalog import Catalog, loosened
 from toolweave_bridge.discovery.lexical import LexicalIndex
 from toolweave_bridge.discovery.terms import Fields, fields_of
+from toolweave_bridge.slicing import checkpoint, sliced_once
 from toolweave_bridge.tools.tool import Tool
 
 Scorer = Callable[[str], Sequence[float]]
@@ -22,35 +23,39 @@ class Embedder(Protocol):
 
 
 class _Index:
-    """Built at its first search, in the thread that makes it."""
+    """Ranks the tools of one catalog. Among thousands it takes seconds to build."""
 
     def __init__(self, tools: Mapping[str, Tool], embedder: Embedder | None) -> None:
-        self._tools, self._embedder = tools, embedder
-        self._scorers: list[tuple[float, Scorer]] = []
-        self._loose_names: list[tuple[str, str]] = []
-        self._building = threading.Lock()
+        documents = [fields_of(tool) for tool in tools.values()]
+        self._tools = tools
+        self._loose_names = [(loosened(name), loosened(d.name)) for name, d in zip(tools, documents, strict=True)]
+        semantic = [(_SEMANTIC_SHARE, embedder.scorer(documents))] if embedder else []
+        self._scorers = [(1 - _SEMANTIC_SHARE, LexicalIndex(documents).scores), *semantic]
 
     def rank(self, query: str, limit: int, among: Collection[str]) -> list[str]:
-        with self._building:
-            if not self._scorers:
-                self._build()
         # A tool's own name always finds it first.
-        totals = [2.0 * (loosened(query) in names) for names in self._loose_names]
+        name_sought = loosened(query)
+        totals = [2.0 * (name_sought in names) for names in self._loose_names]
         for share, scorer in self._scorers:
             scores = scorer(query)
+            checkpoint()
             if (best := max(scores)) > 0:
                 totals = [total + share * score / best for total, score in zip(totals, scores, strict=True)]
         scored = {name: total for name, total in zip(self._tools, totals, strict=True) if total > 0 and name in among}
         return heapq.nlargest(limit, scored, key=scored.__getitem__)
 
-    def _build(self) -> None:
-        documents = [fields_of(tool) for tool in self._tools.values()]
-        self._loose_names = [(loosened(name), loosened(d.name)) for name, d in zip(self._tools, documents, strict=True)]
-        semantic = [(_SEMANTIC_SHARE, self._embedder.scorer(documents))] if self._embedder else []
-        self._scorers = [(1 - _SEMANTIC_SHARE, LexicalIndex(documents).scores), *semantic]
+
+_indexes: WeakKeyDictionary[Catalog, Future[_Index]] = WeakKeyDictionary()
 
 
-_indexes: WeakKeyDictionary[Catalog, _Index] = WeakKeyDictionary()
+async def _index_of(catalog: Catalog, embedder: Embedder | None) -> _Index:
+    """Give the catalog's index. One thread builds it for all, and goes on when the run that asked has ended."""
+    building = _indexes.get(catalog)
+    if not building or (building.done() and building.exception()):
+        builder = ThreadPoolExecutor(1, "toolweave-index")
+        building = _indexes[catalog] = builder.submit(_Index, catalog.tools, embedder)
+        builder.shutdown(wait=False)
+    return building.result() if building.done() else await asyncio.shield(asyncio.wrap_future(building))
 
 
 async def rank(
@@ -59,7 +64,6 @@ async def rank(
     """Give the best first, by identifier."""
     if not (catalog.tools and loosened(query)):
         return {}
-    if catalog not in _indexes:
-        _indexes[catalog] = _Index(catalog.tools, embedder)
-    names = await asyncio.to_thread(_indexes[catalog].rank, query, limit, catalog.tools if among is None else among)
+    index = await _index_of(catalog, embedder)
+    names = await sliced_once(index.rank, query, limit, catalog.tools if among is None else among)
     return {name: catalog.tools[name] for name in names}

@@ -109,7 +109,7 @@ class Invocation:
         if self in self._scope.open:
             if self._if_interrupted == "uncertain":
                 reason += " after it started, so it may have taken effect"
-            self._fail(self._if_interrupted, f"{self.record.tool} {reason}")
+            self._fail(self._if_interrupted, mend(f"{self.record.tool} {reason}"))
             if self._task:
                 # One that has not begun never reaches the end of `_run`.
                 self._task.add_done_callback(lambda _: self._let_go())
@@ -129,16 +129,17 @@ class Invocation:
             self._pipeline.trace.enter_call(self.record)
         try:
             json = await self._pass_through()
+            reported_error = self._reported_error and await self._for_others(self._reported_error)
         except Held:
             self._hold()
         except Refusal as refusal:
-            self._fail(refusal.status, refusal.message)
+            self._fail(refusal.status, await self._for_others(refusal.message))
         except LimitPassed as passed:
             await self._end_run(passed)
         except Exception as error:
-            self._fail("error", describe(error))
+            self._fail("error", await self._for_others(describe(error)))
         else:
-            self._succeed(json)
+            self._succeed(json, reported_error)
         finally:
             self._let_go()
 
@@ -353,7 +354,7 @@ class Invocation:
         await stages.after_call(hooks, call)
         if self._reported_error and call.tool._remote:
             self._reported_error = failure_of(call.result) or f"{call.tool.name} failed"
-        return stages.encode_result(call.tool, call.result, for_script=self._scope.serves_script)
+        return await stages.encode_result(call.tool, call.result, for_script=self._scope.serves_script)
 
     async def _execute(self, cleared: _Cleared) -> bytes:
         tool, keywords, guard = cleared.tool, cleared.keywords, self._pipeline.guard
@@ -378,7 +379,7 @@ class Invocation:
             # An error's message is data too.
             if guard.watches and self._started and self in self._scope.open:
                 await guard.receive_from(tool._names_for(cleared.keywords))
-        return stages.encode_result(tool, result, for_script=self._scope.serves_script)
+        return await stages.encode_result(tool, result, for_script=self._scope.serves_script)
 
     async def _perform(self, cleared: _Cleared, act: Callable[[], Awaitable[Any]]) -> Any:
         tool, pipeline = cleared.tool, self._pipeline
@@ -432,8 +433,7 @@ class Invocation:
             self._pipeline.waits.note_change()
             self._pipeline.on_hold()
 
-    def _succeed(self, json: bytes) -> None:
-        error = self._reported_error and self._for_others(self._reported_error)
+    def _succeed(self, json: bytes, error: str | None) -> None:
         # Only a script gets such an error as a result.
         if error and not self._scope.serves_script:
             self._fail("error", error)
@@ -453,12 +453,14 @@ class Invocation:
             self._on_reply(reply)
 
     def _fail(self, status: CallStatus, message: str) -> None:
-        message = self._for_others(message)
         if self._record_end("uncertain" if self._in_doubt else status, None, message) and self._on_reply:
             self._on_reply(Reply(error=message))
 
-    def _for_others(self, message: str) -> str:
-        return mend(masked_text(message, self._secrets)[:_MAX_MESSAGE_CHARACTERS])
+    async def _for_others(self, message: str) -> str:
+        """Mask the call's secrets in a message, and cut it to a size that can be kept."""
+        if self._secrets:
+            message = await sliced(masked_text, message, self._secrets)
+        return mend(message[:_MAX_MESSAGE_CHARACTERS])
 
     def _record_end(self, status: CallStatus, json: bytes | None, error: str | None) -> bool:
         """Give False if the call had already ended."""

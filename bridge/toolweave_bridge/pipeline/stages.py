@@ -14,7 +14,7 @@ from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import AnswerLost, Send
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.tools.validation import InvalidArguments
-from toolweave_bridge.values.encoding import NotJson, encode
+from toolweave_bridge.values.encoding import NotJson, encode, encode_in_slices
 from toolweave_bridge.values.nesting import check_depth
 from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
@@ -83,9 +83,9 @@ async def send(tool: Tool, sender: Send, arguments: dict[str, Any], context: Con
         raise Refusal("error", str(error)) from None
 
 
-def encode_result(tool: Tool, result: Any, *, for_script: bool) -> bytes:
+async def encode_result(tool: Tool, result: Any, *, for_script: bool) -> bytes:
     try:
-        json = encode(result)
+        json = await encode_in_slices(result)
         if len(json) > MAX_VALUE_BYTES:
             raise ToolError(f"it takes {len(json):,} bytes, and one result may take 64 MiB")
         if not for_script:

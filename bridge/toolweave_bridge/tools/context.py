@@ -20,7 +20,7 @@ class Context:
     _pipeline: "Pipeline" = field(repr=False)
     _record: "CallRecord" = field(repr=False)
     # Hides this call's secret arguments in a message.
-    _mask: Callable[[str], str] = field(repr=False)
+    _mask: Callable[[str], Awaitable[str]] = field(repr=False)
 
     async def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
         """Call another tool through the pipeline. Return its JSON result, or raise `ToolError`."""

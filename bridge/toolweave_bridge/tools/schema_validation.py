@@ -149,6 +149,7 @@ def _member_schemas(schema: dict[str, Any], value: Any) -> Iterator[tuple[Any, A
         yield from ((index, rest) for index in range(len(first), len(value) if rest not in (None, True) else 0))
         return
     declared, rest = map_at(schema, "properties"), schema.get("additionalProperties") or None
+    checkpoint()
     patterns = [(_compile({"pattern": key}), part) for key, part in map_at(schema, "patternProperties").items()]
     for key in value:
         checkpoint()
@@ -221,7 +222,6 @@ def _compile(
     schema: dict[str, Any], kind: Any = jsonschema_rs.validator_for, registry: jsonschema_rs.Registry | None = None
 ) -> jsonschema_rs.Validator:
     keywords = {_CHECKPOINT: _Checkpoint, _EXACT: _Exact, "uniqueItems": _UniqueItems}
-    checkpoint()
     try:
         compiled: jsonschema_rs.Validator = kind(
             schema, retriever=_refuse_to_fetch, registry=registry, mask="the value", keywords=keywords

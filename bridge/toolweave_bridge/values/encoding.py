@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from toolweave_bridge.errors import at_path
+from toolweave_bridge.slicing import checkpoint, sliced
 
 MAX_DEPTH = 200
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
@@ -59,6 +60,16 @@ decode = msgspec.json.Decoder().decode
 
 def encode(value: Any) -> bytes:
     """Raise `NotJson` for what JSON cannot hold."""
+    return _encode_quickly(value) or _to_json(_checked(value, (), set()))
+
+
+async def encode_in_slices(value: Any) -> bytes:
+    """As `encode`, for a value that may be large. The event loop goes on during a search for what is wrong in it."""
+    return _encode_quickly(value) or _to_json(await sliced(lambda: _checked(value, (), set())))
+
+
+def _encode_quickly(value: Any) -> bytes | None:
+    """Give None if the value may need mending, or may not be JSON."""
     try:
         json = _to_json(value)
         # msgspec writes NaN and infinity as null. MessagePack keeps them, and is far quicker than a walk in Python.
@@ -66,7 +77,7 @@ def encode(value: Any) -> bytes:
             return json
     except _FAILURES:
         pass
-    return _to_json(_checked(value, (), set()))
+    return None
 
 
 def mend(text: str) -> str:
@@ -76,10 +87,13 @@ def mend(text: str) -> str:
 
 def _checked(value: Any, path: Path, ancestors: set[int]) -> Any:
     """The slow way: copy the value, mending its text, until the fault is found."""
+    checkpoint()
     if type(value) is str:
         return mend(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise NotJson(at_path(path, f"{value} is not JSON"))
+    if value is None or type(value) in (bool, float):
+        return value
     if id(value) in ancestors:
         raise NotJson(at_path(path, "a circular reference is not JSON"))
     if len(path) > MAX_DEPTH:

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Generic, TypeVar

@@ -14,6 +14,8 @@ from toolweave_bridge.tools.secrecy import masked_text
 from toolweave_bridge.tools.tool import Tool
 
 _SIGNATURES, _SIGNATURE_CHARACTERS = 3, 2000
+# Seeking more would hold up the event loop, so the line is left out.
+_MAX_SOUGHT_SECRETS = 100
 
 
 @dataclass(slots=True, kw_only=True)
@@ -54,4 +56,6 @@ class Diagnosis:
 
     def _may_show_secret(self, line: str) -> bool:
         """A secret argument's value is known only once its call has been read, so its name counts too."""
+        if len(self.secrets) > _MAX_SOUGHT_SECRETS:
+            return True
         return masked_text(line, self.secrets) != line or any(name in line for name in self.toolbox.secret_names)

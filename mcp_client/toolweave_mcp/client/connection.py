@@ -124,8 +124,9 @@ class Connection:
             async def advance(progress: float, total: float | None, message: str | None) -> None:
                 if exchange and not exchange.is_over:
                     exchange.extend()
-                    shown = message and context._mask(self.launch.secrets.mask(message))[:1000]
-                    context._pipeline.announce(context._record, progress, total, shown)
+                    shown = message and (await context._mask(self.launch.secrets.mask(message)))[:1000]
+                    if not exchange.is_over:
+                        context._pipeline.announce(context._record, progress, total, shown)
 
             await self.client.call_tool(name, arguments, progress_callback=advance)
 

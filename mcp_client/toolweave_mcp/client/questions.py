@@ -30,7 +30,7 @@ async def answer(
     is_form = isinstance(asked, types.ElicitRequestFormParams)
     message = launch.secrets.mask(asked.message)
     for context in contexts:
-        message = context._mask(message)
+        message = await context._mask(message)
     question = Question(
         server=launch.name,
         message=message,
