@@ -1,3 +1,5 @@
+import asyncio
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import date
 
@@ -146,3 +148,29 @@ async def test_tools_of_one_string_work_and_a_handled_error_still_fails():
 def test_read_only_names_must_exist():
     with pytest.raises(UsageError, match="weekdy"):
         from_langchain([weekday], read_only=["weekdy"])
+
+
+async def test_each_caller_keeps_its_context_variables():
+    tenant = ContextVar("tenant")
+
+    @tool
+    def who() -> str:
+        """Name the tenant."""
+        return f"tenant {tenant.get()}"
+
+    async def ask(name):
+        tenant.set(name)
+        return await Chat(tools, "return tools.who()").send(thread=name)
+
+    async with Engine(tools=from_langchain([who])) as engine:
+        tools = await to_langchain(engine)
+        assert [told[-8:] for told in await asyncio.gather(*map(ask, "ABC"))] == [f"tenant {name}" for name in "ABC"]
+
+
+async def test_text_does_not_become_nan():
+    @tool
+    def refund(amount: float) -> None:
+        """Refund an amount."""
+
+    async with Engine(tools=from_langchain([refund])) as engine:
+        assert (await engine.call("refund", {"amount": "NaN"})).calls[0].status == "invalid"

@@ -1,3 +1,5 @@
+import asyncio
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import date
 
@@ -23,6 +25,7 @@ from toolweave.pydantic_ai import CodeMode
 
 TWO_APPROVALS = "for (const amount of [1, 200, 300]) await tools.pay({amount}); return 'all paid'"
 toolset = FunctionToolset()
+tenant = ContextVar("tenant", default=None)
 
 
 @dataclass
@@ -43,6 +46,11 @@ def pay(ctx: RunContext[Account], amount: int) -> str:
 @toolset.tool_plain
 async def weekday(day: date) -> str:
     return day.strftime("%A")
+
+
+@toolset.tool_plain
+def who(share: float = 1) -> str:
+    return f"tenant {tenant.get()}"
 
 
 @toolset.tool_plain(requires_approval=True)
@@ -175,3 +183,16 @@ async def test_the_agents_own_guards_hold_in_scripts():
 def test_read_only_is_not_searched_as_text():
     with pytest.raises(UsageError, match="list of names"):
         CodeMode(toolset, read_only="pay_status")
+
+
+async def test_each_caller_keeps_its_context_variables():
+    async def ask(name):
+        tenant.set(name)
+        return (await shared.run("return tools.who()")).output[-8:]
+
+    async with agent() as shared:
+        assert await asyncio.gather(*map(ask, "ABC")) == [f"tenant {name}" for name in "ABC"]
+
+
+async def test_text_does_not_become_nan():
+    assert "finite" in (await agent().run("await tools.who({share: 'NaN'})")).output

@@ -5,10 +5,11 @@ import struct
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from typing import Annotated
 from uuid import UUID
 
 import pytest
-from pydantic import Base64Bytes, BaseModel
+from pydantic import Base64Bytes, BaseModel, Field
 
 from toolweave import Context, Engine, Tool, tool
 
@@ -127,3 +128,52 @@ async def test_a_schema_refuses_a_rounded_integer_and_takes_a_large_number():
     async with Engine(tools=[Tool(name="t", description="", input_schema=schema, handler=dict)]) as engine:
         assert re.search("id: .*BigInt", (await engine.run("tools.t({id: 1234567890123456789})")).text)
         assert (await engine.run("tools.t({id: 1, size: 1e30})")).value == {"id": 1, "size": 1e30}
+
+
+class Line(BaseModel):
+    price: float = 0
+    id: int = 0
+
+
+@tool
+async def numbers(
+    amount: float = 0,
+    exact: Decimal = Decimal(0),
+    lines: tuple[Line, ...] = (),
+    by_name: dict[str, float | None] | None = None,
+    bound: Annotated[float, Field(allow_inf_nan=True)] = float("inf"),
+    id: int | None = None,
+) -> str:
+    return str(bound)
+
+
+TOOLS = [numbers]
+
+
+@pytest.mark.parametrize("text", ["NaN", "-nan", "Infinity", "1e999"])
+@pytest.mark.parametrize("form", ["{amount: X}", "{lines: [{price: X}]}", "{by_name: {a: X}}"])
+async def test_text_does_not_become_a_float_that_json_lacks(engine, form, text):
+    [call] = (await engine.run(f"await tools.numbers({form.replace('X', repr(text))})")).calls
+    assert call.status == "invalid" and "finite" in call.error
+
+
+async def test_a_tool_may_ask_for_infinity(engine):
+    assert (await engine.run("return [await tools.numbers(), await tools.numbers({bound: '-inf'})]")).value == [
+        "inf",
+        "-inf",
+    ]
+    assert (await engine.call("numbers", {"exact": "NaN"})).calls[0].status == "invalid"
+
+
+@pytest.mark.parametrize(("form", "path"), [("{id: X}", "id"), ("{amount: X, lines: [{}, {id: X}]}", "lines[1].id")])
+@pytest.mark.parametrize("number", ["9007199254740993", "-1e30"])
+async def test_a_typed_tool_refuses_a_rounded_integer(engine, form, path, number):
+    [call] = (await engine.run(f"await tools.numbers({form.replace('X', number)})")).calls
+    assert call.status == "invalid" and f"numbers: {path}: " in call.error
+
+
+async def test_a_rounded_integer_is_told_by_the_schema_and_not_by_a_faults_wording():
+    members = {"id": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "integer": {"type": "number"}}
+    async with Engine(tools=[Tool(name="t", input_schema={"properties": members}, handler=dict)]) as engine:
+        assert re.search("id: .*BigInt", (await engine.run("tools.t({id: 2 ** 60})")).text)
+        assert (await engine.run("tools.t({id: 2n ** 60n, integer: 2 ** 60})")).status == "completed"

@@ -1,6 +1,10 @@
-"""The direct tools that the conformance suite calls. Progress and questions come from a real server behind."""
+"""The direct tools that the conformance suite calls. Content, progress and questions come from real servers."""
 
-from toolweave import Context, Tool, ToolError, tool
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from servers.starting import config, plain
+from toolweave import Context, Engine, Tool, ToolError, tool
 
 TEXT = {"type": "text", "text": "Some text"}
 IMAGE = {"type": "image", "data": "R0lGODlhAQABAAAAADs=", "mimeType": "image/gif"}
@@ -34,11 +38,25 @@ SCHEMA = {
     "else": {"required": ["email"]},
     "additionalProperties": False,
 }
+CONTENTS = {
+    "test_image_content": [IMAGE],
+    "test_audio_content": [AUDIO],
+    "test_embedded_resource": [RESOURCE],
+    "test_multiple_content_types": [TEXT, IMAGE, RESOURCE],
+}
 
 
-def giving(name, *content, schema=None):
-    options = {"description": "Gives content", "input_schema": schema or {"type": "object"}, "exposure": "direct"}
-    return Tool(name=name, handler=lambda: {"content": content}, **options)
+@asynccontextmanager
+async def content_tools(folder):
+    """Give a server's tools under the names that the suite calls, which have no server's prefix."""
+    async with Engine(mcp=config(c=plain(folder, CONTENTS, contents=CONTENTS))) as engine:
+        found = {name: (await engine.search(f"mcp__c__{name}"))[0] for name in CONTENTS}
+        yield [replace(one, name=name, description="Gives content", exposure="direct") for name, one in found.items()]
+
+
+def giving_text(name, schema=None):
+    options = {"description": "Gives text", "input_schema": schema or {"type": "object"}, "exposure": "direct"}
+    return Tool(name=name, handler=lambda: TEXT["text"], **options)
 
 
 def calling(name, behind, **arguments):
@@ -65,17 +83,13 @@ async def test_input_required_result_request_state(ctx: Context):
 
 TOOLS = [
     test_input_required_result_request_state,
-    giving("test_logging_tool", TEXT),
+    giving_text("test_logging_tool"),
     calling("test_streaming_elicitation", "ask"),
     calling("test_input_required_result_elicitation", "ask"),
     calling("test_input_required_result_tampered_state", "ask", form=CONFIRMATION),
     test_error_handling,
-    giving("test_simple_text", TEXT),
-    giving("test_image_content", IMAGE),
-    giving("test_audio_content", AUDIO),
-    giving("test_embedded_resource", RESOURCE),
-    giving("test_multiple_content_types", TEXT, IMAGE, RESOURCE),
-    giving("json_schema_2020_12_tool", TEXT, schema=SCHEMA),
+    giving_text("test_simple_text"),
+    giving_text("json_schema_2020_12_tool", SCHEMA),
     calling("test_tool_with_progress", "count"),
     calling("test_elicitation", "ask"),
     calling("test_elicitation_sep1034_defaults", "ask", form={"type": "object", "properties": DEFAULTS}),

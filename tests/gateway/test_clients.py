@@ -42,6 +42,7 @@ async def typescript_client(era, target, folder):
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 @pytest.mark.parametrize("client", [python_client, typescript_client])
+@pytest.mark.slow
 async def test_a_conversation_with_an_approval(client, transport, era, tmp_path):
     (files := tmp_path / "files").mkdir()
     (files / "numbers.json").write_text(json.dumps(list(range(5000))))

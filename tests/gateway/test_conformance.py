@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 
 import pytest
 
-from gateway.conformance_tools import TOOLS
+from gateway.conformance_tools import TOOLS, content_tools
 from npm import programs
 from servers.starting import config, over_http
 from toolweave import Engine
@@ -35,7 +35,8 @@ async def test_server_scenarios(shop, tmp_path):
     suite = [programs.node(), programs.MODULES / ".bin" / "conformance", "server", "--suite", "all", "-o", "checks"]
     with over_http("http") as behind:
         # Some scenarios leave a question unanswered, which would hold up the server's later writes.
-        async with shop.serving(Engine(tools=TOOLS, mcp=config(s={"url": behind.url, "concurrency": 16}))) as url:
+        servers = config(s={"url": behind.url, "concurrency": 16})
+        async with content_tools(tmp_path) as more, shop.serving(Engine(tools=[*TOOLS, *more], mcp=servers)) as url:
             await (await asyncio.create_subprocess_exec(*suite, "--url", url, cwd=tmp_path)).wait()
     found = {
         file.parent.name.removeprefix("server-").rsplit("-", 6)[0]: json.loads(file.read_text())

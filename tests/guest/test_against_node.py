@@ -8,6 +8,8 @@ import pytest
 
 from npm.programs import FOLDER, node
 
+pytestmark = pytest.mark.slow
+
 COUNT = 4000
 SCHEMES = [
     "http://",

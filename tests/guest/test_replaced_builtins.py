@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from npm.programs import node
 
 SCRIPT = r"""
@@ -33,6 +35,7 @@ return JSON.stringify(found);
 """
 
 
+@pytest.mark.slow
 async def test_they_give_what_node_gives(engine):
     theirs = subprocess.check_output([node(), "-e", f"console.log((() => {{{SCRIPT}}})())"])
     assert json.loads((await engine.run(SCRIPT)).value) == json.loads(theirs)

@@ -125,6 +125,7 @@ async def test_data_that_crosses_to_another_branch_taints_it(under, carrier):
     assert statuses(await host.call("mail")) == ["denied"]
 
 
+@pytest.mark.slow
 async def test_rules_about_a_server_cover_its_resources_and_suffixed_tools(tmp_path):
     rules = [{"tools": "mcp__my-mail__send_now", "after": "mcp__crm__*", "action": "deny"}]
     servers = config(crm=reference("everything"), **{"my-mail": plain(tmp_path, ["send-now", "send_now"])})

@@ -239,6 +239,7 @@ def temporal():
         yield server
 
 
+@pytest.mark.slow
 async def test_a_submitted_script_is_run_by_a_worker(engine, location, temporal):
     from temporalio.client import Client
 

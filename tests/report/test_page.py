@@ -8,6 +8,8 @@ import pytest
 from report.browser import chromium
 from toolweave import Context, Decision, Engine, Limits, Policy, ToolError, tool
 
+pytestmark = pytest.mark.slow
+
 
 @tool(read_only=True)
 async def read(size: int = 1) -> str:

@@ -1,7 +1,7 @@
 """A stdio server with no SDK, so that it can misbehave. Its argument is a JSON file that says what to offer.
 
 `tools` is its list, `page` the size of a page, `delay` the seconds before it starts, `stateless` makes it refuse
-`initialize`, and `stubborn` makes it start a child and outlast its input.
+`initialize`, and `stubborn` makes it start a child and outlast its input. `contents` gives some tools a fixed answer.
 """
 
 import json
@@ -34,6 +34,8 @@ def call(name, arguments):
         send(method="notifications/tools/list_changed")
     if "repeat" in arguments:
         return {"content": [], "structuredContent": {"items": [arguments["item"]] * arguments["repeat"]}}
+    if name in SETTINGS.get("contents", {}):
+        return {"content": SETTINGS["contents"][name]}
     if "cut" in arguments:
         return {"content": [{"type": "text", "text": "cut \ud83d"}]}
     said = json.dumps({"tool": name, "arguments": arguments, "time": time.time(), "env": dict(os.environ)})

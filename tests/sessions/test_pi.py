@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from npm import programs
 
 HISTORY = Path(__file__).parent.parent / "formats" / "pi-history"
@@ -23,6 +25,7 @@ async def test_the_store_and_context_are_pis_at_every_entry(engine, tmp_path):
         assert await view_at(session, view["leaf"]) == view
 
 
+@pytest.mark.slow
 async def test_pi_reads_what_we_wrote_and_we_read_what_it_adds(engine, tmp_path):
     path = tmp_path / "ours.jsonl"
     session = await engine.session(path, principal={"user": "ann"})

@@ -1,0 +1,154 @@
+"""What the host does with a script's values ends, and says little. benchmarks/containment.py measures its cost."""
+
+import difflib
+import random
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+from toolweave import Limits, Namespace, Tool, tool
+from toolweave_bridge.catalog import Catalog, UnknownTool, loosened
+
+checked = []
+
+
+class Row(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    id: Annotated[int, AfterValidator(lambda value: checked.append(value) or value)]
+    name: str
+
+
+class AllOf(BaseModel):
+    args: list["AllOf | AnyOf | str"]
+    op: Literal["and"]
+
+
+class AnyOf(BaseModel):
+    args: list["AllOf | AnyOf | str"]
+    op: Literal["or"]
+
+
+@tool
+async def typed_rows(rows: list[Row]) -> int:
+    return len(rows)
+
+
+@tool
+async def typed_filter(f: AllOf | AnyOf | str) -> str:
+    return type(f).__name__
+
+
+@tool(read_only=True)
+async def readings(last: str) -> dict:
+    return {"values": [1.5, None] * 50_000 + [float("nan") if last == "nan" else "cut \ud83d"]}
+
+
+def with_schema(name, members, **more):
+    return Tool(name=name, input_schema={"type": "object", "properties": members, **more}, handler=lambda **_: "ran")
+
+
+def filter_tool(keyword):
+    inner = {"$ref": "#/$defs/filter"}
+    nodes = [{"properties": {"args": {"items": inner}, "op": {"const": op}}, "type": "object"} for op in ("and", "or")]
+    return with_schema(keyword, {"f": inner}, **{"$defs": {"filter": {keyword: [*nodes, {"type": "string"}]}}})
+
+
+TOOLS = [
+    *(typed_rows, typed_filter, readings, filter_tool("anyOf"), filter_tool("oneOf")),
+    with_schema("schema_rows", {"rows": {"type": "array", "items": Row.model_json_schema()}}),
+    with_schema("tags", {"tags": {"uniqueItems": True}}),
+    *(Tool(name=f"get_order_{n}", handler=dict, namespace=Namespace(f"shop-{n // 10}")) for n in range(100)),
+]
+
+
+def nested(depth, leaf):
+    return f"let f = {leaf}; for (let i = 0; i < {depth}; i++) f = {{op: 'or', args: [f]}};"
+
+
+@pytest.mark.parametrize("name", ["anyOf", "oneOf", "typed_filter"])
+async def test_a_fault_deep_in_a_recursive_union_gets_a_short_message(engine, name):
+    [call] = (await engine.run(f"{nested(14, 1)} await tools.{name}({{f}})")).calls
+    assert call.status == "invalid"
+    assert call.error.startswith(f"Invalid arguments for {name}: f") and len(call.error) <= 2048
+
+
+@pytest.mark.parametrize("name", ["anyOf", "oneOf"])
+async def test_the_deadline_stops_a_schema_that_takes_for_ever(engine, name):
+    result = await engine.run(f"{nested(80, 1)} await tools.{name}({{f}})", limits=Limits(timeout=0.5))
+    assert result.error.kind in ("timeout", "script")
+    assert not result.calls[0].ran
+
+
+async def test_a_deep_recursive_union_that_is_valid_is_built(engine):
+    assert (await engine.run(nested(60, "'x'") + "return tools.typed_filter({f})")).value == "AnyOf"
+
+
+@pytest.mark.parametrize("name", ["typed_rows", "schema_rows"])
+@pytest.mark.parametrize(("row", "fault"), [("{id: 1}", "name"), ("{id: 1, name: 'a', age: 2}", "age")])
+async def test_a_fault_among_many_rows_is_named(engine, name, row, fault):
+    rows = f"[...Array(5000).fill({{id: 1, name: 'a'}}), ...Array(5000).fill({row})]"
+    [call] = (await engine.run(f"await tools.{name}({{rows: {rows}}})")).calls
+    assert call.status == "invalid"
+    assert "rows[5000]" in call.error and fault in call.error
+
+
+async def test_checking_stops_at_the_first_wrong_row(engine):
+    checked.clear()
+    await engine.run("await tools.typed_rows({rows: Array(1e5).fill({id: 1})})")
+    assert len(checked) == 1
+
+
+async def test_a_tools_own_validator_runs_once_for_each_value(engine):
+    checked.clear()
+    rows = "Array.from({length: 20000}, (_, id) => ({id, name: 'a'}))"
+    assert (await engine.run(f"return tools.typed_rows({{rows: {rows}}})")).value == 20_000
+    assert checked == list(range(20_000))
+
+
+@pytest.mark.parametrize(
+    ("tags", "status"),
+    [
+        ([1, 1.0], "invalid"),
+        ([{"a": 1, "b": [2]}, {"b": [2.0], "a": 1}], "invalid"),
+        ([1, True, "1", [1], {"1": 1}, None, "None", 0, False, -1, -2], "ok"),
+        ([[1, 2], [2, 1], {"a": 1, "b": 2}, {"a": 2, "b": 1}], "ok"),
+        ([(2**61 - 1) * n for n in range(30_000)], "ok"),
+    ],
+)
+async def test_unique_items(engine, tags, status):
+    assert (await engine.call("tags", {"tags": tags})).calls[0].status == status
+
+
+async def test_a_long_result_is_mended_or_refused_with_its_path(engine):
+    assert (await engine.run("return (await tools.readings({last: 'text'})).values.at(-1)")).value == "cut \ufffd"
+    [call] = (await engine.run("await tools.readings({last: 'nan'})")).calls
+    assert call.error == "readings ran, but its result cannot be sent: values[100000]: nan is not JSON"
+
+
+async def test_each_of_many_misspelt_names_gets_its_suggestion(engine):
+    result = await engine.run("await Promise.allSettled(Array.from({length: 100}, (_, n) => tools['get_ordr_' + n]()))")
+    assert all(f"Did you mean get_order_{n} " in call.error for n, call in enumerate(result.calls))
+    assert len(result.calls) == 100 and len(result.text) < 6000
+
+
+def test_suggestions_are_those_that_difflib_would_make():
+    chance = random.Random(1)
+    verbs, nouns = ("get", "list", "create", "delete", "search"), ("order", "customer", "invoice", "issue", "file")
+    names = [f"{place}_{verb}_{noun}" for place in ("shop", "github", "crm") for verb in verbs for noun in nouns]
+    catalog, spellings = Catalog(Tool(name=name, handler=dict) for name in names), {loosened(n): n for n in names}
+    for name in names * 4:
+        at = chance.randrange(1, len(name))
+        typed = name[:at] + chance.choice("qxz") + name[at + chance.randrange(3) :]
+        near = [spellings[found] for found in difflib.get_close_matches(loosened(typed), spellings)]
+        with pytest.raises(UnknownTool) as raised:
+            catalog.resolve(typed)
+        assert str(raised.value).endswith(f"Did you mean {' or '.join(near)}?")
+
+
+async def test_lookups_find_names_and_namespaces_in_any_spelling(engine):
+    code = "return [await api('GetOrder42'), (await describeNamespace('Shop_4')).tools, await searchTools('order 42')]"
+    declared, grouped, found = (await engine.run(code)).value
+    assert "get_order_42(" in declared and declared.count("Promise") == 1
+    assert grouped == [f"get_order_{n}" for n in range(40, 50)]
+    assert found[0]["name"] == "get_order_42"
