@@ -15,6 +15,7 @@ _TOOL_COUNT, _TOOLS_A_NAMESPACE = 10_000, 50
 
 
 def many_tools() -> Iterator[Tool]:
+    services = [Namespace(f"service{n}", "Records of one account.") for n in range(_TOOL_COUNT // _TOOLS_A_NAMESPACE)]
     for number in range(_TOOL_COUNT):
         verb, noun = _VERBS[number % len(_VERBS)], _NOUNS[number // len(_VERBS) % len(_NOUNS)]
         members = {
@@ -28,7 +29,7 @@ def many_tools() -> Iterator[Tool]:
             input_schema={"type": "object", "properties": members, "required": ["id"]},
             handler=_nothing,
             exposure="deferred",
-            namespace=Namespace(f"service{number // _TOOLS_A_NAMESPACE}", "Records of one account."),
+            namespace=services[number // _TOOLS_A_NAMESPACE],
         )
 
 

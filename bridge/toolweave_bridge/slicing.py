@@ -18,6 +18,8 @@ from typing import Generic, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
 _SLICE_SECONDS = 0.004
+# A native step on less JSON than this, such as decoding it, takes no longer than a few slices.
+LONG_JSON_BYTES = 1 << 22
 
 _Given = ParamSpec("_Given")
 _Result = TypeVar("_Result")
@@ -49,6 +51,14 @@ def checkpoint() -> None:
         _slice.on_end()
 
 
+async def give_way() -> None:
+    """After a step that could not be sliced, let all that waited go first.
+
+    One turn of the loop would not do: a timer or a socket needs several to wake its task.
+    """
+    await asyncio.sleep(0.001)
+
+
 async def sliced(work: Callable[_Given, _Result], *args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
     """Do work that has no effects. It is tried on the spot, and begun again in a thread if one slice is too short."""
     outer, _slice.until = _slice.until, perf_counter() + _SLICE_SECONDS
@@ -58,6 +68,7 @@ async def sliced(work: Callable[_Given, _Result], *args: _Given.args, **kwargs: 
         pass
     finally:
         _slice.until = outer
+    await give_way()
     return await sliced_once(work, *args, **kwargs)
 
 
@@ -82,15 +93,19 @@ class _SlicedThread(Generic[_Result]):
             while not self._outcome.done():
                 async with turn:
                     await asyncio.sleep(0)
+                    overdue = perf_counter() + 2 * _SLICE_SECONDS
                     self._may_run.release()
                     has_paused = self._has_paused.acquire(timeout=2 * _SLICE_SECONDS)
+                    if perf_counter() > overdue:
+                        await give_way()
                 # The work may be in a user's validator that blocks, and nothing else must block with it.
                 while not has_paused:
                     await asyncio.sleep(_SLICE_SECONDS)
                     has_paused = self._has_paused.acquire(blocking=False)
             return self._outcome.result()
         finally:
-            self._is_cancelled = True
+            # An error's traceback leads back here, and that cycle would keep the work's values until a collection.
+            self._is_cancelled, self._outcome = True, Future()
             self._may_run.release()
 
     def _run(self, work: Callable[[], _Result]) -> None:
@@ -101,7 +116,8 @@ class _SlicedThread(Generic[_Result]):
         except _Interrupted:
             pass
         except BaseException as error:
-            self._outcome.set_exception(error)
+            if not self._is_cancelled:
+                self._outcome.set_exception(error)
         self._has_paused.release()
 
     def _pause(self) -> None:

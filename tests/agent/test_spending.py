@@ -153,8 +153,15 @@ async def test_a_summary_that_fails_changes_no_context_and_keeps_its_usage(new_a
     ]
 
 
-async def test_an_overflow_is_compacted_and_retried_once(new_agent, service):
-    overflow = fails(400, "This model's maximum context length is 8 tokens", code="context_length_exceeded")
+async def test_a_message_that_only_mentions_an_overflow_is_none(new_agent, service):
+    service.will_answer(calls(LONG), fails(400, "Unknown tool exceed_context_size_error"))
+    assert "Unknown tool" in (await new_agent().run("Go")).error
+    assert len(service.seen) == 2
+
+
+@pytest.mark.parametrize("cause", [{"code": "context_length_exceeded"}, {"type": "exceed_context_size_error"}])
+async def test_an_overflow_is_compacted_and_retried_once(new_agent, service, cause):
+    overflow = fails(400, "This model's maximum context length is 8 tokens", **cause)
     service.will_answer(calls(LONG), overflow, says("Summary"), overflow)
     assert "more than its window holds" in (await new_agent().run("Go")).error
     assert [is_summary_request(seen) for seen in service.seen] == [False, False, True, False]

@@ -101,7 +101,7 @@ async def test_a_forked_child_holds_neither_a_claim_nor_a_server(place, tmp_path
             assert (await engine.resume("r", session=await engine.session(place[0], id=place[1]))).value == 7
     finally:
         os.kill(child, signal.SIGKILL)
-        await host.wait()
+        await host.communicate()
 
 
 async def test_reading_a_runs_output_does_not_load_its_journal(place):

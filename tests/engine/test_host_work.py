@@ -127,7 +127,8 @@ async def test_a_long_result_is_mended_or_refused_with_its_path(engine):
 
 
 async def test_each_of_many_misspelt_names_gets_its_suggestion(engine):
-    result = await engine.run("await Promise.allSettled(Array.from({length: 100}, (_, n) => tools['get_ordr_' + n]()))")
+    calls = "Array.from({length: 100}, (_, n) => tools['get_ordr_' + n]())"
+    result = await engine.run(f"await Promise.allSettled({calls}); return 1")
     assert all(f"Did you mean get_order_{n} " in call.error for n, call in enumerate(result.calls))
     assert len(result.calls) == 100 and len(result.text) < 6000
 

@@ -61,7 +61,7 @@ SCHEMAS = {
     "all_of": ({"properties": {"given": {"allOf": [PASSWORD]}}}, SECRET),
     "one_of": ({"properties": {"given": {"oneOf": [PASSWORD, {"type": "null"}]}}}, SECRET),
     "write_only": ({"allOf": [{"properties": {"given": {"writeOnly": True}}}]}, SECRET),
-    "then": ({"if": True, "then": {"properties": {"given": PASSWORD}}}, SECRET),
+    "conditional": ({"if": True, "then": {"properties": {"given": PASSWORD}}}, SECRET),
     "prefix_items": ({"properties": {"given": {"prefixItems": [True, PASSWORD]}}}, ["ann", SECRET]),
     "inner_pattern": ({"properties": {"given": {"patternProperties": {"^x": PASSWORD}}}}, {"x-key": SECRET}),
     "pattern": ({"patternProperties": {"^gi": PASSWORD}}, SECRET),

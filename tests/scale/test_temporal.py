@@ -16,7 +16,7 @@ from gateway.serving import until
 from ports import free_port
 from scale import servers
 from scale.fleet import Fleet
-from toolweave import Decision, Limits, UsageError
+from toolweave import Decision, Limits, StorageError, UsageError
 from toolweave._lifecycle import opening, verification
 from toolweave.temporal import RUN_ACTIVITY, RunRequest, Runs, RunState
 
@@ -79,6 +79,12 @@ async def test_a_run_pauses_on_one_worker_and_is_finished_on_another(runs, fleet
     assert run.encode() in carried and not any(
         word in carried for word in (b"private", b"tools.pay", b"ann", b"s3cret")
     )
+
+
+async def test_a_namespace_that_is_not_there_is_an_error(address, url):
+    runs = Runs(await Client.connect(address, namespace="absent"), sessions=url)
+    with pytest.raises(StorageError, match="Cannot use Temporal"):
+        await runs.submit("return 1", session="a")
 
 
 async def test_submitting_again_repeats_nothing(runs, fleet):

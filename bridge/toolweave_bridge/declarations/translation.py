@@ -7,6 +7,7 @@ from functools import partial
 from toolweave_bridge.declarations.document import Document, Schema, is_leaf
 from toolweave_bridge.declarations.expression import NEVER, UNKNOWN, Type
 from toolweave_bridge.declarations.keywords import type_of
+from toolweave_bridge.slicing import checkpoint
 
 # A member nested deeper gets a name and is translated later, which bounds the indentation and Python's stack.
 _DEEPEST_INLINE = 16
@@ -36,6 +37,7 @@ class Translation:
             self._define(self._postponed.popleft(), depth=0)
 
     def _translate(self, schema: object, *, depth: int, is_member: bool) -> Type:
+        checkpoint()
         if not isinstance(schema, Mapping):
             return NEVER if schema is False else UNKNOWN
         is_reused = self._document.is_shared(schema) or id(schema) in self._common

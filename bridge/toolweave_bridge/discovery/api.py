@@ -43,13 +43,13 @@ async def api(toolbox: Toolbox, subjects: Sequence[str | Query]) -> str:
 
 async def _by_text(toolbox: Toolbox, text: str) -> str:
     if group := await find_group(toolbox, text):
-        return _whole(group) or _names_only(group)
+        return await sliced(_whole, group) or _names_only(group)
     await toolbox.find(text)
     if not (named := await _named(toolbox.catalog, text)):
         await toolbox.settle()
         named = await _named(toolbox.catalog, text)
     if 0 < len(named) <= _NAMESAKES:
-        return declare_tools(named)
+        return await sliced(declare_tools, named)
     return await _by_query(toolbox, Query(query=text))
 
 
@@ -57,7 +57,7 @@ async def _by_query(toolbox: Toolbox, asked: Query) -> str:
     if asked.namespace is not None:
         if not (group := await find_group(toolbox, asked.namespace)):
             raise LookupFailed(f"There is no namespace {asked.namespace!r}. api() lists them.")
-        if shown := _whole(group) or (not asked.query and _names_only(group)):
+        if shown := await sliced(_whole, group) or (not asked.query and _names_only(group)):
             return shown
     if not asked.query:
         await toolbox.settle()
@@ -66,9 +66,8 @@ async def _by_query(toolbox: Toolbox, asked: Query) -> str:
             "\n".join(map(_remark, overview(toolbox) + [f"Tools: {', '.join(loose)}"] * bool(loose))) or "// No tools"
         )
     hits = list((await search(toolbox, asked.query, asked.limit or _HITS, asked.namespace)).items())
-    lines = [
-        declare_tools(dict(hits[:_DECLARED_HITS]), ranked=True) if hits else _remark(f"Nothing matches {asked.query!r}")
-    ]
+    best = dict(hits[:_DECLARED_HITS])
+    lines = [await sliced(declare_tools, best, ranked=True) if best else _remark(f"Nothing matches {asked.query!r}")]
     lines += [_remark(f"{name}: {_first_sentence(tool.description)}") for name, tool in hits[_DECLARED_HITS:]]
     missing = [source.namespace.name for source in toolbox.sources if not source.tools and source.state != "connected"]
     if missing and asked.namespace is None:

@@ -9,6 +9,7 @@ from toolweave_bridge.catalog import MCP_PREFIX, loosened
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.discovery.ranking import rank
 from toolweave_bridge.errors import ToolError
+from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.tool import Namespace, Tool
 
@@ -71,7 +72,7 @@ async def describe_tool(toolbox: Toolbox, name: str) -> str | None:
         raise LookupFailed(str(tool))
     if not isinstance(tool, Tool):
         return None
-    return declare_tools({toolbox.catalog.identifiers.get(tool.name, tool.name): tool})
+    return await sliced(declare_tools, {toolbox.catalog.identifiers.get(tool.name, tool.name): tool})
 
 
 async def describe_namespace(toolbox: Toolbox, name: str) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.discovery.ranking import rank
+from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
 
@@ -12,7 +13,8 @@ async def _search(query: str, ctx: Context, limit: int = 5) -> str:
     found = await rank(toolbox.catalog, toolbox.embedder, query, int(limit))
     await ctx._pipeline.guard.branch.load_tools([name for name, tool in found.items() if tool.exposure != "direct"])
     problems = [source.problem for source in toolbox.sources if source.problem and source.state != "disabled"]
-    return "\n".join([declare_tools(found, ranked=True) if found else "No tool matches. Try other words.", *problems])
+    declared = await sliced(declare_tools, found, ranked=True) if found else "No tool matches. Try other words."
+    return "\n".join([declared, *problems])
 
 
 TOOL_SEARCH = Tool(

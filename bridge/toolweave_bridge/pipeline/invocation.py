@@ -19,7 +19,7 @@ from toolweave_bridge.pipeline.ledger import Json, Unfinished, digest_of
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, bounded_arguments
 from toolweave_bridge.pipeline.stages import Held, Refusal
 from toolweave_bridge.pipeline.turns import Turns
-from toolweave_bridge.slicing import sliced
+from toolweave_bridge.slicing import sliced, sliced_once
 from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import failure_of
@@ -214,7 +214,8 @@ class Invocation:
             await pipeline.guard.receive_from(tool._names_for({}) if isinstance(tool, Tool) else [self.record.tool])
             return resolved
         if isinstance(tool, UnknownTool):
-            raise Refusal("error" if isinstance(tool, Unavailable) else "invalid", str(tool))
+            # Its message suggests similar names, and the first one has to index them all.
+            raise Refusal("error" if isinstance(tool, Unavailable) else "invalid", await sliced_once(str, tool))
         if self._scope.read_only and not tool.read_only:
             raise Refusal("denied", f"{tool.name} may write, and nothing beneath a read-only tool may")
         # Too short to be deep or heavy.

@@ -33,7 +33,7 @@ _BYTE = r"(?:%|\\x)"
 _ESCAPE = re.compile(
     rf"(?P<utf8>{_BYTE}(?:[cd].|e.{_BYTE}[89ab].|f.(?:{_BYTE}[89ab].){{2}}){_BYTE}[89ab].)"
     r"|(?P<utf16>\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2})"
-    rf"|(?:{_BYTE}|\\u00)(?P<byte>[\da-f]{{2}})|\\(?:(?-i:U)00(?P<long>[\da-f]{{6}})|u(?P<unit>[\da-f]{{4}}))"
+    rf"|{_BYTE}(?P<byte>[\da-f]{{2}})|\\(?:(?-i:U)00(?P<long>[\da-f]{{6}})|u(?P<unit>[\da-f]{{4}}))"
     r"""|\\(?P<character>[\W_bfnrt])|(?P<entity>&#?\w{2,8};)|(?P<quote>['"])(?P=quote)""",
     re.IGNORECASE,
 )

@@ -20,6 +20,8 @@ Exposure = Literal["direct", "codemode", "deferred", "hidden"]
 Kind = Literal["python", "mcp", "model"]
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")
+# Shared, since thousands of empty sets would slow each garbage collection.
+_NO_SECRETS = frozenset[str]()
 
 
 def as_identifier(name: str) -> str:
@@ -92,7 +94,7 @@ class Tool:
     def _secret_names(self) -> frozenset[str]:
         # A server could mark every argument, and so hide it from whoever approves the call.
         names = {*self.secret, *(() if self._remote else marked_secret(self.input_schema))}
-        return frozenset(self._typed_validator.secret_names(names) if self._typed_validator else names)
+        return frozenset(self._typed_validator.secret_names(names) if self._typed_validator else names) or _NO_SECRETS
 
     @cached_property
     def _validator(self) -> Validator:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from toolweave_bridge.errors import at_path
-from toolweave_bridge.slicing import checkpoint, sliced
+from toolweave_bridge.slicing import LONG_JSON_BYTES, checkpoint, give_way, sliced
 
 MAX_DEPTH = 200
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
@@ -60,24 +60,35 @@ decode = msgspec.json.Decoder().decode
 
 def encode(value: Any) -> bytes:
     """Raise `NotJson` for what JSON cannot hold."""
-    return _encode_quickly(value) or _to_json(_checked(value, (), set()))
+    json = _encode_unchecked(value)
+    return json if json and _is_exact(json, value) else _to_json(_checked(value, (), set()))
 
 
 async def encode_in_slices(value: Any) -> bytes:
-    """As `encode`, for a value that may be large. The event loop goes on during a search for what is wrong in it."""
-    return _encode_quickly(value) or _to_json(await sliced(lambda: _checked(value, (), set())))
+    """As `encode`, with turns for the event loop if the value is large."""
+    json = _encode_unchecked(value)
+    if json and len(json) > LONG_JSON_BYTES:
+        await give_way()
+    if json and _is_exact(json, value):
+        return json
+    del json
+    return await sliced(lambda: _to_json(_checked(value, (), set())))
 
 
-def _encode_quickly(value: Any) -> bytes | None:
-    """Give None if the value may need mending, or may not be JSON."""
+def _encode_unchecked(value: Any) -> bytes | None:
     try:
-        json = _to_json(value)
-        # msgspec writes NaN and infinity as null. MessagePack keeps them, and is far quicker than a walk in Python.
-        if b"null" not in json or not _NON_FINITE_IN_MSGPACK.search(_to_msgpack(value)):
-            return json
+        return _to_json(value)
     except _FAILURES:
-        pass
-    return None
+        return None
+
+
+def _is_exact(json: bytes, value: Any) -> bool:
+    """Say whether the value is sure to hold no NaN or infinity, which msgspec writes as null."""
+    try:
+        # MessagePack keeps them, and is far quicker than a walk in Python.
+        return b"null" not in json or not _NON_FINITE_IN_MSGPACK.search(_to_msgpack(value))
+    except _FAILURES:
+        return False
 
 
 def mend(text: str) -> str:

@@ -5,11 +5,14 @@ before it is decoded, and every run of an engine draws on the same two allowance
 """
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from toolweave_bridge.slicing import LONG_JSON_BYTES, give_way
 from toolweave_bridge.values.encoding import NotJson, decode
+from toolweave_bridge.values.long_json import decode_in_pieces, slices_of
 from toolweave_sandbox.host.allowance import Allowance, Grant, Share
 
 # Apart, so that a call which holds queued bytes can always get to decode them.
@@ -17,7 +20,9 @@ _QUEUED_BYTES = 96 << 20
 _DECODED_BYTES = 128 << 20
 
 _UNMETERED_BYTES = 1 << 12
-_SLICE = 1 << 18
+_SLICES_A_TURN = 4
+# What weighs more is decoded in pieces, which takes longer in all.
+_DECODED_AT_ONCE_BYTES = 8 << 20
 # What CPython allocates for a small dict, for a list, and for a member with its slot.
 _WEIGHTS = {b"{": 184, b"[": 88, b",": 48, b":": 48}
 
@@ -39,11 +44,15 @@ class RunMemory:
         """Decode a script's JSON once there is room. Release the grant when the value is dropped."""
         if len(json) <= _UNMETERED_BYTES:
             return decode_untrusted(json), None
+        weight = await _weigh_containers(json)
         # One character beyond Latin-1 widens its whole string.
-        grant = self._decoded.claim(await _weigh_containers(json) + len(json) * (1 if json.isascii() else 4))
+        grant = self._decoded.claim(weight + len(json) * (1 if json.isascii() else 4))
         try:
             await grant.ready
-            return decode_untrusted(json), grant
+            value = await _decode_many_members(json) if weight > _DECODED_AT_ONCE_BYTES else decode_untrusted(json)
+            if len(json) > LONG_JSON_BYTES:
+                await give_way()
+            return value, grant
         except BaseException:
             grant.release()
             raise
@@ -56,18 +65,20 @@ def decode_untrusted(json: bytes | bytearray) -> Any:
         raise NotJson(str(error)) from None
 
 
+async def _decode_many_members(json: bytes | bytearray) -> Any:
+    with suppress(msgspec.DecodeError, ValueError):
+        return await decode_in_pieces(json)
+    return decode_untrusted(json)
+
+
 async def _weigh_containers(json: bytes | bytearray) -> int:
     """Count the punctuation outside strings, a slice at a time so that the event loop goes on."""
-    weight, at, in_string = 0, 0, False
-    while at < len(json):
-        if at:
-            await asyncio.sleep(0)
-        piece = bytes(json[at : at + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        at += _SLICE + piece.endswith(b"\\")
-        spans = piece.split(b'"')
-        outside = b"".join(spans[in_string::2])
-        in_string ^= len(spans) % 2 == 0
+    weight = 0
+    for number, part in enumerate(slices_of(json), 1):
+        outside = part.outside_strings
         weight += sum(outside.count(mark) * size for mark, size in _WEIGHTS.items())
         if weight > _DECODED_BYTES:
             raise TooHeavy("it has too many objects, arrays and members for the host to hold; send it in parts")
+        if not number % _SLICES_A_TURN:
+            await asyncio.sleep(0)
     return weight

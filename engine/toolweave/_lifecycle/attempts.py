@@ -35,23 +35,23 @@ async def attempt(services: Services, order: Order, custody: Custody) -> RunResu
     run = new_run(services, order)
     try:
         ending = await run.finish()
+        result = await run.result(ending)
     except asyncio.CancelledError:
         # Nobody gets this run's result, so if it may have written, it stays unfinished for someone to find.
         if not (custody.journal.has_intents or custody.history or order.inheritance):
             ending = Ending(RunError("aborted", "The run's caller was cancelled"))
             with suppress(StorageError):
-                await custody.conclude(run.result(ending), ending, seconds=LEAST_WAIT_SECONDS)
+                await custody.conclude(await run.result(ending), ending, seconds=LEAST_WAIT_SECONDS)
         raise
     if isinstance(custody.journal.failure, Overtaken):
         raise custody.journal.failure
-    result = run.result(ending)
     if not run.is_caught_up:
         return result
     try:
         left = order.limits.timeout - result.usage.wall_ms / 1000
         await custody.conclude(result, ending, seconds=max(left, LEAST_WAIT_SECONDS))
     except StorageError as error:
-        return run.result(Ending(RunError("aborted", str(error))))
+        return await run.result(Ending(RunError("aborted", str(error))))
     if needs_attention(result) and (history := await history_of(custody.cursor, order.run_id)):
         result.pending = await pending_calls(history)
     return result

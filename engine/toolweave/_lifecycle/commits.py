@@ -135,7 +135,7 @@ def is_finished(cursor: Cursor, run_id: str, size: int) -> bool:
 def _listed(calls: Sequence[CallRecord]) -> list[dict[str, Any]]:
     """Where not all fit, uncertain calls come first, then other writes."""
     if len(calls) > _LISTED_CALLS:
-        chosen = sorted(calls, key=lambda call: (call.status != "uncertain", call.read_only))[:_LISTED_CALLS]
+        chosen = sorted(calls, key=lambda call: 2 * (call.status != "uncertain") + call.read_only)[:_LISTED_CALLS]
         ids = {call.id for call in chosen}
         calls = [call for call in calls if call.id in ids]
     return [

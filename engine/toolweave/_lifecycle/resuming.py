@@ -118,7 +118,7 @@ async def replay(services: Services, cursor: Cursor, run_id: str) -> RunResult:
     if history.setting.source is None:
         return await result_of(history)
     run = Replay(services, await _order_from(cursor, history, Toolbox(Catalog(())), history.limits), history)
-    result = run.result(await run.finish())
+    result = await run.result(await run.finish())
     if result.status == "paused":
         result.pending = await pending_calls(history)
     # The text also has hints from the tools' declarations, which a replay lacks.

@@ -64,7 +64,7 @@ async def start(
 
 async def _run_unrecorded(services: Services, order: Order) -> RunResult:
     run = new_run(services, order)
-    return run.result(await run.finish())
+    return await run.result(await run.finish())
 
 
 async def _take(services: Services, order: Order, cursor: Cursor, *, is_named: bool) -> Custody | None:

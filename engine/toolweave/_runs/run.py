@@ -21,6 +21,7 @@ from toolweave_bridge.pipeline.ledger import Effects
 from toolweave_bridge.pipeline.scope import Pipeline, Scope
 from toolweave_bridge.pipeline.waits import Waits
 from toolweave_bridge.policy.charges import COST
+from toolweave_bridge.slicing import sliced
 from toolweave_bridge.telemetry import begin_trace
 from toolweave_bridge.values.memory import RunMemory
 from toolweave_sandbox.host.messages import OutputItem
@@ -149,7 +150,7 @@ class Run(ABC, Generic[Success]):
         counts = {"calls": budget.calls, "bytes_in": budget.bytes_in, "bytes_out": budget.bytes_out}
         return {**counts, "fuel": self._usage.fuel, "cost": cost}
 
-    def result(self, ending: Ending) -> RunResult:
+    async def result(self, ending: Ending) -> RunResult:
         budget, usage = self._pipeline.budget, self._usage
         usage.calls, usage.bytes_in, usage.bytes_out = budget.calls, budget.bytes_in, budget.bytes_out
         if totals := self._pipeline.guard.totals:
@@ -165,7 +166,7 @@ class Run(ABC, Generic[Success]):
             calls=self._pipeline.records,
             pending=[],
             usage=usage,
-            text=self._text(ending),
+            text=await sliced(self._text, ending),
         )
 
     @abstractmethod

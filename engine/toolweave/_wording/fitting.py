@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from toolweave._wording.cutting import cut, cut_lines, length_of
 from toolweave._wording.shortening import shorten
+from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.values.encoding import NotJson
 from toolweave_bridge.values.memory import decode_untrusted
 
@@ -14,6 +15,8 @@ CHARACTERS_PER_TOKEN = 4
 _MIN_SHARE = 200
 # Printed JSON is decoded outside the host's allowance, at up to 24 times its size.
 _MAX_DECODED_CHARACTERS = 4 << 20
+# Of all the items together. It bounds the time and the memory that decoding takes.
+_MAX_DECODED_MEMBERS = 500_000
 
 
 class Item(NamedTuple):
@@ -41,9 +44,10 @@ def _body(items: Sequence[Item], room: int) -> str:
         return "\n".join(texts)
     share = _fair_share([len(text) + 1 for text in texts], room + 1) - 1
     if share >= _MIN_SHARE or len(items) == 1:
-        return "\n".join(_within(item, share) for item in items)
+        members = _MAX_DECODED_MEMBERS // max(sum(len(text) > share for text in texts), 1)
+        return "\n".join(_within(item, share, members) for item in items)
     # The last is the returned value, if there is one.
-    last = _within(items[-1], room // 2)
+    last = _within(items[-1], room // 2, _MAX_DECODED_MEMBERS)
     return f"{cut_lines(texts[:-1], room - len(last) - 1)}\n{last}"
 
 
@@ -56,25 +60,26 @@ def _fair_share(sizes: list[int], room: int) -> int:
     return max(sizes, default=0)
 
 
-def _within(item: Item, room: int) -> str:
+def _within(item: Item, room: int, most_members: int) -> str:
+    checkpoint()
     text, structure = item
     if len(text) <= room:
         return text
     before = after = ""
     if not isinstance(structure, list | dict):
-        before, structure, after = _as_labelled_json(text, room)
+        before, structure, after = _as_labelled_json(text, room, most_members)
     short = structure and shorten(structure, room - len(before + after))
     return before + short + after if short else cut(text, room)
 
 
-def _as_labelled_json(text: str, room: int) -> tuple[str, Any, str]:
+def _as_labelled_json(text: str, room: int, most_members: int) -> tuple[str, Any, str]:
     """As from `console.log("rows:", rows, "done")`."""
     # Each item's share of the room is also its share of what may be decoded.
     if len(text) <= min(_MAX_DECODED_CHARACTERS, 4096 * room):
         margin = min(room // 4, 200)
         end = max(text.rfind("]", -margin), text.rfind("}", -margin)) + 1
         start = text.find("[" if text[end - 1] == "]" else "{", 0, margin)
-        if end and start >= 0:
+        if end and start >= 0 and sum(map(text.count, ",[{")) <= most_members:
             with suppress(NotJson):
                 return text[:start], decode_untrusted(text[start:end].encode()), text[end:]
     return "", None, ""

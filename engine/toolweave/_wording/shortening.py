@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from toolweave_bridge.values.encoding import encode
+import msgspec
+
+from toolweave_bridge.slicing import checkpoint
 
 _ALL = sys.maxsize
 _MAX_DEPTH = 50
@@ -45,6 +47,7 @@ def shorten(value: Any, room: int) -> str | None:
 
 
 def _render(value: Any, detail: _Detail, room: int) -> str | None:
+    checkpoint()
     pieces = []
     for piece in _pieces(value, detail, 0):
         if (room := room - len(piece)) < 0:
@@ -61,7 +64,8 @@ def _pieces(value: Any, detail: _Detail, depth: int) -> Iterator[str]:
             count = len(value)
         yield "["
         for index, item in enumerate(islice(value, count)):
-            yield "," * bool(index)
+            if index:
+                yield ","
             yield from _pieces(item, detail, depth + 1)
         yield f'{"," * bool(count)}"…{len(value):,} items in all"]' if len(value) > count else "]"
     elif isinstance(value, dict):
@@ -78,4 +82,4 @@ def _pieces(value: Any, detail: _Detail, depth: int) -> Iterator[str]:
 def _scalar(value: Any, characters: int) -> str:
     if isinstance(value, str) and len(value) > characters + 30:
         value = f"{value[:characters]}…[{len(value):,} characters in all]"
-    return encode(value).decode()
+    return msgspec.json.encode(value).decode()

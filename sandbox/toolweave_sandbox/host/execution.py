@@ -3,6 +3,7 @@
 import asyncio
 import struct
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Protocol
 
 import msgspec
@@ -44,6 +45,8 @@ _MAX_FRAME_BYTES = {
 _UNMETERED_BYTES = 1 << 14
 # How long a stopped worker has to send the output so far.
 _SALVAGE_SECONDS = 0.04
+# One step may make thousands of requests. They are taken in bursts, so that the event loop goes on.
+_BURST_SECONDS, _REST_SECONDS = 0.01, 0.001
 
 _read_item = msgspec.json.Decoder(OutputItem).decode
 _read_report = msgspec.json.Decoder(Report).decode
@@ -140,11 +143,16 @@ class Execution:
 
     def _receive(self, data: bytes | memoryview) -> None:
         self._frames.feed(data)
+        until = perf_counter() + _BURST_SECONDS
         try:
             while header := self._frames.header():
                 kind, number, length = header
                 if length > _MAX_FRAME_BYTES.get(kind, -1) or not self.in_step:
                     raise ProtocolError(f"a frame of kind {kind} and {length} bytes")
+                if kind == Notice.REQUEST and perf_counter() > until:
+                    self._channel.pause_reading()
+                    asyncio.get_running_loop().call_later(_REST_SECONDS, self._read_on)
+                    return
                 if length > _UNMETERED_BYTES and not self._admit(length):
                     return
                 if (payload := self._frames.take(length)) is None:
@@ -162,11 +170,11 @@ class Execution:
             self._grants.append(self._grant)
             if not self._grant.ready.done():
                 self._channel.pause_reading()
-                self._grant.ready.add_done_callback(self._read_on)
+                self._grant.ready.add_done_callback(lambda ready: None if ready.cancelled() else self._read_on())
         return self._grant.ready.done()
 
-    def _read_on(self, ready: "asyncio.Future[None]") -> None:
-        if not ready.cancelled() and not self._channel.closed:
+    def _read_on(self) -> None:
+        if not self._channel.closed:
             self._channel.resume_reading()
             self._receive(b"")
 

@@ -1,0 +1,113 @@
+"""Reading long JSON a slice at a time, so that the event loop goes on and a deadline can stop it."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from toolweave_bridge.values.encoding import decode
+
+_SLICE_BYTES = 1 << 16
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_ARRAY = ord("[")
+# These mark where a piece begins and ends. No script can guess them.
+_CONTINUED, _SEAM = os.urandom(16).hex(), os.urandom(16).hex()
+
+
+class Slice(NamedTuple):
+    """A part of JSON text, split at its quotes."""
+
+    end: int
+    spans: list[bytes]
+    begins_in_string: bool
+
+    @property
+    def outside_strings(self) -> bytes:
+        return b"".join(self.spans[self.begins_in_string :: 2])
+
+    def last_comma(self) -> int:
+        """Give the place in the whole text of the slice's last comma outside strings. It must have one."""
+        start = self.end + 1
+        for number, span in reversed(list(enumerate(self.spans))):
+            start -= len(span) + 1
+            if number % 2 == self.begins_in_string and b"," in span:
+                break
+        return start + span.rindex(b",")
+
+
+def slices_of(json: bytes | bytearray) -> Iterator[Slice]:
+    start, in_string = 0, False
+    while start < len(json):
+        text = bytes(json[start : start + _SLICE_BYTES]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        if text.endswith(b"\\"):
+            text += b"_"
+        start += len(text)
+        yield Slice(start, spans := text.split(b'"'), in_string)
+        in_string ^= len(spans) % 2 == 0
+
+
+async def decode_in_pieces(json: bytes | bytearray) -> Any:
+    """Give what `decode` would. Raise `ValueError` if the text is not JSON, or a repeated key hides where it was cut.
+
+    The text is cut at commas. Each piece gets the brackets that it lacks, and its members are added to the containers
+    that the piece before left open.
+    """
+    whole: list[Any] = []
+    open_containers: list[Any] = [whole]
+    start, brackets = 0, bytearray()
+    try:
+        for part in slices_of(json):
+            before, comma, after = part.outside_strings.rpartition(b",")
+            _follow_brackets(brackets, before)
+            if comma:
+                end = part.last_comma()
+                _add_piece(open_containers, b"," * (not start) + json[start:end] + _closing(brackets))
+                start, open_containers = end, _left_open(whole, len(brackets))
+            _follow_brackets(brackets, after)
+            await asyncio.sleep(0)
+        _add_piece(open_containers, b"," * (not start) + json[start:])
+        [value] = whole
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError("its pieces do not fit together") from error
+    return value
+
+
+def _follow_brackets(brackets: bytearray, text: bytes) -> None:
+    """Bring the list of open brackets up to the end of some text that has no strings."""
+    for bracket in text.translate(None, _ALL_BUT_BRACKETS).replace(b"{}", b"").replace(b"[]", b""):
+        if bracket in b"[{":
+            brackets.append(bracket)
+        else:
+            brackets.pop()
+
+
+def _closing(brackets: bytearray) -> bytes:
+    """Give text that puts a seam in the innermost open container, and closes them all."""
+    seam = f',"{_SEAM}"' if brackets[-1] == _ARRAY else f',"{_SEAM}":0'
+    return seam.encode() + brackets[::-1].translate(bytes.maketrans(b"[{", b"]}"))
+
+
+def _add_piece(open_containers: list[Any], text: bytes | bytearray) -> None:
+    # Each container is opened again with the next as its first member, and the last with a zero.
+    opening = "".join("[" if isinstance(container, list) else f'{{"{_CONTINUED}":' for container in open_containers)
+    piece = decode(opening.encode() + b"0" + text + b"]")
+    for container in open_containers:
+        if isinstance(container, list):
+            inner = piece.pop(0)
+            container.extend(piece)
+        else:
+            inner = piece.pop(_CONTINUED)
+            container.update(piece)
+        piece = inner
+
+
+def _left_open(whole: list[Any], depth: int) -> list[Any]:
+    """List the containers that lead to the seam at the end, and take it out."""
+    containers: list[Any] = [whole]
+    for _ in range(depth):
+        outer = containers[-1]
+        containers.append(outer[-1] if isinstance(outer, list) else next(reversed(outer.values()), None))
+    innermost = containers[-1]
+    if (innermost.pop() if isinstance(innermost, list) else innermost.popitem()[0]) != _SEAM:
+        raise ValueError("a key is repeated")
+    return containers
