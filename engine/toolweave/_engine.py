@@ -342,7 +342,7 @@ class Engine:
             order.job.is_dry_run, order.job.has_timers = bool(dry_run), self._timers
         except Unfit as unfit:
             order.job = unfit.job
-            return new_run(services, order).result(Ending(unfit.error))
+            return await new_run(services, order).result(Ending(unfit.error))
         if session:
             order.cursor, order.principal = session._cursor, session.principal
         return await starting.start(
