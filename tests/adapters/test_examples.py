@@ -28,6 +28,7 @@ def anthropic(request):
 
 
 @pytest.mark.parametrize("provider", [openai, anthropic])
+@pytest.mark.slow
 def test_the_loop_runs_a_script(provider):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

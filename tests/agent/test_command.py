@@ -71,6 +71,7 @@ def test_it_fixes_a_failing_test_in_one_call(cli, service, tmp_path):
         ('tools.append({text: "slow"})', ["first", "slow"], "may or may not have happened"),
     ],
 )
+@pytest.mark.slow
 def test_after_a_kill_mid_tool_no_write_repeats(cli, service, ledger, tmp_path, middle, written, told):
     script = f'await tools.append({{text: "first"}}); await {middle}; await tools.append({{text: "last"}})'
     service.will_answer(calls(script), says("Done"))
@@ -93,6 +94,7 @@ def test_the_json_stream(cli, service):
     assert cli("session", "verify", "s.jsonl").returncode == 0
 
 
+@pytest.mark.slow
 def test_continuing_takes_a_piped_prompt_and_keeps_the_window(cli, service):
     service.will_answer(says("Done", tokens=100_000))
     cli("agent", "x" * 80_000, "--context-window", "200000")
@@ -150,12 +152,14 @@ def test_a_conversation_on_a_terminal(service, ledger, tmp_path):
         ([], 2, "prompt is empty"),
     ],
 )
+@pytest.mark.slow
 def test_what_goes_wrong_is_named(cli, service, arguments, status, cause):
     service.will_answer(fails(401, "Bad key"))
     done = cli("agent", *arguments)
     assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (status, True, False), done.stderr
 
 
+@pytest.mark.slow
 def test_agents_files_come_from_the_repository_alone(cli, service, tmp_path):
     for folder in ("", "repository", "repository/part"):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -218,6 +218,7 @@ async def test_a_router_that_fails_ends_the_run(new_agent, service):
         ({}, 100_000, 0),
     ],
 )
+@pytest.mark.slow
 async def test_the_cache_is_warmed_only_while_that_saves_money(
     new_agent, service, session, world, options, cached, refreshes
 ):

@@ -20,6 +20,7 @@ def states(cli):
     return {row["name"]: row["state"] for row in json.loads(cli("mcp", "list", "--json").stdout)}
 
 
+@pytest.mark.slow
 def test_a_server_is_added_used_and_removed(cli, tmp_path, global_file):
     entry = plain(tmp_path, ["get_user", "send_mail"])
     assert cli("mcp", "add", "s", "--env", "A=${HOME}", "--", entry["command"], *entry["args"]).returncode == 0
@@ -40,6 +41,7 @@ def test_a_server_is_added_used_and_removed(cli, tmp_path, global_file):
     assert states(cli) == {"broken": "failed"}
 
 
+@pytest.mark.slow
 def test_a_projects_file_counts_only_while_its_content_is_trusted(cli, tmp_path):
     cli("mcp", "add", "mine", "--", "no-such-program")
     (project := tmp_path / ".toolweave" / "mcp.json").parent.mkdir()

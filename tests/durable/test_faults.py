@@ -42,6 +42,7 @@ async def recover(engine, folder):
 
 
 @pytest.mark.parametrize("share", [0, 0.6, 1], ids=["before", "during", "after"])
+@pytest.mark.slow
 async def test_a_kill_at_each_write(engine, tmp_path, share):
     doubts = 0
     for number in count(1):

@@ -62,6 +62,7 @@ def essence(result):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 300, 100))
+@pytest.mark.slow
 async def test_generated_scripts_replay_exactly(engine, file_session, tmp_path, first_seed):
     results = [await engine.run(generated_script(first_seed + n), session=file_session) for n in range(100)]
     assert {result.status for result in results} == {"completed", "failed"}

@@ -5,6 +5,8 @@ import pytest
 from fuzz.campaign import TARGETS, campaign
 from fuzz.codec import fuzz_codec
 
+pytestmark = pytest.mark.slow
+
 # Each of these once found a fault.
 FOUND = {"sessions": [564, 5264], "journals": [664, 2074]}
 
@@ -14,6 +16,5 @@ async def test_no_case_finds_a_fault(target):
     assert await campaign(target, [*range(200), *FOUND.get(target, [])]) == []
 
 
-@pytest.mark.slow
 def test_the_codec_agrees_with_quickjs_under_sanitizers(tmp_path):
     fuzz_codec(tmp_path, "-seed=1", "-runs=10000")

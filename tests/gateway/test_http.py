@@ -120,6 +120,7 @@ async def test_a_drain_finishes_runs_and_starts_none(tmp_path):
         ("{", "as JSON"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_tokens_file_is_refused_without_showing_a_token(tokens, expected, tmp_path):
     (tmp_path / "tokens.json").write_text(tokens)
     command = [*SERVE, "--http", "--port", "0", "--tokens", "tokens.json"]

@@ -85,6 +85,7 @@ def disagreements(sources, arguments, is_allowed=lambda ours, reference: False):
     return [(source, ours, other) for source, ours, other in outcomes if ours != other and not is_allowed(ours, other)]
 
 
+@pytest.mark.slow
 def test_the_table_of_expressions():
     lines = Path(__file__).with_name("cel_expressions.txt").read_text(encoding="utf-8").splitlines()
     sources = [source for line in lines if line and not line.startswith("#") for source in line.split(" ;; ")]

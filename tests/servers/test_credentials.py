@@ -23,6 +23,7 @@ def log_in(file, name, *, pastes):
     return httpx2.URL(url).params["scope"]
 
 
+@pytest.mark.slow
 async def test_sign_in_refresh_step_up_and_sign_out(tmp_path):
     with over_http("oauth") as server:
         (file := tmp_path / "mcp.json").write_text(json.dumps(config(a={"url": server.url}, b={"url": server.url})))

@@ -183,6 +183,7 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.slow
 async def test_no_process_is_left_behind(tmp_path, is_killed):
     host = await asyncio.create_subprocess_exec(sys.executable, "-c", HOST, stdin=-1, stdout=-1)
     host.stdin.write(json.dumps(config(s=plain(tmp_path, stubborn=True))).encode() + b"\n")

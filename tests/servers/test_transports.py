@@ -10,8 +10,10 @@ import pytest
 from servers.starting import HERE, config, over_http
 from toolweave import Engine, Limits
 
+SLOW_LINKS = [pytest.param(link, marks=pytest.mark.slow) for link in ("stdio 2026", "http", "json", "sse")]
 
-@pytest.fixture(scope="module", params=["stdio", "stdio 2026", "http", "http 2026", "json", "sse"])
+
+@pytest.fixture(scope="module", params=["stdio", "http 2026", *SLOW_LINKS])
 async def link(request):
     kind, _, era = request.param.partition(" ")
     asked = []
@@ -45,10 +47,12 @@ async def test_a_write_that_was_given_up_keeps_the_next_waiting(link, tmp_path):
     assert (await link.engine.call("mcp__s__echo", limits=Limits(timeout=0.2))).calls[0].status == "cancelled"
 
 
+@pytest.mark.slow
 async def test_20_mb_arrive(link):
     assert (await link.engine.run("return (await tools.mcp__s__big({size: 2e7})).data.length")).value == 2e7
 
 
+@pytest.mark.slow
 async def test_an_oversized_result_fails_only_its_call(link):
     result = await link.engine.run("await tools.mcp__s__big({size: 7e7})")
     assert result.calls[0].status == "uncertain"

@@ -56,5 +56,6 @@ def test_arguments_are_left_out_unless_asked_for(seen):
 
 
 @pytest.mark.parametrize("exporter", ["stuck", "failing"])
+@pytest.mark.slow
 def test_a_run_ends_whatever_the_exporter_does(exporter):
     assert traced(exporter)["result"]["status"] == "completed"
