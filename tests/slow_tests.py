@@ -24,6 +24,7 @@ def pytest_report_header(config):
     return None if config.option.slow else "slow tests: left out (add --slow)"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_xdist_auto_num_workers(config):
     """Use one worker more than there are cores, since tests often wait, and none for a single file."""
     if len(config.args) == 1 and ".py" in config.args[0]:

@@ -103,6 +103,7 @@ def test_continuing_takes_a_piped_prompt_and_keeps_the_window(cli, service):
     assert (len(service.seen), sent(service)[1:]) == (2, [("assistant", "Done"), ("user", "Piped")])
 
 
+@pytest.mark.slow
 def test_a_conversation_on_a_terminal(service, ledger, tmp_path):
     (tmp_path / "policy.toml").write_text('[[rule]]\ntools = "append"\naction = "ask"')
     asked = calls('await tools.append({text: "a"}); await tools.wait()')

@@ -51,6 +51,7 @@ async def test_a_failure_names_its_cause_and_keeps_usage_and_session(new_agent, 
     assert ((await new_agent().run()).text, sent(service)) == ("Done", [("user", "Go")])
 
 
+@pytest.mark.slow
 async def test_a_missing_key_is_named(new_agent):
     with pytest.raises(UsageError, match="ANTHROPIC_API_KEY"):
         new_agent(model="anthropic:claude-sonnet-5-5")

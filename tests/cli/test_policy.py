@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 GRANT = ("--tools", "tools.py", "--policy", "policy.toml")
 KEPT = (*GRANT, "--session", "s.jsonl")
 THREE = "await Promise.allSettled([1, 2, 3].map(order => tools.refund({order, amount: 200})))"

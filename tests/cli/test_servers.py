@@ -56,6 +56,7 @@ def test_a_projects_file_counts_only_while_its_content_is_trusted(cli, tmp_path)
     assert states(cli) == {"mine": "failed"}
 
 
+@pytest.mark.slow
 def test_import_proposes_patterns_and_keeps_what_was_there(cli, tmp_path, global_file):
     global_file.parent.mkdir(parents=True)
     global_file.write_text('// Mine.\n{"other": 1, "mcpServers": {"taken": {"command": "mine"}}}')
@@ -79,6 +80,7 @@ def test_import_proposes_patterns_and_keeps_what_was_there(cli, tmp_path, global
     assert [path.read_text()[:8] for path in global_file.parent.glob("*.bak")] == ["// Mine."]
 
 
+@pytest.mark.slow
 def test_a_servers_question_is_asked_in_the_terminal(tmp_path):
     entry = {"command": sys.executable, "args": [f"{HERE}/sdk_server.py", "stdio"]}
     (tmp_path / "mcp.json").write_text(json.dumps(config(s=entry)))

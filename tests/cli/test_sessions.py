@@ -12,6 +12,8 @@ import os, signal
 from pathlib import Path
 from toolweave import Context, tool
 
+pytestmark = pytest.mark.slow
+
 @tool
 def pay(to: str, ctx: Context) -> object:
     with open("marks", "a") as file:

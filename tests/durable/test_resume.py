@@ -105,6 +105,7 @@ async def test_of_two_processes_that_resume_one_proceeds(tmp_path):
         (Limits(timeout=0.1), Limits(timeout=60), "for (let i = 0; i < 1e7; i++);"),
     ],
 )
+@pytest.mark.slow
 async def test_a_run_that_met_a_limit_resumes_under_a_higher_one(engine, session, tmp_path, low, high, work):
     code = f'for (const to of "abcd") {{ await tools.pay({{to}}); {work} }} store("done", true)'
     ended = await engine.run(code, session=session, limits=low, deps=tmp_path)

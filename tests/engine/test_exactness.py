@@ -55,6 +55,7 @@ async def take(v, ctx: Context):
     ctx.deps.append(v)
 
 
+@pytest.mark.slow
 async def test_generated_values_come_back_equal_or_fail_with_their_path(tmp_path):
     rng, failures = random.Random(6), 0
     code = "const {v} = await tools.give(); await tools.take({v}); store('k', v); return [v]"

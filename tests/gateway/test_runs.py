@@ -174,6 +174,7 @@ async def test_old_journals_go_though_their_session_is_never_used_again(shop):
         await until(lambda: [file.stem for file in shop.sessions.glob("*.runs/*")] == [run_id(paused)])
 
 
+@pytest.mark.slow
 async def test_progress_and_questions_pass_through(shop, era):
     reports = []
 
@@ -193,6 +194,7 @@ async def test_progress_and_questions_pass_through(shop, era):
     assert list(amounts) == sorted(set(amounts))
 
 
+@pytest.mark.slow
 async def test_cancellation_reaches_the_server(shop, era):
     mark = shop.folder / "mark"
     async with shop.serving(shop.engine(mcp=config(s=over_stdio()))) as url, connected(url, era) as client:

@@ -136,6 +136,7 @@ async def test_hints_count_only_when_trusted(tmp_path, entry, expected):
 
 
 @pytest.mark.parametrize("reconnection", [0, 1])
+@pytest.mark.slow
 async def test_the_rate_spaces_calls_once_the_server_is_up(tmp_path, reconnection):
     code = "return Promise.all(Array.from({length: 7}, async () => (await tools.mcp__s__act()).json().time))"
     server = plain(tmp_path, delay=reconnection, entry={"rate": "3/s", "readOnly": ["*"]})

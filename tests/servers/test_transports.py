@@ -95,6 +95,7 @@ async def test_cancellation_reaches_the_server(link, tmp_path):
     await until(lambda: marked("cancelled"))
 
 
+@pytest.mark.slow
 async def test_a_new_tool_appears(link):
     async def has_grown():
         return (await link.engine.call("mcp__s__grown")).ok

@@ -32,6 +32,7 @@ async def path(engine, tmp_path):
     return tmp_path / "s.jsonl"
 
 
+@pytest.mark.slow
 async def test_eight_processes_that_append_lose_nothing(engine, tmp_path):
     path, pipes = tmp_path / "s.jsonl", {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
     writers = [

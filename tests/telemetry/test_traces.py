@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def traced(exporter, **environment):
     command, tests = [sys.executable, "-m", "telemetry.traced", exporter], Path(__file__).parent.parent
@@ -56,6 +58,5 @@ def test_arguments_are_left_out_unless_asked_for(seen):
 
 
 @pytest.mark.parametrize("exporter", ["stuck", "failing"])
-@pytest.mark.slow
 def test_a_run_ends_whatever_the_exporter_does(exporter):
     assert traced(exporter)["result"]["status"] == "completed"
