@@ -39,8 +39,14 @@ class Hazard:
     preparation: str | None = None
 
 
+# Just within what the host agrees to decode.
+_HEAVIEST_ARGUMENT = Hazard(
+    "heaviest_argument", 'await tools.hold({value: Array(2.4e6).fill("x")})', ["completed"], call_statuses=["ok"]
+)
+
+
 def load_hazards(scripts: Path) -> list[Hazard]:
-    return [*_bounded_cases(scripts), *_empty_object_floods(), *_host_work()]
+    return [*_bounded_cases(scripts), *_empty_object_floods(), _HEAVIEST_ARGUMENT, *_host_work()]
 
 
 def _host_work() -> Iterator[Hazard]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import deque
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -71,6 +72,11 @@ async def typed_rows(rows: list[Row]) -> None:
 
 
 @tool
+async def typed_groups(groups: dict[str, deque[Row]]) -> None:
+    """Take rows under keys that the caller chooses."""
+
+
+@tool
 async def typed_filter(f: AllOf | AnyOf | str) -> None:
     """Take a filter of a recursive union."""
 
@@ -128,7 +134,7 @@ def _filter_tool(name: str, keyword: str) -> Tool:
 
 
 TARGETS = [
-    *(hold, typed_rows, typed_filter, typed_values, reject, pass_on, ponder, page, measurements),
+    *(hold, typed_rows, typed_groups, typed_filter, typed_values, reject, pass_on, ponder, page, measurements),
     _filter_tool("any_of_filter", "anyOf"),
     _filter_tool("one_of_filter", "oneOf"),
     _with_schema("schema_rows", {"rows": {"type": "array", "items": Row.model_json_schema()}}),
@@ -136,6 +142,8 @@ TARGETS = [
         "schema_values",
         {
             "ids": {"type": "array", "items": {"type": "integer"}},
+            "groups": {"additionalProperties": {"items": Row.model_json_schema()}},
+            "choice": {"anyOf": [{"const": number} for number in range(60)]},
             "tags": {"type": "array", "uniqueItems": True},
             "words": {"type": "array", "items": {"type": "string", "pattern": r"^(?=a)(a+)+\1$"}},
         },

@@ -56,7 +56,7 @@ def first_faults(error: "ValidationError") -> list["ErrorDetails"]:
 
 def at_path(path: tuple[int | str, ...], message: str) -> str:
     """Put a path such as `rows[2].id` before a message."""
-    written = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+    written = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:200]}" for part in path).removeprefix(".")
     return f"{written[:200]}: {message}" if written else message
 
 

@@ -2,8 +2,7 @@
 
 The work is plain code that calls `checkpoint()` often. Such code cannot be suspended on the loop's own stack, least of
 all beneath a native validator, so it gets a thread. The thread and the loop take turns: one that ran freely would
-make the loop wait for the interpreter's lock after each of its system calls. So the work must hold no lock at a
-checkpoint, and on Python 3.11 a `cached_property` holds one.
+make the loop wait for the interpreter's lock after each of its system calls.
 """
 
 import asyncio
@@ -20,6 +19,8 @@ from weakref import WeakValueDictionary
 _SLICE_SECONDS = 0.004
 # A native step on less JSON than this, such as decoding it, takes no longer than a few slices.
 LONG_JSON_BYTES = 1 << 22
+# After so long with no turn for any thread, the loop may be waiting for a lock that paused work holds.
+_STUCK_SECONDS = 0.5
 
 _Given = ParamSpec("_Given")
 _Result = TypeVar("_Result")
@@ -52,11 +53,10 @@ def checkpoint() -> None:
 
 
 async def give_way() -> None:
-    """After a step that could not be sliced, let all that waited go first.
-
-    One turn of the loop would not do: a timer or a socket needs several to wake its task.
-    """
-    await asyncio.sleep(0.001)
+    """Let all that has waited go first."""
+    # A timer or a socket takes two turns of the loop to wake its task, and in each this task is ahead of it.
+    for _ in range(3):
+        await asyncio.sleep(0)
 
 
 async def sliced(work: Callable[_Given, _Result], *args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
@@ -68,7 +68,6 @@ async def sliced(work: Callable[_Given, _Result], *args: _Given.args, **kwargs: 
         pass
     finally:
         _slice.until = outer
-    await give_way()
     return await sliced_once(work, *args, **kwargs)
 
 
@@ -78,40 +77,45 @@ async def sliced_once(work: Callable[_Given, _Result], *args: _Given.args, **kwa
 
 
 class _SlicedThread(Generic[_Result]):
-    """A thread that runs only while the event loop waits for it."""
+    """A thread that runs only while the event loop waits for it, or is stuck."""
+
+    _last_turn = 0.0
 
     def __init__(self, work: Callable[[], _Result]) -> None:
         self._outcome: Future[_Result] = Future()
         self._may_run, self._has_paused = threading.Semaphore(0), threading.Semaphore(0)
-        self._is_cancelled = False
+        self._has_turn, self._is_cancelled = True, False
         context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=(self._run, work), name="toolweave-sliced", daemon=True).start()
+        self._thread = threading.Thread(
+            target=context.run, args=(self._run, work), name="toolweave-sliced", daemon=True
+        )
 
     async def result(self) -> _Result:
         turn = _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+        # Only with its first turn, so that work which waits has no thread.
+        go_on = self._thread.start
         try:
             while not self._outcome.done():
                 async with turn:
-                    await asyncio.sleep(0)
-                    overdue = perf_counter() + 2 * _SLICE_SECONDS
-                    self._may_run.release()
-                    has_paused = self._has_paused.acquire(timeout=2 * _SLICE_SECONDS)
-                    if perf_counter() > overdue:
-                        await give_way()
+                    await give_way()
+                    _SlicedThread._last_turn = perf_counter()
+                    go_on()
+                    go_on, has_paused = self._may_run.release, self._has_paused.acquire(timeout=2 * _SLICE_SECONDS)
                 # The work may be in a user's validator that blocks, and nothing else must block with it.
                 while not has_paused:
                     await asyncio.sleep(_SLICE_SECONDS)
                     has_paused = self._has_paused.acquire(blocking=False)
+            await give_way()
             return self._outcome.result()
         finally:
-            # An error's traceback leads back here, and that cycle would keep the work's values until a collection.
+            # Each leads back here, and such a cycle would keep the work's values until a collection.
+            del self._thread
             self._is_cancelled, self._outcome = True, Future()
             self._may_run.release()
 
     def _run(self, work: Callable[[], _Result]) -> None:
-        _slice.on_end = self._pause
+        _slice.until, _slice.on_end = perf_counter() + _SLICE_SECONDS, self._pause
         try:
-            self._begin_slice()
             self._outcome.set_result(work())
         except _Interrupted:
             pass
@@ -121,13 +125,14 @@ class _SlicedThread(Generic[_Result]):
         self._has_paused.release()
 
     def _pause(self) -> None:
-        if not self._is_cancelled:
+        if self._has_turn:
             self._has_paused.release()
-        self._begin_slice()
-
-    def _begin_slice(self) -> None:
-        if not self._is_cancelled:
-            self._may_run.acquire()
+        self._has_turn = False
+        while not (self._has_turn or self._is_cancelled):
+            patience = self._last_turn + _STUCK_SECONDS - perf_counter()
+            self._has_turn = self._may_run.acquire(timeout=max(patience, 0))
+            if patience <= 0:
+                break
         if self._is_cancelled:
             raise _Interrupted
         _slice.until = perf_counter() + _SLICE_SECONDS
@@ -153,7 +158,7 @@ class Pacer:
             while self._line[0] is not ticket:
                 await asyncio.sleep(0)
             if perf_counter() > self._until:
-                await asyncio.sleep(0)
+                await give_way()
                 self._until = perf_counter() + _SLICE_SECONDS
         finally:
             self._line.remove(ticket)

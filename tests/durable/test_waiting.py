@@ -13,7 +13,7 @@ import pytest
 
 from gateway.serving import until
 from servers.starting import config, plain
-from toolweave import Decision, Engine, Limits, Policy, tool
+from toolweave import Decision, Engine, Limits, Policy, UsageError, tool
 
 SHORT = Limits(timeout=0.3)
 NEVER_CONNECTS = {"command": sys.executable, "args": ["-c", "import sys; sys.stdin.read()"]}
@@ -34,6 +34,20 @@ async def main():
     async with Engine(tools=[compute], mcp=json.loads(sys.argv[2])) as engine:
         session = await engine.session(sys.argv[1], id=sys.argv[3])
         await engine.run("await tools.mcp__s__act(); return tools.compute()", session=session, run_id="r")
+
+asyncio.run(main())
+"""
+
+QUEUEING_HOST = """
+import asyncio, sys
+from toolweave import Engine
+
+async def main():
+    async with Engine(max_workers=1, timers=True) as engine:
+        session = await engine.session(sys.argv[1], id="s")
+        first = asyncio.create_task(engine.run("await new Promise(done => setTimeout(done, 1e5))"))
+        await asyncio.sleep(0.1)
+        await asyncio.gather(first, *(engine.run("return 1", session=session, run_id=name) for name in "bc"))
 
 asyncio.run(main())
 """
@@ -74,6 +88,23 @@ async def test_a_queued_run_keeps_its_claim_and_its_deadline(place):
         assert (await queued).error.kind == "timeout"
         gate.opened.set()
         await first
+
+
+async def test_other_processes_see_a_queued_runs_claim_for_as_long_as_its_process_lives(tmp_path):
+    host = await asyncio.create_subprocess_exec(sys.executable, "-c", QUEUEING_HOST, tmp_path)
+    async with Engine() as engine:
+        try:
+            await until(lambda: len(list(tmp_path.glob("s.jsonl.runs/*.waiting"))) == 2)
+            session = await engine.session(tmp_path, id="s")
+            for run_id in "bc":
+                with pytest.raises(UsageError, match="running"):
+                    await engine.resume(run_id, session=session)
+            with pytest.raises(UsageError):
+                await session.delete()
+        finally:
+            host.kill()
+            await host.wait()
+        assert (await engine.run("return 2", session=session, run_id="b")).value == 2
 
 
 @pytest.mark.parametrize(

@@ -176,5 +176,5 @@ async def test_a_typed_tool_refuses_a_rounded_integer(engine, form, path, number
 async def test_a_rounded_integer_is_told_by_the_schema_and_not_by_a_faults_wording():
     members = {"id": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "integer": {"type": "number"}}
     async with Engine(tools=[Tool(name="t", input_schema={"properties": members}, handler=dict)]) as engine:
-        assert re.search("id: .*BigInt", (await engine.run("tools.t({id: 2 ** 60})")).text)
+        assert re.search("t: id: .*BigInt", (await engine.run("tools.t({integer: 2 ** 60, id: 2 ** 60})")).text)
         assert (await engine.run("tools.t({id: 2n ** 60n, integer: 2 ** 60})")).status == "completed"

@@ -1,14 +1,19 @@
 """What the host does with a script's values ends, and says little. benchmarks/containment.py measures its cost."""
 
 import difflib
+import math
 import random
+import threading
+from collections import deque
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from toolweave import Limits, Namespace, Tool, tool
 from toolweave_bridge.catalog import Catalog, UnknownTool, loosened
+from toolweave_bridge.tools.schema_validation import SchemaValidator
+from toolweave_bridge.tools.validation import InvalidArguments
 
 checked = []
 
@@ -44,6 +49,35 @@ async def readings(last: str) -> dict:
     return {"values": [1.5, None] * 50_000 + [float("nan") if last == "nan" else "cut \ud83d"]}
 
 
+class Order(BaseModel):
+    thread: int = Field(default_factory=threading.get_ident)
+    limit: float = Field(math.inf, validate_default=True)
+    parts: list["Order | list[Order]"] = []
+
+
+class Line(BaseModel):
+    thread: Annotated[int, AfterValidator(lambda _: threading.get_ident())]
+    limit: Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)] = 0
+
+
+@tool
+async def own_order(order: Order) -> list:
+    return [order.thread == threading.get_ident(), str(order.limit)]
+
+
+@tool
+async def own_lines(lines: list[Line]) -> list:
+    return [[line.thread == threading.get_ident(), str(line.limit)] for line in lines]
+
+
+@tool
+async def grouped(by_name: dict[str, list[Row]] | None = None, queue: deque[Row] | None = None) -> None: ...
+
+
+@tool
+async def either(rows: list[Row] | list[AllOf]) -> None: ...
+
+
 def with_schema(name, members, **more):
     return Tool(name=name, input_schema={"type": "object", "properties": members, **more}, handler=lambda **_: "ran")
 
@@ -55,7 +89,17 @@ def filter_tool(keyword):
 
 
 TOOLS = [
-    *(typed_rows, typed_filter, readings, filter_tool("anyOf"), filter_tool("oneOf")),
+    *(
+        own_order,
+        own_lines,
+        grouped,
+        either,
+        typed_rows,
+        typed_filter,
+        readings,
+        filter_tool("anyOf"),
+        filter_tool("oneOf"),
+    ),
     with_schema("schema_rows", {"rows": {"type": "array", "items": Row.model_json_schema()}}),
     with_schema("tags", {"tags": {"uniqueItems": True}}),
     *(Tool(name=f"get_order_{n}", handler=dict, namespace=Namespace(f"shop-{n // 10}")) for n in range(100)),
@@ -93,10 +137,35 @@ async def test_a_fault_among_many_rows_is_named(engine, name, row, fault):
     assert "rows[5000]" in call.error and fault in call.error
 
 
-async def test_checking_stops_at_the_first_wrong_row(engine):
+@pytest.mark.parametrize(
+    "call",
+    ["typed_rows({rows})", "grouped({queue: rows})", "grouped({by_name: {['k'.repeat(2e4)]: rows.slice(0, 100)}})"],
+)
+async def test_checking_stops_at_the_first_wrong_row(engine, call):
     checked.clear()
-    await engine.run("await tools.typed_rows({rows: Array(1e5).fill({id: 1})})")
+    await engine.run(f"const rows = Array(1e5).fill({{id: 1}}); await tools.{call}")
     assert len(checked) == 1
+
+
+async def test_a_key_too_long_to_stand_in_each_fault_is_refused(engine):
+    assert "over 32,768 characters" in (await engine.call("grouped", {"by_name": {"k" * 10**6: [{}]}})).text
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"propertyNames": {"maxLength": 3}}, "longer than 3"),
+        ({"dependentSchemas": {"rows": {"required": ["total"]}}}, '"total" is a required'),
+        ({"dependencies": {"rows": ["total"]}}, '"total" is a required'),
+        ({"properties": {"rows": True}, "unevaluatedProperties": False}, "'text' was unexpected"),
+        ({"properties": {"rows": {"contains": {"type": "string"}}}}, "rows: None of"),
+        ({"properties": {"text": {"maxLength": 5}}}, "text: the value is longer than 5"),
+        ({"properties": {"text": {"anyOf": [{"const": 1}, {"const": 2}]}}}, "text: the value is not valid under any"),
+    ],
+)
+async def test_a_fault_in_larger_arguments_keeps_its_cause(schema, cause):
+    with pytest.raises(InvalidArguments, match=cause):
+        SchemaValidator(schema).check({"rows": [{"id": 1}] * 200, "text": "x" * 10_000})
 
 
 async def test_a_tools_own_validator_runs_once_for_each_value(engine):
@@ -104,6 +173,18 @@ async def test_a_tools_own_validator_runs_once_for_each_value(engine):
     rows = "Array.from({length: 20000}, (_, id) => ({id, name: 'a'}))"
     assert (await engine.run(f"return tools.typed_rows({{rows: {rows}}})")).value == 20_000
     assert checked == list(range(20_000))
+
+
+async def test_a_tools_own_code_keeps_its_thread_and_may_make_an_infinity(engine):
+    assert (await engine.call("own_order", {"order": {"parts": [[{}]]}})).value == [True, "inf"]
+    lines = [{"thread": 0, "limit": None}] * 2000
+    assert (await engine.call("own_lines", {"lines": lines})).value == [[True, "inf"]] * 2000
+    assert "finite" in (await engine.call("own_lines", {"lines": [*lines, {"thread": 0, "limit": "NaN"}]})).text
+
+
+async def test_a_fault_reads_the_same_among_many_rows_as_in_one(engine):
+    one, many = [(await engine.call("either", {"rows": [{"id": 1}] * count})).calls[0].error for count in (1, 400)]
+    assert one == many
 
 
 @pytest.mark.parametrize(

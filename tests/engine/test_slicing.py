@@ -69,6 +69,21 @@ async def test_work_that_blocks_holds_up_neither_the_loop_nor_other_work():
     assert await asyncio.gather(sliced_once(released.wait, 30), sliced_once(released.set)) == [True, None]
 
 
+async def test_the_loop_may_take_a_lock_that_paused_work_holds():
+    lock, work = threading.Lock(), Spinner()
+
+    def under_lock():
+        with lock:
+            return work()
+
+    running = asyncio.create_task(sliced_once(under_lock))
+    while not work.steps:
+        await asyncio.sleep(0)
+    work.should_stop = True
+    assert lock.acquire(timeout=30)
+    assert await running == "stopped"
+
+
 async def test_work_has_its_callers_context_and_raises_to_it():
     variable = ContextVar("variable")
     with pytest.raises(LookupError):

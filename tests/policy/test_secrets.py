@@ -7,7 +7,7 @@ from typing import Annotated
 from urllib.parse import quote, quote_plus
 
 import pytest
-from pydantic import AliasChoices, BaseModel, Field, RootModel, Secret, SecretBytes, SecretStr
+from pydantic import AliasChoices, BaseModel, Field, Json, PlainSerializer, RootModel, Secret, SecretBytes, SecretStr
 from typing_extensions import TypeAliasType, TypedDict
 
 from servers.starting import config, plain
@@ -47,6 +47,8 @@ TYPED = {
     "annotated": (Annotated[SecretStr, Field(min_length=3)], SECRET),
     "generic": (Secret[str], SECRET),
     "bytes": (SecretBytes, SECRET),
+    "own_serializer": (Annotated[Secret[str], PlainSerializer(str)], SECRET),
+    "json_text": (Json[Keyed], json.dumps({"key": SECRET})),
     "tuple": (tuple[str, SecretStr], ["ann", SECRET]),
     "dict": (dict[str, SecretStr], {"a": SECRET}),
     "by_alias": (Login, {"pw": SECRET}),
@@ -143,6 +145,11 @@ async def test_every_form_of_secret_is_masked(shown_by, name):
     result, shown = await shown_by(name, given=(TYPED | SCHEMAS)[name][1])
     assert result.calls[0].status == "error"
     assert "[secret]" in result.calls[0].error and SECRET not in shown
+
+
+async def test_an_object_that_is_sent_as_text_by_mistake_is_masked(shown_by):
+    result, shown = await shown_by("typed_dict", given=json.dumps({"key": SECRET}))
+    assert result.calls[0].status == "invalid" and SECRET not in shown
 
 
 @pytest.mark.parametrize("how", ESCAPINGS)

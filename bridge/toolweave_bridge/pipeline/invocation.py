@@ -1,6 +1,7 @@
 """One call, from its name to its result."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack, suppress
@@ -71,6 +72,9 @@ class Invocation:
         self._earlier = earlier
         self._grants = [grant] if grant else []
         self._task: asyncio.Task[None] | None = None
+        # Set while the call holds one of their places.
+        self._turns: Turns | None = None
+        self._variables: contextvars.Context | None = None
         self._on_reply: Callable[[Reply], None] | None = None
         self._children: Scope | None = None
         self._started, self._is_planned = 0.0, False
@@ -93,15 +97,38 @@ class Invocation:
     @property
     def only_waits(self) -> bool:
         """Whether it waits for a person or for its turn, or has made calls that all do."""
-        if self.record.id in self._pipeline.waits or self in self._scope.held:
+        if self.is_queued or self.record.id in self._pipeline.waits or self in self._scope.held:
             return True
         return bool(self._children and self._children.open and self._children.only_waits)
 
     def start(self, on_reply: Callable[[Reply], None]) -> None:
+        """Begin the call, or queue it. It gets a task only with its turn, so a long queue is cheap to end."""
         self._on_reply = on_reply
         # A tool's own calls go on in that tool's context. A script's arrive in none.
-        variables = None if self._scope.depth else self._pipeline.variables.copy()
-        self._task = asyncio.create_task(self._run(), context=variables)
+        self._variables = contextvars.copy_context() if self._scope.depth else None
+        # Waiting for a server or a person takes no turn, so that it keeps no other call waiting.
+        turns = self._turns_for(self._tool) if self._tool else None
+        if not turns or turns.take_now():
+            self._begin(turns)
+        else:
+            self.is_queued = True
+            turns.queue(self._take_offered_turn)
+
+    def _turns_for(self, tool: Tool | UnknownTool) -> Turns:
+        return self._pipeline.model_turns() if isinstance(tool, Tool) and tool._estimate else self._scope.turns
+
+    def _take_offered_turn(self) -> bool:
+        if self._scope.is_closed or self not in self._scope.open:
+            return False
+        assert self._tool
+        self.is_queued = False
+        self._pipeline.waits.note_change()
+        self._begin(self._turns_for(self._tool))
+        return True
+
+    def _begin(self, turns: Turns | None) -> None:
+        variables = self._pipeline.variables.copy() if self._variables is None else self._variables
+        self._turns, self._task = turns, asyncio.create_task(self._run(), context=variables)
         self._pipeline.tasks.add(self._task)
 
     def cancel(self, reason: str = "was cancelled") -> None:
@@ -114,6 +141,8 @@ class Invocation:
                 # One that has not begun never reaches the end of `_run`.
                 self._task.add_done_callback(lambda _: self._let_go())
                 self._task.cancel()
+            else:
+                self._drop_arguments()
 
     def suspend(self) -> None:
         """Leave a held call as it is, for a later attempt."""
@@ -160,9 +189,14 @@ class Invocation:
             return
         self._pipeline.tasks.discard(task)
         self._pipeline.writing.discard(task)
-        self._task, self._json = None, b""
+        self._task = None
+        self._give_back_turn()
         if self in self._scope.open and self not in self._scope.held:
             self.cancel()
+        self._drop_arguments()
+
+    def _drop_arguments(self) -> None:
+        self._json = b""
         for grant in self._grants:
             grant.release()
 
@@ -176,11 +210,9 @@ class Invocation:
         return tool
 
     async def _pass_through(self) -> bytes:
-        # Waiting for a server or a person takes no turn, so that it keeps no other call waiting.
         tool = self._tool or await self._find_tool()
-        turns = self._pipeline.model_turns() if isinstance(tool, Tool) and tool._estimate else self._scope.turns
-        if not turns.take_now():
-            await self._wait_for(turns)
+        if not self._turns:
+            await self._wait_for_turn(tool)
         try:
             if self._pipeline.pacer.must_wait:
                 await self._pipeline.pacer.wait()
@@ -190,22 +222,26 @@ class Invocation:
             if not cleared.clearance.needs_approval:
                 return await (self._execute_and_review if cleared.for_hooks else self._execute)(cleared)
         finally:
-            turns.give_back()
+            self._give_back_turn()
         await cleared.clearance.obtain_approval(cleared.arguments, self._secret_names(cleared.tool))
-        await self._wait_for(turns)
+        await self._wait_for_turn(tool)
         try:
             return await self._execute_and_review(cleared)
         finally:
-            turns.give_back()
+            self._give_back_turn()
 
-    async def _wait_for(self, turns: Turns) -> None:
-        self.is_queued = True
+    async def _wait_for_turn(self, tool: Tool | UnknownTool) -> None:
+        turns, self.is_queued = self._turns_for(tool), True
         with self._pipeline.waits.for_turn(self.record.id):
             await turns.take()
-        self.is_queued = False
+        self._turns, self.is_queued = turns, False
         if self._scope.is_closed:
-            turns.give_back()
             raise asyncio.CancelledError
+
+    def _give_back_turn(self) -> None:
+        turns, self._turns = self._turns, None
+        if turns:
+            turns.give_back()
 
     async def _clear(self, tool: Tool | UnknownTool) -> _Cleared | bytes:
         """Give the result, if there is one with nothing executed."""

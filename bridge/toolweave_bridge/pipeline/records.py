@@ -63,7 +63,7 @@ def _without_secrets(json: bytes | bytearray, secret: Collection[str]) -> bytes 
     """Give nothing where they cannot be found."""
     # A name stands before its value, so only the part that is kept need be searched.
     kept = json[:_MAX_ARGUMENT_BYTES]
-    if not (b"\\u" in kept or has_patterns(secret) or any(encode(name) in kept for name in secret)):
+    if not (b"\\u" in kept or has_patterns(secret) or any(encode(name)[:-1] in kept for name in secret)):
         return json
     try:
         check_depth(json[:_MAX_MASKED_BYTES])

@@ -18,7 +18,7 @@ from toolweave_bridge.pipeline.ledger import Effects, Json, Ledger, Origin, Unfi
 from toolweave_bridge.pipeline.records import CallRecord, Progress, bounded_arguments
 from toolweave_bridge.pipeline.turns import Turns
 from toolweave_bridge.pipeline.waits import Waits
-from toolweave_bridge.slicing import Pacer, sliced
+from toolweave_bridge.slicing import Pacer, give_way, sliced
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.secrecy import names_holding
 from toolweave_bridge.tools.tool import Tool
@@ -213,7 +213,7 @@ class Scope:
         for count, invocation in enumerate(list(self.open), 1):
             invocation.cancel()
             if not count % _CLOSED_AT_ONCE:
-                await asyncio.sleep(0)
+                await give_way()
 
     def _admit(
         self,

@@ -1,7 +1,8 @@
-"""A semaphore whose free places cost no coroutine, which most calls find."""
+"""A semaphore whose places cost no coroutine, whether they are free or waited for."""
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
 
 class Turns:
@@ -11,7 +12,7 @@ class Turns:
 
     def __init__(self, places: int) -> None:
         self._free = places
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._waiting: deque[Callable[[], bool]] = deque()
 
     def take_now(self) -> bool:
         if not self._free:
@@ -19,10 +20,21 @@ class Turns:
         self._free -= 1
         return True
 
+    def queue(self, offer: Callable[[], bool]) -> None:
+        """Wait for a place, when none is free. `offer` is called once one is, and says whether it was taken."""
+        self._waiting.append(offer)
+
     async def take(self) -> None:
         if self.take_now():
             return
-        self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        turn = asyncio.get_running_loop().create_future()
+
+        def offer() -> bool:
+            if is_wanted := not turn.done():
+                turn.set_result(None)
+            return is_wanted
+
+        self.queue(offer)
         try:
             await turn
         except asyncio.CancelledError:
@@ -32,7 +44,6 @@ class Turns:
 
     def give_back(self) -> None:
         while self._waiting:
-            if not (turn := self._waiting.popleft()).done():
-                turn.set_result(None)
+            if self._waiting.popleft()():
                 return
         self._free += 1

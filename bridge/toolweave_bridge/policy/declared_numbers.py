@@ -1,11 +1,12 @@
 """Whether a tool's schema declares the number at some place in its arguments an `integer` or a `number`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple
 
 from toolweave_bridge.declarations.document import Document, Schema, list_at
 from toolweave_bridge.slicing import checkpoint
+from toolweave_bridge.tools.validation import Validator
 
 # The numeric types that a schema allows, one for each of its alternatives that allows any.
 Declared = frozenset[str]
@@ -27,9 +28,10 @@ class Step(NamedTuple):
 class DeclaredNumbers:
     """The numeric types in one tool's input schema."""
 
-    def __init__(self, schema: Schema, is_typed: bool) -> None:
-        """`is_typed` says that the schema describes Python types, to which the arguments have been converted."""
-        self.schema, self.is_typed = schema, is_typed
+    def __init__(self, schema: Schema, typed: Validator | None) -> None:
+        """`typed` is given if the schema describes Python types, to which it has converted the arguments."""
+        self.schema, self.is_typed = schema, typed is not None
+        self.renamed_fields = typed.renamed_fields if typed else {}
 
     @cached_property
     def document(self) -> Document:
@@ -60,10 +62,13 @@ class _Search:
         return self._found[place]
 
     def _search(self, schema: Schema, depth: int, is_alternative: bool) -> Declared:
+        if self._numbers.is_typed and "contentSchema" in schema:
+            # Pydantic has parsed the text.
+            return self.declared(schema["contentSchema"], depth, is_alternative)
         step = self._path[depth] if depth < len(self._path) else None
         if step is None:
             found = _own_types(schema)
-        elif is_alternative and not _may_describe(schema, step):
+        elif is_alternative and not _may_describe(schema, step, self._numbers.renamed_fields):
             return NOTHING
         else:
             found = _all_of([self.declared(child, depth + 1, False) for child in self._children(schema, step.key)])
@@ -95,7 +100,8 @@ class _Search:
             first, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
             return [leading[key] if key < len(leading := list_at(schema, first)) else schema.get(rest)]
         members = _map_at(schema, "properties")
-        children = [members[key]] if key in members else []
+        renamed = (alias for alias, fields in self._numbers.renamed_fields.items() if key in fields)
+        children = [members[name] for name in ([key] if key in members else renamed) if name in members]
         if "patternProperties" in schema:
             children += [one for pattern, one in _map_at(schema, "patternProperties").items() if _matches(pattern, key)]
         # A Python type drops the members that it does not declare, so one that is left goes by another name here.
@@ -126,7 +132,7 @@ def _all_of(parts: Iterable[Declared]) -> Declared:
     return reduce(both, parts)
 
 
-def _may_describe(schema: Schema, step: Step) -> bool:
+def _may_describe(schema: Schema, step: Step, renamed: Mapping[str, Collection[str]]) -> bool:
     """Say whether an object or array may fit a schema, going by its type, required members and tags."""
     is_object = isinstance(step.key, str)
     if (names := _type_names(schema)) and ("object" if is_object else "array") not in names:
@@ -138,14 +144,15 @@ def _may_describe(schema: Schema, step: Step) -> bool:
             continue
         if tag != member.get("const", tag) or ("enum" in member and tag not in list_at(member, "enum")):
             return False
-    return all(name in step.holder for name in list_at(schema, "required"))
+    spellings = ((name, *renamed.get(name, ())) for name in list_at(schema, "required"))
+    return all(any(name in step.holder for name in names) for names in spellings)
 
 
 def _possible_branches(test: Schema, step: Step | None) -> list[str]:
     """List which of `then` and `else` may apply. An `if` that asks only about tags leaves one."""
     if step is None:
         return ["then", "else"]
-    if not _may_describe(test, step):
+    if not _may_describe(test, step, {}):
         return ["else"]
     if not (isinstance(step.key, str) and test.keys() <= {"type", "properties", "required"}):
         return ["then", "else"]

@@ -32,7 +32,7 @@ _Path = tuple[Step, ...]
 def variables_for(tool: Tool, keywords: Mapping[str, Any], principal: Mapping[str, Any] | None) -> dict[str, Map]:
     """Give `args` and `principal`."""
     if not (numbers := _declared_numbers.get(tool)):
-        numbers = _declared_numbers[tool] = DeclaredNumbers(tool.input_schema, tool._typed_validator is not None)
+        numbers = _declared_numbers[tool] = DeclaredNumbers(tool.input_schema, tool._typed_validator)
     return {"args": _Object(_Reader(numbers), keywords, ()), "principal": _Object(_Reader(None), principal or {}, ())}
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from pydantic import SecretBytes, SecretStr
+
 Node = dict[str, Any]
 
 # The members of a node that hold other nodes. A field or a parameter counts as a node too.
@@ -14,8 +16,8 @@ _HOLDERS = frozenset(
     )
 )
 FIELD_SETS = ("model-fields", "typed-dict", "dataclass-args")
-# pydantic marks `SecretStr`, `SecretBytes` and `Secret[T]` in no other way that they share.
-_SECRET_SERIALIZERS = ("_serialize_secret", "_serialize_secret_field")
+# `Secret[T]` leaves no mark in a schema but the function that builds it.
+_SECRET_BUILDER = "Secret.__get_pydantic_core_schema__."
 
 
 def rebuilt(node: Node, change: Callable[[Node], Node]) -> Node:
@@ -62,6 +64,12 @@ def reachable(start: Node, definitions: Mapping[str, Node], stop_at: Collection[
         seen.update(map(id, following))
 
 
+def runs_own_code(node: Node) -> bool:
+    """Say whether validating against a node calls Python code."""
+    is_called = any(node.get(key) for key in ("function", "default_factory", "post_init", "custom_init"))
+    return is_called or callable(node.get("discriminator"))
+
+
 def secret_fields(root: Node, declared: Collection[str]) -> set[str]:
     """List every name under which a field may be sent that has a secret type, or that is declared under one name."""
     definitions, names = definitions_in(root), set(declared)
@@ -71,6 +79,14 @@ def secret_fields(root: Node, declared: Collection[str]) -> set[str]:
         if not spellings.isdisjoint(declared) or any(map(_is_secret, inner)):
             names |= spellings
     return names
+
+
+def fields_by_alias(root: Node) -> dict[str, set[str]]:
+    fields: dict[str, set[str]] = {}
+    for name, field in _fields_in(root):
+        for alias in _aliases(field.get("validation_alias")):
+            fields.setdefault(alias, set()).add(name)
+    return fields
 
 
 def _fields_in(root: Node) -> Iterator[tuple[str, Node]]:
@@ -91,4 +107,9 @@ def _aliases(alias: Any) -> list[str]:
 
 
 def _is_secret(node: Node) -> bool:
-    return getattr(node.get("serialization", {}).get("function"), "__name__", "") in _SECRET_SERIALIZERS
+    function = node["function"].get("function") if isinstance(node.get("function"), dict) else None
+    if any(
+        isinstance(kind, type) and issubclass(kind, SecretStr | SecretBytes) for kind in (function, node.get("cls"))
+    ):
+        return True
+    return getattr(function, "__qualname__", "").startswith(_SECRET_BUILDER)

@@ -41,3 +41,17 @@ def with_fractions(value: Any) -> Any:
             result = value.copy() if result is value else result
             result[key] = changed
     return result
+
+
+def with_integers_but(value: Any, kept: Path | None) -> Any:
+    """Copy a value, with an integer in place of each large double but the one at the path `kept`."""
+    checkpoint()
+
+    def copy(key: int | str, member: Any) -> Any:
+        return with_integers_but(member, kept[1:] if kept and kept[0] == key else None)
+
+    if isinstance(value, dict):
+        return {key: copy(key, member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [copy(index, item) for index, item in enumerate(value)]
+    return int(value) if kept is None and is_large_double(value) else value

@@ -17,9 +17,9 @@ import jsonschema_rs
 from toolweave_bridge.declarations.document import Document, list_at, map_at
 from toolweave_bridge.errors import MAX_LISTED_FAULTS, at_path, list_faults
 from toolweave_bridge.slicing import checkpoint, sliced
-from toolweave_bridge.tools.rounding import ROUNDED, is_large_double, large_doubles
+from toolweave_bridge.tools.rounding import ROUNDED, is_large_double, large_doubles, with_integers_but
 from toolweave_bridge.tools.validation import InvalidArguments, Validator
-from toolweave_bridge.values.encoding import Path
+from toolweave_bridge.values.encoding import MAX_DEPTH, Path
 
 # Keywords of our own, which are added to a copy of the schema.
 _CHECKPOINT, _EXACT = "x-toolweave-checkpoint", "x-toolweave-exact"
@@ -34,9 +34,15 @@ _HOLDS_MAP = ("properties", "patternProperties", "dependentSchemas", "dependenci
 _HOLDS_SCHEMAS = (*_APPLIED_TO_MANY, *_HOLDS_MAP, "allOf", "anyOf", "oneOf", "prefixItems", "if", "then", "else")
 # These look only at a container's kind, size and keys.
 _OUTLINE_KEYWORDS = ("type", "required", "dependentRequired", "minItems", "maxItems", "minProperties", "maxProperties")
+_TEXT_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
+# We do not descend into these.
+_OTHER_KEYWORDS = ("not", "oneOf", "contains", "propertyNames", "unevaluatedProperties", "unevaluatedItems")
 
-_SMALL_VALUES, _SMALL_DEPTH, _OUTLINE_MEMBERS = 100, 3, 2000
+_SMALL_VALUES, _SMALL_DEPTH, _OUTLINE_MEMBERS, _OUTLINE_KEY_CHARACTERS = 100, 3, 2000, 300
+_MODEST_VALUES, _CHARACTERS_A_VALUE = 5000, 40
 _HASHES_A_BUCKET = 10_000
+# Each is tried alone, to tell a rounded integer from a large number.
+_MAX_SUSPECTS = 20
 
 
 class SchemaValidator(Validator):
@@ -67,9 +73,11 @@ class SchemaValidator(Validator):
         await sliced(self._refuse_rounded, arguments)
 
     def _refuse_rounded(self, arguments: dict[str, Any]) -> None:
-        paths = list(islice(large_doubles(arguments), MAX_LISTED_FAULTS))
-        if paths and not _fits(self._exact, arguments):
-            raise InvalidArguments(", ".join(at_path(path, "").removesuffix(": ") for path in paths) + f": {ROUNDED}")
+        suspects = list(islice(large_doubles(arguments), _MAX_SUSPECTS))
+        if suspects and not _fits(self._exact, arguments):
+            culprits = (path for path in suspects if not _fits(self._exact, with_integers_but(arguments, path)))
+            path = next(culprits, None)
+            raise InvalidArguments(at_path(path or (), ROUNDED))
 
     @cached_property
     def _exact(self) -> jsonschema_rs.Validator:
@@ -94,12 +102,21 @@ class _Explainer:
             yield at_path(path, "the schema allows no value here")
         if not isinstance(schema, dict) or self._fits(schema, value):
             return
-        if _is_small(value):
+        if _is_within(value, _SMALL_VALUES, _SMALL_DEPTH):
             found = _worded(self._part(schema), value, path)
         else:
             found = chain(self._own_faults(schema, value, path), self._inner_faults(schema, value, path))
-        yield next(found, at_path(path, "the value does not fit its schema"))
+        yield next(found, None) or self._other_fault(schema, value, path)
         yield from found
+
+    def _other_fault(self, schema: dict[str, Any], value: Any, path: Path) -> str:
+        """Word a fault that no descent found. The members fit, so the library has few faults to build."""
+        if _is_within(value, _MODEST_VALUES, MAX_DEPTH) and (
+            fault := next(_worded(self._part(schema), value, path), "")
+        ):
+            return fault
+        keywords = " or ".join(f"'{keyword}'" for keyword in _OTHER_KEYWORDS if keyword in schema)
+        return at_path(path, f"the value does not fit {keywords or 'its schema'}")
 
     def _fits(self, schema: Any, value: Any) -> bool:
         return _fits(self._part(schema), value) if isinstance(schema, dict) else schema is not False
@@ -115,9 +132,9 @@ class _Explainer:
         return jsonschema_rs.Registry([(_ROOT, self._root)], retriever=_refuse_to_fetch)
 
     def _own_faults(self, schema: dict[str, Any], value: Any, path: Path) -> Iterator[str]:
-        """Give the faults of a container itself."""
+        """Give the faults of a container itself, or of a long text."""
         outline = _outline(schema, value)
-        for keyword in (*_OUTLINE_KEYWORDS, "enum", "const", "uniqueItems"):
+        for keyword in (*_OUTLINE_KEYWORDS, *_TEXT_KEYWORDS, "enum", "const", "uniqueItems"):
             if keyword in schema and not _fits(alone := _compile({keyword: schema[keyword]}, self._kind), value):
                 yield from _worded(alone, outline, path)
         if schema.get("additionalProperties") is False:
@@ -134,9 +151,11 @@ class _Explainer:
         applied = [*(target for _, target in self._document.references(schema)), *list_at(schema, "allOf")]
         if "if" in schema:
             applied.append(schema.get("then" if self._fits(schema["if"], value) else "else"))
+        for keyword in ("dependencies", "dependentSchemas") if isinstance(value, dict) else ():
+            applied += (part for name, part in map_at(schema, keyword).items() if name in value)
         for other in applied:
             yield from self.faults(other, value, path)
-        for key, member_schema in _member_schemas(schema, value):
+        for key, member_schema in _member_schemas(schema, value) if isinstance(value, dict | list) else ():
             yield from self.faults(member_schema, value[key], (*path, key))
 
 
@@ -165,11 +184,17 @@ def _worded(compiled: jsonschema_rs.Validator, value: Any, path: Path) -> Iterat
     return (at_path((*path, *fault.instance_path), fault.message[:300]) for fault in faults)
 
 
-def _is_small(value: Any) -> bool:
+def _is_within(value: Any, most_values: int, most_depth: int) -> bool:
+    """Say whether a value is so small. Long texts and keys count for several values, since each fault copies them."""
     level, count = [value], 0
-    for _ in range(_SMALL_DEPTH + 1):
+    for _ in range(most_depth + 1):
         containers = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)]
-        if (count := count + sum(map(len, containers))) > _SMALL_VALUES:
+        if (count := count + sum(map(len, containers))) > most_values:
+            return False
+        texts = chain(level, *(one for one in level if isinstance(one, dict)))
+        if (
+            count := count + sum(len(one) // _CHARACTERS_A_VALUE for one in texts if isinstance(one, str))
+        ) > most_values:
             return False
         level = list(chain.from_iterable(containers))
     return not level
@@ -177,10 +202,12 @@ def _is_small(value: Any) -> bool:
 
 def _outline(schema: dict[str, Any], value: Any) -> Any:
     """Give a container of the same kind and keys, with no contents and of a bounded size."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
         return [None] * min(len(value), _OUTLINE_MEMBERS)
     required = (key for key in list_at(schema, "required") if key in value)
-    return dict.fromkeys(chain(required, islice(value, _OUTLINE_MEMBERS)))
+    return dict.fromkeys(chain(required, (key[:_OUTLINE_KEY_CHARACTERS] for key in islice(value, _OUTLINE_MEMBERS))))
 
 
 def _pointers(part: Any, pointer: str) -> Iterator[tuple[int, str]]:

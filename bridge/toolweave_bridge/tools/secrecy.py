@@ -10,7 +10,7 @@ from typing import Any
 
 from toolweave_bridge.declarations.document import Document, list_at, map_at
 from toolweave_bridge.slicing import checkpoint
-from toolweave_bridge.values.encoding import encode
+from toolweave_bridge.values.encoding import decode, encode
 
 MASK = "[secret]"
 # A name counts at any depth. One that begins so is a regular expression, for the names of the arguments themselves.
@@ -28,7 +28,9 @@ _MIN_CHARACTERS = 3
 _HEAD_CHARACTERS = 32
 # These bound the work of masking one message.
 _MAX_SECRETS, _MAX_CHARACTERS, _MAX_COMPARISONS, _MAX_ESCAPINGS = 10_000, 1 << 14, 5_000_000, 3
+_MAX_PARSED_CHARACTERS = 1 << 18
 
+_JSON_START = re.compile(r"\s{0,100}[{\[]")
 _BYTE = r"(?:%|\\x)"
 _ESCAPE = re.compile(
     rf"(?P<utf8>{_BYTE}(?:[cd].|e.{_BYTE}[89ab].|f.(?:{_BYTE}[89ab].){{2}}){_BYTE}[89ab].)"
@@ -115,7 +117,9 @@ def masked(arguments: Any, names: Collection[str]) -> Any:
         checkpoint()
         if isinstance(value, dict):
             return {key: MASK if key in names or key in secret_keys else copy(one) for key, one in value.items()}
-        return [copy(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [copy(item) for item in value]
+        return MASK if _is_json_with_secret(value, names) else value
 
     return copy(arguments, matching_names(arguments, names) if isinstance(arguments, dict) else ())
 
@@ -136,9 +140,17 @@ def secret_values(arguments: Any, names: Collection[str]) -> set[str]:
                 gather(item, is_secret)
         elif is_secret and type(value) in (str, int, float) and len(text := str(value)) >= _MIN_CHARACTERS:
             values.add(text[:_MAX_CHARACTERS])
+        elif _is_json_with_secret(value, names) and len(value) <= _MAX_PARSED_CHARACTERS:
+            with suppress(ValueError, RecursionError):
+                gather(decode(value), False)
 
     gather(arguments, False, matching_names(arguments, names) if isinstance(arguments, dict) else ())
     return values
+
+
+def _is_json_with_secret(value: Any, names: Collection[str]) -> bool:
+    """Say whether a value is an object written as text, as a model may send one, that names a secret member."""
+    return isinstance(value, str) and bool(_JSON_START.match(value)) and any(f'"{name}"' in value for name in names)
 
 
 def remember_starts(starts: set[str], secrets: Iterable[str]) -> None:
@@ -170,8 +182,11 @@ def masked_text(text: str, secrets: Collection[str]) -> str:
     sought = text[: min(_MAX_CHARACTERS, _MAX_COMPARISONS // len(secrets))]
     # The last characters before a cut may begin a secret.
     shown = len(sought) - (0 if len(sought) == len(text) else len(sought) // 8)
+    ends: dict[int, int] = {}
+    for start, end in _places(sought, secrets):
+        ends[start] = max(end, ends.get(start, 0))
     parts, at = list[str](), 0
-    for start, end in sorted(_places(sought, secrets)):
+    for start, end in sorted(ends.items()):
         if at <= start < shown:
             parts += text[at:start], MASK
         at = max(at, end)

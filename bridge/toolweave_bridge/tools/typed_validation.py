@@ -5,25 +5,30 @@ union anew at every level. So ours are built from a rewritten schema, which acce
 """
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from hashlib import sha256
+from itertools import accumulate, chain, repeat
 from typing import Any, Self
 
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails, PydanticCustomError, SchemaValidator, ValidationError, core_schema
 
-from toolweave_bridge.errors import at_path, describe_invalid, first_faults
+from toolweave_bridge.errors import at_path, first_faults, list_faults
 from toolweave_bridge.slicing import checkpoint, sliced, sliced_once
 from toolweave_bridge.tools.core_schemas import (
     FIELD_SETS,
     Node,
     children_of,
     definitions_in,
+    fields_by_alias,
     reachable,
     rebuilt,
+    runs_own_code,
     secret_fields,
 )
 from toolweave_bridge.tools.rounding import ROUNDED, with_fractions
@@ -31,13 +36,19 @@ from toolweave_bridge.tools.validation import InvalidArguments, Validator, conta
 from toolweave_bridge.values.encoding import encode
 
 _CONFIGURED = ("model", "dataclass", "typed-dict")
-_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict", "deque", "frozendict", "ordered-dict", "counter")
 # A list of these is checked too quickly to need checkpoints.
 _QUICK_ITEMS = ("int", "float", "bool", "str", "any")
 # Each unknown member is a fault. An object with so many is refused as a whole.
 _SPARE_MEMBERS, _MAX_MEMBERS_AS_JSON = 1000, 50_000
 # A union is remembered for a value only if it led to so many others, which keeps the memory small.
 _WORTH_REMEMBERING = 8
+# A tool's validators may use what belongs to a thread, such as a SQLite connection. They leave the event loop's
+# thread only for arguments of more members than this, which would hold it too long.
+_MEMBERS_IN_PLACE, _MEMBERS_IN_PLACE_WITH_UNIONS = 20_000, 200
+# Each fault holds a copy of its path.
+_MAX_PATH_CHARACTERS = 1 << 15
+_OUR_FUNCTION = re.compile(r"function-after\[item\(\), |function-before\[members\(\), ")
 
 
 class TypedValidator(Validator):
@@ -57,7 +68,7 @@ class TypedValidator(Validator):
         self._schema: Node = schema
         self._to_keywords, self._config, self._modes, self._options = to_keywords, config or {}, modes, options
         self._takes_base64 = takes_base64
-        self._built: dict[tuple[bool, bool], SchemaValidator] = {}
+        self._built: dict[tuple[bool, bool, bool], SchemaValidator] = {}
 
     @classmethod
     def of_parameters(cls, model: type[BaseModel]) -> Self:
@@ -74,32 +85,56 @@ class TypedValidator(Validator):
     async def validate(self, arguments: dict[str, Any], *, is_large: bool) -> dict[str, Any]:
         try:
             if is_large or self._branching_unions:
-                return self._to_keywords(await sliced_once(self._build_values, arguments, is_large))
+                return self._to_keywords(await self._build_in_slices(arguments, is_large))
             return self._to_keywords(self._build_values(arguments, is_large))
         except ValidationError as error:
-            raise InvalidArguments(describe_invalid(error)) from None
+            faults = [at_path(tuple(map(_as_declared, fault["loc"])), fault["msg"]) for fault in first_faults(error)]
+            raise InvalidArguments(list_faults(faults)) from None
 
     async def refuse_rounded(self, arguments: dict[str, Any], *, is_large: bool) -> None:
         if (probe := await sliced(with_fractions, arguments)) is arguments:
             return
         try:
-            await sliced_once(self._build_values, probe, is_large)
+            await self._build_in_slices(probe, is_large)
         except ValidationError as error:
             for fault in error.errors(include_url=False, include_input=False, include_context=False):
                 if fault["type"] == "int_from_float":
                     raise InvalidArguments(at_path(fault["loc"], ROUNDED)) from None
 
+    @cached_property
+    def renamed_fields(self) -> Mapping[str, Collection[str]]:
+        return fields_by_alias(self._schema)
+
     def secret_names(self, declared: Collection[str]) -> Collection[str]:
         return secret_fields(self._schema, declared)
 
+    async def _build_in_slices(self, arguments: dict[str, Any], is_large: bool) -> Any:
+        if is_large and self._has_keys_in_paths:
+            await sliced(_check_keys, arguments, 0)
+        if not self._runs_own_code:
+            return await sliced(self._build_values, arguments, is_large)
+        most = _MEMBERS_IN_PLACE_WITH_UNIONS if self._branching_unions else _MEMBERS_IN_PLACE
+        if await sliced(_has_at_most, most, arguments):
+            return self._build_values(arguments, is_large)
+        return await sliced_once(self._build_values, arguments, is_large)
+
     def _build_values(self, arguments: dict[str, Any], is_large: bool) -> Any:
+        try:
+            return self._in_first_fitting_mode(arguments, is_large, is_finite=True)
+        except ValidationError as error:
+            if not _is_about_infinity(error) or _may_spell_infinity(arguments):
+                raise
+        # The infinity is not the caller's, so the tool's own default or validator made it on purpose.
+        return self._in_first_fitting_mode(arguments, is_large, is_finite=False)
+
+    def _in_first_fitting_mode(self, arguments: dict[str, Any], is_large: bool, *, is_finite: bool) -> Any:
         *earlier, last = self._modes_for(arguments) if is_large else self._modes
         for mode in earlier:
             try:
-                return self._in_mode(mode, arguments, is_large)
+                return self._in_mode(mode, arguments, is_large, is_finite)
             except ValidationError:
                 checkpoint()
-        return self._in_mode(last, arguments, is_large)
+        return self._in_mode(last, arguments, is_large, is_finite)
 
     def _modes_for(self, arguments: dict[str, Any]) -> tuple[str, ...]:
         """Choose the modes for large arguments. JSON costs a second copy, and cannot refuse an object as a whole."""
@@ -108,19 +143,31 @@ class TypedValidator(Validator):
         is_crowded = any(isinstance(one, dict) and len(one) > _MAX_MEMBERS_AS_JSON for one in containers_in(arguments))
         return ("python",) if is_crowded else self._modes
 
-    def _in_mode(self, mode: str, arguments: dict[str, Any], is_large: bool) -> Any:
+    def _in_mode(self, mode: str, arguments: dict[str, Any], is_large: bool, is_finite: bool) -> Any:
         is_json = mode == "json"
-        if not (validator := self._built.get(key := (is_large, is_large and not is_json))):
+        if not (validator := self._built.get(key := (is_large, is_large and not is_json, is_finite))):
             rewriter = _Rewriter(self._branching_unions, self._takes_base64, self._options.get("extra"), *key)
             validator = self._built[key] = rewriter.build(self._schema, self._config)
-        if self._branching_unions:
-            # Each validation of this kind has a thread, and so a context, of its own.
-            _attempt.set(_Attempt(is_json, self._options))
-        if not is_json:
-            return validator.validate_python(arguments, **self._options)
-        json = encode(arguments)
-        checkpoint()
-        return validator.validate_json(json, **self._options)
+        token = _attempt.set(_Attempt(is_json, self._options)) if self._branching_unions else None
+        try:
+            if not is_json:
+                return validator.validate_python(arguments, **self._options)
+            json = encode(arguments)
+            checkpoint()
+            return validator.validate_json(json, **self._options)
+        finally:
+            if token:
+                _attempt.reset(token)
+
+    @cached_property
+    def _has_keys_in_paths(self) -> bool:
+        """Whether a key that the caller chooses may lead to a value with many faults."""
+        values = (node.get("values_schema") or node.get("extras_schema") for node in reachable(self._schema, {}))
+        return any(schema and schema["type"] not in _QUICK_ITEMS for schema in values)
+
+    @cached_property
+    def _runs_own_code(self) -> bool:
+        return any(map(runs_own_code, reachable(self._schema, {})))
 
     @cached_property
     def _depends_on_mode(self) -> bool:
@@ -152,14 +199,16 @@ class _Rewriter:
     # It stops at a collection's first wrong item, and has checkpoints.
     is_careful: bool
     counts_members: bool
+    # Otherwise the text "NaN" would become a number that no bound holds.
+    is_finite: bool
     _definitions: list[Node] = field(default_factory=list)
 
     def build(self, schema: Node, config: Any) -> SchemaValidator:
-        rewritten = self._rewrite(schema, config, may_be_infinite=False)
+        rewritten = self._rewrite(schema, config)
         self._definitions += rewritten.get("definitions", ())
         return SchemaValidator(rewritten, config, _use_prebuilt=False)
 
-    def _rewrite(self, original: Node, config: Mapping[str, Any], *, may_be_infinite: bool) -> Node:
+    def _rewrite(self, original: Node, config: Mapping[str, Any]) -> Node:
         kind = original.get("type")
         if self.takes_base64 and kind == "function-after" and "EncodedBytes" in repr(original["function"]):
             # A type such as Base64Bytes decodes for itself, and must get the text as it was sent.
@@ -167,13 +216,11 @@ class _Rewriter:
         if kind in _CONFIGURED:
             # Bytes cross as base64, which a model inside the arguments would take for the bytes themselves.
             config = ({"val_json_bytes": "base64"} if self.takes_base64 else {}) | original.get("config", {})
-        may_be_infinite = kind not in FIELD_SETS and (may_be_infinite or _makes_own_value(original))
-        node = rebuilt(original, lambda child: self._rewrite(child, config, may_be_infinite=may_be_infinite))
+        node = rebuilt(original, lambda child: self._rewrite(child, config))
         if kind in _CONFIGURED:
             node["config"] = config
-        if kind == "float":
-            # Otherwise the text "NaN" would become a number that no bound holds.
-            node.setdefault("allow_inf_nan", config.get("allow_inf_nan", may_be_infinite))
+        if kind == "float" and self.is_finite:
+            node.setdefault("allow_inf_nan", config.get("allow_inf_nan", False))
         if kind in _COLLECTIONS and self.is_careful:
             _make_careful(node)
         if kind in FIELD_SETS and self.counts_members and self._forbids_extras(node, config):
@@ -240,11 +287,47 @@ def _as_bytes(text: Any) -> Any:
     return text.encode() if isinstance(text, str) else text
 
 
-def _makes_own_value(node: Node) -> bool:
-    """Whether the tool's own code may put an infinity here on purpose."""
-    default = node.get("default")
-    is_checked_infinity = node.get("validate_default") and isinstance(default, float) and not math.isfinite(default)
-    return bool(is_checked_infinity) or node.get("type") in ("function-before", "function-wrap")
+def _has_at_most(members: int, arguments: dict[str, Any]) -> bool:
+    return all(count <= members for count in accumulate(map(len, containers_in(arguments))))
+
+
+def _check_keys(container: dict[str, Any] | list[Any], length: int) -> None:
+    """Refuse a container whose path is too long. `length` is that of the keys which lead to this one."""
+    for key, member in container.items() if isinstance(container, dict) else zip(repeat(""), container):
+        checkpoint()
+        if isinstance(member, dict | list):
+            if length + len(key) > _MAX_PATH_CHARACTERS:
+                raise InvalidArguments(
+                    f"the keys that lead to an object or array take over {_MAX_PATH_CHARACTERS:,} characters"
+                )
+            _check_keys(member, length + len(key))
+
+
+def _is_about_infinity(error: ValidationError) -> bool:
+    return any(fault["type"] == "finite_number" for fault in first_faults(error))
+
+
+def _may_spell_infinity(arguments: dict[str, Any]) -> bool:
+    """Say whether any key or value could be read as NaN or an infinity."""
+    for container in containers_in(arguments):
+        for value in chain(container, container.values() if isinstance(container, dict) else ()):
+            checkpoint()
+            with suppress(ValueError):
+                if isinstance(value, str | int) and not math.isfinite(float(str(value))):
+                    return True
+    return False
+
+
+def _as_declared(step: int | str) -> int | str:
+    """Take our functions out of a step in a fault's path. Pydantic names a union's choice after its validators."""
+    if isinstance(step, int):
+        return step
+    step = step[:1000].replace("function-plain[union_of()]", "...")
+    while ours := _OUR_FUNCTION.search(step):
+        depths = accumulate((character == "[") - (character == "]") for character in step[ours.end() :])
+        end = ours.end() + next((at for at, depth in enumerate(depths) if depth < 0), len(step))
+        step = step[: ours.start()] + step[ours.end() : end] + step[end + 1 :]
+    return step
 
 
 def _make_careful(collection: Node) -> None:

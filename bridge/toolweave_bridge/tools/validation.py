@@ -1,13 +1,13 @@
 """What checks a call's JSON arguments, and turns them into the handler's keyword arguments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from toolweave_bridge.slicing import checkpoint
 
-# Up to so many members or bytes, no validator takes long, even to list every fault.
-_FEW_MEMBERS, _FEW_BYTES = 300, 1 << 18
+# Within these, no validator takes long, even to list every fault. Each may hold a copy of a long key.
+_FEW_MEMBERS, _FEW_COPIED_BYTES = 300, 1 << 18
 
 
 class InvalidArguments(Exception):
@@ -25,6 +25,11 @@ class Validator(ABC):
     async def refuse_rounded(self, arguments: dict[str, Any], *, is_large: bool) -> None:
         """Raise `InvalidArguments` if valid arguments hold a double of 2^53 or more in place of an integer."""
 
+    @property
+    def renamed_fields(self) -> Mapping[str, Collection[str]]:
+        """For each name in the schema, the other names under which the handler may find that member."""
+        return {}
+
     def secret_names(self, declared: Collection[str]) -> Collection[str]:
         """List the secret arguments: those that are declared, and any that only the validator knows."""
         return declared
@@ -32,7 +37,10 @@ class Validator(ABC):
 
 def is_large(json: bytes | bytearray) -> bool:
     """Say whether checking these arguments could hold up the event loop."""
-    return len(json) > _FEW_BYTES or json.count(b",") > _FEW_MEMBERS
+    if len(json) > _FEW_COPIED_BYTES:
+        return True
+    members = json.count(b",") + 1
+    return members > _FEW_MEMBERS or members * len(json) > _FEW_COPIED_BYTES
 
 
 def containers_in(arguments: dict[str, Any]) -> Iterator[dict[str, Any] | list[Any]]:

@@ -30,6 +30,8 @@ from toolweave_sandbox.host.messages import OutputItem
 _CLEANUP_SECONDS = 0.02
 # A tiny timeout still leaves storage the time to record the run, or to find that it has ended.
 LEAST_WAIT_SECONDS = 1.0
+# A run's outcome lists every call. A run with very many is stopped early enough to write that by its deadline.
+_CALLS_RECORDED_AT_ONCE, _SECONDS_TO_RECORD_A_CALL = 10_000, 5e-6
 
 CLOSED = "The engine was closed"
 _ABANDONED = Ending(RunError("aborted", "The run's caller was cancelled"))
@@ -189,6 +191,7 @@ class Run(ABC, Generic[Success]):
 
     def _set_deadline(self, seconds: float) -> None:
         if not (self._deadline.expired() or self._ended.done()):
+            seconds -= max(len(self._pipeline.records) - _CALLS_RECORDED_AT_ONCE, 0) * _SECONDS_TO_RECORD_A_CALL
             self._deadline.reschedule(self._began + seconds if self._clock_stopped_at is None else None)
 
     @property

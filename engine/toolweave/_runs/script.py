@@ -183,6 +183,9 @@ class ScriptRun(Run[Outcome | _Restart]):
         reply = partial(self._answer, request.id)
         if invocation := self._scope.start(name, request.json, reply, grant=request.grant, origin=origin):
             self._records[request.id] = invocation.record
+            if not len(self._records) % 1000:
+                # The deadline allows for recording the calls so far.
+                self._set_deadline(self._limits.timeout)
 
     def could_not_read(self, request_id: int) -> None:
         if (record := self._records.get(request_id)) and record.status in ("ok", "reused"):

@@ -11,6 +11,7 @@ from toolweave._wording.cutting import cut
 from toolweave._wording.diagnosis import Diagnosis
 from toolweave._wording.fitting import Item, fit
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord
+from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.encoding import encode
 from toolweave_sandbox.host.messages import OutputItem
@@ -127,9 +128,12 @@ def _notes(ending: Ending, calls: Sequence[CallRecord], toolbox: Toolbox | None)
         notes += _list_calls("These calls wait for approval:", [call for call in calls if call.status == "pending"])
     notes += _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
     is_complete = ending.status == "completed"
+    checkpoint()
     finished = [call for call in calls if _has_written(call) and not (is_complete and call.status in ("ok", "reused"))]
     notes += _list_calls("These writes finished, and are not undone:", finished)
+    checkpoint()
     failed = _failed_calls(calls, toolbox)
+    checkpoint()
     # Each call's error is sought in it, so a long one is cut.
     shown = ending.error.message[: 2 * MAX_ERROR_CHARACTERS] if ending.error else ""
     notes += _list_calls("These calls failed:", [c for c in failed if (c.error or "") not in shown], with_errors=True)

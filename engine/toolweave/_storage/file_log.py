@@ -1,7 +1,8 @@
 """A journal in a file, claimed by a `flock` on it.
 
-A lock needs a descriptor, and a process has few. So a log that rests gives up both. Its claim still holds within this
-process, and before it writes again it takes the lock and makes sure that no other process has written meanwhile.
+A lock needs a descriptor, and a process has few. So a log that rests gives up both for a shared claim
+(`resting_claims`). An earlier release does not know of those, so before the log writes again it takes the lock and
+makes sure that nobody has written meanwhile.
 """
 
 import asyncio
@@ -10,16 +11,13 @@ import os
 import time
 from contextlib import suppress
 
-from toolweave._storage import disk
+from toolweave._storage import disk, resting_claims
 from toolweave._storage.disk import LockedFile, Reported
 from toolweave._storage.interface import Chunks, Overtaken
 
 _FLAGS = os.O_RDWR | os.O_APPEND
 # Whoever only looks whether a journal is claimed holds its lock for a moment.
 _MOMENT = 0.1
-
-_resting: set[str] = set()
-os.register_at_fork(after_in_child=_resting.clear)
 
 
 def claim(path: str, folders: tuple[str, ...]) -> "FileLog | None":
@@ -28,7 +26,7 @@ def claim(path: str, folders: tuple[str, ...]) -> "FileLog | None":
         return None
     log = None
     try:
-        log = None if path in _resting else FileLog(file, path, folders)
+        log = None if resting_claims.is_held(path) else FileLog(file, path, folders)
         return log
     finally:
         if not log:
@@ -36,10 +34,12 @@ def claim(path: str, folders: tuple[str, ...]) -> "FileLog | None":
 
 
 def is_claimed(path: str) -> bool:
-    if path in _resting or not (file := disk.open_locked(path, os.O_RDONLY, fcntl.LOCK_SH)):
+    if not (file := disk.open_locked(path, os.O_RDONLY, fcntl.LOCK_SH)):
         return True
-    file.close()
-    return False
+    try:
+        return resting_claims.is_held(path)
+    finally:
+        file.close()
 
 
 class FileLog:
@@ -50,7 +50,7 @@ class FileLog:
         self._path, self._unsynced_folders = path, folders
         status = os.fstat(file.fileno())
         self.size = disk.end_of_lines(file.fileno(), status.st_size)
-        self._inode, self._torn_bytes = status.st_ino, status.st_size - self.size
+        self._device, self._inode, self._torn_bytes = status.st_dev, status.st_ino, status.st_size - self.size
         if self._torn_bytes:
             disk.report_torn(path, self._torn_bytes)
 
@@ -76,8 +76,7 @@ class FileLog:
         """It lasts as long as this process."""
 
     def rest(self) -> None:
-        if file := self._file:
-            _resting.add(self._path)
+        if (file := self._file) and resting_claims.hold(self._path, self._device):
             self._file = None
             file.close()
 
@@ -90,14 +89,15 @@ class FileLog:
                 if time.monotonic() > deadline:
                     raise self._overtaken()
                 await asyncio.sleep(0.002)
-        self._file = file
-        _resting.discard(self._path)
+            self._file = file
+            resting_claims.release(self._path, self._device)
 
     async def close(self, *, is_finished: bool = False) -> None:
         if self._file:
             self._file.close()
         else:
-            _resting.discard(self._path)
+            with suppress(OSError):
+                resting_claims.release(self._path, self._device)
 
     def _lock_again(self) -> LockedFile | None:
         """Give None if another process has the lock, and raise if one has written or removed the journal."""

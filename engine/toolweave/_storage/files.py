@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from toolweave._storage import disk, file_log
+from toolweave._storage import disk, file_log, resting_claims
 from toolweave._storage.disk import PRIVATE_FOLDER, TORN_SUFFIX, LockedFile, Reported
 from toolweave._storage.interface import EVERYTHING, Extent, Log, Take
 from toolweave_bridge.errors import StorageError
@@ -111,6 +111,7 @@ class FileStorage:
         path = self.journal_location(name)
         with Reported("delete", path):
             Path(path + TORN_SUFFIX).unlink(missing_ok=True)
+            resting_claims.forget(path)
             Path(path).unlink(missing_ok=True)
 
     def journal_location(self, name: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from toolweave._wording.cutting import cut, cut_lines, length_of
@@ -79,7 +80,7 @@ def _as_labelled_json(text: str, room: int, most_members: int) -> tuple[str, Any
         margin = min(room // 4, 200)
         end = max(text.rfind("]", -margin), text.rfind("}", -margin)) + 1
         start = text.find("[" if text[end - 1] == "]" else "{", 0, margin)
-        if end and start >= 0 and sum(map(text.count, ",[{")) <= most_members:
+        if end and start >= 0 and all(count <= most_members for count in accumulate(map(text.count, ",[{"))):
             with suppress(NotJson):
                 return text[:start], decode_untrusted(text[start:end].encode()), text[end:]
     return "", None, ""

@@ -1,6 +1,7 @@
 """A worker process: it runs one script at a time, each in a VM that was made while it was idle."""
 
 import os
+import re
 import select
 import signal
 import socket
@@ -26,6 +27,8 @@ from toolweave_sandbox.wire import (
     split_frames,
 )
 
+_OUTPUT_FRAME_BYTES = 1 << 18
+_LINE_END = re.compile(b"\n")
 _JOINED_BYTES = 1 << 16
 _DONE = frame(Notice.DONE)
 _AWAKE_SECONDS = 0.0004
@@ -122,7 +125,7 @@ class Worker:
             state, value = State.OVER_VALUE, b""
         parts: list[bytes | memoryview] = [frame(Notice.SUMMARY, state, ALLOTMENT.pack(vm.fuel_used, vm.peak_memory))]
         if output := vm.read(OUTPUT):
-            parts += HEADER.pack(Notice.OUTPUT, 0, len(output)), output
+            parts += _output_frames(output)
         if state is State.WAITING:
             return [*parts, vm.read(REQUESTS), _DONE]
         late = split_frames(vm.read(REQUESTS))
@@ -143,7 +146,17 @@ class Worker:
                 if self._in_step:
                     output = self._vm.copy_while_running(OUTPUT)
                     summary = frame(Notice.SUMMARY, State.STOPPED, ALLOTMENT.pack(0, self._vm.peak_memory))
-                    self._send([summary, HEADER.pack(Notice.OUTPUT, 0, len(output)), output, _DONE])
+                    self._send([summary, *_output_frames(output), _DONE])
                 os._exit(0)
         finally:
             os._exit(1)
+
+
+def _output_frames(lines: bytes | memoryview) -> list[bytes | memoryview]:
+    """Frame lines of output in parts, so that the host reads a flood over many turns of its event loop."""
+    parts, rest = list[bytes | memoryview](), memoryview(lines)
+    while rest:
+        size = found.end() if (found := _LINE_END.search(rest, _OUTPUT_FRAME_BYTES)) else len(rest)
+        parts += HEADER.pack(Notice.OUTPUT, 0, size), rest[:size]
+        rest = rest[size:]
+    return parts
