@@ -10,7 +10,8 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from toolweave import Limits, Namespace, Tool, tool
+from toolweave import Context, Engine, Limits, Namespace, Policy, Tool, tool
+from toolweave_bridge import slicing
 from toolweave_bridge.catalog import Catalog, UnknownTool, loosened
 from toolweave_bridge.tools.schema_validation import SchemaValidator
 from toolweave_bridge.tools.validation import InvalidArguments
@@ -68,6 +69,11 @@ async def own_order(order: Order) -> list:
 @tool
 async def own_lines(lines: list[Line]) -> list:
     return [[line.thread == threading.get_ident(), str(line.limit)] for line in lines]
+
+
+@tool
+async def note(text: str, ctx: Context, rows: list[Row] | None = None) -> None:
+    ctx.deps.append(text)
 
 
 @tool
@@ -234,3 +240,16 @@ async def test_lookups_find_names_and_namespaces_in_any_spelling(engine):
     assert "get_order_42(" in declared and declared.count("Promise") == 1
     assert grouped == [f"get_order_{n}" for n in range(40, 50)]
     assert found[0]["name"] == "get_order_42"
+
+
+async def test_a_call_that_is_slow_to_check_is_not_overtaken(monkeypatch):
+    monkeypatch.setattr(slicing, "_SLICE_SECONDS", 0.0002)
+    rule = {"when": "args.rows.all(row, row.name.size() < 9)", "max_calls": 2, "action": "allow"}
+    code = """
+        const rows = count => Array(count).fill({id: 1, name: "a"});
+        await Promise.allSettled([200, 0, 1].map(count => tools.note({text: `${count}`, rows: rows(count)})));
+    """
+    noted = []
+    async with Engine(tools=[note], policy=Policy(default="allow", rules=[rule])) as engine:
+        await engine.run(code, deps=noted)
+    assert noted == ["200", "0"]

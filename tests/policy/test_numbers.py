@@ -5,7 +5,8 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, RootModel
+from pydantic import AfterValidator, BaseModel, Field, Json, RootModel
+from typing_extensions import TypedDict
 
 from toolweave import Engine, Policy, Tool, UsageError, tool
 
@@ -83,6 +84,10 @@ class Renamed:
     x: Annotated[float, Field(alias="y")]
 
 
+class RenamedKey(TypedDict):
+    x: Annotated[int | float, Field(alias="y")]
+
+
 def tagged(unit, schema):
     return {"properties": {"unit": {"const": unit}, "x": schema}}
 
@@ -126,6 +131,8 @@ def nested(value, depth):
         (typed(tuple[int, Decimal]), "[1]", lambda x: [x, x], 2.5),
         (typed(RootModel[list[int | float]]), ".root[0]", lambda x: [x], 2.5),
         (typed(Renamed), ".x", lambda x: {"y": x}, 2.5),
+        (typed(RenamedKey), ".x", lambda x: {"y": x}, 2.5),
+        (typed(Json[dict[str, int | float]]), ".a", lambda x: f'{{"a": {x}}}', 2.5),
     ],
 )
 async def test_the_declared_type_is_found_at_any_depth(pay, place, holding, half):

@@ -258,21 +258,26 @@ class Invocation:
         is_short = len(self._json) <= _SHORT_BYTES
         are_large, may_be_rounded = not is_short and is_large(self._json), LARGE_DOUBLE_MARK in self._json
         arguments = self._decode_at_once() if is_short else await self._decode_arguments()
-        if tool._secret_names:
-            await self._note_secrets(tool, arguments)
-        keywords = await stages.validate(tool, arguments, is_large=are_large, may_be_rounded=may_be_rounded)
+        async with self._scope.checking:
+            if tool._secret_names:
+                await self._note_secrets(tool, arguments)
+            keywords = await stages.validate(tool, arguments, is_large=are_large, may_be_rounded=may_be_rounded)
         # Taken before the hooks, which may add something that differs each time.
         digest = digest_of(arguments) if pipeline.effects.count and not (tool.read_only or self._in_doubt) else None
         call = self._for_hooks(tool, arguments) if pipeline.hooks.before_call or pipeline.hooks.after_call else None
         if (call or self._earlier) and (final := await self._final_arguments(tool, call)) is not None:
             arguments = decode(final)
-            if tool._secret_names:
-                await self._note_secrets(tool, arguments)
-            keywords = await stages.validate(tool, arguments, is_large=is_large(final))
+            async with self._scope.checking:
+                if tool._secret_names:
+                    await self._note_secrets(tool, arguments)
+                keywords = await stages.validate(tool, arguments, is_large=is_large(final))
         if pipeline.guard.watches:
             await pipeline.guard.branch.catch_up()
             self._stop_if_settled()
-        verdict = await pipeline.guard.judge(tool, keywords) if pipeline.guard.policies else None
+        verdict = None
+        if pipeline.guard.policies:
+            async with self._scope.checking:
+                verdict = await pipeline.guard.judge(tool, keywords)
         clearance = Clearance(self._scope, self.record, tool, keywords, verdict, self._earlier)
         if digest and (reused := await self._reuse(tool, digest)):
             await clearance.count_as_reused()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from toolweave_bridge.values.encoding import decode
 
-_SLICE_BYTES = 1 << 16
+_SLICE_BYTES = 1 << 14
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ARRAY = ord("[")
 # These mark where a piece begins and ends. No script can guess them.

@@ -20,9 +20,10 @@ _QUEUED_BYTES = 96 << 20
 _DECODED_BYTES = 128 << 20
 
 _UNMETERED_BYTES = 1 << 12
-_SLICES_A_TURN = 4
-# What weighs more is decoded in pieces, which takes longer in all.
-_DECODED_AT_ONCE_BYTES = 8 << 20
+_SLICES_A_TURN = 16
+# Strings decode quickly, but a number such as 1e300 takes 15 µs. So JSON with more than this outside its strings is
+# decoded in pieces, which takes longer in all.
+_DECODED_AT_ONCE_BYTES = 1 << 15
 # What CPython allocates for a small dict, for a list, and for a member with its slot.
 _WEIGHTS = {b"{": 184, b"[": 88, b",": 48, b":": 48}
 
@@ -44,12 +45,13 @@ class RunMemory:
         """Decode a script's JSON once there is room. Release the grant when the value is dropped."""
         if len(json) <= _UNMETERED_BYTES:
             return decode_untrusted(json), None
-        weight = await _weigh_containers(json)
+        weight, outside_bytes = await _measure(json)
         # One character beyond Latin-1 widens its whole string.
         grant = self._decoded.claim(weight + len(json) * (1 if json.isascii() else 4))
         try:
             await grant.ready
-            value = await _decode_many_members(json) if weight > _DECODED_AT_ONCE_BYTES else decode_untrusted(json)
+            is_slow = outside_bytes > _DECODED_AT_ONCE_BYTES
+            value = await _decode_many_members(json) if is_slow else decode_untrusted(json)
             if len(json) > LONG_JSON_BYTES:
                 await give_way()
             return value, grant
@@ -71,14 +73,15 @@ async def _decode_many_members(json: bytes | bytearray) -> Any:
     return decode_untrusted(json)
 
 
-async def _weigh_containers(json: bytes | bytearray) -> int:
-    """Count the punctuation outside strings, a slice at a time so that the event loop goes on."""
-    weight = 0
+async def _measure(json: bytes | bytearray) -> tuple[int, int]:
+    """Give the containers' weight and the bytes outside strings, a slice at a time so that the event loop goes on."""
+    weight = outside_bytes = 0
     for number, part in enumerate(slices_of(json), 1):
         outside = part.outside_strings
+        outside_bytes += len(outside)
         weight += sum(outside.count(mark) * size for mark, size in _WEIGHTS.items())
         if weight > _DECODED_BYTES:
             raise TooHeavy("it has too many objects, arrays and members for the host to hold; send it in parts")
         if not number % _SLICES_A_TURN:
             await asyncio.sleep(0)
-    return weight
+    return weight, outside_bytes
