@@ -12,8 +12,6 @@ import os, signal
 from pathlib import Path
 from toolweave import Context, tool
 
-pytestmark = pytest.mark.slow
-
 @tool
 def pay(to: str, ctx: Context) -> object:
     with open("marks", "a") as file:
@@ -23,6 +21,8 @@ def pay(to: str, ctx: Context) -> object:
     return ctx.principal
 """
 GRANT = ("--tools", "tools.py", "--session", "s.jsonl")
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
