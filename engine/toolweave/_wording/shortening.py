@@ -1,7 +1,7 @@
 """Shortening JSON by its structure, so that keys and counts survive. What is left is still JSON."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,6 +12,10 @@ from toolweave_bridge.slicing import checkpoint
 _ALL = sys.maxsize
 _MAX_DEPTH = 50
 _CHARACTERS_PER_ITEM = 60
+
+
+class _NoRoom(Exception):
+    pass
 
 
 class _Detail(NamedTuple):
@@ -47,36 +51,49 @@ def shorten(value: Any, room: int) -> str | None:
 
 
 def _render(value: Any, detail: _Detail, room: int) -> str | None:
+    try:
+        return _spell(value, detail, 0, room)
+    except _NoRoom:
+        return None
+
+
+def _spell(value: Any, detail: _Detail, depth: int, room: int) -> str:
+    """Spell a value as JSON in so much detail. Stop as soon as it is longer than the room."""
     checkpoint()
-    pieces = []
-    for piece in _pieces(value, detail, 0):
-        if (room := room - len(piece)) < 0:
-            return None
-        pieces.append(piece)
-    return "".join(pieces)
-
-
-def _pieces(value: Any, detail: _Detail, depth: int) -> Iterator[str]:
     if isinstance(value, list):
-        count = detail.items if depth < detail.depth else 0
-        # A short list of plain values takes less room than the note would.
-        if len(value) <= 3 and not any(isinstance(item, list | dict) for item in value):
-            count = len(value)
-        yield "["
-        for index, item in enumerate(islice(value, count)):
-            if index:
-                yield ","
-            yield from _pieces(item, detail, depth + 1)
-        yield f'{"," * bool(count)}"…{len(value):,} items in all"]' if len(value) > count else "]"
+        text = _spell_list(value, detail, depth, room)
     elif isinstance(value, dict):
-        count = 0 if depth >= detail.depth else detail.inner_keys if depth else detail.top_keys
-        yield "{"
-        for index, (key, member) in enumerate(islice(value.items(), count)):
-            yield f"{',' * bool(index)}{_scalar(key, 200)}:"
-            yield from _pieces(member, detail, depth + 1)
-        yield f'{"," * bool(count)}"…":"{len(value):,} keys in all"}}' if len(value) > count else "}"
+        text = _spell_object(value, detail, depth, room)
     else:
-        yield _scalar(value, _CHARACTERS_PER_ITEM * (detail.items + 1))
+        text = _scalar(value, _CHARACTERS_PER_ITEM * (detail.items + 1))
+    if len(text) > room:
+        raise _NoRoom
+    return text
+
+
+def _spell_list(value: list[Any], detail: _Detail, depth: int, room: int) -> str:
+    count = detail.items if depth < detail.depth else 0
+    # A short list of plain values takes less room than the note would.
+    if count < len(value) <= 3 and not any(isinstance(item, list | dict) for item in value):
+        count = len(value)
+    parts = []
+    for item in islice(value, count):
+        parts.append(part := _spell(item, detail, depth + 1, room))
+        room -= len(part) + 1
+    if len(value) > count:
+        parts.append(f'"…{len(value):,} items in all"')
+    return f"[{','.join(parts)}]"
+
+
+def _spell_object(value: dict[str, Any], detail: _Detail, depth: int, room: int) -> str:
+    count = 0 if depth >= detail.depth else detail.inner_keys if depth else detail.top_keys
+    parts = []
+    for key, member in islice(value.items(), count):
+        parts.append(part := f"{_scalar(key, 200)}:{_spell(member, detail, depth + 1, room)}")
+        room -= len(part) + 1
+    if len(value) > count:
+        parts.append(f'"…":"{len(value):,} keys in all"')
+    return f"{{{','.join(parts)}}}"
 
 
 def _scalar(value: Any, characters: int) -> str:
