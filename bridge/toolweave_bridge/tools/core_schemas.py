@@ -65,7 +65,9 @@ def reachable(start: Node, definitions: Mapping[str, Node], stop_at: Collection[
 
 
 def runs_own_code(node: Node) -> bool:
-    """Say whether validating against a node calls Python code."""
+    """Say whether validating against a node calls Python code that the tool's author may have written."""
+    if _function_of(node) in (SecretStr, SecretBytes):
+        return False
     is_called = any(node.get(key) for key in ("function", "default_factory", "post_init", "custom_init"))
     return is_called or callable(node.get("discriminator"))
 
@@ -106,8 +108,12 @@ def _aliases(alias: Any) -> list[str]:
     return [next(step for step in reversed(path) if isinstance(step, str)) for path in paths]
 
 
+def _function_of(node: Node) -> Any:
+    return node["function"].get("function") if isinstance(node.get("function"), dict) else None
+
+
 def _is_secret(node: Node) -> bool:
-    function = node["function"].get("function") if isinstance(node.get("function"), dict) else None
+    function = _function_of(node)
     if any(
         isinstance(kind, type) and issubclass(kind, SecretStr | SecretBytes) for kind in (function, node.get("cls"))
     ):
