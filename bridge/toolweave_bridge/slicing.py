@@ -141,10 +141,11 @@ class _SlicedThread(Generic[_Result]):
 class Pacer:
     """Slices a burst of short jobs, which would otherwise all run in one turn of the loop. They keep their order."""
 
-    __slots__ = ("_line", "_until")
+    __slots__ = ("_line", "_sleepers", "_until")
 
     def __init__(self) -> None:
         self._line: deque[object] = deque()
+        self._sleepers: list[asyncio.Future[None]] = []
         self._until = perf_counter() + _SLICE_SECONDS
 
     @property
@@ -156,9 +157,15 @@ class Pacer:
         self._line.append(ticket := object())
         try:
             while self._line[0] is not ticket:
-                await asyncio.sleep(0)
+                self._sleepers.append(line_moved := asyncio.get_running_loop().create_future())
+                await line_moved
             if perf_counter() > self._until:
                 await give_way()
                 self._until = perf_counter() + _SLICE_SECONDS
         finally:
             self._line.remove(ticket)
+            # All wake in one turn of the loop, and as many go on as the slice has time for.
+            sleepers, self._sleepers = self._sleepers, []
+            for sleeper in sleepers:
+                if not sleeper.done():
+                    sleeper.set_result(None)
