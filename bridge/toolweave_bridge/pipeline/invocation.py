@@ -20,6 +20,7 @@ from toolweave_bridge.pipeline.ledger import Json, Unfinished, digest_of
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, bounded_arguments
 from toolweave_bridge.pipeline.stages import Held, Refusal
 from toolweave_bridge.pipeline.turns import Turns
+from toolweave_bridge.policy.judging import default_verdict
 from toolweave_bridge.slicing import sliced, sliced_once
 from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.context import Context
@@ -275,7 +276,9 @@ class Invocation:
             await pipeline.guard.branch.catch_up()
             self._stop_if_settled()
         verdict = None
-        if pipeline.guard.policies:
+        if pipeline.guard.policies and self._scope.checking.has_place:
+            verdict = default_verdict(pipeline.guard.policies, tool, keywords)
+        if pipeline.guard.policies and not verdict:
             async with self._scope.checking:
                 verdict = await pipeline.guard.judge(tool, keywords)
         clearance = Clearance(self._scope, self.record, tool, keywords, verdict, self._earlier)

@@ -91,7 +91,7 @@ class Scope:
         self.pipeline, self.parent_id = pipeline, parent_id
         self.turns = Turns(pipeline.budget.limits.concurrent_calls)
         # A long check lets the event loop go on, and a later call must not pass it meanwhile.
-        self.checking = asyncio.Lock()
+        self.checking = Turns(1)
         self.open: dict[Invocation, None] = {}
         self.held: set[Invocation] = set()
         self.count = self.depth = 0

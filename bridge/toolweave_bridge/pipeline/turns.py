@@ -14,6 +14,17 @@ class Turns:
         self._free = places
         self._waiting: deque[Callable[[], bool]] = deque()
 
+    @property
+    def has_place(self) -> bool:
+        return self._free > 0
+
+    async def __aenter__(self) -> None:
+        if not self.take_now():
+            await self.take()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.give_back()
+
     def take_now(self) -> bool:
         if not self._free:
             return False
