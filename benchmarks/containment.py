@@ -34,7 +34,7 @@ def choose_names(known: list[str]) -> set[str]:
 
 def report_hazards(hazards: list[Hazard], goals: Goals) -> list[str]:
     """Print a row for each hazard, and return the problems."""
-    header = ["case", "ending", "calls", "seconds", "growth MB", "overshoot ms", "longest stall ms"]
+    header = ["case", "ending", "calls", "seconds", "growth MB", "overshoot ms", "longest stall ms", "longest GC ms"]
     rows, problems = [], []
     for hazard in hazards:
         print(f"Measuring {hazard.name}", file=sys.stderr)
@@ -44,7 +44,7 @@ def report_hazards(hazards: list[Hazard], goals: Goals) -> list[str]:
             rows.append([hazard.name, *["-"] * (len(header) - 1)])
             problems.append(f"{hazard.name}: {error}")
             continue
-        figures = map(figure, (harm.seconds, harm.growth_mb, harm.overshoot_ms, harm.stall_ms))
+        figures = map(figure, (harm.seconds, harm.growth_mb, harm.overshoot_ms, harm.stall_ms, harm.collection_ms))
         rows.append([hazard.name, ", ".join(harm.endings), ", ".join(harm.call_statuses) or "-", *figures])
         surprises = [f"unexpected ending: {end}" for end in harm.endings if end not in hazard.acceptable_endings]
         if hazard.call_statuses not in (None, harm.call_statuses):

@@ -24,6 +24,7 @@ class Harm:
     growth_mb: float
     overshoot_ms: float
     stall_ms: float
+    collection_ms: float
 
     def missed_goals(self, goals: Goals) -> list[str]:
         misses = []

@@ -78,6 +78,7 @@ async def _measure(engine: Engine, hazard: Hazard, start: _Start) -> Harm:
         growth_mb=max(0, peak_resident_bytes() - baseline) / 1e6,
         overshoot_ms=1000 * max(run.overshoot for run in every_run),
         stall_ms=1000 * max(stall.seconds for stall in stalls),
+        collection_ms=1000 * max(stall.collection_seconds for stall in stalls),
     )
 
 

@@ -1,6 +1,7 @@
 """Measure this process's memory and event loop."""
 
 import asyncio
+import gc
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -37,6 +38,8 @@ class Stall:
     seconds: float = 0.0
     # Counted from the start of the watch.
     began_after: float = 0.0
+    # The longest that Python's garbage collector ran meanwhile, which stalls the loop too.
+    collection_seconds: float = 0.0
 
 
 @asynccontextmanager
@@ -44,7 +47,14 @@ async def longest_stall() -> AsyncIterator[Stall]:
     """Find the longest time by which a timer fires late during the block."""
     longest = Stall()
     started = perf_counter()
-    watching = True
+    watching, collection_started = True, started
+
+    def time_collection(phase: str, _: object) -> None:
+        nonlocal collection_started
+        if phase == "start":
+            collection_started = perf_counter()
+        else:
+            longest.collection_seconds = max(longest.collection_seconds, perf_counter() - collection_started)
 
     async def tick() -> None:
         due = started
@@ -57,9 +67,11 @@ async def longest_stall() -> AsyncIterator[Stall]:
             await asyncio.sleep(_TICK_SECONDS)
 
     ticker = asyncio.create_task(tick())
+    gc.callbacks.append(time_collection)
     try:
         yield longest
     finally:
         # The ticker is not cancelled: its last tick sees a stall that ends with the block.
         watching = False
         await ticker
+        gc.callbacks.remove(time_collection)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from toolweave._wording.cutting import cut, cut_lines, length_of
 from toolweave._wording.shortening import shorten
@@ -20,7 +22,7 @@ _MAX_DECODED_CHARACTERS = 4 << 20
 _MAX_DECODED_MEMBERS = 500_000
 
 
-class Item(NamedTuple):
+class Item(msgspec.Struct):
     text: str
     # The list or object that it spells, if that is at hand.
     structure: Any = None
@@ -63,7 +65,7 @@ def _fair_share(sizes: list[int], room: int) -> int:
 
 def _within(item: Item, room: int, most_members: int) -> str:
     checkpoint()
-    text, structure = item
+    text, structure = item.text, item.structure
     if len(text) <= room:
         return text
     before = after = ""
