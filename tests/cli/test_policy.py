@@ -1,12 +1,10 @@
 import json
-import os
-import pty
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from cli.terminal import run_in_terminal
 
 pytestmark = pytest.mark.slow
 
@@ -55,12 +53,9 @@ def test_an_approved_write_that_is_killed_is_uncertain_and_not_approved_again(cl
 
 
 def test_the_terminal_shows_whole_arguments_and_takes_decisions(tmp_path, paid):
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"maybe\ne\ny\nn\nl\n")
-    command = [sys.executable, "-m", "toolweave", "run", "-e", THREE, *KEPT]
-    done = subprocess.run(command, cwd=tmp_path, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE)
+    done = run_in_terminal("run", "-e", THREE, *KEPT, typed=b"maybe\ne\ny\nn\nl\n", cwd=tmp_path)
     assert (done.returncode, paid()) == (3, [1])
-    assert os.read(keyboard, 1 << 16).count(b'"amount": 200') == 3
+    assert done.stderr.count(b'"amount": 200') == 3
 
 
 def test_with_no_terminal_and_no_session_an_ask_denies(cli, paid):

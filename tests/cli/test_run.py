@@ -1,13 +1,13 @@
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+from cli.terminal import run_in_terminal
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "cases" / "fixtures.py"
@@ -101,18 +101,11 @@ def test_an_interrupt_exits_with_130_and_tells_of_open_writes(tmp_path):
 
 
 def test_a_terminal_shows_the_call_tree():
-    ours, theirs = pty.openpty()
     script = r"await tools.fail({message: '\x1b[31337m[bold]'}).catch(() => {}); return tools.add({a: 1, b: 2})"
-    command = [sys.executable, "-m", "toolweave", "run", "-e", script, "--tools", FIXTURES]
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "200"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
-        os.close(theirs)
-        drawn = b""
-        with suppress(OSError):
-            while chunk := os.read(ours, 4096):
-                drawn += chunk
-        assert process.stdout.read() == b"3\n"
-    os.close(ours)
+    done = run_in_terminal("run", "-e", script, "--tools", FIXTURES, env=environment)
+    drawn = done.stderr
+    assert done.stdout == b"3\n"
     assert b"1 error, 1 ok" in drawn
     assert rb"ValueError: \u001b[31337m[bold]" in drawn
     assert b"\x1b[31337m" not in drawn

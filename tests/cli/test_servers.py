@@ -1,12 +1,10 @@
 import json
-import os
-import pty
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from cli.terminal import run_in_terminal
 from servers.starting import HERE, config, plain
 
 
@@ -84,13 +82,10 @@ def test_import_proposes_patterns_and_keeps_what_was_there(cli, tmp_path, global
 def test_a_servers_question_is_asked_in_the_terminal(tmp_path):
     entry = {"command": sys.executable, "args": [f"{HERE}/sdk_server.py", "stdio"]}
     (tmp_path / "mcp.json").write_text(json.dumps(config(s=entry)))
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"y\nAnn\nold\n41\n")
     code = "return (await tools.mcp__s__ask()).json().content"
-    command = [sys.executable, "-m", "toolweave", "run", "--mcp", "mcp.json", "-e", code]
-    done = subprocess.run(command, cwd=tmp_path, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE)
+    done = run_in_terminal("run", "--mcp", "mcp.json", "-e", code, typed=b"y\nAnn\nold\n41\n", cwd=tmp_path)
     assert json.loads(done.stdout) == {"name": "Ann", "age": 41}
-    assert b"asks: Who?" in os.read(keyboard, 1 << 16)
+    assert b"asks: Who?" in done.stderr
 
 
 def test_import_leaves_out_the_gateway_itself(cli, tmp_path):

@@ -119,7 +119,9 @@ async def test_waiting_for_a_server_counts_against_the_deadline(code):
 
 async def test_a_forked_child_holds_neither_a_claim_nor_a_server(place, tmp_path):
     servers = config(s=plain(tmp_path))
-    arguments = str(place[0]), json.dumps(servers), place[1]
+    # In a database, the killed host's claim lasts until its lease runs out.
+    location, lease = (place[0], 0) if isinstance(place[0], Path) else (f"{place[0]}?lease=3", 3)
+    arguments = str(location), json.dumps(servers), place[1]
     host = await asyncio.create_subprocess_exec(sys.executable, "-c", FORKING_HOST, *arguments, stdout=-1)
     child = int(await host.stdout.readline())
     try:
@@ -128,6 +130,7 @@ async def test_a_forked_child_holds_neither_a_claim_nor_a_server(place, tmp_path
         assert any(Path(part).name == "plain_server.py" for process in others for part in process.cmdline())
         host.kill()
         await until(lambda: all(not one.is_running() or one.status() == "zombie" for one in others))
+        await asyncio.sleep(lease)
         async with Engine(tools=[tool(lambda: 7, name="compute", read_only=True)], mcp=servers) as engine:
             assert (await engine.resume("r", session=await engine.session(place[0], id=place[1]))).value == 7
     finally:
