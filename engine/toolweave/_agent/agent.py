@@ -1,6 +1,7 @@
 """`Agent`: what a program holds while a conversation goes on."""
 
 import asyncio
+import inspect
 import logging
 import os
 from contextlib import AsyncExitStack
@@ -63,7 +64,7 @@ class Agent:
             raise UsageError("`instructions` takes text")
         if project is not None and not (isinstance(project, str | os.PathLike) and Path(project).is_dir()):
             raise UsageError(f"`project` takes a folder, and {project!r} is none")
-        if on_event and (not callable(on_event) or asyncio.iscoroutinefunction(on_event)):
+        if on_event and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
             raise UsageError("`on_event` takes a plain function")
         self._settings = Settings(
             engine=engine,
