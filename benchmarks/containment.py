@@ -21,25 +21,28 @@ from reporting import describe_machine, figure, print_table
 NEIGHBOUR = "spinning_neighbour"
 
 
-def choose_names(known: list[str]) -> set[str]:
+def read_arguments(known: list[str]) -> tuple[set[str], bool]:
+    """Give the chosen cases, and whether to freeze."""
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"cases: {', '.join(known)}")
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="CASE", help="names or globs (default: all)")
+    parser.add_argument("--freeze", action="store_true", help="call gc.freeze() once the engine is open")
+    arguments = parser.parse_args()
     chosen: set[str] = set()
-    for pattern in parser.parse_args().patterns:
+    for pattern in arguments.patterns:
         if not (matches := {name for name in known if fnmatchcase(name, pattern)}):
             parser.error(f"no case matches {pattern!r}; choose from {', '.join(known)}")
         chosen |= matches
-    return chosen
+    return chosen, arguments.freeze
 
 
-def report_hazards(hazards: list[Hazard], goals: Goals) -> list[str]:
+def report_hazards(hazards: list[Hazard], goals: Goals, *, is_frozen: bool) -> list[str]:
     """Print a row for each hazard, and return the problems."""
     header = ["case", "ending", "calls", "seconds", "growth MB", "overshoot ms", "longest stall ms", "longest GC ms"]
     rows, problems = [], []
     for hazard in hazards:
         print(f"Measuring {hazard.name}", file=sys.stderr)
         try:
-            harm = in_fresh_host(partial(measure_harm, hazard))
+            harm = in_fresh_host(partial(measure_harm, hazard, is_frozen=is_frozen))
         except HostError as error:
             rows.append([hazard.name, *["-"] * (len(header) - 1)])
             problems.append(f"{hazard.name}: {error}")
@@ -78,11 +81,11 @@ def report_neighbour() -> list[str]:
 
 def main() -> int:
     hazards = load_hazards(SCRIPTS)
-    chosen = choose_names([*(hazard.name for hazard in hazards), NEIGHBOUR])
+    chosen, is_frozen = read_arguments([*(hazard.name for hazard in hazards), NEIGHBOUR])
     print(describe_machine())
     problems = []
     for goals, alike in groupby((hazard for hazard in hazards if hazard.name in chosen), lambda hazard: hazard.goals):
-        problems += report_hazards(list(alike), goals)
+        problems += report_hazards(list(alike), goals, is_frozen=is_frozen)
     if NEIGHBOUR in chosen:
         problems += report_neighbour()
     print("", *(problems or ["Every goal is met."]), sep="\n")

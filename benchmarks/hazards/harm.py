@@ -1,6 +1,7 @@
 """Run one hazard in this process, and measure what it does."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +29,8 @@ class _Run:
     overshoot: float
 
 
-async def measure_harm(hazard: Hazard) -> Harm:
+async def measure_harm(hazard: Hazard, *, is_frozen: bool = False) -> Harm:
+    """With `is_frozen`, the garbage collector passes over all that the host has set up."""
     engine = Engine(
         tools=[*TOOLS, *TARGETS, *many_tools()],
         policy=Policy(rules=hazard.rules) if hazard.rules else None,
@@ -37,6 +39,8 @@ async def measure_harm(hazard: Hazard) -> Harm:
     )
     with TemporaryDirectory() as folder:
         async with engine:
+            if is_frozen:
+                gc.freeze()
             return await _measure(engine, hazard, await _prepare(engine, hazard, folder))
 
 

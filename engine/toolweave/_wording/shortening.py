@@ -12,6 +12,8 @@ from toolweave_bridge.slicing import checkpoint
 _ALL = sys.maxsize
 _MAX_DEPTH = 50
 _CHARACTERS_PER_ITEM = 60
+# Shares of the room.
+_AIM, _FULL_ENOUGH = 0.97, 0.94
 
 
 class _NoRoom(Exception):
@@ -42,8 +44,10 @@ def shorten(value: Any, room: int) -> str | None:
             low, high = 0, 1
             while high <= room and (text := _render(value, ladder(high), room)):
                 best, low, high = text, high, high * 4
-            while high - low > 1 + low // 16:
-                middle = (low + high) // 2
+            # Length is often in proportion to the level, and then this first guess is the last.
+            middle = int((low + 1) * _AIM * room / len(best))
+            while high - low > 1 + low // 16 and len(best) < _FULL_ENOUGH * room:
+                middle = middle if low < middle < high else (low + high) // 2
                 text = _render(value, ladder(middle), room)
                 best, low, high = (text, middle, high) if text else (best, low, middle)
             return best
