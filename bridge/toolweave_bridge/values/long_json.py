@@ -1,10 +1,10 @@
 """Reading long JSON a slice at a time, so that the event loop goes on and a deadline can stop it."""
 
-import asyncio
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from toolweave_bridge.slicing import give_way
 from toolweave_bridge.values.encoding import decode
 
 _SLICE_BYTES = 1 << 14
@@ -64,7 +64,7 @@ async def decode_in_pieces(json: bytes | bytearray) -> Any:
                 _add_piece(open_containers, b"," * (not start) + json[start:end] + _closing(brackets))
                 start, open_containers = end, _left_open(whole, len(brackets))
             _follow_brackets(brackets, after)
-            await asyncio.sleep(0)
+            await give_way()
         _add_piece(open_containers, b"," * (not start) + json[start:])
         [value] = whole
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
