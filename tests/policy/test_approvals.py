@@ -1,11 +1,15 @@
 """Calls that wait for a person."""
 
 import asyncio
+import threading
+import time
 from itertools import count
 
 import pytest
 
 from toolweave import Context, Decision, Engine, Hooks, Limits, Policy, UsageError, tool
+from toolweave_bridge.pipeline import clearance
+from toolweave_bridge.slicing import checkpoint
 
 ASK = {"tools": "refund-order", "action": "ask"}
 THREE = """
@@ -32,6 +36,21 @@ async def test_parallel_calls_come_as_one_batch_and_the_wait_is_not_timed(under)
     code = "await Promise.all(Array.from({length: 100}, (_, amount) => tools.refund_order({amount})))"
     assert (await host.run(code, limits=Limits(timeout=1))).ok
     assert batches == [sorted(host.effects)] == [list(range(100))]
+
+
+async def test_a_call_that_is_slow_to_mask_keeps_its_place_and_its_batch(under, monkeypatch):
+    batches, masked = [], clearance.masked
+
+    def slow_at_first(arguments, names):
+        if arguments["amount"] == 1 and threading.current_thread() is threading.main_thread():
+            time.sleep(0.04)
+            checkpoint()
+        return masked(arguments, names)
+
+    monkeypatch.setattr(clearance, "masked", slow_at_first)
+    host = await under(ASK, approver=lambda request: batches.append(len(request.calls)) or YES)
+    assert (await host.run("await Promise.all([0, 1, 2, 3].map(amount => tools.refund_order({amount})))")).ok
+    assert (batches, host.effects) == ([4], [0, 1, 2, 3])
 
 
 async def test_an_approver_decides_one_by_one_and_what_it_leaves_pauses(under):

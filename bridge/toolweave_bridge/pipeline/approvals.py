@@ -10,8 +10,8 @@ from toolweave_bridge.callbacks import ask
 from toolweave_bridge.errors import describe
 from toolweave_bridge.pipeline.decisions import ACTIONS, ApprovalRequest, Approver, Decision, Decisions, PendingCall
 
-# A batch is complete once no call has joined it for so long.
-_QUIET_SECONDS = 0.025
+# A batch is complete once no call has joined it in so many ticks. One longer wait could pass in a single stall.
+_QUIET_TICKS, _TICK_SECONDS = 5, 0.005
 
 _Waiter = tuple[PendingCall, "asyncio.Future[Decision | None]"]
 
@@ -47,7 +47,8 @@ class Desk:
         while self._waiting:
             count = 0
             while count < (count := len(self._waiting)):
-                await asyncio.sleep(_QUIET_SECONDS)
+                for _ in range(_QUIET_TICKS):
+                    await asyncio.sleep(_TICK_SECONDS)
             batch, self._waiting = [waiter for waiter in self._waiting if not waiter[1].done()], []
             decisions = await self._consult([call for call, _ in batch]) if batch else {}
             for call, decided in batch:

@@ -111,8 +111,9 @@ class Clearance:
     ) -> Decision | None:
         assert self._guard.desk
         record = self._record
-        # A copy, so that the approver cannot change what runs.
-        shown = await sliced(masked, arguments, secret_names)
+        async with self._scope.checking:
+            # A copy, so that the approver cannot change what runs.
+            shown = await sliced(masked, arguments, secret_names)
         call = PendingCall(
             id=record.id,
             tool=record.tool,

@@ -167,7 +167,10 @@ class Scope:
         except NotJson as error:
             raise ToolError(f"Cannot send the arguments of {name}: {error}") from None
         replied: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        passed = await sliced(names_holding, decode(json), self.secrets) if self.secrets else ()
+        passed: Collection[str] = ()
+        if self.secrets:
+            async with self.checking:
+                passed = await sliced(names_holding, decode(json), self.secrets)
         invocation = self.start(
             name, json, lambda reply: None if replied.done() else replied.set_result(reply), passed_secrets=passed
         )
