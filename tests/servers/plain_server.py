@@ -59,6 +59,9 @@ if SETTINGS.get("stubborn"):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)", sys.argv[1]])
 time.sleep(SETTINGS.get("delay", 0))
+# A test that must see it connecting names a file, and makes that to let it start.
+while not Path(SETTINGS.get("gate", ".")).exists():
+    time.sleep(0.01)
 print("A banner that is no message", flush=True)
 for line in sys.stdin:
     message = json.loads(line)

@@ -47,9 +47,11 @@ async def names(engine, session=None):
 
 
 async def test_definitions_stay_the_same_as_servers_connect(tmp_path):
-    async with Engine(mcp=config(s=plain(tmp_path, delay=0.3, instructions="Acts."))) as engine:
+    gate = tmp_path / "gate"
+    async with Engine(mcp=config(s=plain(tmp_path, gate=str(gate), instructions="Acts."))) as engine:
         before = json.dumps(await engine.definitions())
         assert "- mcp__s (connecting)" in await engine.instructions()
+        gate.touch()
         await engine.servers()
         assert json.dumps(await engine.definitions()) == before
         assert "- mcp__s (tools: 1): Acts." in await engine.instructions()
