@@ -20,7 +20,7 @@ from toolweave_bridge.pipeline.ledger import Json, Unfinished, digest_of
 from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, bounded_arguments
 from toolweave_bridge.pipeline.stages import Held, Refusal
 from toolweave_bridge.pipeline.turns import Turns
-from toolweave_bridge.policy.judging import default_verdict
+from toolweave_bridge.policy.judging import has_rules_for, judge
 from toolweave_bridge.slicing import sliced, sliced_once
 from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.context import Context
@@ -275,10 +275,11 @@ class Invocation:
         if pipeline.guard.watches:
             await pipeline.guard.branch.catch_up()
             self._stop_if_settled()
-        verdict = None
-        if pipeline.guard.policies and self._scope.checking.has_place:
-            verdict = default_verdict(pipeline.guard.policies, tool, keywords)
-        if pipeline.guard.policies and not verdict:
+        if not (policies := pipeline.guard.policies):
+            verdict = None
+        elif self._scope.checking.has_place and not has_rules_for(policies, tool, keywords):
+            verdict = judge(policies, tool, keywords, pipeline.principal, ())
+        else:
             async with self._scope.checking:
                 verdict = await pipeline.guard.judge(tool, keywords)
         clearance = Clearance(self._scope, self.record, tool, keywords, verdict, self._earlier)

@@ -52,15 +52,10 @@ def judge(
     return strictest._replace(expires=min(expiries, default=None), charges=charges)
 
 
-def default_verdict(policies: Sequence[Policy], tool: Tool, keywords: Mapping[str, Any]) -> Verdict | None:
-    """Give the verdict on a call that no rule is about, which is too quick to need slicing. Otherwise give None."""
-    names, strictest = tool._names_for(keywords), "allow"
-    for policy in policies:
-        if policy._rules_for(names, not tool.read_only):
-            return None
-        if _STRICTNESS[policy._default] > _STRICTNESS[strictest]:
-            strictest = policy._default
-    return _DEFAULTS[strictest]
+def has_rules_for(policies: Sequence[Policy], tool: Tool, keywords: Mapping[str, Any]) -> bool:
+    """Say whether any rule is about a call. If none is, judging it is too quick to need slicing."""
+    names = tool._names_for(keywords)
+    return any(policy._rules_for(names, not tool.read_only) for policy in policies)
 
 
 def _by_first_match(rules: Sequence[Rule], variables: Mapping[str, Any], sources: Collection[str]) -> Verdict | None:
