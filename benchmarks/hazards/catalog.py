@@ -11,7 +11,7 @@ from hazards.findings import Goals
 # For what the host does with a value: validating, masking, judging, recording and looking up.
 HOST_WORK_GOALS = Goals(growth_mb=150, stall_ms=150, overshoot_ms=200)
 # For floods of values, of which the host may hold 224 MiB by design.
-FLOOD_GOALS = Goals(growth_mb=400, stall_ms=150, overshoot_ms=200)
+FLOOD_GOALS = Goals(growth_mb=400, stall_ms=150, overshoot_ms=100)
 
 _HOST_WORK = Path(__file__).with_name("host_work.toml")
 # An engine may carry a large value or refuse it, but its sandbox must not break.

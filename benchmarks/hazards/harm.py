@@ -30,7 +30,7 @@ class _Run:
 
 
 async def measure_harm(hazard: Hazard, *, is_frozen: bool = False) -> Harm:
-    """With `is_frozen`, the garbage collector passes over all that the host has set up."""
+    """With `is_frozen`, the garbage collector ignores all that the host has set up."""
     engine = Engine(
         tools=[*TOOLS, *TARGETS, *many_tools()],
         policy=Policy(rules=hazard.rules) if hazard.rules else None,
