@@ -90,9 +90,8 @@ class Catalog:
     def resolve(self, name: str, *, within: str = "") -> Tool:
         """Find a tool by name, by identifier, or by a spelling that fits it alone among names that begin `within`."""
         exact = self._by_spelling.get(name)
-        found = (
-            [exact] if exact else [t for t in self._by_loose_name.get(loosened(name), ()) if t.name.startswith(within)]
-        )
+        alike = () if exact else self._names_by_loose_name.get(loosened(name), ())
+        found = [exact] if exact else [self._by_spelling[other] for other in alike if other.startswith(within)]
         reachable = [tool for tool in found if self.identifiers[tool.name] in self.tools]
         if len(found) == 1 and reachable:
             return found[0]
@@ -126,12 +125,13 @@ class Catalog:
         return any(name == p or fnmatchcase(name, p) or fnmatchcase(identifier, as_pattern(p)) for p in patterns)
 
     @cached_property
-    def _by_loose_name(self) -> dict[str, list[Tool]]:
+    def _names_by_loose_name(self) -> dict[str, tuple[str, ...]]:
         index = defaultdict(list)
         for tool in dict.fromkeys(self.all):
             for spelling in {loosened(tool.name), loosened(tool._names_for({})[-1] if tool._remote else tool.name)}:
-                index[spelling].append(tool)
-        return dict(index)
+                index[spelling].append(tool.name)
+        # The garbage collector passes over a tuple of strings, and would visit each list.
+        return {spelling: tuple(names) for spelling, names in index.items()}
 
     def _nearest(self, name: str) -> list[str]:
         wanted, spellings = loosened(name), self._loose_identifiers

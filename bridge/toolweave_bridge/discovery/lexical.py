@@ -1,7 +1,7 @@
 """BM25F: a term counts for more in a tool's name than in its description, and for least in its parameters."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from toolweave_bridge.discovery.terms import Fields, query_terms, terms
@@ -15,14 +15,16 @@ _SATURATION, _LENGTH_SHARE = 1.2, 0.75
 class LexicalIndex:
     def __init__(self, documents: Sequence[Fields]) -> None:
         self._count = len(documents)
-        self._postings: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        # The garbage collector passes over a plain dict of numbers, and would visit each `defaultdict`.
+        self._postings: dict[str, dict[int, float]] = {}
         for weight, texts in zip(_WEIGHTS, zip(*documents, strict=True), strict=False):
             counted = {text: Counter(terms(text)) for text in set(texts)}
             average = sum(counted[text].total() for text in texts) / len(texts) or 1
             for number, text in enumerate(texts):
                 share = weight / (1 - _LENGTH_SHARE + _LENGTH_SHARE * counted[text].total() / average)
                 for term, count in counted[text].items():
-                    self._postings[term][number] += share * count
+                    posting = self._postings.setdefault(term, {})
+                    posting[number] = posting.get(number, 0.0) + share * count
 
     def scores(self, query: str) -> list[float]:
         scores = [0.0] * self._count

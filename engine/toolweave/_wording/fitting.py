@@ -22,7 +22,9 @@ _MAX_DECODED_CHARACTERS = 4 << 20
 _MAX_DECODED_MEMBERS = 500_000
 
 
-class Item(msgspec.Struct):
+class Item(msgspec.Struct, gc=False):
+    """One thing that a script printed or returned. It is in no cycle, so the garbage collector need not visit it."""
+
     text: str
     # The list or object that it spells, if that is at hand.
     structure: Any = None
