@@ -15,7 +15,7 @@ import pytest
 from pydantic import BaseModel
 
 from cases.fixtures import echo
-from toolweave import Context, Limits, UsageError, tool
+from toolweave import Context, Engine, Limits, ToolError, UsageError, tool
 
 
 @tool(read_only=True)
@@ -107,6 +107,46 @@ async def test_a_result_that_cannot_cross_fails_only_its_call(engine, make, caus
     for name in ("give", "relay"):
         direct = await engine.call(name, deps=value)
         assert direct.calls[-1].status == "error" and cause in direct.text
+
+
+async def test_a_large_result_is_taken_as_it_stood_at_one_moment(engine):
+    accounts = [{"balance": 100} for _ in range(100_000)]
+
+    async def move_money():
+        while True:
+            accounts[0]["balance"] -= 1
+            accounts[-1]["balance"] += 1
+            await asyncio.sleep(0)
+
+    mover = asyncio.create_task(move_money())
+    result = await engine.run("return (await tools.give()).reduce((sum, a) => sum + a.balance, 0)", deps=accounts)
+    mover.cancel()
+    assert result.value == 100 * len(accounts)
+
+
+async def test_a_write_that_has_returned_many_rows_is_not_left_uncertain():
+    has_written = asyncio.Event()
+
+    @tool
+    async def insert():
+        has_written.set()
+        return [{"id": 1}] * 100_000
+
+    @tool(read_only=True)
+    async def verify():
+        await has_written.wait()
+        raise ToolError("no")
+
+    async with Engine(tools=[insert, verify]) as engine:
+        result = await engine.run("await Promise.all([tools.insert(), tools.verify()])")
+    assert [call.status for call in result.calls] == ["ok", "error"]
+
+
+async def test_a_long_result_of_a_direct_call_is_read_whole_or_refused_for_its_depth(engine):
+    rows = [{"id": n, "text": '\\"]},' * 10, "tags": [None, 0.5]} for n in range(50_000)]
+    is_whole = (await engine.call("give", deps=[*rows, nested(199)])).value == [*rows, nested(199)]
+    assert is_whole
+    assert "200 levels" in (await engine.call("give", deps=[*rows, nested(200)])).text
 
 
 async def test_brackets_in_text_are_not_nesting(engine):

@@ -10,13 +10,13 @@ from toolweave_bridge.errors import ToolError, describe
 from toolweave_bridge.pipeline.decisions import inside_tool
 from toolweave_bridge.pipeline.hooks import Call, Hooks, run_hooks
 from toolweave_bridge.pipeline.records import CallStatus
+from toolweave_bridge.slicing import LONG_JSON_BYTES, sliced
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import AnswerLost, Send
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import NotJson, encode, encode_in_slices
 from toolweave_bridge.values.nesting import check_depth
-from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 
 class Refusal(Exception):
@@ -86,9 +86,10 @@ async def send(tool: Tool, sender: Send, arguments: dict[str, Any], context: Con
 async def encode_result(tool: Tool, result: Any, *, for_script: bool) -> bytes:
     try:
         json = await encode_in_slices(result)
-        if len(json) > MAX_VALUE_BYTES:
-            raise ToolError(f"it takes {len(json):,} bytes, and one result may take 64 MiB")
-        if not for_script:
+        # Short JSON never waits, since a write that is stopped here counts as uncertain.
+        if not for_script and len(json) > LONG_JSON_BYTES:
+            await sliced(check_depth, json)
+        elif not for_script:
             check_depth(json)
     except Exception as error:
         cause = str(error) if isinstance(error, NotJson) else describe(error)

@@ -14,6 +14,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from toolweave_bridge.errors import at_path
 from toolweave_bridge.slicing import LONG_JSON_BYTES, checkpoint, give_way, sliced
+from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 MAX_DEPTH = 200
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
@@ -64,15 +65,24 @@ def encode(value: Any) -> bytes:
     return json if json and _is_exact(json, value) else _to_json(_checked(value, (), set()))
 
 
-async def encode_in_slices(value: Any) -> bytes:
-    """As `encode`, with turns for the event loop if the value is large."""
-    json = _encode_unchecked(value)
+async def encode_in_slices(result: Any) -> bytes:
+    """As `encode`, for a tool's result: the event loop has turns if it is large, and one past the limit is refused."""
+    # In one step, so that no other task changes the result half way through.
+    json = _encode_unchecked(result)
     if json and len(json) > LONG_JSON_BYTES:
+        _check_length(json)
         await give_way()
-    if json and _is_exact(json, value):
+    if json and _is_exact(json, result):
         return json
     del json
-    return await sliced(lambda: _to_json(_checked(value, (), set())))
+    json = await sliced(lambda: _to_json(_checked(result, (), set())))
+    _check_length(json)
+    return json
+
+
+def _check_length(json: bytes) -> None:
+    if len(json) > MAX_VALUE_BYTES:
+        raise NotJson(f"it takes {len(json):,} bytes, and one result may take 64 MiB")
 
 
 def _encode_unchecked(value: Any) -> bytes | None:

@@ -8,7 +8,7 @@ from toolweave_bridge.slicing import give_way
 from toolweave_bridge.values.encoding import decode
 
 _SLICE_BYTES = 1 << 14
-_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ARRAY = ord("[")
 # These mark where a piece begins and ends. No script can guess them.
 _CONTINUED, _SEAM = os.urandom(16).hex(), os.urandom(16).hex()
@@ -74,7 +74,7 @@ async def decode_in_pieces(json: bytes | bytearray) -> Any:
 
 def _follow_brackets(brackets: bytearray, text: bytes) -> None:
     """Bring the list of open brackets up to the end of some text that has no strings."""
-    for bracket in text.translate(None, _ALL_BUT_BRACKETS).replace(b"{}", b"").replace(b"[]", b""):
+    for bracket in text.translate(None, ALL_BUT_BRACKETS).replace(b"{}", b"").replace(b"[]", b""):
         if bracket in b"[{":
             brackets.append(bracket)
         else:

@@ -6,9 +6,10 @@ from toolweave._runs.run import Run
 from toolweave._runs.text import Ending, call_text
 from toolweave_bridge.pipeline.invocation import Reply
 from toolweave_bridge.pipeline.ledger import Origin
+from toolweave_bridge.slicing import LONG_JSON_BYTES
 from toolweave_bridge.tools.remote import blocks_of, text_of
 from toolweave_bridge.values.encoding import NotJson
-from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_bridge.values.memory import decode_in_slices, decode_untrusted
 from toolweave_sandbox.host.execution import IMAGE_TYPES
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -38,9 +39,11 @@ class DirectRun(Run[Reply]):
         if reply.error is not None:
             return Ending(RunError("script", reply.error))
         try:
-            ending = Ending(value=decode_untrusted(reply.json), json=reply.json)
+            is_long = len(reply.json) > LONG_JSON_BYTES
+            value = await decode_in_slices(reply.json) if is_long else decode_untrusted(reply.json)
         except NotJson as error:
             return Ending(RunError("script", f"{name} ran, but its result cannot be read: {error}"))
+        ending = Ending(value=value, json=reply.json)
         if order.toolbox.kind_of(self._pipeline.records[0].tool) == "mcp" and (wording := text_of(ending.value)):
             ending.wording, self._output = wording, _images_in(ending.value)
         return ending
