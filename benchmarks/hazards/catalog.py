@@ -12,6 +12,8 @@ from hazards.findings import Goals
 HOST_WORK_GOALS = Goals(growth_mb=150, stall_ms=150, overshoot_ms=200)
 # For floods of values, of which the host may hold 224 MiB by design.
 FLOOD_GOALS = Goals(growth_mb=400, stall_ms=150, overshoot_ms=100)
+# A tool's result is encoded in one step, so that no task changes it half way. That stall grows with the result.
+LONG_RESULT_GOALS = Goals(growth_mb=150, stall_ms=None, overshoot_ms=200)
 
 _HOST_WORK = Path(__file__).with_name("host_work.toml")
 # An engine may carry a large value or refuse it, but its sandbox must not break.
@@ -46,7 +48,18 @@ _HEAVIEST_ARGUMENT = Hazard(
 
 
 def load_hazards(scripts: Path) -> list[Hazard]:
-    return [*_bounded_cases(scripts), *_empty_object_floods(), _HEAVIEST_ARGUMENT, *_host_work()]
+    return [*_bounded_cases(scripts), *_empty_object_floods(), _HEAVIEST_ARGUMENT, *_host_work(), *_long_results()]
+
+
+def _long_results() -> Iterator[Hazard]:
+    for name, count, kind, status in (
+        ("result_of_3m_numbers", 3_000_000, "numbers", "ok"),
+        ("result_of_100k_dicts", 100_000, "dicts", "ok"),
+        ("result_of_100k_models", 100_000, "models", "ok"),
+        ("result_past_its_limit", 1_000_000, "dicts", "error"),
+    ):
+        script = f'await tools.table({{count: {count}, kind: "{kind}"}}).catch(() => null); return 1'
+        yield Hazard(name, script, ["completed"], goals=LONG_RESULT_GOALS, call_statuses=[status])
 
 
 def _host_work() -> Iterator[Hazard]:

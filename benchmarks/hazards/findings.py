@@ -10,7 +10,8 @@ class Goals:
     """The most harm that a hazard may do."""
 
     growth_mb: int
-    stall_ms: int
+    # None if the stall is only reported.
+    stall_ms: int | None
     overshoot_ms: int
 
 
@@ -30,7 +31,7 @@ class Harm:
         misses = []
         if self.growth_mb > goals.growth_mb:
             misses.append(f"the host grew by {self.growth_mb:.0f} MB, over {goals.growth_mb}")
-        if self.stall_ms > goals.stall_ms:
+        if goals.stall_ms is not None and self.stall_ms > goals.stall_ms:
             misses.append(f"the event loop stalled for {self.stall_ms:.0f} ms, over {goals.stall_ms}")
         if self.overshoot_ms > goals.overshoot_ms:
             misses.append(f"a deadline was overshot by {self.overshoot_ms:.0f} ms, over {goals.overshoot_ms}")

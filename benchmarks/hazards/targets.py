@@ -120,6 +120,13 @@ async def measurements(count: int, last: str) -> list[Any]:
     return [1.5, None] * (count // 2) + [float("nan") if last == "nan" else "\ud800"]
 
 
+@tool(read_only=True)
+async def table(count: int, kind: Literal["numbers", "dicts", "models"]) -> dict[str, Any]:
+    """Give many rows, all of them valid."""
+    row = {"id": 1, "name": "a", "email": "b", "city": "c", "country": "d", "zip": "e", "phone": "f", "plan": "g"}
+    return {"next": None, "rows": [{"numbers": 0.1, "dicts": row, "models": Row.model_validate(row)}[kind]] * count}
+
+
 def _with_schema(name: str, members: dict[str, Any], **more: Any) -> Tool:
     return Tool(name=name, input_schema={"type": "object", "properties": members, **more}, handler=_nothing)
 
@@ -135,6 +142,7 @@ def _filter_tool(name: str, keyword: str) -> Tool:
 
 TARGETS = [
     *(hold, typed_rows, typed_groups, typed_filter, typed_values, reject, pass_on, ponder, page, measurements),
+    table,
     _filter_tool("any_of_filter", "anyOf"),
     _filter_tool("one_of_filter", "oneOf"),
     _with_schema("schema_rows", {"rows": {"type": "array", "items": Row.model_json_schema()}}),
