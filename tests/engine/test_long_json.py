@@ -20,15 +20,15 @@ def generate(rng, depth=0):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 40])
-async def test_any_cut_gives_the_same_value_in_the_same_order(monkeypatch, size):
+def test_any_cut_gives_the_same_value_in_the_same_order(monkeypatch, size):
     monkeypatch.setattr(long_json, "_SLICE_BYTES", size)
     rng = random.Random(size)
     for _ in range(150):
         text = json.dumps(generate(rng), ensure_ascii=rng.random() < 0.5).encode()
-        assert repr(await long_json.decode_in_pieces(text)) == repr(decode(text))
+        assert repr(long_json.decode_in_pieces(text)) == repr(decode(text))
 
 
-async def test_damaged_text_is_refused_unless_it_is_still_json(monkeypatch):
+def test_damaged_text_is_refused_unless_it_is_still_json(monkeypatch):
     monkeypatch.setattr(long_json, "_SLICE_BYTES", 5)
     rng, refused = random.Random(0), 0
     for _ in range(1500):
@@ -37,7 +37,7 @@ async def test_damaged_text_is_refused_unless_it_is_still_json(monkeypatch):
             [b"", b",", b"]", b"{", b'"', b"\\"]
         )
         try:
-            value = await long_json.decode_in_pieces(text)
+            value = long_json.decode_in_pieces(text)
         except ValueError:
             refused += 1
         else:
@@ -45,10 +45,10 @@ async def test_damaged_text_is_refused_unless_it_is_still_json(monkeypatch):
     assert refused > 500
 
 
-async def test_a_repeated_key_never_gives_another_value(monkeypatch):
+def test_a_repeated_key_never_gives_another_value(monkeypatch):
     monkeypatch.setattr(long_json, "_SLICE_BYTES", 4)
     with pytest.raises(ValueError):
-        await long_json.decode_in_pieces(b'{"a":[1],"b":[2],"a":[3,4,5,6]}')
+        long_json.decode_in_pieces(b'{"a":[1],"b":[2],"a":[3,4,5,6]}')
 
 
 async def test_a_script_returns_a_value_of_many_members_whole(engine):

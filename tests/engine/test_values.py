@@ -142,6 +142,23 @@ async def test_a_write_that_has_returned_many_rows_is_not_left_uncertain():
     assert [call.status for call in result.calls] == ["ok", "error"]
 
 
+@pytest.mark.parametrize("turns", [5, 12])
+async def test_a_direct_write_that_has_returned_stays_done_when_the_engine_closes(turns):
+    has_written = asyncio.Event()
+
+    @tool
+    async def insert():
+        has_written.set()
+        return [{"id": 1}] * 1_000_000
+
+    async with Engine(tools=[insert]) as engine:
+        call = asyncio.create_task(engine.call("insert"))
+        await has_written.wait()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+    assert [record.status for record in (await call).calls] == ["ok"]
+
+
 async def test_a_long_result_of_a_direct_call_is_read_whole_or_refused_for_its_depth(engine):
     rows = [{"id": n, "text": '\\"]},' * 10, "tags": [None, 0.5]} for n in range(50_000)]
     is_whole = (await engine.call("give", deps=[*rows, nested(199)])).value == [*rows, nested(199)]

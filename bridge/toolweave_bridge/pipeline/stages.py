@@ -10,7 +10,6 @@ from toolweave_bridge.errors import ToolError, describe
 from toolweave_bridge.pipeline.decisions import inside_tool
 from toolweave_bridge.pipeline.hooks import Call, Hooks, run_hooks
 from toolweave_bridge.pipeline.records import CallStatus
-from toolweave_bridge.slicing import LONG_JSON_BYTES, sliced
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.remote import AnswerLost, Send
 from toolweave_bridge.tools.tool import Tool
@@ -86,10 +85,8 @@ async def send(tool: Tool, sender: Send, arguments: dict[str, Any], context: Con
 async def encode_result(tool: Tool, result: Any, *, for_script: bool) -> bytes:
     try:
         json = await encode_in_slices(result)
-        # Short JSON never waits, since a write that is stopped here counts as uncertain.
-        if not for_script and len(json) > LONG_JSON_BYTES:
-            await sliced(check_depth, json)
-        elif not for_script:
+        if not for_script:
+            # Not sliced, since a write that is stopped here counts as uncertain.
             check_depth(json)
     except Exception as error:
         cause = str(error) if isinstance(error, NotJson) else describe(error)

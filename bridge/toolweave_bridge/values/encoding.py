@@ -66,8 +66,8 @@ def encode(value: Any) -> bytes:
 
 
 async def encode_in_slices(result: Any) -> bytes:
-    """As `encode`, for a tool's result: the event loop has turns if it is large, and one past the limit is refused."""
-    # In one step, so that no other task changes the result half way through.
+    """Encode a tool's result, and refuse one past the limit. The event loop has turns while a large one is checked."""
+    # This first pass is one step, so that no other task changes the result half way through.
     json = _encode_unchecked(result)
     if json and len(json) > LONG_JSON_BYTES:
         _check_length(json)

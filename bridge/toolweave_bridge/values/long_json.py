@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from toolweave_bridge.slicing import give_way
+from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.values.encoding import decode
 
 _SLICE_BYTES = 1 << 14
-ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ARRAY = ord("[")
 # These mark where a piece begins and ends. No script can guess them.
 _CONTINUED, _SEAM = os.urandom(16).hex(), os.urandom(16).hex()
@@ -46,7 +46,7 @@ def slices_of(json: bytes | bytearray) -> Iterator[Slice]:
         in_string ^= len(spans) % 2 == 0
 
 
-async def decode_in_pieces(json: bytes | bytearray) -> Any:
+def decode_in_pieces(json: bytes | bytearray) -> Any:
     """Give what `decode` would. Raise `ValueError` if the text is not JSON, or a repeated key hides where it was cut.
 
     The text is cut at commas. Each piece gets the brackets that it lacks, and its members are added to the containers
@@ -64,7 +64,7 @@ async def decode_in_pieces(json: bytes | bytearray) -> Any:
                 _add_piece(open_containers, b"," * (not start) + json[start:end] + _closing(brackets))
                 start, open_containers = end, _left_open(whole, len(brackets))
             _follow_brackets(brackets, after)
-            await give_way()
+            checkpoint()
         _add_piece(open_containers, b"," * (not start) + json[start:])
         [value] = whole
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -74,7 +74,7 @@ async def decode_in_pieces(json: bytes | bytearray) -> Any:
 
 def _follow_brackets(brackets: bytearray, text: bytes) -> None:
     """Bring the list of open brackets up to the end of some text that has no strings."""
-    for bracket in text.translate(None, ALL_BUT_BRACKETS).replace(b"{}", b"").replace(b"[]", b""):
+    for bracket in text.translate(None, _ALL_BUT_BRACKETS).replace(b"{}", b"").replace(b"[]", b""):
         if bracket in b"[{":
             brackets.append(bracket)
         else:

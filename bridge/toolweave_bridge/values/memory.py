@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from toolweave_bridge.slicing import LONG_JSON_BYTES, give_way
+from toolweave_bridge.slicing import LONG_JSON_BYTES, give_way, sliced
 from toolweave_bridge.values.encoding import NotJson, decode
 from toolweave_bridge.values.long_json import decode_in_pieces, slices_of
 from toolweave_sandbox.host.allowance import Allowance, Grant, Share
@@ -51,7 +51,7 @@ class RunMemory:
         try:
             await grant.ready
             is_slow = outside_bytes > _DECODED_AT_ONCE_BYTES
-            value = await decode_in_slices(json) if is_slow else decode_untrusted(json)
+            value = await decode_long(json) if is_slow else decode_untrusted(json)
             if len(json) > LONG_JSON_BYTES:
                 await give_way()
             return value, grant
@@ -67,10 +67,10 @@ def decode_untrusted(json: bytes | bytearray) -> Any:
         raise NotJson(str(error)) from None
 
 
-async def decode_in_slices(json: bytes | bytearray) -> Any:
-    """As `decode_untrusted`, with turns for the event loop. It takes longer in all."""
+async def decode_long(json: bytes | bytearray) -> Any:
+    """As `decode_untrusted`, with turns for the event loop unless a key is repeated. It takes longer in all."""
     with suppress(msgspec.DecodeError, ValueError):
-        return await decode_in_pieces(json)
+        return await sliced(decode_in_pieces, json)
     return decode_untrusted(json)
 
 

@@ -9,7 +9,7 @@ from toolweave_bridge.pipeline.ledger import Origin
 from toolweave_bridge.slicing import LONG_JSON_BYTES
 from toolweave_bridge.tools.remote import blocks_of, text_of
 from toolweave_bridge.values.encoding import NotJson
-from toolweave_bridge.values.memory import decode_in_slices, decode_untrusted
+from toolweave_bridge.values.memory import decode_long, decode_untrusted
 from toolweave_sandbox.host.execution import IMAGE_TYPES
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -40,7 +40,7 @@ class DirectRun(Run[Reply]):
             return Ending(RunError("script", reply.error))
         try:
             is_long = len(reply.json) > LONG_JSON_BYTES
-            value = await decode_in_slices(reply.json) if is_long else decode_untrusted(reply.json)
+            value = await decode_long(reply.json) if is_long else decode_untrusted(reply.json)
         except NotJson as error:
             return Ending(RunError("script", f"{name} ran, but its result cannot be read: {error}"))
         ending = Ending(value=value, json=reply.json)
