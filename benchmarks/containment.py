@@ -53,9 +53,8 @@ def report_hazards(hazards: list[Hazard], goals: Goals, *, is_frozen: bool) -> l
         if hazard.call_statuses not in (None, harm.call_statuses):
             surprises.append(f"its calls were {harm.call_statuses}, not {hazard.call_statuses}")
         problems += [f"{hazard.name}: {problem}" for problem in (*surprises, *harm.missed_goals(goals))]
-    stall = "its stall has no goal" if goals.stall_ms is None else f"its loop stalls for at most {goals.stall_ms} ms"
     print(
-        f"\nGoals: the host grows by at most {goals.growth_mb} MB, {stall}, "
+        f"\nGoals: the host grows by at most {goals.growth_mb} MB, its loop stalls for at most {goals.stall_ms} ms, "
         f"and it overshoots by at most {goals.overshoot_ms} ms.\n"
     )
     print_table(header, rows)

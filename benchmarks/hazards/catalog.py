@@ -13,7 +13,7 @@ HOST_WORK_GOALS = Goals(growth_mb=150, stall_ms=150, overshoot_ms=200)
 # For floods of values, of which the host may hold 224 MiB by design.
 FLOOD_GOALS = Goals(growth_mb=400, stall_ms=150, overshoot_ms=100)
 # A tool's result is encoded in one step, so that no task changes it half way. That stall grows with the result.
-LONG_RESULT_GOALS = Goals(growth_mb=150, stall_ms=None, overshoot_ms=200)
+LONG_RESULT_GOALS = Goals(growth_mb=150, stall_ms=400, overshoot_ms=200)
 
 _HOST_WORK = Path(__file__).with_name("host_work.toml")
 # An engine may carry a large value or refuse it, but its sandbox must not break.
@@ -52,14 +52,14 @@ def load_hazards(scripts: Path) -> list[Hazard]:
 
 
 def _long_results() -> Iterator[Hazard]:
-    for name, count, kind, status in (
-        ("result_of_3m_numbers", 3_000_000, "numbers", "ok"),
-        ("result_of_100k_dicts", 100_000, "dicts", "ok"),
-        ("result_of_100k_models", 100_000, "models", "ok"),
-        ("result_past_its_limit", 1_000_000, "dicts", "error"),
+    for name, count, kind, status, goals in (
+        ("result_of_100k_dicts", 100_000, "dicts", "ok", HOST_WORK_GOALS),
+        ("result_of_100k_models", 100_000, "models", "ok", LONG_RESULT_GOALS),
+        ("result_of_3m_numbers", 3_000_000, "numbers", "ok", LONG_RESULT_GOALS),
+        ("result_past_its_limit", 1_000_000, "dicts", "error", LONG_RESULT_GOALS),
     ):
         script = f'await tools.table({{count: {count}, kind: "{kind}"}}).catch(() => null); return 1'
-        yield Hazard(name, script, ["completed"], goals=LONG_RESULT_GOALS, call_statuses=[status])
+        yield Hazard(name, script, ["completed"], goals=goals, call_statuses=[status])
 
 
 def _host_work() -> Iterator[Hazard]:

@@ -10,8 +10,7 @@ class Goals:
     """The most harm that a hazard may do."""
 
     growth_mb: int
-    # None if the stall is only reported.
-    stall_ms: int | None
+    stall_ms: int
     overshoot_ms: int
 
 
@@ -31,7 +30,7 @@ class Harm:
         misses = []
         if self.growth_mb > goals.growth_mb:
             misses.append(f"the host grew by {self.growth_mb:.0f} MB, over {goals.growth_mb}")
-        if goals.stall_ms is not None and self.stall_ms > goals.stall_ms:
+        if self.stall_ms > goals.stall_ms:
             misses.append(f"the event loop stalled for {self.stall_ms:.0f} ms, over {goals.stall_ms}")
         if self.overshoot_ms > goals.overshoot_ms:
             misses.append(f"a deadline was overshot by {self.overshoot_ms:.0f} ms, over {goals.overshoot_ms}")
