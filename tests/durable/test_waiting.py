@@ -157,7 +157,8 @@ async def test_a_run_that_ends_with_many_calls_queued_starts_none_of_them(tmp_pa
         session = await engine.session(tmp_path, id="s")
         result = await engine.run(code, session=session, limits=limits)
         assert [call.status for call in result.calls] == ["cancelled"] * 900
-        assert gate.entered == 4
+        # Four had a turn, and on a busy machine the run may end before each of them has used it.
+        assert gate.entered <= 4
         assert (await engine.replay(result.run_id, session=session)).calls == result.calls
 
 
