@@ -152,13 +152,13 @@ async def test_reading_a_runs_output_does_not_load_its_journal(place):
 
 async def test_a_run_that_ends_with_many_calls_queued_starts_none_of_them(tmp_path):
     gate, limits = Gate(), Limits(concurrent_calls=4)
-    code = "for (let i = 0; i < 900; i++) tools.hold(); await api(); return 1"
+    # Each lookup takes turns of the event loop, in which the first four calls begin even if they are paced.
+    code = "for (let i = 0; i < 900; i++) tools.hold(); for (let i = 0; i < 50; i++) await api(); return 1"
     async with Engine(tools=[gate.tool]) as engine:
         session = await engine.session(tmp_path, id="s")
         result = await engine.run(code, session=session, limits=limits)
         assert [call.status for call in result.calls] == ["cancelled"] * 900
-        # Four had a turn, and on a busy machine the run may end before each of them has used it.
-        assert gate.entered <= 4
+        assert gate.entered == 4
         assert (await engine.replay(result.run_id, session=session)).calls == result.calls
 
 
