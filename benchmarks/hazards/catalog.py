@@ -52,14 +52,13 @@ def load_hazards(scripts: Path) -> list[Hazard]:
 
 
 def _long_results() -> Iterator[Hazard]:
-    for name, count, kind, status, goals in (
-        ("result_of_100k_dicts", 100_000, "dicts", "ok", HOST_WORK_GOALS),
-        ("result_of_100k_models", 100_000, "models", "ok", LONG_RESULT_GOALS),
-        ("result_of_3m_numbers", 3_000_000, "numbers", "ok", LONG_RESULT_GOALS),
-        ("result_past_its_limit", 1_000_000, "dicts", "error", LONG_RESULT_GOALS),
+    for name, count, kind, status in (
+        ("result_of_100k_models", 100_000, "models", "ok"),
+        ("result_of_3m_numbers", 3_000_000, "numbers", "ok"),
+        ("result_past_its_limit", 1_000_000, "dicts", "error"),
     ):
         script = f'await tools.table({{count: {count}, kind: "{kind}"}}).catch(() => null); return 1'
-        yield Hazard(name, script, ["completed"], goals=goals, call_statuses=[status])
+        yield Hazard(name, script, ["completed"], goals=LONG_RESULT_GOALS, call_statuses=[status])
 
 
 def _host_work() -> Iterator[Hazard]:
