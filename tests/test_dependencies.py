@@ -24,7 +24,7 @@ EXTRAS = {
     "langchain": ["toolweave/langchain.py"],
     "postgres": ["toolweave/_storage/postgres"],
     "pydantic-ai": ["toolweave/pydantic_ai.py"],
-    "semantic": ["toolweave_bridge/discovery/semantic.py"],
+    "semantic": ["toolweave_bridge/search/semantic.py"],
     "temporal": ["toolweave/_cli/working.py", "toolweave/_temporal", "toolweave/temporal.py"],
 }
 

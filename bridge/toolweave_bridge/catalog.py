@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
 
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.tools.tool import Tool, as_identifier
+from toolweave_bridge.tools.tool import Tool, as_identifier, backend_of
 from toolweave_bridge.values.encoding import encode
 
 CODEMODE = "codemode"
@@ -20,7 +20,7 @@ _PUNCTUATION = re.compile(r"[\W_]+")
 _LIKE_MCP = re.compile(r"[\W_]*m[\W_]*c[\W_]*p", re.ASCII | re.IGNORECASE)
 
 # Lists of names and glob patterns. A tool must match something in each.
-Reach = tuple[tuple[str, ...], ...]
+AllowedTools = tuple[tuple[str, ...], ...]
 
 
 class UnknownTool(Exception):
@@ -53,8 +53,8 @@ def as_pattern(pattern: str) -> str:
 class Catalog:
     """Unchanging. A name never binds to another tool because a session is narrowed or a tool is hidden."""
 
-    def __init__(self, tools: Iterable[Tool], reach: Reach = ()) -> None:
-        self.all, self.reach = tuple(tools), reach
+    def __init__(self, tools: Iterable[Tool], allowed_tools: AllowedTools = ()) -> None:
+        self.all, self.allowed_tools = tuple(tools), allowed_tools
         # Suggestions are slow among hundreds of tools, and a script may repeat its mistake in a loop.
         self._suggest = lru_cache(maxsize=64)(self._nearest)
         self._narrowed = lru_cache(maxsize=64)(partial(Catalog, self.all))
@@ -68,16 +68,17 @@ class Catalog:
                 raise UsageError(f"Two tools are named {tool.name!r}")
         self.identifiers = _assign_identifiers(by_name.keys())
         # Read now, since among thousands of tools it would stall the first run that fails.
-        self.secret_names = frozenset[str]().union(*(tool._secret_names for tool in self.all))
+        self.secret_names = frozenset[str]().union(*(backend_of(tool).secret_names for tool in self.all))
         self._by_spelling = {self.identifiers[name]: tool for name, tool in by_name.items()} | by_name
         self.tools = {
             self.identifiers[name]: tool
             for name, tool in by_name.items()
-            if tool.exposure != "hidden" and all(self._matches(name, patterns) for patterns in reach)
+            if tool.exposure != "hidden" and all(self._matches(name, patterns) for patterns in allowed_tools)
         }
 
-    def narrowed(self, reach: Reach) -> "Catalog":
-        return self._narrowed(reach) if reach else self
+    def narrowed(self, allowed_tools: AllowedTools) -> "Catalog":
+        """Give the catalog with only these tools allowed."""
+        return self._narrowed(allowed_tools)
 
     def is_spelled(self, name: str) -> bool:
         """Whether this is a tool's very name or identifier, within reach or not."""
@@ -92,12 +93,12 @@ class Catalog:
         exact = self._by_spelling.get(name)
         alike = () if exact else self._names_by_loose_name.get(loosened(name), ())
         found = [exact] if exact else [self._by_spelling[other] for other in alike if other.startswith(within)]
-        reachable = [tool for tool in found if self.identifiers[tool.name] in self.tools]
-        if len(found) == 1 and reachable:
+        allowed = [tool for tool in found if self.identifiers[tool.name] in self.tools]
+        if len(found) == 1 and allowed:
             return found[0]
         if name == CODEMODE:
             raise UnknownTool("Scripts and tools cannot start scripts")
-        rivals = [self.identifiers[tool.name] for tool in reachable]
+        rivals = [self.identifiers[tool.name] for tool in allowed]
         raise _Misspelt(name[:100], (lambda _: rivals) if rivals else self._suggest)
 
     @cached_property
@@ -108,8 +109,8 @@ class Catalog:
     @cached_property
     def names_like_mcp(self) -> list[str]:
         """List the spellings of the tools that are no server's, though they begin as a server's do."""
-        spellings = (item for item in self._by_spelling.items() if item[1]._kind != "mcp")
-        return sorted(spelling for spelling, _ in spellings if _LIKE_MCP.match(spelling))
+        alike = {spelling: tool for spelling, tool in self._by_spelling.items() if _LIKE_MCP.match(spelling)}
+        return sorted(spelling for spelling, tool in alike.items() if backend_of(tool).kind != "mcp")
 
     @cached_property
     def namespaces(self) -> dict[str, dict[str, Tool]]:
@@ -128,7 +129,7 @@ class Catalog:
     def _names_by_loose_name(self) -> dict[str, tuple[str, ...]]:
         index = defaultdict(list)
         for tool in dict.fromkeys(self.all):
-            for spelling in {loosened(tool.name), loosened(tool._names_for({})[-1] if tool._remote else tool.name)}:
+            for spelling in {loosened(tool.name), loosened(backend_of(tool).original_name)}:
                 index[spelling].append(tool.name)
         # The garbage collector passes over a tuple of strings, and would visit each list.
         return {spelling: tuple(names) for spelling, names in index.items()}

@@ -55,7 +55,7 @@ _ADVICE = {
 _UNITS = {"timeout": " s", "memory": " bytes", "transfer": " bytes", "cost": " USD", "session_cost": " USD"}
 
 
-class LimitPassed(Exception):
+class LimitExceeded(Exception):
     """The run must end."""
 
     def __init__(self, limits: Limits, name: str) -> None:

@@ -9,7 +9,7 @@ from toolweave_bridge.tools.tool import Namespace, Tool
 State = Literal["connecting", "connected", "disconnected", "failed", "needs sign-in", "invalid", "disabled"]
 
 
-class Source(Protocol):
+class ToolSource(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -44,7 +44,7 @@ class Source(Protocol):
     async def ready(self) -> None:
         """Connect if need be, and return once that has succeeded or failed."""
 
-    async def settle(self) -> None:
+    async def wait_for_tools(self) -> None:
         """Wait briefly for a first connection, so that one slow server cannot hold up the rest."""
 
 
@@ -58,6 +58,6 @@ class ServerStatus:
     tools: list[Tool]
 
 
-async def status_of(source: Source) -> ServerStatus:
+async def status_of(source: ToolSource) -> ServerStatus:
     await source.ready()
     return ServerStatus(name=source.name, state=source.state, problem=source.problem, tools=list(source.tools))

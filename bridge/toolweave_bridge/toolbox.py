@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from toolweave_bridge.catalog import Catalog, Reach, UnknownTool, as_pattern, loosened
-from toolweave_bridge.discovery.ranking import Embedder
-from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
+from toolweave_bridge.catalog import AllowedTools, Catalog, UnknownTool, as_pattern, loosened
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
-from toolweave_bridge.sources import Source
-from toolweave_bridge.tools.tool import Kind, Tool, as_identifier
+from toolweave_bridge.search.ranking import Embedder
+from toolweave_bridge.sources import ToolSource
+from toolweave_bridge.tools.tool import Tool, ToolBackend, as_identifier, backend_of
 
 if TYPE_CHECKING:
     from toolweave_bridge.models.operations import ModelOperations
@@ -26,7 +25,7 @@ class Unavailable(UnknownTool):
 @dataclass(slots=True)
 class _Stock:
     own: Catalog
-    sources: Sequence[Source]
+    sources: Sequence[ToolSource]
     extras: Callable[[], Sequence[Tool]]
     catalog: Catalog
     built_from: list[Sequence[Tool]] = field(default_factory=list)
@@ -42,36 +41,39 @@ class Toolbox:
     def __init__(
         self,
         own: Catalog,
-        sources: Sequence[Source] = (),
+        sources: Sequence[ToolSource] = (),
         extras: Callable[[], Sequence[Tool]] = tuple,
         embedder: Embedder | None = None,
         models: "ModelOperations | None" = None,
+        built_ins: Sequence[Tool] = (),
     ) -> None:
-        """`extras` gives tools that belong to no one source."""
-        self.reach: Reach = ()
+        """`extras` gives tools that belong to no one source. `built_ins` can be called, and are in no catalog."""
+        self._built_ins = {tool.name: tool for tool in built_ins}
+        self.allowed_tools: AllowedTools = ()
         self.embedder, self._models = embedder, models
         self._stock = _Stock(own, sources, extras, own)
 
-    def narrowed(self, reach: Reach) -> "Toolbox":
-        if not reach:
+    def narrowed(self, allowed_tools: AllowedTools) -> "Toolbox":
+        if not allowed_tools:
             return self
         narrowed = copy.copy(self)
-        narrowed.reach = tuple(dict.fromkeys((*self.reach, *reach)))
+        narrowed.allowed_tools = tuple(dict.fromkeys((*self.allowed_tools, *allowed_tools)))
         return narrowed
 
     @property
     def catalog(self) -> Catalog:
         """What is there now."""
-        return self._stock.current().narrowed(self.reach)
+        catalog = self._stock.current()
+        return catalog.narrowed(self.allowed_tools) if self.allowed_tools else catalog
 
     @property
-    def all_sources(self) -> Sequence[Source]:
+    def all_sources(self) -> Sequence[ToolSource]:
         return self._stock.sources
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[ToolSource]:
         """Those that may have a tool within reach."""
-        return [source for source in self._stock.sources if self._may_reach(source)]
+        return [source for source in self._stock.sources if self._may_allow(source)]
 
     @property
     def secret_names(self) -> frozenset[str]:
@@ -86,15 +88,16 @@ class Toolbox:
         """Whether the host gave this tool, and not a server."""
         return self._stock.own.spelled(tool.name) is tool
 
-    def kind_of(self, name: str) -> Kind | None:
-        """Give the kind of the tool that a call's record names, or None if there is no such tool now."""
+    def backend_named(self, name: str) -> ToolBackend | None:
+        """Give the backend of the tool that a call's record names, or None if there is no such tool now."""
         tool = self._stock.current().spelled(name) or self._built_in(name)
-        return tool._kind if isinstance(tool, Tool) else None
+        return backend_of(tool) if isinstance(tool, Tool) else None
 
     def every_name(self) -> set[str]:
-        """Hidden tools' too."""
-        tools = (*self._stock.current().all, TOOL_SEARCH, *(self._models.tools.values() if self._models else ()))
-        return {name for tool in tools for name in tool._names_for({})}
+        """List every name by which a policy may know a tool, including those of hidden tools."""
+        operations = self._models.tools.values() if self._models else ()
+        tools = (*self._stock.current().all, *self._built_ins.values(), *operations)
+        return {name for tool in tools for name in backend_of(tool).names_for({})}
 
     def models_of(self, kind: str, *, available: bool) -> list[dict[str, Any]]:
         if self._models and self._operation(GENERATE_IMAGES if kind == "image" else CLASSIFY):
@@ -102,12 +105,12 @@ class Toolbox:
         return []
 
     def _operation(self, name: str) -> Tool | None:
-        is_reached = all(any(fnmatchcase(name, pattern) for pattern in patterns) for patterns in self.reach)
-        return self._models.tools[name] if self._models and is_reached else None
+        is_allowed = all(any(fnmatchcase(name, pattern) for pattern in patterns) for patterns in self.allowed_tools)
+        return self._models.tools[name] if self._models and is_allowed else None
 
-    async def settle(self, sources: Iterable[Source] | None = None) -> None:
+    async def wait_for_tools(self, sources: Iterable[ToolSource] | None = None) -> None:
         for source in self.sources if sources is None else sources:
-            await source.settle()
+            await source.wait_for_tools()
 
     def resolve(self, name: str) -> Tool | UnknownTool | None:
         """Give None if the answer depends on a server that is not connected."""
@@ -140,18 +143,18 @@ class Toolbox:
     def _built_in(self, name: str) -> Tool | UnknownTool | None:
         if name in (CLASSIFY, GENERATE_IMAGES):
             return self._operation(name) or UnknownTool(f"The host has granted no models for {name}")
-        return TOOL_SEARCH if name == TOOL_SEARCH.name else None
+        return self._built_ins.get(name)
 
-    def _owner(self, name: str) -> Source | None:
+    def _owner(self, name: str) -> ToolSource | None:
         spelled = as_identifier(name)
         return next((source for source in self._stock.sources if spelled.startswith(source.prefix)), None)
 
-    def _claimants(self, name: str) -> list[Source]:
+    def _claimants(self, name: str) -> list[ToolSource]:
         owner, loose = self._owner(name), loosened(name)
         return [s for s in self.sources if (s is owner if owner else loose.startswith(loosened(s.prefix)))]
 
-    def _may_reach(self, source: Source) -> bool:
-        fits = (any(may_match(pattern, source.prefix) for pattern in patterns) for patterns in self.reach)
+    def _may_allow(self, source: ToolSource) -> bool:
+        fits = (any(may_match(pattern, source.prefix) for pattern in patterns) for patterns in self.allowed_tools)
         return source.exposures != {"hidden"} and all(fits)
 
 

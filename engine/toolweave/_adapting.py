@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from toolweave._engine import Engine, run_id_of
-from toolweave._lifecycle.custody import read_known
-from toolweave._runs.result import RunResult
-from toolweave._sessions.session import Session
+from toolweave._core.recorded import RecordedRuns
+from toolweave._core.spec import run_id_of
+from toolweave._engine import Engine
+from toolweave._results import RunResult, RunStatus
+from toolweave._sessions.session import Session, session_state
+from toolweave_bridge.decisions import Decision, PendingCall
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.pipeline.decisions import Decision, PendingCall
 
 # Starting it again would repeat its writes.
 LOST = "The paused run is no longer there, so nothing more was done. Its earlier writes stand."
@@ -35,10 +36,10 @@ class Turn:
     async def pauses(self) -> int | None:
         """How often the run has paused, or None if the session has no such run."""
         try:
-            history = await read_known(self.session._cursor, run_id_of(self.call_id))
+            history = await RecordedRuns(session_state(self.session)).history(run_id_of(self.call_id))
         except UsageError:
             return None
-        return sum(ended.outcome.status == "paused" for ended in history.outcomes)
+        return sum(recorded.status is RunStatus.PAUSED for recorded in history.outcomes)
 
     @staticmethod
     def to_approve(result: RunResult) -> list[PendingCall]:

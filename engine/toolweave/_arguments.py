@@ -1,25 +1,14 @@
 """Checks of what a program passes to the engine. Each raises `UsageError`."""
 
-import inspect
 import math
 from collections.abc import Collection, Iterable, Mapping, Set
 from datetime import timedelta
 
-from toolweave._sessions.session import Session
+from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.pipeline.decisions import Decision, inside_tool
+from toolweave_bridge.tools.context import inside_tool
 from toolweave_sandbox.host.pool import wall_names
 from toolweave_sandbox.wire import Wall
-
-
-def check_session(session: object, *, optional: bool = False) -> None:
-    if not (isinstance(session, Session) or (optional and session is None)):
-        raise UsageError(f"`session` takes what `await engine.session()` gives, not a {type(session).__name__}")
-
-
-def check_progress(progress: object) -> None:
-    if progress is not None and (not callable(progress) or inspect.iscoroutinefunction(progress)):
-        raise UsageError("`progress` takes a plain function, since calls do not wait for it")
 
 
 def check_decisions(decisions: object) -> None:

@@ -8,12 +8,12 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
-from toolweave._engine import Engine
-from toolweave._lifecycle import opening
-from toolweave._sessions.session import Session
+from toolweave._core import stored_sessions
+from toolweave._engine import Engine, engine_state
+from toolweave._sessions.session import Session, SessionAccess, session_state
 from toolweave._storage.locations import StrPath, ids_to_tidy
 from toolweave_bridge.errors import StorageError, ToolweaveError, UsageError
-from toolweave_bridge.pipeline.ledger import digest_of
+from toolweave_bridge.values.encoding import digest_of
 
 Principal = Mapping[str, Any] | None
 
@@ -56,8 +56,10 @@ class Conversations:
         async with self._locks.setdefault(session_id, asyncio.Lock()):
             if not (session := self._forget(session_id)):
                 place = self.location, session_id
-                cursor = await (opening.open_any(*place, None) if create else opening.open_existing(*place))
-                session = Session(cursor, cursor.header.principal, (), None)
+                state = await (
+                    stored_sessions.open_any(*place, None) if create else stored_sessions.open_existing(*place)
+                )
+                session = Session(SessionAccess(state, state.header.principal))
             self._remember(session_id, session)
         try:
             yield session
@@ -69,25 +71,27 @@ class Conversations:
         """Give a stored session if it exists and is this principal's."""
         assert self.location is not None
         try:
-            cursor = await opening.open_existing(self.location, session_id)
+            state = await stored_sessions.open_existing(self.location, session_id)
         except UsageError:
             return None
-        is_own = digest_of(cursor.header.principal) == digest_of(principal)
-        return Session(cursor, principal, (), None) if is_own else None
+        is_own = digest_of(state.header.principal) == digest_of(principal)
+        return Session(SessionAccess(state, principal)) if is_own else None
 
     async def keep_tidy(self) -> None:
         """The engine removes old journals only from a session that is used, and most never are again."""
-        while self.location is not None and (retain := self._engine._retain) is not None:
+        while self.location is not None and (retain := engine_state(self._engine).retain) is not None:
             with _logged():
                 for session_id in await ids_to_tidy(self.location, retain):
                     with _logged():
-                        await opening.tidy(await opening.open_existing(self.location, session_id), retain)
+                        await stored_sessions.expire_journals_if_due(
+                            await stored_sessions.open_existing(self.location, session_id), retain
+                        )
                     await asyncio.sleep(0)
             await asyncio.sleep(min(max(retain, 1), _SWEEP_SECONDS))
 
     def _remember(self, session_id: str, session: Session) -> None:
-        self._open[session_id] = session, len(session._tree.entries)
-        self._entries += len(session._tree.entries)
+        self._open[session_id] = session, len(session_state(session).tree.entries)
+        self._entries += len(session_state(session).tree.entries)
         while len(self._open) > _OPEN_SESSIONS or (
             self.location and len(self._open) > 1 and self._entries > _OPEN_ENTRIES
         ):

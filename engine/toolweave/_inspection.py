@@ -4,14 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolweave._lifecycle import starting
-from toolweave._runs.jobs import Unfit, script_job
-from toolweave._runs.order import Order, Services
-from toolweave._runs.result import RunError
-from toolweave_bridge.catalog import Catalog
-from toolweave_bridge.limits import Limits
+from toolweave._core.engine_state import EngineState
+from toolweave._core.manager import RunManager
+from toolweave._core.spec import script_job
+from toolweave._results import RunError
 from toolweave_bridge.policy.review import possible_verdicts
-from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
 
 _FUNCTION_METHODS = ("call", "apply", "bind")
@@ -34,14 +31,12 @@ class Inspection:
     computed: list[int] = field(default_factory=list)
 
 
-async def inspect_script(services: Services, source: str) -> Inspection:
-    try:
-        job = script_job(source)
-    except Unfit as unfit:
-        return Inspection(error=unfit.error)
-    job.is_inspection = True
-    order = Order(run_id="check", call_id=None, job=job, toolbox=Toolbox(Catalog(())), limits=Limits())
-    result = await starting.start(services, order, is_named=False, limits=None)
+async def inspect_script(engine: EngineState, code: str) -> Inspection:
+    """Find the tools that a script names, and the verdicts that the policy could give on each."""
+    job = script_job(code)
+    if job.fault:
+        return Inspection(error=job.fault)
+    result = await RunManager(engine).inspect(job)
     uses: list[list[Any]] = result.value or []
     lines: dict[str, set[int]] = defaultdict(set)
     for line, *path in sorted(uses):
@@ -49,10 +44,10 @@ async def inspect_script(services: Services, source: str) -> Inspection:
     inspection = Inspection(error=result.error, computed=sorted(lines.pop("", ())))
     named: dict[str, NamedTool] = {}
     for spelling, places in lines.items():
-        tool = await services.toolbox_of(None).find(spelling)
+        tool = await engine.toolbox_for(None).find(spelling)
         found = NamedTool(name=spelling, lines=[], problem=str(tool))
         if isinstance(tool, Tool):
-            verdicts = list(possible_verdicts(services.policy, tool)) if services.policy else []
+            verdicts = list(possible_verdicts(engine.rules, tool)) if engine.rules else []
             found = NamedTool(name=tool.name, lines=[], writes=not tool.read_only, verdicts=verdicts)
         found = named.setdefault(found.name, found)
         found.lines = sorted({*found.lines, *places})

@@ -1,17 +1,18 @@
 """What `toolweave` itself offers."""
 
 from toolweave._engine import Engine, run
-from toolweave._runs.result import RunError, RunResult, Usage
+from toolweave._results import RunError, RunResult, Usage
 from toolweave._sessions.session import Session
+from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall
 from toolweave_bridge.errors import StartError, StorageError, ToolError, ToolweaveError, UsageError
+from toolweave_bridge.hooks import Call, Hooks
 from toolweave_bridge.limits import Limits
-from toolweave_bridge.pipeline.decisions import ApprovalRequest, Decision, PendingCall
-from toolweave_bridge.pipeline.hooks import Call, Hooks
-from toolweave_bridge.pipeline.records import CallRecord, Progress
 from toolweave_bridge.policy.policy import Policy
+from toolweave_bridge.records import CallRecord, Progress
 from toolweave_bridge.sources import ServerStatus
 from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.tool import Namespace, Tool, tool
+from toolweave_bridge.tools.decorator import tool
+from toolweave_bridge.tools.tool import Namespace, Tool
 from toolweave_mcp.callbacks import CredentialRequest, Question
 from toolweave_sandbox.host.messages import OutputItem
 

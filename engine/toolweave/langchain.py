@@ -16,12 +16,12 @@ from pydantic import BaseModel
 from toolweave._adapting import LOST, Turn
 from toolweave._conversations import Conversations, session_id_of
 from toolweave._engine import Engine
-from toolweave._runs.result import RunResult
+from toolweave._results import RunResult
 from toolweave._storage.locations import StrPath
+from toolweave_bridge.decisions import Decision, PendingCall
 from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.pipeline.decisions import Decision, PendingCall
 from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import Tool, python_backend
 from toolweave_bridge.tools.typed_validation import TypedValidator
 
 __all__ = ["from_langchain", "to_langchain"]
@@ -62,7 +62,7 @@ def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
         input_schema=schema,
         handler=handler,
         read_only=read_only,
-        _typed_validator=_validator_of(cast(type[BaseModel], model)) if is_typed else None,
+        _make_backend=python_backend(_validator_of(cast(type[BaseModel], model)) if is_typed else None),
     )
 
 

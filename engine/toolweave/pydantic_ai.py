@@ -23,14 +23,14 @@ from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
 from toolweave._adapting import LOST, Turn, images_of
 from toolweave._conversations import Conversations, session_id_of
-from toolweave._engine import Engine
+from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._sessions.session import Session
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.callbacks import ask
+from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.pipeline.decisions import Decision
 from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import Tool, python_backend
 from toolweave_bridge.tools.typed_validation import TypedValidator
 from toolweave_bridge.values.encoding import encode
 
@@ -68,12 +68,12 @@ class CodeMode(WrapperToolset[Any]):
     def __post_init__(self) -> None:
         if isinstance(self.read_only, str):
             raise UsageError("`read_only` takes a list of names")
-        self.engine._grants.expects_more = True
+        engine_state(self.engine).registry.expects_more = True
         self._shared.conversations = self._shared.conversations or Conversations(self.engine, self.sessions)
 
     async def __aenter__(self) -> Self:
         async with self._shared.lock, AsyncExitStack() as opening:
-            if not self.engine._services:
+            if not engine_state(self.engine).is_open:
                 await opening.enter_async_context(self.engine)
             await super().__aenter__()
             self._shared.users += 1
@@ -99,7 +99,9 @@ class CodeMode(WrapperToolset[Any]):
         kept = {one.name: wrapped[one.name] for one in definitions if one.kind != "function"}
         inner = {one.name: replace(wrapped[one.name], tool_def=one) for one in definitions if one.name not in kept}
         manager = ToolManager(toolset=self.wrapped, root_capability=ctx.root_capability, ctx=ctx, tools=inner)
-        view = self.engine._view(tools=[self._for_scripts(name, tool, ctx, manager) for name, tool in inner.items()])
+        view = engine_view(
+            self.engine, tools=[self._for_scripts(name, tool, ctx, manager) for name, tool in inner.items()]
+        )
         session = await self._session(ctx)
         await _end_denied_runs(ctx, view, session)
         script, *direct = await view.definitions(session)
@@ -163,7 +165,7 @@ class CodeMode(WrapperToolset[Any]):
             output_schema=definition.return_schema,
             handler=handler,
             read_only=name in self.read_only,
-            _typed_validator=_validator_of(tool.args_validator, step.validation_context),
+            _make_backend=python_backend(_validator_of(tool.args_validator, step.validation_context)),
         )
 
 

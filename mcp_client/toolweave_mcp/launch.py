@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolweave_bridge.errors import ToolError
-from toolweave_bridge.tools.remote import AnswerLost
+from toolweave_bridge.tools.tool import AnswerLost
 from toolweave_mcp.callbacks import Answerer, CredentialSource
 from toolweave_mcp.config.entries import Entry
 from toolweave_mcp.secrets import Secrets

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from toolweave_bridge.discovery.terms import words
+from toolweave_bridge.search.terms import words
 from toolweave_mcp.config.entries import matches
 
 _READING = re.compile("get|list|read|search|find|describe|show|view|lookup|count")

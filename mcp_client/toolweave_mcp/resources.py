@@ -8,8 +8,9 @@ from typing import Any
 
 from toolweave_bridge.catalog import loosened
 from toolweave_bridge.errors import ToolError
-from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.tool import Namespace, Tool
+from toolweave_bridge.pipeline.calls import call_state_of
+from toolweave_bridge.tools.context import Context, running_call
+from toolweave_bridge.tools.tool import Namespace, PythonBackend, Tool
 from toolweave_mcp.launch import Transient
 from toolweave_mcp.server import Server
 
@@ -19,6 +20,19 @@ _LISTS = {
     "list_mcp_resources": ("resources/list", "resources", "resources"),
     "list_mcp_resource_templates": ("resources/templates/list", "resourceTemplates", "URI templates"),
 }
+
+
+class _ResourceBackend(PythonBackend):
+    """Names a call as a tool of each server that it reads, so a rule on `mcp__crm__*` covers its resources."""
+
+    def __init__(self, servers: Sequence[Server], tool: Tool) -> None:
+        super().__init__(tool)
+        self._servers = servers
+
+    def names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        name = arguments.get("server")
+        read = (one for one in self._servers if name is None or loosened(name) in map(loosened, (one.name, one.prefix)))
+        return (*super().names_for(arguments), *(one.prefix + self.tool.name for one in read))
 
 
 class ResourceTools:
@@ -38,7 +52,9 @@ class ResourceTools:
 
     @cached_property
     def _tools(self) -> list[Tool]:
-        make = partial(Tool, read_only=True, namespace=_NAMESPACE)
+        make = partial(
+            Tool, read_only=True, namespace=_NAMESPACE, _make_backend=partial(_ResourceBackend, self._servers)
+        )
         listers = [
             make(
                 name=name,
@@ -46,7 +62,6 @@ class ResourceTools:
                 f"Gives {{{member}: [{{server, ...}}], nextCursor?}}.",
                 input_schema=_schema("server", "cursor", required=False),
                 handler=partial(self._list, method, member),
-                _aliases=partial(self._as_servers_own, name),
             )
             for name, (method, member, what) in _LISTS.items()
         ]
@@ -55,15 +70,8 @@ class ResourceTools:
             description="Read a server's resource. Gives {server, uri, contents: [{text} or {blob, mimeType}]}.",
             input_schema=_schema("server", "uri", required=True),
             handler=self._read,
-            _aliases=partial(self._as_servers_own, "read_mcp_resource"),
         )
         return [*listers, reader]
-
-    def _as_servers_own(self, tool: str, arguments: Mapping[str, Any]) -> list[str]:
-        """So that a rule about `mcp__crm__*` covers that server's resources too."""
-        name = arguments.get("server")
-        spellings = ((one, (loosened(one.name), loosened(one.prefix))) for one in self._servers)
-        return [one.prefix + tool for one, known in spellings if name is None or loosened(name) in known]
 
     async def _read(self, server: str, uri: str, ctx: Context) -> dict[str, Any]:
         chosen = self._named(server, ctx)
@@ -79,7 +87,7 @@ class ResourceTools:
             following = {"nextCursor": page["nextCursor"]} if page.get("nextCursor") else {}
             return {"server": chosen.name, member: _shown(chosen, page.get(member)), **following}
         servers = self._within_reach(ctx)
-        await ctx._pipeline.toolbox.settle(servers)
+        await call_state_of(ctx).run.toolbox.wait_for_tools(servers)
         servers = [one for one in servers if one.has_resources]
         lists = await asyncio.gather(*(_all_of(one, method, member, ctx) for one in servers), return_exceptions=True)
         errors = [str(found) for found in lists if not isinstance(found, list)]
@@ -87,7 +95,7 @@ class ResourceTools:
         return {member: items, **({"errors": errors} if errors else {})}
 
     def _within_reach(self, ctx: Context) -> list[Server]:
-        reached = ctx._pipeline.toolbox.sources
+        reached = call_state_of(ctx).run.toolbox.sources
         return [server for server in self._servers if server in reached]
 
     def _named(self, name: str, ctx: Context) -> Server:
@@ -107,11 +115,11 @@ async def _request(server: Server, method: str, subject: str | None, ctx: Contex
     """Reading changes nothing, so it is tried once more, on a new connection if need be."""
     try:
         async with server.turn(writes=False) as (connection, _):
-            return await connection.read(method, subject, ctx)
+            return await connection.read(method, subject, running_call(ctx))
     except Transient:
         await asyncio.sleep(0.1)
     async with server.turn(writes=False) as (connection, _):
-        return await connection.read(method, subject, ctx)
+        return await connection.read(method, subject, running_call(ctx))
 
 
 async def _all_of(server: Server, method: str, member: str, ctx: Context) -> list[dict[str, Any]]:

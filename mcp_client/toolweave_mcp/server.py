@@ -3,36 +3,47 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from toolweave_bridge.errors import ToolError, ToolweaveError, describe
 from toolweave_bridge.sources import State
-from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.remote import AnswerLost, Send
 from toolweave_bridge.tools.tool import Namespace, Tool
+from toolweave_mcp.backend import ListedTool
+from toolweave_mcp.config.entries import Entry
 from toolweave_mcp.config.loading import Configured
-from toolweave_mcp.gate import Turn
-from toolweave_mcp.launch import NeedsSignIn, logger
+from toolweave_mcp.gate import Gate, Turn
+from toolweave_mcp.launch import Launch, NeedsSignIn, logger
 from toolweave_mcp.listing import make_tools
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.secrets import Secrets
 
 if TYPE_CHECKING:
     from toolweave_mcp.client.connection import Connection
-    from toolweave_mcp.hub import Hub
 
 _SETTLE_SECONDS = 10.0
 # After a failure: until a call that names the server tries again, and until a search or a prompt does.
 _CALL_PAUSE, _BACKGROUND_PAUSE = 1.0, 30.0
 
 
+class ServerOwner(Protocol):
+    """What a server needs of the pool that it is in."""
+
+    is_open: bool
+    on_listed: Callable[[], None]
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None: ...
+
+    def gate_of(self, name: str, entry: Entry) -> Gate: ...
+
+    def launch_of(self, configured: Configured, principal: Mapping[str, Any] | None, secrets: Secrets) -> Launch: ...
+
+
 class Server:
-    def __init__(self, configured: Configured, hub: "Hub", principal: Mapping[str, Any] | None) -> None:
+    def __init__(self, configured: Configured, hub: ServerOwner, principal: Mapping[str, Any] | None) -> None:
         self.name, self.entry, self.problem = configured.name, configured.entry, configured.problem
         self.namespace = Namespace(namespace_of(self.name), self.entry.description if self.entry else "")
         self.prefix = f"{self.namespace.name}__"
@@ -44,7 +55,7 @@ class Server:
         self._state: State = "connecting" if self.entry else "invalid" if self.problem else "disabled"
         if self._state == "disabled":
             self.problem = f"The MCP server {self.name!r} is disabled"
-        self._by_own_name: dict[str, Tool] = {}
+        self._offered: dict[ListedTool, Tool] = {}
         self.listed: Sequence[Mapping[str, Any]] = ()
         self._connection: Connection | None = None
         self._attempt: asyncio.Event | None = None
@@ -70,7 +81,7 @@ class Server:
         if self._attempt:
             await self._attempt.wait()
 
-    async def settle(self) -> None:
+    async def wait_for_tools(self) -> None:
         if not self.tools:
             self.start(_BACKGROUND_PAUSE)
         if self._attempt and not self._attempt.is_set():
@@ -91,9 +102,8 @@ class Server:
             with self._connection.in_use():
                 yield self._connection, turn
 
-    def still_offers(self, own_name: str, remote: "_RemoteTool") -> bool:
-        tool = self._by_own_name.get(own_name)
-        return tool is not None and tool._remote == remote
+    def still_offers(self, listed: ListedTool) -> bool:
+        return listed in self._offered
 
     async def _live(self, attempt: asyncio.Event) -> None:
         secrets = Secrets()
@@ -125,29 +135,7 @@ class Server:
         if listed != self.listed or not listed:
             first_line = self.instructions.strip().partition("\n")[0].lstrip("# ")[:1000]
             self.namespace = Namespace(self.namespace.name, self.entry.description or first_line)
-            self._by_own_name = make_tools(listed, self.entry, self.namespace, partial(_RemoteTool, self))
-            self.tools, self.listed = tuple(self._by_own_name.values()), listed
+            self._offered = make_tools(listed, self.entry, self)
+            self.tools, self.listed = tuple(self._offered.values()), listed
             self._hub.on_listed()
         attempt.set()
-
-
-@dataclass(frozen=True, slots=True)
-class _RemoteTool:
-    server: Server
-    name: str
-    writes: bool
-
-    @asynccontextmanager
-    async def admit(self) -> AsyncIterator[Send]:
-        async with self.server.turn(writes=self.writes) as (connection, turn):
-            if not self.server.still_offers(self.name, self):
-                raise ToolError(f"The MCP server {self.server.name!r} has withdrawn or changed {self.name}")
-
-            async def send(arguments: dict[str, Any], context: Context) -> dict[str, Any]:
-                try:
-                    return await connection.call_tool(self.name, arguments, context)
-                except (AnswerLost, asyncio.CancelledError):
-                    turn.is_unanswered = connection.is_usable
-                    raise
-
-            yield send

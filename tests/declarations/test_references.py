@@ -6,7 +6,8 @@ import pytest
 from pydantic import BaseModel
 
 from toolweave_bridge.declarations.render import declare_tools
-from toolweave_bridge.tools.tool import Tool, tool
+from toolweave_bridge.tools.decorator import tool
+from toolweave_bridge.tools.tool import Tool
 
 STRING = {"type": "string"}
 

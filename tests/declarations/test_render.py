@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from toolweave_bridge.declarations.render import declare_tools
-from toolweave_bridge.tools.tool import Namespace, Tool, tool
+from toolweave_bridge.tools.decorator import tool
+from toolweave_bridge.tools.tool import Namespace, Tool
 
 COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|//[^\n\r\u2028\u2029]*|"(?:[^"\\\n\r\u2028\u2029]|\\.)*"', re.DOTALL)
 

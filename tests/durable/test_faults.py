@@ -8,7 +8,8 @@ import pytest
 
 from durable import bank
 from toolweave import Decision, StorageError
-from toolweave._lifecycle.verification import verify
+from toolweave._core.stored_sessions import verify
+from toolweave._sessions.session import session_state
 from toolweave._storage import disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torn line|safe in its journal)")
@@ -36,7 +37,7 @@ async def recover(engine, folder):
     assert await session.store() == bank.STORED
     assert sum(entry["customType"] == "codemode-store" for entry in await session.entries()) == 1
     assert await engine.unfinished(session) == []
-    assert [finding.ok for finding in await verify(session._cursor)] == [True]
+    assert [finding.ok for finding in await verify(session_state(session))] == [True]
     assert (await engine.replay("run", session=session)).value == "done"
     return doubts
 

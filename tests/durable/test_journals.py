@@ -9,8 +9,7 @@ import pytest
 from cases.fixtures import TOOLS
 from durable import bank
 from toolweave import Engine, StorageError, Tool, UsageError
-from toolweave._lifecycle.opening import open_existing
-from toolweave._lifecycle.verification import verify
+from toolweave._core.stored_sessions import open_existing, verify
 
 
 async def faults(folder):

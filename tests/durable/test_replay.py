@@ -13,8 +13,9 @@ import pytest
 import toolweave_sandbox
 from durable import bank
 from toolweave import Engine, Limits
-from toolweave._journal import chain, records
+from toolweave._journal import codec, lines
 from toolweave._journal.reading import Reader
+from toolweave._sessions.session import session_state
 
 GUEST = Path(__file__).parents[2] / "sandbox" / "guest"
 BUILD = """
@@ -77,11 +78,11 @@ async def test_generated_scripts_replay_exactly(engine, file_session, tmp_path, 
 
 async def forge(session, journal, old, new):
     """Change the source, and mend the chain."""
-    chunks, last, reader = [], b"", Reader(session._cursor.storage, journal.stem)
+    chunks, last, reader = [], b"", Reader(session_state(session).storage, journal.stem)
     while link := await reader.next():
         data = link.data and await link.data.load()
-        data = data.replace(old, new) if isinstance(link.line, records.Start) else data
-        last = chain.seal(last, link.line, data, chunks)
+        data = data.replace(old, new) if isinstance(link.line, lines.Start) else data
+        last = codec.encode_line(last, link.line, data, chunks)
     journal.write_bytes(b"".join(chunks))
 
 

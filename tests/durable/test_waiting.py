@@ -14,6 +14,7 @@ import pytest
 from gateway.serving import until
 from servers.starting import config, plain
 from toolweave import Decision, Engine, Limits, Policy, UsageError, tool
+from toolweave._engine import engine_state
 
 SHORT = Limits(timeout=0.3)
 NEVER_CONNECTS = {"command": sys.executable, "args": ["-c", "import sys; sys.stdin.read()"]}
@@ -114,7 +115,7 @@ async def test_waiting_for_a_server_counts_against_the_deadline(code):
     async with Engine(mcp=config(s=NEVER_CONNECTS)) as engine:
         result = await engine.run(code, limits=SHORT)
         assert result.error.kind == "timeout"
-        assert engine._grants.toolbox_of(None).sources[0].state == "connecting"
+        assert engine_state(engine).registry.toolbox_of(None).sources[0].state == "connecting"
 
 
 async def test_a_forked_child_holds_neither_a_claim_nor_a_server(place, tmp_path):

@@ -7,7 +7,8 @@ import pytest
 
 from durable import bank
 from toolweave import Decision, Engine, Limits, Policy, Tool, UsageError
-from toolweave._lifecycle.verification import verify
+from toolweave._core.stored_sessions import verify
+from toolweave._sessions.session import session_state
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ async def test_journal_1_in_session_3(folder):
     async with Engine(tools=bank.TOOLS) as engine:
         session = await engine.session(folder, id="s", principal={"user": "ann"})
         options = {"session": session, "deps": folder}
-        assert all(finding.ok for finding in await verify(session._cursor))
+        assert all(finding.ok for finding in await verify(session_state(session)))
         assert await session.store() == bank.STORED | {"id": 2**70}
         assert [message["role"] for message in await session.context()] == ["system", "compactionSummary", "user"]
 

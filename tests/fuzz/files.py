@@ -9,9 +9,11 @@ from pathlib import Path
 
 from fuzz.mutation import mutate_bytes, mutate_json, mutate_list
 from toolweave import Decision, Limits, Policy, ToolweaveError
-from toolweave._lifecycle import verification
+from toolweave._core import stored_sessions
 from toolweave._report.page import render
+from toolweave._sessions.session import session_state
 from toolweave_bridge.policy.judging import judge
+from toolweave_bridge.policy.policy import rules_of
 
 _SAMPLES = Path(__file__).parents[1] / "formats"
 _SESSIONS = sorted([*_SAMPLES.glob("*/s.jsonl"), _SAMPLES / "pi-history" / "branches.jsonl"])
@@ -86,8 +88,8 @@ async def damaged_session(engine, random, folder):
             lambda: session.set_prompt(sections={"a": "b"}, tools=[]),
             lambda: engine.run('store("k", load("k") ?? 1); await tools.paid()', session=session),
             lambda: session.compact("So far"),
-            lambda: verification.verify(session._cursor),
-            lambda: render(session._cursor),
+            lambda: stored_sessions.verify(session_state(session)),
+            lambda: render(session_state(session)),
         )
     assert path.read_bytes().startswith(before.rpartition(b"\n")[0])
 
@@ -121,8 +123,8 @@ async def damaged_journal(engine, random, folder):
 
     await _each_may_refuse(
         lambda: engine.replay(run, session=session),
-        lambda: verification.verify(session._cursor),
-        lambda: render(session._cursor),
+        lambda: stored_sessions.verify(session_state(session)),
+        lambda: render(session_state(session)),
         resume,
         lambda: engine.run("return 1", session=session, reuse=run),
         lambda: engine.cancel(run, session=session),
@@ -150,5 +152,7 @@ async def damaged_policy(engine, random, folder):
         return
     for tool in await engine.search("echo note"):
         arguments = mutate_json(random, {"value": 200, "text": "aa"}, [rules])
-        verdict = judge([policy], tool, arguments if isinstance(arguments, dict) else {}, {"team": "a"}, ["echo"])
+        verdict = judge(
+            [rules_of(policy)], tool, arguments if isinstance(arguments, dict) else {}, {"team": "a"}, ["echo"]
+        )
         assert verdict.action in ("allow", "ask", "deny")

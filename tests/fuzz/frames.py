@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from fuzz.mutation import mutate_bytes, mutate_json, mutate_list
 from toolweave import Limits
+from toolweave._engine import engine_state
 from toolweave_sandbox.host.channel import Channel
 from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.wire import ALLOTMENT, Notice, State, frame
@@ -75,7 +76,7 @@ async def _speak(connection, frames):
 
 async def lying_worker(engine, random, folder):
     """Its run gives a result, and leaves a session that still opens and that the next run can use."""
-    pool, (ours, theirs) = engine._services.pool, socket.socketpair()
+    pool, (ours, theirs) = engine_state(engine).runtime.pool, socket.socketpair()
     theirs.setblocking(False)
     pool._idle.append(liar := Worker(2**40, Channel(ours, pool._scratch), pool._supervision))
     speaking, session = asyncio.create_task(_speak(theirs, _lies(random))), await engine.session(folder, id="s")

@@ -6,6 +6,7 @@ import pytest
 
 from servers.starting import config, plain
 from toolweave import Engine, Policy, UsageError, tool
+from toolweave_bridge.policy.policy import rules_of
 
 GOOD = 'default = "ask"\n\n[[rule]]\ntools = "a"\naction = "allow"\n\n[[rule]]\n'
 EXAMPLE = Path(__file__).parents[2] / "examples" / "refunds" / "policy.toml"
@@ -43,7 +44,7 @@ def test_a_wrong_file_is_refused_with_its_line_and_cause(tmp_path, text, line, c
 
 def test_a_file_as_windows_saves_it_is_the_same_policy(tmp_path):
     (tmp_path / "policy.toml").write_bytes(b"\xef\xbb\xbf" + EXAMPLE.read_bytes().replace(b"\n", b"\r\n"))
-    assert Policy.load(tmp_path / "policy.toml")._hash == Policy.load(EXAMPLE)._hash
+    assert rules_of(Policy.load(tmp_path / "policy.toml")).hash == rules_of(Policy.load(EXAMPLE)).hash
 
 
 async def test_a_pattern_that_matches_no_tool_gets_a_warning(tmp_path):

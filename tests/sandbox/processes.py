@@ -5,6 +5,7 @@ import asyncio
 import psutil
 
 from toolweave import Tool
+from toolweave._engine import engine_state
 
 
 class Gate:
@@ -52,7 +53,7 @@ async def until(condition):
 
 
 def supervisor(engine):
-    return psutil.Process(engine._services.pool._supervision._process.pid)
+    return psutil.Process(engine_state(engine).runtime.pool._supervision._process.pid)
 
 
 def workers(engine):

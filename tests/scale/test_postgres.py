@@ -15,6 +15,7 @@ from gateway.serving import Shop, User, collect, connected, script, status, text
 from ports import free_port, wait_until
 from scale.fleet import POLICY, TOOLS
 from toolweave import Context, Decision, Engine, Policy, StorageError, UsageError, tool
+from toolweave._sessions.session import session_state
 
 FORMATS = Path(__file__).parents[1] / "formats"
 COMMAND = [sys.executable, "-m", "toolweave"]
@@ -77,7 +78,7 @@ class Till:
         running = asyncio.create_task(engine.run(code, session=session, run_id="r"))
         await self.is_waiting.wait()
         # The first write's result is on its way to the database.
-        while b'"type":"result"' not in await session._cursor.storage.read_journal("r"):
+        while b'"type":"result"' not in await session_state(session).storage.read_journal("r"):
             await asyncio.sleep(0.01)
         return running
 

@@ -17,7 +17,7 @@ from ports import free_port
 from scale import servers
 from scale.fleet import Fleet
 from toolweave import Decision, Limits, StorageError, UsageError
-from toolweave._lifecycle import opening, verification
+from toolweave._core import stored_sessions
 from toolweave.temporal import RUN_ACTIVITY, RunRequest, Runs, RunState
 
 pytestmark = pytest.mark.slow
@@ -242,6 +242,6 @@ async def test_1000_scripts_through_kills_a_freeze_and_a_restart(runs, fleet, po
     print(f"{len(doubted)} writes were reported uncertain")
     assert doubted
     for number in range(50):
-        await opening.settle(cursor := await opening.open_existing(url, f"s{number}"))
+        await stored_sessions.repair(cursor := await stored_sessions.open_existing(url, f"s{number}"))
         assert len(cursor.tree.store_at(cursor.leaf).values()) == 20
-        assert all(finding.ok for finding in await verification.verify(cursor))
+        assert all(finding.ok for finding in await stored_sessions.verify(cursor))

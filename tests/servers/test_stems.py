@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import Stemmer
 
-from toolweave_bridge.discovery import terms
+from toolweave_bridge.search import terms
 
 SUFFIXES = "s es ies ed eed ing ingly ly y er ness ful ation ational izer iveness ibility ement ogist icate"
 

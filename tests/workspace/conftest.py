@@ -1,6 +1,7 @@
 import pytest
 
 from toolweave._workspace.workspace import Workspace
+from toolweave_bridge.tools.tool import backend_of
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def call(workspace):
     tools = {tool.name: tool for tool in workspace.tools(shell=True)}
 
     async def call(name, **arguments):
-        return await tools[name].handler(**await tools[name]._validator.validate(arguments, is_large=False))
+        return await tools[name].handler(**await backend_of(tools[name]).validator.validate(arguments, is_large=False))
 
     return call
 

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from toolweave_bridge.declarations.document import Document, Schema
 from toolweave_bridge.declarations.expression import Type
 from toolweave_bridge.declarations.text import preview
 from toolweave_bridge.declarations.translation import Translation
+from toolweave_bridge.tools.schema_graph import Schema, SchemaGraph
 
 # A part's name and how it begins. It only suggests that two parts are equal; their translations decide.
 Likeness = tuple[str, str]
@@ -19,7 +19,7 @@ _COMPARED_LENGTH = 500
 class Aliases:
     """Translates the documents that it was made with, and collects their named types."""
 
-    def __init__(self, documents: Iterable[Document]) -> None:
+    def __init__(self, documents: Iterable[SchemaGraph]) -> None:
         self._occurrences = Counter(
             likeness for document in documents for likeness in set(_likenesses(document).values())
         )
@@ -27,7 +27,7 @@ class Aliases:
         self._stems: Counter[str] = Counter()
         self._bodies: dict[str, Type] = {}
 
-    def translate(self, document: Document) -> Type:
+    def translate(self, document: SchemaGraph) -> Type:
         likenesses = _likenesses(document)
         common = {part for part, likeness in likenesses.items() if self._occurrences[likeness] > 1}
         taken: set[str] = set()
@@ -58,11 +58,11 @@ class Aliases:
         return f"${stem}" if self._stems[stem] == 1 else f"${stem}_{self._stems[stem]}"
 
 
-def _likenesses(document: Document) -> dict[int, Likeness]:
+def _likenesses(document: SchemaGraph) -> dict[int, Likeness]:
     return {part: _likeness(document, schema) for part, (_, schema) in document.named_parts.items()}
 
 
-def _likeness(document: Document, schema: Schema) -> Likeness:
+def _likeness(document: SchemaGraph, schema: Schema) -> Likeness:
     name, _ = document.named_parts.get(id(schema), ("", schema))
     stem = "".join(word[0].upper() + word[1:] for word in re.findall(r"[A-Za-z0-9]+", name))[:_LONGEST_NAME]
     # By its properties, since a model is one tool's root, with `$defs`, and another's definition, without.

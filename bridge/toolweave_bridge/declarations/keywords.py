@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from toolweave_bridge.declarations import remarks
-from toolweave_bridge.declarations.document import Schema, list_at, map_at
 from toolweave_bridge.declarations.expression import (
     ANY_OBJECT,
     EMPTY_OBJECT,
@@ -19,6 +18,7 @@ from toolweave_bridge.declarations.expression import (
     union,
 )
 from toolweave_bridge.declarations.text import literal, member_name
+from toolweave_bridge.tools.schema_graph import Schema, list_at, map_at
 
 Translate = Callable[[object], Type]
 

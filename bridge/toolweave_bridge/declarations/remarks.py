@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from toolweave_bridge.declarations.document import Schema
 from toolweave_bridge.declarations.text import one_line, preview
+from toolweave_bridge.tools.schema_graph import Schema
 
 _LONGEST_VALUE = 300
 

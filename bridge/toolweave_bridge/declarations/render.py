@@ -4,16 +4,10 @@ from collections.abc import Mapping
 from itertools import groupby
 
 from toolweave_bridge.declarations.aliases import Aliases
-from toolweave_bridge.declarations.document import Document
 from toolweave_bridge.declarations.expression import Type
 from toolweave_bridge.declarations.text import comment, indent, member_name, one_line
-from toolweave_bridge.tools.tool import Tool
-
-_MCP_RESULT = (
-    "/** `data` is the structured content, else the text, and `json()` parses that. Both throw on `isError`. */\n"
-    "type CallToolResult<T = any, Text = never> = "
-    "{ data: T | Text; json(): any; content: any[]; structuredContent?: T; isError?: boolean };"
-)
+from toolweave_bridge.tools.schema_graph import SchemaGraph
+from toolweave_bridge.tools.tool import Tool, backend_of
 
 
 def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
@@ -24,8 +18,8 @@ def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
     identifiers = (
         list(tools) if ranked else sorted(tools, key=lambda identifier: (_heading(tools[identifier]), identifier))
     )
-    inputs = {identifier: Document(tools[identifier].input_schema) for identifier in identifiers}
-    outputs = {identifier: Document(tools[identifier].output_schema) for identifier in identifiers}
+    inputs = {identifier: SchemaGraph(tools[identifier].input_schema) for identifier in identifiers}
+    outputs = {identifier: SchemaGraph(tools[identifier].output_schema) for identifier in identifiers}
     aliases = Aliases([*inputs.values(), *outputs.values()])
 
     members: list[str] = []
@@ -34,25 +28,13 @@ def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
             members.append(heading)
         for identifier in group:
             arguments, result = aliases.translate(inputs[identifier]), aliases.translate(outputs[identifier])
-            if tools[identifier]._remote:
-                result = _as_mcp_result(tools[identifier].output_schema, result)
             members += _description(tools[identifier])
-            members.append(_signature(identifier, arguments, result))
+            members.append(
+                _signature(identifier, arguments, backend_of(tools[identifier]).result_type(result.commented()))
+            )
     body = "{\n" + indent("\n".join(members)) + "\n}" if members else "{}"
-    shared = [_MCP_RESULT] if any(tool._remote for tool in tools.values()) else []
+    shared = filter(None, dict.fromkeys(backend_of(tool).shared_types for tool in tools.values()))
     return "\n".join([*shared, *aliases.declarations(), f"declare const tools: {body};"])
-
-
-def _as_mcp_result(schema: object, structure: Type) -> Type:
-    if not schema:
-        return Type("CallToolResult")
-    match schema:
-        case {"properties": dict(members)} if len(members) == 1:
-            match list(members.values()):
-                case [{"type": "string"}]:
-                    # It may only wrap the text.
-                    return Type(f"CallToolResult<{structure.commented()}, string>")
-    return Type(f"CallToolResult<{structure.commented()}>")
 
 
 def _heading(tool: Tool) -> str:
@@ -69,6 +51,6 @@ def _description(tool: Tool) -> list[str]:
     return [comment(*filled)] if filled else []
 
 
-def _signature(identifier: str, arguments: Type, result: Type) -> str:
+def _signature(identifier: str, arguments: Type, result: str) -> str:
     parameter = arguments.commented(f"args{'' if arguments.needs_members else '?'}: {arguments.text}")
-    return f"{member_name(identifier)}({parameter}): Promise<{result.commented()}>;"
+    return f"{member_name(identifier)}({parameter}): Promise<{result}>;"

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable, Mapping, Set
 from functools import partial
 
-from toolweave_bridge.declarations.document import Document, Schema, is_leaf
 from toolweave_bridge.declarations.expression import NEVER, UNKNOWN, Type
 from toolweave_bridge.declarations.keywords import type_of
 from toolweave_bridge.slicing import checkpoint
+from toolweave_bridge.tools.schema_graph import Schema, SchemaGraph, is_leaf
 
 # A member nested deeper gets a name and is translated later, which bounds the indentation and Python's stack.
 _DEEPEST_INLINE = 16
@@ -23,7 +23,7 @@ class Translation:
     `common` has the identities of parts to name even if this document uses them once.
     """
 
-    def __init__(self, document: Document, common: Set[int], choose_name: Callable[[Schema], str]) -> None:
+    def __init__(self, document: SchemaGraph, common: Set[int], choose_name: Callable[[Schema], str]) -> None:
         self._document = document
         self._common = common
         self._choose_name = choose_name

@@ -46,7 +46,7 @@ async def _by_text(toolbox: Toolbox, text: str) -> str:
         return await sliced(_whole, group) or _names_only(group)
     await toolbox.find(text)
     if not (named := await _named(toolbox.catalog, text)):
-        await toolbox.settle()
+        await toolbox.wait_for_tools()
         named = await _named(toolbox.catalog, text)
     if 0 < len(named) <= _NAMESAKES:
         return await sliced(declare_tools, named)
@@ -60,7 +60,7 @@ async def _by_query(toolbox: Toolbox, asked: Query) -> str:
         if shown := await sliced(_whole, group) or (not asked.query and _names_only(group)):
             return shown
     if not asked.query:
-        await toolbox.settle()
+        await toolbox.wait_for_tools()
         loose = [name for name, tool in toolbox.catalog.tools.items() if not tool.namespace]
         return (
             "\n".join(map(_remark, overview(toolbox) + [f"Tools: {', '.join(loose)}"] * bool(loose))) or "// No tools"

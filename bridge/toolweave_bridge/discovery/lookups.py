@@ -1,4 +1,4 @@
-"""What a script may ask about tools: `searchTools`, `describeTool` and `describeNamespace`."""
+"""What a script may ask about its tools and models: `searchTools`, `describeTool` and the like."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -7,8 +7,8 @@ import msgspec
 
 from toolweave_bridge.catalog import MCP_PREFIX, loosened
 from toolweave_bridge.declarations.render import declare_tools
-from toolweave_bridge.discovery.ranking import rank
 from toolweave_bridge.errors import ToolError
+from toolweave_bridge.search.ranking import rank
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.tool import Namespace, Tool
@@ -54,7 +54,7 @@ async def find_group(toolbox: Toolbox, name: str) -> Group | None:
 
 async def search(toolbox: Toolbox, query: str, limit: int, namespace: str | None = None) -> dict[str, Tool]:
     if namespace is None:
-        await toolbox.settle()
+        await toolbox.wait_for_tools()
         return await rank(toolbox.catalog, toolbox.embedder, query, limit)
     group = await find_group(toolbox, namespace)
     return await rank(toolbox.catalog, toolbox.embedder, query, limit, group.tools) if group else {}
@@ -80,3 +80,9 @@ async def describe_namespace(toolbox: Toolbox, name: str) -> dict[str, Any] | No
         return None
     about = {"description": group.namespace.description, "instructions": group.instructions}
     return {"name": group.namespace.name, **{k: v for k, v in about.items() if v}, "tools": list(group.tools)}
+
+
+async def list_models(toolbox: Toolbox, kind: str, available: bool) -> list[dict[str, Any]]:
+    if kind not in ("classifier", "image", "chat"):
+        raise LookupFailed('The type of a model is "classifier", "image" or "chat"')
+    return toolbox.models_of(kind, available=available)

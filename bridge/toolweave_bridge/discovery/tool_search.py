@@ -1,17 +1,19 @@
 """The tool with which a model loads the declarations of deferred tools."""
 
 from toolweave_bridge.declarations.render import declare_tools
-from toolweave_bridge.discovery.ranking import rank
+from toolweave_bridge.pipeline.calls import call_state_of
+from toolweave_bridge.search.ranking import rank
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
 
 
 async def _search(query: str, ctx: Context, limit: int = 5) -> str:
-    toolbox = ctx._pipeline.toolbox
-    await toolbox.settle()
+    run = call_state_of(ctx).run
+    toolbox = run.toolbox
+    await toolbox.wait_for_tools()
     found = await rank(toolbox.catalog, toolbox.embedder, query, int(limit))
-    await ctx._pipeline.guard.branch.load_tools([name for name, tool in found.items() if tool.exposure != "direct"])
+    await run.policy.branch.load_tools([name for name, tool in found.items() if tool.exposure != "direct"])
     problems = [source.problem for source in toolbox.sources if source.problem and source.state != "disabled"]
     declared = await sliced(declare_tools, found, ranked=True) if found else "No tool matches. Try other words."
     return "\n".join([declared, *problems])

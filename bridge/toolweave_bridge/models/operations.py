@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 import msgspec
 
+from toolweave_bridge.charges import exactly
 from toolweave_bridge.errors import UsageError, describe
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES, shapes
-from toolweave_bridge.models.pricing import Tokens
-from toolweave_bridge.models.provider import Model, ModelRequest, NotBilled, Provider
+from toolweave_bridge.models.pricing import NotBilled, Tokens, cost_of
+from toolweave_bridge.models.provider import Meter, Model, ModelRequest, Provider
 from toolweave_bridge.models.transport import Transport
 from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import ConcurrencyLimit, PythonBackend, Spent, Tool
 from toolweave_bridge.tools.validation import InvalidArguments, Validator
 from toolweave_bridge.values.encoding import encode
 
@@ -43,7 +44,38 @@ class _OperationValidator(Validator):
         return
 
 
+class ModelBackend(PythonBackend):
+    """Runs a model operation. Its cost is known only afterwards, and a failure is a result."""
+
+    kind = "model"
+    errors_are_results = True
+    concurrency = ConcurrencyLimit("models", 4)
+
+    def __init__(self, tool: Tool, validator: Validator, estimate: Callable[[Mapping[str, Any]], Decimal]) -> None:
+        super().__init__(tool, validator)
+        self._estimate = estimate
+
+    def estimate_cost(self, arguments: Mapping[str, Any]) -> Decimal:
+        return self._estimate(arguments)
+
+    @property
+    def must_finish(self) -> bool:
+        # It is paid for either way.
+        return True
+
+    def spent_on(self, result: Any) -> Spent | None:
+        if not (usage := result.get("usage")):
+            return None
+        return Spent(usage["totalTokens"] - usage["output"], usage["output"], exactly(usage["cost"]["total"]))
+
+    def error_in(self, result: Any) -> str | None:
+        message: str | None = result.get("errorMessage")
+        return message
+
+
 class ModelOperations:
+    """The models that an engine grants, and the `tools` through which scripts use them."""
+
     def __init__(self, providers: Iterable[Provider]) -> None:
         self.transport = Transport()
         self._catalog: dict[tuple[str, str, str], tuple[Provider, Model]] = {}
@@ -54,16 +86,16 @@ class ModelOperations:
                 if (key := (model.type, provider.name, model.id)) in self._catalog:
                     raise UsageError(f"Two {model.type} models are named {provider.name}/{model.id}")
                 self._catalog[key] = provider, model
-        self.tools = {
-            name: Tool(
-                name=name,
-                handler=partial(self._operate, kind),
-                read_only=True,
-                _typed_validator=_OperationValidator(partial(self._validate, kind)),
-                _estimate=partial(self._estimate, kind),
-            )
-            for kind, name in _OPERATIONS.items()
-        }
+        self.tools = {name: self._tool_for(kind) for kind, name in _OPERATIONS.items()}
+
+    def _tool_for(self, kind: _Runnable) -> Tool:
+        validator, estimate = _OperationValidator(partial(self._validate, kind)), partial(self._estimate, kind)
+        return Tool(
+            name=_OPERATIONS[kind],
+            handler=partial(self._operate, kind),
+            read_only=True,
+            _make_backend=partial(ModelBackend, validator=validator, estimate=estimate),
+        )
 
     def listed(self, kind: str, *, available: bool) -> list[dict[str, Any]]:
         entries = self._catalog.values()
@@ -91,27 +123,28 @@ class ModelOperations:
         text_bytes = len(encode(context)) - sum(len(image["data"]) for image in images)
         made = _TOKENS_AN_IMAGE * (kind == "image")
         read = text_bytes // _BYTES_A_TOKEN + _TOKENS_AN_IMAGE * len(images)
-        return model.price._cost_of(Tokens(input=read, output=made, image_output=made))
+        return cost_of(Tokens(input=read, output=made, image_output=made), model.price)
 
     async def _operate(
         self, kind: _Runnable, model: Mapping[str, str], context: dict[str, Any], options: Any, ctx: Context
     ) -> dict[str, Any]:
         provider, entry = self._catalog[kind, model["provider"], model["id"]]
+        meter = Meter(self.transport)
         request = ModelRequest(
-            model=entry, context=context, options=options or {}, principal=ctx.principal, _transport=self.transport
+            model=entry, context=context, options=options or {}, principal=ctx.principal, _meter=meter
         )
         result: dict[str, Any] = {"provider": provider.name, "model": entry.id, "stopReason": "stop"}
         result |= {"answers": {}} if kind == "classifier" else {"output": []}
         try:
             result |= await _ask(provider, request)
         except Exception as error:
-            if isinstance(error, NotBilled) and not request._spent:
+            if isinstance(error, NotBilled) and not meter.tokens:
                 request.report()
             problem = describe(shapes.Malformed(error) if isinstance(error, msgspec.DecodeError) else error)
             message = f"{provider.name}/{entry.id}: {problem}"
             result |= {"stopReason": "error", "errorMessage": message[:_MAX_ERROR_CHARACTERS]}
-        if request._spent:
-            result["usage"] = Tokens.as_usage(*request._spent)
+        if meter.tokens:
+            result["usage"] = meter.tokens.as_usage(meter.cost)
         return result | ({"responseId": request.response_id} if request.response_id else {})
 
 

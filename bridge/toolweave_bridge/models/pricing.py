@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from toolweave_bridge.errors import UsageError
-from toolweave_bridge.policy.charges import exactly
+from toolweave_bridge.charges import exactly
+from toolweave_bridge.errors import ToolError, UsageError
+
+
+class NotBilled(ToolError):
+    """The operation failed before the service did any work."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,17 +51,19 @@ class Price:
         for rate in (self.input, self.output, self.cache_read or 0, self.cache_write or 0, self.image_output or 0):
             check_amount(rate, "A price")
 
-    def _cost_of(self, tokens: Tokens) -> Decimal:
-        if passed := [least for least in self.above if tokens.input > least]:
-            return self.above[max(passed)]._cost_of(tokens)
-        counted = (
-            (tokens.fresh_input, self.input),
-            (tokens.cache_read, _or(self.cache_read, self.input)),
-            (tokens.cache_write, _or(self.cache_write, self.input)),
-            (max(0, tokens.output - tokens.image_output), self.output),
-            (tokens.image_output, _or(self.image_output, self.output)),
-        )
-        return sum((count * exactly(rate) for count, rate in counted), Decimal(0)) / 1_000_000
+
+def cost_of(tokens: Tokens, price: Price) -> Decimal:
+    """Give what so many tokens cost, in US dollars."""
+    if passed := [least for least in price.above if tokens.input > least]:
+        return cost_of(tokens, price.above[max(passed)])
+    counted = (
+        (tokens.fresh_input, price.input),
+        (tokens.cache_read, _or(price.cache_read, price.input)),
+        (tokens.cache_write, _or(price.cache_write, price.input)),
+        (max(0, tokens.output - tokens.image_output), price.output),
+        (tokens.image_output, _or(price.image_output, price.output)),
+    )
+    return sum((count * exactly(rate) for count, rate in counted), Decimal(0)) / 1_000_000
 
 
 def check_amount(amount: Any, subject: str) -> None:

@@ -3,20 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
+from toolweave_bridge.charges import exactly
 from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.models.pricing import Price, Tokens, check_amount
-from toolweave_bridge.policy.charges import exactly
-
-if TYPE_CHECKING:
-    from toolweave_bridge.models.transport import Transport
+from toolweave_bridge.models.pricing import Price, Tokens, check_amount, cost_of
+from toolweave_bridge.models.transport import Transport
 
 ModelType = Literal["classifier", "image", "chat"]
-
-
-class NotBilled(ToolError):
-    """The operation failed before the service did any work."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +36,16 @@ class Model:
             raise UsageError(f"The price of {self.id} must be a Price(input=..., output=...)")
 
 
+@dataclass(slots=True)
+class Meter:
+    """The engine's side of one request: the connections that it may use, and what it has reported."""
+
+    transport: Transport
+    # None until the provider reports.
+    tokens: Tokens | None = None
+    cost: Decimal = Decimal(0)
+
+
 @dataclass(slots=True, kw_only=True)
 class ModelRequest:
     """One operation. `context` and `options` are the script's, and have been checked."""
@@ -51,8 +55,7 @@ class ModelRequest:
     options: Mapping[str, Any]
     principal: Mapping[str, Any] | None
     response_id: str | None = None
-    _transport: "Transport" = field(repr=False)
-    _spent: tuple[Tokens, Decimal] | None = None
+    _meter: Meter = field(repr=False)
 
     def report(
         self,
@@ -70,7 +73,15 @@ class ModelRequest:
         tokens = Tokens(
             input=input, output=output, cache_read=cache_read, cache_write=cache_write, image_output=image_output
         )
-        self._spent = tokens, self.model.price._cost_of(tokens) if cost is None else exactly(cost)
+        self._meter.tokens, self._meter.cost = (
+            tokens,
+            cost_of(tokens, self.model.price) if cost is None else exactly(cost),
+        )
+
+
+def meter_of(request: ModelRequest) -> Meter:
+    """Give a request's meter. Toolweave's own providers use its transport."""
+    return request._meter  # noqa: SLF001 (a public member would be promised for good)
 
 
 class Provider:

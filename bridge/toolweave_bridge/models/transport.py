@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from toolweave_bridge.errors import ToolError, describe
-from toolweave_bridge.models.provider import NotBilled
+from toolweave_bridge.models.pricing import NotBilled
 from toolweave_bridge.models.shapes import Malformed
 from toolweave_bridge.values.encoding import NotJson, encode
 from toolweave_bridge.values.memory import decode_untrusted

@@ -1,1 +1,1 @@
-"""The one path that every call takes."""
+"""The one path that every call takes. Begin with `stages.py`."""

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolweave_bridge.callbacks import ask
+from toolweave_bridge.decisions import ACTIONS, ApprovalRequest, Approver, Decision, Decisions, PendingCall
 from toolweave_bridge.errors import describe
-from toolweave_bridge.pipeline.decisions import ACTIONS, ApprovalRequest, Approver, Decision, Decisions, PendingCall
 
 # A batch is complete once no call has joined it in so many ticks. One longer wait could pass in a single stall.
 _QUIET_TICKS, _TICK_SECONDS = 5, 0.005
@@ -16,7 +16,7 @@ _QUIET_TICKS, _TICK_SECONDS = 5, 0.005
 _Waiter = tuple[PendingCall, "asyncio.Future[Decision | None]"]
 
 
-class Desk:
+class ApprovalBatcher:
     def __init__(
         self,
         approver: Approver,
@@ -26,22 +26,22 @@ class Desk:
     ) -> None:
         self._approver, self._run_id, self._principal, self._variables = approver, run_id, principal, variables
         self._waiting: list[_Waiter] = []
-        self._clerk: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
         self._callers = 0
 
     async def decide(self, call: PendingCall) -> Decision | None:
         """Give None if the approver leaves it undecided."""
         decided: asyncio.Future[Decision | None] = asyncio.get_running_loop().create_future()
         self._waiting.append((call, decided))
-        if not self._clerk or self._clerk.done() or self._clerk.cancelling():
-            self._clerk = asyncio.create_task(self._work(), context=self._variables.copy())
+        if not self._task or self._task.done() or self._task.cancelling():
+            self._task = asyncio.create_task(self._work(), context=self._variables.copy())
         self._callers += 1
         try:
             return await decided
         finally:
             self._callers -= 1
             if not self._callers:
-                self._clerk.cancel()
+                self._task.cancel()
 
     async def _work(self) -> None:
         while self._waiting:

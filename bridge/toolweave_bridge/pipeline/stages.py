@@ -1,121 +1,335 @@
-"""The parts of a call that run other people's code: validators, hooks and the tool."""
+"""The stages of a call, in order. `_pass_through` is the pipeline.
+
+Each stage takes the call's state, and fills in some of it or raises `CallFailed`. What differs between kinds of tool is
+asked of the tool's backend. The policy's stages are in `authorization.py`, and those for calls that an earlier attempt
+or run made are in `recovery.py`.
+"""
 
 import asyncio
-import inspect
-import math
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from typing import Any
 
-from toolweave_bridge.errors import ToolError, describe
-from toolweave_bridge.pipeline.decisions import inside_tool
-from toolweave_bridge.pipeline.hooks import Call, Hooks, run_hooks
-from toolweave_bridge.pipeline.records import CallStatus
-from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.remote import AnswerLost, Send
-from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.tools.validation import InvalidArguments
-from toolweave_bridge.values.encoding import NotJson, encode, encode_in_slices
-from toolweave_bridge.values.nesting import check_depth
+from toolweave_bridge.errors import describe
+from toolweave_bridge.hooks import Call, run_hooks
+from toolweave_bridge.limits import LimitExceeded
+from toolweave_bridge.pipeline import authorization, recovery
+from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
+from toolweave_bridge.records import bounded_arguments
+from toolweave_bridge.slicing import sliced, sliced_once
+from toolweave_bridge.toolbox import Unavailable
+from toolweave_bridge.tools.rounding import LARGE_DOUBLE_MARK
+from toolweave_bridge.tools.secrecy import remember_starts, secret_values
+from toolweave_bridge.tools.tool import AnswerLost, Tool, ToolBackend, backend_of
+from toolweave_bridge.tools.validation import InvalidArguments, is_large
+from toolweave_bridge.values.encoding import MAX_DEPTH, NotJson, check_depth, decode, encode, encode_result
+from toolweave_bridge.values.memory import decode_untrusted
+
+# JSON of this length is too short to be deep or heavy.
+_SHORT_BYTES = 2 * MAX_DEPTH
+_NOTHING_TO_HOLD = nullcontext()
 
 
-class Refusal(Exception):
-    """The call ends without a result."""
-
-    def __init__(self, status: CallStatus, message: str) -> None:
-        self.status, self.message = status, message
-
-
-class Held(Exception):
-    """The call can go no further until someone decides."""
-
-
-async def validate(tool: Tool, arguments: Any, *, is_large: bool, may_be_rounded: bool = False) -> dict[str, Any]:
+async def run_stages(call: CallState) -> None:
+    """Take a call through the pipeline, and end it with what comes out. This is the call's task."""
+    if call.run.trace:
+        call.run.trace.enter_call(call.record)
     try:
-        if not isinstance(arguments, dict):
-            raise InvalidArguments("pass one object of named arguments, such as { name: value }")
-        keywords = await tool._validator.validate(arguments, is_large=is_large)
-        if may_be_rounded:
-            await tool._validator.refuse_rounded(arguments, is_large=is_large)
-        return keywords
-    except InvalidArguments as error:
-        raise Refusal("invalid", f"Invalid arguments for {tool.name}: {error}") from None
-
-
-async def before_call(hooks: Hooks, call: Call) -> bytes:
-    """Give the arguments as the hooks leave them."""
-    try:
-        await run_hooks(hooks.before_call, call)
-        return encode(call.arguments)
+        try:
+            json = await _pass_through(call)
+        finally:
+            call.release_slot()
+        reported_error = call.reported_error and await call.mask(call.reported_error)
+    except CallHeld:
+        call.hold()
+    except CallFailed as failure:
+        call.fail(failure.status, await call.mask(failure.message))
+    except LimitExceeded as exceeded:
+        await _end_run(call, exceeded)
     except Exception as error:
-        raise Refusal("denied", f"{call.tool.name} was denied: {describe(error)}") from None
-
-
-async def after_call(hooks: Hooks, call: Call) -> None:
-    try:
-        await run_hooks(hooks.after_call, call)
-    except Exception as error:
-        raise Refusal("denied", f"{call.tool.name} ran, but its result was withheld: {describe(error)}") from None
-
-
-async def call_handler(tool: Tool, keywords: dict[str, Any]) -> Any:
-    token = inside_tool.set(True)
-    try:
-        return await (tool.handler(**keywords) if tool._is_async else _call_in_thread(tool, keywords))
-    except (Refusal, asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
-        raise
-    except BaseException as error:
-        raise Refusal("error", describe(error)) from None
+        call.fail("error", await call.mask(describe(error)))
+    else:
+        call.succeed(json, reported_error)
     finally:
-        # A coroutine that is collected unfinished ends in another context.
-        with suppress(ValueError):
-            inside_tool.reset(token)
+        call.release()
 
 
-async def send(tool: Tool, sender: Send, arguments: dict[str, Any], context: Context) -> Any:
+async def _pass_through(call: CallState) -> bytes:
+    """Give the call's result as JSON. `CallGroup.start` has counted and recorded the call, and resolved its name."""
+    run = call.run
+    if not call.found:
+        await _wait_for_server(call)
+    if run.pacer.must_wait:
+        await run.pacer.wait()
+    if call.in_doubt and (resolved := await recovery.follow_decision(call)):
+        return resolved
+
+    backend = await _check_allowed(call)
+    await _validate(call, backend)
+    # Taken before the hooks, which may add something that differs each time.
+    digest = recovery.digest_for_reuse(call, backend) if run.reusable.count else None
+    await _before_call(call, backend)
+    await authorization.judge_call(call, backend)
+    if digest and (reused := await recovery.reuse_write(call, backend, digest)):
+        return reused
+    if run.is_dry_run and (planned := authorization.plan(call, backend)):
+        return planned
+    await authorization.obtain_approval(call, backend)
+
     try:
-        return await sender(arguments, context)
+        async with _admit(call, backend) as admitted:
+            await _charge(call, backend)
+            await _record_intent(call, backend)
+            await _execute(call, backend, admitted)
+        await _account_for_result(call, backend)
+        json = await _take_result(call, backend)
+    except CallFailed as failure:
+        await _after_failure(call, backend, failure)
+        raise
+    return await _after_call(call, backend, json)
+
+
+async def _wait_for_server(call: CallState) -> None:
+    """Resolve a name that may belong to a server which is still connecting, and then queue for a slot."""
+    found = await call.run.toolbox.find(call.record.tool)
+    call.stop_if_ended()
+    if isinstance(found, Tool):
+        call.found, call.record.tool, call.record.read_only = backend_of(found), found.name, found.read_only
+        if call.run.recorder:
+            call.run.recorder.bound(call.record)
+    else:
+        call.found = found
+    await call.wait_for_slot()
+
+
+async def _check_allowed(call: CallState) -> ToolBackend:
+    """Give the tool's backend, if the name stands for a tool that this caller may use."""
+    found = call.found
+    if not isinstance(found, ToolBackend):
+        # The message suggests similar names, and the first one has to index them all.
+        raise CallFailed("error" if isinstance(found, Unavailable) else "invalid", await sliced_once(str, found))
+    if call.group.read_only and not found.tool.read_only:
+        raise CallFailed("denied", f"{found.tool.name} may write, and nothing beneath a read-only tool may")
+    return found
+
+
+async def _validate(call: CallState, backend: ToolBackend) -> None:
+    """Decode the arguments, and check them against the tool's schema or signature."""
+    is_short = len(call.json) <= _SHORT_BYTES
+    are_large, may_be_rounded = not is_short and is_large(call.json), LARGE_DOUBLE_MARK in call.json
+    try:
+        call.arguments = decode_untrusted(call.json) if is_short else await _decode_long_arguments(call)
+    except NotJson as error:
+        raise _invalid(call, error) from None
+    await _check_arguments(call, backend, are_large=are_large, may_be_rounded=may_be_rounded)
+
+
+async def _decode_long_arguments(call: CallState) -> Any:
+    if not call.group.serves_script:
+        check_depth(call.json)
+    # What a tool passes on is already in the host, and waiting for room beneath a holder could deadlock.
+    if call.group.depth:
+        return decode_untrusted(call.json)
+    with call.run.waits.in_queue(call.record.id):
+        arguments, reservation = await call.run.memory.decode(call.json)
+    if call.reservation:
+        call.reservation.release()
+    call.json, call.reservation = b"", reservation
+    return arguments
+
+
+async def _check_arguments(call: CallState, backend: ToolBackend, *, are_large: bool, may_be_rounded: bool) -> None:
+    arguments = call.arguments
+    async with call.group.check_lock:
+        if backend.secret_names:
+            values = await sliced(secret_values, arguments, backend.secret_names)
+            call.secrets = values.union(call.secrets)
+            remember_starts(call.run.secrets, values)
+        try:
+            if not isinstance(arguments, dict):
+                raise InvalidArguments("pass one object of named arguments, such as { name: value }")
+            call.keywords = await backend.validator.validate(arguments, is_large=are_large)
+            if may_be_rounded:
+                await backend.validator.refuse_rounded(arguments, is_large=are_large)
+        except InvalidArguments as error:
+            raise _invalid(call, error) from None
+
+
+def _invalid(call: CallState, error: Exception) -> CallFailed:
+    return CallFailed("invalid", f"Invalid arguments for {call.record.tool}: {error}")
+
+
+async def _before_call(call: CallState, backend: ToolBackend) -> None:
+    """Run the `before_call` hooks, and validate the arguments again as they leave them.
+
+    If a person was shown the arguments in an earlier attempt, hooks may still deny the call, but those arguments hold.
+    """
+    run, hooks = call.run, call.run.hooks
+    final = call.earlier.shown_arguments if call.earlier else None
+    if hooks.before_call or hooks.after_call:
+        call.for_hooks = Call(
+            id=call.record.id,
+            parent_id=call.record.parent_id,
+            tool=backend.tool,
+            arguments=call.arguments,
+            principal=run.principal,
+            deps=run.deps,
+        )
+    if call.for_hooks and hooks.before_call:
+        final = await _run_before_hooks(call, backend, call.for_hooks, final)
+    if final is not None:
+        call.arguments = decode(final)
+        await _check_arguments(call, backend, are_large=is_large(final), may_be_rounded=False)
+
+
+async def _run_before_hooks(call: CallState, backend: ToolBackend, for_hooks: Call, shown: bytes | None) -> bytes:
+    """Give the final arguments as JSON."""
+    given = encode(for_hooks.arguments)
+    try:
+        await run_hooks(call.run.hooks.before_call, for_hooks)
+        json = encode(for_hooks.arguments)
+    except Exception as error:
+        raise CallFailed("denied", f"{for_hooks.tool.name} was denied: {describe(error)}") from None
+    if shown:
+        for_hooks.arguments = decode(shown)
+        return shown
+    if json != given or call.earlier:
+        call.record.arguments = bounded_arguments(json, backend.secret_names.union(call.passed_secrets))
+        if call.run.recorder:
+            call.run.recorder.rewritten(call.record, json)
+    return json
+
+
+def _admit(call: CallState, backend: ToolBackend) -> AbstractAsyncContextManager[Any]:
+    """Wait for what the backend needs for the call, such as a connection, and hold it while the tool runs."""
+    admission = backend.admit()
+    return _NOTHING_TO_HOLD if admission is None else _holding(call, admission)
+
+
+@asynccontextmanager
+async def _holding(call: CallState, admission: AbstractAsyncContextManager[Any]) -> AsyncIterator[Any]:
+    async with AsyncExitStack() as held:
+        with call.run.waits.in_queue(call.record.id):
+            admitted = await held.enter_async_context(admission)
+        yield admitted
+
+
+async def _charge(call: CallState, backend: ToolBackend) -> None:
+    """Count the execution against the run's limits, and charge its cost and the policy's caps."""
+    run = call.run
+    call.stop_if_ended()
+    # A tool's own calls still run, so that the write which the run waits for can finish.
+    if run.exceeded and not call.group.depth:
+        raise run.exceeded
+    run.budget.count_execution()
+    if call.task and backend.must_finish:
+        run.must_finish.add(call.task)
+    if call.cost is not None or call.caps:
+        await authorization.charge(call)
+
+
+async def _record_intent(call: CallState, backend: ToolBackend) -> None:
+    """Put on disk that a write is about to happen, so that no crash can lead to its being repeated."""
+    if call.run.recorder and not backend.tool.read_only:
+        await call.run.recorder.intend(call.record, idempotent=backend.tool.idempotent)
+
+
+async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None:
+    """Have the backend run the tool, under the tool's timeout."""
+    tool = backend.tool
+    call.stop_if_ended()
+    call.started, call.is_executing, call.in_doubt = time.perf_counter(), True, False
+    call.if_interrupted = "cancelled" if tool.read_only else "uncertain"
+    timer = asyncio.get_running_loop().call_later(tool.timeout, _time_out, call, tool) if tool.timeout else None
+    try:
+        call.result = await backend.invoke(call.keywords, call, admitted)
     except AnswerLost as lost:
         if tool.read_only:
-            raise Refusal("error", str(lost)) from None
-        raise Refusal("uncertain", f"{lost}, so {tool.name} may have taken effect") from None
-    except ToolError as error:
-        raise Refusal("error", str(error)) from None
+            raise CallFailed("error", str(lost)) from None
+        raise CallFailed("uncertain", f"{lost}, so {tool.name} may have taken effect") from None
+    except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        raise CallFailed("error", describe(error)) from None
+    finally:
+        if timer:
+            timer.cancel()
+        call.stop_executing()
 
 
-async def encode_result(tool: Tool, result: Any, *, for_script: bool) -> bytes:
+def _time_out(call: CallState, tool: Tool) -> None:
+    call.if_interrupted = "error" if tool.read_only else "uncertain"
+    call.cancel(f"timed out at {tool.timeout:g} s")
+
+
+async def _account_for_result(call: CallState, backend: ToolBackend) -> None:
+    """Charge what the call really cost, see whether its result reports a failure, and taint the branch."""
+    if spent := backend.spent_on(call.result):
+        await authorization.correct_cost(call, spent)
+    call.reported_error = backend.error_in(call.result)
+    call.record.ran = call.is_open and not call.reported_error
+    if call.run.policy.tracks_taint:
+        await _taint(call, backend)
+
+
+async def _taint(call: CallState, backend: ToolBackend) -> None:
+    if call.is_open:
+        await call.run.policy.taint(backend.names_for(call.keywords))
+
+
+async def _take_result(call: CallState, backend: ToolBackend) -> bytes:
+    """Give `call.result` as JSON, and drop the Python value."""
+    result, call.result = call.result, None
     try:
-        json = await encode_in_slices(result)
-        if not for_script:
+        json = await encode_result(result)
+        if not call.group.serves_script:
             # Not sliced, since a write that is stopped here counts as uncertain.
             check_depth(json)
     except Exception as error:
         cause = str(error) if isinstance(error, NotJson) else describe(error)
-        raise Refusal("error", f"{tool.name} ran, but its result cannot be sent: {cause}") from None
+        raise CallFailed("error", f"{backend.tool.name} ran, but its result cannot be sent: {cause}") from None
     return json
 
 
-async def _call_in_thread(tool: Tool, keywords: dict[str, Any]) -> Any:
-    import anyio.to_thread
+async def _after_call(call: CallState, backend: ToolBackend, json: bytes) -> bytes:
+    """Run the `after_call` hooks, and give the result as they leave it."""
+    for_hooks = call.for_hooks
+    if not (for_hooks and call.run.hooks.after_call):
+        return json
+    for_hooks.result, for_hooks.error = decode(json), call.reported_error
+    await _run_after_hooks(call, for_hooks)
+    call.result = for_hooks.result
+    if call.reported_error:
+        call.reported_error = backend.error_after_hooks(call.result, call.reported_error)
+    return await _take_result(call, backend)
 
-    # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
-    limiter = anyio.CapacityLimiter(math.inf)
-    thread = asyncio.create_task(
-        anyio.to_thread.run_sync(_outcome_of, tool, keywords, abandon_on_cancel=True, limiter=limiter)
-    )
+
+async def _after_failure(call: CallState, backend: ToolBackend, failure: CallFailed) -> None:
+    """Treat the error of a tool that ran as its result: it taints the branch, and the `after_call` hooks see it."""
+    if not call.started:
+        return
+    if call.run.policy.tracks_taint:
+        await _taint(call, backend)
+    if call.for_hooks and call.run.hooks.after_call:
+        call.for_hooks.error = failure.message
+        await _run_after_hooks(call, call.for_hooks)
+
+
+async def _run_after_hooks(call: CallState, for_hooks: Call) -> None:
     try:
-        result, error = await asyncio.shield(thread)
-    except asyncio.CancelledError:
-        # The call has settled, but its thread cannot be stopped, so it keeps its turn.
-        await asyncio.wait([thread])
-        raise
-    if error:
-        raise error
-    return await result if inspect.isawaitable(result) else result
+        await run_hooks(call.run.hooks.after_call, for_hooks)
+    except Exception as error:
+        message = f"{for_hooks.tool.name} ran, but its result was withheld: {describe(error)}"
+        raise CallFailed("denied", message) from None
 
 
-def _outcome_of(tool: Tool, keywords: dict[str, Any]) -> tuple[Any, BaseException | None]:
-    """A task that ended with SystemExit would stop the event loop."""
-    try:
-        return tool.handler(**keywords), None
-    except BaseException as error:
-        return None, error
+async def _end_run(call: CallState, exceeded: LimitExceeded) -> None:
+    """End the run at a limit, once the calls that must finish have."""
+    run = call.run
+    run.exceeded = run.exceeded or exceeded
+    # The calls above this one wait for it, so they never would finish.
+    run.must_finish -= {call.task, *call.group.callers}
+    if run.must_finish:
+        await asyncio.wait(run.must_finish)
+    run.on_limit(run.exceeded)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple
 
-from toolweave_bridge.declarations.document import Document, Schema, list_at
 from toolweave_bridge.slicing import checkpoint
+from toolweave_bridge.tools.schema_graph import Schema, SchemaGraph, list_at
 from toolweave_bridge.tools.validation import Validator
 
 # The numeric types that a schema allows, one for each of its alternatives that allows any.
@@ -34,8 +34,8 @@ class DeclaredNumbers:
         self.renamed_fields = typed.renamed_fields if typed else {}
 
     @cached_property
-    def document(self) -> Document:
-        return Document(self.schema)
+    def document(self) -> SchemaGraph:
+        return SchemaGraph(self.schema)
 
     def at(self, path: Sequence[Step]) -> Declared:
         return _Search(self, path).declared(self.schema, 0, False)

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from toolweave_bridge.charges import Charge, exactly
 from toolweave_bridge.policy.cel.errors import Unevaluable
-from toolweave_bridge.policy.charges import Charge, exactly
-from toolweave_bridge.policy.policy import Policy
+from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.policy.rules import Action, Rule, matches
 from toolweave_bridge.policy.variables import variables_for
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import Tool, backend_of
 
 if TYPE_CHECKING:
     from toolweave_bridge.policy.conditions import Expression
@@ -30,20 +30,20 @@ _DEFAULTS = {action: Verdict(action) for action in ("allow", "ask", "deny")}
 
 
 def judge(
-    policies: Sequence[Policy],
+    rule_sets: Sequence[RuleSet],
     tool: Tool,
     keywords: Mapping[str, Any],
     principal: Mapping[str, Any] | None,
-    sources: Collection[str],
+    tainted_by: Collection[str],
 ) -> Verdict:
     """Give the strictest of the policies' verdicts, with the charges of all. It has no effects, so it may be sliced."""
-    names, variables, verdicts = tool._names_for(keywords), None, []
-    for policy in policies:
+    names, variables, verdicts = backend_of(tool).names_for(keywords), None, []
+    for rule_set in rule_sets:
         verdict = None
-        if rules := policy._rules_for(names, not tool.read_only):
+        if rules := rule_set.rules_for(names, not tool.read_only):
             variables = variables or variables_for(tool, keywords, principal)
-            verdict = _by_first_match(rules, variables, sources)
-        verdicts.append(verdict or _DEFAULTS[policy._default])
+            verdict = _by_first_match(rules, variables, tainted_by)
+        verdicts.append(verdict or _DEFAULTS[rule_set.default])
     if len(verdicts) == 1:
         return verdicts[0]
     expiries = [verdict.expires for verdict in verdicts if verdict.expires]
@@ -52,16 +52,16 @@ def judge(
     return strictest._replace(expires=min(expiries, default=None), charges=charges)
 
 
-def has_rules_for(policies: Sequence[Policy], tool: Tool, keywords: Mapping[str, Any]) -> bool:
+def has_rules_for(rule_sets: Sequence[RuleSet], tool: Tool, keywords: Mapping[str, Any]) -> bool:
     """Say whether any rule is about a call. If none is, judging it is too quick to need slicing."""
-    names = tool._names_for(keywords)
-    return any(policy._rules_for(names, not tool.read_only) for policy in policies)
+    names = backend_of(tool).names_for(keywords)
+    return any(rule_set.rules_for(names, not tool.read_only) for rule_set in rule_sets)
 
 
-def _by_first_match(rules: Sequence[Rule], variables: Mapping[str, Any], sources: Collection[str]) -> Verdict | None:
+def _by_first_match(rules: Sequence[Rule], variables: Mapping[str, Any], tainted_by: Collection[str]) -> Verdict | None:
     for rule in rules:
         try:
-            if (not rule.after or matches(sources, rule.after)) and (not rule.when or _value(rule.when, variables)):
+            if (not rule.after or matches(tainted_by, rule.after)) and (not rule.when or _value(rule.when, variables)):
                 return Verdict(rule.action, rule.label, rule.reason, rule.expires, _charges(rule, variables))
         except Unevaluable as error:
             return Verdict("deny", rule.label, str(error))

@@ -3,16 +3,15 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.pipeline.ledger import digest_of
 from toolweave_bridge.policy.rules import Action, Fault, Rule, matches, read_action
 from toolweave_bridge.values.checked import json_object
-from toolweave_bridge.values.encoding import decode, encode
+from toolweave_bridge.values.encoding import decode, digest_of, encode
 
 _MAX_BYTES = 1 << 20
 _RULE_HEADING = re.compile(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""")
@@ -24,27 +23,40 @@ class _Wrong(UsageError):
         self.number, self.fault = number, fault
 
 
+class RuleSet:
+    """A policy's rules, checked and ready to judge calls. It is the inside of a `Policy`."""
+
+    def __init__(self, default: Action, rules: Iterable[Mapping[str, Any]]) -> None:
+        written = json_object({"default": default, "rules": rules}, "policy")
+        self.rules: list[Rule] = []
+        # The file that it was read from.
+        self.path: Path | None = None
+        number = None
+        try:
+            self.default = read_action("default", default)
+            if not (isinstance(written["rules"], list) and all(isinstance(one, dict) for one in written["rules"])):
+                raise Fault("rule", "the rules must be a list of tables. In TOML, begin each with [[rule]]")
+            for number, one in enumerate(written["rules"], 1):
+                self.rules.append(rule := Rule(one, number))
+                if any(rule.label == other.label for other in self.rules[:-1]):
+                    raise Fault("name", f"an earlier rule is named {rule.label!r}")
+        except Fault as fault:
+            raise _Wrong(number, fault) from None
+        # As a journal records it.
+        self.json, self.hash = encode(written), digest_of(written)
+        self.rules_for = lru_cache(maxsize=4096)(self._select)
+        self.after_patterns = tuple({pattern for rule in self.rules for pattern in rule.after or ()})
+
+    def _select(self, names: tuple[str, ...], writes: bool) -> list[Rule]:
+        """List the rules that are about a tool with these names."""
+        return [r for r in self.rules if r.writes in (None, writes) and (r.tools is None or matches(names, r.tools))]
+
+
 class Policy:
     """The first rule that matches a call decides. Each is a dictionary with the keys of a `[[rule]]` in TOML."""
 
     def __init__(self, *, default: Action = "allow", rules: Iterable[Mapping[str, Any]] = ()) -> None:
-        written = json_object({"default": default, "rules": rules}, "policy")
-        self._rules: list[Rule] = []
-        self._path: Path | None = None
-        number = None
-        try:
-            self._default = read_action("default", default)
-            if not (isinstance(written["rules"], list) and all(isinstance(one, dict) for one in written["rules"])):
-                raise Fault("rule", "the rules must be a list of tables. In TOML, begin each with [[rule]]")
-            for number, one in enumerate(written["rules"], 1):
-                self._rules.append(rule := Rule(one, number))
-                if any(rule.label == other.label for other in self._rules[:-1]):
-                    raise Fault("name", f"an earlier rule is named {rule.label!r}")
-        except Fault as fault:
-            raise _Wrong(number, fault) from None
-        self._json, self._hash = encode(written), digest_of(written)
-        self._rules_for = lru_cache(maxsize=4096)(self._select)
-        self._watched = tuple({pattern for rule in self._rules for pattern in rule.after or ()})
+        self._rule_set = RuleSet(default, rules)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -63,16 +75,24 @@ class Policy:
             ) from None
         except (ValueError, RecursionError) as error:
             raise UsageError(f"Cannot read {file}: {error}") from None
-        policy._path = file.absolute()
+        rules_of(policy).path = file.absolute()
         return policy
 
-    def _select(self, names: tuple[str, ...], writes: bool) -> list[Rule]:
-        return [r for r in self._rules if r.writes in (None, writes) and (r.tools is None or matches(names, r.tools))]
+
+def rules_of(policy: Policy) -> RuleSet:
+    """Give the inside of a policy."""
+    return policy._rule_set  # noqa: SLF001 (a public member would be promised for good)
 
 
 @lru_cache(maxsize=16)
-def recorded_policy(json: bytes) -> Policy:
-    return Policy(**decode(json))
+def recorded_rules(json: bytes) -> RuleSet:
+    """Give the rules that a journal holds."""
+    return rules_of(Policy(**decode(json)))
+
+
+def named_by_after(rule_sets: Sequence[RuleSet], tools: Collection[str]) -> list[str]:
+    """List those of the tools that some rule's `after` names. Only their data taints a branch."""
+    return [name for name in tools if any(matches([name], rules.after_patterns) for rules in rule_sets)]
 
 
 def _read(file: Path) -> str:

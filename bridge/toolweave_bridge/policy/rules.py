@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal
 
 from toolweave_bridge.catalog import as_pattern
-from toolweave_bridge.pipeline.ledger import digest_of
 from toolweave_bridge.policy.cel.errors import InvalidExpression
+from toolweave_bridge.values.encoding import digest_of
 
 if TYPE_CHECKING:
     from toolweave_bridge.policy.conditions import Expression

@@ -18,7 +18,7 @@ from toolweave_bridge.policy.cel.errors import MissingMember, NotANumber, OutOfR
 from toolweave_bridge.policy.cel.numbers import MAX_INT, MAX_UINT, MIN_INT
 from toolweave_bridge.policy.cel.values import LazyList, Map, Uint, WholeReal, paced
 from toolweave_bridge.policy.declared_numbers import INTEGER, NOTHING, REAL, UNTYPED, DeclaredNumbers, Step
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import Tool, backend_of
 from toolweave_bridge.values.encoding import NotJson, decode, encode
 
 # A larger object is gone through once for a verdict, and not each time that a condition reaches it.
@@ -32,7 +32,7 @@ _Path = tuple[Step, ...]
 def variables_for(tool: Tool, keywords: Mapping[str, Any], principal: Mapping[str, Any] | None) -> dict[str, Map]:
     """Give `args` and `principal`."""
     if not (numbers := _declared_numbers.get(tool)):
-        numbers = _declared_numbers[tool] = DeclaredNumbers(tool.input_schema, tool._typed_validator)
+        numbers = _declared_numbers[tool] = DeclaredNumbers(tool.input_schema, backend_of(tool).typed_validator)
     return {"args": _Object(_Reader(numbers), keywords, ()), "principal": _Object(_Reader(None), principal or {}, ())}
 
 

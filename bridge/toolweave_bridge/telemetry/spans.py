@@ -7,13 +7,15 @@ from functools import partial
 
 from opentelemetry import context, metrics, trace
 
-from toolweave_bridge.catalog import CODEMODE
-from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_bridge.catalog import CODEMODE, UnknownTool
+from toolweave_bridge.records import CallRecord
 from toolweave_bridge.telemetry.background import end_later, later
+from toolweave_bridge.tools.tool import ToolBackend
 from toolweave_bridge.values.encoding import encode
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _SUCCESSES = ("ok", "reused", "planned", "pending")
+_ATTRIBUTES_BY_KIND = {"mcp": {"gen_ai.tool.type": "extension", "mcp.method.name": "tools/call"}}
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 2.5, 10, 30, 120)
 
 _tracer, _meter = trace.get_tracer("toolweave"), metrics.get_meter("toolweave")
@@ -39,9 +41,11 @@ class RunTrace:
         self._open: dict[str, trace.Span] = {}
         self._captures = os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event")
 
-    def begin_call(self, record: CallRecord, *, is_mcp: bool) -> None:
+    def begin_call(self, record: CallRecord, found: ToolBackend | UnknownTool | None) -> None:
+        """Start a call's span. With nothing `found` yet, the call is for an MCP server that is still connecting."""
+        kind = found.kind if isinstance(found, ToolBackend) else "python" if found else "mcp"
         parent = trace.set_span_in_context(self._open.get(record.parent_id or "", self._run))
-        attributes = _tool_attributes(record.tool, record.id, is_mcp=is_mcp)
+        attributes = _tool_attributes(record.tool, record.id, kind)
         self._open[record.id] = _start(f"execute_tool {record.tool}", parent, attributes)
 
     def enter_call(self, record: CallRecord) -> None:
@@ -72,11 +76,9 @@ class RunTrace:
             later(partial(_counters[name].add, max(amount, 0)))
 
 
-def _tool_attributes(name: str, call_id: str, *, is_mcp: bool = False) -> dict[str, str]:
+def _tool_attributes(name: str, call_id: str, kind: str = "python") -> dict[str, str]:
     attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id}
-    if is_mcp:
-        return attributes | {"gen_ai.tool.type": "extension", "mcp.method.name": "tools/call"}
-    return attributes | {"gen_ai.tool.type": "function"}
+    return attributes | _ATTRIBUTES_BY_KIND.get(kind, {"gen_ai.tool.type": "function"})
 
 
 def _start(name: str, parent: context.Context | None, attributes: Mapping[str, str]) -> trace.Span:

@@ -1,12 +1,45 @@
 """What a running tool knows about its call."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, get_args
 
-if TYPE_CHECKING:
-    from toolweave_bridge.pipeline.records import CallRecord
-    from toolweave_bridge.pipeline.scope import Pipeline
+_CONTEXT_AS_TEXT = re.compile(r"(toolweave\.)?Context( \| None)?")
+
+# Set while a Python tool runs, since no tool may give a decision.
+inside_tool: ContextVar[bool] = ContextVar("inside_tool", default=False)
+
+
+class RunningCall(Protocol):
+    """What the pipeline lets a backend know and do while its tool runs."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def run_id(self) -> str: ...
+
+    @property
+    def principal(self) -> Mapping[str, Any] | None: ...
+
+    @property
+    def deps(self) -> Any: ...
+
+    async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        """Call another tool through the pipeline, as a child of this call."""
+
+    async def mask(self, message: str) -> str:
+        """Hide this call's secret arguments in a message."""
+
+    def report_progress(self, done: float, total: float | None, message: str | None) -> None:
+        """Tell the run's `progress` callback how far the call has come."""
+
+    def waiting_for_person(self) -> AbstractContextManager[None]:
+        """Mark the call as waiting for a person's answer, which may stop the run's clock."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,12 +49,32 @@ class Context:
     call_id: str
     principal: Mapping[str, Any] | None
     deps: Any
-    _call: Callable[[str, Mapping[str, Any]], Awaitable[Any]] = field(repr=False)
-    _pipeline: "Pipeline" = field(repr=False)
-    _record: "CallRecord" = field(repr=False)
-    # Hides this call's secret arguments in a message.
-    _mask: Callable[[str], Awaitable[str]] = field(repr=False)
+    _call: RunningCall = field(repr=False)
 
     async def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
         """Call another tool through the pipeline. Return its JSON result, or raise `ToolError`."""
-        return await self._call(name, arguments or {})
+        return await self._call.call_tool(name, arguments or {})
+
+
+def running_call(context: Context) -> RunningCall:
+    """Give the call behind a context. Toolweave's own tools need more of it than users get."""
+    return context._call  # noqa: SLF001 (a public member would be promised for good)
+
+
+def is_context(annotation: Any) -> bool:
+    """Say whether an annotation asks for a `Context`."""
+    if isinstance(annotation, str):
+        return bool(_CONTEXT_AS_TEXT.fullmatch(annotation))
+    return annotation is Context or get_args(annotation) in ((Context, type(None)), (type(None), Context))
+
+
+def context_parameter(handler: Callable[..., Any]) -> str | None:
+    """Name the parameter that takes a `Context`, if there is one."""
+    try:
+        parameters = inspect.signature(handler).parameters.values()
+    except ValueError:
+        return None  # Some built-ins have no signature.
+    # Annotations that name what is imported only for type checking are matched as text.
+    with suppress(Exception):
+        parameters = inspect.signature(handler, eval_str=True).parameters.values()
+    return next((parameter.name for parameter in parameters if is_context(parameter.annotation)), None)

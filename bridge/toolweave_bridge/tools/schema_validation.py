@@ -14,10 +14,10 @@ from urllib.parse import quote
 
 import jsonschema_rs
 
-from toolweave_bridge.declarations.document import Document, list_at, map_at
 from toolweave_bridge.errors import MAX_LISTED_FAULTS, at_path, list_faults
 from toolweave_bridge.slicing import checkpoint, sliced
 from toolweave_bridge.tools.rounding import ROUNDED, is_large_double, large_doubles, with_integers_but
+from toolweave_bridge.tools.schema_graph import SchemaGraph, list_at, map_at
 from toolweave_bridge.tools.validation import InvalidArguments, Validator
 from toolweave_bridge.values.encoding import MAX_DEPTH, Path
 
@@ -93,7 +93,7 @@ class _Explainer:
     """Finds where a value departs from a schema, one fault at a time."""
 
     def __init__(self, root: dict[str, Any], compiled: jsonschema_rs.Validator) -> None:
-        self._document, self._pointers = Document(root), dict(_pointers(root, ""))
+        self._document, self._pointers = SchemaGraph(root), dict(_pointers(root, ""))
         self._compiled = {id(root): compiled}
         self._root, self._kind = root, jsonschema_rs.validator_cls_for(root)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from typing import Any
 
-from toolweave_bridge.declarations.document import Document, list_at, map_at
 from toolweave_bridge.slicing import checkpoint
+from toolweave_bridge.tools.schema_graph import SchemaGraph, list_at, map_at
 from toolweave_bridge.values.encoding import decode, encode
 
 MASK = "[secret]"
@@ -47,7 +47,7 @@ def marked_secret(schema: Mapping[str, Any]) -> set[str]:
     parts = list(_objects_in(schema))
     if not (marked := [part for part in parts if part.get("writeOnly") is True or part.get("format") == "password"]):
         return set()
-    document, holders = Document(schema), defaultdict(list)
+    document, holders = SchemaGraph(schema), defaultdict(list)
     for part in parts:
         members = (*_held(part, _UNNAMED_MEMBERS), *map_at(part, "patternProperties").values())
         for inner in (*_applied_with(part, document), *members):
@@ -85,7 +85,7 @@ def _held(schema: Mapping[str, Any], keywords: Iterable[str]) -> list[Mapping[st
     return [part for part in held if isinstance(part, Mapping)]
 
 
-def _applied_with(schema: Mapping[str, Any], document: Document) -> list[Mapping[str, Any]]:
+def _applied_with(schema: Mapping[str, Any], document: SchemaGraph) -> list[Mapping[str, Any]]:
     """List the schemas that apply to the same value as this one."""
     targets = [target for _, target in document.references(schema) if isinstance(target, Mapping)]
     return [*targets, *_held(schema, _SAME_VALUE)]

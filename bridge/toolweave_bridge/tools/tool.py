@@ -1,23 +1,28 @@
-"""`Tool`, and the decorator that makes one from a function."""
+"""A tool, and the backend that runs it.
 
+`Tool` is the public description. All that differs between kinds of tool is in a `ToolBackend`, so no other code asks
+which kind a tool is in order to run it.
+"""
+
+import asyncio
 import inspect
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import cached_property
-from typing import Any, Literal, TypedDict, Unpack, get_args, overload
+from functools import cached_property, partial
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
+from toolweave_bridge.charges import exactly
 from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.tools.remote import Remote
+from toolweave_bridge.tools.context import Context, RunningCall, context_parameter, inside_tool
 from toolweave_bridge.tools.secrecy import marked_secret
-from toolweave_bridge.tools.signature import context_parameter, read_signature
-from toolweave_bridge.tools.typed_validation import TypedValidator
 from toolweave_bridge.tools.validation import Validator
+from toolweave_sandbox.host.messages import OutputItem
 
 Exposure = Literal["direct", "codemode", "deferred", "hidden"]
-Kind = Literal["python", "mcp", "model"]
 
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")
 # Shared, since thousands of empty sets would slow each garbage collection.
@@ -25,7 +30,191 @@ _NO_SECRETS = frozenset[str]()
 
 
 def as_identifier(name: str) -> str:
+    """Spell a name so that it is a JavaScript identifier."""
     return re.sub(r"^(?=\d)|[^A-Za-z0-9_$]", "_", name)
+
+
+class AnswerLost(ToolError):
+    """A backend sent the call and got no answer, so a write may have taken effect."""
+
+
+class ConcurrencyLimit(NamedTuple):
+    """How many calls of a run may execute at once, among the tools whose limit has this name."""
+
+    name: str
+    calls: int
+
+
+class Spent(NamedTuple):
+    """What a call really used, when that is known only from its result."""
+
+    input_tokens: int
+    output_tokens: int
+    cost: Decimal
+
+
+class ToolBackend:
+    """Runs one tool, and knows what its calls cost and what its results mean.
+
+    Each kind of tool has a subclass. It must give `kind` and `invoke`. The defaults suit a tool that needs no
+    connection, has a fixed cost, returns plain JSON and raises its errors.
+    """
+
+    # Names the kind in traces.
+    kind: ClassVar[str]
+    # What a write gives in a dry run, as JSON.
+    dry_run_result: ClassVar[bytes] = b"null"
+    # Whether a script gets a failure as a result that it must look at. Otherwise the call throws.
+    errors_are_results: ClassVar[bool] = False
+    # Whether the input schema may mark arguments as secret, which hides them from whoever approves the call.
+    may_mark_secrets: ClassVar[bool] = True
+    # TypeScript that `result_type` refers to. It is declared once for all such tools.
+    shared_types: ClassVar[str] = ""
+    # Takes the place of the run's `concurrent_calls`.
+    concurrency: ConcurrencyLimit | None = None
+
+    def __init__(self, tool: "Tool", typed_validator: Validator | None = None) -> None:
+        """Without a `typed_validator`, arguments are checked against the tool's input schema."""
+        self.tool, self.typed_validator = tool, typed_validator
+        secret = {*tool.secret, *(marked_secret(tool.input_schema) if self.may_mark_secrets else ())}
+        self.secret_names = (
+            frozenset(typed_validator.secret_names(secret) if typed_validator else secret) or _NO_SECRETS
+        )
+
+    # What the pipeline asks, in the order of its stages.
+
+    @cached_property
+    def validator(self) -> Validator:
+        """What checks the arguments, and turns them into those of `invoke`."""
+        if self.typed_validator:
+            return self.typed_validator
+        # Its library takes long to import, and a typed function never needs it.
+        from toolweave_bridge.tools.schema_validation import SchemaValidator
+
+        try:
+            return SchemaValidator(self.tool.input_schema)
+        except (TypeError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise ToolError(f"The input schema of {self.tool.name} does not compile: {cause}") from error
+
+    def names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        """Give every name by which a policy knows a call with these arguments."""
+        return self._own_names
+
+    def estimate_cost(self, arguments: Mapping[str, Any]) -> Decimal | None:
+        """Give the US dollars to charge before the call, or None if the tool is free."""
+        return exactly(self.tool.cost) if self.tool.cost else None
+
+    def admit(self) -> AbstractAsyncContextManager[Any] | None:
+        """Give what the call must hold while it runs, such as a connection, or None if it needs nothing.
+
+        The pipeline enters it before it records the intent to write, so a call that fails or is cancelled while it
+        waits here certainly had no effect.
+        """
+        return None
+
+    @property
+    def must_finish(self) -> bool:
+        """Whether a run that exceeds a limit waits for the call. Cutting off a write would leave it uncertain."""
+        return not self.tool.read_only
+
+    async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: Any) -> Any:
+        """Run the tool and give its result. `admitted` is what `admit` yielded.
+
+        An exception fails the call. Raise `AnswerLost` if the tool may have run all the same.
+        """
+        raise NotImplementedError
+
+    def spent_on(self, result: Any) -> Spent | None:
+        """Give what the call really used, to be charged in place of the estimate. None lets the estimate stand."""
+        return None
+
+    def error_in(self, result: Any) -> str | None:
+        """Give the message of a result that reports a failure."""
+        return None
+
+    def error_after_hooks(self, result: Any, error: str) -> str:
+        """Give the message of such a result, now that `after_call` hooks may have changed it."""
+        return error
+
+    # What a model is told.
+
+    @property
+    def original_name(self) -> str:
+        """The name as the tool's owner spells it. A misspelt name is compared with this too."""
+        return self.tool.name
+
+    @property
+    def can_be_declared(self) -> bool:
+        """Whether model providers take it as a direct tool. Scripts can call it either way."""
+        return True
+
+    def result_type(self, output_type: str) -> str:
+        """Give the TypeScript type that a script receives, from the type of the output schema."""
+        return output_type
+
+    def describe_result(self, result: Any, shape_of: Callable[[Any], str]) -> str:
+        """Describe a result for a model whose script misread it. `shape_of` spells the type of a JSON value."""
+        return shape_of(result)
+
+    def content_of(self, result: Any) -> tuple[str, list[OutputItem]] | None:
+        """Give the text and images that a model gets from a direct call, or None if it reads the result's JSON."""
+        return None
+
+    @cached_property
+    def _own_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([self.tool.name, as_identifier(self.tool.name)]))
+
+
+class PythonBackend(ToolBackend):
+    """Runs a tool's `handler`: on the event loop if it is async, and otherwise in a thread."""
+
+    kind = "python"
+
+    async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: None) -> Any:
+        if self._context_parameter:
+            context = Context(call_id=call.id, principal=call.principal, deps=call.deps, _call=call)
+            arguments = {**arguments, self._context_parameter: context}
+        token = inside_tool.set(True)
+        try:
+            return await (self.tool.handler(**arguments) if self._is_async else self._invoke_in_thread(arguments))
+        finally:
+            # A coroutine that is collected unfinished ends in another context.
+            with suppress(ValueError):
+                inside_tool.reset(token)
+
+    async def _invoke_in_thread(self, arguments: dict[str, Any]) -> Any:
+        import anyio.to_thread
+
+        # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
+        limiter = anyio.CapacityLimiter(math.inf)
+        thread = asyncio.create_task(
+            anyio.to_thread.run_sync(self._result_or_error, arguments, abandon_on_cancel=True, limiter=limiter)
+        )
+        try:
+            result, error = await asyncio.shield(thread)
+        except asyncio.CancelledError:
+            # The call has ended, but its thread cannot be stopped, so it keeps its slot.
+            await asyncio.wait([thread])
+            raise
+        if error:
+            raise error
+        return await result if inspect.isawaitable(result) else result
+
+    def _result_or_error(self, arguments: dict[str, Any]) -> tuple[Any, BaseException | None]:
+        """Call the handler and return what it raises, since a task that ends with SystemExit stops the event loop."""
+        try:
+            return self.tool.handler(**arguments), None
+        except BaseException as error:
+            return None, error
+
+    @cached_property
+    def _context_parameter(self) -> str | None:
+        return context_parameter(self.tool.handler)
+
+    @cached_property
+    def _is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.tool.handler)
 
 
 @dataclass(frozen=True)
@@ -52,14 +241,8 @@ class Tool:
     namespace: Namespace | None = None
     cost: float = 0.0
     secret: Collection[str] = ()
-    # A field, so that `dataclasses.replace` keeps a decorated function's typed validation.
-    _typed_validator: Validator | None = field(default=None, repr=False)
-    # Set for an MCP server's tool, whose handler gives a `CallToolResult`.
-    _remote: Remote | None = field(default=None, repr=False)
-    # Gives further names by which a policy knows a call with these arguments.
-    _aliases: Callable[[Mapping[str, Any]], Iterable[str]] | None = field(default=None, repr=False)
-    # Set for a model operation, whose cost is known only afterwards. It gives what to reserve until then.
-    _estimate: Callable[[Mapping[str, Any]], Decimal] | None = field(default=None, repr=False)
+    # A factory, so that a copy made by `dataclasses.replace` gets a backend of the same kind for its own fields.
+    _make_backend: Callable[["Tool"], ToolBackend] = field(default=PythonBackend, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
@@ -79,81 +262,21 @@ class Tool:
         if isinstance(self.secret, str) or not isinstance(self.secret, Collection):
             raise UsageError(f"`secret` of {self.name} takes a list of the names of arguments")
 
-    @property
-    def _kind(self) -> Kind:
-        return "mcp" if self._remote else "model" if self._estimate else "python"
-
-    def _names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
-        return (*self._own_names, *self._aliases(arguments)) if self._aliases else self._own_names
-
     @cached_property
-    def _own_names(self) -> tuple[str, ...]:
-        return tuple({self.name: None, as_identifier(self.name): None})
-
-    @cached_property
-    def _secret_names(self) -> frozenset[str]:
-        # A server could mark every argument, and so hide it from whoever approves the call.
-        names = {*self.secret, *(() if self._remote else marked_secret(self.input_schema))}
-        return frozenset(self._typed_validator.secret_names(names) if self._typed_validator else names) or _NO_SECRETS
-
-    @cached_property
-    def _validator(self) -> Validator:
-        if self._typed_validator:
-            return self._typed_validator
-        # Its library takes long to import, and a typed function never needs it.
-        from toolweave_bridge.tools.schema_validation import SchemaValidator
-
-        try:
-            return SchemaValidator(self.input_schema)
-        except (TypeError, ValueError) as error:
-            cause = str(error).splitlines()[0]
-            raise ToolError(f"The input schema of {self.name} does not compile: {cause}") from error
-
-    @cached_property
-    def _context_parameter(self) -> str | None:
-        return context_parameter(self.handler)
-
-    @cached_property
-    def _is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.handler)
+    def _backend(self) -> ToolBackend:
+        return self._make_backend(self)
 
 
-class _Options(TypedDict, total=False):
-    name: str
-    description: str
-    read_only: bool
-    idempotent: bool
-    exposure: Exposure
-    timeout: float
-    namespace: Namespace
-    cost: float
-    secret: Collection[str]
+def backend_of(tool: Tool) -> ToolBackend:
+    """Give the backend that runs a tool."""
+    return tool._backend  # noqa: SLF001 (a public member would be promised for good)
 
 
-@overload
-def tool(function: Callable[..., Any], /, **options: Unpack[_Options]) -> Tool: ...
-@overload
-def tool(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Tool]: ...
-def tool(
-    function: Callable[..., Any] | None = None, /, **options: Unpack[_Options]
-) -> Tool | Callable[[Callable[..., Any]], Tool]:
-    """Make a `Tool` of a function, from its name, docstring and annotations."""
-    if unknown := options.keys() - _Options.__annotations__.keys():
-        raise UsageError(f"@tool has no option {min(unknown)!r}; it takes {', '.join(_Options.__annotations__)}")
-    if function is None:
-        return lambda decorated: tool(decorated, **options)
-    if not inspect.isroutine(function):
-        raise UsageError(f"@tool takes a function, and its options by keyword, but got {function!r}")
-    model, input_schema, output_schema = read_signature(function)
-    if absent := [name for name in options.get("secret", ()) if f"{name!r}" not in repr(input_schema)]:
-        raise UsageError(
-            f"`secret` takes a list of the names of arguments, and {function.__name__} has no {absent[0]!r}"
-        )
-    settings: _Options = {"name": function.__name__, "description": inspect.getdoc(function) or "", **options}
-    return Tool(
-        input_schema=input_schema,
-        output_schema=output_schema,
-        handler=function,
-        _typed_validator=TypedValidator.of_parameters(model),
-        **settings,
-    )
+def python_backend(validator: Validator | None) -> Callable[[Tool], ToolBackend]:
+    """Give the `_make_backend` of a Python tool whose arguments this validator checks, and not its input schema."""
+    return partial(PythonBackend, typed_validator=validator)
+
+
+def no_handler(**arguments: object) -> None:
+    """Stand in as the `handler` of a tool whose backend runs no Python function."""
+    raise TypeError("This tool has no function of its own. It is called with `engine.call`")

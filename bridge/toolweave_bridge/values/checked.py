@@ -3,8 +3,7 @@
 from typing import Any
 
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.values.encoding import NotJson, decode, encode
-from toolweave_bridge.values.nesting import check_depth
+from toolweave_bridge.values.encoding import NotJson, check_depth, decode, encode
 from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 

@@ -5,12 +5,14 @@ import math
 import re
 from collections import deque
 from collections.abc import Mapping, Set, ValuesView
+from contextlib import suppress
 from functools import cache
+from hashlib import sha256
 from typing import Any
 
 import msgspec
 from pydantic import BaseModel
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import PydanticSerializationError, from_json, to_jsonable_python
 
 from toolweave_bridge.errors import at_path
 from toolweave_bridge.slicing import LONG_JSON_BYTES, checkpoint, give_way, sliced
@@ -19,6 +21,7 @@ from toolweave_sandbox.wire import MAX_VALUE_BYTES
 MAX_DEPTH = 200
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
+Json = bytes | bytearray
 Path = tuple[int | str, ...]
 
 
@@ -65,7 +68,7 @@ def encode(value: Any) -> bytes:
     return json if json and _is_exact(json, value) else _to_json(_checked(value, (), set()))
 
 
-async def encode_in_slices(result: Any) -> bytes:
+async def encode_result(result: Any) -> bytes:
     """Encode a tool's result, and refuse one past the limit. The event loop has turns while a large one is checked."""
     # This first pass is one step, so that no other task changes the result half way through.
     json = _encode_unchecked(result)
@@ -101,7 +104,7 @@ def _is_exact(json: bytes, value: Any) -> bool:
         return False
 
 
-def mend(text: str) -> str:
+def to_valid_unicode(text: str) -> str:
     """Replace each half of a surrogate pair that stands alone with U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
@@ -110,7 +113,7 @@ def _checked(value: Any, path: Path, ancestors: set[int]) -> Any:
     """The slow way: copy the value, mending its text, until the fault is found."""
     checkpoint()
     if type(value) is str:
-        return mend(value)
+        return to_valid_unicode(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise NotJson(at_path(path, f"{value} is not JSON"))
     if value is None or type(value) in (bool, float):
@@ -152,9 +155,39 @@ def _members(value: Any, path: Path) -> Any:
 
 def _checked_key(key: Any, path: Path) -> Any:
     if isinstance(key, str):
-        return mend(key)
+        return to_valid_unicode(key)
     try:
         _to_json({key: None})
     except _FAILURES:
         raise NotJson(at_path(path, f"a {type(key).__name__} cannot be a key in JSON")) from None
     return key
+
+
+_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def check_depth(json: bytes | bytearray) -> None:
+    """Raise `NotJson` if valid JSON is nested too deep. A walk over the value in Python would be far slower."""
+    if len(json) <= 2 * MAX_DEPTH:
+        return
+    unescaped = bytes(json).replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(_AS_SQUARE, _ALL_BUT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])
+    for _ in range(MAX_DEPTH):
+        # Each pass removes the innermost level.
+        if not (brackets := brackets.replace(b"[]", b"")):
+            return
+    raise NotJson(TOO_DEEP)
+
+
+def digest_of(value: Any) -> str:
+    """Hash a JSON value. The order of an object's members makes no difference."""
+    return sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+def decode_start(json: bytes) -> Any:
+    """Decode JSON that may be cut off at any place. Give None if it is not even the start of JSON."""
+    with suppress(ValueError):
+        return from_json(json, allow_partial="trailing-strings")
+    return None

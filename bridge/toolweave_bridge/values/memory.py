@@ -13,7 +13,7 @@ import msgspec
 from toolweave_bridge.slicing import LONG_JSON_BYTES, give_way, sliced
 from toolweave_bridge.values.encoding import NotJson, decode
 from toolweave_bridge.values.long_json import decode_in_pieces, slices_of
-from toolweave_sandbox.host.allowance import Allowance, Grant, Share
+from toolweave_sandbox.host.memory import MemoryPool, Reservation, RunQuota
 
 # Apart, so that a call which holds queued bytes can always get to decode them.
 _QUEUED_BYTES = 96 << 20
@@ -34,29 +34,29 @@ class TooHeavy(NotJson):
 
 class HostMemory:
     def __init__(self) -> None:
-        self.queued, self.decoded = Allowance(_QUEUED_BYTES), Allowance(_DECODED_BYTES)
+        self.queued, self.decoded = MemoryPool(_QUEUED_BYTES), MemoryPool(_DECODED_BYTES)
 
 
 class RunMemory:
     def __init__(self, host: HostMemory) -> None:
-        self.queued, self._decoded = Share(host.queued), Share(host.decoded)
+        self.queued, self._decoded = RunQuota(host.queued), RunQuota(host.decoded)
 
-    async def decode(self, json: bytes | bytearray) -> tuple[Any, Grant | None]:
+    async def decode(self, json: bytes | bytearray) -> tuple[Any, Reservation | None]:
         """Decode a script's JSON once there is room. Release the grant when the value is dropped."""
         if len(json) <= _UNMETERED_BYTES:
             return decode_untrusted(json), None
         weight, outside_bytes = await _measure(json)
         # One character beyond Latin-1 widens its whole string.
-        grant = self._decoded.claim(weight + len(json) * (1 if json.isascii() else 4))
+        reservation = self._decoded.reserve(weight + len(json) * (1 if json.isascii() else 4))
         try:
-            await grant.ready
+            await reservation.ready
             is_slow = outside_bytes > _DECODED_AT_ONCE_BYTES
             value = await decode_long(json) if is_slow else decode_untrusted(json)
             if len(json) > LONG_JSON_BYTES:
                 await give_way()
-            return value, grant
+            return value, reservation
         except BaseException:
-            grant.release()
+            reservation.release()
             raise
 
 

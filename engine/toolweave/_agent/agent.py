@@ -16,9 +16,8 @@ from toolweave._agent.loop import Loop, Settings, Stop
 from toolweave._agent.project_files import project_section
 from toolweave._agent.record import Listener, Queue, Record
 from toolweave._agent.routing import Router, Selection
-from toolweave._arguments import check_session
-from toolweave._engine import Engine
-from toolweave._sessions.session import Session
+from toolweave._engine import Engine, engine_state
+from toolweave._sessions.session import Session, access_of, session_state
 from toolweave._storage.claims import claim_within
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.errors import ToolError, UsageError
@@ -54,7 +53,7 @@ class Agent:
     ) -> None:
         if not isinstance(engine, Engine):
             raise UsageError("An Agent takes an Engine first")
-        check_session(session)
+        access_of(session)
         check_amount(max_cost, "`max_cost`")
         if not (isinstance(max_turns, int) and max_turns > 0):
             raise UsageError("`max_turns` must be a whole number, at least 1")
@@ -122,14 +121,14 @@ class Agent:
             work.cancel()
 
     async def _new_loop(self, record: Record, stack: AsyncExitStack) -> Loop:
-        self._settings.engine._open_services()
+        engine_state(self._settings.engine).require_open()
         project = None if self._project is None else project_section(Path(self._project))
-        cursor = self._session._cursor
+        state = session_state(self._session)
         # Two agents would both answer one prompt, and so make its writes twice.
-        if not (claim := await claim_within(cursor.storage, _CLAIM, _MOMENT)):
-            raise UsageError(f"Another agent is working in {cursor.storage.location}")
+        if not (claim := await claim_within(state.storage, _CLAIM, _MOMENT)):
+            raise UsageError(f"Another agent is working in {state.storage.location}")
         stack.push_async_callback(claim.close, is_finished=True)
-        await cursor.refresh()
+        await state.refresh()
         return Loop(self._settings, record, {"instructions": self._instructions or None, "project": project}, claim)
 
     async def _see_through(self, loop: Loop) -> Stop:

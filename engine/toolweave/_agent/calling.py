@@ -7,17 +7,18 @@ import msgspec
 
 from toolweave._agent.messages import INTERRUPTED, calls_of, tool_result
 from toolweave._agent.record import Record
-from toolweave._engine import Engine, run_id_of
+from toolweave._core.recorded import RecordedRuns, result_of
+from toolweave._core.spec import run_id_of
+from toolweave._engine import Engine
 from toolweave._journal.history import History
-from toolweave._lifecycle.custody import read_known
-from toolweave._lifecycle.recorded import result_of
-from toolweave._runs.result import RunResult
+from toolweave._results import RunResult
 from toolweave._sessions.projection import Message
+from toolweave._sessions.session import session_state
+from toolweave_bridge.charges import exactly
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.models.pricing import Tokens
-from toolweave_bridge.pipeline.records import Progress
-from toolweave_bridge.policy.charges import exactly
+from toolweave_bridge.records import Progress
 
 _NOT_BEGUN = "The call did not run, since the one before it was interrupted."
 
@@ -80,7 +81,7 @@ class Caller:
 
     async def _history(self, call: OpenCall) -> History | None:
         try:
-            return await read_known(self._session._cursor, run_id_of(call.id))
+            return await RecordedRuns(session_state(self._session)).history(run_id_of(call.id))
         except UsageError:
             return None
 

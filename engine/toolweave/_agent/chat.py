@@ -11,7 +11,7 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.settings import ModelSettings
 
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.models.pricing import Price, Tokens
+from toolweave_bridge.models.pricing import Price, Tokens, cost_of
 
 LLAMA_CPP = "llama.cpp"
 _UNKNOWN_WINDOW, _RESERVE_TOKENS, _KEEP_TOKENS = 32_768, 16_384, 20_000
@@ -71,7 +71,7 @@ class Chat:
 
     def cost_of(self, tokens: Tokens) -> Decimal:
         if self._price:
-            return self._price._cost_of(tokens)
+            return cost_of(tokens, self._price)
         usage = RequestUsage(
             input_tokens=tokens.input,
             output_tokens=tokens.output,

@@ -7,8 +7,8 @@ from toolweave._agent.chat import Chat
 from toolweave._agent.messages import calls_of, has_failed, images_of, words_of
 from toolweave._agent.record import Record
 from toolweave._agent.requests import Prompt, Request
+from toolweave._model_text.truncate import cut
 from toolweave._sessions.projection import Message
-from toolweave._wording.cutting import cut
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.models.pricing import Tokens
 from toolweave_bridge.values.encoding import encode

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from toolweave._runs.result import RunResult
+from toolweave._results import RunResult
 from toolweave._sessions.projection import Message
 from toolweave._sessions.session import Session
 from toolweave_bridge.errors import ToolError, UsageError, describe

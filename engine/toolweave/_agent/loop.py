@@ -13,13 +13,14 @@ from toolweave._agent.record import Record
 from toolweave._agent.requests import Prompt, Request
 from toolweave._agent.routing import Reason, Selection
 from toolweave._agent.warming import kept_warm
-from toolweave._engine import Engine
-from toolweave._runs.result import RunResult
+from toolweave._engine import Engine, engine_state
+from toolweave._results import RunResult
 from toolweave._sessions.projection import Message, current_prompt
-from toolweave._storage.interface import Log
+from toolweave._sessions.session import access_of, session_state
+from toolweave._storage.interface import ClaimedJournal
+from toolweave_bridge.charges import exactly
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.limits import Limits
-from toolweave_bridge.policy.charges import exactly
 
 _CONTINUATION_TYPE = "toolweave-continuation"
 
@@ -43,13 +44,15 @@ class Settings:
 
 
 class Loop:
-    def __init__(self, settings: Settings, record: Record, sections: dict[str, str | None], claim: Log) -> None:
+    def __init__(
+        self, settings: Settings, record: Record, sections: dict[str, str | None], claim: ClaimedJournal
+    ) -> None:
         self._claim = claim
         self.turns, self.text = 0, ""
         self._settings, self._record, self._sections = settings, record, sections
         self._engine, self._session = settings.engine, record.session
         self._caller = Caller(settings.engine, record, settings.deps)
-        self._limits = settings.engine._grant(record.session)[1]
+        self._limits = engine_state(settings.engine).limits_for(access_of(record.session))
         self._continuations = 0
 
     async def take(self, prompt: str) -> None:
@@ -156,7 +159,7 @@ class Loop:
         if not (isinstance(text, str) and text.strip()):
             raise ToolError(f"The {hook} hook must give text or None, not {text!r}")
         entry = {"type": "custom_message", "customType": _CONTINUATION_TYPE, "content": text, "display": True}
-        await self._session._cursor.add(lambda _: entry)
+        await session_state(self._session).add(lambda _: entry)
         self._continuations += 1
         self._record.emit("continuation", hook=hook, text=text)
 

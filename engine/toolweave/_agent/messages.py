@@ -19,9 +19,8 @@ from pydantic_ai import (
 )
 
 from toolweave._sessions.projection import Message, text_of
-from toolweave_bridge.values.encoding import NotJson, mend
+from toolweave_bridge.values.encoding import NotJson, check_depth, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
-from toolweave_bridge.values.nesting import check_depth
 
 INTERRUPTED = "The call was interrupted, and its result is not known. Check its effects before you repeat it."
 # What a provider needs back with a block, such as the signature of its reasoning. Pi ignores this member.
@@ -103,7 +102,7 @@ def _blocks(message: Message) -> list[dict[str, Any]]:
 
 
 def _request_parts(message: Message, takes_images: bool) -> list[ModelRequestPart]:
-    text = mend(words_of(message))
+    text = to_valid_unicode(words_of(message))
     images = [
         BinaryContent(base64.b64decode(image["data"]), media_type=image["mimeType"])
         if takes_images
@@ -131,7 +130,7 @@ def _response_parts(message: Message) -> Iterator[ModelResponsePart]:
         elif block["type"] == "thinking" and replay:
             yield ThinkingPart(block["thinking"], **replay)
         elif block["type"] == "text" and block["text"]:
-            yield TextPart(mend(block["text"]), **replay)
+            yield TextPart(to_valid_unicode(block["text"]), **replay)
 
 
 def _block_of(part: ModelResponsePart) -> dict[str, Any] | None:
@@ -149,7 +148,7 @@ def _block_of(part: ModelResponsePart) -> dict[str, Any] | None:
 
 
 def _arguments_of(part: ToolCallPart) -> dict[str, Any]:
-    text = mend(part.args_as_json_str() if isinstance(part.args, dict) else part.args or "{}")
+    text = to_valid_unicode(part.args_as_json_str() if isinstance(part.args, dict) else part.args or "{}")
     try:
         # Within the session's entry, they lie a few levels deeper.
         check_depth(b"[[[[%b]]]]" % text.encode())

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from toolweave._sessions.entries import CHARGE_TYPE, QUEUED_TYPE, Entry, custom
 from toolweave._sessions.projection import Message, project
-from toolweave._sessions.session import Session, message_entry
+from toolweave._sessions.session import Session, message_entry, session_state
+from toolweave_bridge.charges import COST
 from toolweave_bridge.models.pricing import Tokens
-from toolweave_bridge.policy.charges import COST
 from toolweave_bridge.values.checked import json_object
 
 Listener = Callable[[dict[str, Any]], object]
@@ -20,7 +20,7 @@ _logger = logging.getLogger("toolweave")
 
 class Record:
     def __init__(self, session: Session, listener: Listener | None) -> None:
-        self.session, self._cursor, self._listener = session, session._cursor, listener
+        self.session, self._state, self._listener = session, session_state(session), listener
         self.input_tokens = self.output_tokens = 0
         self.cost = Decimal(0)
 
@@ -32,7 +32,7 @@ class Record:
             _logger.exception("The agent's listener raised")
 
     def path(self) -> list[Entry]:
-        return self._cursor.tree.path(self._cursor.leaf)
+        return self._state.tree.path(self._state.leaf)
 
     def shown(self) -> list[tuple[str, Message]]:
         """The branch's context, each message with its entry's id."""
@@ -41,13 +41,13 @@ class Record:
     async def add(self, message: Message) -> str:
         """A reply is synced, so that no power cut keeps a call's effects and loses the call."""
         fields = message_entry(json_object(message, "message"))
-        entry_id = await self._cursor.add(lambda _: fields, durable=message["role"] == "assistant")
+        entry_id = await self._state.add(lambda _: fields, durable=message["role"] == "assistant")
         assert entry_id
         self.emit("message", entry_id=entry_id, message=fields["message"])
         return entry_id
 
     async def enqueue(self, queue: Queue, text: str) -> None:
-        await self._cursor.add(lambda _: custom(QUEUED_TYPE, {"queue": queue, "text": text}))
+        await self._state.add(lambda _: custom(QUEUED_TYPE, {"queue": queue, "text": text}))
 
     def waiting(self, queue: Queue) -> list[tuple[str, str]]:
         """The message that delivers a queued one names it, so each is delivered once whenever the process dies."""
@@ -60,7 +60,7 @@ class Record:
         return list(waiting.items())
 
     async def deliver(self, queue: Queue, most: int | None = None) -> bool:
-        await self._cursor.refresh()
+        await self._state.refresh()
         for entry_id, text in (due := self.waiting(queue)[:most]):
             await self.add({"role": "user", "content": text, "queuedId": entry_id})
         return bool(due)
@@ -74,7 +74,7 @@ class Record:
         """Count a chat request against the run and the session, and give its usage in Pi's shape."""
         self.count(tokens.input, tokens.output, cost)
         if cost:
-            await self._cursor.add(lambda _: custom(CHARGE_TYPE, {"runId": None, "amounts": {COST: cost}}))
+            await self._state.add(lambda _: custom(CHARGE_TYPE, {"runId": None, "amounts": {COST: cost}}))
         return tokens.as_usage(cost)
 
     async def note_usage(self, kind: str, provider: str, model: str, usage: dict[str, Any]) -> None:
@@ -85,4 +85,4 @@ class Record:
 
     @property
     def session_cost(self) -> Decimal:
-        return self._cursor.tree.totals.get(COST, Decimal(0))
+        return self._state.tree.totals.get(COST, Decimal(0))

@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from toolweave._cli.terminal import warn
-from toolweave._lifecycle import opening
-from toolweave._sessions.cursor import Cursor
-from toolweave._sessions.session import Session
+from toolweave._core import stored_sessions
+from toolweave._sessions.session import Session, SessionAccess
+from toolweave._sessions.state import SessionState
 from toolweave._sessions.summaries import summarise_folder
 from toolweave._storage.locations import sessions_in_database, storage_at
 from toolweave._storage.urls import is_url, read_url
@@ -67,13 +67,13 @@ class Address:
                 warn(f"Warning: {summary.error}")
         return [Address(str(folder / summary.file)) for summary in summaries if not summary.error]
 
-    async def read(self) -> Cursor:
+    async def read(self) -> SessionState:
         """Open it as it is, and write nothing."""
-        return await opening.open_existing(*self.parts)
+        return await stored_sessions.open_existing(*self.parts)
 
-    async def read_if_there(self) -> Cursor | None:
-        cursor = Cursor(storage_at(*self.parts))
-        return cursor if await cursor.open() else None
+    async def read_if_there(self) -> SessionState | None:
+        state = SessionState(storage_at(*self.parts))
+        return state if await state.open() else None
 
     async def existing(self, at: str | None = None) -> Session:
         return await _as_operator(await self.read(), at, None)
@@ -82,15 +82,15 @@ class Address:
         """With no `principal`, the run is that of the session's owner."""
         if principal is not None:
             principal = json_object(principal, "--principal")
-        cursor = await (opening.open_any(*self.parts, principal) if create else self.read())
-        return await _as_operator(cursor, at, principal)
+        state = await (stored_sessions.open_any(*self.parts, principal) if create else self.read())
+        return await _as_operator(state, at, principal)
 
 
-async def _as_operator(cursor: Cursor, at: str | None, principal: Any) -> Session:
-    await opening.settle(cursor)
+async def _as_operator(state: SessionState, at: str | None, principal: Any) -> Session:
+    await stored_sessions.repair(state)
     if at is not None:
-        cursor.move(at)
-    return Session(cursor, cursor.header.principal if principal is None else principal, (), None)
+        state.move(at)
+    return Session(SessionAccess(state, state.header.principal if principal is None else principal))
 
 
 def session_option(*, required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -5,16 +5,15 @@ from datetime import UTC, datetime
 
 from toolweave._cli.address import Address
 from toolweave._cli.terminal import one_line
-from toolweave._lifecycle.recorded import needs_attention
-from toolweave._runs.result import RunResult
-from toolweave_bridge.pipeline.decisions import PendingCall
+from toolweave._results import RunResult, RunStatus
+from toolweave_bridge.decisions import PendingCall
 from toolweave_bridge.values.encoding import encode
 
 
 def advice_on(address: Address, result: RunResult, grants: str = "") -> str | None:
     """`grants` are the options that gave the run its tools and policy, where they are known."""
     command = f"toolweave resume {result.run_id} --session {address.for_shell} {grants}".rstrip()
-    if needs_attention(result):
+    if RunStatus.after(result.status, result.error).is_unfinished(result.calls):
         lines = [one_line(_described(call)) for call in result.pending]
         options = {"approval": " [--approve CALL|all]", "uncertain": " [--retry CALL] [--resolve CALL=JSON]"}
         reasons = sorted({call.reason for call in result.pending})

@@ -4,7 +4,7 @@ import json
 
 from toolweave._cli.prompting import floor, operator, read_line
 from toolweave._cli.terminal import one_line, warn
-from toolweave_bridge.pipeline.decisions import ApprovalRequest, Decision
+from toolweave_bridge.decisions import ApprovalRequest, Decision
 
 
 async def approve_in_terminal(request: ApprovalRequest, *, can_pause: bool) -> dict[str, Decision]:

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from toolweave._cli.terminal import Exit, say, warn
 from toolweave._engine import Engine
-from toolweave._runs.result import RunResult
-from toolweave_bridge.pipeline.records import Progress
+from toolweave._results import RunResult
+from toolweave_bridge.records import Progress
 
 Watcher = Callable[[Progress], object] | None
 Work = Callable[[Watcher], Coroutine[Any, Any, RunResult]]

@@ -12,7 +12,7 @@ from rich.tree import Tree
 
 from toolweave._cli.prompting import floor
 from toolweave._cli.terminal import one_line
-from toolweave_bridge.pipeline.records import CallRecord, Progress
+from toolweave_bridge.records import CallRecord, Progress
 from toolweave_bridge.values.encoding import encode
 
 _ROWS = 16

@@ -9,8 +9,9 @@ import click
 from toolweave._cli.parameters import read_script
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import Exit, one_line, say
+from toolweave._core.spec import MAX_CODE_BYTES
+from toolweave._engine import engine_state
 from toolweave._inspection import Inspection, NamedTool, inspect_script
-from toolweave._runs.jobs import MAX_SOURCE_BYTES
 from toolweave_bridge.values.encoding import encode
 
 
@@ -24,11 +25,11 @@ def check(setup: Setup, file: str | None, code: str | None, as_json: bool) -> No
 
     Exit with 1 on a syntax error, an unknown tool, or one that is always denied.
     """
-    source, engine = read_script(file, code, MAX_SOURCE_BYTES), setup.engine()
+    source, engine = read_script(file, code, MAX_CODE_BYTES), setup.engine()
 
     async def work() -> Inspection:
         async with engine:
-            return await inspect_script(engine._open_services(), source)
+            return await inspect_script(engine_state(engine), source)
 
     found = asyncio.run(work())
     say(encode(found).decode() if as_json else "\n".join(_report(found)))

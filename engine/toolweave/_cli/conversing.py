@@ -92,7 +92,7 @@ def _read_prompt() -> str:
 
 async def _choose_model(given: str | None, place: Address) -> tuple[str, int | None]:
     """With the window that the session last gave it."""
-    if (cursor := await place.read_if_there()) and (last := selected_model(cursor.tree.path(cursor.leaf))):
+    if (state := await place.read_if_there()) and (last := selected_model(state.tree.path(state.leaf))):
         name = f"{last.get('provider')}:{last.get('modelId')}"
         if given in (None, name):
             return name, last.get("contextWindow")

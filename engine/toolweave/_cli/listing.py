@@ -6,6 +6,7 @@ import click
 
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import say, warn
+from toolweave._engine import engine_state
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import encode
@@ -25,7 +26,7 @@ def tools(setup: Setup, query: tuple[str, ...], top: int, as_json: bool) -> None
             for server in await engine.servers():
                 if server.state in ("failed", "needs sign-in"):
                     warn(f"Warning: {server.problem}")
-            catalog = engine._grants.toolbox_of(None).catalog
+            catalog = engine_state(engine).registry.toolbox_of(None).catalog
             chosen = await engine.search(" ".join(query), limit=top) if query else catalog.tools.values()
             return {catalog.identifiers[tool.name]: tool for tool in chosen}
 

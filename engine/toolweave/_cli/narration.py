@@ -5,9 +5,9 @@ from typing import Any
 from toolweave._cli.address import Address
 from toolweave._cli.advice import advice_on
 from toolweave._cli.terminal import one_line, say, warn
-from toolweave._runs.result import RunResult
+from toolweave._model_text.truncate import cut
+from toolweave._results import RunResult
 from toolweave._sessions.projection import text_of
-from toolweave._wording.cutting import cut
 from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.values.encoding import encode
 

@@ -7,7 +7,7 @@ import click
 
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
-from toolweave_bridge.values.encoding import NotJson, mend
+from toolweave_bridge.values.encoding import NotJson, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
 
 POSITIVE = click.FloatRange(0, min_open=True)
@@ -16,7 +16,7 @@ DAY_SECONDS = 86400
 
 def read_json(text: str, subject: str) -> Any:
     try:
-        return decode_untrusted(mend(text).encode())
+        return decode_untrusted(to_valid_unicode(text).encode())
     except NotJson as error:
         raise UsageError(f"{subject} is not JSON: {error}") from None
 

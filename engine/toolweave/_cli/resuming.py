@@ -13,14 +13,14 @@ from toolweave._cli.parameters import read_json, read_limits
 from toolweave._cli.prompting import operator
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import Exit, warn
+from toolweave._core.recorded import RecordedRuns
 from toolweave._engine import Engine
 from toolweave._journal.history import History
 from toolweave._journal.recovery import waiting_calls
-from toolweave._lifecycle import oversight
-from toolweave._lifecycle.custody import read_known
-from toolweave._runs.result import RunResult
+from toolweave._results import RunResult
+from toolweave._sessions.session import session_state
+from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.pipeline.decisions import Decision
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 
@@ -55,7 +55,7 @@ def resume(
 
     async def work(progress: Watcher) -> RunResult:
         session = await address.existing()
-        history = await read_known(session._cursor, run_id)
+        history = await RecordedRuns(session_state(session)).history(run_id)
         chosen = [(call, decide("retry")) for call in retry]
         # `all` leaves out the calls that are named.
         others = [
@@ -104,7 +104,7 @@ def cancel(run_id: str, address: Address, as_json: bool) -> None:
     """End an unfinished run for good. Its finished writes stand."""
 
     async def work() -> RunResult:
-        return await oversight.cancel(None, (await address.existing())._cursor, run_id)
+        return await RecordedRuns(session_state(await address.existing())).cancel(run_id)
 
     result = asyncio.run(work())
     show_result(result, as_json=as_json)

@@ -9,8 +9,8 @@ from toolweave._cli.advice import advice_on
 from toolweave._cli.attending import Watcher, attend
 from toolweave._cli.parameters import read_inputs, read_script
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._runs.jobs import MAX_SOURCE_BYTES
-from toolweave._runs.result import RunResult
+from toolweave._core.spec import MAX_CODE_BYTES
+from toolweave._results import RunResult
 
 
 @click.command()
@@ -39,7 +39,7 @@ def run(
     """Run a script from FILE, or from standard input if FILE is -."""
     if not address and (at is not None or reuse is not None):
         raise click.UsageError("--at and --reuse need a --session.")
-    source, inputs = read_script(file, code, MAX_SOURCE_BYTES), read_inputs(pairs)
+    source, inputs = read_script(file, code, MAX_CODE_BYTES), read_inputs(pairs)
     engine = setup.engine(can_pause=address is not None)
 
     async def work(progress: Watcher) -> RunResult:

@@ -7,8 +7,8 @@ import click
 
 from toolweave._cli.address import Address
 from toolweave._cli.terminal import one_line, say, warn
-from toolweave._lifecycle.commits import is_finished, run_journals
-from toolweave._lifecycle.copying import copy_session
+from toolweave._core.recorded import RecordedRuns
+from toolweave._core.stored_sessions import copy_session
 from toolweave._storage.locations import storage_at
 
 
@@ -36,12 +36,9 @@ async def _copy_each(source: Address, target: Address) -> None:
     if source.is_many and not target.is_many:
         raise click.UsageError("Many sessions need a URL with no id, or a folder that exists.")
     for one in await source.each():
-        cursor, (location, session_id) = await one.read(), one.parts
+        state, (location, session_id) = await one.read(), one.parts
         place = target.with_id(session_id or Path(location).name.removesuffix(".jsonl")) if target.is_many else target
-        await copy_session(cursor, storage := storage_at(*place.parts))
+        await copy_session(state, storage := storage_at(*place.parts))
         say(one_line(storage.location))
-        journals = await run_journals(cursor)
-        if left := [
-            name for name, extent in journals.items() if extent.size and not is_finished(cursor, name, extent.size)
-        ]:
+        if left := await RecordedRuns(state).unfinished_ids():
             warn(one_line(f"Warning: resume {', '.join(left)} in one copy only, or their writes happen twice"))

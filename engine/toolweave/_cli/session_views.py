@@ -10,8 +10,8 @@ from rich.text import Text
 from toolweave._cli.call_tree import call_tree
 from toolweave._cli.terminal import one_line, reserve_stdout, say
 from toolweave._journal.history import History
-from toolweave._journal.records import Decided
-from toolweave._runs.result import RunResult
+from toolweave._journal.lines import Decided
+from toolweave._results import RunResult
 from toolweave._sessions.outline import outline
 from toolweave._sessions.summaries import Summary
 from toolweave._sessions.tree import Tree
@@ -29,10 +29,10 @@ def branch_lines(tree: Tree) -> Iterator[str]:
 
 
 def print_run(history: History, result: RunResult) -> None:
-    setting, usage = history.setting, result.usage
+    start_data, usage = history.start_data, result.usage
     say(f"Run {result.run_id} {result.status}: {usage.wall_ms:,.1f} ms, {usage.fuel:,} fuel\n")
-    if setting.source is not None:
-        say("\n".join(f"{number:>4}  {line}" for number, line in enumerate(setting.source.split("\n"), 1)) + "\n")
+    if start_data.code is not None:
+        say("\n".join(f"{number:>4}  {line}" for number, line in enumerate(start_data.code.split("\n"), 1)) + "\n")
     _print(call_tree(f"Calls: {len(result.calls):,}", result.calls, len(result.calls), with_ids=True))
     for decided in decisions_in(history):
         when = datetime.fromtimestamp(decided.time / 1000, UTC).isoformat(timespec="seconds")

@@ -13,11 +13,10 @@ from toolweave._cli.address import Address
 from toolweave._cli.advice import advice_on
 from toolweave._cli.session_moving import export_sessions, import_sessions
 from toolweave._cli.terminal import Exit, one_line, say, warn
-from toolweave._lifecycle import oversight, verification
-from toolweave._lifecycle.commits import run_journals
-from toolweave._lifecycle.custody import read_known
-from toolweave._lifecycle.recorded import result_of
-from toolweave._runs.result import RunResult
+from toolweave._core import stored_sessions
+from toolweave._core.recorded import RecordedRuns, result_of
+from toolweave._results import RunResult
+from toolweave._sessions.session import session_state
 from toolweave._sessions.summaries import summarise_database, summarise_folder
 from toolweave._storage.disk import Reported
 from toolweave_bridge.tools.secrecy import masked
@@ -62,24 +61,24 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
     """Draw the session's branches, or show one run's source and calls."""
 
     async def work() -> None:
-        cursor = await address.read()
+        state = await address.read()
         if run_id is None:
             if as_json:
-                say(encode([entry.fields() for entry in cursor.tree.entries]).decode())
+                say(encode([entry.fields() for entry in state.tree.entries]).decode())
             else:
-                say("\n".join(session_views.branch_lines(cursor.tree)))
-                if unended := sorted((await run_journals(cursor)).keys() - cursor.tree.runs.keys()):
+                say("\n".join(session_views.branch_lines(state.tree)))
+                if unended := sorted(await RecordedRuns(state).ids() - state.tree.runs.keys()):
                     say(one_line(f"Running or crashed, with no entry yet: {', '.join(unended)}"))
             return
-        history = await read_known(cursor, run_id)
-        result, setting = await result_of(history), history.setting
-        if await cursor.storage.is_claimed(run_id):
+        history = await RecordedRuns(state).history(run_id)
+        result, start_data = await result_of(history), history.start_data
+        if await RecordedRuns(state).is_running(run_id):
             result.status, result.pending, result.text = "running", [], ""
         if as_json:
-            given = {"source": setting.source, "tool": setting.tool, "inputs": decode(bytes(setting.inputs))}
+            given = {"source": start_data.code, "tool": start_data.tool, "inputs": decode(bytes(start_data.inputs))}
             given["inputs"] = masked(given["inputs"], [name for call in history.calls.values() for name in call.secret])
             judged = {"policy": history.start.policy, "decisions": session_views.decisions_in(history)}
-            say(encode(given | judged | {"principal": setting.principal, "result": result}).decode())
+            say(encode(given | judged | {"principal": start_data.principal, "result": result}).decode())
         else:
             session_views.print_run(history, result)
 
@@ -94,7 +93,7 @@ def pending(address: Address, as_json: bool) -> None:
 
     async def work() -> list[tuple[Address, RunResult]]:
         sessions = await address.each(only_unfinished=True)
-        return [(one, run) for one in sessions for run in await oversight.unfinished(await one.read())]
+        return [(one, run) for one in sessions for run in await RecordedRuns(await one.read()).unfinished()]
 
     found = asyncio.run(work())
     if as_json:
@@ -135,7 +134,8 @@ def fork(address: Address, target: Address, at: str | None) -> None:
 
     async def work() -> str:
         location, session_id = target.parts
-        return (await (await address.existing(at)).fork(location, id=session_id))._cursor.storage.location
+        forked = await (await address.existing(at)).fork(location, id=session_id)
+        return session_state(forked).storage.location
 
     say(one_line(asyncio.run(work())))
 
@@ -146,8 +146,8 @@ def fork(address: Address, target: Address, at: str | None) -> None:
 def verify(address: Address, as_json: bool) -> None:
     """Check every journal against its hash chain and the session. Exit with 1 on a fault."""
 
-    async def work() -> list[verification.Finding]:
-        return await verification.verify(await address.read())
+    async def work() -> list[stored_sessions.Finding]:
+        return await stored_sessions.verify(await address.read())
 
     findings = asyncio.run(work())
     faults = sum(not finding.ok for finding in findings)
@@ -166,10 +166,10 @@ def delete(address: Address, force: bool) -> None:
     """Remove a session and its journals for good."""
 
     async def work() -> None:
-        cursor = await address.read()
-        if not force and (left := await oversight.unfinished(cursor)):
+        state = await address.read()
+        if not force and (left := await RecordedRuns(state).unfinished()):
             names = ", ".join(result.run_id for result in left)
             raise click.UsageError(f"These runs are unfinished: {names}. Resume or cancel them, or pass --force.")
-        await cursor.delete()
+        await state.delete()
 
     asyncio.run(work())

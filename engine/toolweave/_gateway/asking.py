@@ -9,10 +9,9 @@ from mcp import types
 
 from toolweave._conversations import Principal
 from toolweave._gateway.flight import Flight
-from toolweave._runs.result import RunResult
-from toolweave_bridge.pipeline.decisions import ApprovalRequest, Decision, PendingCall
-from toolweave_bridge.pipeline.ledger import digest_of
-from toolweave_bridge.values.encoding import encode
+from toolweave._results import RunResult
+from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall
+from toolweave_bridge.values.encoding import digest_of, encode
 from toolweave_mcp.callbacks import Question
 
 # These could make the arguments look other than they are.

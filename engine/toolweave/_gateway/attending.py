@@ -8,8 +8,7 @@ from mcp.server.context import ServerRequestContext
 
 from toolweave._gateway.asking import modes_of
 from toolweave._gateway.flight import DISMISSED, Ask, Flight
-from toolweave._lifecycle.recorded import still_running
-from toolweave._runs.result import RunResult
+from toolweave._results import RunResult, still_running
 from toolweave_bridge.errors import ToolError
 
 Request = ServerRequestContext[Any, Any]

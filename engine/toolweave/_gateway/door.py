@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolweave._gateway.protocol import PRINCIPAL_KEY
-from toolweave_bridge.pipeline.ledger import digest_of
+from toolweave_bridge.values.encoding import digest_of
 
 PATH = "/mcp"
 IDLE_SECONDS = 1800.0

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from mcp import types
 
 from toolweave._conversations import Principal
-from toolweave._runs.result import RunResult
-from toolweave_bridge.pipeline.records import Progress
+from toolweave._results import RunResult
+from toolweave_bridge.records import Progress
 
 # After so long with no answer, an approval pauses its run and a server's question is declined.
 _PATIENCE_SECONDS = 600.0

@@ -11,20 +11,19 @@ from functools import partial
 from typing import Any
 
 from toolweave._conversations import ID_LENGTH, Conversations, Principal, session_id_of
-from toolweave._engine import Engine
+from toolweave._core.manager import RunManager
+from toolweave._core.recorded import RecordedRuns, result_of
+from toolweave._core.spec import call_job
+from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._gateway import asking
 from toolweave._gateway.flight import Flight
 from toolweave._gateway.turns import Turn, Turns
-from toolweave._lifecycle.custody import read_known
-from toolweave._lifecycle.recorded import result_of, still_running
-from toolweave._lifecycle.resuming import record_decisions
-from toolweave._runs.jobs import call_job
-from toolweave._runs.result import RunResult
-from toolweave._sessions.session import Session
+from toolweave._results import RunResult, RunStatus, still_running
+from toolweave._sessions.session import Session, access_of, session_state
 from toolweave._storage.urls import is_url
+from toolweave_bridge.decisions import ApprovalRequest, Decision
 from toolweave_bridge.errors import ToolError, ToolweaveError, UsageError
-from toolweave_bridge.pipeline.decisions import ApprovalRequest, Decision
-from toolweave_bridge.pipeline.ledger import digest_of
+from toolweave_bridge.values.encoding import digest_of
 from toolweave_mcp.callbacks import Question
 
 # It begins with its session's id, so that any gateway finds the run from this alone.
@@ -52,8 +51,8 @@ class Flights:
         flight = Flight(f"{session_id}-{secrets.token_hex(6)}", principal, modes)
 
         async def work(engine: Engine, session: Session) -> RunResult:
-            job = partial(call_job, name, arguments)
-            return await engine._start(job, session, None, None, flight.note, run_id=flight.run_id, dry_run=False)
+            manager, job = RunManager(engine_state(engine)), call_job(name, arguments)
+            return await manager.start(job, access_of(session), run_id=flight.run_id, progress=flight.note)
 
         return self._launch(flight, partial(self._conversations.open, principal, session_id, keep=keep), work)
 
@@ -70,17 +69,15 @@ class Flights:
         if not (parts and (session := await self._conversations.find(principal, parts[1]))):
             raise absence
         deadline = asyncio.get_running_loop().time() + seconds
-        while await session._cursor.storage.is_claimed(run_id) and run_id not in self._flying:
+        while await RecordedRuns(session_state(session)).is_running(run_id) and run_id not in self._flying:
             if asyncio.get_running_loop().time() >= deadline:
                 return still_running(run_id)
             await asyncio.sleep(_POLL_SECONDS)
         try:
-            history = await read_known(session._cursor, run_id)
+            history = await RecordedRuns(session_state(session)).history(run_id)
         except UsageError:
             raise absence from None
-        outcome = history.ended and history.ended.outcome
-        was_cut_off = outcome and outcome.error and outcome.error.kind == "aborted" and not outcome.final
-        if not (history.is_unfinished or was_cut_off):
+        if not (history.is_unfinished or history.status is RunStatus.ABORTED):
             return await result_of(history)
         return self._flying.get(run_id) or self._launch(
             flight := Flight(run_id, principal, modes),
@@ -92,7 +89,7 @@ class Flights:
         self, principal: Principal, run_id: str, decisions: Mapping[str, Decision], seconds: float
     ) -> None:
         if session := await self._conversations.find(principal, run_id[:ID_LENGTH]):
-            await record_decisions(session._cursor, run_id, decisions, seconds)
+            await RecordedRuns(session_state(session)).decide(run_id, decisions, seconds)
 
     def cancel(self, flight: Flight) -> None:
         """While draining, a lost request is the gateway's doing, and the run stays fit to be collected."""
@@ -127,7 +124,7 @@ class Flights:
             raise ToolError("The gateway is shutting down, and started nothing. Try again shortly.")
         owner = digest_of(flight.principal)
         # Taken now, so that a run which is still waiting at shutdown is recorded, and can be collected.
-        engine = self._engine._view(approver=partial(self._approve, flight) if "form" in flight.modes else None)
+        engine = engine_view(self._engine, approver=partial(self._approve, flight) if "form" in flight.modes else None)
         turn = self._turns.take(owner)
 
         def land(task: "asyncio.Task[RunResult]") -> None:
@@ -159,5 +156,7 @@ class Flights:
                     await engine.cancel(flight.run_id, session=session)
             raise
         if result.status == "paused" and asking.ROAMING not in flight.modes:
-            _logger.warning("Run %s waits for a decision, in %s", flight.run_id, session._cursor.storage.location)
+            _logger.warning(
+                "Run %s waits for a decision, in %s", flight.run_id, session_state(session).storage.location
+            )
         return result

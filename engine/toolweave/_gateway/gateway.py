@@ -14,7 +14,7 @@ from mcp.server.stdio import stdio_server
 
 from toolweave._arguments import check_positive
 from toolweave._conversations import Conversations
-from toolweave._engine import Engine
+from toolweave._engine import Engine, engine_state
 from toolweave._gateway import http
 from toolweave._gateway.door import PATH
 from toolweave._gateway.flights import Flights
@@ -41,14 +41,17 @@ class Gateway:
         max_runs: int = 64,
         drain: float = 25.0,
     ) -> None:
-        if not isinstance(engine, Engine) or engine._services:
+        if not isinstance(engine, Engine) or engine_state(engine).is_open:
             raise UsageError("A gateway takes an Engine that is not open")
         check_positive(wait=wait, max_runs=max_runs, drain=drain)
         self.sessions = platformdirs.user_state_path("toolweave") / "sessions" if sessions is None else sessions
         self._engine, self._drain = engine, drain
         self._conversations = Conversations(engine, self.sessions)
         self._flights = Flights(engine, self._conversations, math.ceil(max_runs))
-        if getattr(engine._grants.toolbox_of(None).catalog.tools.get(COLLECT), "exposure", None) == "direct":
+        if (
+            getattr(engine_state(engine).registry.toolbox_of(None).catalog.tools.get(COLLECT), "exposure", None)
+            == "direct"
+        ):
             raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
         owner = None if principal is None else json_object(principal, "principal")
         self._server = Handlers(engine, self._flights, wait, owner).server()
@@ -92,7 +95,7 @@ class Gateway:
     async def _opened(self) -> AsyncIterator[None]:
         await self._conversations.check()
         self._flights.is_draining = False
-        hub, own_answerer = self._engine._grants.hub, self._engine._grants.hub.on_question
+        hub, own_answerer = engine_state(self._engine).registry.hub, engine_state(self._engine).registry.hub.on_question
         hub.on_question = own_answerer or self._flights.pass_on
         try:
             async with self._engine:

@@ -5,15 +5,16 @@ from typing import Any
 
 from mcp import types
 
-from toolweave import _prompts
-from toolweave._runs.result import RunResult
-from toolweave._wording.fitting import CHARACTERS_PER_TOKEN
+from toolweave._model_text import prompts
+from toolweave._model_text.truncate import CHARACTERS_PER_TOKEN
+from toolweave._results import RunResult
 from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.toolbox import Toolbox
-from toolweave_bridge.tools.remote import blocks_of, text_of
 from toolweave_bridge.values.encoding import encode
+from toolweave_mcp.backend import McpBackend
+from toolweave_mcp.results import blocks_of, text_of
 
 COLLECT = "collect"
 MAX_SESSION_CHARACTERS = 200
@@ -40,9 +41,9 @@ _FIXED = [
 
 
 async def list_tools(toolbox: Toolbox, limits: Limits, *, has_timers: bool, takes_session: bool) -> list[types.Tool]:
-    script, *direct = await _prompts.definitions(toolbox, (), has_timers)
+    script, *direct = await prompts.definitions(toolbox, (), has_timers)
     # Many clients show a model no server's instructions.
-    script["description"] += "\n\n" + await _prompts.instructions(toolbox, limits)
+    script["description"] += "\n\n" + await prompts.instructions(toolbox, limits)
     if takes_session:
         script["input_schema"]["properties"]["session"] = _SESSION
     tools = [types.Tool(**script), *_FIXED]
@@ -96,7 +97,7 @@ async def _is_from_server(result: RunResult, toolbox: Toolbox) -> bool:
         return False
     # The run may have been another gateway's, and this one may not have connected yet.
     await toolbox.find(call.tool)
-    return toolbox.kind_of(call.tool) == "mcp"
+    return isinstance(toolbox.backend_named(call.tool), McpBackend)
 
 
 def _as_it_came(result: RunResult, limits: Limits) -> types.CallToolResult | None:

@@ -10,12 +10,12 @@ from mcp import MCPError, types
 from mcp.server import Server
 
 from toolweave._conversations import Principal
-from toolweave._engine import Engine
+from toolweave._engine import Engine, engine_state
 from toolweave._gateway import asking, offer
 from toolweave._gateway.attending import Request, attend, is_stateless, take_answers
 from toolweave._gateway.flight import Flight
 from toolweave._gateway.flights import Flights, NoSuchRun
-from toolweave._runs.result import RunResult
+from toolweave._results import RunResult
 from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.errors import ToolError, ToolweaveError
@@ -50,9 +50,14 @@ class Handlers:
 
     async def _list_tools(self, request: Request, params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
         engine = self._engine
-        toolbox = engine._grants.toolbox_of(self._principal_of(request))
+        toolbox = engine_state(engine).registry.toolbox_of(self._principal_of(request))
         takes_session = request.request is not None
-        tools = await offer.list_tools(toolbox, engine._limits, has_timers=engine._timers, takes_session=takes_session)
+        tools = await offer.list_tools(
+            toolbox,
+            engine_state(engine).limits,
+            has_timers=engine_state(engine).has_timers,
+            takes_session=takes_session,
+        )
         return types.ListToolsResult(tools=tools)
 
     async def _call_tool(self, request: Request, params: types.CallToolRequestParams) -> _Answer:
@@ -69,7 +74,7 @@ class Handlers:
 
     async def _answer(self, request: Request, params: types.CallToolRequestParams) -> _Answer:
         principal, arguments = self._principal_of(request), params.arguments or {}
-        toolbox = self._engine._grants.toolbox_of(principal)
+        toolbox = engine_state(self._engine).registry.toolbox_of(principal)
         modes, unnamed = asking.modes_of(request.session.client_capabilities), None
         if "form" in modes and self._flights.is_shared and is_stateless(request):
             modes |= {asking.ROAMING}
@@ -97,7 +102,7 @@ class Handlers:
             outcome = await self._stay_with(found, request, params)
         if not isinstance(outcome, RunResult):
             return outcome
-        return await offer.answer(outcome, toolbox, self._engine._limits, unnamed)
+        return await offer.answer(outcome, toolbox, engine_state(self._engine).limits, unnamed)
 
     async def _stay_with(
         self, flight: Flight | RunResult, request: Request, params: types.CallToolRequestParams

@@ -8,8 +8,8 @@ from typing import Any
 from mcp.server.auth.provider import AccessToken
 
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.pipeline.ledger import digest_of
 from toolweave_bridge.values.checked import json_object
+from toolweave_bridge.values.encoding import digest_of
 
 _HASHED = re.compile(r"sha256:([0-9a-fA-F]{64})")
 _TOKEN = re.compile(r"[\w.~+/=-]{16,}", re.ASCII)

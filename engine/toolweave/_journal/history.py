@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from toolweave._journal import closings, records
-from toolweave._journal.chain import check_syntax
-from toolweave._journal.reading import Data, Held, Link, Reader
+from toolweave._journal import codec, lines
+from toolweave._journal.codec import check_syntax
+from toolweave._journal.reading import CheckedLine, Data, InMemory, Reader
+from toolweave._results import RunStatus
 from toolweave._storage.interface import Storage
+from toolweave_bridge.charges import Totals, add
+from toolweave_bridge.decisions import Decision, Reason
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.limits import Limits
-from toolweave_bridge.pipeline.decisions import Decision, Reason
-from toolweave_bridge.pipeline.invocation import Reply
-from toolweave_bridge.pipeline.ledger import Effect
-from toolweave_bridge.pipeline.records import MAX_ERROR_CHARACTERS, CallRecord, bounded_arguments
-from toolweave_bridge.policy.charges import Totals, add
+from toolweave_bridge.pipeline.interfaces import PastWrite
+from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord, Reply, bounded_arguments
 from toolweave_bridge.values.encoding import decode
 
-_NO_DATA = Held(b"")
+_NO_DATA = InMemory(b"")
 ANSWERED = ("ok", "reused", "error", "uncertain")
 
 
@@ -35,9 +35,9 @@ class PastReply(msgspec.Struct, gc=False):
         return Reply(await self.data.load() if self.data else b"null", self.error)
 
 
-def reply_in(line: records.Result | records.Answer, data: Data | None) -> PastReply:
+def reply_in(line: lines.Result | lines.Answer, data: Data | None) -> PastReply:
     """Give what the script got. A result that reports an error is still a result."""
-    return PastReply(data) if isinstance(line, records.Result) and data is not None else PastReply(data, line.error)
+    return PastReply(data) if isinstance(line, lines.Result) and data is not None else PastReply(data, line.error)
 
 
 @dataclass(slots=True, eq=False)
@@ -59,7 +59,7 @@ class PastCall:
     intents: int = 0
     held: Reason | None = None
     decision: Decision | None = None
-    decisions: Sequence[records.Decided] = ()
+    decisions: Sequence[lines.Decided] = ()
     expires: int | None = None
     is_counted: bool = False
     # When it ended, or until then when it was made.
@@ -72,7 +72,7 @@ class PastCall:
             self.children = []
         self.children.append(child)
 
-    def decide(self, line: records.Decided, value: Any) -> None:
+    def decide(self, line: lines.Decided, value: Any) -> None:
         self.decision = Decision(line.action, by=line.by, reason=line.reason, value=value)
         self.decisions = [*self.decisions, line]
 
@@ -85,8 +85,11 @@ class PastRequest:
     reply: PastReply | None = None
 
 
-class Ended(NamedTuple):
-    outcome: records.Outcome
+class RecordedOutcome(NamedTuple):
+    """An outcome in a journal, with the journal's hash and size once it was written."""
+
+    line: lines.Outcome
+    status: RunStatus
     hash: str
     size: int
     data: Data = _NO_DATA
@@ -97,11 +100,11 @@ async def read_history(
 ) -> "History | None":
     """Read a journal, up to the byte `end` if there is one. Give None if it has no whole line."""
     reader, history = Reader(storage, name, end), (kind or History)(storage, name)
-    while link := await reader.next():
-        if link.data is not None and isinstance(link.line, records.Start | records.Decided | records.Charged):
-            link.beginning = await link.data.load()
+    while read := await reader.next():
+        if read.data is not None and isinstance(read.line, lines.Start | lines.Decided | lines.Charged):
+            read.beginning = await read.data.load()
         try:
-            history.add(link)
+            history.add(read)
         except (ValueError, KeyError, RecursionError) as error:
             raise StorageError(f"{reader.location} is damaged: line {reader.count} does not fit: {error}") from None
     return history if history.size else None
@@ -118,44 +121,49 @@ class History:
         self.first_clock: int | None = None
         # Of the answered requests that are no calls.
         self.bytes_in = self.bytes_out = 0
-        self.outcomes: list[Ended] = []
-        self.inherited: list[Effect] = []
+        self.outcomes: list[RecordedOutcome] = []
+        self.inherited: list[PastWrite] = []
         self.reused_run: str | None = None
         # By an earlier call's id, the call that took its place.
         self.taken: dict[str, PastCall] = {}
         self.spent_ms = 0.0
         self.totals: Totals = {}
-        self.inherited_sources: list[str] = []
-        self._offered: list[Effect] = []
+        self.inherited_taint: list[str] = []
+        self._offered: list[PastWrite] = []
         self._storage, self._name = storage, name
 
     @property
-    def ended(self) -> Ended | None:
-        """The outcome, if nothing has happened since."""
+    def outcome(self) -> RecordedOutcome | None:
+        """The last outcome, if nothing has happened since."""
         return self.outcomes[-1] if self.outcomes and self.outcomes[-1].size == self.size else None
 
     @property
+    def status(self) -> RunStatus:
+        return self.outcome.status if self.outcome else RunStatus.IN_PROGRESS
+
+    @property
     def is_unfinished(self) -> bool:
-        return not self.ended or self.ended.outcome.unfinished
+        """Whether someone must resume or cancel the run, unless it is running."""
+        return not self.outcome or self.outcome.line.unfinished
 
     def answered_tools(self) -> set[str]:
         """Name the tools whose data the run may have received."""
         ended = (call.record for call in self.calls.values() if call.has_ended)
         return {record.tool for record in ended if record.ran or record.status in ANSWERED}
 
-    def add(self, link: Link) -> None:
+    def add(self, read: CheckedLine) -> None:
         if self.size:
-            self._apply(link)
+            self._apply(read)
         else:
-            self._begin(link)
-        self.hash, self.size = link.hash, link.end
+            self._begin(read)
+        self.hash, self.size = read.hash, read.end
 
     def read_again(self) -> Reader:
         return Reader(self._storage, self._name, self.size)
 
-    async def closing(self, ended: Ended) -> records.Closing:
+    async def outcome_data(self, recorded: RecordedOutcome) -> lines.OutcomeData:
         with self.decoding():
-            return await closings.decoded(closings.read_raw(await ended.data.load()))
+            return await codec.decode_outcome_data(codec.read_raw_outcome_data(await recorded.data.load()))
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
@@ -165,85 +173,86 @@ class History:
         except (ValueError, RecursionError) as error:
             raise StorageError(f"{self.location} is damaged: {error}") from None
 
-    def _begin(self, link: Link) -> None:
-        if not isinstance(link.line, records.Start):
+    def _begin(self, read: CheckedLine) -> None:
+        if not isinstance(read.line, lines.Start):
             raise ValueError("a journal begins with `start`")
-        self.start, self.setting = link.line, msgspec.json.decode(link.beginning, type=records.Setting)
+        self.start, self.start_data = read.line, msgspec.json.decode(read.beginning, type=lines.StartData)
         self.seed = self.start.seed
         self._begin_attempt(self.start)
 
-    def _begin_attempt(self, line: records.Start | records.Resume) -> None:
+    def _begin_attempt(self, line: lines.Start | lines.Resume) -> None:
         self.guest, self.limits, self._clock = line.guest, Limits(**line.limits), line.time
 
-    def _apply(self, link: Link) -> None:
-        line, data, json = link.line, link.data or _NO_DATA, link.beginning
+    def _apply(self, read: CheckedLine) -> None:
+        line, data, json = read.line, read.data or _NO_DATA, read.beginning
         is_whole = len(json) == len(data)
-        if link.data is None:
-            if isinstance(line, records.Call | records.Rewrite | records.Request):
+        if read.data is None:
+            if isinstance(line, lines.Call | lines.Rewrite | lines.Request):
                 raise ValueError("it has no data")
         elif is_whole:
             # A result that is too deep failed only its call.
             with suppress(RecursionError):
                 check_syntax(json)
-        if isinstance(line, records.Judged):
+        if isinstance(line, lines.Judged):
             record = self.calls[line.call].record
             record.verdict, record.rule = line.verdict, line.rule
         match line:
-            case records.Step():
+            case lines.Step():
                 self._add_step(line)
-            case records.Request():
+            case lines.Request():
                 self._add_request(line.request, PastRequest(line.name, data))
-            case records.Answer():
+            case lines.Answer():
                 request = self.open_requests[line.request]
-                request.reply = reply_in(line, link.data)
+                request.reply = reply_in(line, read.data)
                 self.bytes_in, self.bytes_out = self.bytes_in + len(data), self.bytes_out + len(request.json)
-            case records.Call():
+            case lines.Call():
                 self._add_call(line, data, json)
-            case records.Result():
-                self._end_call(self.calls[line.call], line, link.data)
-            case records.Intent():
+            case lines.Result():
+                self._end_call(self.calls[line.call], line, read.data)
+            case lines.Intent():
                 call = self.calls[line.call]
                 call.idempotent, call.in_doubt, call.intents = line.idempotent, True, call.intents + 1
                 call.record.status, call.record.ran = "uncertain", False
                 call.held = call.decision = call.expires = None
                 self._set_reply(call, None)
-            case records.Hold():
+            case lines.Hold():
                 call = self.calls[line.call]
                 call.held, call.expires = line.reason, line.expires
                 self._set_reply(call, None)
                 call.in_doubt = call.in_doubt or line.reason == "uncertain"
                 call.record.status = "uncertain" if call.in_doubt else "pending"
-                self._note_taken(line.source, call)
-            case records.Decided():
+                self._note_taken(line.reused_from, call)
+            case lines.Decided():
                 self.calls[line.call].decide(line, decode(json) if json else None)
                 # Waiting for a person does not count.
                 self._clock = max(self._clock, line.time)
-            case records.Charged():
+            case lines.Charged():
                 self.calls[line.call].is_counted = True
                 add(self.totals, msgspec.json.decode(json, type=Totals))
-            case records.Bound():
+            case lines.Bound():
                 record = self.calls[line.call].record
                 record.tool, record.read_only = line.tool, line.read_only
-            case records.Rewrite():
+            case lines.Rewrite():
                 call = self.calls[line.call]
                 call.final_arguments, call.record.arguments = data, bounded_arguments(json, call.secret)
-            case records.Inherited():
-                self._offered.append(Effect(line.call, line.tool, line.digest, link.data, line.beneath))
-            case records.Reuse():
-                self.reused_run, self.seed, self.inherited_sources = line.run_id, line.seed, line.sources
+            case lines.Inherited():
+                self._offered.append(PastWrite(line.call, line.tool, line.digest, read.data, line.beneath))
+            case lines.Reuse():
+                self.reused_run, self.seed, self.inherited_taint = line.run_id, line.seed, line.tainted_by
                 self.inherited = self._offered[len(self._offered) - line.count :]
-            case records.Resume():
+            case lines.Resume():
                 self._begin_attempt(line)
                 self.calls = {call_id: call for call_id, call in self.calls.items() if not call.is_late}
-            case records.Outcome():
+            case lines.Outcome():
                 if is_whole:
-                    closings.check(json)
-                self.outcomes.append(Ended(line, link.hash.decode(), link.end, data))
+                    codec.check_outcome_data(json)
+                status = RunStatus.after(line.status, line.error, for_good=line.final)
+                self.outcomes.append(RecordedOutcome(line, status, read.hash.decode(), read.end, data))
                 self.spent_ms = line.usage.wall_ms
-            case records.Start():
+            case lines.Start():
                 raise ValueError("a journal has one `start`")
 
-    def _add_call(self, line: records.Call, arguments: Data, beginning: bytes) -> None:
+    def _add_call(self, line: lines.Call, arguments: Data, beginning: bytes) -> None:
         record = CallRecord(
             id=line.call,
             parent_id=line.parent,
@@ -271,16 +280,16 @@ class History:
         if call.request in self.open_requests:
             self.open_requests[call.request].reply = reply
 
-    def _end_call(self, call: PastCall, line: records.Result, data: Data | None) -> None:
+    def _end_call(self, call: PastCall, line: lines.Result, data: Data | None) -> None:
         record = call.record
         record.status, record.duration_ms, record.ran = line.status, line.ms, line.ran
         record.error = line.error and line.error[:MAX_ERROR_CHARACTERS]
         self._set_reply(call, reply_in(line, data))
         call.held, call.time = None, line.time or call.time
         call.in_doubt = line.status == "uncertain" or (line.ran and data is None and not record.read_only)
-        self._note_taken(line.source, call)
+        self._note_taken(line.reused_from, call)
 
-    def _add_step(self, line: records.Step) -> None:
+    def _add_step(self, line: lines.Step) -> None:
         if not self.step_count:
             self.first_clock = line.clock
         self.step_count += 1
@@ -290,6 +299,31 @@ class History:
             if not self.open_requests.pop(number).reply:
                 raise ValueError(f"request {number} has no answer")
 
-    def _note_taken(self, source: str | None, call: PastCall) -> None:
-        if source:
-            self.taken[source] = call
+    def _note_taken(self, reused_from: str | None, call: PastCall) -> None:
+        if reused_from:
+            self.taken[reused_from] = call
+
+
+class Outline(History):
+    """A history with no calls or requests. It knows how the run began and ended, and which tools answered it."""
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        super().__init__(storage, name)
+        # By call, for those that may still get a result.
+        self._open_tools: dict[str, str] = {}
+        self._answered: set[str] = set()
+
+    def answered_tools(self) -> set[str]:
+        return self._answered
+
+    def _apply(self, read: CheckedLine) -> None:
+        match line := read.line:
+            case lines.Call() | lines.Bound():
+                self._open_tools[line.call] = line.tool
+            case lines.Result():
+                if (tool := self._open_tools.get(line.call)) and (line.ran or line.status in ANSWERED):
+                    self._answered.add(tool)
+                if line.status not in ("cancelled", "uncertain"):
+                    self._open_tools.pop(line.call, None)
+            case lines.Outcome() | lines.Reuse() | lines.Start():
+                super()._apply(read)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from toolweave._journal import chain
-from toolweave._journal.records import AnyLine
+from toolweave._journal import codec
+from toolweave._journal.lines import AnyLine
 from toolweave._storage.interface import Storage
 from toolweave._storage.pieces import PIECE_BYTES, pieces_of
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.pipeline.ledger import Json
 from toolweave_bridge.slicing import Pacer
+from toolweave_bridge.values.encoding import Json
 
 if TYPE_CHECKING:
     from hashlib import _Hash
@@ -24,7 +24,7 @@ _HELD_BYTES = 4 << 20
 _SHORT_BYTES = 256
 
 
-class Held(msgspec.Struct, gc=False):
+class InMemory(msgspec.Struct, gc=False):
     """A line's data, in memory."""
 
     content: bytes
@@ -39,7 +39,7 @@ class Held(msgspec.Struct, gc=False):
         return self.content
 
 
-class Stored(msgspec.Struct, gc=False):
+class InJournal(msgspec.Struct, gc=False):
     """A line's data, left in its journal."""
 
     storage: Storage
@@ -57,7 +57,7 @@ class Stored(msgspec.Struct, gc=False):
         if len(json) != self.size:
             return False
         (hasher := self.hasher.copy()).update(json)
-        return chain.hash_after_data(hasher) == self.hash
+        return codec.hash_after_data(hasher) == self.hash
 
     async def load(self) -> bytes:
         """Fetch it, and check it against the hash that the chain had."""
@@ -65,15 +65,15 @@ class Stored(msgspec.Struct, gc=False):
         async for piece in pieces_of(self.storage, self.name, self.start, self.start + self.size):
             hasher.update(piece)
             content.write(piece)
-        if chain.hash_after_data(hasher) != self.hash:
+        if codec.hash_after_data(hasher) != self.hash:
             raise StorageError(f"{self.storage.journal_location(self.name)} was changed or removed while it was in use")
         return content.getvalue()
 
 
-Data = Held | Stored
+Data = InMemory | InJournal
 
 
-class Link(msgspec.Struct, gc=False):
+class CheckedLine(msgspec.Struct, gc=False):
     """A line whose hash has been checked."""
 
     line: AnyLine
@@ -92,7 +92,7 @@ class Reader:
         self.count = 0
         self._storage, self._name, self._end = storage, name, end
         self._hash, self._position, self._held = b"", 0, 0
-        self._in_hand: Iterator[Link] = iter(())
+        self._in_hand: Iterator[CheckedLine] = iter(())
         self._is_at_end = False
         self._pacer = Pacer()
 
@@ -100,7 +100,7 @@ class Reader:
         """Allow for more data in memory, since the caller has dropped what it was given."""
         self._held = 0
 
-    async def next(self) -> Link | None:
+    async def next(self) -> CheckedLine | None:
         if self._pacer.must_wait:
             await self._pacer.wait()
         try:
@@ -108,7 +108,7 @@ class Reader:
         except (ValueError, RecursionError) as error:
             raise StorageError(f"{self.location} is damaged: line {self.count + 1}: {error}") from None
 
-    async def _read_on(self) -> Link | None:
+    async def _read_on(self) -> CheckedLine | None:
         size = PIECE_BYTES
         while not self._is_at_end:
             wanted = size if self._end is None else min(size, self._end - self._position)
@@ -117,16 +117,16 @@ class Reader:
             if b"\n" in piece:
                 self._in_hand = self._whole_lines(piece)
                 return next(self._in_hand)
-            if chain.DATA in piece and not self._is_at_end:
+            if codec.DATA in piece and not self._is_at_end:
                 return await self._long_line(piece)
             size *= 2
         return None
 
-    def _whole_lines(self, piece: bytes) -> Iterator[Link]:
+    def _whole_lines(self, piece: bytes) -> Iterator[CheckedLine]:
         start = 0
         while (end := piece.find(b"\n", start)) >= 0:
-            head, mark, rest = piece[start:end].partition(chain.DATA)
-            hasher = sha256(self._hash + head[chain.REST_AT :] + mark)
+            head, mark, rest = piece[start:end].partition(codec.DATA)
+            hasher = sha256(self._hash + head[codec.REST_AT :] + mark)
             content, size = rest[:-1], end + 1 - start
             is_held = len(content) <= _SHORT_BYTES or self._held + len(content) <= _HELD_BYTES
             before_data = hasher if is_held else hasher.copy()
@@ -136,13 +136,13 @@ class Reader:
             if not is_held:
                 data = self._stored(head, size, before_data)
             elif mark:
-                data, self._held = Held(content), self._held + len(content)
+                data, self._held = InMemory(content), self._held + len(content)
             start, self._position = end + 1, self._position + size
-            yield Link(line, data, content, self._hash, self._position)
+            yield CheckedLine(line, data, content, self._hash, self._position)
 
-    async def _long_line(self, first: bytes) -> Link | None:
-        head, mark, beginning = first.partition(chain.DATA)
-        before_data, size = sha256(self._hash + head[chain.REST_AT :] + mark), len(first)
+    async def _long_line(self, first: bytes) -> CheckedLine | None:
+        head, mark, beginning = first.partition(codec.DATA)
+        before_data, size = sha256(self._hash + head[codec.REST_AT :] + mark), len(first)
         (hasher := before_data.copy()).update(beginning)
         async for piece in pieces_of(self._storage, self._name, self._position + size, self._end):
             part, line_break, _ = piece.partition(b"\n")
@@ -151,20 +151,20 @@ class Reader:
             if line_break:
                 line, data = self._checked(head, hasher, has_data=True), self._stored(head, size, before_data)
                 self._position += size
-                return Link(line, data, beginning[: data.size], self._hash, self._position)
+                return CheckedLine(line, data, beginning[: data.size], self._hash, self._position)
         self._is_at_end = True
         return None
 
     def _checked(self, head: bytes, hasher: "_Hash", *, has_data: bool) -> AnyLine:
         members = head + b"}" if has_data else head
         if not self.count:
-            chain.check_version(members, self.location)
+            codec.check_version(members, self.location)
         self._hash = hasher.hexdigest().encode()
-        line = chain.unseal(members, self._hash)
+        line = codec.decode_line(members, self._hash)
         self.count += 1
         return line
 
-    def _stored(self, head: bytes, line_size: int, hasher: "_Hash") -> Stored:
-        before = len(head) + len(chain.DATA)
-        size = line_size - before - len(chain.CLOSING)
-        return Stored(self._storage, self._name, self._position + before, size, hasher, self._hash)
+    def _stored(self, head: bytes, line_size: int, hasher: "_Hash") -> InJournal:
+        before = len(head) + len(codec.DATA)
+        size = line_size - before - len(codec.CLOSING)
+        return InJournal(self._storage, self._name, self._position + before, size, hasher, self._hash)

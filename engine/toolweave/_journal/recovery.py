@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from toolweave._journal.history import History, PastCall, PastRequest
-from toolweave._journal.reading import Data, Held
-from toolweave_bridge.pipeline.budget import Budget
-from toolweave_bridge.pipeline.decisions import PendingCall, Reason, as_time
-from toolweave_bridge.pipeline.invocation import Reply
-from toolweave_bridge.pipeline.ledger import Effect, Unfinished, digest_of
+from toolweave._journal.reading import Data, InMemory
+from toolweave_bridge.decisions import PendingCall, Reason, as_time
+from toolweave_bridge.pipeline.interfaces import PastWrite, UnfinishedCall
+from toolweave_bridge.pipeline.state import Budget
+from toolweave_bridge.records import Reply
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.tools.tool import as_identifier
-from toolweave_bridge.values.encoding import decode
+from toolweave_bridge.values.encoding import decode, digest_of
 
 _SUCCEEDED = ("ok", "reused")
 
@@ -24,11 +24,11 @@ class OpenRequest(NamedTuple):
     name: str
     reply: Reply | None = None
     json: bytes = b""
-    call: Unfinished | None = None
+    call: UnfinishedCall | None = None
 
 
 class _Write(NamedTuple):
-    """An `Effect`, before its arguments have been read for their digest."""
+    """An `PastWrite`, before its arguments have been read for their digest."""
 
     call: PastCall
     result: Data | None
@@ -77,24 +77,24 @@ async def pending_calls(history: History) -> list[PendingCall]:
     return pending
 
 
-async def effects_for_resume(history: History) -> list[Effect]:
+async def writes_for_resume(history: History) -> list[PastWrite]:
     """A call that runs again must not repeat the writes that it had finished through its context."""
     calls = filter(None, map(_unfinished_call, history.open_requests.values()))
     beneath = (write for call in calls for child in call.children for write in _writes(child, history, call.record.id))
-    finished = await _as_effects((write for write in beneath if write.result is not None), history)
+    finished = await _with_digests((write for write in beneath if write.result is not None), history)
     return [*_still_inherited(history), *finished]
 
 
-async def effects_for_reuse(history: History) -> list[Effect]:
+async def writes_for_reuse(history: History) -> list[PastWrite]:
     """With those that the run inherited and never reached, so that a chain of corrections loses none."""
     own = (write for call in history.calls.values() if not call.parent for write in _writes(call, history, None))
-    return [*await _as_effects(own, history), *_still_inherited(history)]
+    return [*await _with_digests(own, history), *_still_inherited(history)]
 
 
 def tools_heard_from(history: History) -> list[str]:
     """Those whose data the run may have received."""
     heard = history.answered_tools()
-    return sorted({*heard, *map(as_identifier, heard), *history.inherited_sources})
+    return sorted({*heard, *map(as_identifier, heard), *history.inherited_taint})
 
 
 def restore_budget(history: History, budget: Budget) -> None:
@@ -114,11 +114,11 @@ def _unfinished_call(request: PastRequest) -> PastCall | None:
     return None if call and call.has_ended and call.record.status not in ("cancelled", "uncertain") else call
 
 
-async def _as_unfinished(call: PastCall, arguments: bytes) -> Unfinished:
+async def _as_unfinished(call: PastCall, arguments: bytes) -> UnfinishedCall:
     shown = None
     if call.held or call.decisions:
         shown = await call.final_arguments.load() if call.final_arguments else arguments
-    return Unfinished(
+    return UnfinishedCall(
         record=call.record,
         in_doubt=call.in_doubt,
         idempotent=_is_safe_to_repeat(call),
@@ -162,7 +162,7 @@ def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_
     if record.read_only or record.id in history.taken:
         return
     if _has_succeeded(call):
-        yield _Write(call, call.result or Held(b"null"), beneath)
+        yield _Write(call, call.result or InMemory(b"null"), beneath)
         return
     if _needs_decision(call):
         yield _Write(call, None, beneath)
@@ -171,22 +171,22 @@ def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_
         yield from _writes(child, history, beneath)
 
 
-async def _as_effects(writes: Iterable[_Write], history: History) -> list[Effect]:
-    effects, pacer = [], Pacer()
+async def _with_digests(writes: Iterable[_Write], history: History) -> list[PastWrite]:
+    writes_found, pacer = [], Pacer()
     for call, result, beneath in writes:
         if pacer.must_wait:
             await pacer.wait()
         with history.decoding():
             digest = digest_of(decode(await call.arguments.load()))
-        effects.append(Effect(call.record.id, call.record.tool, digest, result, beneath))
-    return effects
+        writes_found.append(PastWrite(call.record.id, call.record.tool, digest, result, beneath))
+    return writes_found
 
 
-def _still_inherited(history: History) -> Iterator[Effect]:
-    for effect in history.inherited:
-        if effect.call_id in history.taken:
+def _still_inherited(history: History) -> Iterator[PastWrite]:
+    for write in history.inherited:
+        if write.call_id in history.taken:
             continue
-        if not (heir := history.taken.get(effect.beneath or "")):
-            yield effect
-        elif not _has_succeeded(heir):
-            yield effect._replace(beneath=heir.record.id if _needs_decision(heir) else None)
+        if not (successor := history.taken.get(write.beneath or "")):
+            yield write
+        elif not _has_succeeded(successor):
+            yield write._replace(beneath=successor.record.id if _needs_decision(successor) else None)

@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from contextlib import asynccontextmanager
 from decimal import Decimal
 
-from toolweave._journal import records
-from toolweave._journal.chain import Sealed, as_data, seal, seal_long
-from toolweave._storage.interface import Chunk, Log
+from toolweave._journal import lines
+from toolweave._journal.codec import EncodedLine, as_data, encode_line, encode_long_line
+from toolweave._storage.interface import Chunk, ClaimedJournal
 from toolweave._storage.pieces import PIECE_BYTES
+from toolweave_bridge.decisions import Decision, Reason
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.pipeline.decisions import Decision, Reason
-from toolweave_bridge.pipeline.ledger import Json, Origin
-from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_bridge.pipeline.interfaces import Origin
+from toolweave_bridge.records import CallRecord
 from toolweave_bridge.slicing import Pacer
-from toolweave_bridge.values.encoding import encode, mend
+from toolweave_bridge.values.encoding import Json, encode, to_valid_unicode
 
 # Lines about reads may be lost in a crash: no write depends on them until a sync has taken them along.
 _QUEUED_BYTES = 1 << 15
@@ -29,20 +29,23 @@ def clock_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-class Journal:
-    """It is the pipeline's `Ledger`. After one failure it writes nothing more, and every sync fails."""
+class JournalWriter:
+    """Writes a run's journal, and is its pipeline's `CallRecorder`.
 
-    def __init__(self, log: Log, last_hash: bytes = b"") -> None:
-        self.hash, self.size = last_hash, log.size
+    After one failure it writes nothing more, and every sync fails.
+    """
+
+    def __init__(self, claim: ClaimedJournal, last_hash: bytes = b"") -> None:
+        self.hash, self.size = last_hash, claim.size
         self.failure: StorageError | None = None
         self.on_failure: Callable[[StorageError], None] | None = None
         self.on_idle: Callable[[], None] | None = None
         self.has_intents = False
-        self.log = log
-        self._queue: deque[tuple[records.Line, Json | None]] = deque()
-        self._sealed: list[Chunk] = []
+        self.claim = claim
+        self._queue: deque[tuple[lines.Line, Json | None]] = deque()
+        self._encoded: list[Chunk] = []
         self._queued_bytes = self._synced_size = 0
-        self._sent_size = log.size
+        self._sent_size = claim.size
         self._syncing: asyncio.Task[None] | None = None
         self._writing: asyncio.Future[None] | None = None
 
@@ -51,7 +54,7 @@ class Journal:
         """Whether a long queue is being written. Whoever could add much more should wait for `on_idle`."""
         return self._writing is not None
 
-    def write(self, line: records.Line, data: Json | None = None) -> None:
+    def write(self, line: lines.Line, data: Json | None = None) -> None:
         self._queue.append((line, data))
         self._queued_bytes += _LINE_BYTES + len(data or b"")
 
@@ -64,7 +67,7 @@ class Journal:
         if self._queued_bytes > _QUEUED_BYTES:
             self.flush()
         elif not self._writing:
-            self._seal_queue()
+            self._encode_queue()
 
     def flush(self) -> None:
         """Hand the queue to storage: at once if it is short, and otherwise over the next turns of the loop."""
@@ -73,8 +76,8 @@ class Journal:
         if self._queued_bytes > PIECE_BYTES or self._is_far_ahead:
             self._writing = asyncio.create_task(self._write_queue())
         else:
-            self._seal_queue()
-            self._append_sealed()
+            self._encode_queue()
+            self._append_encoded()
 
     async def drain(self) -> None:
         """Return once storage has been handed every line so far."""
@@ -85,16 +88,16 @@ class Journal:
 
     @asynccontextmanager
     async def resting(self) -> AsyncIterator[None]:
-        """Hold no descriptor during a wait. Raise `Overtaken` if another process took the journal meanwhile."""
-        self.log.rest()
+        """Hold no descriptor during a wait. Raise `ClaimLost` if another process took the journal meanwhile."""
+        self.claim.rest()
         yield
         try:
-            await self.log.wake()
+            await self.claim.wake()
         except StorageError as error:
             self._fail(error)
             raise
 
-    async def write_long(self, line: records.Line, parts: Sequence[Chunk]) -> Sealed:
+    async def write_long(self, line: lines.Line, parts: Sequence[Chunk]) -> EncodedLine:
         """Hand storage a line whose data is in parts, after every line so far."""
         await self.drain()
         writing = self._writing = asyncio.get_running_loop().create_future()
@@ -107,16 +110,16 @@ class Journal:
 
     async def send(self) -> None:
         """Return once a reader would find the lines that storage has been handed."""
-        if not (self.log.is_kept_at_once or self.failure):
+        if not (self.claim.is_kept_at_once or self.failure):
             self._sent_size = self.size
             try:
-                await self.log.sync()
+                await self.claim.sync()
             except StorageError as error:
                 self._fail(error)
 
     @property
     def _is_far_ahead(self) -> bool:
-        return self.size - self._sent_size > _UNSENT_BYTES and not (self.log.is_kept_at_once or self.failure)
+        return self.size - self._sent_size > _UNSENT_BYTES and not (self.claim.is_kept_at_once or self.failure)
 
     async def _write_queue(self) -> None:
         pacer = Pacer()
@@ -125,11 +128,11 @@ class Journal:
                 if self._is_far_ahead:
                     await self.send()
                 elif pacer.must_wait:
-                    self._append_sealed()
+                    self._append_encoded()
                     await pacer.wait()
                 else:
                     await self._write_next()
-            self._append_sealed()
+            self._append_encoded()
         finally:
             self._writing = None
         if self.on_idle:
@@ -140,28 +143,28 @@ class Journal:
         if data and len(data) > PIECE_BYTES:
             await self._append_long(line, [data])
         else:
-            self.hash = seal(self.hash, line, data, self._sealed)
+            self.hash = encode_line(self.hash, line, data, self._encoded)
 
-    async def _append_long(self, line: records.Line, parts: Sequence[Chunk]) -> Sealed:
-        sealed = await seal_long(self.hash, line, parts)
-        self.hash = sealed.hash
-        self._sealed += sealed.chunks
-        self._append_sealed()
-        return sealed
+    async def _append_long(self, line: lines.Line, parts: Sequence[Chunk]) -> EncodedLine:
+        encoded_line = await encode_long_line(self.hash, line, parts)
+        self.hash = encoded_line.hash
+        self._encoded += encoded_line.chunks
+        self._append_encoded()
+        return encoded_line
 
-    def _seal_queue(self) -> None:
+    def _encode_queue(self) -> None:
         for line, data in self._queue:
-            self.hash = seal(self.hash, line, data, self._sealed)
+            self.hash = encode_line(self.hash, line, data, self._encoded)
         self._queue.clear()
 
-    def _append_sealed(self) -> None:
-        chunks, self._sealed = self._sealed, []
+    def _append_encoded(self) -> None:
+        chunks, self._encoded = self._encoded, []
         if not self._queue:
             self._queued_bytes = 0
         if chunks and not self.failure:
             self.size += sum(map(len, chunks))
             try:
-                self.log.append(chunks)
+                self.claim.append(chunks)
             except StorageError as error:
                 self._fail(error)
 
@@ -187,12 +190,12 @@ class Journal:
             # Nothing may be appended once the claim has ended.
             if self._writing:
                 self._writing.cancel()
-            await self.log.close(is_finished=is_finished)
+            await self.claim.close(is_finished=is_finished)
 
     async def _sync_once(self) -> None:
         size = self.size
         try:
-            await self.log.sync()
+            await self.claim.sync()
             self._synced_size = self._sent_size = size
         except StorageError as error:
             self._fail(error)
@@ -207,7 +210,7 @@ class Journal:
                 asyncio.get_running_loop().call_soon(self.on_failure, error)
 
     def called(self, record: CallRecord, json: Json, origin: Origin | None, secret: Collection[str]) -> None:
-        line = records.Call(call=record.id, parent=record.parent_id, tool=record.tool, read_only=record.read_only)
+        line = lines.Call(call=record.id, parent=record.parent_id, tool=record.tool, read_only=record.read_only)
         if secret:
             line.secret = sorted(secret)
         if origin:
@@ -217,44 +220,52 @@ class Journal:
             self.flush_if_long()
 
     def bound(self, record: CallRecord) -> None:
-        self.write(records.Bound(call=record.id, tool=record.tool, read_only=record.read_only))
+        self.write(lines.Bound(call=record.id, tool=record.tool, read_only=record.read_only))
 
     def rewritten(self, record: CallRecord, json: Json) -> None:
-        self.write(records.Rewrite(call=record.id), json)
+        self.write(lines.Rewrite(call=record.id), json)
         self.flush_if_long()
 
-    def held(self, record: CallRecord, reason: Reason, source: str | None, expires: int | None) -> None:
+    def held(self, record: CallRecord, reason: Reason, reused_from: str | None, expires: int | None) -> None:
         self.write(
-            records.Hold(
-                call=record.id, verdict=record.verdict, rule=record.rule, reason=reason, source=source, expires=expires
+            lines.Hold(
+                call=record.id,
+                verdict=record.verdict,
+                rule=record.rule,
+                reason=reason,
+                reused_from=reused_from,
+                expires=expires,
             )
         )
         self.flush()
 
-    def decided(self, call_id: str, decision: Decision) -> records.Decided:
-        by, reason = decision.by and mend(decision.by), decision.reason and mend(decision.reason)
-        line = records.Decided(call=call_id, action=decision.action, time=clock_ms(), by=by, reason=reason)
+    def decided(self, call_id: str, decision: Decision) -> lines.Decided:
+        by, reason = (
+            decision.by and to_valid_unicode(decision.by),
+            decision.reason and to_valid_unicode(decision.reason),
+        )
+        line = lines.Decided(call=call_id, action=decision.action, time=clock_ms(), by=by, reason=reason)
         self.write(line, encode(decision.value) if decision.action == "resolve" else None)
         self.flush()
         return line
 
     def charged(self, record: CallRecord, amounts: Mapping[str, Decimal]) -> None:
-        self.write(records.Charged(call=record.id), encode(amounts))
+        self.write(lines.Charged(call=record.id), encode(amounts))
         self.flush()
 
     async def intend(self, record: CallRecord, *, idempotent: bool) -> None:
         self.has_intents = True
-        self.write(records.Intent(call=record.id, verdict=record.verdict, rule=record.rule, idempotent=idempotent))
+        self.write(lines.Intent(call=record.id, verdict=record.verdict, rule=record.rule, idempotent=idempotent))
         await self.sync()
         try:
             # This process may have been frozen since the intent was accepted.
-            self.log.check_claim()
+            self.claim.check_claim()
         except StorageError as error:
             self._fail(error)
             raise
 
-    def ended(self, record: CallRecord, json: bytes | None, error: str | None, source: str | None) -> None:
-        line = records.Result(
+    def ended(self, record: CallRecord, json: bytes | None, error: str | None, reused_from: str | None) -> None:
+        line = lines.Result(
             call=record.id,
             verdict=record.verdict,
             rule=record.rule,
@@ -263,7 +274,7 @@ class Journal:
             time=clock_ms(),
             ran=record.ran,
             error=error,
-            source=source,
+            reused_from=reused_from,
         )
         self.write(line, json)
         if not record.read_only:

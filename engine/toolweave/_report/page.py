@@ -7,17 +7,15 @@ from typing import Any
 
 import jinja2
 
+from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._journal.history import History
-from toolweave._lifecycle.commits import run_journals
-from toolweave._lifecycle.custody import read_known
-from toolweave._lifecycle.recorded import result_of
+from toolweave._model_text.truncate import cut
 from toolweave._report.timeline import Bar, bars_of
-from toolweave._runs.result import RunResult
-from toolweave._sessions.cursor import Cursor
+from toolweave._results import RunResult
 from toolweave._sessions.outline import outline
-from toolweave._wording.cutting import cut
+from toolweave._sessions.state import SessionState
 from toolweave_bridge.errors import ToolweaveError
-from toolweave_bridge.values.encoding import encode, mend
+from toolweave_bridge.values.encoding import encode, to_valid_unicode
 
 
 @dataclass(slots=True, kw_only=True)
@@ -28,12 +26,12 @@ class _Run:
     history: History | None = None
     result: RunResult | None = None
     bars: list[Bar] = field(default_factory=list)
-    writes: dict[str, str | None] = field(default_factory=dict)
+    store_changes: dict[str, str | None] = field(default_factory=dict)
     shown_bytes: int = 0
 
 
-async def render(cursor: Cursor) -> str:
-    runs = [await _run(cursor, run_id) for run_id in {**cursor.tree.runs, **await run_journals(cursor)}]
+async def render(state: SessionState) -> str:
+    runs = [await _run(state, run_id) for run_id in dict.fromkeys([*state.tree.runs, *await RecordedRuns(state).ids()])]
     usages = [run.result.usage for run in runs if run.result]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("toolweave._report"),
@@ -45,30 +43,30 @@ async def render(cursor: Cursor) -> str:
     environment.filters |= {"json": _json, "cut": cut, "size": _size, "moment": _moment, "count": "{:,}".format}
     environment.filters["tally"] = lambda bars: Counter(bar.call.status for bar in bars).most_common()
     page = environment.get_template("page.html").render(
-        header=cursor.header,
-        outline=outline(cursor.tree),
+        header=state.header,
+        outline=outline(state.tree),
         runs=runs,
         numbers={run.id: number for number, run in enumerate(runs, 1)},
         totals={name: sum(getattr(usage, name) for usage in usages) for name in ("calls", "bytes_in", "cost")},
         shown_bytes=sum(run.shown_bytes for run in runs),
     )
-    return mend(page)
+    return to_valid_unicode(page)
 
 
-async def _run(cursor: Cursor, run_id: str) -> _Run:
+async def _run(state: SessionState, run_id: str) -> _Run:
     try:
-        history = await read_known(cursor, run_id)
+        history = await RecordedRuns(state).history(run_id)
     except ToolweaveError as error:
         return _Run(id=run_id, problem=str(error))
     result = await result_of(history)
-    if await cursor.storage.is_claimed(run_id):
+    if await RecordedRuns(state).is_running(run_id):
         result.status, result.text = "running", ""
     return _Run(
         id=run_id,
         history=history,
         result=result,
         bars=bars_of(history, result.calls),
-        writes=(await history.closing(history.ended)).writes if history.ended else {},
+        store_changes=(await history.outcome_data(history.outcome)).store_changes if history.outcome else {},
         shown_bytes=len(result.text.encode()),
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from toolweave._journal.history import History
-from toolweave_bridge.pipeline.records import CallRecord
+from toolweave_bridge.records import CallRecord
 
 # A longer time with no call, as for an approval, is drawn this short.
 _MAX_GAP_SHARE, _MIN_GAP_MS = 0.25, 50

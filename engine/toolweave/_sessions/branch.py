@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
 
-from toolweave._sessions.cursor import Cursor, Fields, Place
-from toolweave._sessions.entries import CHARGE_TYPE, LOADED_TYPE, SOURCE_TYPE, custom, new_id
-from toolweave._storage.interface import Log
-from toolweave_bridge.pipeline.branch import Branch
-from toolweave_bridge.policy.charges import Charge, Totals, add, amounts_of, first_over
+from toolweave._sessions.entries import CHARGE_TYPE, LOADED_TYPE, TAINT_TYPE, custom, new_id
+from toolweave._sessions.state import Fields, Place, SessionState
+from toolweave._storage.interface import ClaimedJournal
+from toolweave_bridge.charges import Charge, Totals, add, amounts_of, first_over
+from toolweave_bridge.pipeline.state import Branch
 
 _Reservation = tuple[Sequence[Charge], "asyncio.Future[Charge | None]"]
 
@@ -17,15 +17,15 @@ _Reservation = tuple[Sequence[Charge], "asyncio.Future[Charge | None]"]
 class SessionBranch(Branch):
     can_pause = True
 
-    def __init__(self, cursor: Cursor, began: Place, run_id: str, claim: Log) -> None:
+    def __init__(self, state: SessionState, began: Place, run_id: str, claim: ClaimedJournal) -> None:
         super().__init__()
-        self._cursor, self._tree, self._began, self._run_id = cursor, cursor.tree, began, run_id
+        self._state, self._tree, self._began, self._run_id = state, state.tree, began, run_id
         self._claim = claim
         self._waiting: list[_Reservation] = []
         self._reserving: asyncio.Task[None] | None = None
         self._noting = asyncio.Lock()
         self._entries_seen = -1
-        self._gather_sources()
+        self._gather_taint()
 
     @property
     def totals(self) -> Mapping[str, Decimal]:
@@ -39,33 +39,33 @@ class SessionBranch(Branch):
             self._reserving = asyncio.create_task(self._reserve_all())
         return await reserved
 
-    async def catch_up(self) -> None:
-        await self._cursor.refresh()
-        self._gather_sources()
+    async def refresh_taint(self) -> None:
+        await self._state.refresh()
+        self._gather_taint()
 
-    def _gather_sources(self) -> None:
+    def _gather_taint(self) -> None:
         tree = self._tree
-        if tree.sources and len(tree.entries) != self._entries_seen:
+        if tree.tainted_by and len(tree.entries) != self._entries_seen:
             self._entries_seen = len(tree.entries)
-            self.sources.update(*(tree.sources.get(entry, ()) for entry in tree.continuation(*self._began)))
+            self.tainted_by.update(*(tree.tainted_by.get(entry, ()) for entry in tree.continuation(*self._began)))
 
-    async def note_sources(self, names: Collection[str]) -> None:
+    async def taint(self, names: Collection[str]) -> None:
         async with self._noting:
-            if new := sorted(set(names) - self.sources):
-                await self._cursor.commit(self._began, {new_id(): source_entry(new)}, durable=True, claim=self._claim)
-                self.sources.update(new)
+            if new := sorted(set(names) - self.tainted_by):
+                await self._state.commit(self._began, {new_id(): taint_entry(new)}, durable=True, claim=self._claim)
+                self.tainted_by.update(new)
 
     async def load_tools(self, names: Sequence[str]) -> None:
-        loaded = self._tree.loaded_at(self._cursor.leaf)
+        loaded = self._tree.loaded_at(self._state.leaf)
         if new := [name for name in names if name not in loaded]:
-            await self._cursor.commit(self._began, {new_id(): custom(LOADED_TYPE, {"names": new})}, claim=self._claim)
+            await self._state.commit(self._began, {new_id(): custom(LOADED_TYPE, {"names": new})}, claim=self._claim)
 
     async def _reserve_all(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting, []
             outcomes: list[Charge | None] = []
             try:
-                await self._cursor.note_if(partial(self._admit, batch, outcomes), self._claim)
+                await self._state.note_if(partial(self._admit, batch, outcomes), self._claim)
             except Exception as error:
                 for _, reserved in batch:
                     if not reserved.done():
@@ -85,5 +85,5 @@ class SessionBranch(Branch):
         return custom(CHARGE_TYPE, {"runId": self._run_id, "amounts": admitted}) if any(admitted.values()) else None
 
 
-def source_entry(names: Collection[str]) -> Fields:
-    return custom(SOURCE_TYPE, {"tools": sorted(names)})
+def taint_entry(names: Collection[str]) -> Fields:
+    return custom(TAINT_TYPE, {"tools": sorted(names)})

@@ -14,7 +14,7 @@ VERSION = 3
 STORE_TYPE = "codemode-store"
 OWN_TYPES = "toolweave-"
 RUN_TYPE, EXPIRY_TYPE, REUSE_TYPE = "toolweave-run", "toolweave-expired", "toolweave-reuse"
-LOADED_TYPE, SOURCE_TYPE, CHARGE_TYPE = "toolweave-tools", "toolweave-source", "toolweave-charge"
+LOADED_TYPE, TAINT_TYPE, CHARGE_TYPE = "toolweave-tools", "toolweave-source", "toolweave-charge"
 QUEUED_TYPE = "toolweave-queued"
 
 

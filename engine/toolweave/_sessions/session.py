@@ -1,16 +1,16 @@
-"""A session: whose it is, what it reaches, and its branching history."""
+"""The public `Session`: whose it is, which tools it allows, and its branching history."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolweave._sessions import projection
-from toolweave._sessions.branch import source_entry
-from toolweave._sessions.cursor import Cursor, Fields
+from toolweave._sessions.branch import taint_entry
 from toolweave._sessions.entries import OWN_TYPES, STORE_TYPE, now
 from toolweave._sessions.projection import Message
+from toolweave._sessions.state import Fields, SessionState
 from toolweave._storage.locations import StrPath, storage_at
-from toolweave_bridge.catalog import Reach
+from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.values.checked import json_object
@@ -19,53 +19,59 @@ _PLACING = ("id", "parentId")
 _WITH_METHODS = {"message": "add_message", "compaction": "compact", "context_edit": "edit", "branch_summary": "branch"}
 
 
-class Session:
-    """Made by `Engine.session`."""
+class SessionAccess(NamedTuple):
+    """A session as one caller has opened it: as whom, with which tools, and under which limits."""
 
-    def __init__(
-        self, cursor: Cursor, principal: Mapping[str, Any] | None, reach: Reach, limits: Limits | None
-    ) -> None:
-        self._principal = principal
-        self._cursor, self._tree, self._reach, self._limits = cursor, cursor.tree, reach, limits
+    state: SessionState
+    principal: Mapping[str, Any] | None
+    allowed_tools: AllowedTools = ()
+    limits: Limits | None = None
+
+
+class Session:
+    """A conversation's branching history, with its runs and stored values. `Engine.session` makes one."""
+
+    def __init__(self, access: SessionAccess) -> None:
+        self._access, self._state, self._tree = access, access.state, access.state.tree
 
     @property
     def id(self) -> str:
-        return self._cursor.header.id
+        return self._state.header.id
 
     @property
     def principal(self) -> Mapping[str, Any] | None:
-        return self._principal
+        return self._access.principal
 
     @property
     def leaf(self) -> str | None:
         """The entry that the next one goes beneath, or None before the first."""
-        return self._cursor.leaf
+        return self._state.leaf
 
     async def store(self) -> dict[str, Any]:
         """Give a copy of the values that scripts have stored on this branch."""
-        await self._cursor.refresh()
+        await self._state.refresh()
         return self._tree.store_at(self.leaf).values()
 
     async def context(self) -> list[Message]:
         """Give the messages that a model sees on this branch."""
-        await self._cursor.refresh()
+        await self._state.refresh()
         return self._context()
 
     async def entries(self) -> list[dict[str, Any]]:
         """Give the raw history of every branch, oldest first."""
-        await self._cursor.refresh()
+        await self._state.refresh()
         return [entry.fields() for entry in self._tree.entries]
 
     async def branch(self, entry_id: str | None, *, summary: str | None = None) -> None:
         """Go on from another entry, or from nothing. A `summary` tells the model of the branch that was left."""
-        await self._cursor.refresh()
+        await self._state.refresh()
         fields = {"type": "branch_summary", "fromId": self.leaf or "root", "summary": _text(summary or "", "summary")}
-        left = self._tree.sources.get(self.leaf, frozenset())
-        self._cursor.move(entry_id)
+        left = self._tree.tainted_by.get(self.leaf, frozenset())
+        self._state.move(entry_id)
         if summary:
             # A summary carries data across.
-            if carried := left.difference(self._tree.sources.get(entry_id, ())):
-                await self._add(lambda _: source_entry(carried))
+            if carried := left.difference(self._tree.tainted_by.get(entry_id, ())):
+                await self._add(lambda _: taint_entry(carried))
             await self._add(lambda _: fields)
 
     async def add_message(self, message: Mapping[str, Any]) -> str:
@@ -92,7 +98,7 @@ class Session:
             change = projection.prompt_change(projection.current_prompt(self._context()), given["sections"], declared)
             return change and message_entry(change)
 
-        return await self._cursor.add(build)
+        return await self._state.add(build)
 
     async def compact(
         self,
@@ -147,31 +153,43 @@ class Session:
 
     async def fork(self, location: StrPath | None = None, *, id: str | None = None) -> "Session":
         """Copy this branch into a new session of the same principal. Journals stay behind."""
-        await self._cursor.refresh()
-        cursor = Cursor(storage_at(location, id))
-        header, storage = self._cursor.header, self._cursor.storage
+        await self._state.refresh()
+        state = SessionState(storage_at(location, id))
+        header, storage = self._state.header, self._state.storage
         unended = [name for name in await storage.journals() if "." not in name and name not in self._tree.runs]
         members: Fields = {"parentSession": storage.location, "principal": header.principal}
         members = {**members, "parentRuns": header.parent_runs + unended or None}
-        if not await cursor.create(id, members, [entry.line for entry in self._tree.path(self.leaf)]):
-            raise UsageError(f"Cannot fork into {cursor.storage.location}: a session is there already")
-        return Session(cursor, self.principal, self._reach, self._limits)
+        if not await state.create(id, members, [entry.line for entry in self._tree.path(self.leaf)]):
+            raise UsageError(f"Cannot fork into {state.storage.location}: a session is there already")
+        return Session(self._access._replace(state=state))
 
     async def delete(self) -> None:
         """Remove the session and its journals for good."""
-        await self._cursor.delete()
+        await self._state.delete()
 
     def _context(self) -> list[Message]:
         return [message for _, message in projection.project(self._tree.path(self.leaf))]
 
     async def _add(self, build: Callable[[str], Fields]) -> str:
-        entry_id = await self._cursor.add(build)
+        entry_id = await self._state.add(build)
         assert entry_id
         return entry_id
 
     def _check_on_branch(self, entry_id: str) -> None:
         if not any(entry.id == entry_id for entry in self._tree.ancestry(self.leaf)):
             raise UsageError(f"There is no entry {entry_id!r} on this branch")
+
+
+def access_of(session: object) -> SessionAccess:
+    """Give the inside of a session, or raise `UsageError` if a caller passed something else."""
+    if not isinstance(session, Session):
+        raise UsageError(f"`session` takes what `await engine.session()` gives, not a {type(session).__name__}")
+    return session._access  # noqa: SLF001 (a public member would be promised for good)
+
+
+def session_state(session: Session) -> SessionState:
+    """Give a session's tree and storage."""
+    return access_of(session).state
 
 
 def _clock() -> int:

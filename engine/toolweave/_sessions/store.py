@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from toolweave_bridge.values.encoding import NotJson, decode, encode, mend
+from toolweave_bridge.values.encoding import NotJson, decode, encode, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
 
 # As in guest/prelude/store.js.
@@ -14,7 +14,7 @@ _MAX_VALUE_CHARACTERS = 256 << 10
 _MAX_TOTAL_CHARACTERS = 1 << 20
 
 # JSON text by key, or None for a deletion.
-Writes = Mapping[str, str | None]
+StoreChanges = Mapping[str, str | None]
 
 
 class Store:
@@ -23,8 +23,8 @@ class Store:
     def __init__(self, texts: dict[str, str]) -> None:
         self._texts = texts
 
-    def updated(self, writes: Writes) -> "Store":
-        return Store({key: text for key, text in {**self._texts, **writes}.items() if text is not None})
+    def updated(self, changes: StoreChanges) -> "Store":
+        return Store({key: text for key, text in {**self._texts, **changes}.items() if text is not None})
 
     def values(self) -> dict[str, Any]:
         return {key: decode(text) for key, text in self._texts.items()}
@@ -37,13 +37,13 @@ class Store:
 EMPTY_STORE = Store({})
 
 
-def entry_data(writes: Writes) -> dict[str, Any]:
+def entry_data(changes: StoreChanges) -> dict[str, Any]:
     """The data of a `codemode-store` entry."""
-    values = {key: msgspec.Raw(text.replace("\n", " ")) for key, text in writes.items() if text is not None}
-    return {"set": values, "delete": [key for key, text in writes.items() if text is None]}
+    values = {key: msgspec.Raw(text.replace("\n", " ")) for key, text in changes.items() if text is not None}
+    return {"set": values, "delete": [key for key, text in changes.items() if text is None]}
 
 
-def writes_of(entries_data: Iterable[Any]) -> Writes:
+def store_changes_of(entries_data: Iterable[Any]) -> StoreChanges:
     """Fold such data, oldest first. As in Pi, data of another shape changes nothing."""
     deleted = object()
     latest: dict[str, Any] = {}
@@ -51,12 +51,14 @@ def writes_of(entries_data: Iterable[Any]) -> Writes:
         match data:
             case {"set": dict(values), "delete": list(keys)} if all(isinstance(key, str) for key in keys):
                 latest |= dict.fromkeys(keys, deleted) | values
-    return {mend(key): None if value is deleted else encode(value).decode() for key, value in latest.items()}
+    return {
+        to_valid_unicode(key): None if value is deleted else encode(value).decode() for key, value in latest.items()
+    }
 
 
-def check_writes(writes: Writes) -> None:
+def check_store_changes(changes: StoreChanges) -> None:
     """The guest enforces all this, but is not trusted to."""
-    texts = {key: text for key, text in writes.items() if text is not None}
+    texts = {key: text for key, text in changes.items() if text is not None}
     sizes = [len(text) for text in texts.values()]
     if max(sizes, default=0) > _MAX_VALUE_CHARACTERS or sum(sizes) + sum(map(len, texts)) > _MAX_TOTAL_CHARACTERS:
         raise NotJson("the store is over its limit")

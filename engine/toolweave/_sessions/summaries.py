@@ -19,7 +19,7 @@ from toolweave._storage.files import SUFFIX, FileStorage
 from toolweave._storage.interface import Storage
 from toolweave._storage.locations import sessions_in_database, storage_at
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.values.encoding import mend
+from toolweave_bridge.values.encoding import to_valid_unicode
 
 # Each holds a whole session in memory.
 _READERS = 4
@@ -48,20 +48,20 @@ async def summarise_folder(folder: Path) -> list[Summary]:
     known, turns = _load(cache), asyncio.Semaphore(_READERS)
 
     async def look_at(path: Path, status: os.stat_result) -> _Known:
-        stamp, earlier = (status.st_size, status.st_mtime_ns), known.get(mend(path.name))
+        stamp, earlier = (status.st_size, status.st_mtime_ns), known.get(to_valid_unicode(path.name))
         if earlier and earlier.stamp == stamp and not (earlier.summary and earlier.summary.error):
             return earlier
         async with turns:
             return _Known(
                 stamp,
                 await asyncio.to_thread(
-                    lambda: asyncio.run(_summarise(FileStorage(path), mend(path.name), status.st_mtime))
+                    lambda: asyncio.run(_summarise(FileStorage(path), to_valid_unicode(path.name), status.st_mtime))
                 ),
             )
 
     files = _candidates(folder)
     found = await asyncio.gather(*(look_at(path, status) for path, status in files.items()))
-    if (current := {mend(path.name): one for path, one in zip(files, found, strict=True)}) != known:
+    if (current := {to_valid_unicode(path.name): one for path, one in zip(files, found, strict=True)}) != known:
         _save(cache, current)
     return [one.summary for one in sorted(found, key=lambda one: -one.stamp[1]) if one.summary]
 
@@ -88,7 +88,7 @@ async def _summarise(storage: Storage, name: str, modified: float) -> Summary | 
     except NotASession:
         return None
     except StorageError as error:
-        return msgspec.structs.replace(summary, error=mend(str(error)))
+        return msgspec.structs.replace(summary, error=to_valid_unicode(str(error)))
     if not tree.header:
         return None
     summary.id, summary.principal, summary.title = tree.header.id, tree.header.principal, _title(tree)
@@ -101,7 +101,7 @@ def _title(tree: Tree) -> str:
     names = (entry.fields().get("name") for entry in reversed(tree.entries) if entry.type == "session_info")
     messages = (message for entry in tree.entries if (message := message_of(entry)))
     questions = (text_of(message["content"]) for message in messages if message.get("role") == "user")
-    return mend(" ".join(str(next(names, None) or next(questions, ""))[:1000].split())[:_TITLE_CHARACTERS])
+    return to_valid_unicode(" ".join(str(next(names, None) or next(questions, ""))[:1000].split())[:_TITLE_CHARACTERS])
 
 
 def _load(cache: Path) -> dict[str, _Known]:

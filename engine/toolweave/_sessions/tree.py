@@ -12,17 +12,17 @@ from toolweave._sessions.entries import (
     LOADED_TYPE,
     REUSE_TYPE,
     RUN_TYPE,
-    SOURCE_TYPE,
     STORE_TYPE,
+    TAINT_TYPE,
     VERSION,
     Entry,
     Header,
     read_entry,
 )
-from toolweave._sessions.store import EMPTY_STORE, Store, writes_of
+from toolweave._sessions.store import EMPTY_STORE, Store, store_changes_of
+from toolweave_bridge.charges import Totals, add
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.policy.charges import Totals, add
-from toolweave_bridge.values.encoding import mend
+from toolweave_bridge.values.encoding import to_valid_unicode
 
 _CACHED_STORES = 16
 
@@ -38,7 +38,7 @@ class Anchor(msgspec.Struct, gc=False):
     bytes: int
 
 
-class RunMark(msgspec.Struct, rename="camel", gc=False):
+class RunEntryData(msgspec.Struct, rename="camel", gc=False):
     """What is looked up in a `toolweave-run` entry."""
 
     run_id: str
@@ -49,7 +49,7 @@ class RunMark(msgspec.Struct, rename="camel", gc=False):
 
 
 class _RunEntry(msgspec.Struct):
-    data: RunMark
+    data: RunEntryData
 
 
 _read_run = msgspec.json.Decoder(_RunEntry).decode
@@ -63,14 +63,14 @@ class Tree:
         self.lines: list[bytes] = []
         self.by_id: dict[str, Entry] = {}
         # Each run's outcomes, in order.
-        self.runs: dict[str, list[RunMark]] = {}
+        self.runs: dict[str, list[RunEntryData]] = {}
         self.expired: set[str] = set()
         # The run that last took each reused run's place.
-        self.heirs: dict[str, str] = {}
+        self.successors: dict[str, str] = {}
         # What all its branches have been charged.
         self.totals: Totals = {}
         # For each entry that has any, the tools whose data its branch has received.
-        self.sources: dict[str | None, frozenset[str]] = {}
+        self.tainted_by: dict[str | None, frozenset[str]] = {}
         self._loaded: dict[str, list[str]] = {}
         self._location = location
         self._stores: dict[str, Store] = {}
@@ -100,8 +100,8 @@ class Tree:
         self.by_id |= new
         self.entries += new.values()
         for entry in new.values():
-            if entry.parent_id in self.sources:
-                self.sources[entry.id] = self.sources[entry.parent_id]
+            if entry.parent_id in self.tainted_by:
+                self.tainted_by[entry.id] = self.tainted_by[entry.parent_id]
             if entry.custom_type:
                 self._index(entry)
 
@@ -135,7 +135,7 @@ class Tree:
             if entry.is_custom(STORE_TYPE):
                 changes.append(entry)
         if changes:
-            store = store.updated(writes_of(entry.fields().get("data") for entry in reversed(changes)))
+            store = store.updated(store_changes_of(entry.fields().get("data") for entry in reversed(changes)))
         if entry_id is not None:
             self._stores[entry_id] = store
             if len(self._stores) > _CACHED_STORES:
@@ -173,11 +173,11 @@ class Tree:
                 self.expired.update(entry.fields()["data"]["runIds"])
             elif entry.is_custom(LOADED_TYPE):
                 self._loaded[entry.id] = [str(name) for name in entry.fields()["data"]["names"]]
-            elif entry.is_custom(SOURCE_TYPE):
-                named = frozenset(mend(str(name)) for name in entry.fields()["data"]["tools"])
-                self.sources[entry.id] = named.union(self.sources.get(entry.id, ()))
+            elif entry.is_custom(TAINT_TYPE):
+                named = frozenset(to_valid_unicode(str(name)) for name in entry.fields()["data"]["tools"])
+                self.tainted_by[entry.id] = named.union(self.tainted_by.get(entry.id, ()))
             elif entry.is_custom(CHARGE_TYPE):
                 add(self.totals, msgspec.convert(entry.fields()["data"]["amounts"], Totals))
             elif entry.is_custom(REUSE_TYPE):
                 data = entry.fields()["data"]
-                self.heirs[data["runId"]] = str(data["by"])
+                self.successors[data["runId"]] = str(data["by"])

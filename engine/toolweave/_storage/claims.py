@@ -3,10 +3,10 @@
 import asyncio
 import time
 
-from toolweave._storage.interface import Log, Storage
+from toolweave._storage.interface import ClaimedJournal, Storage
 
 
-async def claim_within(storage: Storage, name: str, seconds: float) -> Log | None:
+async def claim_within(storage: Storage, name: str, seconds: float) -> ClaimedJournal | None:
     deadline, pause = time.monotonic() + seconds, 0.002
     while not (log := await storage.claim(name)) and time.monotonic() < deadline:
         await asyncio.sleep(min(pause, deadline - time.monotonic()))

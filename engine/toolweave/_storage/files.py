@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from toolweave._storage import disk, file_log, resting_claims
+from toolweave._storage import disk, journal_file
 from toolweave._storage.disk import PRIVATE_FOLDER, TORN_SUFFIX, LockedFile, Reported
-from toolweave._storage.interface import EVERYTHING, Extent, Log, Take
+from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, Take
 from toolweave_bridge.errors import StorageError
 
 SUFFIX, RUNS_SUFFIX = ".jsonl", ".runs"
@@ -48,7 +48,12 @@ class FileStorage:
                 file.close()
 
     async def append(
-        self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False, claim: Log | None = None
+        self,
+        take: Take,
+        compose: Callable[[], Sequence[bytes]],
+        *,
+        durable: bool = False,
+        claim: ClaimedJournal | None = None,
     ) -> None:
         with Reported("write to", self.location):
             if is_new := not self._size:
@@ -83,14 +88,14 @@ class FileStorage:
                         found[file.name.removesuffix(SUFFIX)] = Extent(status.st_size, status.st_mtime)
         return found
 
-    async def claim(self, name: str) -> Log | None:
+    async def claim(self, name: str) -> ClaimedJournal | None:
         path, folders = self.journal_location(name), (str(self._runs), str(self._path.parent))
         with Reported("open", path):
             try:
-                return file_log.claim(path, folders)
+                return journal_file.claim(path, folders)
             except FileNotFoundError:
                 self._runs.mkdir(PRIVATE_FOLDER, exist_ok=True)
-                return file_log.claim(path, folders)
+                return journal_file.claim(path, folders)
 
     async def revoke(self, name: str) -> None:
         """Only its holder can end a claim here."""
@@ -98,7 +103,7 @@ class FileStorage:
     async def is_claimed(self, name: str) -> bool:
         path = self.journal_location(name)
         with Reported("open", path), suppress(FileNotFoundError):
-            return file_log.is_claimed(path)
+            return journal_file.is_claimed(path)
         return False
 
     async def read_journal(self, name: str, start: int = 0, size: int = EVERYTHING) -> bytes | None:
@@ -111,7 +116,7 @@ class FileStorage:
         path = self.journal_location(name)
         with Reported("delete", path):
             Path(path + TORN_SUFFIX).unlink(missing_ok=True)
-            resting_claims.forget(path)
+            journal_file.remove_stale_marker(path)
             Path(path).unlink(missing_ok=True)
 
     def journal_location(self, name: str) -> str:

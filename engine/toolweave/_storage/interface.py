@@ -17,11 +17,11 @@ class Extent(NamedTuple):
     modified: float
 
 
-class Overtaken(StorageError):
+class ClaimLost(StorageError):
     """Another process took a journal while its log rested."""
 
 
-class Log(Protocol):
+class ClaimedJournal(Protocol):
     """A journal under an exclusive claim, which ends with `close`, with its process, or as its lease runs out."""
 
     # The bytes of its whole lines.
@@ -42,7 +42,7 @@ class Log(Protocol):
         """Hold no descriptor until `wake`. Where the claim needs one, another process may take the journal."""
 
     async def wake(self) -> None:
-        """Hold the claim against everyone again. This and `append` raise `Overtaken` if it is too late."""
+        """Hold the claim against everyone again. This and `append` raise `ClaimLost` if it is too late."""
 
     async def close(self, *, is_finished: bool = False) -> None:
         """`is_finished` lets a search for unfinished runs pass it over, until more is appended."""
@@ -57,7 +57,12 @@ class Storage(Protocol):
         """Pass on the lines that are new. A session that does not exist has none."""
 
     async def append(
-        self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False, claim: Log | None = None
+        self,
+        take: Take,
+        compose: Callable[[], Sequence[bytes]],
+        *,
+        durable: bool = False,
+        claim: ClaimedJournal | None = None,
     ) -> None:
         """As one step: pass on the new lines, add what `compose` gives, and pass that on too.
 
@@ -68,7 +73,7 @@ class Storage(Protocol):
 
     async def journals(self) -> dict[str, Extent]: ...
 
-    async def claim(self, name: str) -> Log | None:
+    async def claim(self, name: str) -> ClaimedJournal | None:
         """Make the journal if need be. Give None if someone else has it."""
 
     async def revoke(self, name: str) -> None:

@@ -12,7 +12,7 @@ from itertools import count
 from pathlib import Path
 
 from toolweave._storage.disk import Reported, read_range
-from toolweave._storage.interface import EVERYTHING, Chunk, Chunks, Extent, Log, Take
+from toolweave._storage.interface import EVERYTHING, Chunk, Chunks, ClaimedJournal, Extent, Take
 
 _RESIDENT_BYTES = 4 << 20
 
@@ -40,7 +40,12 @@ class MemoryStorage:
         """Its one session has already been given every line."""
 
     async def append(
-        self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False, claim: Log | None = None
+        self,
+        take: Take,
+        compose: Callable[[], Sequence[bytes]],
+        *,
+        durable: bool = False,
+        claim: ClaimedJournal | None = None,
     ) -> None:
         take(compose())
 
@@ -51,7 +56,7 @@ class MemoryStorage:
     async def journals(self) -> dict[str, Extent]:
         return {name: Extent(journal.size, journal.modified) for name, journal in self._journals.items()}
 
-    async def claim(self, name: str) -> Log | None:
+    async def claim(self, name: str) -> ClaimedJournal | None:
         journal = self._journals.setdefault(name, _Journal())
         if journal.claimed:
             return None

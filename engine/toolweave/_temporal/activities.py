@@ -9,12 +9,12 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from toolweave._conversations import Conversations
-from toolweave._engine import Engine, run_id_of
+from toolweave._core.recorded import RecordedRuns
+from toolweave._core.spec import check_run_id, run_id_of
+from toolweave._engine import Engine
 from toolweave._journal.history import History
-from toolweave._lifecycle.commits import history_of
-from toolweave._lifecycle.custody import check_run_id, read_known
-from toolweave._runs.result import RunResult
-from toolweave._sessions.session import Session
+from toolweave._results import RunResult, RunStatus
+from toolweave._sessions.session import Session, SessionAccess, session_state
 from toolweave._temporal import submissions
 from toolweave._temporal.payloads import CANCEL_ACTIVITY, RUN_ACTIVITY, RunRequest, RunState
 from toolweave._temporal.standing import is_at_rest
@@ -35,8 +35,8 @@ class Activities:
         """Take a run as far as it can go. A fault that another try may get past is raised."""
         run_id = request.run_id or _own_run_id()
         async with self._working(request, run_id) as session:
-            cursor = session._cursor
-            kept = await submissions.read(cursor, run_id) if request.code is None else None
+            state = session_state(session)
+            kept = await submissions.read(state, run_id) if request.code is None else None
             if request.code is not None:
                 result = await self._start(session, run_id, Submission(code=request.code, inputs=request.inputs or {}))
             elif kept:
@@ -45,21 +45,21 @@ class Activities:
                 result = await self._resume(session, run_id)
             await _check_at_rest(session, result)
             if kept:
-                await submissions.discard(cursor, run_id)
+                await submissions.discard(state, run_id)
             return _state_of(request, result)
 
     @activity.defn(name=CANCEL_ACTIVITY)
     async def cancel(self, request: RunRequest) -> RunState:
         run_id = request.run_id or ""
         async with self._working(request, run_id) as session:
-            return _state_of(request, await submissions.cancel(session._cursor, run_id, _CLAIM_SECONDS))
+            return _state_of(request, await submissions.cancel(session_state(session), run_id, _CLAIM_SECONDS))
 
     async def _start(self, session: Session, run_id: str, given: Submission) -> RunResult:
-        reach = () if given.tools is None else (given.tools,)
+        allowed_tools = () if given.tools is None else (given.tools,)
         try:
             return await self._engine.run(
                 given.code,
-                session=Session(session._cursor, session.principal, reach, None),
+                session=Session(SessionAccess(session_state(session), session.principal, allowed_tools)),
                 run_id=run_id,
                 inputs=given.inputs,
                 limits=Limits(**given.limits),
@@ -67,13 +67,13 @@ class Activities:
             )
         except UsageError as error:
             # Only a run that has begun can lack tools that another worker has.
-            if (history := await _history_of(session, run_id)) and history.setting.source == given.code:
+            if (history := await _history_of(session, run_id)) and history.start_data.code == given.code:
                 raise
             raise _for_good(error) from None
 
     async def _resume(self, session: Session, run_id: str) -> RunResult:
         try:
-            await read_known(session._cursor, run_id)
+            await RecordedRuns(session_state(session)).history(run_id)
         except UsageError as error:
             raise _for_good(error) from None
         return await self._engine.resume(run_id, session=session)
@@ -95,7 +95,7 @@ class Activities:
 async def _check_at_rest(session: Session, result: RunResult) -> None:
     if result.status == "running":
         raise ApplicationError(f"Another host has run {result.run_id}", type="Running")
-    if result.error and result.error.kind in ("aborted", "sandbox"):
+    if result.error and RunStatus.after(result.status, result.error).is_interrupted:
         history = await _history_of(session, result.run_id)
         if not (history and is_at_rest(history)):
             # A divergence quotes arguments, and Temporal's history must hold no data.
@@ -103,7 +103,7 @@ async def _check_at_rest(session: Session, result: RunResult) -> None:
 
 
 async def _history_of(session: Session, run_id: str) -> History | None:
-    return await history_of(session._cursor, run_id)
+    return await RecordedRuns(session_state(session)).find(run_id)
 
 
 def _state_of(request: RunRequest, result: RunResult) -> RunState:

@@ -1,7 +1,6 @@
 """Submitting, following, deciding and cancelling runs, from a program that has no tools itself."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,15 +11,12 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
 from toolweave._arguments import check_decisions, tool_patterns
+from toolweave._core import stored_sessions
+from toolweave._core.recorded import RecordedRuns, result_of
+from toolweave._core.spec import check_run_id, new_run_id, script_job
 from toolweave._journal.history import History
-from toolweave._lifecycle import opening
-from toolweave._lifecycle.commits import history_of
-from toolweave._lifecycle.custody import check_run_id, read_known
-from toolweave._lifecycle.recorded import result_of, still_running
-from toolweave._lifecycle.resuming import record_decisions
-from toolweave._runs.jobs import Unfit, script_job
-from toolweave._runs.result import RunResult
-from toolweave._sessions.cursor import Cursor
+from toolweave._results import RunResult, still_running
+from toolweave._sessions.state import SessionState
 from toolweave._storage.locations import StrPath
 from toolweave._storage.urls import DEFAULT_LEASE, is_url, read_url
 from toolweave._temporal import submissions
@@ -28,9 +24,9 @@ from toolweave._temporal.payloads import TASK_QUEUE, RunRequest
 from toolweave._temporal.standing import is_at_rest
 from toolweave._temporal.submissions import Submission
 from toolweave._temporal.workflow import WAKE, WORKFLOW, workflow_id
+from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.limits import Limits, overridden
-from toolweave_bridge.pipeline.decisions import Decision
 from toolweave_bridge.values.checked import json_object
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
@@ -58,7 +54,7 @@ class Runs:
         dry_run: bool = False,
     ) -> str:
         """Queue a script in the session with this id, which is made if need be. Give the run's id."""
-        check_run_id(run_id := os.urandom(8).hex() if run_id is None else run_id)
+        check_run_id(run_id := new_run_id() if run_id is None else run_id)
         overridden(Limits(), limits)
         submission = Submission(
             code=_source_of(code),
@@ -68,19 +64,19 @@ class Runs:
             dry_run=bool(dry_run),
         )
         owner = None if principal is None else json_object(principal, "principal")
-        cursor = await opening.open_own(self._sessions, session, owner)
-        await submissions.keep(cursor, run_id, submission, 2 * self._lease)
+        state = await stored_sessions.open_own(self._sessions, session, owner)
+        await submissions.keep(state, run_id, submission, 2 * self._lease)
         await self._start(session, run_id)
         return run_id
 
     async def follow(self, run_id: str, *, session: str) -> AsyncIterator[RunResult]:
         """Give the run as it stands and after each change, until it has ended or waits for a decision."""
-        cursor, shown, pause = await self._open(session, run_id), None, _FIRST_PAUSE
+        state, shown, pause = await self._open(session, run_id), None, _FIRST_PAUSE
         has_stopped = False
         while True:
-            if shown is None or await cursor.storage.read_journal(run_id, shown, 1):
-                history = await history_of(cursor, run_id)
-                result, pause = await _as_it_stands(cursor, run_id, history), _FIRST_PAUSE
+            if shown is None or await state.storage.read_journal(run_id, shown, 1):
+                history = await RecordedRuns(state).find(run_id)
+                result, pause = await _as_it_stands(state, run_id, history), _FIRST_PAUSE
                 shown = history.size if history else 0
                 has_stopped = False
                 yield result
@@ -90,7 +86,7 @@ class Runs:
                 raise UsageError(f"Neither a worker nor its own workflow has run {run_id}. Submit it again")
             await asyncio.sleep(pause)
             if pause == _LONGEST_PAUSE:
-                has_stopped = not (await cursor.storage.is_claimed(run_id) or await self._is_open(session, run_id))
+                has_stopped = not (await RecordedRuns(state).is_running(run_id) or await self._is_open(session, run_id))
             pause = min(1.5 * pause, _LONGEST_PAUSE)
 
     async def result(self, run_id: str, *, session: str) -> RunResult:
@@ -102,21 +98,21 @@ class Runs:
     async def decide(self, run_id: str, decisions: Mapping[str, Decision], *, session: str) -> None:
         """Record decisions in the run's journal, and have a worker go on with it."""
         check_decisions(decisions)
-        await record_decisions(await self._open(session, run_id), run_id, decisions, 2 * self._lease)
+        await RecordedRuns(await self._open(session, run_id)).decide(run_id, decisions, 2 * self._lease)
         await self._start(session, run_id, start_signal=WAKE)
 
     async def cancel(self, run_id: str, *, session: str) -> RunResult:
         """End the run for good. Its finished writes stand."""
-        cursor = await self._open(session, run_id)
+        state = await self._open(session, run_id)
         with _reported():
             await self._handle(session, run_id).cancel()
         # Temporal tells the worker only at its next heartbeat, and no write may start meanwhile.
-        await cursor.storage.revoke(run_id)
-        return await submissions.cancel(cursor, run_id, 4 * self._lease)
+        await state.storage.revoke(run_id)
+        return await submissions.cancel(state, run_id, 4 * self._lease)
 
-    async def _open(self, session: str, run_id: str) -> Cursor:
+    async def _open(self, session: str, run_id: str) -> SessionState:
         check_run_id(run_id)
-        return await opening.open_existing(self._sessions, session)
+        return await stored_sessions.open_existing(self._sessions, session)
 
     async def _start(self, session: str, run_id: str, start_signal: str | None = None) -> None:
         with _reported():
@@ -138,11 +134,11 @@ class Runs:
         return False
 
 
-async def _as_it_stands(cursor: Cursor, run_id: str, history: History | None) -> RunResult:
+async def _as_it_stands(state: SessionState, run_id: str, history: History | None) -> RunResult:
     if not history:
-        if not await submissions.read(cursor, run_id):
+        if not await submissions.read(state, run_id):
             # It has only just run, or else this raises.
-            await read_known(cursor, run_id)
+            await RecordedRuns(state).history(run_id)
         return still_running(run_id)
     if is_at_rest(history):
         return await result_of(history)
@@ -155,10 +151,10 @@ async def _as_it_stands(cursor: Cursor, run_id: str, history: History | None) ->
 def _source_of(code: object) -> str:
     if not isinstance(code, str):
         raise UsageError(f"A script is a str, not a {type(code).__name__}")
-    try:
-        return script_job(code).source or ""
-    except Unfit as unfit:
-        raise UsageError(unfit.error.message) from None
+    job = script_job(code)
+    if job.fault:
+        raise UsageError(job.fault.message)
+    return job.code or ""
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from temporalio.worker import Worker
 
 from toolweave._arguments import check_positive
 from toolweave._conversations import Conversations
-from toolweave._engine import Engine
+from toolweave._engine import Engine, engine_state
 from toolweave._storage.locations import StrPath
 from toolweave._temporal.activities import Activities
 from toolweave._temporal.payloads import TASK_QUEUE
@@ -35,7 +35,7 @@ async def working(
     if not (isinstance(engine, Engine) and isinstance(client, Client) and sessions):
         raise UsageError("A worker takes an open Engine, a Temporal Client, and where the `sessions` are")
     check_positive(max_runs=max_runs, drain=drain)
-    engine._open_services()
+    engine_state(engine).require_open()
     await (conversations := Conversations(engine, sessions)).check()
     activities = Activities(engine, conversations)
     worker = Worker(

@@ -19,7 +19,8 @@ from toolweave._workspace.searching import search
 from toolweave._workspace.shell import run_command
 from toolweave._workspace.writing import write_file
 from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.tools.tool import Namespace, Tool, tool
+from toolweave_bridge.tools.decorator import tool
+from toolweave_bridge.tools.tool import Namespace, Tool
 
 _Result = TypeVar("_Result")
 _Count = Annotated[int, Field(ge=0)]

@@ -12,7 +12,7 @@ from typing import Any
 from mcp import Client, types
 
 from toolweave_bridge.errors import ToolError
-from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.context import RunningCall
 from toolweave_bridge.tools.secrecy import MASK
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.client import questions
@@ -112,39 +112,39 @@ class Connection:
             await self._request(next_page, None)
         return tools
 
-    async def call_tool(self, name: str, arguments: dict[str, Any], context: Context) -> dict[str, Any]:
+    async def call_tool(self, name: str, arguments: dict[str, Any], call: RunningCall) -> dict[str, Any]:
         if self.launch.secrets.has_masked_data and MASK.encode() in encode(arguments):
             raise ToolError(
                 f"The arguments hold {MASK}, which stands for a secret and must not be written in its place"
             )
 
-        async def call() -> None:
+        async def send() -> None:
             exchange = current.get()
 
             async def advance(progress: float, total: float | None, message: str | None) -> None:
                 if exchange and not exchange.is_over:
                     exchange.extend()
-                    shown = message and (await context._mask(self.launch.secrets.mask(message)))[:1000]
+                    shown = message and (await call.mask(self.launch.secrets.mask(message)))[:1000]
                     if not exchange.is_over:
-                        context._pipeline.announce(context._record, progress, total, shown)
+                        call.report_progress(progress, total, shown)
 
             await self.client.call_tool(name, arguments, progress_callback=advance)
 
-        result = await self._request_for(call, context)
+        result = await self._request_for(send, call)
         return result if isinstance(result.get("content"), list) else result | {"content": []}
 
-    async def read(self, method: str, subject: str | None, context: Context) -> dict[str, Any]:
+    async def read(self, method: str, subject: str | None, call: RunningCall) -> dict[str, Any]:
         """`subject` is a resource's URI, or a list's cursor."""
         senders: dict[str, Callable[[], Awaitable[object]]] = {
             "resources/read": lambda: self.client.read_resource(subject or ""),
             "resources/list": lambda: self.client.list_resources(cursor=subject),
             "resources/templates/list": lambda: self.client.list_resource_templates(cursor=subject),
         }
-        return await self._request_for(senders[method], context)
+        return await self._request_for(senders[method], call)
 
-    async def _request_for(self, send: Callable[[], Awaitable[object]], context: Context) -> dict[str, Any]:
+    async def _request_for(self, send: Callable[[], Awaitable[object]], call: RunningCall) -> dict[str, Any]:
         try:
-            result = await self._request(send, context)
+            result = await self._request(send, call)
         except NeedsSignIn:
             raise
         except ToolError as error:
@@ -152,8 +152,8 @@ class Connection:
             raise type(error)(f"MCP server {self.launch.name!r}: {error}{words}") from None
         return self.launch.secrets.mask_result({key: value for key, value in result.items() if key not in _ENVELOPE})
 
-    async def _request(self, send: Callable[[], Awaitable[object]], context: Context | None) -> dict[str, Any]:
-        exchange = Exchange(self.launch.entry.timeout if context else self.launch.entry.startup_timeout, context)
+    async def _request(self, send: Callable[[], Awaitable[object]], call: RunningCall | None) -> dict[str, Any]:
+        exchange = Exchange(self.launch.entry.timeout if call else self.launch.entry.startup_timeout, call)
         token = current.set(exchange)
         self._exchanges.add(exchange)
         try:

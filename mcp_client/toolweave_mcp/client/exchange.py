@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from typing import Any
 
-from toolweave_bridge.tools.context import Context
+from toolweave_bridge.tools.context import RunningCall
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.client.tracing import keep_exporters_off_the_loop
 
@@ -24,9 +24,9 @@ _REQUIRED_SINCE_2026 = {"resultType": "complete", "ttlMs": 0, "cacheScope": "pri
 
 
 class Exchange:
-    def __init__(self, seconds: float, context: Context | None) -> None:
+    def __init__(self, seconds: float, call: RunningCall | None) -> None:
         keep_exporters_off_the_loop()
-        self.context, self.deadline = context, asyncio.timeout(seconds)
+        self.call, self.deadline = call, asyncio.timeout(seconds)
         # The caller's, for the host's answer to a question.
         self.variables = copy_context()
         self.result: dict[str, Any] = {}
@@ -46,7 +46,7 @@ class Exchange:
         self._open_questions += 1
         self.extend()
         try:
-            with self.context._pipeline.waits.for_person(self.context.call_id) if self.context else nullcontext():
+            with self.call.waiting_for_person() if self.call else nullcontext():
                 yield
         finally:
             self._open_questions -= 1

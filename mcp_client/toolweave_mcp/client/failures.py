@@ -8,7 +8,7 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from toolweave_bridge.errors import ToolError, ToolweaveError, describe
-from toolweave_bridge.tools.remote import AnswerLost
+from toolweave_bridge.tools.tool import AnswerLost
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.client.credentials import provider_variable
 from toolweave_mcp.client.exchange import Exchange

@@ -23,25 +23,25 @@ async def answer(
     # On stdio, an older server does not say which call it asks about.
     known = current.get()
     exchanges = [known] if known and known in open_exchanges else list(open_exchanges)
-    contexts = [exchange.context for exchange in exchanges if exchange.context]
-    if not contexts or any(context.principal != contexts[0].principal for context in contexts):
+    calls = [exchange.call for exchange in exchanges if exchange.call]
+    if not calls or any(call.principal != calls[0].principal for call in calls):
         launch.log(logging.WARNING, "a question was cancelled, since it is not known whose it is")
         return types.ElicitResult(action="cancel")
     is_form = isinstance(asked, types.ElicitRequestFormParams)
     message = launch.secrets.mask(asked.message)
-    for context in contexts:
-        message = await context._mask(message)
+    for call in calls:
+        message = await call.mask(message)
     question = Question(
         server=launch.name,
         message=message,
         schema=getattr(asked, "requested_schema", None),
         url=getattr(asked, "url", None),
-        principal=contexts[0].principal,
-        run_id=runs.pop() if len(runs := {context._pipeline.run_id for context in contexts}) == 1 else None,
-        call_id=contexts[0].call_id if len(contexts) == 1 else None,
+        principal=calls[0].principal,
+        run_id=runs.pop() if len(runs := {call.run_id for call in calls}) == 1 else None,
+        call_id=calls[0].id if len(calls) == 1 else None,
     )
     # A question that may be about either of two runs is asked in the context of neither.
-    variables = next(one.variables for one in exchanges if one.context) if question.run_id else contextvars.Context()
+    variables = next(one.variables for one in exchanges if one.call) if question.run_id else contextvars.Context()
     try:
         with ExitStack() as waiting:
             for exchange in exchanges:

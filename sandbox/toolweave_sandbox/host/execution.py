@@ -8,8 +8,8 @@ from typing import Protocol
 
 import msgspec
 
-from toolweave_sandbox.host.allowance import Grant, Share
-from toolweave_sandbox.host.messages import Answer, Outcome, OutputItem, Program, Report, Request
+from toolweave_sandbox.host.memory import Reservation, RunQuota
+from toolweave_sandbox.host.messages import Answer, OutputItem, Program, Report, Request, VmExit
 from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.wire import (
     ALLOTMENT,
@@ -70,24 +70,24 @@ class Listener(Protocol):
     def waiting(self) -> None:
         """The step is over, and the script needs answers."""
 
-    def ended(self, outcome: Outcome) -> None: ...
+    def ended(self, vm_exit: VmExit) -> None: ...
 
     def lost(self, reason: str, *, never_began: bool) -> None: ...
 
 
 class Execution:
-    def __init__(self, worker: Worker, allowance: Share, listener: Listener) -> None:
+    def __init__(self, worker: Worker, quota: RunQuota, listener: Listener) -> None:
         self.output: list[OutputItem] = []
         self.fuel = self.peak_memory = 0
         self.in_step = False
-        self._worker, self._channel, self._allowance = worker, worker.channel, allowance
+        self._worker, self._channel, self._quota = worker, worker.channel, quota
         self._listener: Listener | None = listener
         self._frames = FrameReader()
         self._steps = self._characters = self._open_requests = self._last_request = 0
-        self._outcome: Outcome | None = None
+        self._exit: VmExit | None = None
         self._has_ended = self._is_broken = False
-        self._grant: Grant | None = None
-        self._grants: list[Grant] = []
+        self._reservation: Reservation | None = None
+        self._reservations: list[Reservation] = []
         self._salvaged: asyncio.Event | None = None
         self._channel.on_data, self._channel.on_lost = self._receive, self._lose
 
@@ -127,8 +127,8 @@ class Execution:
     def close(self) -> bool:
         """Let go of the worker, and say whether it can serve another script."""
         self._listener = None
-        for grant in self._grants:
-            grant.release()
+        for reservation in self._reservations:
+            reservation.release()
         reusable = self._frames.is_empty() and not (self.in_step or self._is_broken)
         if reusable and self._steps and not self._has_ended:
             self._channel.send([frame(Command.ABANDON)], 0)
@@ -157,35 +157,35 @@ class Execution:
                     return
                 if (payload := self._frames.take(length)) is None:
                     return
-                grant, self._grant = self._grant, None
-                self._handle(kind, number, payload, grant)
+                reservation, self._reservation = self._reservation, None
+                self._handle(kind, number, payload, reservation)
         except (ProtocolError, ValueError, RecursionError, struct.error) as error:
             self._channel.close()
             self._fail(f"The worker broke the protocol: {error}", never_began=False)
 
     def _admit(self, length: int) -> bool:
         """Claim memory for a frame. Until it is granted, the rest stays in the worker."""
-        if not self._grant:
-            self._grant = self._allowance.claim(length)
-            self._grants.append(self._grant)
-            if not self._grant.ready.done():
+        if not self._reservation:
+            self._reservation = self._quota.reserve(length)
+            self._reservations.append(self._reservation)
+            if not self._reservation.ready.done():
                 self._channel.pause_reading()
-                self._grant.ready.add_done_callback(lambda ready: None if ready.cancelled() else self._read_on())
-        return self._grant.ready.done()
+                self._reservation.ready.add_done_callback(lambda ready: None if ready.cancelled() else self._read_on())
+        return self._reservation.ready.done()
 
     def _read_on(self) -> None:
         if not self._channel.closed:
             self._channel.resume_reading()
             self._receive(b"")
 
-    def _handle(self, kind: int, number: int, payload: bytearray, grant: Grant | None) -> None:
+    def _handle(self, kind: int, number: int, payload: bytearray, reservation: Reservation | None) -> None:
         if kind == Notice.REQUEST:
-            self._take_request(number, payload, grant)
+            self._take_request(number, payload, reservation)
             return
         if kind == Notice.SUMMARY:
             fuel, self.peak_memory = ALLOTMENT.unpack(payload)
             self.fuel = max(self.fuel, fuel)
-            self._outcome = Outcome(State(number)) if number else None
+            self._exit = VmExit(State(number)) if number else None
         elif kind == Notice.DONE:
             self._finish_step()
         elif kind == Notice.OUTPUT:
@@ -193,29 +193,29 @@ class Execution:
         elif kind == Notice.UNREADABLE:
             if self._listener:
                 self._listener.could_not_read(number)
-        elif not self._outcome or self._outcome.value is not None:
+        elif not self._exit or self._exit.value is not None:
             raise ProtocolError("a report or value is out of place")
         elif kind == Notice.REPORT:
-            self._outcome.report = _read_report(payload)
+            self._exit.report = _read_report(payload)
         else:
-            self._outcome.value, grant = payload, None
-        if grant:
-            grant.release()
+            self._exit.value, reservation = payload, None
+        if reservation:
+            reservation.release()
 
-    def _take_request(self, number: int, payload: bytearray, grant: Grant | None) -> None:
+    def _take_request(self, number: int, payload: bytearray, reservation: Reservation | None) -> None:
         # A tool's name may hold a zero byte, and JSON cannot.
         name_end = payload.rindex(0, 0, _MAX_NAME_BYTES + 1)
         if number != self._last_request + 1:
             raise ProtocolError("a request is out of order")
         self._last_request = number
-        request = Request(number, payload[:name_end].decode(errors="replace"), payload, grant)
+        request = Request(number, payload[:name_end].decode(errors="replace"), payload, reservation)
         del payload[: name_end + 1]
-        if self._outcome and len(self._outcome.late_requests) < self._open_requests:
-            self._outcome.late_requests.append(request)
-        elif self._listener and not self._outcome:
+        if self._exit and len(self._exit.late_requests) < self._open_requests:
+            self._exit.late_requests.append(request)
+        elif self._listener and not self._exit:
             self._listener.requested(request)
-        elif grant:
-            grant.release()
+        elif reservation:
+            reservation.release()
 
     def _take_output(self, lines: bytearray) -> None:
         if len(self.output) + lines.count(b"\n") > MAX_OUTPUT_ITEMS:
@@ -227,12 +227,12 @@ class Execution:
         self.output += items
 
     def _finish_step(self) -> None:
-        self.in_step, self._has_ended = False, self._outcome is not None
+        self.in_step, self._has_ended = False, self._exit is not None
         if self._salvaged:
             self._salvaged.set()
-        elif self._listener and self._outcome:
-            self._is_broken = self._outcome.state in (State.TRAPPED, State.STOPPED)
-            self._listener.ended(self._outcome)
+        elif self._listener and self._exit:
+            self._is_broken = self._exit.state in (State.TRAPPED, State.STOPPED)
+            self._listener.ended(self._exit)
         elif self._listener:
             self._listener.waiting()
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from toolweave_sandbox.host.allowance import Grant
+from toolweave_sandbox.host.memory import Reservation
 from toolweave_sandbox.wire import State
 
 
@@ -28,7 +28,7 @@ class Request(msgspec.Struct):
     name: str
     json: bytearray
     # A large request's share of the host's memory. Release it once `json` is dropped.
-    grant: Grant | None = None
+    reservation: Reservation | None = None
 
 
 class Answer(msgspec.Struct, gc=False):
@@ -55,13 +55,13 @@ class Thrown(msgspec.Struct):
 class Report(msgspec.Struct):
     error: Thrown | None = None
     # JSON text by key, or None for a deletion.
-    writes: dict[str, str | None] = {}
+    store_changes: dict[str, str | None] = msgspec.field(default_factory=dict, name="writes")
     unhandled: list[Thrown] = []
     notes: list[str] = []
 
 
 @dataclass(slots=True)
-class Outcome:
+class VmExit:
     state: State
     value: bytearray | None = None
     report: Report = field(default_factory=Report)

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from toolweave_bridge.errors import ToolError
-from toolweave_bridge.models.pricing import Price
-from toolweave_bridge.models.provider import Model, ModelRequest, NotBilled
+from toolweave_bridge.models.pricing import NotBilled, Price
+from toolweave_bridge.models.provider import Model, ModelRequest
 from toolweave_bridge.models.services.service import Service, data_url
 from toolweave_bridge.models.transport import PASSING_FAULTS
 from toolweave_bridge.values.encoding import encode

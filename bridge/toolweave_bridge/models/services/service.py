@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from toolweave_bridge.charges import exactly
 from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.models.provider import Model, ModelRequest, Provider
+from toolweave_bridge.models.provider import Model, ModelRequest, Provider, meter_of
 from toolweave_bridge.models.transport import PASSING_FAULTS, error_in
-from toolweave_bridge.policy.charges import exactly
 from toolweave_bridge.tools.secrecy import masked_text
 
 
@@ -59,7 +59,7 @@ class Service(Provider):
         headers = {**(headers or {}), **({"Authorization": f"Bearer {self._key}"} if self._key else {})}
         try:
             sent = {"model": request.model.id, **body}
-            received = await request._transport.post(self._root + path, sent, headers, retry_on)
+            received = await meter_of(request).transport.post(self._root + path, sent, headers, retry_on)
             answer = msgspec.convert(received, dict[str, Any])
             _report(request, msgspec.convert(answer, _Envelope))
             if error := error_in(answer):
@@ -123,5 +123,5 @@ def _report(request: ModelRequest, envelope: _Envelope) -> None:
         image_output=(usage.completion_tokens_details or _Details()).image_tokens or 0,
         cost=cost,
     )
-    if request._spent and fee > 0:
-        request._spent = request._spent[0], request._spent[1] + exactly(fee)
+    if fee > 0:
+        meter_of(request).cost += exactly(fee)

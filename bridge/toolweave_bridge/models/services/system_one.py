@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from toolweave_bridge.models.pricing import Price
-from toolweave_bridge.models.provider import Model, ModelRequest, NotBilled
+from toolweave_bridge.models.pricing import NotBilled, Price
+from toolweave_bridge.models.provider import Model, ModelRequest
 from toolweave_bridge.models.services.service import Service
 
 _FORMATS = {"image/png": "png", "image/jpeg": "jpeg"}

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolweave._storage.interface import EVERYTHING, Extent, Log, Take
+from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, Take
 from toolweave._storage.postgres.database import database_at
 from toolweave._storage.postgres.log import PostgresLog
 from toolweave._storage.urls import DatabaseUrl
@@ -99,7 +99,12 @@ class PostgresStorage:
             await self._take_new(take)
 
     async def append(
-        self, take: Take, compose: Callable[[], Sequence[bytes]], *, durable: bool = False, claim: Log | None = None
+        self,
+        take: Take,
+        compose: Callable[[], Sequence[bytes]],
+        *,
+        durable: bool = False,
+        claim: ClaimedJournal | None = None,
     ) -> None:
         """Whoever loses a race composes again, on top of what the winner added."""
         lease = claim if isinstance(claim, PostgresLog) else None
@@ -120,7 +125,7 @@ class PostgresStorage:
     async def journals(self) -> dict[str, Extent]:
         return {name: Extent(size, at.timestamp()) for name, size, at in await self._fetch(_JOURNALS, self._key)}
 
-    async def claim(self, name: str) -> Log | None:
+    async def claim(self, name: str) -> ClaimedJournal | None:
         asked_at = time.monotonic()
         if not (rows := await self._fetch(_CLAIM, self._key, name, uuid.uuid4(), self._url.lease)):
             return None

@@ -1,0 +1,521 @@
+"""The life of a call around its stages: how it is made and queued, and how it ends.
+
+A `CallGroup` holds the calls of one parent, and each has a `CallState`. Nothing here runs a tool or judges a call. That
+is in `stages.py`, which a group is given as `run_stages`.
+"""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, cast
+
+import msgspec
+
+from toolweave_bridge.catalog import UnknownTool
+from toolweave_bridge.charges import Charge
+from toolweave_bridge.errors import ToolError
+from toolweave_bridge.hooks import Call
+from toolweave_bridge.limits import LimitExceeded
+from toolweave_bridge.pipeline.interfaces import Origin, UnfinishedCall
+from toolweave_bridge.pipeline.semaphore import FastSemaphore
+from toolweave_bridge.pipeline.state import PipelineState
+from toolweave_bridge.policy.judging import Verdict
+from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, Reply, bounded_arguments
+from toolweave_bridge.slicing import give_way, sliced
+from toolweave_bridge.tools.context import Context, running_call
+from toolweave_bridge.tools.secrecy import masked_text, names_holding
+from toolweave_bridge.tools.tool import Tool, ToolBackend, backend_of
+from toolweave_bridge.values.encoding import Json, NotJson, decode, encode, to_valid_unicode
+from toolweave_sandbox.host.memory import Reservation
+
+# Tools that call each other in a circle would otherwise build ever longer ids, until `calls` ran out.
+_MAX_DEPTH = 32
+_MAX_MESSAGE_CHARACTERS = 1 << 16
+_CLOSED_AT_ONCE = 250
+
+OnReply = Callable[[Reply], None]
+# What a name stands for. None means that it may belong to a server that has not connected yet.
+Found = ToolBackend | UnknownTool | None
+
+
+class CallFailed(Exception):
+    """Raised by a stage to end its call without a result."""
+
+    def __init__(self, status: CallStatus, message: str) -> None:
+        self.status, self.message = status, message
+
+
+class CallHeld(Exception):
+    """Raised by a stage when its call can go no further until someone decides."""
+
+
+# A struct, since one is made for each call and its many defaults are then filled in by native code.
+class CallState(msgspec.Struct, eq=False):
+    """One call, from its request to its reply. To the tool's backend it is the `RunningCall`."""
+
+    # Known as the call is made.
+    run: PipelineState
+    group: "CallGroup"
+    record: CallRecord
+    found: Found
+    # The arguments as they were sent, and the host memory that is set aside for them.
+    json: Json
+    reservation: Reservation | None = None
+    on_reply: OnReply | None = None
+    # Set if an earlier attempt made this call.
+    earlier: UnfinishedCall | None = None
+    # The names of the arguments that hold a secret of a call above.
+    passed_secrets: Collection[str] = ()
+
+    # Filled in by the stages, in this order.
+    arguments: Any = None
+    # The arguments as the validator gave them, which the policy judges and the backend gets.
+    keywords: Any = None
+    # The values of its own secret arguments, and of those of the calls above.
+    secrets: Collection[str] = ()
+    for_hooks: Call | None = None
+    verdict: Verdict | None = None
+    cost: Decimal | None = None
+    # What it adds to the totals that the policy's rules cap.
+    caps: Sequence[Charge] = ()
+    # The id of the earlier call whose place this one takes.
+    reused_from: str | None = None
+    is_planned: bool = False
+    # When the tool began to run, or 0 if it has not.
+    started: float = 0.0
+    result: Any = None
+    # The message of a result that reports a failure.
+    reported_error: str | None = None
+
+    # An earlier attempt may have taken effect, so nothing short of a result makes the call certain.
+    in_doubt: bool = False
+    # The status that the call gets if it is cancelled now.
+    if_interrupted: CallStatus = "cancelled"
+    is_queued: bool = False
+    is_executing: bool = False
+    task: "asyncio.Task[None] | None" = None
+    # Set while the call holds one of their slots.
+    _slots: FastSemaphore | None = None
+    _variables: contextvars.Context | None = None
+    _children: "CallGroup | None" = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has not ended. Its task may outlive its end, if a tool or hook ignores its cancellation."""
+        return self in self.group.open
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether it waits for a person or in a queue, or has made calls that all do."""
+        if self.is_queued or self.record.id in self.run.waits or self in self.group.held:
+            return True
+        return bool(self._children and self._children.open and self._children.only_waits)
+
+    def stop_if_ended(self) -> None:
+        """Unwind the stages of a call that has ended, in case a hook swallowed the cancellation."""
+        if self not in self.group.open:
+            raise asyncio.CancelledError
+
+    # Queueing. A call executes only while it holds a slot.
+
+    def start(self) -> None:
+        """Begin the stages, or queue for a slot. A queued call has no task yet, so a long queue is cheap to end."""
+        # A tool's own calls go on in that tool's context. A script's arrive in none.
+        self._variables = contextvars.copy_context() if self.group.depth else None
+        if not self.found:
+            # Waiting for a server takes no slot, so that it keeps no other call waiting.
+            self._create_task(None)
+        elif (slots := self._slots_to_wait_for()).try_acquire():
+            self._create_task(slots)
+        else:
+            self.is_queued = True
+            slots.queue(self._take_offered_slot)
+
+    async def wait_for_slot(self) -> None:
+        slots, self.is_queued = self._slots_to_wait_for(), True
+        with self.run.waits.in_queue(self.record.id):
+            await slots.acquire()
+        self._slots, self.is_queued = slots, False
+        if self.group.is_closed:
+            raise asyncio.CancelledError
+
+    def release_slot(self) -> None:
+        slots, self._slots = self._slots, None
+        if slots:
+            slots.release()
+
+    def _slots_to_wait_for(self) -> FastSemaphore:
+        limit = self.found.concurrency if isinstance(self.found, ToolBackend) else None
+        return self.run.slots_under(limit) if limit else self.group.slots
+
+    def _take_offered_slot(self) -> bool:
+        if self.group.is_closed or self not in self.group.open:
+            return False
+        self.is_queued = False
+        self.run.waits.note_change()
+        self._create_task(self._slots_to_wait_for())
+        return True
+
+    def _create_task(self, slots: FastSemaphore | None) -> None:
+        variables = self.run.variables.copy() if self._variables is None else self._variables
+        self._slots, self.task = slots, asyncio.create_task(self.group.run_stages(self), context=variables)
+        self.run.tasks.add(self.task)
+
+    # What the backend may use: the `RunningCall` protocol.
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def run_id(self) -> str:
+        return self.run.run_id
+
+    @property
+    def principal(self) -> Mapping[str, Any] | None:
+        return self.run.principal
+
+    @property
+    def deps(self) -> Any:
+        return self.run.deps
+
+    async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        if not self._children:
+            self._children = self.group.beneath(self)
+        return await self._children.call(name, arguments)
+
+    async def mask(self, message: str) -> str:
+        """Hide the call's secrets in a message, and cut it to a size that can be kept."""
+        if self.secrets:
+            message = await sliced(masked_text, message, self.secrets)
+        return to_valid_unicode(message[:_MAX_MESSAGE_CHARACTERS])
+
+    def report_progress(self, done: float, total: float | None, message: str | None) -> None:
+        self.run.announce(self.record, done, total, message)
+
+    def waiting_for_person(self) -> AbstractContextManager[None]:
+        return self.run.waits.for_person(self.record.id)
+
+    # Ending.
+
+    def stop_executing(self) -> None:
+        """Note that the tool has returned or been cut off. Its own calls are cancelled, and it can make no more."""
+        self.is_executing = False
+        if self._children:
+            self._children.close()
+
+    def succeed(self, json: bytes, error: str | None) -> None:
+        """End the call with a result, and reply. `error` is the message of a result that reports a failure."""
+        # Only a script gets such a failure as a result.
+        if error and not self.group.serves_script:
+            self.fail("error", error)
+            return
+        status: CallStatus = "error" if error else "ok"
+        if self.is_planned:
+            status = "planned"
+        elif self.reused_from is not None and not self.started:
+            status = "reused"
+        if not self._record_end(status, json, error):
+            return
+        reply = Reply(json)
+        if status == "reused":
+            self.run.budget.calls -= 1
+        try:
+            self.run.budget.count_transfer(bytes_in=len(json))
+        except LimitExceeded as exceeded:
+            self.run.on_limit(exceeded)
+            reply = Reply(error=str(exceeded))
+        if self.on_reply:
+            self.on_reply(reply)
+
+    def fail(self, status: CallStatus, message: str) -> None:
+        """End the call without a result, and reply."""
+        if self._record_end("uncertain" if self.in_doubt else status, None, message) and self.on_reply:
+            self.on_reply(Reply(error=message))
+
+    def cancel(self, reason: str = "was cancelled") -> None:
+        """End the call now. A tool that ignores its cancellation is left behind."""
+        if self not in self.group.open:
+            return
+        if self.if_interrupted == "uncertain":
+            reason += " after it started, so it may have taken effect"
+        self.fail(self.if_interrupted, to_valid_unicode(f"{self.record.tool} {reason}"))
+        if self.task:
+            # A task that is cancelled before it begins runs none of its code, so it would release nothing.
+            self.task.add_done_callback(lambda _: self.release())
+            self.task.cancel()
+        else:
+            self._drop_values()
+
+    def hold(self) -> None:
+        """Leave the call open until someone decides. The run pauses once all its open calls are held."""
+        if self in self.group.open:
+            self.group.held.add(self)
+            self.run.waits.note_change()
+            self.run.on_hold()
+
+    def suspend(self) -> None:
+        """Leave a held call as it is, for a later attempt."""
+        del self.group.open[self]
+        if self.in_doubt:
+            self.record.status = "uncertain"
+            self.run.announce(self.record)
+        if self.run.trace:
+            self.run.trace.end_call(self.record)
+
+    def release(self) -> None:
+        """Give back all that the call holds, as its task ends. If it is still open and not held, cancel it."""
+        if not (task := self.task):
+            return
+        self.run.tasks.discard(task)
+        self.run.must_finish.discard(task)
+        self.task = None
+        self.release_slot()
+        if self in self.group.open and self not in self.group.held:
+            self.cancel()
+        self._drop_values()
+
+    def _drop_values(self) -> None:
+        self.json = b""
+        self.arguments = self.keywords = self.for_hooks = self.result = None
+        if self.reservation:
+            self.reservation.release()
+
+    def _record_end(self, status: CallStatus, json: bytes | None, error: str | None) -> bool:
+        """Complete the call's record and tell the journal. Give False if the call had already ended."""
+        run, record = self.run, self.record
+        if self not in self.group.open:
+            return False
+        del self.group.open[self]
+        if self.is_executing:
+            self.stop_executing()
+        record.status = status
+        if self.started:
+            record.duration_ms = int((time.perf_counter() - self.started) * 1e6) / 1000
+        if error is not None:
+            record.error = error[:MAX_ERROR_CHARACTERS]
+        if run.recorder:
+            run.recorder.ended(record, json, error, self.reused_from)
+        if run.trace:
+            run.trace.end_call(record)
+        run.announce(record)
+        run.waits.note_change()
+        return True
+
+    def __repr__(self) -> str:
+        # The default would show secret arguments.
+        return f"<call {self.record.id} of {self.record.tool}>"
+
+
+def call_state_of(context: Context) -> CallState:
+    """Give the state of the call that a context was made for. It is for Toolweave's own tools."""
+    return cast(CallState, running_call(context))
+
+
+@dataclass(slots=True, eq=False)
+class CallGroup:
+    """The calls that one parent makes: a script, the host program, or a tool through its context.
+
+    Each group has `concurrent_calls` slots of its own, so a tool that waits for its calls never starves them.
+    """
+
+    run: PipelineState
+    # None if the parent is the host program.
+    parent_id: str | None
+    run_stages: Callable[[CallState], Coroutine[Any, Any, None]]
+    # How many calls have been given an id.
+    count: int = 0
+    is_closed: bool = False
+
+    # These are set where the parent is a tool.
+    depth: int = 0
+    read_only: bool = False
+    # The id of the outermost call above, and whether someone decided that a call above runs again.
+    root_id: str | None = None
+    is_retried: bool = False
+    # The tasks of the calls above, and the values of their secret arguments.
+    callers: tuple["asyncio.Task[None] | None", ...] = ()
+    secrets: Collection[str] = ()
+
+    # The calls that have not ended, in order, and those of them that wait for a decision.
+    open: dict[CallState, None] = field(default_factory=dict)
+    held: set[CallState] = field(default_factory=set)
+    slots: FastSemaphore = field(init=False)
+    # Held during a check that may let the event loop go on, so that a later call does not overtake.
+    check_lock: FastSemaphore = field(init=False)
+    # Otherwise the parent is a tool or the host program, and no VM checks the values.
+    serves_script: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.slots, self.check_lock = FastSemaphore(self.run.budget.limits.concurrent_calls), FastSemaphore(1)
+        self.serves_script = self.parent_id is not None and not self.depth
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether there are open calls, and each waits for a decision."""
+        return bool(self.held) and len(self.held) == len(self.open)
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether every open call waits for a person or in a queue."""
+        return all(call.only_waits for call in self.open)
+
+    def start(
+        self,
+        name: str,
+        json: Json,
+        on_reply: OnReply,
+        *,
+        reservation: Reservation | None = None,
+        call_id: str | None = None,
+        origin: Origin | None = None,
+        passed_secrets: Collection[str] = (),
+    ) -> CallState | None:
+        """Make a call: count it, resolve its name, record it, and start its stages.
+
+        Give None, and never reply, if the run has ended or ends by this call.
+        """
+        if self.is_closed:
+            return None
+        try:
+            self.run.budget.count_call(self.run.reusable.count)
+            self.run.budget.count_transfer(bytes_out=len(json))
+        except LimitExceeded as exceeded:
+            self.run.on_limit(exceeded)
+            return None
+        found = self._resolve(name)
+        record = self._record(call_id or self._next_id(), name, found, json, origin, passed_secrets)
+        call = CallState(self.run, self, record, found, json, reservation, on_reply, passed_secrets=passed_secrets)
+        self._add(call)
+        call.start()
+        return call
+
+    def start_again(self, earlier: UnfinishedCall, json: Json, on_reply: OnReply) -> None:
+        """Go on with a call that an earlier attempt made, counted and recorded."""
+        if self.is_closed:
+            return
+        record = earlier.record
+        record.status, record.error = "pending", None
+        found = self._resolve(record.tool)
+        call = CallState(self.run, self, record, found, json, None, on_reply, earlier, in_doubt=earlier.in_doubt)
+        self._add(call)
+        call.start()
+
+    def record_as_cancelled(self, name: str, json: Json) -> None:
+        """Record a call that was made as the run ended, and never starts."""
+        if len(self.run.records) < self.run.budget.limits.calls:
+            found = self._resolve(name)
+            call = CallState(self.run, self, self._record(self._next_id(), name, found, json, None, ()), found, json)
+            self._add(call)
+            call.cancel()
+
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        """Make a call for a tool, and wait for its result. Raise `ToolError` if it fails."""
+        if self.depth > _MAX_DEPTH:
+            raise ToolError(f"Tools call each other more than {_MAX_DEPTH} levels deep")
+        try:
+            json = encode(arguments)
+        except NotJson as error:
+            raise ToolError(f"Cannot send the arguments of {name}: {error}") from None
+        passed_secrets: Collection[str] = ()
+        if self.secrets:
+            async with self.check_lock:
+                passed_secrets = await sliced(names_holding, decode(json), self.secrets)
+        replied: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+
+        def on_reply(reply: Reply) -> None:
+            if not replied.done():
+                replied.set_result(reply)
+
+        if not (call := self.start(name, json, on_reply, passed_secrets=passed_secrets)):
+            raise ToolError(f"{name} was not called, since its caller has ended")
+        try:
+            reply = await replied
+        finally:
+            call.cancel()
+        if reply.error is not None:
+            raise ToolError(reply.error)
+        return decode(reply.json)
+
+    def beneath(self, parent: CallState) -> "CallGroup":
+        """Make the group for the calls that one of this group's tools makes."""
+        earlier = parent.earlier
+        return CallGroup(
+            self.run,
+            parent.id,
+            self.run_stages,
+            count=earlier.children if earlier else 0,
+            is_closed=not parent.is_executing,
+            depth=self.depth + 1,
+            read_only=parent.record.read_only,
+            root_id=self.root_id or parent.id,
+            is_retried=self.is_retried or bool(earlier and earlier.in_doubt and earlier.decision),
+            callers=(*self.callers, parent.task),
+            secrets=parent.secrets,
+        )
+
+    def suspend(self) -> None:
+        """Leave the held calls for a later attempt."""
+        while self.held:
+            self.held.pop().suspend()
+
+    def close(self) -> None:
+        """Cancel what is still open. Every record is final when this returns."""
+        self.is_closed = True
+        self.held.clear()
+        for call in list(self.open):
+            call.cancel()
+
+    def stop(self) -> None:
+        """Cancel the calls under way, and start no more. A long queue is left to `close_in_slices`."""
+        if len(self.open) <= _CLOSED_AT_ONCE:
+            self.close()
+            return
+        self.is_closed = True
+        self.held.clear()
+        for call in [call for call in self.open if not call.is_queued]:
+            call.cancel()
+
+    async def close_in_slices(self) -> None:
+        """Do as `close`, and let the event loop go on meanwhile, so that the cancelled tasks unwind."""
+        self.stop()
+        for count, call in enumerate(list(self.open), 1):
+            call.cancel()
+            if not count % _CLOSED_AT_ONCE:
+                await give_way()
+
+    def _resolve(self, name: str) -> Found:
+        found = self.run.toolbox.resolve(name)
+        return backend_of(found) if isinstance(found, Tool) else found
+
+    def _record(
+        self, call_id: str, name: str, found: Found, json: Json, origin: Origin | None, passed_secrets: Collection[str]
+    ) -> CallRecord:
+        if isinstance(found, ToolBackend):
+            name, read_only, secret = found.tool.name, found.tool.read_only, found.secret_names
+        else:
+            name, read_only, secret = to_valid_unicode(name[:256]), False, self.run.toolbox.secret_names
+        if passed_secrets:
+            secret = secret.union(passed_secrets)
+        arguments = bounded_arguments(json, secret)
+        record = CallRecord(id=call_id, parent_id=self.parent_id, tool=name, read_only=read_only, arguments=arguments)
+        self.run.records.append(record)
+        if self.run.recorder:
+            self.run.recorder.called(record, json, origin, secret)
+        return record
+
+    def _add(self, call: CallState) -> None:
+        call.secrets = self.secrets
+        self.run.announce(call.record)
+        self.open[call] = None
+        if self.run.trace:
+            self.run.trace.begin_call(call.record, call.found)
+        self.run.waits.note_change()
+
+    def _next_id(self) -> str:
+        self.count += 1
+        return f"{self.parent_id}/{self.count}"

@@ -1,0 +1,112 @@
+"""What the pipeline needs of a journal: a place to record calls, and what earlier attempts and runs left behind."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from toolweave_bridge.decisions import Decision, Reason
+from toolweave_bridge.records import CallRecord
+from toolweave_bridge.values.encoding import Json
+
+
+class Origin(msgspec.Struct, gc=False):
+    """The request by which a script made a call."""
+
+    number: int
+    name: str
+
+
+class CallRecorder(Protocol):
+    """Is told of each thing that happens to a call. A run's journal is one."""
+
+    def called(self, record: CallRecord, json: Json, origin: Origin | None, secret: Collection[str]) -> None:
+        """The call was made with these arguments, of which those named in `secret` must not be shown."""
+
+    def bound(self, record: CallRecord) -> None:
+        """The call's server has connected, and its name has found a tool."""
+
+    def rewritten(self, record: CallRecord, json: Json) -> None:
+        """A hook gave the call these arguments."""
+
+    def held(self, record: CallRecord, reason: Reason, reused_from: str | None, expires: int | None) -> None:
+        """The call waits for a decision, until `expires` in milliseconds since 1970."""
+
+    def decided(self, call_id: str, decision: Decision) -> object:
+        """Someone decided about the call."""
+
+    def charged(self, record: CallRecord, amounts: Mapping[str, Decimal]) -> None:
+        """`amounts` were added to the run's totals."""
+
+    async def intend(self, record: CallRecord, *, idempotent: bool) -> None:
+        """The call is about to write. Return only once that intent is on disk."""
+
+    def ended(self, record: CallRecord, json: bytes | None, error: str | None, reused_from: str | None) -> None:
+        """The call ended. `reused_from` is the id of the earlier call whose place it took."""
+
+
+@dataclass(slots=True, kw_only=True)
+class UnfinishedCall:
+    """A call that an earlier attempt made and did not see through."""
+
+    record: CallRecord
+    # It may have taken effect.
+    in_doubt: bool
+    idempotent: bool
+    decision: Decision | None
+    # How many calls its tool had made.
+    children: int
+    # What a person was shown, if one was asked. A decision holds for these alone.
+    shown_arguments: bytes | None
+    is_approved: bool
+    expires: int | None
+    # Whether it has been counted against the policy's caps.
+    is_counted: bool
+
+
+class RecordedJson(Protocol):
+    """JSON that a journal holds. It is fetched only when it is needed."""
+
+    def __len__(self) -> int: ...
+
+    async def load(self) -> bytes: ...
+
+
+class PastWrite(NamedTuple):
+    """A write of an earlier attempt or run. With no `result`, it may or may not have happened."""
+
+    call_id: str
+    tool: str
+    # Of its arguments.
+    digest: str
+    result: RecordedJson | None
+    # If set, only calls beneath the one with this id may reuse it.
+    beneath: str | None = None
+
+
+class ReusableWrites:
+    """Past writes that must not repeat. Each is taken once, by the first call with the same tool and arguments."""
+
+    def __init__(self, writes: Iterable[PastWrite] = ()) -> None:
+        self._waiting: dict[tuple[str | None, str, str], deque[PastWrite]] = defaultdict(deque)
+        # Of those not taken yet: all, and those that the script's own calls could take.
+        self.count = self.unreached = 0
+        for write in writes:
+            self._waiting[write.beneath, write.tool, write.digest].append(write)
+            self.count += 1
+            self.unreached += not write.beneath
+
+    def take(self, root_id: str, tool: str, digest: str) -> PastWrite | None:
+        """Remove and give the write that a call repeats. `root_id` is the outermost call above it, or its own."""
+        for beneath in (root_id, None):
+            if matching := self._waiting.get((beneath, tool, digest)):
+                self.count -= 1
+                self.unreached -= not beneath
+                return matching.popleft()
+        return None
+
+
+NO_REUSABLE_WRITES = ReusableWrites()

@@ -1,0 +1,63 @@
+"""The stages that keep a write from happening twice, after a crash or in a corrected script."""
+
+from contextlib import suppress
+
+from toolweave_bridge.decisions import denial
+from toolweave_bridge.errors import StorageError
+from toolweave_bridge.pipeline import authorization
+from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
+from toolweave_bridge.tools.tool import ToolBackend
+from toolweave_bridge.values.encoding import digest_of, encode
+
+
+async def follow_decision(call: CallState) -> bytes | None:
+    """Deal with a call that an earlier attempt may have carried out.
+
+    Give the result that someone supplied, or None if the call is to run again. Raise `CallHeld` if nobody has decided.
+    """
+    assert call.earlier
+    decision = call.earlier.decision
+    if not decision and not call.earlier.idempotent:
+        raise CallHeld
+    if decision and decision.action == "deny":
+        raise CallFailed("denied", f"{denial(call.record.tool, decision)}. Its earlier attempt may have taken effect")
+    if not decision or decision.action != "resolve":
+        return None
+    result = encode(decision.value)
+    await call.run.policy.taint(call.found.names_for({}) if isinstance(call.found, ToolBackend) else [call.record.tool])
+    return result
+
+
+def digest_for_reuse(call: CallState, backend: ToolBackend) -> str | None:
+    """Give the digest by which a call is matched with past writes, or None if it cannot reuse one."""
+    return None if backend.tool.read_only or call.in_doubt else digest_of(call.arguments)
+
+
+async def reuse_write(call: CallState, backend: ToolBackend, digest: str) -> bytes | None:
+    """Give the result of the past write that this call repeats, or None if the call is to run.
+
+    Raise `CallHeld` if that write may or may not have happened.
+    """
+    run, group, name = call.run, call.group, backend.tool.name
+    call.stop_if_ended()
+    if not (write := run.reusable.take(group.root_id or call.record.id, name, digest)):
+        return None
+    result = None
+    if write.result is not None:
+        # A write whose result cannot be read any more needs a decision, like one that had none.
+        with suppress(StorageError):
+            result = await write.result.load()
+    # Only now, so that a call cancelled during the read leaves the write to the next attempt.
+    call.reused_from = write.call_id
+    if result is not None:
+        await authorization.count_as_reused(call)
+        return result
+    if write.result is None and (group.is_retried or run.is_dry_run):
+        return None
+    call.in_doubt = True
+    # A run cannot pause inside a tool.
+    if group.depth:
+        raise CallFailed("denied", f"{name} was not called: an earlier run's call may have taken effect")
+    if run.recorder:
+        run.recorder.held(call.record, "uncertain", call.reused_from, None)
+    raise CallHeld

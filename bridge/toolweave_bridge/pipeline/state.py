@@ -1,0 +1,264 @@
+"""What all the calls of one run share: its budget, its policy and money, and which of them only wait."""
+
+import asyncio
+import contextvars
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+from toolweave_bridge.charges import COST, Charge, Totals, add, amounts_of, exactly, first_over
+from toolweave_bridge.hooks import Hooks
+from toolweave_bridge.limits import LimitExceeded, Limits
+from toolweave_bridge.pipeline.approvals import ApprovalBatcher
+from toolweave_bridge.pipeline.interfaces import NO_REUSABLE_WRITES, CallRecorder, ReusableWrites
+from toolweave_bridge.pipeline.semaphore import FastSemaphore
+from toolweave_bridge.policy.policy import RuleSet, named_by_after
+from toolweave_bridge.records import CallRecord, Progress, ProgressCallback
+from toolweave_bridge.slicing import Pacer
+from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.tool import ConcurrencyLimit
+from toolweave_bridge.values.memory import RunMemory
+
+if TYPE_CHECKING:
+    from toolweave_bridge.telemetry.spans import RunTrace
+
+_logger = logging.getLogger("toolweave")
+
+
+class Budget:
+    """Counts a run's calls and bytes, at any depth, and raises `LimitExceeded` at its limits."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.calls = self.bytes_in = self.bytes_out = 0
+        self.executed = 0
+
+    def count_call(self, reusable: int) -> None:
+        """Count a call as it is made. Those that turn out invalid or denied count too, since each leaves a record.
+
+        Up to `reusable` of the calls so far may yet turn out free, so the limit is checked again at execution.
+        """
+        if self.calls >= self.limits.calls + reusable:
+            raise LimitExceeded(self.limits, "calls")
+        self.calls += 1
+
+    def count_execution(self) -> None:
+        if self.executed >= self.limits.calls:
+            raise LimitExceeded(self.limits, "calls")
+        self.executed += 1
+
+    def count_transfer(self, *, bytes_in: int = 0, bytes_out: int = 0) -> None:
+        self.bytes_in += bytes_in
+        self.bytes_out += bytes_out
+        if self.bytes_in + self.bytes_out > self.limits.transfer:
+            raise LimitExceeded(self.limits, "transfer")
+
+    def remaining(self) -> dict[str, int]:
+        return {
+            "calls": max(0, self.limits.calls - self.calls),
+            "transfer": self.limits.transfer - self.bytes_in - self.bytes_out,
+        }
+
+
+class Branch:
+    """What the pipeline keeps on a run's branch of its session. This base serves a run with no session."""
+
+    can_pause = False
+
+    def __init__(self) -> None:
+        # The tools whose data the branch has received.
+        self.tainted_by: set[str] = set()
+        self._totals: Totals = {}
+
+    @property
+    def totals(self) -> Mapping[str, Decimal]:
+        """What the whole session has been charged, as last seen."""
+        return self._totals
+
+    async def reserve(self, charges: Sequence[Charge]) -> Charge | None:
+        """Add all of the charges, or add none and give the one that would exceed its cap."""
+        if not (over := first_over(charges, self._totals)):
+            add(self._totals, amounts_of(charges))
+        return over
+
+    async def refresh_taint(self) -> None:
+        """Add to `tainted_by` what other runs have brought to this branch."""
+
+    async def taint(self, tools: Collection[str]) -> None:
+        """Record that the branch receives data from these tools."""
+        self.tainted_by.update(tools)
+
+    async def load_tools(self, names: Sequence[str]) -> None:
+        """Have the branch declare these tools to the model from now on."""
+
+
+class RunPolicy:
+    """The policies that a run is under, with what it has been charged against their caps and its limits on cost."""
+
+    def __init__(self, rule_sets: Sequence[RuleSet], limits: Limits, branch: Branch) -> None:
+        self.rule_sets, self.branch = rule_sets, branch
+        self.totals: Totals = {}
+        # Whether some rule has an `after`.
+        self.tracks_taint = bool(rule_sets) and any(rules.after_patterns for rules in rule_sets)
+        self._limits = limits
+        # What a dry run's writes would have added to the session's totals.
+        self._planned: Totals = {}
+
+    async def taint(self, tools: Collection[str]) -> None:
+        """Record these tools on the branch, if a rule cares. Call it before their data is delivered."""
+        if new := [name for name in named_by_after(self.rule_sets, tools) if name not in self.branch.tainted_by]:
+            await self.branch.taint(new)
+
+    def cost_charges(self, cost: Decimal) -> list[Charge]:
+        """Give the charges for a cost: one against the run's limit, and one against the session's."""
+        limits = self._limits
+        return [Charge(COST, cost, exactly(limits.cost), False), Charge(COST, cost, exactly(limits.session_cost), True)]
+
+    def check(self, charges: Sequence[Charge]) -> Charge | None:
+        """Do as `charge` would as things stand, but charge nothing."""
+        keys = [charge.key for charge in charges]
+        session = {key: self.branch.totals.get(key, Decimal(0)) + self._planned.get(key, 0) for key in keys}
+        over = first_over(_of_run(charges), self.totals) or first_over(_of_session(charges), session)
+        return self._raise_if_cost(over)
+
+    def plan(self, charges: Sequence[Charge]) -> None:
+        """Count the charges of a dry run's write, and leave the session as it is."""
+        add(self.totals, amounts_of(_of_run(charges)))
+        add(self._planned, amounts_of(_of_session(charges)))
+
+    async def charge(self, charges: Sequence[Charge]) -> Charge | None:
+        """Charge all or none. Give the rule's cap that would be exceeded, or raise if it is a limit on cost."""
+        own, of_session = amounts_of(_of_run(charges)), _of_session(charges)
+        if not (over := first_over(_of_run(charges), self.totals)):
+            # At once, since other calls are charged while the session is written.
+            add(self.totals, own)
+            try:
+                over = await self.branch.reserve(of_session) if of_session else None
+            except BaseException:
+                add(self.totals, own, -1)
+                raise
+            if over:
+                add(self.totals, own, -1)
+        return self._raise_if_cost(over)
+
+    def remaining(self) -> dict[str, float]:
+        limits = self._limits
+        return {
+            "cost": max(0.0, float(exactly(limits.cost) - self.totals.get(COST, 0))),
+            "session_cost": max(0.0, float(exactly(limits.session_cost) - self.branch.totals.get(COST, 0))),
+        }
+
+    def _raise_if_cost(self, over: Charge | None) -> Charge | None:
+        if over and not over.rule:
+            raise LimitExceeded(self._limits, "session_cost" if over.is_per_session else "cost")
+        return over
+
+
+def _of_run(charges: Sequence[Charge]) -> list[Charge]:
+    return [charge for charge in charges if not charge.is_per_session]
+
+
+def _of_session(charges: Sequence[Charge]) -> list[Charge]:
+    return [charge for charge in charges if charge.is_per_session]
+
+
+class Waits:
+    """Knows which calls only wait, by id. The run's clock stops while a person is asked and nothing else goes on."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.open_questions = 0
+        self._on_change = on_change
+        self._waiting: Counter[str] | None = None
+
+    def __contains__(self, call_id: str) -> bool:
+        return bool(self._waiting and self._waiting[call_id])
+
+    def note_change(self) -> None:
+        """Tell the run that some of its work began or ended, if that could stop or start its clock."""
+        if self.open_questions:
+            self._on_change()
+
+    @contextmanager
+    def in_queue(self, call_id: str) -> Iterator[None]:
+        """Mark a call as queued, perhaps behind one that waits for a person."""
+        waiting = self._waiting = self._waiting or Counter()
+        waiting[call_id] += 1
+        self.note_change()
+        try:
+            yield
+        finally:
+            waiting[call_id] -= 1
+            self.note_change()
+
+    @contextmanager
+    def for_person(self, call_id: str) -> Iterator[None]:
+        """Mark a call as waiting for an approval, or for the answer to its server's question."""
+        self.open_questions += 1
+        try:
+            with self.in_queue(call_id):
+                yield
+        finally:
+            self.open_questions -= 1
+            self._on_change()
+
+
+@dataclass(slots=True, kw_only=True)
+class PipelineState:
+    """What all the calls of one run share."""
+
+    # What the run was given.
+    run_id: str
+    toolbox: Toolbox
+    hooks: Hooks
+    principal: Mapping[str, Any] | None
+    deps: Any
+    is_dry_run: bool
+    progress: ProgressCallback | None
+    recorder: CallRecorder | None
+    approvals: ApprovalBatcher | None
+    # The context variables of whoever started this attempt. Each piece of the host's code gets a copy.
+    variables: contextvars.Context
+    trace: "RunTrace | None" = None
+
+    # How the pipeline tells the run that a limit ends it, and that a call waits for a decision.
+    on_limit: Callable[[LimitExceeded], None]
+    on_hold: Callable[[], None]
+
+    # What the calls have used and done.
+    budget: Budget
+    policy: RunPolicy
+    memory: RunMemory
+    waits: Waits
+    records: list[CallRecord] = field(default_factory=list)
+    reusable: ReusableWrites = NO_REUSABLE_WRITES
+    # The start of each secret argument's value so far.
+    secrets: set[str] = field(default_factory=set)
+    pacer: Pacer = field(default_factory=Pacer)
+    tasks: set["asyncio.Task[None]"] = field(default_factory=set)
+    # A limit that has been exceeded ends the run only once the tasks in `must_finish` have.
+    exceeded: LimitExceeded | None = None
+    must_finish: set["asyncio.Task[None]"] = field(default_factory=set)
+    _slots: dict[str, FastSemaphore] = field(default_factory=dict)
+
+    def slots_under(self, limit: ConcurrencyLimit) -> FastSemaphore:
+        """Give the slots that this run's calls share under a backend's limit."""
+        if limit.name not in self._slots:
+            self._slots[limit.name] = FastSemaphore(limit.calls)
+        return self._slots[limit.name]
+
+    def announce(
+        self, record: CallRecord, done: float | None = None, total: float | None = None, message: str | None = None
+    ) -> None:
+        """Show the `progress` callback a copy of a call's record."""
+        if self.progress:
+            call = dataclasses.replace(record)
+            progress = Progress(run_id=self.run_id, call=call, done=done, total=total, message=message)
+            try:
+                self.variables.copy().run(self.progress, progress)
+            except Exception:
+                _logger.exception("The progress callback raised")

@@ -1,0 +1,1 @@
+"""Ranking the tools of a catalog for a query, by words and by meaning."""

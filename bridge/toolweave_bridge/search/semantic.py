@@ -1,0 +1,68 @@
+"""The `semantic` extra: compare a query's meaning with each tool's, by a small model that runs on this machine."""
+
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing
+from hashlib import sha256
+from pathlib import Path
+
+import numpy
+import onnxruntime
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from numpy.typing import NDArray
+from platformdirs import user_cache_path
+from tokenizers import Tokenizer, Truncation
+
+from toolweave_bridge.search.ranking import Scorer
+from toolweave_bridge.search.terms import Fields, words
+
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+
+_MAX_TOKENS = 128
+# A tool's own text often leaves out what its server is about.
+_NAMESPACE_WEIGHT = 0.3
+
+Vector = NDArray[numpy.float32]
+
+
+class OnnxEmbedder:
+    def __init__(self, model: str) -> None:
+        """`model` is a folder or a name on Hugging Face, with `tokenizer.json` and `onnx/model.onnx`."""
+        tokenizer, weights = Tokenizer.from_file(_file_of(model, "tokenizer.json")), _file_of(model, "onnx/model.onnx")
+        tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=_MAX_TOKENS)
+        self._tokenizer, self._session = tokenizer.compile(), onnxruntime.InferenceSession(weights)
+        self._stamp = f"{Path(weights).resolve()} {Path(weights).stat().st_mtime_ns} "
+
+    def scorer(self, documents: Sequence[Fields]) -> Scorer:
+        tools = [f"{' '.join(words(one.name))}: {one.description}" for one in documents]
+        servers = [
+            f"{' '.join(words(one.namespace))}: {one.namespace_description}" if one.namespace else own
+            for one, own in zip(documents, tools, strict=True)
+        ]
+        vectors = self._remembered({*tools, *servers})
+        matrix = numpy.array([vectors[t] + _NAMESPACE_WEIGHT * vectors[s] for t, s in zip(tools, servers, strict=True)])
+        return lambda query: list(map(float, matrix @ self._embed(query)))
+
+    def _remembered(self, texts: set[str]) -> dict[str, Vector]:
+        """Hundreds of tools take seconds, so their vectors are kept between processes."""
+        keys = {text: sha256((self._stamp + text).encode(errors="replace")).digest() for text in texts}
+        with closing(sqlite3.connect(user_cache_path("toolweave", ensure_exists=True) / "vectors.db")) as cache, cache:
+            cache.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
+            rows = {t: cache.execute("SELECT vector FROM vectors WHERE key = ?", [keys[t]]).fetchone() for t in texts}
+            new = {text: self._embed(text) for text, row in rows.items() if not row}
+            cache.executemany("REPLACE INTO vectors VALUES (?, ?)", [(keys[t], v.tobytes()) for t, v in new.items()])
+        return new | {text: numpy.frombuffer(row[0], numpy.float32) for text, row in rows.items() if row}
+
+    def _embed(self, text: str) -> Vector:
+        ids = numpy.array([self._tokenizer.encode(text).ids], numpy.int64)
+        offered = {"input_ids": ids, "attention_mask": numpy.ones_like(ids), "token_type_ids": numpy.zeros_like(ids)}
+        tokens = self._session.run(None, {wanted.name: offered[wanted.name] for wanted in self._session.get_inputs()})
+        mean = tokens[0][0].mean(axis=0)
+        return numpy.asarray(mean / numpy.linalg.norm(mean), numpy.float32)
+
+
+def _file_of(model: str, name: str) -> str:
+    if Path(model).is_dir():
+        return str(Path(model, name))
+    cached = try_to_load_from_cache(model, name)
+    return cached if isinstance(cached, str) else str(hf_hub_download(model, name))

@@ -1,0 +1,1 @@
+"""Runs, from their start to their result and their entries in a session. Begin with `manager.py`."""

@@ -1,0 +1,217 @@
+"""A run whose journal this process alone may write: claiming it, and writing its first and last lines."""
+
+import asyncio
+from functools import lru_cache
+from hashlib import sha256
+from typing import Self
+
+import msgspec
+
+from toolweave._core.commit import (
+    check_journal_is_kept,
+    commit,
+    commit_missing,
+    entries_of,
+    find_history,
+    is_finished,
+    missing_run_error,
+)
+from toolweave._core.spec import RunSpec, ToolList, check_run_id
+from toolweave._journal import codec, lines
+from toolweave._journal.history import History, RecordedOutcome
+from toolweave._journal.writer import JournalWriter, clock_ms
+from toolweave._results import RunEnd, RunResult, RunStatus
+from toolweave._sessions.branch import SessionBranch
+from toolweave._sessions.state import Place, SessionState
+from toolweave._storage.claims import claim_within
+from toolweave._storage.interface import ClaimedJournal
+from toolweave._storage.pieces import has_a_line
+from toolweave_bridge.errors import StorageError, UsageError
+from toolweave_sandbox.paths import guest_fingerprint
+
+# Whoever only looks whether a run is claimed holds its lock for a moment.
+_MOMENT = 0.25
+# A longer list of tools is kept once for the session, under its hash, and not in each run's journal.
+_INLINE_TOOL_LIST_BYTES = 1 << 14
+_TOOL_LIST_CLAIM_SECONDS = 30.0
+
+
+class ClaimedRun:
+    """Holds the claim on a run's journal. Use it in `async with`, which ends the claim."""
+
+    def __init__(self, session: SessionState, run_id: str, claim: ClaimedJournal, history: History | None) -> None:
+        # `history` is what the journal held when it was claimed, or None if the run had not begun.
+        self.session, self.run_id, self.history = session, run_id, history
+        self.journal = JournalWriter(claim, history.hash if history else b"")
+        self._start = history.start if history else None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.journal.flush()
+        await self.journal.close(is_finished=is_finished(self.session, self.run_id, self.journal.size))
+
+    def branch(self, place: Place | None = None) -> SessionBranch:
+        """Give the session's branch on which the run began, or the one at another place."""
+        return SessionBranch(self.session, place or self._began_at, self.run_id, self.journal.claim)
+
+    async def begin(self, spec: RunSpec, tool_list: ToolList, reuse: str | None = None) -> bytes:
+        """Write the journal's first line, which holds all that a replay needs. Give the store that the script sees."""
+        session, job, store = self.session, spec.job, b"{}"
+        data = lines.StartData(
+            code=job.code,
+            tool=job.tool,
+            inputs=msgspec.Raw(job.inputs),
+            principal=None if spec.principal is None else dict(spec.principal),
+            allowed_tools=spec.toolbox.allowed_tools,
+        )
+        if job.code is not None:
+            if len(tool_list.json) > _INLINE_TOOL_LIST_BYTES:
+                data.tools_in = await self._share_tool_list(tool_list.json)
+            else:
+                data.tools = msgspec.Raw(tool_list.json)
+            data.timers, data.names_like_mcp = spec.has_timers, list(tool_list.names_like_mcp)
+            store = session.tree.store_at(session.leaf).json
+            data.store = msgspec.Raw(store)
+        place = session.place
+        self._start = lines.Start(
+            version=lines.VERSION,
+            run_id=spec.run_id,
+            session=session.header.identity,
+            entry=place.entry,
+            position=place.position,
+            time=clock_ms(),
+            seed=spec.seed.hex(),
+            guest=guest_fingerprint(),
+            limits=vars(spec.limits),
+            call_id=spec.call_id,
+            reuse=reuse,
+            dry_run=spec.is_dry_run,
+        )
+        for rules in spec.rule_sets:
+            self._start.policy, data.policy = rules.hash, msgspec.Raw(rules.json)
+        self.journal.write(self._start, msgspec.json.encode(data))
+        return store
+
+    async def record_outcome(
+        self, result: RunResult, end: RunEnd, *, for_good: bool = False, seconds: float | None = None
+    ) -> None:
+        """Write the outcome, which is the commit point, and then the session's entries, which may take `seconds`."""
+        assert self._start and result.status != "running"
+        journal, status = self.journal, RunStatus.after(result.status, result.error, for_good=for_good)
+        outcome = lines.Outcome(
+            status=result.status,
+            final=status.is_final,
+            unfinished=status.is_unfinished(result.calls),
+            by_script=end.by_script,
+            usage=result.usage,
+            error=result.error,
+        )
+        data = lines.OutcomeData(
+            text=result.text,
+            calls=result.calls,
+            output=result.output,
+            value=lines.NOTHING if end.json is None else msgspec.Raw(end.json),
+            store_changes=end.store_changes,
+            tainted_by=end.tainted_by if end.store_changes else [],
+        )
+        await journal.write_long(outcome, await codec.encode_outcome_data(data))
+        journal.check()
+        recorded = RecordedOutcome(outcome, status, journal.hash.decode(), journal.size)
+        is_kept = journal.claim.is_kept_at_once
+        try:
+            # A run that changed nothing can simply run again after a power cut.
+            if journal.has_intents or end.store_changes or self.history or not is_kept:
+                await journal.sync()
+                is_kept = True
+            await commit(self.session, self._start, recorded, data, seconds)
+        except asyncio.CancelledError:
+            # An outcome that may never have reached the journal is left to whoever reads that next.
+            if is_kept:
+                self.session.defer_commit(self._began_at, entries_of(self._start, recorded, data))
+            raise
+
+    @property
+    def _began_at(self) -> Place:
+        assert self._start
+        return Place(self._start.entry, self._start.position)
+
+    async def _share_tool_list(self, json: bytes) -> str:
+        """Store a long list of tools for the whole session if it is not there yet, and give its name."""
+        name, storage = _tool_list_name(json), self.session.storage
+        if name in self.session.kept_tool_lists:
+            return name
+        # A burst of runs queues here.
+        async with self.journal.resting():
+            if not (claim := await claim_within(storage, name, _TOOL_LIST_CLAIM_SECONDS)):
+                raise StorageError(f"Another process keeps {storage.journal_location(name)} locked")
+            try:
+                if not claim.size:
+                    claim.append([json, b"\n"])
+                    await claim.sync()
+            finally:
+                await claim.close()
+        self.session.kept_tool_lists.add(name)
+        return name
+
+
+async def claim_new_run(session: SessionState, run_id: str) -> ClaimedRun:
+    """Claim a run whose id nobody else can know."""
+    await session.refresh()
+    claim = await session.storage.claim(run_id) or await claim_within(session.storage, run_id, 10 * _MOMENT)
+    if not claim:
+        raise StorageError(f"Another process keeps {session.storage.journal_location(run_id)} locked")
+    return ClaimedRun(session, run_id, claim, None)
+
+
+async def claim_begun_run(session: SessionState, run_id: str, seconds: float = 0.0) -> tuple[ClaimedRun, History]:
+    """Claim a run that has begun. Raise `UsageError` if there is none, or if it is still running after `seconds`."""
+    check_run_id(run_id)
+    await session.refresh()
+    # Looked for first, since a claim makes the journal.
+    if not await has_a_line(session.storage, run_id) and not await session.storage.is_claimed(run_id):
+        raise missing_run_error(session, run_id)
+    if not (claim := await wait_for_claim(session, run_id, seconds)):
+        raise UsageError(f"Run {run_id} is running")
+    claimed = await read_claimed_run(session, run_id, claim)
+    if not claimed.history:
+        await claimed.journal.close()
+        raise missing_run_error(session, run_id)
+    return claimed, claimed.history
+
+
+async def wait_for_claim(session: SessionState, run_id: str, seconds: float) -> ClaimedJournal | None:
+    """Claim the journal of a run that may or may not have begun. Give None if someone still has it after `seconds`."""
+    await session.refresh()
+    check_journal_is_kept(session, run_id)
+    return await claim_within(session.storage, run_id, max(seconds, _MOMENT))
+
+
+async def read_claimed_run(session: SessionState, run_id: str, claim: ClaimedJournal) -> ClaimedRun:
+    """Read what a journal that has just been claimed holds. If that fails, the claim ends."""
+    try:
+        await session.refresh()
+        if history := await find_history(session, run_id, claim.size):
+            await commit_missing(session, history)
+        elif run_id in session.tree.runs:
+            raise missing_run_error(session, run_id)
+    except BaseException:
+        await claim.close()
+        raise
+    return ClaimedRun(session, run_id, claim, history)
+
+
+async def recorded_tool_list(session: SessionState, data: lines.StartData) -> ToolList:
+    """Give the list of tools that a run began with."""
+    if not data.tools_in:
+        return ToolList(bytes(data.tools), data.names_like_mcp)
+    json = (await session.storage.read_journal(data.tools_in) or b"").removesuffix(b"\n")
+    if _tool_list_name(json) != data.tools_in:
+        raise StorageError(f"{session.storage.journal_location(data.tools_in)} is missing or was changed")
+    return ToolList(json, data.names_like_mcp)
+
+
+@lru_cache(maxsize=64)
+def _tool_list_name(json: bytes) -> str:
+    return f"tools.{sha256(json).hexdigest()[:32]}"

@@ -1,0 +1,281 @@
+"""`RunManager`: the things that an engine can do to a run, and the way from each to an attempt."""
+
+import asyncio
+import re
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from toolweave._core.claimed_run import ClaimedRun, claim_begun_run, claim_new_run, read_claimed_run, wait_for_claim
+from toolweave._core.commit import find_history, require_history
+from toolweave._core.direct import DirectRun
+from toolweave._core.engine_state import EngineState, Runtime
+from toolweave._core.recorded import CANCELLED, RecordedRuns, check_is_retry, result_of
+from toolweave._core.registry import empty_toolbox
+from toolweave._core.replay import ReplayedRun, ResumedRun
+from toolweave._core.resume import ResumeOptions, next_attempt, replay_attempt
+from toolweave._core.reuse import load_reusable, record_reuse
+from toolweave._core.run import ABANDONED, LEAST_WAIT_SECONDS, Attempt, Run, Startup
+from toolweave._core.script import ScriptRun
+from toolweave._core.spec import Job, RunSpec, ToolList, new_run_id
+from toolweave._core.stored_sessions import expire_journals_if_due
+from toolweave._journal.history import History
+from toolweave._journal.recovery import pending_calls, tools_heard_from
+from toolweave._results import RunEnd, RunError, RunResult, RunStatus, still_running
+from toolweave._sessions.session import SessionAccess
+from toolweave._sessions.state import SessionState
+from toolweave._storage.interface import ClaimLost
+from toolweave_bridge.decisions import Decision
+from toolweave_bridge.errors import StorageError
+from toolweave_bridge.limits import Limits
+from toolweave_bridge.policy.policy import named_by_after
+from toolweave_bridge.records import ProgressCallback
+
+# The list of tools is fixed as a script starts. A false match only makes it wait for servers that are connecting.
+_LISTS_TOOLS = re.compile(r"ALL_TOOLS|\btools\b(?![.\[])")
+# For the last try at a claim to be answered, which tells a run that is going on from storage that hangs.
+_LAST_TRY_SECONDS = 0.1
+# How long a cancelled run has to record its outcome and give up its claim.
+_WIND_DOWN_SECONDS = 10.0
+
+
+class RunManager:
+    """Starts, resumes, replays and cancels the runs of one engine. What needs no engine is in `RecordedRuns`."""
+
+    def __init__(self, engine: EngineState) -> None:
+        self._engine = engine
+
+    async def start(
+        self,
+        job: Job,
+        session: SessionAccess | None,
+        *,
+        run_id: str | None = None,
+        call_id: str | None = None,
+        limits: Limits | None = None,
+        deps: Any = None,
+        progress: ProgressCallback | None = None,
+        is_dry_run: bool = False,
+        reuse: str | None = None,
+    ) -> RunResult:
+        """Run a job. If the session has seen its `run_id`, this is a retry, and goes on with that run."""
+        engine, runtime = self._engine, self._engine.require_open()
+        spec = RunSpec(
+            run_id=run_id or new_run_id(),
+            call_id=call_id,
+            job=job,
+            is_dry_run=is_dry_run,
+            has_timers=engine.has_timers,
+            session=session.state if session and not job.fault else None,
+            principal=session.principal if session else None,
+            toolbox=engine.toolbox_for(session),
+            limits=engine.limits_for(session, limits),
+            rule_sets=[engine.rules] if engine.rules else (),
+            hooks=engine.hooks,
+            approver=engine.approver,
+            progress=progress,
+            deps=deps,
+        )
+        if job.fault:
+            return await _new_run(runtime, Attempt(spec=spec)).result(RunEnd(job.fault))
+        startup = Startup(runtime, spec.limits)
+        if not spec.session:
+            tool_list, _ = await _list_tools(spec, startup)
+            return await _run_unrecorded(spec, startup, tool_list)
+        return await self._start_in_session(spec, spec.session, startup, run_id is not None, limits, reuse)
+
+    async def resume(
+        self,
+        run_id: str,
+        session: SessionAccess,
+        *,
+        decisions: Mapping[str, Decision],
+        limits: Limits | None = None,
+        deps: Any = None,
+        progress: ProgressCallback | None = None,
+    ) -> RunResult:
+        """Go on with a run that paused, crashed or met a limit. One that cannot get further gives its result again."""
+        runtime = self._engine.require_open()
+        options = ResumeOptions(
+            allowed_tools=session.allowed_tools, limits=limits, deps=deps, progress=progress, decisions=decisions
+        )
+        while True:
+            claimed, history = await claim_begun_run(session.state, run_id)
+            # If another process took the run while it queued here, it is looked at afresh.
+            with suppress(ClaimLost):
+                async with claimed:
+                    return await self._go_on(runtime, claimed, history, options)
+
+    async def replay(self, run_id: str, session: SessionState) -> RunResult:
+        """Run a script again from its journal. No tool executes, and nothing is stored."""
+        runtime = self._engine.require_open()
+        history = await require_history(session, run_id)
+        if history.start_data.code is None:
+            return await result_of(history)
+        run = ReplayedRun(runtime, await replay_attempt(session, history), history)
+        result = await run.result(await run.execute())
+        if result.status == "paused":
+            result.pending = await pending_calls(history)
+        # The recorded text also has hints from the tools' declarations, which a replay lacks.
+        if history.outcome and _facts_of(recorded := await result_of(history)) == _facts_of(result):
+            result.text = recorded.text
+        return result
+
+    async def cancel(self, run_id: str, session: SessionState) -> RunResult:
+        """End a run for good. If it is going on in this engine, it is stopped first."""
+        self._engine.check_caller()
+        seconds, wanted = 0.0, (run_id, session.header.identity)
+        for run in self._engine.runtime.active if self._engine.runtime else ():
+            if run.claimed and (run.claimed.run_id, run.claimed.session.header.identity) == wanted:
+                run.fail("aborted", CANCELLED)
+                seconds = _WIND_DOWN_SECONDS
+        return await RecordedRuns(session).cancel(run_id, seconds)
+
+    async def inspect(self, job: Job) -> RunResult:
+        """Compile a script and do not run it. The result's value is the places where it uses `tools`."""
+        spec = RunSpec(run_id="check", job=job, is_inspection=True, toolbox=empty_toolbox(), limits=Limits())
+        return await _run_unrecorded(spec, Startup(self._engine.require_open(), spec.limits), ToolList())
+
+    async def _start_in_session(
+        self,
+        spec: RunSpec,
+        session: SessionState,
+        startup: Startup,
+        may_exist: bool,
+        own_limits: Limits | None,
+        reuse: str | None,
+    ) -> RunResult:
+        """Claim the run, and begin it or go on with it. `own_limits` are those that the caller set for this run."""
+        if self._engine.retain is not None:
+            async with startup.wait():
+                await expire_journals_if_due(session, self._engine.retain)
+        began = time.monotonic() - startup.waited
+        while claimed := await _claim(spec, session, startup, may_exist=may_exist):
+            with suppress(ClaimLost):
+                async with claimed:
+                    if claimed.history:
+                        return await self._retry(spec, startup, claimed, claimed.history, own_limits)
+                    return await _begin(spec, startup, claimed, reuse)
+            # Another process took the run while it queued here, so this call is now a retry.
+            may_exist, startup.claimed, startup.waited = True, None, time.monotonic() - began
+        return await _run_unrecorded(spec, startup, ToolList()) if startup.stopped else still_running(spec.run_id)
+
+    async def _retry(
+        self, spec: RunSpec, startup: Startup, claimed: ClaimedRun, history: History, own_limits: Limits | None
+    ) -> RunResult:
+        check_is_retry(history, spec.job, spec.call_id or spec.run_id, is_dry_run=spec.is_dry_run)
+        # Its result may now reach another branch.
+        await claimed.branch(claimed.session.place).taint(named_by_after(spec.rule_sets, tools_heard_from(history)))
+        options = ResumeOptions(
+            allowed_tools=spec.toolbox.allowed_tools,
+            limits=own_limits,
+            deps=spec.deps,
+            progress=spec.progress,
+            waited=startup.waited,
+        )
+        return await self._go_on(startup.runtime, claimed, history, options)
+
+    async def _go_on(
+        self, runtime: Runtime, claimed: ClaimedRun, history: History, options: ResumeOptions
+    ) -> RunResult:
+        attempt = await next_attempt(self._engine, runtime, claimed, history, options)
+        return await _run_recorded(runtime, attempt, claimed) if isinstance(attempt, Attempt) else attempt
+
+
+async def _claim(spec: RunSpec, session: SessionState, startup: Startup, *, may_exist: bool) -> ClaimedRun | None:
+    """Claim the run. Give None if it was stopped, or if someone else has it until its timeout."""
+    claim = None
+    if not startup.stopped:
+        async with startup.wait(startup.seconds_left + _LAST_TRY_SECONDS):
+            if not may_exist:
+                return await claim_new_run(session, spec.run_id)
+            claim = await wait_for_claim(session, spec.run_id, spec.limits.timeout - startup.waited)
+    # Reading is no wait: a retry gets the result of a long run, however short its own timeout.
+    return await read_claimed_run(session, spec.run_id, claim) if claim else None
+
+
+async def _begin(spec: RunSpec, startup: Startup, claimed: ClaimedRun, reuse: str | None) -> RunResult:
+    """Write the first line of a new run's journal, and make its first attempt."""
+    startup.claimed = claimed
+    tool_list, has_waited = await _list_tools(spec, startup)
+    if startup.stopped:
+        reuse = None
+    store, branch, reused = b"{}", None, None
+    async with startup.wait():
+        if has_waited:
+            await claimed.session.refresh()
+        async with nullcontext() if reuse is None else load_reusable(claimed.session, spec, reuse) as reusable:
+            store = await claimed.begin(spec, tool_list, reuse)
+            branch = claimed.branch()
+            if reusable:
+                reused = await record_reuse(claimed, spec, branch, reusable)
+    if not branch:
+        return await _run_unrecorded(spec, startup, tool_list)
+    attempt = Attempt(
+        spec=spec,
+        tool_list=tool_list,
+        store=store,
+        waited=startup.waited,
+        stopped=startup.stopped,
+        branch=branch,
+        claimed=claimed,
+        reused=reused,
+    )
+    return await _run_recorded(startup.runtime, attempt, claimed)
+
+
+async def _list_tools(spec: RunSpec, startup: Startup) -> tuple[ToolList, bool]:
+    """Give the tools that the script can list, and whether servers had to be waited for."""
+    toolbox = spec.toolbox
+    if must_wait := bool(toolbox.all_sources and _LISTS_TOOLS.search(spec.job.code or "")):
+        # Half of the time, so that one server that hangs does not fail a script that can do without it.
+        wait = startup.wait(spec.limits.timeout / 2 - startup.waited, is_optional=True)
+        async with startup.claimed.journal.resting() if startup.claimed else nullcontext(), wait:
+            await toolbox.wait_for_tools()
+    return ToolList(toolbox.catalog.listing, toolbox.names_like_mcp), must_wait
+
+
+def _new_run(runtime: Runtime, attempt: Attempt) -> Run[Any]:
+    if attempt.spec.job.code is None:
+        return DirectRun(runtime, attempt)
+    return ResumedRun(runtime, attempt, attempt.history) if attempt.history else ScriptRun(runtime, attempt)
+
+
+async def _run_unrecorded(spec: RunSpec, startup: Startup, tool_list: ToolList) -> RunResult:
+    """Make an attempt that leaves no journal: the run has no session, or was stopped before it began."""
+    attempt = Attempt(spec=spec, tool_list=tool_list, waited=startup.waited, stopped=startup.stopped)
+    run = _new_run(startup.runtime, attempt)
+    return await run.result(await run.execute())
+
+
+async def _run_recorded(runtime: Runtime, attempt: Attempt, claimed: ClaimedRun) -> RunResult:
+    """Make an attempt and record its outcome. Raise `ClaimLost` if another process took the run while it queued."""
+    run = _new_run(runtime, attempt)
+    try:
+        end = await run.execute()
+        result = await run.result(end)
+    except asyncio.CancelledError:
+        # Nobody gets this run's result, so if it may have written, it stays unfinished for someone to find.
+        if not (claimed.journal.has_intents or attempt.history or attempt.reused):
+            with suppress(StorageError):
+                await claimed.record_outcome(await run.result(ABANDONED), ABANDONED, seconds=LEAST_WAIT_SECONDS)
+        raise
+    if isinstance(claimed.journal.failure, ClaimLost):
+        raise claimed.journal.failure
+    if run.is_replaying:
+        return result
+    try:
+        seconds_left = attempt.spec.limits.timeout - result.usage.wall_ms / 1000
+        await claimed.record_outcome(result, end, seconds=max(seconds_left, LEAST_WAIT_SECONDS))
+    except StorageError as error:
+        return await run.result(RunEnd(RunError("aborted", str(error))))
+    is_unfinished = RunStatus.after(result.status, result.error).is_unfinished(result.calls)
+    if is_unfinished and (history := await find_history(claimed.session, claimed.run_id)):
+        result.pending = await pending_calls(history)
+    return result
+
+
+def _facts_of(result: RunResult) -> tuple[object, ...]:
+    """Give what a result's text is made from."""
+    return result.status, result.error, result.value, result.output, [call.status for call in result.calls]

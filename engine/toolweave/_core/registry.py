@@ -1,0 +1,137 @@
+"""All that an engine grants: its own tools, the workspace's, its servers' and its models."""
+
+import asyncio
+import copy
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from toolweave._storage.locations import StrPath
+from toolweave_bridge.catalog import Catalog
+from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
+from toolweave_bridge.errors import StartError, UsageError, describe
+from toolweave_bridge.policy.policy import RuleSet
+from toolweave_bridge.policy.review import warn_of_idle_patterns
+from toolweave_bridge.search.ranking import Embedder
+from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.values.encoding import digest_of
+from toolweave_mcp.config.places import private_paths
+from toolweave_mcp.hub import Hub
+from toolweave_mcp.resources import ResourceTools
+from toolweave_sandbox.host.launching import cache_folder
+
+if TYPE_CHECKING:
+    from toolweave_bridge.models.operations import ModelOperations
+    from toolweave_bridge.models.provider import Provider
+
+# Each holds that principal's lists of tools.
+_REMEMBERED_PRINCIPALS = 256
+
+
+class ToolRegistry:
+    """Holds all of an engine's tools, and gives each principal's `Toolbox`."""
+
+    def __init__(
+        self,
+        tools: Iterable[Tool],
+        hub: Hub,
+        models: Iterable["Provider"],
+        semantic: bool | StrPath,
+        rules: RuleSet | None,
+    ) -> None:
+        self.hub, self._rules = hub, rules
+        # An adapter brings its tools later, and the policy may name them.
+        self.expects_more = False
+        self._idle_patterns: set[tuple[str, str]] = set()
+        hub.on_listed = self._review_policy
+        self._own, self._semantic = Catalog(tools), semantic
+        self._embedder: Embedder | None = None
+        self._toolboxes: dict[str | None, Toolbox] = {}
+        if taken := [name for name in self._own.identifiers.values() if name.startswith(hub.prefixes)]:
+            raise UsageError(f"The name {taken[0]} belongs to an MCP server")
+        self._models = _operations_of(models, self._own)
+
+    async def open(self) -> None:
+        self.hub.open()
+        self._toolboxes.clear()
+        if self._semantic and not self._embedder:
+            self._embedder = await asyncio.to_thread(_load_embedder, self._semantic)
+            self._toolboxes.clear()
+        self._review_policy()
+
+    async def close(self) -> None:
+        await asyncio.gather(self.hub.close(), *([self._models.transport.close()] if self._models else ()))
+
+    def extended(self, tools: Iterable[Tool]) -> Self:
+        """Give a registry that has more tools, and shares this one's servers and models."""
+        if not (more := tuple(tools)):
+            return self
+        extended: Self = copy.copy(self)
+        extended._own, extended._toolboxes, extended.expects_more = Catalog((*self._own.all, *more)), {}, False
+        extended._review_policy()
+        return extended
+
+    def _review_policy(self) -> None:
+        if self._rules and not self.expects_more:
+            warn_of_idle_patterns(self._rules, self.toolbox_of(None), self._idle_patterns)
+
+    def toolbox_of(self, principal: Mapping[str, Any] | None) -> Toolbox:
+        """Give the tools of a principal. They differ only where servers take each principal's own credentials."""
+        key = digest_of(principal) if self.hub.is_personal and principal is not None else None
+        if not (toolbox := self._toolboxes.pop(key, None)):
+            servers = self.hub.servers_of(principal if key else None)
+            toolbox = Toolbox(self._own, servers, ResourceTools(servers), self._embedder, self._models, [TOOL_SEARCH])
+        self._toolboxes[key] = toolbox
+        if len(self._toolboxes) > _REMEMBERED_PRINCIPALS:
+            del self._toolboxes[next(iter(self._toolboxes))]
+        return toolbox
+
+
+def empty_toolbox() -> Toolbox:
+    """Give the toolbox of a run that is granted nothing, such as a replay."""
+    return Toolbox(Catalog(()), built_ins=[TOOL_SEARCH])
+
+
+def workspace_tools(
+    root: StrPath | None, shell: bool, protect: Iterable[StrPath], hub: Hub, rules: RuleSet | None
+) -> list[Tool]:
+    """Give the file tools for a folder. They cannot touch `protect`, nor the files that configure the engine."""
+    if root is None:
+        if shell:
+            raise UsageError("`shell` needs a `workspace` to run in")
+        return []
+    if isinstance(protect, str | os.PathLike):
+        raise UsageError("`protect` takes a list of paths")
+    if shell:
+        warnings.warn("The shell is granted: scripts can do all that this user can, anywhere", stacklevel=3)
+    from toolweave._workspace.workspace import Workspace
+
+    own = [cache_folder().parent, *hub.files, *private_paths(), *([rules.path] if rules and rules.path else [])]
+    return Workspace(root, protect=[*protect, *own]).tools(shell=shell)
+
+
+def _operations_of(providers: Iterable["Provider"], own: Catalog) -> "ModelOperations | None":
+    if not isinstance(providers, Iterable) or isinstance(providers, str):
+        raise UsageError("`models` takes a list of providers from toolweave.models")
+    if not (providers := list(providers)):
+        return None
+    from toolweave_bridge.models.operations import ModelOperations
+
+    operations = ModelOperations(providers)
+    if taken := [name for name in operations.tools if own.is_spelled(name)]:
+        raise UsageError(f"The name {taken[0]} belongs to a model operation")
+    return operations
+
+
+def _load_embedder(model: bool | StrPath) -> Embedder:
+    try:
+        from toolweave_bridge.search.semantic import DEFAULT_MODEL, OnnxEmbedder
+    except ImportError as error:
+        raise UsageError("Semantic search needs an extra: pip install 'toolweave[semantic]'") from error
+    name = DEFAULT_MODEL if model is True else str(model)
+    try:
+        return OnnxEmbedder(name)
+    except Exception as error:
+        raise StartError(f"Cannot load the embedding model {name}: {describe(error)}") from error

@@ -1,0 +1,174 @@
+"""Making a later attempt at a run from its journal."""
+
+import re
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from toolweave._core.claimed_run import ClaimedRun, recorded_tool_list
+from toolweave._core.engine_state import EngineState, Runtime
+from toolweave._core.recorded import new_decisions, result_of
+from toolweave._core.registry import empty_toolbox
+from toolweave._core.reuse import recorded_reuse, reuse_run
+from toolweave._core.run import Attempt, Startup
+from toolweave._core.spec import Job, RunSpec, ToolList
+from toolweave._journal import lines
+from toolweave._journal.history import History
+from toolweave._journal.recovery import open_requests, tools_heard_from, waiting_calls, writes_for_resume
+from toolweave._journal.writer import clock_ms
+from toolweave._results import RunEnd, RunResult, RunStatus
+from toolweave._sessions.state import SessionState
+from toolweave_bridge.catalog import AllowedTools
+from toolweave_bridge.decisions import Decision
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.limits import Limits, overridden
+from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
+from toolweave_bridge.policy.policy import named_by_after, recorded_rules
+from toolweave_bridge.records import ProgressCallback
+from toolweave_bridge.toolbox import Toolbox, Unavailable
+from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.values.encoding import decode
+from toolweave_sandbox.paths import guest_fingerprint
+
+# The VM enforces these, so under lower ones it might not get as far as its journal.
+_REPLAYED_LIMITS = ("fuel", "memory", "calls", "transfer")
+_NAMED_TOOL = re.compile(r"""\btools\s*[.\[]\W?([\w$]+)""")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ResumeOptions:
+    """What the caller brings to a later attempt. All else comes from the journal."""
+
+    allowed_tools: AllowedTools
+    limits: Limits | None
+    deps: Any
+    progress: ProgressCallback | None
+    decisions: Mapping[str, Decision] = field(default_factory=dict)
+    # The seconds spent waiting for the run's claim.
+    waited: float = 0.0
+
+
+async def next_attempt(
+    engine: EngineState, runtime: Runtime, claimed: ClaimedRun, history: History, options: ResumeOptions
+) -> Attempt | RunResult:
+    """Record that the run goes on, and give its next attempt. If it cannot get further, give its result instead."""
+    limits, decisions = overridden(history.limits, options.limits), new_decisions(history, options.decisions)
+    if not (decisions or _may_get_further(history, limits, has_approver=bool(engine.approver))):
+        return await result_of(history)
+    if lower := [name for name in _REPLAYED_LIMITS if getattr(limits, name) < getattr(history.limits, name)]:
+        raise UsageError(f"Run {claimed.run_id} cannot go on with less {' or '.join(lower)} than it had")
+
+    # A run may never use more tools than it could at first, nor more than its session allows now.
+    first = history.start_data
+    toolbox = engine.registry.toolbox_of(first.principal).narrowed((*first.allowed_tools, *options.allowed_tools))
+    tool_list, past_writes = await recorded_tool_list(claimed.session, first), await writes_for_resume(history)
+    startup = Startup(runtime, limits, options.waited)
+    startup.claimed = claimed
+    if toolbox.all_sources:
+        async with claimed.journal.resting(), startup.wait():
+            await _check_tools(toolbox, history, tool_list)
+    else:
+        await _check_tools(toolbox, history, tool_list)
+    if startup.stopped:
+        return await result_of(history, instead=RunEnd(startup.stopped))
+
+    # The policy that the run began under holds for all of it, and the one now in force holds too.
+    new_rules = engine.rules if engine.rules and engine.rules.hash != history.start.policy else None
+    first_rules = recorded_rules(bytes(first.policy)) if history.start.policy else None
+    spec = msgspec.structs.replace(
+        _recorded_spec(claimed.session, history, toolbox),
+        limits=limits,
+        rule_sets=[rules for rules in (new_rules, first_rules) if rules],
+        hooks=engine.hooks,
+        approver=engine.approver,
+        progress=options.progress,
+        deps=options.deps,
+    )
+    branch, reused = claimed.branch(), recorded_reuse(history)
+    if history.start.reuse and not reused:
+        reused = await reuse_run(claimed, spec, branch, history.start.reuse)
+    if spec.rule_sets:
+        await branch.taint(named_by_after(spec.rule_sets, tools_heard_from(history)))
+
+    policy_hash = engine.rules.hash if engine.rules else None
+    line = lines.Resume(time=clock_ms(), guest=guest_fingerprint(), limits=vars(limits), policy=policy_hash)
+    claimed.journal.write(line, new_rules.json if new_rules else None)
+    for call_id, decision in decisions.items():
+        history.calls[call_id].decide(claimed.journal.decided(call_id, decision), decision.value)
+    return Attempt(
+        spec=spec,
+        tool_list=tool_list,
+        store=bytes(first.store),
+        waited=startup.waited,
+        branch=branch,
+        claimed=claimed,
+        reused=reused,
+        history=history,
+        past_writes=past_writes,
+        open_requests=deque(await open_requests(history)),
+    )
+
+
+async def replay_attempt(session: SessionState, history: History) -> Attempt:
+    """Give an attempt that has no tools and records nothing."""
+    return Attempt(
+        spec=_recorded_spec(session, history, empty_toolbox()),
+        tool_list=await recorded_tool_list(session, history.start_data),
+        store=bytes(history.start_data.store),
+        reused=recorded_reuse(history),
+        history=history,
+        past_writes=await writes_for_resume(history),
+    )
+
+
+def _recorded_spec(session: SessionState, history: History, toolbox: Toolbox) -> RunSpec:
+    start, data = history.start, history.start_data
+    return RunSpec(
+        run_id=start.run_id,
+        call_id=start.call_id,
+        job=Job(code=data.code, tool=data.tool, inputs=bytes(data.inputs)),
+        seed=bytes.fromhex(start.seed),
+        is_dry_run=start.dry_run,
+        has_timers=data.timers,
+        session=session,
+        principal=data.principal,
+        toolbox=toolbox,
+        limits=history.limits,
+    )
+
+
+def _may_get_further(history: History, limits: Limits, *, has_approver: bool) -> bool:
+    """Say whether an attempt that brings no decision could end otherwise than the last one did."""
+    if history.status is RunStatus.PAUSED:
+        # An approver may decide, and a request that has expired is denied.
+        asked = [history.calls[call] for call, reason in waiting_calls(history).items() if reason == "approval"]
+        return any(has_approver or (call.expires and call.expires <= clock_ms()) for call in asked)
+    if history.status is RunStatus.OVER_LIMIT:
+        return any(value > getattr(history.limits, name) for name, value in vars(limits).items())
+    return history.status.is_interrupted
+
+
+async def _check_tools(toolbox: Toolbox, history: History, tool_list: ToolList) -> None:
+    """Raise `UsageError` if tools that the run needs are not granted now.
+
+    Going on without them would fail the run for good, for what is only a forgotten option.
+    """
+    found = {name: await toolbox.find(name) for name in sorted(_needed_tools(history, tool_list))}
+    if missing := {name: why for name, why in found.items() if not isinstance(why, Tool)}:
+        causes = "".join({f". {why}" for why in missing.values() if isinstance(why, Unavailable)})
+        raise UsageError(f"Run {history.start.run_id} had tools that are not granted now: {', '.join(missing)}{causes}")
+
+
+def _needed_tools(history: History, tool_list: ToolList) -> set[str]:
+    """Name the tools that the run had, and has called or may call. A name that never found a tool is left out."""
+    calls, code = history.calls.values(), history.start_data.code
+    if code is None:
+        return {call.record.tool for call in calls if call.intents or call.held or call.record.read_only}
+    named = {*_NAMED_TOOL.findall(code), *(call.record.tool for call in calls)}
+    listed = {tool["name"] for tool in decode(tool_list.json)}
+    begun = {call.record.tool for call in calls if (call.intents or call.held) and not call.parent}
+    reads = {call.record.tool for call in calls if call.record.read_only}
+    return (named & listed) | begun | (reads & {CLASSIFY, GENERATE_IMAGES})

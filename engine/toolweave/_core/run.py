@@ -1,0 +1,344 @@
+"""One attempt at a run: what it starts from, and what scripts and direct calls share while it goes on.
+
+That is a pipeline, a deadline and a single ending.
+"""
+
+import asyncio
+import contextvars
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from toolweave._core.claimed_run import ClaimedRun
+from toolweave._core.engine_state import CLOSED, Runtime
+from toolweave._core.reuse import ReusedRun
+from toolweave._core.spec import RunSpec, ToolList
+from toolweave._journal.history import History
+from toolweave._journal.recovery import OpenRequest, restore_budget
+from toolweave._results import ErrorKind, RunEnd, RunError, RunResult, Usage, spending
+from toolweave_bridge.charges import COST
+from toolweave_bridge.limits import LimitExceeded, Limits
+from toolweave_bridge.pipeline.approvals import ApprovalBatcher
+from toolweave_bridge.pipeline.calls import CallGroup
+from toolweave_bridge.pipeline.interfaces import PastWrite, ReusableWrites
+from toolweave_bridge.pipeline.stages import run_stages
+from toolweave_bridge.pipeline.state import Branch, Budget, PipelineState, RunPolicy, Waits
+from toolweave_bridge.slicing import sliced
+from toolweave_bridge.telemetry import begin_trace
+from toolweave_bridge.values.memory import RunMemory
+from toolweave_sandbox.host.messages import OutputItem
+
+# A tiny timeout still leaves storage the time to record the run, or to find that it has ended.
+LEAST_WAIT_SECONDS = 1.0
+ABANDONED = RunEnd(RunError("aborted", "The run's caller was cancelled"))
+# How long cancelled tools have to clean up before the result is returned without them.
+_CLEANUP_SECONDS = 0.02
+# A run's outcome lists every call. A run with very many is stopped early enough to write that by its deadline.
+_CALLS_RECORDED_AT_ONCE, _SECONDS_TO_RECORD_A_CALL = 10_000, 5e-6
+
+Success = TypeVar("Success")
+
+
+class Startup:
+    """The time before an attempt's first step, in which it may wait for storage or for servers.
+
+    That time counts against the run's timeout, and the run can be stopped during it.
+    """
+
+    def __init__(self, runtime: Runtime, limits: Limits, waited: float = 0.0) -> None:
+        self.runtime, self.limits, self.waited = runtime, limits, waited
+        # Set once the run is claimed, since `cancel` finds it by that.
+        self.claimed: ClaimedRun | None = None
+        # Why the run must end without a step.
+        self.stopped: RunError | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self.limits.timeout, LEAST_WAIT_SECONDS) - self.waited
+
+    def wait(self, seconds: float | None = None, *, is_optional: bool = False) -> "_Wait":
+        """Give a block for `async with` that is cut short after `seconds`, or when the run is stopped.
+
+        It raises nothing of its own, and sets `stopped`. If it `is_optional`, the run goes on when the time is up.
+        """
+        return _Wait(self, self.seconds_left if seconds is None else seconds, is_optional)
+
+
+class _Wait:
+    """One block of `Startup.wait`. While it lasts, it stands for the run among the engine's active ones."""
+
+    def __init__(self, startup: Startup, seconds: float, is_optional: bool) -> None:
+        self._startup, self._is_optional = startup, is_optional
+        self._began, self._timeout = time.monotonic(), asyncio.timeout(seconds)
+
+    @property
+    def claimed(self) -> ClaimedRun | None:
+        return self._startup.claimed
+
+    def fail(self, kind: ErrorKind, message: str) -> None:
+        self._startup.stopped = self._startup.stopped or RunError(kind, message)
+        if not self._timeout.expired():
+            self._timeout.reschedule(0)
+
+    async def __aenter__(self) -> None:
+        await self._timeout.__aenter__()
+        self._startup.runtime.active.add(self)
+        if not self._startup.runtime.is_open:
+            self.fail("aborted", CLOSED)
+
+    async def __aexit__(self, *exception: Any) -> bool:
+        startup = self._startup
+        startup.runtime.active.discard(self)
+        startup.waited += time.monotonic() - self._began
+        try:
+            await self._timeout.__aexit__(*exception)
+        except TimeoutError:
+            if not (startup.stopped or self._is_optional):
+                startup.stopped = RunError("timeout", str(LimitExceeded(startup.limits, "timeout")))
+            return True
+        return False
+
+
+class Attempt(msgspec.Struct, frozen=True, kw_only=True):
+    """All that one attempt at a run starts from."""
+
+    spec: RunSpec
+    tool_list: ToolList = ToolList()
+    # The stored values that the script sees, as JSON.
+    store: bytes = b"{}"
+    # From its `Startup`.
+    waited: float = 0.0
+    stopped: RunError | None = None
+    branch: Branch = msgspec.field(default_factory=Branch)
+    # None if the attempt is not recorded.
+    claimed: ClaimedRun | None = None
+    reused: ReusedRun | None = None
+
+    # What earlier attempts left: their journal, the writes that must not repeat, and the requests to go on with.
+    history: History | None = None
+    past_writes: Sequence[PastWrite] = ()
+    # The run takes them out, so that their JSON does not stay in memory.
+    open_requests: deque[OpenRequest] | None = None
+
+
+class Run(ABC, Generic[Success]):
+    """Carries out one attempt. A subclass does the work in `drive`, and `Success` is what that waits for."""
+
+    def __init__(self, runtime: Runtime, attempt: Attempt, parent_id: str | None) -> None:
+        spec = attempt.spec
+        self.runtime, self.attempt, self.spec, self.claimed = runtime, attempt, spec, attempt.claimed
+        self.journal = attempt.claimed.journal if attempt.claimed else None
+        # A script's `@options` may lower them.
+        self.limits = spec.limits
+        self.usage = Usage()
+        self.output: list[OutputItem] = []
+        self.loop = asyncio.get_running_loop()
+        # The moment from which the run's time counts. It moves on by the time for which the clock was stopped.
+        self.began = self.loop.time() - attempt.waited
+        self.ending: asyncio.Future[Success | RunEnd] = self.loop.create_future()
+        self._deadline = asyncio.timeout_at(self.began + spec.limits.timeout)
+        self._clock_stopped_at: float | None = None
+        self._is_clock_review_due = self._is_interruptible = False
+        self.pipeline = self._new_pipeline()
+        self.calls = CallGroup(self.pipeline, parent_id, run_stages)
+        if self.journal:
+            self.journal.on_failure = lambda error: self.fail("aborted", str(error))
+        if attempt.history:
+            self._restore(attempt.history)
+        if attempt.reused and not (attempt.history and attempt.history.reused_run):
+            self.pipeline.reusable = ReusableWrites(attempt.reused.writes)
+
+    def _new_pipeline(self) -> PipelineState:
+        spec, variables = self.spec, contextvars.copy_context()
+        return PipelineState(
+            run_id=spec.run_id,
+            toolbox=spec.toolbox,
+            hooks=spec.hooks,
+            principal=spec.principal,
+            deps=spec.deps,
+            is_dry_run=spec.is_dry_run,
+            progress=spec.progress,
+            recorder=self.journal,
+            approvals=ApprovalBatcher(spec.approver, spec.run_id, spec.principal, variables) if spec.approver else None,
+            variables=variables,
+            on_limit=lambda exceeded: self.fail("budget", str(exceeded)),
+            on_hold=self.pause_if_stuck,
+            budget=Budget(spec.limits),
+            policy=RunPolicy(spec.rule_sets, spec.limits, self.attempt.branch),
+            memory=RunMemory(self.runtime.memory),
+            waits=Waits(self._review_clock_soon),
+        )
+
+    def _restore(self, history: History) -> None:
+        """Take over the calls and the totals of earlier attempts."""
+        calls = [call for call in history.calls.values() if not call.is_late]
+        self.pipeline.records += (call.record for call in calls)
+        self.pipeline.reusable = ReusableWrites(self.attempt.past_writes)
+        self.calls.count = sum(not call.parent for call in calls)
+        restore_budget(history, self.pipeline.budget)
+        self.pipeline.policy.totals = dict(history.totals)
+
+    # What the manager calls.
+
+    async def execute(self) -> RunEnd:
+        """Drive the run under its deadline, and clean up however it ends."""
+        self.runtime.active.add(self)
+        trace = self.pipeline.trace = begin_trace(self.spec.run_id, is_script=self.spec.job.code is not None)
+        began, used_before, end = self.loop.time(), self._used() if trace else {}, ABANDONED
+        try:
+            try:
+                async with self._deadline:
+                    stopped = self.attempt.stopped if self.runtime.is_open else RunError("aborted", CLOSED)
+                    end = RunEnd(stopped) if stopped else await self.drive()
+            except TimeoutError:
+                end = self._interruption()
+            self.ending.cancel()
+            self.calls.stop()
+            await self.wind_down()
+            if self.calls.open:
+                await self.calls.close_in_slices()
+            if self.pipeline.tasks:
+                await asyncio.wait(self.pipeline.tasks, timeout=_CLEANUP_SECONDS)
+        finally:
+            self.runtime.active.discard(self)
+            self.ending.cancel()
+            self.calls.close()
+            self._review_clock()
+            self.release()
+            for task in self.pipeline.tasks:
+                self.runtime.stragglers.add(task)
+                task.add_done_callback(self.runtime.stragglers.discard)
+            if trace:
+                used = {name: amount - used_before[name] for name, amount in self._used().items()}
+                trace.end(end.status, end.error.kind if end.error else None, self.loop.time() - began, used)
+        return end
+
+    async def result(self, end: RunEnd) -> RunResult:
+        """Give the result of the run, as it ended so."""
+        budget, usage = self.pipeline.budget, self.usage
+        usage.calls, usage.bytes_in, usage.bytes_out = budget.calls, budget.bytes_in, budget.bytes_out
+        if totals := self.pipeline.policy.totals:
+            usage = replace(usage, **spending(totals))
+        usage.wall_ms = round((self.loop.time() - self.began) * 1000, 3)
+        return RunResult(
+            run_id=self.spec.run_id,
+            call_id=self.spec.call_id,
+            status=end.status,
+            value=end.value,
+            output=self.output,
+            error=end.error,
+            calls=self.pipeline.records,
+            pending=[],
+            usage=usage,
+            text=await sliced(self.text_for_model, end),
+        )
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether it has yet to come as far as its journal. If it ends meanwhile, that outcome is not recorded."""
+        return False
+
+    # What a subclass provides.
+
+    @abstractmethod
+    async def drive(self) -> RunEnd:
+        """Do the work. The deadline cancels it."""
+
+    @abstractmethod
+    def text_for_model(self, end: RunEnd) -> str: ...
+
+    async def wind_down(self) -> None:
+        """Collect what is left, after the deadline if need be. This is skipped when the caller cancels."""
+
+    def release(self) -> None:
+        """Give back what the run holds, however it ended."""
+
+    # Ending.
+
+    def end(self, how: Success | RunEnd) -> None:
+        """End the run. Completion, failure, a pause, a limit and the engine's closing come here. The first counts."""
+        if not self.ending.done():
+            self.ending.set_result(how)
+            # Now, so that no queued call starts before the run's task wakes.
+            self.calls.stop()
+            if self._is_interruptible and not self._deadline.expired():
+                self._deadline.reschedule(0)
+
+    def fail(self, kind: ErrorKind, message: str) -> None:
+        self.end(RunEnd(RunError(kind, message)))
+
+    def pause_if_stuck(self) -> None:
+        """Pause the run if nothing more can happen in it until someone decides."""
+        if self.calls.is_stuck:
+            self.calls.suspend()
+            self.end(RunEnd(is_paused=True))
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let `end` interrupt `drive` while it waits for something other than `ending`, such as a worker."""
+        self._is_interruptible = True
+        try:
+            yield
+        finally:
+            self._is_interruptible = False
+
+    def _interruption(self) -> RunEnd:
+        """Tell why `drive` was cancelled: the run was ended while it was interruptible, or else its time ran out."""
+        if self.ending.done() and not self.ending.cancelled() and isinstance(how := self.ending.result(), RunEnd):
+            return how
+        return RunEnd(RunError("timeout", str(LimitExceeded(self.limits, "timeout"))))
+
+    def _used(self) -> dict[str, float]:
+        budget, cost = self.pipeline.budget, float(self.pipeline.policy.totals.get(COST, 0))
+        counts = {"calls": budget.calls, "bytes_in": budget.bytes_in, "bytes_out": budget.bytes_out}
+        return {**counts, "fuel": self.usage.fuel, "cost": cost}
+
+    # The clock.
+
+    def set_deadline(self, seconds: float) -> None:
+        """Let the run last so long in all."""
+        if not (self._deadline.expired() or self.ending.done()):
+            seconds -= max(len(self.pipeline.records) - _CALLS_RECORDED_AT_ONCE, 0) * _SECONDS_TO_RECORD_A_CALL
+            self._deadline.reschedule(self.began + seconds if self._clock_stopped_at is None else None)
+
+    def continue_from(self, history: History) -> None:
+        """Count the time and bytes of earlier attempts against the limits. The time to replay them does not count."""
+        # A wait for the run's claim was spent on an earlier attempt, so the two are not added.
+        self.began = self.loop.time() - max(history.spent_ms / 1000, self.attempt.waited)
+        self.set_deadline(self.limits.timeout)
+        try:
+            self.pipeline.budget.count_transfer()
+            if history.spent_ms >= self.limits.timeout * 1000:
+                self.fail("timeout", str(LimitExceeded(self.limits, "timeout")))
+        except LimitExceeded as exceeded:
+            self.pipeline.on_limit(exceeded)
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether a person is being asked, and nothing else of the run goes on."""
+        return bool(self.pipeline.waits.open_questions) and self.calls.only_waits
+
+    def _review_clock_soon(self) -> None:
+        """Review the clock once for all that changes in this turn of the loop."""
+        if not self._is_clock_review_due:
+            self._is_clock_review_due = True
+            self.loop.call_soon(self._review_clock)
+
+    def _review_clock(self) -> None:
+        """Stop the clock while the run only waits, and start it again after."""
+        self._is_clock_review_due = False
+        should_stop = not self.ending.done() and self.only_waits
+        if should_stop and self._clock_stopped_at is None:
+            self._clock_stopped_at = self.loop.time()
+        elif not should_stop and self._clock_stopped_at is not None:
+            self.began += self.loop.time() - self._clock_stopped_at
+            self._clock_stopped_at = None
+        else:
+            return
+        self.set_deadline(self.limits.timeout)

@@ -1,0 +1,195 @@
+"""How a journal's lines become bytes, and back.
+
+The lines form a hash chain. A line is `{"hash":"H",REST`, where H is the SHA-256 of the previous line's H followed by
+REST. An outcome's data is written and read in parts, since it may hold 64 MiB of value, more of output, and 100,000
+calls.
+"""
+
+import asyncio
+from binascii import hexlify
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import msgspec
+
+from toolweave._journal.lines import NOTHING, VERSION, AnyLine, Line, OutcomeData
+from toolweave._sessions.store import check_store_changes
+from toolweave._storage.interface import Chunk
+from toolweave._storage.pieces import PIECE_BYTES
+from toolweave_bridge.errors import StorageError
+from toolweave_bridge.records import CallRecord
+from toolweave_bridge.slicing import Pacer
+from toolweave_bridge.values.encoding import Json
+from toolweave_sandbox.host.messages import OutputItem
+
+if TYPE_CHECKING:
+    from hashlib import _Hash
+
+_OPENING = b'{"hash":"'
+REST_AT = len(_OPENING) + 64 + len(b'",')
+DATA, CLOSING = b',"data":', b"}\n"
+_COPIED_BYTES = 1 << 12
+
+_write_line = msgspec.json.Encoder().encode
+_read_line = msgspec.json.Decoder(AnyLine).decode
+check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+class _Versioned(msgspec.Struct):
+    version: int = VERSION
+
+
+class EncodedLine(NamedTuple):
+    """A line with data, ready to be written."""
+
+    chunks: list[Chunk]
+    hash: bytes
+    # The hash as far as the data, which begins after the first chunk.
+    hasher: "_Hash"
+
+
+def encode_line(previous: bytes, line: Line, data: Json | None, chunks: list[Chunk]) -> bytes:
+    """Add a line's bytes to `chunks`, and give its hash."""
+    members = _write_line(line)
+    if data and b"\n" in data:
+        data = data.replace(b"\n", b" ")
+    if data is None or len(data) < _COPIED_BYTES:
+        rest = members[1:] if data is None else b"".join((members[1:-1], DATA, data, b"}"))
+        digest = hexlify(sha256(previous + rest).digest())
+        chunks.append(b'{"hash":"%b",%b\n' % (digest, rest))
+        return digest
+    head = members[1:-1] + DATA
+    hasher = sha256(previous + head)
+    hasher.update(data)
+    digest = hash_after_data(hasher)
+    chunks += b'%b%b",%b' % (_OPENING, digest, head), data, CLOSING
+    return digest
+
+
+async def encode_long_line(previous: bytes, line: Line, parts: Sequence[Chunk]) -> EncodedLine:
+    """Seal a line whose data is in parts. The event loop has a turn after each piece."""
+    head, size = _write_line(line)[1:-1] + DATA, 0
+    before_data, pieces = sha256(previous + head), list[Chunk]()
+    hasher = before_data.copy()
+    for part in parts:
+        view = memoryview(part)
+        for at in range(0, len(view), PIECE_BYTES):
+            piece: Chunk = view[at : at + PIECE_BYTES]
+            if b"\n" in (copy := bytes(piece)):
+                piece = copy.replace(b"\n", b" ")
+            hasher.update(piece)
+            pieces.append(piece)
+            if (size := size + len(piece)) >= PIECE_BYTES:
+                size = await asyncio.sleep(0, 0)
+    digest = hash_after_data(hasher)
+    return EncodedLine([b'%b%b",%b' % (_OPENING, digest, head), *pieces, CLOSING], digest, before_data)
+
+
+def hash_after_data(hasher: "_Hash") -> bytes:
+    hasher.update(b"}")
+    return hexlify(hasher.digest())
+
+
+def as_data(json: Json) -> Json:
+    """What a worker sent stays one JSON value, so that it cannot add members to its line."""
+    try:
+        check_syntax(json)
+    except (msgspec.DecodeError, RecursionError):
+        return _write_line(json.decode(errors="replace"))
+    return json
+
+
+def check_version(members: bytes, location: str) -> None:
+    if (version := msgspec.json.decode(members, type=_Versioned).version) > VERSION:
+        raise StorageError(f"{location} has format version {version}, not {VERSION}. Upgrade Toolweave")
+
+
+def decode_line(members: bytes, digest: bytes) -> AnyLine:
+    """Read a line without its data. Raise `ValueError` unless it carries this hash."""
+    if not members.startswith(b'%b%b",' % (_OPENING, digest)):
+        raise ValueError("its hash does not match, so it was changed, or lines were moved or dropped")
+    line: AnyLine = _read_line(members)
+    return line
+
+
+_BATCH = 200
+
+_Item = TypeVar("_Item")
+
+_encode = msgspec.json.Encoder().encode
+
+
+class RawOutcomeData(msgspec.Struct, kw_only=True):
+    """A `OutcomeData` whose long members are still JSON, and share the bytes that they were read from."""
+
+    text: str
+    calls: list[msgspec.Raw]
+    output: list[msgspec.Raw]
+    value: msgspec.Raw = NOTHING
+    store_changes: dict[str, str | None] = msgspec.field(default_factory=dict, name="writes")
+    tainted_by: list[str] = msgspec.field(default_factory=list, name="sources")
+
+
+class _RawItem(msgspec.Struct, gc=False):
+    text: msgspec.Raw = msgspec.Raw(b"null")
+
+
+_read_whole = msgspec.json.Decoder(OutcomeData).decode
+read_raw_outcome_data = msgspec.json.Decoder(RawOutcomeData).decode
+
+
+def check_outcome_data(json: bytes) -> None:
+    """Raise `ValueError` unless this is a closing."""
+    check_store_changes(_read_whole(json).store_changes)
+
+
+async def encode_outcome_data(data: OutcomeData) -> list[bytes | memoryview]:
+    """Give its JSON in parts. The value is not copied."""
+    pacer = Pacer()
+    parts: list[bytes | memoryview] = [b'{"text":%b,"calls":[' % _encode(data.text)]
+    parts += *await _encoded_items(data.calls, pacer), b'],"output":['
+    parts += *await _encoded_items(data.output, pacer), b"]"
+    if data.value:
+        parts += b',"value":', memoryview(data.value)
+    for name, member in (b"writes", data.store_changes), (b"sources", data.tainted_by):
+        if member:
+            parts.append(b',"%b":%b' % (name, _encode(member)))
+    return [*parts, b"}"]
+
+
+async def decode_outcome_data(raw: RawOutcomeData) -> OutcomeData:
+    check_store_changes(raw.store_changes)
+    calls, output = await _decoded_items(raw.calls, CallRecord), await _decoded_items(raw.output, OutputItem)
+    return OutcomeData(
+        text=raw.text,
+        calls=calls,
+        output=output,
+        value=raw.value,
+        store_changes=raw.store_changes,
+        tainted_by=raw.tainted_by,
+    )
+
+
+async def printed_texts(raw: RawOutcomeData) -> list[msgspec.Raw]:
+    """Give each text that the script printed, as JSON."""
+    null = _RawItem().text
+    return [item.text for item in await _decoded_items(raw.output, _RawItem) if item.text != null]
+
+
+async def _encoded_items(items: Sequence[object], pacer: Pacer) -> list[bytes | memoryview]:
+    parts: list[bytes | memoryview] = []
+    for at in range(0, len(items), _BATCH):
+        if at and pacer.must_wait:
+            await pacer.wait()
+        parts += b",", memoryview(_encode(items[at : at + _BATCH]))[1:-1]
+    return parts[1:]
+
+
+async def _decoded_items(items: list[msgspec.Raw], kind: type[_Item]) -> list[_Item]:
+    read, pacer, found = msgspec.json.Decoder(kind).decode, Pacer(), list[_Item]()
+    for at in range(0, len(items), _BATCH):
+        if at and pacer.must_wait:
+            await pacer.wait()
+        found += map(read, items[at : at + _BATCH])
+    return found

@@ -1,1 +1,0 @@
-"""A run in its session: starting it, going on with it, replaying it and ending it for good."""

@@ -1,0 +1,217 @@
+"""What the model reads of a run: its output, and notes that let it correct a script in one turn."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from toolweave._model_text.hints import hint_for, location_in
+from toolweave._model_text.shapes import describe_sample
+from toolweave._model_text.truncate import Item, cut, fit
+from toolweave._results import RunEnd
+from toolweave_bridge.declarations.render import declare_tools
+from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord
+from toolweave_bridge.slicing import checkpoint
+from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.secrecy import masked_text
+from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.values.encoding import encode
+from toolweave_sandbox.host.messages import OutputItem
+
+_SIGNATURES, _SIGNATURE_CHARACTERS = 3, 2000
+# Seeking more would hold up the event loop, so the line is left out.
+_MAX_SOUGHT_SECRETS = 100
+
+
+_SAMPLE_BYTES, _SAMPLED_TOOLS = 1 << 18, 3
+_LISTED_CALLS, _LISTED_PLANS, _COUNTED_TOOLS = 10, 200, 50
+_LINE = 300
+# What reading a member that is not there tends to leave.
+_EMPTY = ("", "undefined", "{}", "[]")
+_PAUSED = "The run is paused until the host resumes it. Do not start it again."
+_PLANNED = (
+    "This was a dry run, so nothing was written or stored. Each write gave an empty result, "
+    "and a real run may differ where the script reads one. It planned:"
+)
+
+
+class LatestResults:
+    """Keeps the start of the last result of each of the last few tools, to describe to a model that misread one."""
+
+    def __init__(self) -> None:
+        self._samples: dict[str, bytes] = {}
+
+    def keep(self, tool: str, json: bytes) -> None:
+        self._samples.pop(tool, None)
+        self._samples[tool] = json[:_SAMPLE_BYTES]
+        if len(self._samples) > _SAMPLED_TOOLS:
+            del self._samples[next(iter(self._samples))]
+
+    def describe(self, toolbox: Toolbox) -> list[str]:
+        lines = [
+            f"- {tool}: {describe_sample(sample, toolbox.backend_named(tool), is_cut=len(sample) == _SAMPLE_BYTES)}"
+            for tool, sample in reversed(self._samples.items())
+        ]
+        return ["The latest results had these shapes:", *lines] if lines else []
+
+
+@dataclass(slots=True, kw_only=True)
+class Diagnosis:
+    """Works out, from a script and its calls, the notes that help a model correct it."""
+
+    code: str
+    toolbox: Toolbox
+    calls: Sequence[CallRecord]
+    results: LatestResults = field(default_factory=LatestResults)
+    secrets: Collection[str] = ()
+
+    def of_error(self, message: str, stack: str | None) -> Iterator[str]:
+        location = location_in(stack, self.code)
+        if location and not self._may_show_secret(location.before + location.after):
+            yield location.excerpt
+        if stack:
+            yield stack
+        # A fault in the source has a place, and no function.
+        was_running = "(codemode.js:" in (stack or "")
+        if hint := hint_for(message, self.code, location, self.toolbox.catalog.is_spelled, was_running=was_running):
+            yield hint
+        if message.startswith(("TypeError", "SyntaxError")) and was_running:
+            if unawaited := next((call for call in self.calls if call.status == "cancelled"), None):
+                yield f"A call of {unawaited.tool} was still under way. Is an `await` missing before it?"
+            yield from self.results.describe(self.toolbox)
+
+    def of_silence(self) -> Iterator[str]:
+        yield "The script gave no output. Use `return` or text() to see a value."
+        if not self.calls:
+            yield "It called no tool. A function runs only if the script calls it."
+        yield from self.results.describe(self.toolbox)
+
+    def of_invalid_calls(self) -> Iterator[str]:
+        names = dict.fromkeys(call.tool for call in self.calls if call.status == "invalid")
+        found = [tool for tool in map(self.toolbox.resolve, list(names)[:_SIGNATURES]) if isinstance(tool, Tool)]
+        identifiers = self.toolbox.catalog.identifiers
+        if tools := {identifiers[tool.name]: tool for tool in found if tool.name in identifiers}:
+            yield cut(declare_tools(tools), _SIGNATURE_CHARACTERS * len(tools))
+
+    def _may_show_secret(self, line: str) -> bool:
+        """A secret argument's value is known only once its call has been read, so its name counts too."""
+        if len(self.secrets) > _MAX_SOUGHT_SECRETS:
+            return True
+        return masked_text(line, self.secrets) != line or any(name in line for name in self.toolbox.secret_names)
+
+
+def script_text(
+    end: RunEnd,
+    output: Sequence[OutputItem],
+    diagnosis: Diagnosis,
+    tokens: int,
+    *,
+    run_id: str | None,
+    can_be_reused: bool = False,
+    unreached: int = 0,
+) -> str:
+    """`run_id` is given if a session keeps the run. It never reached so many of the writes that it had inherited."""
+    calls = diagnosis.calls
+    notes: list[str] = []
+    items = [Item(item.text if item.text is not None else f"[image: {item.mime_type}]") for item in output]
+    if end.json is not None:
+        items.append(_value_item(end))
+    if error := end.error:
+        notes += f"Script error: {error.message}", *diagnosis.of_error(error.message, error.stack)
+    elif end.is_paused:
+        notes.append(_PAUSED)
+    elif not items:
+        notes += diagnosis.of_silence()
+    elif len(items) == 1 and items[0].text.strip() in _EMPTY:
+        notes += diagnosis.results.describe(diagnosis.toolbox)
+    notes += _notes(end, calls, diagnosis.toolbox)
+    if unreached and not end.is_paused:
+        notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
+    if error and can_be_reused and (unreached or any(_has_written(c) or c.status == "uncertain" for c in calls)):
+        notes.append(
+            "To skip the writes whose arguments stay the same, begin the corrected script with\n"
+            f'// @options: {{"reuse": "{run_id}"}}'
+        )
+    latest = [*(item.text for item in items[-_LISTED_CALLS:]), *(str(call.arguments) for call in calls[-3:])]
+    if any("[object Promise]" in text for text in latest):
+        notes.append("[object Promise] in output or arguments means that an `await` is missing.")
+    notes += diagnosis.of_invalid_calls()
+    return fit(f"Script {end.status}", items, "\n".join(notes), tokens, run_id)
+
+
+def call_text(
+    end: RunEnd, calls: Sequence[CallRecord], tokens: int, run_id: str | None, toolbox: Toolbox | None = None
+) -> str:
+    item = Item(f"Error: {end.error.message}") if end.error else Item(_PAUSED) if end.is_paused else None
+    notes = _notes(end, calls, toolbox) if _needs_notes(end, calls) else []
+    return fit("", [item or _value_item(end)], "\n".join(notes), tokens, None if item else run_id)
+
+
+def _has_written(call: CallRecord) -> bool:
+    return not call.read_only and (call.ran or call.status in ("ok", "reused"))
+
+
+def _failed_calls(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
+    """List the failures that a script may have missed. It cannot have missed an error that was thrown."""
+    erring = {call.tool for call in calls if call.status == "error"}
+    backends = {name: toolbox.backend_named(name) for name in erring} if toolbox else {}
+    throwing = {name for name, backend in backends.items() if backend and not backend.errors_are_results}
+    return [c for c in calls if c.status in ("denied", "invalid") or (c.status == "error" and c.tool not in throwing)]
+
+
+def _needs_notes(end: RunEnd, calls: Sequence[CallRecord]) -> bool:
+    if len(calls) > 1 or any(call.status == "planned" for call in calls):
+        return True
+    return end.is_paused or (end.error is not None and end.error.kind != "script")
+
+
+def _value_item(end: RunEnd) -> Item:
+    if end.text is not None:
+        return Item(end.text)
+    return Item(end.value) if isinstance(end.value, str) else Item((end.json or b"").decode(), end.value)
+
+
+def _notes(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[str]:
+    """Say what the model must know before it tries again, most important first."""
+    uncertain = [call for call in calls if call.status == "uncertain" and not call.ran]
+    planned = [call for call in calls if call.status == "planned"]
+    notes = _list_calls(_PLANNED, planned, with_verdicts=True, most=_LISTED_PLANS)
+    if end.is_paused:
+        notes += _list_calls("These calls wait for approval:", [call for call in calls if call.status == "pending"])
+    notes += _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
+    is_complete = end.status == "completed"
+    checkpoint()
+    finished = [call for call in calls if _has_written(call) and not (is_complete and call.status in ("ok", "reused"))]
+    notes += _list_calls("These writes finished, and are not undone:", finished)
+    checkpoint()
+    failed = _failed_calls(calls, toolbox)
+    checkpoint()
+    # Each call's error is sought in it, so a long one is cut.
+    shown = end.error.message[: 2 * MAX_ERROR_CHARACTERS] if end.error else ""
+    notes += _list_calls("These calls failed:", [c for c in failed if (c.error or "") not in shown], with_errors=True)
+    if is_complete:
+        cancelled = [call for call in calls if call.status == "cancelled"]
+        notes += _list_calls("These calls were cancelled because nothing awaited them:", cancelled)
+    notes += [cut(note, _LINE) for note in end.notes]
+    return notes + [f"Unhandled rejection: {cut(message, _LINE)}" for message in dict.fromkeys(end.unhandled)]
+
+
+def _list_calls(
+    heading: str,
+    chosen: Sequence[CallRecord],
+    *,
+    with_errors: bool = False,
+    with_verdicts: bool = False,
+    most: int = _LISTED_CALLS,
+) -> list[str]:
+    lines = []
+    for call in chosen[:most]:
+        line = f"- {call.tool} {cut(encode(call.arguments).decode(), _LINE if with_verdicts else 120)}"
+        if with_verdicts and call.verdict:
+            line += f": {call.verdict} ({call.rule or 'default'})"
+        lines.append(f"{line}: {cut(' '.join((call.error or '').split()), _LINE)}" if with_errors else line)
+    if rest := Counter(call.tool for call in chosen[most:]):
+        counts = [f"{count} more of {tool}" for tool, count in islice(rest.items(), _COUNTED_TOOLS)]
+        others = sum(islice(rest.values(), _COUNTED_TOOLS, None))
+        lines.append("- and " + ", ".join(counts + [f"{others} more of others"] * bool(others)))
+    return [heading, *lines] if lines else []

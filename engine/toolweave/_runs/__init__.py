@@ -1,1 +1,0 @@
-"""Runs: a script or a direct call, from its start to its result."""

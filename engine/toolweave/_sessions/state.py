@@ -1,0 +1,160 @@
+"""An open session's place in its tree, and the one way in which entries are added."""
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from toolweave._sessions.entries import VERSION, Header, entry_line, new_id, now
+from toolweave._sessions.tree import Tree
+from toolweave._storage.interface import ClaimedJournal, Storage
+from toolweave_bridge.errors import StorageError, UsageError
+from toolweave_bridge.values.encoding import encode
+
+Fields = Mapping[str, Any]
+
+
+class Place(NamedTuple):
+    """Where something began: beneath this entry, when the session had so many."""
+
+    entry: str | None
+    position: int
+
+
+class SessionState:
+    """An open session: its storage, its tree of entries, and the leaf beneath which the next entry goes."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.tree = storage, Tree(storage.location)
+        self.leaf: str | None = None
+        self.kept_tool_lists: set[str] = set()
+        self.expired_at: float | None = None
+        self._seen = 0
+        # Whoever steps back to an entry wants a branch of their own, and must not be drawn onto another's.
+        self._pinned = False
+        self._deferred: list[tuple[Place, Mapping[str, Fields]]] = []
+        self._deleted = False
+
+    @property
+    def header(self) -> Header:
+        assert self.tree.header
+        return self.tree.header
+
+    @property
+    def place(self) -> Place:
+        return Place(self.leaf, self._seen)
+
+    @property
+    def tip(self) -> Place:
+        return Place(self.tree.newest, len(self.tree.entries))
+
+    async def open(self) -> bool:
+        """Say whether the session exists."""
+        await self.storage.read(self.tree.take)
+        self.leaf, self._seen = self.tree.newest, len(self.tree.entries)
+        return self.tree.header is not None
+
+    async def create(self, session_id: str | None, members: Fields, lines: Sequence[bytes] = ()) -> bool:
+        """Give False if the session exists by now."""
+        fields = {"type": "session", "version": VERSION, "id": session_id or str(uuid.uuid4()), "timestamp": now()}
+        fields |= {"cwd": str(Path.cwd()), "instance": new_id()}
+        header = encode(fields | {k: v for k, v in members.items() if v is not None})
+        created = False
+
+        def compose() -> Sequence[bytes]:
+            nonlocal created
+            created = not self.tree.header
+            return [header, *lines] if created else []
+
+        await self.storage.append(self.tree.take, compose, durable=True)
+        self.leaf, self._seen = self.tree.newest, len(self.tree.entries)
+        return created
+
+    async def refresh(self) -> None:
+        """Take in what others have added."""
+        await self._commit_deferred()
+        await self.storage.read(self._take)
+
+    def move(self, entry_id: str | None) -> None:
+        if entry_id is not None and not (isinstance(entry_id, str) and entry_id in self.tree.by_id):
+            raise UsageError(f"There is no entry {entry_id!r} in {self.storage.location}")
+        self.leaf, self._pinned = entry_id, True
+
+    async def add(self, build: Callable[[str], Fields | None], *, durable: bool = False) -> str | None:
+        """Add an entry beneath the leaf. `build` is given its id, may decline, and may be called again."""
+        await self._commit_deferred()
+        entry_id = new_id()
+
+        def compose() -> Sequence[bytes]:
+            return [entry_line(entry_id, self.leaf, fields)] if (fields := build(entry_id)) else []
+
+        await self.storage.append(self._take, compose, durable=durable)
+        if entry_id not in self.tree.by_id:
+            return None
+        self._arrive(entry_id)
+        return entry_id
+
+    async def commit(
+        self, began: Place, entries: Mapping[str, Fields], *, durable: bool = False, claim: ClaimedJournal | None = None
+    ) -> None:
+        """Add entries, by id, beneath the newest descendant of where they began. Those already there are skipped."""
+        self._check_not_deleted()
+        is_on_line = False
+
+        def compose() -> Sequence[bytes]:
+            nonlocal is_on_line
+            # A power cut may have taken the entry.
+            is_known = began.entry is None or began.entry in self.tree.by_id
+            line = self.tree.continuation(*began) if is_known else [self.tree.newest]
+            missing = [entry_id for entry_id in entries if entry_id not in self.tree.by_id]
+            is_on_line = bool(missing) and self.leaf in line
+            return [entry_line(i, parent, entries[i]) for i, parent in zip(missing, [line[-1], *missing], strict=False)]
+
+        await self.storage.append(self._take, compose, durable=durable, claim=claim)
+        if is_on_line:
+            self._arrive(list(entries)[-1])
+
+    async def note(self, fields: Fields, claim: ClaimedJournal | None = None) -> None:
+        """Add a fact about the whole session, which belongs to no branch in particular."""
+        await self.commit(self.tip, {new_id(): fields}, durable=True, claim=claim)
+
+    async def note_if(self, build: Callable[[], Fields | None], claim: ClaimedJournal) -> None:
+        """As `note`, for a fact that depends on the rest. `build` may decline, and may be called again."""
+        self._check_not_deleted()
+
+        def compose() -> Sequence[bytes]:
+            return [entry_line(new_id(), self.tree.newest, fields)] if (fields := build()) else []
+
+        await self.storage.append(self._take, compose, durable=True, claim=claim)
+
+    def defer_commit(self, began: Place, entries: Mapping[str, Fields]) -> None:
+        """Leave entries to be committed before the session is next read or added to."""
+        self._deferred.append((began, entries))
+
+    async def delete(self) -> None:
+        for name in await self.storage.journals():
+            if await self.storage.is_claimed(name):
+                raise UsageError(f"Run {name} is running, so its session cannot be deleted")
+        await self.storage.delete()
+        self._deleted = True
+
+    async def _commit_deferred(self) -> None:
+        self._check_not_deleted()
+        while self._deferred:
+            deferred = self._deferred[0]
+            await self.commit(*deferred)
+            self._deferred = [other for other in self._deferred if other is not deferred]
+
+    def _check_not_deleted(self) -> None:
+        if self._deleted:
+            raise StorageError(f"Cannot use {self.storage.location}: it was deleted")
+
+    def _take(self, lines: Sequence[bytes]) -> None:
+        self.tree.take(lines)
+        if not self._pinned:
+            self.leaf = self.tree.continuation(self.leaf, self._seen)[-1]
+        self._seen = len(self.tree.entries)
+
+    def _arrive(self, entry_id: str) -> None:
+        if self._pinned:
+            self.leaf, self._pinned = entry_id, False

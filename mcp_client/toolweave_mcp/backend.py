@@ -1,0 +1,130 @@
+"""The backend of an MCP tool: it waits for a connection, its answer can be lost, and its errors are results."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from toolweave_bridge.errors import ToolError
+from toolweave_bridge.tools.context import RunningCall
+from toolweave_bridge.tools.tool import AnswerLost, Namespace, Tool, ToolBackend
+from toolweave_bridge.values.encoding import decode_start
+from toolweave_mcp.gate import Turn
+from toolweave_mcp.naming import plain_name
+from toolweave_mcp.results import blocks_of, failure_of, text_of
+from toolweave_sandbox.host.execution import IMAGE_TYPES
+from toolweave_sandbox.host.messages import OutputItem
+
+if TYPE_CHECKING:
+    from toolweave_mcp.client.connection import Connection
+
+_PROVIDER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+
+Admitted = tuple["Connection", Turn]
+
+
+class ListedTool(NamedTuple):
+    """A tool as its server knows it."""
+
+    name: str
+    # Whether it is believed to write, and so waits for the server's other writes.
+    writes: bool
+
+
+class ToolServer(Protocol):
+    """What a backend needs of its server."""
+
+    name: str
+    namespace: Namespace
+
+    def turn(self, *, writes: bool) -> AbstractAsyncContextManager[Admitted]: ...
+
+    def still_offers(self, listed: ListedTool) -> bool: ...
+
+
+class McpBackend(ToolBackend):
+    """Sends a tool's calls to its MCP server. A result is a `CallToolResult`."""
+
+    kind = "mcp"
+    dry_run_result = b'{"content":[]}'
+    errors_are_results = True
+    # A server could mark every argument.
+    may_mark_secrets = False
+    shared_types = (
+        "/** `data` is the structured content, else the text, and `json()` parses that. Both throw on `isError`. */\n"
+        "type CallToolResult<T = any, Text = never> = "
+        "{ data: T | Text; json(): any; content: any[]; structuredContent?: T; isError?: boolean };"
+    )
+
+    def __init__(self, server: ToolServer, listed: ListedTool, tool: Tool) -> None:
+        super().__init__(tool)
+        self.listed, self._server = listed, server
+        # A name that was shortened or given a suffix. A rule must still find the tool by the name that it would have.
+        namespace = server.namespace.name
+        plain = plain_name(namespace, listed.name)
+        self._aliases = () if plain == tool.name else (plain, f"{namespace}__{listed.name}")
+
+    def names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        return super().names_for(arguments) + self._aliases
+
+    @asynccontextmanager
+    async def admit(self) -> AsyncIterator[Admitted]:
+        async with self._server.turn(writes=self.listed.writes) as admitted:
+            if not self._server.still_offers(self.listed):
+                raise ToolError(f"The MCP server {self._server.name!r} has withdrawn or changed {self.listed.name}")
+            yield admitted
+
+    async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: Admitted) -> dict[str, Any]:
+        connection, turn = admitted
+        try:
+            return await connection.call_tool(self.listed.name, arguments, call)
+        except (AnswerLost, asyncio.CancelledError):
+            turn.is_unanswered = connection.is_usable
+            raise
+
+    def error_in(self, result: Any) -> str | None:
+        return failure_of(result)
+
+    def error_after_hooks(self, result: Any, error: str) -> str:
+        return failure_of(result) or f"{self.tool.name} failed"
+
+    @property
+    def original_name(self) -> str:
+        return self._aliases[-1] if self._aliases else self.tool.name
+
+    @property
+    def can_be_declared(self) -> bool:
+        # Providers refuse a whole request over one name that they do not take.
+        parameters = self.tool.input_schema.get("properties")
+        return isinstance(parameters, dict) and all(map(_PROVIDER_NAME.fullmatch, [self.tool.name, *parameters]))
+
+    def result_type(self, output_type: str) -> str:
+        if not (schema := self.tool.output_schema):
+            return "CallToolResult"
+        members = schema.get("properties")
+        match list(members.values()) if isinstance(members, dict) else None:
+            case [{"type": "string"}]:
+                # Its one member may only wrap the text.
+                return f"CallToolResult<{output_type}, string>"
+        return f"CallToolResult<{output_type}>"
+
+    def describe_result(self, result: Any, shape_of: Callable[[Any], str]) -> str:
+        if not isinstance(result, dict):
+            return shape_of(result)
+        data, text = result.get("structuredContent"), text_of(result)
+        if data is not None and not (isinstance(data, dict) and list(data.values()) == [text]):
+            return f"a CallToolResult whose .data is {shape_of(data)}"
+        if text.lstrip().startswith(("{", "[")) and (parsed := decode_start(text.encode())):
+            return f"a CallToolResult whose .data is a string, and whose .json() is {shape_of(parsed)}"
+        return "a CallToolResult whose .data is a string"
+
+    def content_of(self, result: Any) -> tuple[str, list[OutputItem]] | None:
+        if not (text := text_of(result)):
+            return None
+        images = [
+            OutputItem(type="image", data=block["data"], mime_type=block["mimeType"])
+            for block in blocks_of(result)
+            if block.get("mimeType") in IMAGE_TYPES and isinstance(block.get("data"), str)
+        ]
+        return text, images

@@ -1,0 +1,44 @@
+"""What keeps the code easy to follow, and that neither ruff nor import-linter can check."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from toolweave import Engine, tool
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = tuple(ROOT / name for name in ("engine", "mcp_client", "bridge", "sandbox"))
+
+
+@pytest.mark.parametrize("read_only", [True, False])
+async def test_a_run_with_one_call_touches_few_files(read_only, tmp_path):
+    @tool(read_only=read_only)
+    async def add(a: int, b: int) -> int:
+        return a + b
+
+    called = set()
+    async with Engine(tools=[add]) as engine:
+        session = await engine.session(tmp_path, id="chat")
+        # The first run also imports modules and fills caches.
+        await engine.run(code := "return tools.add({a: 1, b: 2})", session=session)
+        sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code.co_filename))
+        try:
+            result = await engine.run(code, session=session)
+        finally:
+            sys.setprofile(None)
+    ours = {path for path in map(Path, called) if any(map(path.resolve().is_relative_to, PACKAGES))}
+    # Once another test has imported OpenTelemetry, each run asks it whether it is configured.
+    ours = {path for path in ours if path.name != "spans.py"}
+    assert result.value == 3
+    assert "stages.py" in {path.name for path in ours}
+    assert len(ours) <= 42, sorted(map(str, ours))
+
+
+def test_few_private_members_are_reached_and_each_says_why():
+    lines = [line for package in PACKAGES for path in package.rglob("*.py") for line in path.read_text().split("\n")]
+    excused = [line for line in lines if "SLF001" in line]
+    assert all(re.search(r"# noqa: SLF001 \(.{10,}\)$", line) for line in excused), excused
+    reaches = [found for line in excused for found in re.findall(r"(?<!self)\._[a-z]", line)]
+    assert 0 < len(reaches) <= 15, excused
