@@ -106,3 +106,22 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_architecture_page_uses_the_codes_real_names():
+    prose = BLOCK.sub("", (ROOT / "docs" / "architecture.md").read_text())
+    folders = ("engine", "mcp_client", "bridge", "sandbox", "tests")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".js")]
+    files = [path for path in files if "node_modules" not in path.parts]
+    source = "\n".join(path.read_text() for path in files if not path.is_relative_to(ROOT / "tests"))
+    classes = dict(re.findall(r"^class (\w+)(.*?)(?=^\S|\Z)", source, re.DOTALL | re.MULTILINE))
+    for name in re.findall(r"`([\w./]+)`", prose):
+        owner, _, member = name.rpartition(".")
+        if name.endswith((".py", ".js")):
+            assert any(str(path).endswith(f"/{name}") for path in files), name
+        elif re.fullmatch(r"([A-Z][a-z]+)+", name):
+            assert name in classes, name
+        elif re.fullmatch(r"([A-Z][a-z]+)+", owner):
+            assert f"def {member}(" in classes.get(owner, ""), name
+        elif "_" in name and "/" not in name and name != "__main__":
+            assert re.search(rf"\b{name.rpartition('.')[2]}\b", source), name

@@ -5,6 +5,7 @@ import copy
 import inspect
 import os
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
@@ -38,7 +39,7 @@ from toolweave_bridge.values.checked import json_object, json_object_bytes
 from toolweave_bridge.values.encoding import to_valid_unicode
 from toolweave_mcp.callbacks import Answerer, CredentialSource
 from toolweave_mcp.config.loading import McpConfig
-from toolweave_mcp.hub import Hub
+from toolweave_mcp.pool import ServerPool
 from toolweave_sandbox.host.pool import wall_names
 
 if TYPE_CHECKING:
@@ -84,10 +85,10 @@ class Engine:
         if not (approver is None or callable(approver)):
             raise UsageError("`approver` takes a function of one ApprovalRequest")
         rules = rules_of(policy) if policy else None
-        hub = Hub(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
-        own = [*tools, *workspace_tools(workspace, shell, protect, hub, rules)]
+        server_pool = ServerPool(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
+        own = [*tools, *workspace_tools(workspace, shell, protect, server_pool, rules)]
         self._state = EngineState(
-            registry=ToolRegistry(own, hub, models, semantic, rules),
+            registry=ToolRegistry(own, server_pool, models, semantic, rules),
             limits=overridden(_DEFAULT_LIMITS, limits),
             rules=rules,
             hooks=hooks or Hooks(),
@@ -97,6 +98,13 @@ class Engine:
             required_walls=required_walls(require_walls),
             retain=retention_seconds(retain),
         )
+
+    def __copy__(self) -> Self:
+        """Give an engine that shares this one's workers and servers, and whose settings can change apart."""
+        twin: Self = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._state = replace(self._state)
+        return twin
 
     async def __aenter__(self) -> Self:
         await self._state.open()
@@ -265,7 +273,7 @@ def engine_state(engine: Engine) -> EngineState:
 def engine_view(engine: Engine, *, tools: Iterable[Tool] = (), approver: Approver | None = None) -> Engine:
     """Give the same open engine, with more tools, or with an approver if it has none."""
     view = copy.copy(engine)
-    view._state = engine_state(engine).view(tools, approver)  # noqa: SLF001 (the constructor would start new servers)
+    engine_state(view).extend(tools, approver)
     return view
 
 

@@ -44,7 +44,8 @@ def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
     async def handler(_context: Context, **arguments: Any) -> Any:
         call, runtime = ToolCall(name=tool.name, args=arguments, id=_context.call_id), _context.deps
         if isinstance(runtime, ToolRuntime):
-            call = node._inject_tool_args(call, replace(runtime, tool_call_id=_context.call_id))
+            runtime = replace(runtime, tool_call_id=_context.call_id)
+            call = node._inject_tool_args(call, runtime)  # noqa: SLF001 (LangGraph has no public way to inject)
         try:
             result = await tool.ainvoke(call["args"], getattr(runtime, "config", None))
         except GraphBubbleUp:

@@ -10,7 +10,7 @@ from toolweave_bridge.errors import ToolError
 from toolweave_bridge.tools.context import RunningCall
 from toolweave_bridge.tools.tool import AnswerLost, Namespace, Tool, ToolBackend
 from toolweave_bridge.values.encoding import decode_start
-from toolweave_mcp.gate import Turn
+from toolweave_mcp.limiter import CallSlot
 from toolweave_mcp.naming import plain_name
 from toolweave_mcp.results import blocks_of, failure_of, text_of
 from toolweave_sandbox.host.execution import IMAGE_TYPES
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _PROVIDER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
-Admitted = tuple["Connection", Turn]
+Admitted = tuple["Connection", CallSlot]
 
 
 class ListedTool(NamedTuple):
@@ -38,7 +38,7 @@ class ToolServer(Protocol):
     name: str
     namespace: Namespace
 
-    def turn(self, *, writes: bool) -> AbstractAsyncContextManager[Admitted]: ...
+    def slot(self, *, writes: bool) -> AbstractAsyncContextManager[Admitted]: ...
 
     def still_offers(self, listed: ListedTool) -> bool: ...
 
@@ -70,17 +70,17 @@ class McpBackend(ToolBackend):
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[Admitted]:
-        async with self._server.turn(writes=self.listed.writes) as admitted:
+        async with self._server.slot(writes=self.listed.writes) as admitted:
             if not self._server.still_offers(self.listed):
                 raise ToolError(f"The MCP server {self._server.name!r} has withdrawn or changed {self.listed.name}")
             yield admitted
 
     async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: Admitted) -> dict[str, Any]:
-        connection, turn = admitted
+        connection, slot = admitted
         try:
             return await connection.call_tool(self.listed.name, arguments, call)
         except (AnswerLost, asyncio.CancelledError):
-            turn.is_unanswered = connection.is_usable
+            slot.is_unanswered = connection.is_usable
             raise
 
     def error_in(self, result: Any) -> str | None:

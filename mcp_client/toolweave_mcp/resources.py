@@ -11,7 +11,7 @@ from toolweave_bridge.errors import ToolError
 from toolweave_bridge.pipeline.calls import call_state_of
 from toolweave_bridge.tools.context import Context, running_call
 from toolweave_bridge.tools.tool import Namespace, PythonBackend, Tool
-from toolweave_mcp.launch import Transient
+from toolweave_mcp.connection_config import Transient
 from toolweave_mcp.server import Server
 
 _NAMESPACE = Namespace("mcp_resources", "The resources that MCP servers offer")
@@ -114,11 +114,11 @@ def _schema(*names: str, required: bool) -> dict[str, Any]:
 async def _request(server: Server, method: str, subject: str | None, ctx: Context) -> dict[str, Any]:
     """Reading changes nothing, so it is tried once more, on a new connection if need be."""
     try:
-        async with server.turn(writes=False) as (connection, _):
+        async with server.slot(writes=False) as (connection, _):
             return await connection.read(method, subject, running_call(ctx))
     except Transient:
         await asyncio.sleep(0.1)
-    async with server.turn(writes=False) as (connection, _):
+    async with server.slot(writes=False) as (connection, _):
         return await connection.read(method, subject, running_call(ctx))
 
 

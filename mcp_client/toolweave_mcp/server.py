@@ -15,8 +15,8 @@ from toolweave_bridge.tools.tool import Namespace, Tool
 from toolweave_mcp.backend import ListedTool
 from toolweave_mcp.config.entries import Entry
 from toolweave_mcp.config.loading import Configured
-from toolweave_mcp.gate import Gate, Turn
-from toolweave_mcp.launch import Launch, NeedsSignIn, logger
+from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, logger
+from toolweave_mcp.limiter import CallLimiter, CallSlot
 from toolweave_mcp.listing import make_tools
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.secrets import Secrets
@@ -37,13 +37,15 @@ class ServerOwner(Protocol):
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None: ...
 
-    def gate_of(self, name: str, entry: Entry) -> Gate: ...
+    def limiter_of(self, name: str, entry: Entry) -> CallLimiter: ...
 
-    def launch_of(self, configured: Configured, principal: Mapping[str, Any] | None, secrets: Secrets) -> Launch: ...
+    def connection_config(
+        self, configured: Configured, principal: Mapping[str, Any] | None, secrets: Secrets
+    ) -> ConnectionConfig: ...
 
 
 class Server:
-    def __init__(self, configured: Configured, hub: ServerOwner, principal: Mapping[str, Any] | None) -> None:
+    def __init__(self, configured: Configured, pool: ServerOwner, principal: Mapping[str, Any] | None) -> None:
         self.name, self.entry, self.problem = configured.name, configured.entry, configured.problem
         self.namespace = Namespace(namespace_of(self.name), self.entry.description if self.entry else "")
         self.prefix = f"{self.namespace.name}__"
@@ -51,7 +53,7 @@ class Server:
         self.instructions, self.has_resources = "", False
         self.exposures = frozenset({self.entry.exposure, *self.entry.tool_exposure.values()} if self.entry else ())
         self.secret_names = frozenset(self.entry.secret if self.entry else ())
-        self._configured, self._hub, self._principal = configured, hub, principal
+        self._configured, self._pool, self._principal = configured, pool, principal
         self._state: State = "connecting" if self.entry else "invalid" if self.problem else "disabled"
         if self._state == "disabled":
             self.problem = f"The MCP server {self.name!r} is disabled"
@@ -69,11 +71,11 @@ class Server:
     def start(self, pause: float = 0.0) -> None:
         """Begin to connect, unless that is done, under way or has just failed."""
         is_due = self.state != "connected" and time.monotonic() - self._failed_at >= pause
-        if self.entry and self._hub.is_open and is_due and not (self._attempt and not self._attempt.is_set()):
+        if self.entry and self._pool.is_open and is_due and not (self._attempt and not self._attempt.is_set()):
             if not self._attempt:
                 self._first_began = time.monotonic()
             self._attempt = asyncio.Event()
-            self._hub.spawn(self._live(self._attempt))
+            self._pool.spawn(self._live(self._attempt))
 
     async def ready(self) -> None:
         # A sign-in may have just happened, and asking again is cheap.
@@ -89,18 +91,18 @@ class Server:
                 await asyncio.wait_for(self._attempt.wait(), self._first_began + _SETTLE_SECONDS - time.monotonic())
 
     @asynccontextmanager
-    async def turn(self, *, writes: bool) -> AsyncIterator[tuple["Connection", Turn]]:
+    async def slot(self, *, writes: bool) -> AsyncIterator[tuple["Connection", CallSlot]]:
         if not self.entry:
             raise ToolError(self.problem)
         if self.entry.rate:
             # Calls that were paced while it connects would all arrive at once.
             await self.ready()
-        async with self._hub.gate_of(self.name, self.entry).turn(writes=writes) as turn:
+        async with self._pool.limiter_of(self.name, self.entry).slot(writes=writes) as slot:
             await self.ready()
             if not (self._connection and self._connection.is_usable):
                 raise ToolError(self.problem or f"The MCP server {self.name!r} is not connected")
             with self._connection.in_use():
-                yield self._connection, turn
+                yield self._connection, slot
 
     def still_offers(self, listed: ListedTool) -> bool:
         return listed in self._offered
@@ -108,9 +110,9 @@ class Server:
     async def _live(self, attempt: asyncio.Event) -> None:
         secrets = Secrets()
         try:
-            launch = await asyncio.to_thread(self._hub.launch_of, self._configured, self._principal, secrets)
+            config = await asyncio.to_thread(self._pool.connection_config, self._configured, self._principal, secrets)
             opening = await asyncio.to_thread(import_module, "toolweave_mcp.client.opening")
-            await opening.serve(launch, partial(self._adopt, attempt))
+            await opening.serve(config, partial(self._adopt, attempt))
         except Exception as error:
             cause = secrets.mask(str(error) if isinstance(error, ToolweaveError) else describe(error))
             if attempt.is_set():
@@ -137,5 +139,5 @@ class Server:
             self.namespace = Namespace(self.namespace.name, self.entry.description or first_line)
             self._offered = make_tools(listed, self.entry, self)
             self.tools, self.listed = tuple(self._offered.values()), listed
-            self._hub.on_listed()
+            self._pool.on_listed()
         attempt.set()

@@ -1,8 +1,8 @@
 import pytest
 
-from sandbox.processes import Gate
+from sandbox.processes import CallLimiter
 
 
 @pytest.fixture
 def gate():
-    return Gate()
+    return CallLimiter()

@@ -9,7 +9,7 @@ import httpx2
 
 from toolweave import Engine
 from toolweave_mcp.client.sign_in import sign_in
-from toolweave_mcp.hub import Hub
+from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.secrets import Secrets
 
 SCENARIO, CONTEXT = os.environ["MCP_CONFORMANCE_SCENARIO"], json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
@@ -57,8 +57,8 @@ async def main():
             print(told := await use(engine))
             if "toolweave mcp login" not in told:
                 break
-            hub = Hub(config)
-            await sign_in(hub.launch_of(hub.configured[0], None, Secrets()), visit)
+            server_pool = ServerPool(config)
+            await sign_in(server_pool.connection_config(server_pool.configured[0], None, Secrets()), visit)
 
 
 asyncio.run(main())

@@ -8,7 +8,7 @@ import pytest
 
 from toolweave import Engine, UsageError
 from toolweave_mcp.config.places import global_file
-from toolweave_mcp.hub import Hub
+from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.secrets import Secrets
 
 SAMPLES = Path(__file__).with_name("configs")
@@ -78,11 +78,11 @@ def test_each_clients_file_loads(sample, how, tmp_path, monkeypatch):
     text = SAVED[how](sample.read_text())
     # TOML allows them only in arrays.
     (tmp_path / sample.name).write_bytes((text.replace(", }", " }") if sample.suffix == ".toml" else text).encode())
-    hub, expected = Hub(tmp_path / sample.name, workspace="/project"), EXPECTED[sample.name]
-    assert [one.name for one in hub.configured] == list(expected)
-    for one in hub.configured:
+    server_pool, expected = ServerPool(tmp_path / sample.name, workspace="/project"), EXPECTED[sample.name]
+    assert [one.name for one in server_pool.configured] == list(expected)
+    for one in server_pool.configured:
         if isinstance(wanted := expected[one.name], dict):
-            assert hub.launch_of(one, None, Secrets()).entry.model_dump(include=set(wanted)) == wanted
+            assert server_pool.connection_config(one, None, Secrets()).entry.model_dump(include=set(wanted)) == wanted
         else:
             assert one.entry is None
             assert wanted in one.problem if wanted else not one.problem
@@ -103,7 +103,7 @@ def test_each_clients_file_loads(sample, how, tmp_path, monkeypatch):
     ],
 )
 def test_a_bad_entry_is_named_and_spoils_no_other(entry, cause):
-    bad, good = Hub({"mcpServers": {"bad": entry, "good": {"command": "x"}}}).configured
+    bad, good = ServerPool({"mcpServers": {"bad": entry, "good": {"command": "x"}}}).configured
     assert bad.problem.startswith("The MCP server 'bad' cannot be used") and cause in bad.problem
     assert good.entry
 
@@ -129,9 +129,9 @@ def test_only_the_global_file_may_send_a_providers_token(tmp_path, monkeypatch):
     global_file().parent.mkdir()
     for path in (global_file(), tmp_path / "other.json"):
         path.write_text(json.dumps({"mcpServers": {"s": {"url": "https://x.invalid", "auth": {"provider": "p"}}}}))
-    assert Hub(True).configured[0].entry
-    assert "`auth` is allowed only in" in Hub(tmp_path / "other.json").configured[0].problem
-    assert Hub(None).configured == []
+    assert ServerPool(True).configured[0].entry
+    assert "`auth` is allowed only in" in ServerPool(tmp_path / "other.json").configured[0].problem
+    assert ServerPool(None).configured == []
 
 
 async def test_file_tools_cannot_touch_configuration_or_credentials(tmp_path, monkeypatch):
@@ -146,11 +146,13 @@ async def test_file_tools_cannot_touch_configuration_or_credentials(tmp_path, mo
 def test_an_override_hides_no_less_than_the_entry_did():
     first = {"s": {"command": "x", "toolExposure": {"wipe": "hidden"}, "excludeTools": ["a"]}}
     later = {"s": {"toolExposure": {"*": "direct"}, "excludeTools": ["b"]}}
-    entry = Hub([{"mcpServers": first}, {"mcpServers": later}]).configured[0].entry
+    entry = ServerPool([{"mcpServers": first}, {"mcpServers": later}]).configured[0].entry
     assert [entry.exposure_of(name) for name in ("wipe", "a", "b", "c")] == ["hidden"] * 3 + ["direct"]
 
 
 def test_claude_codes_servers_for_this_project_count():
     projects = {str(Path.cwd()): {"mcpServers": {"here": {"command": "x", "timeout": 30}}}}
-    here, pasted = Hub({"projects": projects, "mcpServers": {"b": {"command": "x", "trust": True}}}).configured[::-1]
+    here, pasted = ServerPool({"projects": projects, "mcpServers": {"b": {"command": "x", "trust": True}}}).configured[
+        ::-1
+    ]
     assert (here.entry.timeout, pasted.name) == (30, "b")

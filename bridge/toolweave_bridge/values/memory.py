@@ -51,7 +51,7 @@ class RunMemory:
         try:
             await reservation.ready
             is_slow = outside_bytes > _DECODED_AT_ONCE_BYTES
-            value = await decode_long(json) if is_slow else decode_untrusted(json)
+            value = await decode_in_slices(json) if is_slow else decode_untrusted(json)
             if len(json) > LONG_JSON_BYTES:
                 await give_way()
             return value, reservation
@@ -67,7 +67,7 @@ def decode_untrusted(json: bytes | bytearray) -> Any:
         raise NotJson(str(error)) from None
 
 
-async def decode_long(json: bytes | bytearray) -> Any:
+async def decode_in_slices(json: bytes | bytearray) -> Any:
     """As `decode_untrusted`, with turns for the event loop unless a key is repeated. It takes longer in all."""
     with suppress(msgspec.DecodeError, ValueError):
         return await sliced(decode_in_pieces, json)

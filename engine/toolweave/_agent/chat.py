@@ -113,8 +113,10 @@ def _llama_cpp(name: str) -> Model:
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 
-    from toolweave_bridge.models.services.llama_cpp import LlamaCpp
+    from toolweave_bridge.models.providers.http_provider import check_key
+    from toolweave_bridge.models.providers.llama_cpp import server_root
 
-    key = os.environ.get("LLAMA_API_KEY")
-    provider = OpenAICompatibleProvider(LLAMA_CPP, base_url=f"{LlamaCpp()._root}/v1", api_key=key)
+    root, key = server_root(), os.environ.get("LLAMA_API_KEY")
+    check_key(LLAMA_CPP, (key or "").strip())
+    provider = OpenAICompatibleProvider(LLAMA_CPP, base_url=f"{root}/v1", api_key=key)
     return OpenAIChatModel(name, provider=provider)

@@ -11,8 +11,8 @@ from toolweave._cli.prompting import read_line
 from toolweave._cli.server_options import mcp_files
 from toolweave._cli.terminal import one_line, say, warn
 from toolweave_bridge.errors import UsageError
-from toolweave_mcp.hub import Hub
-from toolweave_mcp.launch import Launch
+from toolweave_mcp.connection_config import ConnectionConfig
+from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.secrets import Secrets
 
 
@@ -45,10 +45,10 @@ def logout(name: str, files: tuple[Path, ...]) -> None:
     say(one_line(f"Signed out of {name}"))
 
 
-def _launch_of(name: str, files: tuple[Path, ...]) -> Launch:
-    hub = Hub(files or True)
-    if not (configured := next((one for one in hub.configured if one.name == name), None)):
+def _launch_of(name: str, files: tuple[Path, ...]) -> ConnectionConfig:
+    server_pool = ServerPool(files or True)
+    if not (configured := next((one for one in server_pool.configured if one.name == name), None)):
         raise UsageError(f"There is no MCP server {name!r}")
     if not configured.entry:
         raise UsageError(configured.problem or f"The MCP server {name!r} is disabled")
-    return hub.launch_of(configured, None, Secrets())
+    return server_pool.connection_config(configured, None, Secrets())

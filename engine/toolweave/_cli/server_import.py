@@ -16,9 +16,9 @@ from toolweave_mcp.config.dialects import servers_in
 from toolweave_mcp.config.editing import editing
 from toolweave_mcp.config.entries import check_entry
 from toolweave_mcp.config.reading import parse, read_bytes
-from toolweave_mcp.hub import Hub
 from toolweave_mcp.naming import namespace_of
-from toolweave_mcp.proposals import read_only_patterns
+from toolweave_mcp.pool import ServerPool
+from toolweave_mcp.read_only_guess import read_only_patterns
 
 
 @click.command("import")
@@ -69,9 +69,11 @@ def _is_gateway(entry: dict[str, Any]) -> bool:
 
 
 async def _propose(entries: dict[str, Any]) -> dict[str, dict[str, list[str]]]:
-    hub = Hub({"mcpServers": {name: entry for name, entry in entries.items() if "readOnly" not in entry}})
-    async with hub.opened():
-        servers = hub.servers_of(None)
+    server_pool = ServerPool(
+        {"mcpServers": {name: entry for name, entry in entries.items() if "readOnly" not in entry}}
+    )
+    async with server_pool.opened():
+        servers = server_pool.servers_of(None)
         await asyncio.gather(*(server.ready() for server in servers))
         for server in servers:
             if server.problem and server.state != "disabled":

@@ -7,7 +7,7 @@ from logging.handlers import RotatingFileHandler
 
 from toolweave._cli.terminal import one_line
 from toolweave_mcp.config.places import log_file
-from toolweave_mcp.launch import logger
+from toolweave_mcp.connection_config import logger
 
 _MAX_BYTES = 5 << 20
 

@@ -22,8 +22,8 @@ from toolweave_mcp.config.editing import editing
 from toolweave_mcp.config.entries import check_entry
 from toolweave_mcp.config.places import PROJECT_FILE
 from toolweave_mcp.config.reading import parse, read_bytes
-from toolweave_mcp.hub import Hub
 from toolweave_mcp.naming import namespace_of
+from toolweave_mcp.pool import ServerPool
 
 
 @click.group(commands=[server_import.import_servers, server_accounts.login, server_accounts.logout])
@@ -100,11 +100,11 @@ def remove(name: str, path: Path) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_servers(files: tuple[Path, ...], as_json: bool) -> None:
     """Connect to each server and show how it stands. Exit with 1 if one that is enabled cannot be used."""
-    hub = Hub(files or True)
+    server_pool = ServerPool(files or True)
 
     async def work() -> list[ServerStatus]:
-        async with hub.opened():
-            return await asyncio.gather(*map(status_of, hub.servers_of(None)))
+        async with server_pool.opened():
+            return await asyncio.gather(*map(status_of, server_pool.servers_of(None)))
 
     rows = [
         {
@@ -114,7 +114,7 @@ def list_servers(files: tuple[Path, ...], as_json: bool) -> None:
             "problem": status.problem,
             "tools": [{"name": t.name, "exposure": t.exposure, "read_only": t.read_only} for t in status.tools],
         }
-        for configured, status in zip(hub.configured, asyncio.run(work()), strict=True)
+        for configured, status in zip(server_pool.configured, asyncio.run(work()), strict=True)
     ]
     if as_json:
         say(encode(rows).decode())

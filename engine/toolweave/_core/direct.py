@@ -8,7 +8,7 @@ from toolweave_bridge.pipeline.interfaces import Origin
 from toolweave_bridge.records import Reply
 from toolweave_bridge.slicing import LONG_JSON_BYTES
 from toolweave_bridge.values.encoding import NotJson
-from toolweave_bridge.values.memory import decode_long, decode_untrusted
+from toolweave_bridge.values.memory import decode_in_slices, decode_untrusted
 
 
 class DirectRun(Run[Reply]):
@@ -39,7 +39,7 @@ class DirectRun(Run[Reply]):
             return RunEnd(RunError("script", reply.error))
         try:
             is_long = len(reply.json) > LONG_JSON_BYTES
-            value = await decode_long(reply.json) if is_long else decode_untrusted(reply.json)
+            value = await decode_in_slices(reply.json) if is_long else decode_untrusted(reply.json)
         except NotJson as error:
             return RunEnd(RunError("script", f"{self.spec.job.tool} ran, but its result cannot be read: {error}"))
         end = RunEnd(value=value, json=reply.json)

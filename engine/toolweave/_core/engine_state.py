@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from toolweave._core.claimed_run import ClaimedRun
@@ -133,11 +133,10 @@ class EngineState:
                 limits = overridden(limits, override)
         return limits
 
-    def view(self, tools: Iterable[Tool], approver: Approver | None) -> "EngineState":
-        """Give a state that shares this one's runtime, with more tools, or with an approver if this has none."""
-        registry = self.registry.extended(tools)
+    def extend(self, tools: Iterable[Tool], approver: Approver | None) -> None:
+        """Add tools, and an approver if there is none. It is for a copy of an open engine's state."""
         self.require_open()
-        return replace(self, registry=registry, approver=self.approver or approver)
+        self.registry, self.approver = self.registry.extended(tools), self.approver or approver
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -18,7 +18,7 @@ from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import digest_of
 from toolweave_mcp.config.places import private_paths
-from toolweave_mcp.hub import Hub
+from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.resources import ResourceTools
 from toolweave_sandbox.host.launching import cache_folder
 
@@ -36,25 +36,25 @@ class ToolRegistry:
     def __init__(
         self,
         tools: Iterable[Tool],
-        hub: Hub,
+        server_pool: ServerPool,
         models: Iterable["Provider"],
         semantic: bool | StrPath,
         rules: RuleSet | None,
     ) -> None:
-        self.hub, self._rules = hub, rules
+        self.server_pool, self._rules = server_pool, rules
         # An adapter brings its tools later, and the policy may name them.
         self.expects_more = False
         self._idle_patterns: set[tuple[str, str]] = set()
-        hub.on_listed = self._review_policy
+        server_pool.on_listed = self._review_policy
         self._own, self._semantic = Catalog(tools), semantic
         self._embedder: Embedder | None = None
         self._toolboxes: dict[str | None, Toolbox] = {}
-        if taken := [name for name in self._own.identifiers.values() if name.startswith(hub.prefixes)]:
+        if taken := [name for name in self._own.identifiers.values() if name.startswith(server_pool.prefixes)]:
             raise UsageError(f"The name {taken[0]} belongs to an MCP server")
         self._models = _operations_of(models, self._own)
 
     async def open(self) -> None:
-        self.hub.open()
+        self.server_pool.open()
         self._toolboxes.clear()
         if self._semantic and not self._embedder:
             self._embedder = await asyncio.to_thread(_load_embedder, self._semantic)
@@ -62,7 +62,7 @@ class ToolRegistry:
         self._review_policy()
 
     async def close(self) -> None:
-        await asyncio.gather(self.hub.close(), *([self._models.transport.close()] if self._models else ()))
+        await asyncio.gather(self.server_pool.close(), *([self._models.transport.close()] if self._models else ()))
 
     def extended(self, tools: Iterable[Tool]) -> Self:
         """Give a registry that has more tools, and shares this one's servers and models."""
@@ -79,9 +79,9 @@ class ToolRegistry:
 
     def toolbox_of(self, principal: Mapping[str, Any] | None) -> Toolbox:
         """Give the tools of a principal. They differ only where servers take each principal's own credentials."""
-        key = digest_of(principal) if self.hub.is_personal and principal is not None else None
+        key = digest_of(principal) if self.server_pool.is_personal and principal is not None else None
         if not (toolbox := self._toolboxes.pop(key, None)):
-            servers = self.hub.servers_of(principal if key else None)
+            servers = self.server_pool.servers_of(principal if key else None)
             toolbox = Toolbox(self._own, servers, ResourceTools(servers), self._embedder, self._models, [TOOL_SEARCH])
         self._toolboxes[key] = toolbox
         if len(self._toolboxes) > _REMEMBERED_PRINCIPALS:
@@ -95,7 +95,7 @@ def empty_toolbox() -> Toolbox:
 
 
 def workspace_tools(
-    root: StrPath | None, shell: bool, protect: Iterable[StrPath], hub: Hub, rules: RuleSet | None
+    root: StrPath | None, shell: bool, protect: Iterable[StrPath], server_pool: ServerPool, rules: RuleSet | None
 ) -> list[Tool]:
     """Give the file tools for a folder. They cannot touch `protect`, nor the files that configure the engine."""
     if root is None:
@@ -108,7 +108,7 @@ def workspace_tools(
         warnings.warn("The shell is granted: scripts can do all that this user can, anywhere", stacklevel=3)
     from toolweave._workspace.workspace import Workspace
 
-    own = [cache_folder().parent, *hub.files, *private_paths(), *([rules.path] if rules and rules.path else [])]
+    own = [cache_folder().parent, *server_pool.files, *private_paths(), *([rules.path] if rules and rules.path else [])]
     return Workspace(root, protect=[*protect, *own]).tools(shell=shell)
 
 

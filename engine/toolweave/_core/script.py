@@ -119,7 +119,7 @@ class ScriptRun(Run[VmExit | _Restart]):
         mode = b'"inspection"' if spec.is_inspection else b'"timers"' if spec.has_timers else b""
         names_like_mcp = encode(tools.names_like_mcp) if tools.names_like_mcp else b""
         program = Program(
-            source=(spec.job.code or "").encode(),
+            code=(spec.job.code or "").encode(),
             seed=reused.seed if reused else spec.seed,
             fuel=spec.limits.fuel,
             memory=spec.limits.memory,

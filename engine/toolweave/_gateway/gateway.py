@@ -95,8 +95,11 @@ class Gateway:
     async def _opened(self) -> AsyncIterator[None]:
         await self._conversations.check()
         self._flights.is_draining = False
-        hub, own_answerer = engine_state(self._engine).registry.hub, engine_state(self._engine).registry.hub.on_question
-        hub.on_question = own_answerer or self._flights.pass_on
+        server_pool, own_answerer = (
+            engine_state(self._engine).registry.server_pool,
+            engine_state(self._engine).registry.server_pool.on_question,
+        )
+        server_pool.on_question = own_answerer or self._flights.pass_on
         try:
             async with self._engine:
                 sweeping = asyncio.create_task(self._conversations.keep_tidy())
@@ -106,5 +109,5 @@ class Gateway:
                     sweeping.cancel()
                     await self._flights.drain(self._drain)
         finally:
-            hub.on_question = own_answerer
+            server_pool.on_question = own_answerer
             await self._flights.drain(_ABORT_SECONDS)

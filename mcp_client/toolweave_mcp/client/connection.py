@@ -19,7 +19,7 @@ from toolweave_mcp.client import questions
 from toolweave_mcp.client.exchange import Exchange, current, keep_raw_results, named_tools
 from toolweave_mcp.client.failures import interpret
 from toolweave_mcp.client.process import Child
-from toolweave_mcp.launch import Dropped, Launch, NeedsSignIn, Transient
+from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSignIn, Transient
 
 _MAX_TOOLS, _MAX_PAGES, _MAX_INSTRUCTIONS = 10_000, 1000, 1 << 16
 _ENVELOPE = ("resultType", "ttlMs", "cacheScope")
@@ -29,8 +29,8 @@ _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "notice": logging.INFO,
 class Connection:
     client: Client
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch = launch
+    def __init__(self, config: ConnectionConfig) -> None:
+        self.config = config
         self.child: Child | None = None
         self.is_usable = True
         self.list_changed = asyncio.Event()
@@ -38,22 +38,22 @@ class Connection:
         self._users, self._used_at, self._retired = 0, time.monotonic(), asyncio.Event()
 
     def attach(self, transport: Any, mode: str) -> Client:
-        launch = self.launch
-        roots = launch.entry.roots
+        config = self.config
+        roots = config.entry.roots
 
         async def list_roots(context: object) -> types.ListRootsResult:
             paths = (Path(root).absolute() for root in roots)
             return types.ListRootsResult.model_validate({"roots": [{"uri": p.as_uri(), "name": p.name} for p in paths]})
 
         async def answer(context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
-            return await questions.answer(launch, self._exchanges, params)
+            return await questions.answer(config, self._exchanges, params)
 
         self.client = Client(
             transport,
             mode=mode,
             client_info=types.Implementation(name="toolweave", version=version("toolweave")),
             list_roots_callback=list_roots if roots else None,
-            elicitation_callback=answer if launch.on_question else None,
+            elicitation_callback=answer if config.on_question else None,
             message_handler=self._notice,
             log_level="info",
             middleware=[keep_raw_results],
@@ -65,7 +65,7 @@ class Connection:
 
     @property
     def instructions(self) -> str:
-        return self.launch.secrets.mask(self.client.instructions or "")[:_MAX_INSTRUCTIONS]
+        return self.config.secrets.mask(self.client.instructions or "")[:_MAX_INSTRUCTIONS]
 
     @property
     def has_resources(self) -> bool:
@@ -88,7 +88,7 @@ class Connection:
             self._retired.set()
 
     async def until_retired(self) -> None:
-        idle = self.launch.idle_seconds
+        idle = self.config.idle_seconds
         while not self._retired.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._retired.wait(), idle)
@@ -113,7 +113,7 @@ class Connection:
         return tools
 
     async def call_tool(self, name: str, arguments: dict[str, Any], call: RunningCall) -> dict[str, Any]:
-        if self.launch.secrets.has_masked_data and MASK.encode() in encode(arguments):
+        if self.config.secrets.has_masked_data and MASK.encode() in encode(arguments):
             raise ToolError(
                 f"The arguments hold {MASK}, which stands for a secret and must not be written in its place"
             )
@@ -124,7 +124,7 @@ class Connection:
             async def advance(progress: float, total: float | None, message: str | None) -> None:
                 if exchange and not exchange.is_over:
                     exchange.extend()
-                    shown = message and (await call.mask(self.launch.secrets.mask(message)))[:1000]
+                    shown = message and (await call.mask(self.config.secrets.mask(message)))[:1000]
                     if not exchange.is_over:
                         call.report_progress(progress, total, shown)
 
@@ -149,11 +149,11 @@ class Connection:
             raise
         except ToolError as error:
             words = self.child.last_words if self.child and isinstance(error, Dropped) else ""
-            raise type(error)(f"MCP server {self.launch.name!r}: {error}{words}") from None
-        return self.launch.secrets.mask_result({key: value for key, value in result.items() if key not in _ENVELOPE})
+            raise type(error)(f"MCP server {self.config.name!r}: {error}{words}") from None
+        return self.config.secrets.mask_result({key: value for key, value in result.items() if key not in _ENVELOPE})
 
     async def _request(self, send: Callable[[], Awaitable[object]], call: RunningCall | None) -> dict[str, Any]:
-        exchange = Exchange(self.launch.entry.timeout if call else self.launch.entry.startup_timeout, call)
+        exchange = Exchange(self.config.entry.timeout if call else self.config.entry.startup_timeout, call)
         token = current.set(exchange)
         self._exchanges.add(exchange)
         try:
@@ -161,7 +161,7 @@ class Connection:
                 await send()
             return exchange.result
         except Exception as error:
-            failure = await interpret(error, exchange, self.launch)
+            failure = await interpret(error, exchange, self.config)
             # A server that has restarted refuses its old sessions with either status.
             if exchange.status in (400, 404) or (isinstance(failure, Transient) and (exchange.status or 0) < 400):
                 self.retire()
@@ -177,4 +177,4 @@ class Connection:
         elif isinstance(message, types.LoggingMessageNotification):
             data = message.params.data
             text = data if isinstance(data, str) else encode(data).decode()
-            self.launch.log(_LEVELS.get(message.params.level, logging.ERROR), text)
+            self.config.log(_LEVELS.get(message.params.level, logging.ERROR), text)

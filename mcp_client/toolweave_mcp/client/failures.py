@@ -14,7 +14,7 @@ from toolweave_mcp.client.credentials import provider_variable
 from toolweave_mcp.client.exchange import Exchange
 from toolweave_mcp.client.meter import TOO_LARGE
 from toolweave_mcp.client.oauth import CHALLENGE, Notes
-from toolweave_mcp.launch import Dropped, Launch, NeedsSignIn, Transient
+from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSignIn, Transient
 
 
 class Rejected(ToolError):
@@ -25,13 +25,13 @@ def innermost(error: BaseException) -> BaseException:
     return innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-async def interpret(error: BaseException, exchange: Exchange, launch: Launch) -> ToolError:
+async def interpret(error: BaseException, exchange: Exchange, config: ConnectionConfig) -> ToolError:
     """The message follows the server's name and a colon."""
     error = innermost(error)
     if isinstance(error, AuthorizationRequiredError):
-        return NeedsSignIn(await _sign_in_advice(error, launch))
+        return NeedsSignIn(await _sign_in_advice(error, config))
     kind, message = _classify(error, exchange)
-    return kind(launch.secrets.mask(message))
+    return kind(config.secrets.mask(message))
 
 
 def _classify(error: BaseException, exchange: Exchange) -> tuple[type[ToolError], str]:
@@ -61,16 +61,16 @@ def _classify(error: BaseException, exchange: Exchange) -> tuple[type[ToolError]
     return AnswerLost, describe(error)[:500]
 
 
-async def _sign_in_advice(error: AuthorizationRequiredError, launch: Launch) -> str:
-    server = f"The MCP server {launch.name!r}"
-    if launch.credentials:
+async def _sign_in_advice(error: AuthorizationRequiredError, config: ConnectionConfig) -> str:
+    server = f"The MCP server {config.name!r}"
+    if config.credentials:
         return f"{server} wants other credentials than the host supplied"
-    if launch.entry.auth:
-        return f"{server} wants a valid token in {provider_variable(launch.entry.auth.provider)}"
-    notes = Notes(launch)
+    if config.entry.auth:
+        return f"{server} wants a valid token in {provider_variable(config.entry.auth.provider)}"
+    notes = Notes(config)
     # A later refusal with no scope must not hide one that says what to ask for.
     if error.challenge and (error.challenge.insufficient_scope or not await notes.get(CHALLENGE)):
         await notes.set(CHALLENGE, error.challenge.model_dump_json())
     need = "more permissions" if error.reason == "insufficient_scope" else "a sign-in"
-    advice = f"toolweave mcp login {shlex.quote(launch.name)}" + ", or check its `headers`" * bool(launch.entry.headers)
+    advice = f"toolweave mcp login {shlex.quote(config.name)}" + ", or check its `headers`" * bool(config.entry.headers)
     return f"{server} needs {need}. The user can run: {advice}"

@@ -12,7 +12,7 @@ from toolweave_mcp.client.credentials import auth_for
 from toolweave_mcp.client.exchange import Exchange, current
 from toolweave_mcp.client.meter import TOO_LARGE, Meter
 from toolweave_mcp.client.repair import repaired
-from toolweave_mcp.launch import Launch
+from toolweave_mcp.connection_config import ConnectionConfig
 
 # Each request has a deadline of its own, which progress moves.
 _TIMEOUT = httpx2.Timeout(30, read=None, pool=None)
@@ -20,28 +20,28 @@ _CONNECTIONS = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
 
 
 @asynccontextmanager
-async def streamable_transport(launch: Launch) -> AsyncIterator[Any]:
+async def streamable_transport(config: ConnectionConfig) -> AsyncIterator[Any]:
     async with (
-        _client(launch, None) as client,
+        _client(config, None) as client,
         streamable_http_client(
-            launch.entry.url or "", http_client=client, max_sse_event_size=None, keep_open_on_network_error=True
+            config.entry.url or "", http_client=client, max_sse_event_size=None, keep_open_on_network_error=True
         ) as streams,
     ):
         yield streams
 
 
-def sse_transport(launch: Launch, on_closed: Callable[[], None]) -> Any:
+def sse_transport(config: ConnectionConfig, on_closed: Callable[[], None]) -> Any:
     def client(headers: object = None, timeout: object = None, auth: object = None) -> httpx2.AsyncClient:
-        return _client(launch, on_closed)
+        return _client(config, on_closed)
 
-    return sse_client(launch.entry.url or "", httpx_client_factory=client, max_sse_event_size=None)
+    return sse_client(config.entry.url or "", httpx_client_factory=client, max_sse_event_size=None)
 
 
-def _client(launch: Launch, on_closed: Callable[[], None] | None) -> httpx2.AsyncClient:
+def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> httpx2.AsyncClient:
     """`on_closed` is for legacy SSE, which ends with its one stream or at any failed request."""
 
     async def note_token(request: httpx2.Request) -> None:
-        launch.secrets.note("authorization", request.headers.get("authorization", ""))
+        config.secrets.note("authorization", request.headers.get("authorization", ""))
 
     async def watch(response: httpx2.Response) -> None:
         exchange, method = current.get(), response.request.method
@@ -55,8 +55,8 @@ def _client(launch: Launch, on_closed: Callable[[], None] | None) -> httpx2.Asyn
         response.stream = _Metered(response, exchange, on_closed if method == "GET" and response.is_success else None)
 
     return httpx2.AsyncClient(
-        headers={"Accept-Encoding": "identity", **launch.entry.headers},
-        auth=auth_for(launch),
+        headers={"Accept-Encoding": "identity", **config.entry.headers},
+        auth=auth_for(config),
         timeout=_TIMEOUT,
         limits=_CONNECTIONS,
         event_hooks={"request": [note_token], "response": [watch]},

@@ -11,7 +11,7 @@ from toolweave_bridge.errors import UsageError
 from toolweave_mcp.config.entries import OAuth
 from toolweave_mcp.config.places import credentials_folder
 from toolweave_mcp.config.variables import is_secure
-from toolweave_mcp.launch import Launch
+from toolweave_mcp.connection_config import ConnectionConfig
 
 _USER = "local"
 _REGISTRATIONS: dict[str, Any] = {"auto": "auto", "dcr": "dynamic", "cimd": "metadata_document"}
@@ -21,9 +21,9 @@ ISSUER, CHALLENGE = "toolweave-issuer", "toolweave-challenge"
 
 
 class Notes:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, config: ConnectionConfig) -> None:
         self.store = sdk.FileOAuthStore(credentials_folder(), encryption_key=None)
-        self._context = sdk.AuthContext(server_url=launch.entry.url or "", user_id=_USER, account=launch.name)
+        self._context = sdk.AuthContext(server_url=config.entry.url or "", user_id=_USER, account=config.name)
 
     async def get(self, kind: str) -> str | None:
         return await self.store.get(sdk.StoreKey(kind=kind, context=self._context))
@@ -34,13 +34,13 @@ class Notes:
         )
 
 
-def options_of(launch: Launch) -> OAuth:
-    return launch.entry.oauth or OAuth()
+def options_of(config: ConnectionConfig) -> OAuth:
+    return config.entry.oauth or OAuth()
 
 
-def stored_sign_in(launch: Launch, *, may_pin: bool = False) -> sdk.UserAuth:
+def stored_sign_in(config: ConnectionConfig, *, may_pin: bool = False) -> sdk.UserAuth:
     """It refreshes tokens, and never prompts. With `may_pin`, a configured client adopts the issuer that it finds."""
-    options, notes = options_of(launch), Notes(launch)
+    options, notes = options_of(config), Notes(config)
     general = _general_settings(options)
 
     async def settings(_: sdk.AuthContext) -> sdk.ServerSettings:
@@ -48,7 +48,7 @@ def stored_sign_in(launch: Launch, *, may_pin: bool = False) -> sdk.UserAuth:
             return general
         issuer, is_machine = options.issuer or await notes.get(ISSUER), options.grant == "client_credentials"
         if not issuer and (may_pin or is_machine):
-            plain = _auth(launch, notes, {launch.entry.url or "": general})
+            plain = _auth(config, notes, {config.entry.url or "": general})
             await notes.set(ISSUER, issuer := (await plain.discover()).authorization_server.issuer)
         if not issuer:
             return general
@@ -57,13 +57,13 @@ def stored_sign_in(launch: Launch, *, may_pin: bool = False) -> sdk.UserAuth:
             return replace(general, client=client, grant=sdk.client_credentials, scopes=general.scopes or [])
         return replace(general, client=client, client_registration="auto")
 
-    return _auth(launch, notes, settings)
+    return _auth(config, notes, settings)
 
 
 def _auth(
-    launch: Launch, notes: Notes, settings: dict[str, sdk.ServerSettings] | sdk.ServerSettingsLookup
+    config: ConnectionConfig, notes: Notes, settings: dict[str, sdk.ServerSettings] | sdk.ServerSettingsLookup
 ) -> sdk.UserAuth:
-    options = options_of(launch)
+    options = options_of(config)
     app = sdk.OAuthApp(
         options.client_name,
         store=notes.store,
@@ -71,7 +71,7 @@ def _auth(
         server_settings=settings,
         steps=_KnownMetadata(options.auth_server_metadata_url) if options.auth_server_metadata_url else None,
     )
-    return app.auth(launch.entry.url or "", user_id=_USER, account=launch.name)
+    return app.auth(config.entry.url or "", user_id=_USER, account=config.name)
 
 
 def _general_settings(options: OAuth) -> sdk.ServerSettings:

@@ -14,7 +14,7 @@ from toolweave_mcp.client.failures import Rejected, innermost, interpret
 from toolweave_mcp.client.http import sse_transport, streamable_transport
 from toolweave_mcp.client.process import running
 from toolweave_mcp.client.stdio import stdio_transport
-from toolweave_mcp.launch import Launch, NeedsSignIn, Transient
+from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, Transient
 
 Adopt = Callable[[Connection, Sequence[Mapping[str, Any]]], None]
 
@@ -23,15 +23,15 @@ _RETRY_PAUSES = (0.2, 0.8)
 _RELIST_PAUSE, _LISTEN_PAUSES = 0.02, (0.5, 30.0)
 
 
-async def serve(launch: Launch, adopt: Adopt) -> None:
+async def serve(config: ConnectionConfig, adopt: Adopt) -> None:
     """Return when the connection has ended. Raise `ToolError` if none could be made."""
-    entry, rejections = launch.entry, []
+    entry, rejections = config.entry, []
     kinds = ["stdio"] if entry.command else [entry.type] if entry.type else ["http", "sse"]
     # `initialize` comes first, since an old server may hang or exit on a request that it does not know.
     modes = ["auto"] if entry.protocol == _STATELESS else ["legacy", "auto"]
     for kind, mode in [pair for pair in product(kinds, modes) if pair != ("sse", "auto")]:
         try:
-            return await _serve_patiently(launch, kind, mode, adopt)
+            return await _serve_patiently(config, kind, mode, adopt)
         except NeedsSignIn:
             raise
         except ToolError as failure:
@@ -41,24 +41,24 @@ async def serve(launch: Launch, adopt: Adopt) -> None:
     raise rejections[0] if rejections else ToolError(f"SSE cannot carry protocol {_STATELESS}")
 
 
-async def _serve_patiently(launch: Launch, kind: str, mode: str, adopt: Adopt) -> None:
+async def _serve_patiently(config: ConnectionConfig, kind: str, mode: str, adopt: Adopt) -> None:
     for pause in _RETRY_PAUSES if kind != "stdio" else ():
         with suppress(Transient):
-            return await _serve_once(launch, kind, mode, adopt)
+            return await _serve_once(config, kind, mode, adopt)
         await asyncio.sleep(pause)
-    return await _serve_once(launch, kind, mode, adopt)
+    return await _serve_once(config, kind, mode, adopt)
 
 
-async def _serve_once(launch: Launch, kind: str, mode: str, adopt: Adopt) -> None:
-    connection, opening = Connection(launch), Exchange(launch.entry.startup_timeout, None)
+async def _serve_once(config: ConnectionConfig, kind: str, mode: str, adopt: Adopt) -> None:
+    connection, opening = Connection(config), Exchange(config.entry.startup_timeout, None)
     current.set(opening)
     try:
         async with AsyncExitStack() as stack, opening.deadline:
             if kind == "stdio":
-                connection.child = await stack.enter_async_context(running(launch))
-                transport = stdio_transport(connection.child, launch, connection.retire)
+                connection.child = await stack.enter_async_context(running(config))
+                transport = stdio_transport(connection.child, config, connection.retire)
             else:
-                transport = sse_transport(launch, connection.retire) if kind == "sse" else streamable_transport(launch)
+                transport = sse_transport(config, connection.retire) if kind == "sse" else streamable_transport(config)
             async with connection.attach(transport, mode) as client:
                 has_tools = client.server_capabilities.tools is not None
                 try:
@@ -73,10 +73,10 @@ async def _serve_once(launch: Launch, kind: str, mode: str, adopt: Adopt) -> Non
                 await _follow(connection, adopt)
     except Exception as error:
         cause = innermost(error)
-        failure = cause if isinstance(cause, ToolError) else await interpret(cause, opening, launch)
+        failure = cause if isinstance(cause, ToolError) else await interpret(cause, opening, config)
         if not opening.is_over:
             raise type(failure)(f"{failure}{connection.child.last_words if connection.child else ''}".strip()) from None
-        launch.log(logging.WARNING, f"the connection ended: {failure}")
+        config.log(logging.WARNING, f"the connection ended: {failure}")
     finally:
         connection.is_usable = False
 
@@ -101,7 +101,7 @@ async def _relist(connection: Connection, adopt: Adopt) -> None:
         try:
             adopt(connection, await connection.list_tools())
         except ToolError as error:
-            connection.launch.log(logging.WARNING, f"its new list of tools could not be read: {error}")
+            connection.config.log(logging.WARNING, f"its new list of tools could not be read: {error}")
         await asyncio.sleep(_RELIST_PAUSE)
 
 

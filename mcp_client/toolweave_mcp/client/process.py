@@ -13,7 +13,7 @@ import anyio
 from mcp.client.stdio import get_default_environment
 
 from toolweave_bridge.errors import ToolError
-from toolweave_mcp.launch import Launch
+from toolweave_mcp.connection_config import ConnectionConfig
 from toolweave_sandbox.host.forking import withhold
 
 _GRACE_SECONDS = 1.0
@@ -28,10 +28,10 @@ class Child(asyncio.subprocess.SubprocessStreamProtocol):
     stdin: asyncio.StreamWriter
     stdout: asyncio.StreamReader
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, config: ConnectionConfig) -> None:
         super().__init__(_BUFFER_BYTES, asyncio.get_running_loop())
         self.has_spoken = self._was_stopped = False
-        self._launch, self._tail, self._line = launch, b"", b""
+        self._launch, self._tail, self._line = config, b"", b""
         self._exited, self._owner = asyncio.Event(), os.getpid()
 
     @property
@@ -91,7 +91,7 @@ class Child(asyncio.subprocess.SubprocessStreamProtocol):
 
 
 @asynccontextmanager
-async def running(launch: Launch) -> AsyncIterator[Child]:
+async def running(config: ConnectionConfig) -> AsyncIterator[Child]:
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
         ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={}, start_new_session=True
@@ -99,7 +99,7 @@ async def running(launch: Launch) -> AsyncIterator[Child]:
         assert guard.stdin
         withhold(guard.stdin)
         try:
-            child = await _start(launch)
+            child = await _start(config)
             try:
                 os.write(guard.stdin.fileno(), b"%d\n" % child.transport.get_pid())
                 yield child
@@ -113,8 +113,8 @@ async def running(launch: Launch) -> AsyncIterator[Child]:
             guard.kill()
 
 
-async def _start(launch: Launch) -> Child:
-    entry, child = launch.entry, Child(launch)
+async def _start(config: ConnectionConfig) -> Child:
+    entry, child = config.entry, Child(config)
     if entry.cwd and not Path(entry.cwd).is_dir():
         raise ToolError(f"its `cwd`, {entry.cwd}, is not a folder")
     try:

@@ -13,26 +13,26 @@ from toolweave_bridge.callbacks import ask
 from toolweave_bridge.errors import describe
 from toolweave_mcp.callbacks import Question
 from toolweave_mcp.client.exchange import Exchange, current
-from toolweave_mcp.launch import Launch
+from toolweave_mcp.connection_config import ConnectionConfig
 
 
 async def answer(
-    launch: Launch, open_exchanges: Collection[Exchange], asked: types.ElicitRequestParams
+    config: ConnectionConfig, open_exchanges: Collection[Exchange], asked: types.ElicitRequestParams
 ) -> types.ElicitResult:
-    assert launch.on_question
+    assert config.on_question
     # On stdio, an older server does not say which call it asks about.
     known = current.get()
     exchanges = [known] if known and known in open_exchanges else list(open_exchanges)
     calls = [exchange.call for exchange in exchanges if exchange.call]
     if not calls or any(call.principal != calls[0].principal for call in calls):
-        launch.log(logging.WARNING, "a question was cancelled, since it is not known whose it is")
+        config.log(logging.WARNING, "a question was cancelled, since it is not known whose it is")
         return types.ElicitResult(action="cancel")
     is_form = isinstance(asked, types.ElicitRequestFormParams)
-    message = launch.secrets.mask(asked.message)
+    message = config.secrets.mask(asked.message)
     for call in calls:
         message = await call.mask(message)
     question = Question(
-        server=launch.name,
+        server=config.name,
         message=message,
         schema=getattr(asked, "requested_schema", None),
         url=getattr(asked, "url", None),
@@ -46,7 +46,7 @@ async def answer(
         with ExitStack() as waiting:
             for exchange in exchanges:
                 waiting.enter_context(exchange.waiting_for_user())
-            given = await asyncio.create_task(ask(launch.on_question, question), context=variables.copy())
+            given = await asyncio.create_task(ask(config.on_question, question), context=variables.copy())
         if given is None:
             return types.ElicitResult(action="decline")
         return types.ElicitResult(action="accept", content=_defaults(question) | dict(given) if is_form else None)

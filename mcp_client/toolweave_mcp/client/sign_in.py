@@ -9,16 +9,16 @@ from mcp.client import oauth as sdk
 from toolweave_bridge.errors import UsageError
 from toolweave_mcp.client.credentials import uses_oauth
 from toolweave_mcp.client.oauth import CHALLENGE, ISSUER, Notes, options_of, stored_sign_in
-from toolweave_mcp.launch import Launch
+from toolweave_mcp.connection_config import ConnectionConfig
 
 # Shows the user where to go. It may give the address at which their browser ended, if that is on another machine.
 Visit = Callable[[str], Awaitable[str | None]]
 
 
-async def sign_in(launch: Launch, visit: Visit) -> None:
+async def sign_in(config: ConnectionConfig, visit: Visit) -> None:
     """After a refusal for want of a scope, that is asked for together with the earlier ones."""
-    if not uses_oauth(launch):
-        raise UsageError(f"The MCP server {launch.name!r} does not use OAuth")
+    if not uses_oauth(config):
+        raise UsageError(f"The MCP server {config.name!r} does not use OAuth")
 
     async def lead(local_start: str) -> None:
         async with httpx2.AsyncClient(trust_env=False) as client:
@@ -27,25 +27,25 @@ async def sign_in(launch: Launch, visit: Visit) -> None:
                 if not (await client.get(address.geturl())).is_success:
                     raise sdk.OAuthError("that is not the address at which this sign-in ended")
 
-    notes = Notes(launch)
+    notes = Notes(config)
     try:
-        auth, refusal = stored_sign_in(launch, may_pin=True), await notes.get(CHALLENGE)
-        if options_of(launch).grant == "client_credentials":
+        auth, refusal = stored_sign_in(config, may_pin=True), await notes.get(CHALLENGE)
+        if options_of(config).grant == "client_credentials":
             await auth.get_access_token()
         else:
             challenge = sdk.Challenge.model_validate_json(refusal) if refusal else None
             await sdk.authorize_in_browser(auth, challenge, open_url=lead)
     except sdk.PreRegistrationRequiredError:
         raise UsageError(
-            f"Cannot sign in to {launch.name!r}: register a client there, and set `oauth.clientId`"
+            f"Cannot sign in to {config.name!r}: register a client there, and set `oauth.clientId`"
         ) from None
     except (sdk.OAuthError, ValueError) as error:
-        raise UsageError(launch.secrets.mask(f"Cannot sign in to {launch.name!r}: {error}")) from None
+        raise UsageError(config.secrets.mask(f"Cannot sign in to {config.name!r}: {error}")) from None
     await notes.set(CHALLENGE, None)
 
 
-async def sign_out(launch: Launch) -> None:
-    if uses_oauth(launch):
-        await stored_sign_in(launch).delete_tokens()
+async def sign_out(config: ConnectionConfig) -> None:
+    if uses_oauth(config):
+        await stored_sign_in(config).delete_tokens()
         for kind in (ISSUER, CHALLENGE):
-            await Notes(launch).set(kind, None)
+            await Notes(config).set(kind, None)

@@ -15,7 +15,7 @@ from toolweave_bridge.values.encoding import decode
 from toolweave_mcp.client.meter import TOO_LARGE, Meter
 from toolweave_mcp.client.process import Child
 from toolweave_mcp.client.repair import repaired
-from toolweave_mcp.launch import Launch
+from toolweave_mcp.connection_config import ConnectionConfig
 
 _EDGE_BYTES = 200
 # SDKs put an answer's id before its result or after it.
@@ -23,12 +23,12 @@ _ID = re.compile(rb'\A\{(?:"jsonrpc":"2.0",)?"id":(\d{1,18}),"(?!method)|"id":(\
 
 
 @asynccontextmanager
-async def stdio_transport(child: Child, launch: Launch, on_closed: Callable[[], None]) -> AsyncIterator[Any]:
+async def stdio_transport(child: Child, config: ConnectionConfig, on_closed: Callable[[], None]) -> AsyncIterator[Any]:
     deliver, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
     outgoing, unsent = anyio.create_memory_object_stream[SessionMessage]()
     with deliver, incoming, outgoing, unsent:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(_receive, child, launch, deliver, on_closed)
+            tasks.start_soon(_receive, child, config, deliver, on_closed)
             tasks.start_soon(_send, child, unsent)
             try:
                 yield incoming, outgoing
@@ -45,7 +45,7 @@ async def _send(child: Child, unsent: MemoryObjectReceiveStream[SessionMessage])
 
 async def _receive(
     child: Child,
-    launch: Launch,
+    config: ConnectionConfig,
     deliver: MemoryObjectSendStream[SessionMessage | Exception],
     on_closed: Callable[[], None],
 ) -> None:
@@ -55,7 +55,7 @@ async def _receive(
                 child.has_spoken = True
                 await deliver.send(SessionMessage(message))
             elif line.strip():
-                launch.log(logging.INFO, f"not a message: {line[:10_000].decode(errors='replace')}")
+                config.log(logging.INFO, f"not a message: {line[:10_000].decode(errors='replace')}")
         on_closed()
         # So that the calls which fail now can say how it ended.
         await child.has_exited_within(0.2)

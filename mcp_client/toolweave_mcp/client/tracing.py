@@ -9,5 +9,5 @@ from toolweave_bridge.telemetry.background import UnhurriedTracer
 
 @cache
 def keep_exporters_off_the_loop() -> None:
-    """The SDK has no setting for its tracer."""
-    _otel._tracer = UnhurriedTracer(_otel._tracer)  # type: ignore[assignment]
+    """Have the SDK's spans end in a thread, where a slow exporter holds up nothing."""
+    _otel._tracer = UnhurriedTracer(_otel._tracer)  # type: ignore[assignment]  # noqa: SLF001 (the SDK has no setting)

@@ -102,7 +102,7 @@ class Execution:
             frame(Event.SETTINGS, 0, settings),
             *(frame(Event.DATA, slot, json) for slot, json in enumerate(program.data) if slot and json),
             frame(Event.CLOCK, 0, CLOCK.pack(clock_ms)),
-            frame(Event.SCRIPT, 0, program.source),
+            frame(Event.SCRIPT, 0, program.code),
         ]
         self._step(commands, events)
 

@@ -13,7 +13,7 @@ from toolweave_sandbox.wire import State
 class Program:
     """With the same steps, the same program does the same thing."""
 
-    source: bytes
+    code: bytes
     seed: bytes
     fuel: int
     memory: int

@@ -30,14 +30,22 @@ _TRAP_POINTER = ctypes.POINTER(_ffi.wasm_trap_t)
 _TRAP_STATES = {wasmtime.TrapCode.OUT_OF_FUEL: State.OVER_FUEL, wasmtime.TrapCode.STACK_OVERFLOW: State.OVER_STACK}
 
 
+def _raw(function: wasmtime.Func) -> Any:
+    return ctypes.byref(function._func)  # noqa: SLF001 (the unchecked call takes the raw function)
+
+
+def _wrapped(kind: Any, pointer: Any) -> Any:
+    return kind._from_ptr(pointer)  # noqa: SLF001 (the unchecked call gives raw errors and traps)
+
+
 class Vm:
     """A fresh VM. It serves one script."""
 
     def __init__(self, engine: wasmtime.Engine, module: wasmtime.Module) -> None:
         self._store = wasmtime.Store(engine)
-        self._context = self._store._context()
+        self._context = self._store._context()  # noqa: SLF001 (the unchecked calls take the raw store)
         exports: Any = wasmtime.Instance(self._store, module, []).exports(self._store)
-        self._step, self._reserve = ctypes.byref(exports["step"]._func), ctypes.byref(exports["reserve"]._func)
+        self._step, self._reserve = _raw(exports["step"]), _raw(exports["reserve"])
         self._memory = exports["memory"]
         self._size: int = self._memory.data_len(self._store)
         self._base = ctypes.addressof(self._memory.data_ptr(self._store).contents)
@@ -115,11 +123,11 @@ class Vm:
         trap = _TRAP_POINTER()
         error = _ffi.wasmtime_func_call_unchecked(self._context, function, None, 0, ctypes.byref(trap))
         if error:
-            raise wasmtime.WasmtimeError._from_ptr(error)
+            raise _wrapped(wasmtime.WasmtimeError, error)
         state = State(number) if (number := self._word(self._mailbox + _STATE)) else State.WAITING
         if trap:
             # The guest traps on purpose to end at once, and sets its state first.
-            code = wasmtime.Trap._from_ptr(trap).trap_code
+            code = _wrapped(wasmtime.Trap, trap).trap_code
             return state or (_TRAP_STATES.get(code, State.TRAPPED) if code else State.TRAPPED)
         return state
 

@@ -14,12 +14,12 @@ _UNANSWERED_SECONDS = 3.0
 
 
 @dataclass(slots=True)
-class Turn:
+class CallSlot:
     # The server may still be at work on it.
     is_unanswered: bool = False
 
 
-class Gate:
+class CallLimiter:
     def __init__(self, entry: Entry) -> None:
         # Many servers read, change and rewrite one file, and lose writes that overlap.
         self._writers = asyncio.Semaphore(entry.concurrency)
@@ -27,16 +27,16 @@ class Gate:
         self._starts: deque[float] = deque()
 
     @asynccontextmanager
-    async def turn(self, *, writes: bool) -> AsyncIterator[Turn]:
-        turn = Turn()
+    async def slot(self, *, writes: bool) -> AsyncIterator[CallSlot]:
+        slot = CallSlot()
         if writes:
             await self._writers.acquire()
         try:
             if self._window:
                 await self._pace(*self._window)
-            yield turn
+            yield slot
         finally:
-            if writes and turn.is_unanswered:
+            if writes and slot.is_unanswered:
                 asyncio.get_running_loop().call_later(_UNANSWERED_SECONDS, self._writers.release)
             elif writes:
                 self._writers.release()

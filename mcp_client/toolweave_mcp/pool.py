@@ -15,8 +15,8 @@ from toolweave_mcp.config.entries import Entry
 from toolweave_mcp.config.loading import Configured, McpConfig, load
 from toolweave_mcp.config.places import PROJECT_FILE
 from toolweave_mcp.config.variables import Expander
-from toolweave_mcp.gate import Gate
-from toolweave_mcp.launch import Launch
+from toolweave_mcp.connection_config import ConnectionConfig
+from toolweave_mcp.limiter import CallLimiter
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.secrets import Secrets
 from toolweave_mcp.server import Server
@@ -26,7 +26,7 @@ _CLOSING_SECONDS = 3.0
 _IDLE_SECONDS = 300.0
 
 
-class Hub:
+class ServerPool:
     def __init__(
         self,
         config: McpConfig,
@@ -47,7 +47,7 @@ class Hub:
         self.is_open = False
         self.on_listed: Callable[[], None] = lambda: None
         self._shared = {one.name: Server(one, self, None) for one in self.configured}
-        self._gates: dict[str, Gate] = {}
+        self._limiters: dict[str, CallLimiter] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def open(self) -> None:
@@ -75,7 +75,7 @@ class Hub:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
-        self._shared, self._gates = {one.name: Server(one, self, None) for one in self.configured}, {}
+        self._shared, self._limiters = {one.name: Server(one, self, None) for one in self.configured}, {}
 
     def servers_of(self, principal: Mapping[str, Any] | None) -> list[Server]:
         """Where the host supplies credentials, each principal has a connection and a list of tools of their own."""
@@ -86,8 +86,8 @@ class Hub:
             for one in self.configured
         ]
 
-    def gate_of(self, name: str, entry: Entry) -> Gate:
-        return self._gates.get(name) or self._gates.setdefault(name, Gate(entry))
+    def limiter_of(self, name: str, entry: Entry) -> CallLimiter:
+        return self._limiters.get(name) or self._limiters.setdefault(name, CallLimiter(entry))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         # In a context of its own, since it outlives whichever call made it connect.
@@ -95,10 +95,12 @@ class Hub:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def launch_of(self, configured: Configured, principal: Mapping[str, Any] | None, secrets: Secrets) -> Launch:
+    def connection_config(
+        self, configured: Configured, principal: Mapping[str, Any] | None, secrets: Secrets
+    ) -> ConnectionConfig:
         """It may run the entry's commands, and so block."""
         assert configured.entry
-        return Launch(
+        return ConnectionConfig(
             name=configured.name,
             entry=Expander(self._workspace or Path.cwd(), secrets, runs_commands=True).entry(configured.entry),
             secrets=secrets,

@@ -14,7 +14,7 @@ from toolweave_bridge.models.transport import PASSING_FAULTS, error_in
 from toolweave_bridge.tools.secrecy import masked_text
 
 
-class Service(Provider):
+class HttpProvider(Provider):
     _NAME: ClassVar[str]
     # The start of the variables `_API_KEY` and `_BASE_URL`.
     _VARIABLES: ClassVar[str]
@@ -32,11 +32,9 @@ class Service(Provider):
     ) -> None:
         super().__init__(name or self._NAME, self._MODELS if models is None else models)
         self._key = (os.environ.get(f"{self._VARIABLES}_API_KEY", "") if api_key is None else api_key).strip()
-        self._base_url = (base_url or os.environ.get(f"{self._VARIABLES}_BASE_URL") or self._BASE_URL).rstrip("/")
-        if not re.match(r"https?://[^/]", self._base_url):
-            raise UsageError(f"The base URL of {self.name} must begin with http:// or https://")
-        if not re.fullmatch(r"[!-~]*", self._key):
-            raise UsageError(f"The key of {self.name} has a character that no key has")
+        base_url = base_url or os.environ.get(f"{self._VARIABLES}_BASE_URL") or self._BASE_URL
+        self._base_url = checked_base_url(self.name, base_url)
+        check_key(self.name, self._key)
 
     @property
     def problem(self) -> str | None:
@@ -69,6 +67,19 @@ class Service(Provider):
             error.args = (masked_text(str(error), [self._key] if self._key else []),)
             raise
         return answer
+
+
+def checked_base_url(provider: str, url: str) -> str:
+    """Give a base URL without its last slash, or raise `UsageError` if it is none."""
+    if not re.match(r"https?://[^/]", url := url.rstrip("/")):
+        raise UsageError(f"The base URL of {provider} must begin with http:// or https://")
+    return url
+
+
+def check_key(provider: str, key: str) -> None:
+    """Raise `UsageError` if a key could not go into a header."""
+    if not re.fullmatch(r"[!-~]*", key):
+        raise UsageError(f"The key of {provider} has a character that no key has")
 
 
 def data_url(image: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.models.pricing import NotBilled, Price
 from toolweave_bridge.models.provider import Model, ModelRequest
-from toolweave_bridge.models.services.service import Service, data_url
+from toolweave_bridge.models.providers.http_provider import HttpProvider, data_url
 from toolweave_bridge.models.transport import PASSING_FAULTS
 from toolweave_bridge.values.encoding import encode
 
@@ -36,7 +36,7 @@ class _Answered(msgspec.Struct):
     answers: list[_Answer]
 
 
-class OpenAIDecisions(Service):
+class OpenAIDecisions(HttpProvider):
     """Classifiers at OpenAI."""
 
     _NAME, _VARIABLES, _BASE_URL = "openai", "OPENAI", "https://api.openai.com/v1"

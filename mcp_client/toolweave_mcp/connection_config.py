@@ -29,7 +29,7 @@ class Dropped(Transient, AnswerLost):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class ConnectionConfig:
     name: str
     # With its variables expanded.
     entry: Entry

@@ -1,6 +1,7 @@
 """A chat model on llama.cpp as a classifier: each answer is read from the odds of its next token."""
 
 import math
+import os
 import string
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
@@ -9,9 +10,10 @@ import msgspec
 
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.models.provider import Model, ModelRequest
-from toolweave_bridge.models.services.service import Service
+from toolweave_bridge.models.providers.http_provider import HttpProvider, checked_base_url
 from toolweave_bridge.values.encoding import encode
 
+_NAME, _BASE_URL = "llama.cpp", "http://127.0.0.1:8080"
 _LABELS = {"choice": string.ascii_uppercase + string.ascii_lowercase + string.digits, "score": string.digits}
 # How many of the likeliest tokens to ask for, after a first try has missed a label.
 _DEPTHS = (4096, 32768)
@@ -39,17 +41,26 @@ class _Completion(msgspec.Struct):
     completion_probabilities: Annotated[list[_Position], msgspec.Meta(min_length=1)]
 
 
-class LlamaCpp(Service):
+def server_root() -> str:
+    """Give the address of the llama.cpp server that the environment names, without `/v1`."""
+    return _root_of(checked_base_url(_NAME, os.environ.get("LLAMA_BASE_URL") or _BASE_URL))
+
+
+def _root_of(base_url: str) -> str:
+    """The server's own routes lie beside `/v1`, which people have in the address that they give to chat clients."""
+    return base_url.removesuffix("/v1")
+
+
+class LlamaCpp(HttpProvider):
     """A llama.cpp server. One that serves a single model takes any id for it."""
 
-    _NAME, _VARIABLES, _BASE_URL = "llama.cpp", "LLAMA", "http://127.0.0.1:8080"
+    _NAME, _VARIABLES, _BASE_URL = _NAME, "LLAMA", _BASE_URL
     _MODELS = (Model("local"),)
     _NEEDS_KEY = False
 
     @property
     def _root(self) -> str:
-        """Its own routes lie beside `/v1`, which people have in the address that they give to chat clients."""
-        return self._base_url.removesuffix("/v1")
+        return _root_of(self._base_url)
 
     async def classify(self, request: ModelRequest) -> Mapping[str, Any]:
         questions = request.context["questions"]

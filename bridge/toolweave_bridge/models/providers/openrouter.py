@@ -9,8 +9,8 @@ import msgspec
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.models.pricing import Price
 from toolweave_bridge.models.provider import Model, ModelRequest
-from toolweave_bridge.models.services.service import Service, data_url
-from toolweave_bridge.models.services.system_one import answers_of, questions_of
+from toolweave_bridge.models.providers.http_provider import HttpProvider, data_url
+from toolweave_bridge.models.providers.system_one import answers_of, questions_of
 from toolweave_bridge.models.shapes import Malformed
 
 _BY_CHAT = "openrouter-chat-images"
@@ -48,7 +48,7 @@ class _Completion(msgspec.Struct):
     choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
 
 
-class OpenRouter(Service):
+class OpenRouter(HttpProvider):
     """Image models and classifiers at OpenRouter, which reports the cost of each call."""
 
     _NAME, _VARIABLES, _BASE_URL = "openrouter", "OPENROUTER", "https://openrouter.ai/api/v1"

@@ -7,12 +7,12 @@ import msgspec
 
 from toolweave_bridge.models.pricing import NotBilled, Price
 from toolweave_bridge.models.provider import Model, ModelRequest
-from toolweave_bridge.models.services.service import Service
+from toolweave_bridge.models.providers.http_provider import HttpProvider
 
 _FORMATS = {"image/png": "png", "image/jpeg": "jpeg"}
 
 
-class SystemOne(Service):
+class SystemOne(HttpProvider):
     """Classifiers at TypeSafe, or at any service with a `/systemone` of the same format."""
 
     _NAME, _VARIABLES, _BASE_URL = "typesafe", "TYPESAFE", "https://api.typesafe.ai/v1"
