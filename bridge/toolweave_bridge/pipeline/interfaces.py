@@ -97,14 +97,16 @@ class ReusableWrites:
         for write in writes:
             self._waiting[write.beneath, write.tool, write.digest].append(write)
             self.count += 1
-            self.unreached += not write.beneath
+            if not write.beneath:
+                self.unreached += 1
 
     def take(self, root_id: str, tool: str, digest: str) -> PastWrite | None:
         """Remove and give the write that a call repeats. `root_id` is the outermost call above it, or its own."""
         for beneath in (root_id, None):
             if matching := self._waiting.get((beneath, tool, digest)):
                 self.count -= 1
-                self.unreached -= not beneath
+                if not beneath:
+                    self.unreached -= 1
                 return matching.popleft()
         return None
 

@@ -21,6 +21,9 @@ from toolweave_sandbox.wire import MAX_VALUE_BYTES
 MAX_DEPTH = 200
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
+_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
 Json = bytes | bytearray
 Path = tuple[int | str, ...]
 
@@ -31,6 +34,7 @@ class NotJson(ValueError):
 
 @cache
 def _is_loose(model: type[BaseModel]) -> bool:
+    """Say whether a model may hold bytes or untyped values."""
     return bool(re.search("'type': '(bytes|any)'|'extra_behavior': 'allow'", repr(model.__pydantic_core_schema__)))
 
 
@@ -63,7 +67,7 @@ decode = msgspec.json.Decoder().decode
 
 
 def encode(value: Any) -> bytes:
-    """Raise `NotJson` for what JSON cannot hold."""
+    """Give a value as JSON. Raise `NotJson` for what JSON cannot hold."""
     json = _encode_unchecked(value)
     return json if json and _is_exact(json, value) else _to_json(_checked(value, (), set()))
 
@@ -110,7 +114,7 @@ def to_valid_unicode(text: str) -> str:
 
 
 def _checked(value: Any, path: Path, ancestors: set[int]) -> Any:
-    """The slow way: copy the value, mending its text, until the fault is found."""
+    """Copy a value with its text made valid, and raise at its first fault. This is the slow way."""
     checkpoint()
     if type(value) is str:
         return to_valid_unicode(value)
@@ -163,12 +167,11 @@ def _checked_key(key: Any, path: Path) -> Any:
     return key
 
 
-_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-
-
 def check_depth(json: bytes | bytearray) -> None:
-    """Raise `NotJson` if valid JSON is nested too deep. A walk over the value in Python would be far slower."""
+    """Raise `NotJson` if valid JSON is nested too deep. A walk over the value in Python would be far slower.
+
+    It is for JSON that no VM reads or writes. The guest checks the rest as it parses.
+    """
     if len(json) <= 2 * MAX_DEPTH:
         return
     unescaped = bytes(json).replace(b"\\\\", b"").replace(b'\\"', b"")

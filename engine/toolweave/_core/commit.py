@@ -160,7 +160,7 @@ def is_finished(session: SessionState, run_id: str, size: int) -> bool:
 def _listed(calls: Sequence[CallRecord]) -> list[dict[str, Any]]:
     """Summarise the calls for a run's entry. Where not all fit, uncertain calls are kept first, then other writes."""
     if len(calls) > _LISTED_CALLS:
-        by_importance = sorted(calls, key=lambda call: 2 * (call.status != "uncertain") + call.read_only)
+        by_importance = sorted(calls, key=lambda call: (call.status != "uncertain", call.read_only))
         kept = {call.id for call in by_importance[:_LISTED_CALLS]}
         calls = [call for call in calls if call.id in kept]
     return [

@@ -28,11 +28,16 @@ if TYPE_CHECKING:
 
 _OPENING = b'{"hash":"'
 REST_AT = len(_OPENING) + 64 + len(b'",')
-DATA, CLOSING = b',"data":', b"}\n"
+DATA, LINE_END = b',"data":', b"}\n"
+# Shorter data is copied into its line. Longer data is a chunk of its own.
 _COPIED_BYTES = 1 << 12
+# How many calls or items of output are encoded or decoded in one go.
+_BATCH = 200
 
-_write_line = msgspec.json.Encoder().encode
-_read_line = msgspec.json.Decoder(AnyLine).decode
+_Item = TypeVar("_Item")
+
+_encode = msgspec.json.Encoder().encode
+_decode_line = msgspec.json.Decoder(AnyLine).decode
 check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -51,7 +56,7 @@ class EncodedLine(NamedTuple):
 
 def encode_line(previous: bytes, line: Line, data: Json | None, chunks: list[Chunk]) -> bytes:
     """Add a line's bytes to `chunks`, and give its hash."""
-    members = _write_line(line)
+    members = _encode(line)
     if data and b"\n" in data:
         data = data.replace(b"\n", b" ")
     if data is None or len(data) < _COPIED_BYTES:
@@ -63,13 +68,13 @@ def encode_line(previous: bytes, line: Line, data: Json | None, chunks: list[Chu
     hasher = sha256(previous + head)
     hasher.update(data)
     digest = hash_after_data(hasher)
-    chunks += b'%b%b",%b' % (_OPENING, digest, head), data, CLOSING
+    chunks += b'%b%b",%b' % (_OPENING, digest, head), data, LINE_END
     return digest
 
 
 async def encode_long_line(previous: bytes, line: Line, parts: Sequence[Chunk]) -> EncodedLine:
-    """Seal a line whose data is in parts. The event loop has a turn after each piece."""
-    head, size = _write_line(line)[1:-1] + DATA, 0
+    """Encode a line whose data is in parts. The event loop has a turn after each piece."""
+    head, size = _encode(line)[1:-1] + DATA, 0
     before_data, pieces = sha256(previous + head), list[Chunk]()
     hasher = before_data.copy()
     for part in parts:
@@ -80,27 +85,31 @@ async def encode_long_line(previous: bytes, line: Line, parts: Sequence[Chunk]) 
                 piece = copy.replace(b"\n", b" ")
             hasher.update(piece)
             pieces.append(piece)
-            if (size := size + len(piece)) >= PIECE_BYTES:
-                size = await asyncio.sleep(0, 0)
+            size += len(piece)
+            if size >= PIECE_BYTES:
+                await asyncio.sleep(0)
+                size = 0
     digest = hash_after_data(hasher)
-    return EncodedLine([b'%b%b",%b' % (_OPENING, digest, head), *pieces, CLOSING], digest, before_data)
+    return EncodedLine([b'%b%b",%b' % (_OPENING, digest, head), *pieces, LINE_END], digest, before_data)
 
 
 def hash_after_data(hasher: "_Hash") -> bytes:
+    """Finish the hash of a line whose data has been hashed."""
     hasher.update(b"}")
     return hexlify(hasher.digest())
 
 
 def as_data(json: Json) -> Json:
-    """What a worker sent stays one JSON value, so that it cannot add members to its line."""
+    """Give a worker's JSON as it is, or as a string if it is not one value, so it can add no member to its line."""
     try:
         check_syntax(json)
     except (msgspec.DecodeError, RecursionError):
-        return _write_line(json.decode(errors="replace"))
+        return _encode(json.decode(errors="replace"))
     return json
 
 
 def check_version(members: bytes, location: str) -> None:
+    """Raise `StorageError` if a journal's first line is from a later format."""
     if (version := msgspec.json.decode(members, type=_Versioned).version) > VERSION:
         raise StorageError(f"{location} has format version {version}, not {VERSION}. Upgrade Toolweave")
 
@@ -109,19 +118,12 @@ def decode_line(members: bytes, digest: bytes) -> AnyLine:
     """Read a line without its data. Raise `ValueError` unless it carries this hash."""
     if not members.startswith(b'%b%b",' % (_OPENING, digest)):
         raise ValueError("its hash does not match, so it was changed, or lines were moved or dropped")
-    line: AnyLine = _read_line(members)
+    line: AnyLine = _decode_line(members)
     return line
 
 
-_BATCH = 200
-
-_Item = TypeVar("_Item")
-
-_encode = msgspec.json.Encoder().encode
-
-
 class RawOutcomeData(msgspec.Struct, kw_only=True):
-    """A `OutcomeData` whose long members are still JSON, and share the bytes that they were read from."""
+    """An `OutcomeData` whose long members are still JSON, and share the bytes that they were read from."""
 
     text: str
     calls: list[msgspec.Raw]
@@ -140,12 +142,12 @@ read_raw_outcome_data = msgspec.json.Decoder(RawOutcomeData).decode
 
 
 def check_outcome_data(json: bytes) -> None:
-    """Raise `ValueError` unless this is a closing."""
+    """Raise `ValueError` unless this is the data of an outcome."""
     check_store_changes(_read_whole(json).store_changes)
 
 
 async def encode_outcome_data(data: OutcomeData) -> list[bytes | memoryview]:
-    """Give its JSON in parts. The value is not copied."""
+    """Give the data's JSON in parts. The value is not copied."""
     pacer = Pacer()
     parts: list[bytes | memoryview] = [b'{"text":%b,"calls":[' % _encode(data.text)]
     parts += *await _encoded_items(data.calls, pacer), b'],"output":['
@@ -159,6 +161,7 @@ async def encode_outcome_data(data: OutcomeData) -> list[bytes | memoryview]:
 
 
 async def decode_outcome_data(raw: RawOutcomeData) -> OutcomeData:
+    """Decode the calls and the output, and let the event loop go on meanwhile."""
     check_store_changes(raw.store_changes)
     calls, output = await _decoded_items(raw.calls, CallRecord), await _decoded_items(raw.output, OutputItem)
     return OutcomeData(

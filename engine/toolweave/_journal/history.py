@@ -24,10 +24,12 @@ from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord, Reply, bo
 from toolweave_bridge.values.encoding import decode
 
 _NO_DATA = InMemory(b"")
-ANSWERED = ("ok", "reused", "error", "uncertain")
+_ANSWERED = ("ok", "reused", "error", "uncertain")
 
 
 class PastReply(msgspec.Struct, gc=False):
+    """A reply as the journal has it, whose JSON may not have been read yet."""
+
     data: Data | None
     error: str | None = None
 
@@ -42,6 +44,8 @@ def reply_in(line: lines.Result | lines.Answer, data: Data | None) -> PastReply:
 
 @dataclass(slots=True, eq=False)
 class PastCall:
+    """A call, and where the journal's lines so far leave it."""
+
     record: CallRecord
     arguments: Data
     parent: "PastCall | None"
@@ -50,6 +54,7 @@ class PastCall:
     is_late: bool = False
     # The number of the script's request, unless a tool made it or it is late.
     request: int | None = None
+    # Set if hooks changed the arguments.
     final_arguments: Data | None = None
     has_ended: bool = False
     result: Data | None = None
@@ -61,24 +66,28 @@ class PastCall:
     decision: Decision | None = None
     decisions: Sequence[lines.Decided] = ()
     expires: int | None = None
+    # Whether it has been counted against the policy's caps.
     is_counted: bool = False
     # When it ended, or until then when it was made.
     time: int = 0
     secret: Sequence[str] = ()
 
-    def adopt(self, child: "PastCall") -> None:
+    def add_child(self, child: "PastCall") -> None:
         # Few calls have children, and a list for each would slow the garbage collector in a long run.
         if not isinstance(self.children, list):
             self.children = []
         self.children.append(child)
 
     def decide(self, line: lines.Decided, value: Any) -> None:
+        """Take in a decision. `value` is the result that a `resolve` supplies."""
         self.decision = Decision(line.action, by=line.by, reason=line.reason, value=value)
         self.decisions = [*self.decisions, line]
 
 
 @dataclass(slots=True)
 class PastRequest:
+    """A request of the script, with its call if it is one, and its reply if it has one."""
+
     name: str
     json: Data
     call: PastCall | None = None
@@ -111,17 +120,20 @@ async def read_history(
 
 
 class History:
+    """What a run's journal says of it. `read_history` builds one by adding each line in turn."""
+
     def __init__(self, storage: Storage, name: str) -> None:
         self.location = storage.journal_location(name)
         self.hash, self.size = b"", 0
         self.calls: dict[str, PastCall] = {}
-        # Those whose answer no step has delivered.
+        # The requests whose answer no step has delivered.
         self.open_requests: dict[int, PastRequest] = {}
         self.request_count = self.step_count = 0
         self.first_clock: int | None = None
-        # Of the answered requests that are no calls.
+        # The bytes of the service requests that were answered.
         self.bytes_in = self.bytes_out = 0
         self.outcomes: list[RecordedOutcome] = []
+        # What the run took from the one that it reuses.
         self.inherited: list[PastWrite] = []
         self.reused_run: str | None = None
         # By an earlier call's id, the call that took its place.
@@ -129,6 +141,7 @@ class History:
         self.spent_ms = 0.0
         self.totals: Totals = {}
         self.inherited_taint: list[str] = []
+        # Inherited writes that no `Reuse` line has confirmed yet.
         self._offered: list[PastWrite] = []
         self._storage, self._name = storage, name
 
@@ -149,9 +162,10 @@ class History:
     def answered_tools(self) -> set[str]:
         """Name the tools whose data the run may have received."""
         ended = (call.record for call in self.calls.values() if call.has_ended)
-        return {record.tool for record in ended if record.ran or record.status in ANSWERED}
+        return {record.tool for record in ended if record.ran or record.status in _ANSWERED}
 
     def add(self, read: CheckedLine) -> None:
+        """Take in the next line. Raise `ValueError` or `KeyError` if it does not fit those before it."""
         if self.size:
             self._apply(read)
         else:
@@ -159,9 +173,11 @@ class History:
         self.hash, self.size = read.hash, read.end
 
     def read_again(self) -> Reader:
+        """Give a reader of the same lines, from the first."""
         return Reader(self._storage, self._name, self.size)
 
     async def outcome_data(self, recorded: RecordedOutcome) -> lines.OutcomeData:
+        """Load the long parts of an outcome."""
         with self.decoding():
             return await codec.decode_outcome_data(codec.read_raw_outcome_data(await recorded.data.load()))
 
@@ -264,7 +280,7 @@ class History:
         call = self.calls[line.call] = PastCall(record, arguments, self.calls.get(line.parent or ""))
         call.secret, call.time = line.secret or (), self._clock
         if call.parent:
-            call.parent.adopt(call)
+            call.parent.add_child(call)
         elif line.request is None:
             call.is_late = True
         else:
@@ -272,7 +288,9 @@ class History:
             self._add_request(line.request, PastRequest(line.name or "", arguments, call))
 
     def _add_request(self, number: int, request: PastRequest) -> None:
-        self.request_count += number not in self.open_requests
+        # A later attempt records again a request that had got no answer.
+        if number not in self.open_requests:
+            self.request_count += 1
         self.open_requests[number] = request
 
     def _set_reply(self, call: PastCall, reply: PastReply | None) -> None:
@@ -305,7 +323,10 @@ class History:
 
 
 class Outline(History):
-    """A history with no calls or requests. It knows how the run began and ended, and which tools answered it."""
+    """A history that keeps no calls or requests, so its memory does not grow with them.
+
+    It knows how the run began and ended, and which tools answered it.
+    """
 
     def __init__(self, storage: Storage, name: str) -> None:
         super().__init__(storage, name)
@@ -321,7 +342,7 @@ class Outline(History):
             case lines.Call() | lines.Bound():
                 self._open_tools[line.call] = line.tool
             case lines.Result():
-                if (tool := self._open_tools.get(line.call)) and (line.ran or line.status in ANSWERED):
+                if (tool := self._open_tools.get(line.call)) and (line.ran or line.status in _ANSWERED):
                     self._answered.add(tool)
                 if line.status not in ("cancelled", "uncertain"):
                     self._open_tools.pop(line.call, None)

@@ -1,6 +1,7 @@
 """The lines of a journal. docs/formats.md describes them. Those with `data` say what it holds.
 
-A class's name in lower case is its line's `type`. A member with a `name` is spelt so in the file.
+A class's name in lower case is its line's `type`, unless it has a `tag`. A member with a `name` is spelt so in the
+file.
 """
 
 from typing import Annotated, Any, Literal
@@ -22,25 +23,30 @@ Time = Annotated[int, msgspec.Meta(ge=0, lt=253_000_000_000_000)]
 
 
 class Line(msgspec.Struct, tag_field="type", tag=str.lower, omit_defaults=True, kw_only=True, gc=False):
-    """No member has keys that a user chose, so the first `,"data":` of a line is where its data begins."""
+    """One line of a journal.
+
+    No member has keys that a user chose, so the first `,"data":` of a line is where its data begins.
+    """
 
 
 class Start(Line):
-    """Data: a `StartData`."""
+    """The run begins. Data: a `StartData`."""
 
     version: int
     run_id: str
     session: str
+    # The session's entry beneath which it begins, and how many entries the session has then.
     entry: str | None
     position: int
     time: Time
     seed: Seed
+    # The fingerprint of the guest's build.
     guest: str
     limits: dict[str, Any]
     call_id: str | None = None
     reuse: str | None = None
     dry_run: bool = False
-    # Its hash.
+    # The hash of the policy that it begins under.
     policy: str | None = None
 
 
@@ -62,7 +68,7 @@ class StartData(msgspec.Struct, omit_defaults=True, kw_only=True):
 
 
 class Resume(Line):
-    """Data: the policy now in force, if it is another."""
+    """A later attempt begins. Data: the policy now in force, if it is another."""
 
     time: Time
     guest: str
@@ -80,7 +86,7 @@ class Inherited(Line):
 
 
 class Reuse(Line):
-    """Follows the inherited writes, which count only once it is there."""
+    """The run takes an earlier run's place. The `Inherited` lines before it count only once this is there."""
 
     run_id: str
     seed: Seed
@@ -89,12 +95,14 @@ class Reuse(Line):
 
 
 class Step(Line):
+    """The script gets the answers to these requests, and its clock shows this time."""
+
     clock: Time
     answers: list[int]
 
 
 class Call(Line):
-    """Data: the arguments."""
+    """A call is made. Data: its arguments."""
 
     call: str
     parent: str | None
@@ -106,7 +114,7 @@ class Call(Line):
 
 
 class Bound(Line):
-    """The tool that a call's name found, once its server had connected."""
+    """A call's name has found its tool, now that its server has connected."""
 
     call: str
     tool: str
@@ -114,7 +122,7 @@ class Bound(Line):
 
 
 class Rewrite(Line):
-    """Data: the arguments as hooks left them."""
+    """Hooks have changed a call's arguments. Data: the arguments as they left them."""
 
     call: str
 
@@ -128,19 +136,21 @@ class Judged(Line, kw_only=True):
 
 
 class Hold(Judged, kw_only=True):
+    """A call waits for a decision."""
+
     reason: Reason
     reused_from: str | None = msgspec.field(default=None, name="source")
     expires: Time | None = None
 
 
 class Charged(Line, tag="charge"):
-    """Data: what it added to the run's totals."""
+    """A call is charged. Data: what it added to the run's totals."""
 
     call: str
 
 
 class Decided(Line, tag="decision"):
-    """Data: the value, for `resolve`."""
+    """Someone has decided about a call. Data: the value, for `resolve`."""
 
     call: str
     action: Action
@@ -150,11 +160,13 @@ class Decided(Line, tag="decision"):
 
 
 class Intent(Judged, kw_only=True):
+    """A write is about to happen."""
+
     idempotent: bool = False
 
 
 class Result(Judged, kw_only=True):
-    """Data: the result, if there is one."""
+    """A call has ended. Data: its result, if there is one."""
 
     status: CallStatus
     ms: float
@@ -165,21 +177,21 @@ class Result(Judged, kw_only=True):
 
 
 class Request(Line):
-    """A request of the script that is no tool call. Data: what it sent."""
+    """The script asks a service. Data: what it sent."""
 
     request: int
     name: str
 
 
 class Answer(Line):
-    """Data: the answer to such a request, unless it failed."""
+    """A service has answered. Data: the answer, unless it failed."""
 
     request: int
     error: str | None = None
 
 
 class Outcome(Line):
-    """Data: a `OutcomeData`."""
+    """An attempt has ended. Data: an `OutcomeData`."""
 
     status: Literal["completed", "failed", "paused"]
     # The run cannot go on, whatever is decided or raised.
@@ -193,12 +205,14 @@ class Outcome(Line):
 
 
 class OutcomeData(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """The long parts of an attempt's result."""
+
     text: str
     calls: list[CallRecord]
     output: list[OutputItem]
     value: msgspec.Raw = NOTHING
     store_changes: dict[str, str | None] = msgspec.field(default_factory=dict, name="writes")
-    # The tools whose data the writes may hold.
+    # The tools whose data those values may hold.
     tainted_by: list[str] = msgspec.field(default_factory=list, name="sources")
 
 

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from hashlib import _Hash
 
 # A reader hands out so much data in memory, and the rest by its place in the journal.
-_HELD_BYTES = 4 << 20
-# Saying where it lies would take as much.
+_IN_MEMORY_BYTES = 4 << 20
+# Data this short always stays in memory, since saying where it lies would take as much.
 _SHORT_BYTES = 256
 
 
@@ -54,13 +54,14 @@ class InJournal(msgspec.Struct, gc=False):
         return self.size
 
     def equals(self, json: Json) -> bool:
+        """Compare the data with other JSON by their hashes, without fetching it."""
         if len(json) != self.size:
             return False
         (hasher := self.hasher.copy()).update(json)
         return codec.hash_after_data(hasher) == self.hash
 
     async def load(self) -> bytes:
-        """Fetch it, and check it against the hash that the chain had."""
+        """Fetch the data, and check it against the hash that the chain had."""
         hasher, content = self.hasher.copy(), io.BytesIO()
         async for piece in pieces_of(self.storage, self.name, self.start, self.start + self.size):
             hasher.update(piece)
@@ -91,16 +92,17 @@ class Reader:
         self.location = storage.journal_location(name)
         self.count = 0
         self._storage, self._name, self._end = storage, name, end
-        self._hash, self._position, self._held = b"", 0, 0
+        self._hash, self._position, self._bytes_in_memory = b"", 0, 0
         self._in_hand: Iterator[CheckedLine] = iter(())
         self._is_at_end = False
         self._pacer = Pacer()
 
     def renew(self) -> None:
-        """Allow for more data in memory, since the caller has dropped what it was given."""
-        self._held = 0
+        """Let the reader hold data in memory again, now that the caller has dropped what it was given."""
+        self._bytes_in_memory = 0
 
     async def next(self) -> CheckedLine | None:
+        """Give the next line, or None at the end. Raise `StorageError` if it is damaged."""
         if self._pacer.must_wait:
             await self._pacer.wait()
         try:
@@ -128,15 +130,15 @@ class Reader:
             head, mark, rest = piece[start:end].partition(codec.DATA)
             hasher = sha256(self._hash + head[codec.REST_AT :] + mark)
             content, size = rest[:-1], end + 1 - start
-            is_held = len(content) <= _SHORT_BYTES or self._held + len(content) <= _HELD_BYTES
-            before_data = hasher if is_held else hasher.copy()
+            stays_in_memory = len(content) <= _SHORT_BYTES or self._bytes_in_memory + len(content) <= _IN_MEMORY_BYTES
+            before_data = hasher if stays_in_memory else hasher.copy()
             hasher.update(rest)
             line = self._checked(head, hasher, has_data=bool(mark))
             data: Data | None = None
-            if not is_held:
-                data = self._stored(head, size, before_data)
+            if not stays_in_memory:
+                data = self._in_journal(head, size, before_data)
             elif mark:
-                data, self._held = InMemory(content), self._held + len(content)
+                data, self._bytes_in_memory = InMemory(content), self._bytes_in_memory + len(content)
             start, self._position = end + 1, self._position + size
             yield CheckedLine(line, data, content, self._hash, self._position)
 
@@ -149,7 +151,7 @@ class Reader:
             hasher.update(part)
             size += len(part) + len(line_break)
             if line_break:
-                line, data = self._checked(head, hasher, has_data=True), self._stored(head, size, before_data)
+                line, data = self._checked(head, hasher, has_data=True), self._in_journal(head, size, before_data)
                 self._position += size
                 return CheckedLine(line, data, beginning[: data.size], self._hash, self._position)
         self._is_at_end = True
@@ -164,7 +166,7 @@ class Reader:
         self.count += 1
         return line
 
-    def _stored(self, head: bytes, line_size: int, hasher: "_Hash") -> InJournal:
+    def _in_journal(self, head: bytes, line_size: int, hasher: "_Hash") -> InJournal:
         before = len(head) + len(codec.DATA)
-        size = line_size - before - len(codec.CLOSING)
+        size = line_size - before - len(codec.LINE_END)
         return InJournal(self._storage, self._name, self._position + before, size, hasher, self._hash)

@@ -28,7 +28,7 @@ class OpenRequest(NamedTuple):
 
 
 class _Write(NamedTuple):
-    """An `PastWrite`, before its arguments have been read for their digest."""
+    """A `PastWrite`, before its arguments have been read for their digest."""
 
     call: PastCall
     result: Data | None
@@ -36,6 +36,7 @@ class _Write(NamedTuple):
 
 
 async def open_requests(history: History) -> list[OpenRequest]:
+    """List the requests that the next attempt must answer or start again."""
     found, pacer = [], Pacer()
     for number, request in history.open_requests.items():
         if pacer.must_wait:
@@ -57,6 +58,7 @@ def waiting_calls(history: History) -> dict[str, Reason]:
 
 
 async def pending_calls(history: History) -> list[PendingCall]:
+    """List the calls that wait for a decision, with their whole arguments."""
     pending, pacer = [], Pacer()
     for call_id, reason in waiting_calls(history).items():
         if pacer.must_wait:
@@ -78,7 +80,10 @@ async def pending_calls(history: History) -> list[PendingCall]:
 
 
 async def writes_for_resume(history: History) -> list[PastWrite]:
-    """A call that runs again must not repeat the writes that it had finished through its context."""
+    """List the writes that the next attempt must not repeat.
+
+    Those are the inherited ones that are left, and those that a call which runs again had finished through its context.
+    """
     calls = filter(None, map(_unfinished_call, history.open_requests.values()))
     beneath = (write for call in calls for child in call.children for write in _writes(child, history, call.record.id))
     finished = await _with_digests((write for write in beneath if write.result is not None), history)
@@ -86,24 +91,31 @@ async def writes_for_resume(history: History) -> list[PastWrite]:
 
 
 async def writes_for_reuse(history: History) -> list[PastWrite]:
-    """With those that the run inherited and never reached, so that a chain of corrections loses none."""
+    """List the writes that a successor must not repeat.
+
+    They include those that this run inherited and never reached, so that a chain of corrections loses none.
+    """
     own = (write for call in history.calls.values() if not call.parent for write in _writes(call, history, None))
     return [*await _with_digests(own, history), *_still_inherited(history)]
 
 
 def tools_heard_from(history: History) -> list[str]:
-    """Those whose data the run may have received."""
+    """Name the tools whose data the run may have received, in every spelling."""
     heard = history.answered_tools()
     return sorted({*heard, *map(as_identifier, heard), *history.inherited_taint})
 
 
 def restore_budget(history: History, budget: Budget) -> None:
+    """Add to a budget what earlier attempts used."""
     for call in history.calls.values():
-        if not call.is_late:
-            budget.calls += call.record.status != "reused"
-            budget.executed += call.record.ran and call.record.status == "ok"
-            budget.bytes_out += len(call.arguments)
-            budget.bytes_in += len(call.result or b"")
+        if call.is_late:
+            continue
+        if call.record.status != "reused":
+            budget.calls += 1
+        if call.record.ran and call.record.status == "ok":
+            budget.executed += 1
+        budget.bytes_out += len(call.arguments)
+        budget.bytes_in += len(call.result or b"")
     budget.bytes_out += history.bytes_out
     budget.bytes_in += history.bytes_in
 
@@ -141,15 +153,16 @@ def _reason_to_wait(call: PastCall) -> Reason | None:
 
 
 def _is_safe_to_repeat(call: PastCall) -> bool:
-    return call.idempotent and not _hides_doubt(call)
+    return call.idempotent and not _has_doubt_beneath(call)
 
 
-def _hides_doubt(call: PastCall) -> bool:
-    return any((child.in_doubt and not child.idempotent) or _hides_doubt(child) for child in call.children)
+def _has_doubt_beneath(call: PastCall) -> bool:
+    """Say whether the call made a write, at any depth, that is in doubt and not safe to repeat."""
+    return any((child.in_doubt and not child.idempotent) or _has_doubt_beneath(child) for child in call.children)
 
 
 def _needs_decision(call: PastCall) -> bool:
-    return (call.in_doubt and not call.idempotent) or _hides_doubt(call)
+    return (call.in_doubt and not call.idempotent) or _has_doubt_beneath(call)
 
 
 def _has_succeeded(call: PastCall) -> bool:
@@ -157,7 +170,7 @@ def _has_succeeded(call: PastCall) -> bool:
 
 
 def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_Write]:
-    """What an uncertain call wrote through its context stays beneath it, and shares its fate."""
+    """Give a call's write, or its children's. What an uncertain call wrote stays beneath it, and shares its fate."""
     record = call.record
     if record.read_only or record.id in history.taken:
         return
@@ -172,17 +185,18 @@ def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_
 
 
 async def _with_digests(writes: Iterable[_Write], history: History) -> list[PastWrite]:
-    writes_found, pacer = [], Pacer()
+    past_writes, pacer = [], Pacer()
     for call, result, beneath in writes:
         if pacer.must_wait:
             await pacer.wait()
         with history.decoding():
             digest = digest_of(decode(await call.arguments.load()))
-        writes_found.append(PastWrite(call.record.id, call.record.tool, digest, result, beneath))
-    return writes_found
+        past_writes.append(PastWrite(call.record.id, call.record.tool, digest, result, beneath))
+    return past_writes
 
 
 def _still_inherited(history: History) -> Iterator[PastWrite]:
+    """Give the inherited writes that no call of this run has taken."""
     for write in history.inherited:
         if write.call_id in history.taken:
             continue

@@ -26,6 +26,7 @@ _UNSENT_BYTES = 8 << 20
 
 
 def clock_ms() -> int:
+    """Give the milliseconds since 1970."""
     return time.time_ns() // 1_000_000
 
 
@@ -55,6 +56,7 @@ class JournalWriter:
         return self._writing is not None
 
     def write(self, line: lines.Line, data: Json | None = None) -> None:
+        """Queue a line. It reaches storage with the next flush."""
         self._queue.append((line, data))
         self._queued_bytes += _LINE_BYTES + len(data or b"")
 
@@ -63,7 +65,7 @@ class JournalWriter:
             self.flush()
 
     def work_ahead(self) -> None:
-        """Call it while the VM is busy."""
+        """Hash or write the queued lines now. Call it while the VM is busy, when that delays nothing."""
         if self._queued_bytes > _QUEUED_BYTES:
             self.flush()
         elif not self._writing:
@@ -169,11 +171,12 @@ class JournalWriter:
                 self._fail(error)
 
     def check(self) -> None:
+        """Raise `StorageError` if writing has failed."""
         if self.failure:
             raise StorageError(*self.failure.args)
 
     async def sync(self) -> None:
-        """Calls that wait at the same time share one sync."""
+        """Return once every line so far would survive a power cut. Calls that wait at the same time share one sync."""
         await self.drain()
         size = self.size
         while self._synced_size < size and not self.failure:
@@ -182,6 +185,7 @@ class JournalWriter:
         self.check()
 
     async def close(self, *, is_finished: bool = False) -> None:
+        """Write what is queued, and end the claim."""
         try:
             await self.drain()
             if self._syncing:
@@ -208,6 +212,8 @@ class JournalWriter:
             if self.on_failure:
                 # Later, since ending the run writes lines of its own.
                 asyncio.get_running_loop().call_soon(self.on_failure, error)
+
+    # The rest is the `CallRecorder` protocol.
 
     def called(self, record: CallRecord, json: Json, origin: Origin | None, secret: Collection[str]) -> None:
         line = lines.Call(call=record.id, parent=record.parent_id, tool=record.tool, read_only=record.read_only)

@@ -7,38 +7,6 @@ from typing import NamedTuple
 _FRAME = re.compile(r"codemode\.js:(\d{1,7}):(\d{1,7})")
 _BEFORE, _AFTER = 100, 60
 
-
-class CodeLocation(NamedTuple):
-    number: int
-    # The line, on either side of the fault.
-    before: str
-    after: str
-
-    @property
-    def excerpt(self) -> str:
-        before = self.before.lstrip()
-        before = f"…{before[-_BEFORE:]}" if len(before) > _BEFORE else before
-        after = f"{self.after[:_AFTER]}…" if len(self.after) > _AFTER else self.after
-        start = f"{self.number} | {before}"
-        return f"{start}{after}".replace("\t", " ").rstrip() + f"\n{' ' * len(start)}^"
-
-
-def location_in(stack: str | None, code: str) -> CodeLocation | None:
-    """The innermost frame's. QuickJS counts columns in bytes."""
-    if not (frame := _FRAME.search(stack or "")):
-        return None
-    number, column = max(int(frame[1]), 1), max(int(frame[2]) - 1, 0)
-    lines = code.removeprefix("\ufeff").rstrip().split("\n", number)
-    if number > len(lines):
-        return CodeLocation(len(lines), lines[-1], "") if code else None
-    line = lines[number - 1].rstrip().encode()
-    return (
-        CodeLocation(number, line[:column].decode(errors="ignore"), line[column:].decode(errors="ignore"))
-        if line
-        else None
-    )
-
-
 _UNDEFINED = re.compile(r"ReferenceError: '?([\w$]+)'? is not defined")
 _THROUGH_TOOLS = 'Reach the outside through `tools`; `await api("what you need")` finds them.'
 _NO_MODULES = f"Scripts have no modules, so drop `import`, `require` and `module`. {_THROUGH_TOOLS}"
@@ -71,9 +39,41 @@ _TEMPLATE = (
 )
 
 
+class CodeLocation(NamedTuple):
+    """A place in a script, with the number of its line."""
+
+    number: int
+    # The line, on either side of the fault.
+    before: str
+    after: str
+
+    @property
+    def excerpt(self) -> str:
+        before = self.before.lstrip()
+        before = f"…{before[-_BEFORE:]}" if len(before) > _BEFORE else before
+        after = f"{self.after[:_AFTER]}…" if len(self.after) > _AFTER else self.after
+        start = f"{self.number} | {before}"
+        return f"{start}{after}".replace("\t", " ").rstrip() + f"\n{' ' * len(start)}^"
+
+
+def location_in(stack: str | None, code: str) -> CodeLocation | None:
+    """Give the location of a stack's innermost frame. QuickJS counts columns in bytes."""
+    if not (frame := _FRAME.search(stack or "")):
+        return None
+    number, column = max(int(frame[1]), 1), max(int(frame[2]) - 1, 0)
+    lines = code.removeprefix("\ufeff").rstrip().split("\n", number)
+    if number > len(lines):
+        return CodeLocation(len(lines), lines[-1], "") if code else None
+    line = lines[number - 1].rstrip().encode()
+    if not line:
+        return None
+    return CodeLocation(number, line[:column].decode(errors="ignore"), line[column:].decode(errors="ignore"))
+
+
 def hint_for(
     message: str, code: str, location: CodeLocation | None, is_tool: Callable[[str], bool], *, was_running: bool
 ) -> str | None:
+    """Give advice on an error that looks like a common mistake. `was_running` is False for a syntax error."""
     before, after = (location.before[-_SAMPLE:], location.after[:_SAMPLE]) if location else ("", "")
     is_substituted = before.rfind("${") > before.rfind("}")
     if undefined := _UNDEFINED.match(message):
@@ -106,7 +106,7 @@ def hint_for(
 
 
 def _is_in_template(message: str, code: str, location: CodeLocation) -> bool:
-    """A stray backtick or escape in other text. Only a line with a backtick, or inside two, can be at fault."""
+    """Say whether a stray backtick or escape is the likely fault: the line has a backtick, or lies between two."""
     earlier = "".join(code.split("\n", location.number)[: location.number - 1]).replace("```", "")
     is_inside = (earlier.count("`") - earlier.count("\\`")) % 2 == 1
     has_backtick = "`" in (location.before + location.after).replace("```", "")

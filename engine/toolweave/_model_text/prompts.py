@@ -62,7 +62,10 @@ _CODE_SCHEMA = {
 
 
 async def definitions(toolbox: Toolbox, loaded: Sequence[str], has_timers: bool) -> list[dict[str, Any]]:
-    """Servers change this only by their direct tools, and by those that were `loaded`, so a provider's cache lasts."""
+    """Give the tools to declare to a model.
+
+    Servers change this only by their direct tools, and by those that were `loaded`, so a provider's cache lasts.
+    """
     sources = toolbox.sources
     await toolbox.wait_for_tools(
         s for s in sources if "direct" in s.exposures or any(n.startswith(s.prefix) for n in loaded)
@@ -87,6 +90,7 @@ async def definitions(toolbox: Toolbox, loaded: Sequence[str], has_timers: bool)
 
 
 async def instructions(toolbox: Toolbox, limits: Limits) -> str:
+    """Give the section of the system prompt that tells a model how to use scripts."""
     await toolbox.wait_for_tools(source for source in toolbox.sources if "direct" in source.exposures)
     tools = toolbox.catalog.tools
     lines = [
@@ -111,11 +115,12 @@ def _on_models(toolbox: Toolbox) -> str:
     for kind, wording in _MODEL_OPERATIONS.items():
         if models := toolbox.models_of(kind, available=True):
             named = encode([{"provider": model["provider"], "id": model["id"]} for model in models[:_NAMED_MODELS]])
-            more = f', and more from `await models.getAvailableOfType("{kind}")`' * (len(models) > _NAMED_MODELS)
+            more = f', and more from `await models.getAvailableOfType("{kind}")`' if len(models) > _NAMED_MODELS else ""
             text += f"\n\n{wording}\nIts models are {named.decode()}{more}."
     return text and f"{text}\n\n{_MODEL_ADVICE}"
 
 
 def _defers(toolbox: Toolbox) -> bool:
+    """Say whether some tools are declared only once `tool_search` has found them."""
     own = (tool for tool in toolbox.catalog.tools.values() if toolbox.is_own(tool))
     return any(tool.exposure == "deferred" for tool in own) or any("deferred" in s.exposures for s in toolbox.sources)

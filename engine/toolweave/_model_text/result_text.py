@@ -21,8 +21,6 @@ from toolweave_sandbox.host.messages import OutputItem
 _SIGNATURES, _SIGNATURE_CHARACTERS = 3, 2000
 # Seeking more would hold up the event loop, so the line is left out.
 _MAX_SOUGHT_SECRETS = 100
-
-
 _SAMPLE_BYTES, _SAMPLED_TOOLS = 1 << 18, 3
 _LISTED_CALLS, _LISTED_PLANS, _COUNTED_TOOLS = 10, 200, 50
 _LINE = 300
@@ -65,13 +63,13 @@ class Diagnosis:
     results: LatestResults = field(default_factory=LatestResults)
     secrets: Collection[str] = ()
 
-    def of_error(self, message: str, stack: str | None) -> Iterator[str]:
+    def notes_on_error(self, message: str, stack: str | None) -> Iterator[str]:
         location = location_in(stack, self.code)
         if location and not self._may_show_secret(location.before + location.after):
             yield location.excerpt
         if stack:
             yield stack
-        # A fault in the source has a place, and no function.
+        # A syntax error's stack has a location, and no function.
         was_running = "(codemode.js:" in (stack or "")
         if hint := hint_for(message, self.code, location, self.toolbox.catalog.is_spelled, was_running=was_running):
             yield hint
@@ -80,13 +78,14 @@ class Diagnosis:
                 yield f"A call of {unawaited.tool} was still under way. Is an `await` missing before it?"
             yield from self.results.describe(self.toolbox)
 
-    def of_silence(self) -> Iterator[str]:
+    def notes_on_silence(self) -> Iterator[str]:
         yield "The script gave no output. Use `return` or text() to see a value."
         if not self.calls:
             yield "It called no tool. A function runs only if the script calls it."
         yield from self.results.describe(self.toolbox)
 
-    def of_invalid_calls(self) -> Iterator[str]:
+    def declare_misused_tools(self) -> Iterator[str]:
+        """Give the declarations of the first few tools that were called with invalid arguments."""
         names = dict.fromkeys(call.tool for call in self.calls if call.status == "invalid")
         found = [tool for tool in map(self.toolbox.resolve, list(names)[:_SIGNATURES]) if isinstance(tool, Tool)]
         identifiers = self.toolbox.catalog.identifiers
@@ -94,7 +93,10 @@ class Diagnosis:
             yield cut(declare_tools(tools), _SIGNATURE_CHARACTERS * len(tools))
 
     def _may_show_secret(self, line: str) -> bool:
-        """A secret argument's value is known only once its call has been read, so its name counts too."""
+        """Say whether a line of the script may hold a secret, and so must not be quoted.
+
+        A secret argument's value is known only once its call has been read, so its name counts too.
+        """
         if len(self.secrets) > _MAX_SOUGHT_SECRETS:
             return True
         return masked_text(line, self.secrets) != line or any(name in line for name in self.toolbox.secret_names)
@@ -110,18 +112,21 @@ def script_text(
     can_be_reused: bool = False,
     unreached: int = 0,
 ) -> str:
-    """`run_id` is given if a session keeps the run. It never reached so many of the writes that it had inherited."""
+    """Give the text of a script's run, in at most so many tokens.
+
+    `run_id` is given if a session keeps the run. `unreached` counts the reusable writes that the script did not make.
+    """
     calls = diagnosis.calls
     notes: list[str] = []
     items = [Item(item.text if item.text is not None else f"[image: {item.mime_type}]") for item in output]
     if end.json is not None:
         items.append(_value_item(end))
     if error := end.error:
-        notes += f"Script error: {error.message}", *diagnosis.of_error(error.message, error.stack)
+        notes += f"Script error: {error.message}", *diagnosis.notes_on_error(error.message, error.stack)
     elif end.is_paused:
         notes.append(_PAUSED)
     elif not items:
-        notes += diagnosis.of_silence()
+        notes += diagnosis.notes_on_silence()
     elif len(items) == 1 and items[0].text.strip() in _EMPTY:
         notes += diagnosis.results.describe(diagnosis.toolbox)
     notes += _notes(end, calls, diagnosis.toolbox)
@@ -135,16 +140,20 @@ def script_text(
     latest = [*(item.text for item in items[-_LISTED_CALLS:]), *(str(call.arguments) for call in calls[-3:])]
     if any("[object Promise]" in text for text in latest):
         notes.append("[object Promise] in output or arguments means that an `await` is missing.")
-    notes += diagnosis.of_invalid_calls()
+    notes += diagnosis.declare_misused_tools()
     return fit(f"Script {end.status}", items, "\n".join(notes), tokens, run_id)
 
 
 def call_text(
     end: RunEnd, calls: Sequence[CallRecord], tokens: int, run_id: str | None, toolbox: Toolbox | None = None
 ) -> str:
-    item = Item(f"Error: {end.error.message}") if end.error else Item(_PAUSED) if end.is_paused else None
-    notes = _notes(end, calls, toolbox) if _needs_notes(end, calls) else []
-    return fit("", [item or _value_item(end)], "\n".join(notes), tokens, None if item else run_id)
+    """Give the text of a direct call, in at most so many tokens. `run_id` is given if a session keeps the run."""
+    notes = "\n".join(_notes(end, calls, toolbox)) if _needs_notes(end, calls) else ""
+    if end.error:
+        return fit("", [Item(f"Error: {end.error.message}")], notes, tokens, None)
+    if end.is_paused:
+        return fit("", [Item(_PAUSED)], notes, tokens, None)
+    return fit("", [_value_item(end)], notes, tokens, run_id)
 
 
 def _has_written(call: CallRecord) -> bool:
@@ -204,6 +213,7 @@ def _list_calls(
     with_verdicts: bool = False,
     most: int = _LISTED_CALLS,
 ) -> list[str]:
+    """Give a heading with a line for each of the first calls and a count of the rest, or nothing if there are none."""
     lines = []
     for call in chosen[:most]:
         line = f"- {call.tool} {cut(encode(call.arguments).decode(), _LINE if with_verdicts else 120)}"
@@ -212,6 +222,7 @@ def _list_calls(
         lines.append(f"{line}: {cut(' '.join((call.error or '').split()), _LINE)}" if with_errors else line)
     if rest := Counter(call.tool for call in chosen[most:]):
         counts = [f"{count} more of {tool}" for tool, count in islice(rest.items(), _COUNTED_TOOLS)]
-        others = sum(islice(rest.values(), _COUNTED_TOOLS, None))
-        lines.append("- and " + ", ".join(counts + [f"{others} more of others"] * bool(others)))
+        if others := sum(islice(rest.values(), _COUNTED_TOOLS, None)):
+            counts.append(f"{others} more of others")
+        lines.append("- and " + ", ".join(counts))
     return [heading, *lines] if lines else []

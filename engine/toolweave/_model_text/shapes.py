@@ -28,9 +28,16 @@ def _bounded_shape(value: Any) -> str:
 
 def _shape(value: Any, depth: int) -> str:
     if isinstance(value, list):
-        return f"{_shape(value[0], depth - isinstance(value[0], list)) if depth else 'unknown'}[]" if value else "[]"
+        if not value:
+            return "[]"
+        if not depth:
+            return "unknown[]"
+        # A list of objects or plain values takes no level of its own.
+        return f"{_shape(value[0], depth - 1 if isinstance(value[0], list) else depth)}[]"
     if isinstance(value, dict):
         shown = islice(value.items(), _KEYS if depth else 0)
         members = [f"{member_name(key[:60])}: {_shape(member, depth - 1)}" for key, member in shown]
-        return "{" + ", ".join(members + ["…"] * (len(value) > len(members))) + "}"
+        if len(value) > len(members):
+            members.append("…")
+        return "{" + ", ".join(members) + "}"
     return "bigint" if type(value) is int and abs(value) >= 2**53 else _NAMES[type(value)]

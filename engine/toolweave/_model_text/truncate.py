@@ -19,10 +19,16 @@ from toolweave_bridge.values.memory import decode_untrusted
 CHARACTERS_PER_TOKEN = 4
 # With less room than this for each item, it is better to show only the first and the last.
 _MIN_SHARE = 200
-# Printed JSON is decoded outside the host's allowance, at up to 24 times its size.
+# Printed JSON is decoded outside the host's memory pools, at up to 24 times its size.
 _MAX_DECODED_CHARACTERS = 4 << 20
 # Of all the items together. It bounds the time and the memory that decoding takes.
 _MAX_DECODED_MEMBERS = 500_000
+
+_ALL = sys.maxsize
+_MAX_DEPTH = 50
+_CHARACTERS_PER_ITEM = 60
+# As shares of the room: the length that shortened JSON aims at, and the length at which the search stops.
+_AIM, _FULL_ENOUGH = 0.97, 0.94
 
 
 class Item(msgspec.Struct, gc=False):
@@ -34,9 +40,12 @@ class Item(msgspec.Struct, gc=False):
 
 
 def fit(heading: str, items: Sequence[Item], notes: str, tokens: int, run_id: str | None) -> str:
-    """Notes are cut last, since an error matters more than the output before it. `run_id` names a run that is kept."""
+    """Join a heading, the output and the notes into at most so many tokens.
+
+    Notes are cut last, since an error matters more than the output before it. `run_id` names a run that is kept.
+    """
     room = tokens * CHARACTERS_PER_TOKEN - len(heading) - 2
-    length = length_of([item.text for item in items])
+    length = _joined_length([item.text for item in items])
     notes = cut(notes, max(room - length, room * 3 // 4))
     if length > room - len(notes) and run_id:
         pointer = f'Output was cut. In a script, `await readOutput("{run_id}")` gives all of its {{value, output}}.'
@@ -48,19 +57,19 @@ def fit(heading: str, items: Sequence[Item], notes: str, tokens: int, run_id: st
 
 def _body(items: Sequence[Item], room: int) -> str:
     texts = [item.text for item in items]
-    if length_of(texts) <= room:
+    if _joined_length(texts) <= room:
         return "\n".join(texts)
     share = _fair_share([len(text) + 1 for text in texts], room + 1) - 1
     if share >= _MIN_SHARE or len(items) == 1:
         members = _MAX_DECODED_MEMBERS // max(sum(len(text) > share for text in texts), 1)
-        return "\n".join(_within(item, share, members) for item in items)
+        return "\n".join(_truncated(item, share, members) for item in items)
     # The last is the returned value, if there is one.
-    last = _within(items[-1], room // 2, _MAX_DECODED_MEMBERS)
-    return f"{cut_lines(texts[:-1], room - len(last) - 1)}\n{last}"
+    last = _truncated(items[-1], room // 2, _MAX_DECODED_MEMBERS)
+    return f"{_cut_lines(texts[:-1], room - len(last) - 1)}\n{last}"
 
 
 def _fair_share(sizes: list[int], room: int) -> int:
-    """The most that each may take, where the small ones leave what they do not need to the others."""
+    """Give the most that each item may take, where the small ones leave what they do not need to the others."""
     for index, size in enumerate(sorted(sizes)):
         if size > (share := room // (len(sizes) - index)):
             return share
@@ -68,7 +77,7 @@ def _fair_share(sizes: list[int], room: int) -> int:
     return max(sizes, default=0)
 
 
-def _within(item: Item, room: int, most_members: int) -> str:
+def _truncated(item: Item, room: int, most_members: int) -> str:
     checkpoint()
     text, structure = item.text, item.structure
     if len(text) <= room:
@@ -76,12 +85,12 @@ def _within(item: Item, room: int, most_members: int) -> str:
     before = after = ""
     if not isinstance(structure, list | dict):
         before, structure, after = _as_labelled_json(text, room, most_members)
-    short = structure and shorten(structure, room - len(before + after))
+    short = structure and _shorten(structure, room - len(before + after))
     return before + short + after if short else cut(text, room)
 
 
 def _as_labelled_json(text: str, room: int, most_members: int) -> tuple[str, Any, str]:
-    """As from `console.log("rows:", rows, "done")`."""
+    """Split text such as `console.log("rows:", rows, "done")` prints into its label, its JSON and the rest."""
     # Each item's share of the room is also its share of what may be decoded.
     if len(text) <= min(_MAX_DECODED_CHARACTERS, 4096 * room):
         margin = min(room // 4, 200)
@@ -94,13 +103,13 @@ def _as_labelled_json(text: str, room: int, most_members: int) -> tuple[str, Any
 
 
 def cut(text: str, room: int) -> str:
-    """Keep the start and the end."""
-    return cut_lines([text], room)
+    """Cut text to so many characters, keeping its start and its end."""
+    return _cut_lines([text], room)
 
 
-def cut_lines(lines: Sequence[str], room: int) -> str:
-    """Join only the lines that show, since output may be hundreds of times the room."""
-    length = length_of(lines)
+def _cut_lines(lines: Sequence[str], room: int) -> str:
+    """Join lines and cut them. Only those that show are joined, since output may be hundreds of times the room."""
+    length = _joined_length(lines)
     if length <= room:
         return "\n".join(lines)
     of_lines = f" in {len(lines):,} items" if len(lines) > 1 else ""
@@ -111,7 +120,7 @@ def cut_lines(lines: Sequence[str], room: int) -> str:
     return _start(lines, kept - kept // 3) + marker + _end(lines, kept // 3)
 
 
-def length_of(lines: Sequence[str]) -> int:
+def _joined_length(lines: Sequence[str]) -> int:
     return sum(map(len, lines)) + max(len(lines) - 1, 0)
 
 
@@ -133,18 +142,14 @@ def _enough(lines: Iterable[str], count: int) -> Iterator[str]:
             return
 
 
-_ALL = sys.maxsize
-_MAX_DEPTH = 50
-_CHARACTERS_PER_ITEM = 60
-# Shares of the room.
-_AIM, _FULL_ENOUGH = 0.97, 0.94
-
-
 class _NoRoom(Exception):
-    pass
+    """The text has become longer than the room."""
+
 
 
 class _Detail(NamedTuple):
+    """How much of a value is shown: the items of each list, the keys of the objects, and the depth."""
+
     items: int
     top_keys: int = _ALL
     inner_keys: int = _ALL
@@ -152,7 +157,7 @@ class _Detail(NamedTuple):
 
 
 # Each gives more detail for a higher level. The first that fits at all is used, so keys go last.
-_LADDERS: tuple[Callable[[int], _Detail], ...] = (
+_DETAIL_SCALES: tuple[Callable[[int], _Detail], ...] = (
     lambda level: _Detail(level + 1),
     lambda level: _Detail(level + 1, inner_keys=30 + level),
     lambda level: _Detail(0, inner_keys=30, depth=min(level + 1, _MAX_DEPTH)),
@@ -161,18 +166,21 @@ _LADDERS: tuple[Callable[[int], _Detail], ...] = (
 )
 
 
-def shorten(value: Any, room: int) -> str | None:
-    """Give None if not even its outline fits. The work is bounded by the room, whatever the value's size."""
-    for ladder in _LADDERS:
-        if best := _render(value, ladder(0), room):
+def _shorten(value: Any, room: int) -> str | None:
+    """Spell a value as JSON in as much detail as fits, or give None if not even its outline does.
+
+    The work is bounded by the room, whatever the value's size.
+    """
+    for scale in _DETAIL_SCALES:
+        if best := _render(value, scale(0), room):
             low, high = 0, 1
-            while high <= room and (text := _render(value, ladder(high), room)):
+            while high <= room and (text := _render(value, scale(high), room)):
                 best, low, high = text, high, high * 4
             # Length is often in proportion to the level, and then this first guess is the last.
             middle = int((low + 1) * _AIM * room / len(best))
             while high - low > 1 + low // 16 and len(best) < _FULL_ENOUGH * room:
                 middle = middle if low < middle < high else (low + high) // 2
-                text = _render(value, ladder(middle), room)
+                text = _render(value, scale(middle), room)
                 best, low, high = (text, middle, high) if text else (best, low, middle)
             return best
     return None
