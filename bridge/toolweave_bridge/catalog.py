@@ -1,4 +1,4 @@
-"""The tools that a session reaches, and how a name finds one."""
+"""A fixed set of tools, and how a name finds one of them."""
 
 import difflib
 import hashlib
@@ -24,11 +24,14 @@ AllowedTools = tuple[tuple[str, ...], ...]
 
 
 class UnknownTool(Exception):
-    """No one tool has that name."""
+    """A name matches no tool, or more than one."""
 
 
 class _Misspelt(UnknownTool):
-    """Looks for similar names only when its message is read, since a script may make many such calls in one step."""
+    """An unknown name, whose message suggests similar ones.
+
+    It looks for them only when the message is read, since a script may make many such calls in one step.
+    """
 
     def __init__(self, name: str, suggest: Callable[[str], list[str]]) -> None:
         self._name, self._suggest = name, suggest
@@ -40,23 +43,28 @@ class _Misspelt(UnknownTool):
 
 
 def loosened(name: str) -> str:
+    """Give a name with no case or punctuation, so that `get_user` and `getUser` compare equal."""
     return _PUNCTUATION.sub("", name.casefold())
 
 
 def as_pattern(pattern: str) -> str:
-    """A pattern may spell a server and its tools as they do themselves."""
+    """Convert a glob over MCP names to one over identifiers, so that it may spell names as the server does."""
     if not pattern.startswith(MCP_PREFIX):
         return pattern
     return re.sub(r"(\[[^]]*\])|[^A-Za-z0-9_*?]", lambda match: match[1] or "_", pattern)
 
 
 class Catalog:
-    """Unchanging. A name never binds to another tool because a session is narrowed or a tool is hidden."""
+    """A fixed set of tools, which resolves names.
+
+    `all` has every tool, and `tools` has those that are allowed and not hidden, by identifier. A name never binds to
+    another tool because a session is narrowed or a tool is hidden.
+    """
 
     def __init__(self, tools: Iterable[Tool], allowed_tools: AllowedTools = ()) -> None:
         self.all, self.allowed_tools = tuple(tools), allowed_tools
         # Suggestions are slow among hundreds of tools, and a script may repeat its mistake in a loop.
-        self._suggest = lru_cache(maxsize=64)(self._nearest)
+        self._suggest = lru_cache(maxsize=64)(self._similar_names)
         self._narrowed = lru_cache(maxsize=64)(partial(Catalog, self.all))
         by_name: dict[str, Tool] = {}
         for tool in self.all:
@@ -81,29 +89,31 @@ class Catalog:
         return self._narrowed(allowed_tools)
 
     def is_spelled(self, name: str) -> bool:
-        """Whether this is a tool's very name or identifier, within reach or not."""
+        """Say whether this is the exact name or identifier of a tool, allowed or not."""
         return name in self._by_spelling
 
-    def spelled(self, name: str) -> Tool | None:
-        """Give the tool with this very name or identifier, within reach or not."""
+    def exact_match(self, name: str) -> Tool | None:
+        """Give the tool with this exact name or identifier, allowed or not."""
         return self._by_spelling.get(name)
 
     def resolve(self, name: str, *, within: str = "") -> Tool:
         """Find a tool by name, by identifier, or by a spelling that fits it alone among names that begin `within`."""
-        exact = self._by_spelling.get(name)
-        alike = () if exact else self._names_by_loose_name.get(loosened(name), ())
-        found = [exact] if exact else [self._by_spelling[other] for other in alike if other.startswith(within)]
+        if exact := self._by_spelling.get(name):
+            found = [exact]
+        else:
+            alike = self._names_by_loose_name.get(loosened(name), ())
+            found = [self._by_spelling[other] for other in alike if other.startswith(within)]
         allowed = [tool for tool in found if self.identifiers[tool.name] in self.tools]
         if len(found) == 1 and allowed:
             return found[0]
         if name == CODEMODE:
             raise UnknownTool("Scripts and tools cannot start scripts")
-        rivals = [self.identifiers[tool.name] for tool in allowed]
-        raise _Misspelt(name[:100], (lambda _: rivals) if rivals else self._suggest)
+        candidates = [self.identifiers[tool.name] for tool in allowed]
+        raise _Misspelt(name[:100], (lambda _: candidates) if candidates else self._suggest)
 
     @cached_property
     def listing(self) -> bytes:
-        """`ALL_TOOLS`, as JSON."""
+        """The JSON of a script's `ALL_TOOLS`: each tool's identifier and description."""
         return encode([{"name": name, "description": tool.description} for name, tool in self.tools.items()])
 
     @cached_property
@@ -134,7 +144,8 @@ class Catalog:
         # The garbage collector passes over a tuple of strings, and would visit each list.
         return {spelling: tuple(names) for spelling, names in index.items()}
 
-    def _nearest(self, name: str) -> list[str]:
+    def _similar_names(self, name: str) -> list[str]:
+        """Suggest up to three identifiers for an unknown name."""
         wanted, spellings = loosened(name), self._loose_identifiers
         if suffixed := [spelling for spelling in spellings if wanted and spelling.endswith(wanted)]:
             return [spellings[spelling] for spelling in suffixed[:3]]
@@ -150,14 +161,18 @@ class Catalog:
 
 
 def _assign_identifiers(names: Iterable[str]) -> dict[str, str]:
-    """Names that would share an identifier each get a suffix from their own hash, so order never matters."""
-    claims = defaultdict(list)
+    """Give each name a JavaScript identifier of its own.
+
+    Names that would share one each get a suffix from their own hash, so order never matters.
+    """
+    names_by_identifier = defaultdict(list)
     for name in names:
-        claims[as_identifier(name)].append(name)
-    return {
-        name: identifier
-        if len(rivals) == 1 or name == identifier
-        else f"{identifier}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
-        for identifier, rivals in claims.items()
-        for name in rivals
-    }
+        names_by_identifier[as_identifier(name)].append(name)
+    identifiers = {}
+    for identifier, sharing in names_by_identifier.items():
+        for name in sharing:
+            if len(sharing) == 1 or name == identifier:
+                identifiers[name] = identifier
+            else:
+                identifiers[name] = f"{identifier}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    return identifiers

@@ -11,28 +11,33 @@ Totals = dict[str, Decimal]
 
 
 class Charge(NamedTuple):
+    """An amount that a call adds to the total named `key`, and the cap on that total."""
+
     key: str
     amount: Decimal
     cap: Decimal
     is_per_session: bool
-    # Whose cap it is, and how to name it. Cost has no rule.
+    # The rule that sets the cap, and how a denial describes the cap. Cost has no rule.
     rule: str | None = None
     wording: str = ""
 
 
 def exactly(number: float) -> Decimal:
+    """Convert a number to the Decimal that it prints as, so that 0.1 is exactly a tenth."""
     return Decimal(repr(number))
 
 
 def first_over(charges: Iterable[Charge], totals: Mapping[str, Decimal]) -> Charge | None:
+    """Give the first charge that would take its total over its cap, if any."""
     return next((charge for charge in charges if totals.get(charge.key, 0) + charge.amount > charge.cap), None)
 
 
 def amounts_of(charges: Iterable[Charge]) -> Totals:
-    """A rule that is in two policies counts a call once."""
+    """Give the charges' amounts by key. A rule that is in two policies counts a call once."""
     return {charge.key: charge.amount for charge in charges}
 
 
 def add(totals: Totals, amounts: Mapping[str, Decimal], sign: int = 1) -> None:
+    """Add the amounts to the totals in place, or subtract them if `sign` is -1."""
     for key, amount in amounts.items():
         totals[key] = totals.get(key, Decimal(0)) + sign * amount

@@ -15,7 +15,10 @@ ACTIONS: dict[Reason, tuple[Action, ...]] = {"approval": ("approve", "deny"), "u
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """`approve` or `deny` a call. If it is uncertain, `retry`, `deny`, or `resolve` it with its `value`."""
+    """What a person says of a held call.
+
+    `approve` or `deny` a call. If it is uncertain, `retry`, `deny`, or `resolve` it with its `value`.
+    """
 
     action: Action
     _: KW_ONLY
@@ -58,9 +61,11 @@ Approver = Callable[[ApprovalRequest], Decisions | Awaitable[Decisions]]
 
 
 def as_time(milliseconds: int | None) -> datetime | None:
+    """Convert milliseconds since 1970 to a time in UTC."""
     return None if milliseconds is None else datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
 def denial(tool: str, decision: Decision) -> str:
+    """Word the error that a denied call gets."""
     by = f" by {decision.by}" if decision.by else ""
     return f"{tool} was denied{by}" + (f": {decision.reason}" if decision.reason else "")

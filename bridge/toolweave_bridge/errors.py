@@ -50,7 +50,10 @@ def describe_invalid(error: "ValidationError") -> str:
 
 
 def first_faults(error: "ValidationError") -> list["ErrorDetails"]:
-    """Give one more fault than is listed, without the values, which may be huge."""
+    """Give pydantic's first faults, without their values, which may be huge.
+
+    There is one more than a message lists, so that it can say "and more".
+    """
     return error.errors(include_url=False, include_input=False, include_context=False)[: MAX_LISTED_FAULTS + 1]
 
 

@@ -30,17 +30,18 @@ class Hooks:
     """Functions, plain or async, that run in order around every call. One that raises denies the call."""
 
     def __init__(self, *, before_call: Hook | Iterable[Hook] = (), after_call: Hook | Iterable[Hook] = ()) -> None:
-        self.before_call, self.after_call = _listed(before_call), _listed(after_call)
+        self.before_call, self.after_call = _as_hook_tuple(before_call), _as_hook_tuple(after_call)
 
 
-def _listed(hooks: Hook | Iterable[Hook]) -> tuple[Hook, ...]:
-    listed = tuple(hooks) if isinstance(hooks, Iterable) else (hooks,)
-    if not all(map(callable, listed)):
+def _as_hook_tuple(hooks: Hook | Iterable[Hook]) -> tuple[Hook, ...]:
+    given = tuple(hooks) if isinstance(hooks, Iterable) else (hooks,)
+    if not all(map(callable, given)):
         raise UsageError("A hook is a function that takes one Call")
-    return listed
+    return given
 
 
 async def run_hooks(hooks: tuple[Hook, ...], call: Call) -> None:
+    """Call each hook in order, and await those that are async."""
     for hook in hooks:
         if inspect.isawaitable(returned := hook(call)):
             await returned

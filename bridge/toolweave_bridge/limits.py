@@ -1,4 +1,4 @@
-"""The limits of a run, and what a script is told when it passes one."""
+"""The limits of a run, and what a script is told when it exceeds one."""
 
 from typing import Annotated, Any
 
@@ -35,6 +35,7 @@ class Limits(BaseModel):
 
 
 def overridden(base: Limits, override: Limits | None) -> Limits:
+    """Give `base` with the fields that were set in `override`."""
     if override is None:
         return base
     if not isinstance(override, Limits):
@@ -56,7 +57,7 @@ _UNITS = {"timeout": " s", "memory": " bytes", "transfer": " bytes", "cost": " U
 
 
 class LimitExceeded(Exception):
-    """The run must end."""
+    """A run exceeded one of its limits, and must end. The message advises the model."""
 
     def __init__(self, limits: Limits, name: str) -> None:
         value = getattr(limits, name)

@@ -32,14 +32,14 @@ class CallRecord:
     duration_ms: float = 0.0
     error: str | None = None
     arguments: Any = None
-    # The policy's, if there is one. `rule` is None for its default.
+    # What the policy said, if there is one. `rule` is None where its default decided.
     verdict: Literal["allow", "ask", "deny"] | None = None
     rule: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Progress:
-    """A call was made (its status is `pending`), has ended, or has got so far by its server's account."""
+    """A report that a call was made (its status is `pending`), has ended, or has made progress at its server."""
 
     run_id: str
     call: CallRecord
@@ -61,8 +61,10 @@ class Reply(msgspec.Struct, gc=False):
 
 def bounded_arguments(json: bytes | bytearray, secret: Collection[str] = ()) -> Any:
     """Give a call's arguments as its record keeps them: with secrets masked, and cut to a string if they are long."""
-    if secret and not (json := _without_secrets(json, secret)):
-        return "…"
+    if secret:
+        json = _without_secrets(json, secret)
+        if not json:
+            return "…"
     if len(json) <= _MAX_ARGUMENT_BYTES:
         try:
             check_depth(json)
@@ -73,7 +75,7 @@ def bounded_arguments(json: bytes | bytearray, secret: Collection[str] = ()) -> 
 
 
 def _without_secrets(json: bytes | bytearray, secret: Collection[str]) -> bytes | bytearray:
-    """Give nothing where they cannot be found."""
+    """Give the arguments with their secrets masked, or empty bytes if they cannot be decoded to find them."""
     # A name stands before its value, so only the part that is kept need be searched.
     kept = json[:_MAX_ARGUMENT_BYTES]
     if not (b"\\u" in kept or has_patterns(secret) or any(encode(name)[:-1] in kept for name in secret)):

@@ -22,7 +22,7 @@ LONG_JSON_BYTES = 1 << 22
 # After so long with no turn for any thread, the loop may be waiting for a lock that paused work holds.
 _STUCK_SECONDS = 0.5
 
-_Given = ParamSpec("_Given")
+_Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
@@ -42,8 +42,8 @@ class _Slice(threading.local):
 
 
 _slice = _Slice()
-# For each event loop. It gives one slice a turn of the loop, however many threads wait for one.
-_turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
+# A lock for each event loop, which allows one slice in a turn of the loop, however many threads wait for one.
+_turn_locks: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
 
 def checkpoint() -> None:
@@ -53,15 +53,21 @@ def checkpoint() -> None:
 
 
 async def give_way() -> None:
-    """Let all that has waited go first."""
+    """Let the tasks and callbacks that are waiting for the event loop run first."""
     # A timer or a socket takes two turns of the loop to wake its task, and in each this task is ahead of it.
     for _ in range(3):
         await asyncio.sleep(0)
 
 
-async def sliced(work: Callable[_Given, _Result], *args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
-    """Do work that has no effects. It is tried on the spot, and begun again in a thread if one slice is too short."""
-    outer, _slice.until = _slice.until, perf_counter() + _SLICE_SECONDS
+async def sliced(
+    work: Callable[_Parameters, _Result], *args: _Parameters.args, **kwargs: _Parameters.kwargs
+) -> _Result:
+    """Run work in slices, where it has no effects and so may begin twice.
+
+    It is tried on the spot, and begun again in a thread if one slice is too short.
+    """
+    outer = _slice.until
+    _slice.until = perf_counter() + _SLICE_SECONDS
     try:
         return work(*args, **kwargs)
     except _Interrupted:
@@ -71,8 +77,10 @@ async def sliced(work: Callable[_Given, _Result], *args: _Given.args, **kwargs: 
     return await sliced_once(work, *args, **kwargs)
 
 
-async def sliced_once(work: Callable[_Given, _Result], *args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
-    """Do work that must not begin twice. If this is cancelled, the work stops at its next checkpoint."""
+async def sliced_once(
+    work: Callable[_Parameters, _Result], *args: _Parameters.args, **kwargs: _Parameters.kwargs
+) -> _Result:
+    """Run work in slices, in a thread from the start. If this is cancelled, the work stops at its next checkpoint."""
     return await _SlicedThread(lambda: work(*args, **kwargs)).result()
 
 
@@ -82,7 +90,7 @@ class _SlicedThread(Generic[_Result]):
     _last_turn = 0.0
 
     def __init__(self, work: Callable[[], _Result]) -> None:
-        self._outcome: Future[_Result] = Future()
+        self._future: Future[_Result] = Future()
         self._may_run, self._has_paused = threading.Semaphore(0), threading.Semaphore(0)
         self._has_turn, self._is_cancelled = True, False
         context = contextvars.copy_context()
@@ -91,47 +99,51 @@ class _SlicedThread(Generic[_Result]):
         )
 
     async def result(self) -> _Result:
-        turn = _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
-        # Only with its first turn, so that work which waits has no thread.
-        go_on = self._thread.start
+        """Give the thread one slice after another until the work is done."""
+        turn_lock = _turn_locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+        # The thread starts only with its first turn, so that work which waits has none.
+        resume = self._thread.start
         try:
-            while not self._outcome.done():
-                async with turn:
+            while not self._future.done():
+                async with turn_lock:
                     await give_way()
                     _SlicedThread._last_turn = perf_counter()
-                    go_on()
-                    go_on, has_paused = self._may_run.release, self._has_paused.acquire(timeout=2 * _SLICE_SECONDS)
+                    resume()
+                    resume = self._may_run.release
+                    has_paused = self._has_paused.acquire(timeout=2 * _SLICE_SECONDS)
                 # The work may be in a user's validator that blocks, and nothing else must block with it.
                 while not has_paused:
                     await asyncio.sleep(_SLICE_SECONDS)
                     has_paused = self._has_paused.acquire(blocking=False)
             await give_way()
-            return self._outcome.result()
+            return self._future.result()
         finally:
-            # Each leads back here, and such a cycle would keep the work's values until a collection.
+            # The thread and the future lead back here, and such a cycle would keep the work's values until the next
+            # garbage collection.
             del self._thread
-            self._is_cancelled, self._outcome = True, Future()
+            self._is_cancelled, self._future = True, Future()
             self._may_run.release()
 
     def _run(self, work: Callable[[], _Result]) -> None:
         _slice.until, _slice.on_end = perf_counter() + _SLICE_SECONDS, self._pause
         try:
-            self._outcome.set_result(work())
+            self._future.set_result(work())
         except _Interrupted:
             pass
         except BaseException as error:
             if not self._is_cancelled:
-                self._outcome.set_exception(error)
+                self._future.set_exception(error)
         self._has_paused.release()
 
     def _pause(self) -> None:
+        """End a slice: hand control back to the event loop, and block this thread until its next turn."""
         if self._has_turn:
             self._has_paused.release()
         self._has_turn = False
         while not (self._has_turn or self._is_cancelled):
-            patience = self._last_turn + _STUCK_SECONDS - perf_counter()
-            self._has_turn = self._may_run.acquire(timeout=max(patience, 0))
-            if patience <= 0:
+            until_stuck = self._last_turn + _STUCK_SECONDS - perf_counter()
+            self._has_turn = self._may_run.acquire(timeout=max(until_stuck, 0))
+            if until_stuck <= 0:
                 break
         if self._is_cancelled:
             raise _Interrupted
@@ -139,31 +151,34 @@ class _SlicedThread(Generic[_Result]):
 
 
 class Pacer:
-    """Slices a burst of short jobs, which would otherwise all run in one turn of the loop. They keep their order."""
+    """Spreads a burst of short jobs over several turns of the event loop. They keep their order."""
 
-    __slots__ = ("_line", "_sleepers", "_until")
+    __slots__ = ("_queue", "_sleepers", "_until")
 
     def __init__(self) -> None:
-        self._line: deque[object] = deque()
+        self._queue: deque[object] = deque()
         self._sleepers: list[asyncio.Future[None]] = []
         self._until = perf_counter() + _SLICE_SECONDS
 
     @property
     def must_wait(self) -> bool:
-        return bool(self._line) or perf_counter() > self._until
+        """Whether a job has to `wait` before it begins: others are queued, or the slice is used up."""
+        return bool(self._queue) or perf_counter() > self._until
 
     async def wait(self) -> None:
         """Return once the jobs ahead have begun, and a slice has time left."""
-        self._line.append(ticket := object())
+        ticket = object()
+        self._queue.append(ticket)
         try:
-            while self._line[0] is not ticket:
-                self._sleepers.append(line_moved := asyncio.get_running_loop().create_future())
-                await line_moved
+            while self._queue[0] is not ticket:
+                queue_moved = asyncio.get_running_loop().create_future()
+                self._sleepers.append(queue_moved)
+                await queue_moved
             if perf_counter() > self._until:
                 await give_way()
                 self._until = perf_counter() + _SLICE_SECONDS
         finally:
-            self._line.remove(ticket)
+            self._queue.remove(ticket)
             # All wake in one turn of the loop, and as many go on as the slice has time for.
             sleepers, self._sleepers = self._sleepers, []
             for sleeper in sleepers:

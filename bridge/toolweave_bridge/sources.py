@@ -10,29 +10,33 @@ State = Literal["connecting", "connected", "disconnected", "failed", "needs sign
 
 
 class ToolSource(Protocol):
+    """A supplier of tools that arrive late or change. The bridge knows an MCP server only as this."""
+
     @property
     def name(self) -> str: ...
 
     @property
     def prefix(self) -> str:
-        """Every name of its tools begins with this, and no other source's does."""
+        """The start of the names of all its tools, and of no other source's."""
 
     @property
     def namespace(self) -> Namespace: ...
 
     @property
-    def instructions(self) -> str: ...
+    def instructions(self) -> str:
+        """What it tells a model about how to use its tools."""
 
     @property
     def tools(self) -> Sequence[Tool]:
-        """Those that it last listed."""
+        """The tools that it last listed."""
 
     @property
     def exposures(self) -> frozenset[str]:
-        """Those that its tools may have, known before it connects."""
+        """The exposures that its tools may have, which are known before it connects."""
 
     @property
-    def secret_names(self) -> frozenset[str]: ...
+    def secret_names(self) -> frozenset[str]:
+        """The names of its tools' secret arguments."""
 
     @property
     def state(self) -> State: ...
@@ -50,7 +54,7 @@ class ToolSource(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServerStatus:
-    """How an MCP server stands. `problem` says why it cannot be used."""
+    """An MCP server's state and tools. `problem` says why it cannot be used."""
 
     name: str
     state: State
@@ -59,5 +63,6 @@ class ServerStatus:
 
 
 async def status_of(source: ToolSource) -> ServerStatus:
+    """Connect a source if need be, and give its status."""
     await source.ready()
     return ServerStatus(name=source.name, state=source.state, problem=source.problem, tools=list(source.tools))

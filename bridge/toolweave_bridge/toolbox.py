@@ -1,4 +1,4 @@
-"""The tools that a session reaches: the host's own, and those of its servers as they come and go."""
+"""The tools that a run may use: the host's own, and those of its servers as they come and go."""
 
 import asyncio
 import copy
@@ -23,7 +23,9 @@ class Unavailable(UnknownTool):
 
 
 @dataclass(slots=True)
-class _Stock:
+class _MergedCatalog:
+    """The host's own tools and its sources' in one catalog. A toolbox shares it with its narrowed copies."""
+
     own: Catalog
     sources: Sequence[ToolSource]
     extras: Callable[[], Sequence[Tool]]
@@ -31,13 +33,20 @@ class _Stock:
     built_from: list[Sequence[Tool]] = field(default_factory=list)
 
     def current(self) -> Catalog:
-        if self.sources and (parts := [self.extras(), *(source.tools for source in self.sources)]) != self.built_from:
-            given = (tool for part in parts for tool in part if not self.own.is_spelled(tool.name))
-            self.catalog, self.built_from = Catalog([*self.own.all, *given]), parts
+        """Give the catalog, and first rebuild it if a source's tools have changed."""
+        if not self.sources:
+            return self.catalog
+        tool_lists = [self.extras(), *(source.tools for source in self.sources)]
+        if tool_lists != self.built_from:
+            added = (tool for tools in tool_lists for tool in tools if not self.own.is_spelled(tool.name))
+            self.catalog = Catalog([*self.own.all, *added])
+            self.built_from = tool_lists
         return self.catalog
 
 
 class Toolbox:
+    """The tools that a run may use now: a catalog that follows its sources, with built-in tools and models."""
+
     def __init__(
         self,
         own: Catalog,
@@ -51,9 +60,10 @@ class Toolbox:
         self._built_ins = {tool.name: tool for tool in built_ins}
         self.allowed_tools: AllowedTools = ()
         self.embedder, self._models = embedder, models
-        self._stock = _Stock(own, sources, extras, own)
+        self._merged = _MergedCatalog(own, sources, extras, own)
 
     def narrowed(self, allowed_tools: AllowedTools) -> "Toolbox":
+        """Give a toolbox that allows only those of this one's tools that also match `allowed_tools`."""
         if not allowed_tools:
             return self
         narrowed = copy.copy(self)
@@ -62,72 +72,76 @@ class Toolbox:
 
     @property
     def catalog(self) -> Catalog:
-        """What is there now."""
-        catalog = self._stock.current()
+        """The catalog of the allowed tools, as it is now."""
+        catalog = self._merged.current()
         return catalog.narrowed(self.allowed_tools) if self.allowed_tools else catalog
 
     @property
     def all_sources(self) -> Sequence[ToolSource]:
-        return self._stock.sources
+        """Every source, whether or not its tools are allowed."""
+        return self._merged.sources
 
     @property
     def sources(self) -> list[ToolSource]:
-        """Those that may have a tool within reach."""
-        return [source for source in self._stock.sources if self._may_allow(source)]
+        """The sources that may have an allowed tool."""
+        return [source for source in self._merged.sources if self._may_allow(source)]
 
     @property
     def secret_names(self) -> frozenset[str]:
-        """For a call that has found no tool, and may be meant for any."""
-        return self._stock.own.secret_names.union(*(source.secret_names for source in self._stock.sources))
+        """The names of every tool's secret arguments, for a call that has found no tool and may be meant for any."""
+        return self._merged.own.secret_names.union(*(source.secret_names for source in self._merged.sources))
 
     @property
     def names_like_mcp(self) -> list[str]:
-        return self._stock.own.names_like_mcp
+        return self._merged.own.names_like_mcp
 
     def is_own(self, tool: Tool) -> bool:
         """Whether the host gave this tool, and not a server."""
-        return self._stock.own.spelled(tool.name) is tool
+        return self._merged.own.exact_match(tool.name) is tool
 
     def backend_named(self, name: str) -> ToolBackend | None:
         """Give the backend of the tool that a call's record names, or None if there is no such tool now."""
-        tool = self._stock.current().spelled(name) or self._built_in(name)
+        tool = self._merged.current().exact_match(name) or self._built_in(name)
         return backend_of(tool) if isinstance(tool, Tool) else None
 
     def every_name(self) -> set[str]:
         """List every name by which a policy may know a tool, including those of hidden tools."""
         operations = self._models.tools.values() if self._models else ()
-        tools = (*self._stock.current().all, *self._built_ins.values(), *operations)
+        tools = (*self._merged.current().all, *self._built_ins.values(), *operations)
         return {name for tool in tools for name in backend_of(tool).names_for({})}
 
     def models_of(self, kind: str, *, available: bool) -> list[dict[str, Any]]:
+        """Describe the models of a kind, if the operation that uses them is allowed."""
         if self._models and self._operation(GENERATE_IMAGES if kind == "image" else CLASSIFY):
-            return self._models.listed(kind, available=available)
+            return self._models.describe_models(kind, available=available)
         return []
 
     def _operation(self, name: str) -> Tool | None:
+        """Give the tool of a model operation, if there are models and it is allowed."""
         is_allowed = all(any(fnmatchcase(name, pattern) for pattern in patterns) for patterns in self.allowed_tools)
         return self._models.tools[name] if self._models and is_allowed else None
 
     async def wait_for_tools(self, sources: Iterable[ToolSource] | None = None) -> None:
+        """Wait briefly for these sources to list their tools. The default is all that may have an allowed tool."""
         for source in self.sources if sources is None else sources:
             await source.wait_for_tools()
 
     def resolve(self, name: str) -> Tool | UnknownTool | None:
-        """Give None if the answer depends on a server that is not connected."""
+        """Resolve a name without waiting. Give None if the answer depends on a server that is not connected."""
         catalog = self.catalog
         if tool := catalog.tools.get(name):
             return tool
-        if not catalog.is_spelled(name) and any(source.state != "connected" for source in self._claimants(name)):
+        if not catalog.is_spelled(name) and any(source.state != "connected" for source in self._possible_owners(name)):
             return None
         return self._resolve(catalog, name)
 
     async def find(self, name: str) -> Tool | UnknownTool:
-        """Wait for the servers that the name could belong to, and for no other."""
+        """Resolve a name, after waiting for the servers that it could belong to, and for no other."""
         if found := self.resolve(name):
             return found
-        claimants = self._claimants(name)
-        await asyncio.gather(*(source.ready() for source in claimants))
-        if problem := next((source.problem for source in claimants if source.problem), None):
+        owners = self._possible_owners(name)
+        await asyncio.gather(*(source.ready() for source in owners))
+        if problem := next((source.problem for source in owners if source.problem), None):
             return Unavailable(problem)
         return self._resolve(self.catalog, name)
 
@@ -146,19 +160,24 @@ class Toolbox:
         return self._built_ins.get(name)
 
     def _owner(self, name: str) -> ToolSource | None:
-        spelled = as_identifier(name)
-        return next((source for source in self._stock.sources if spelled.startswith(source.prefix)), None)
+        """Give the source whose prefix the name begins with."""
+        identifier = as_identifier(name)
+        return next((source for source in self._merged.sources if identifier.startswith(source.prefix)), None)
 
-    def _claimants(self, name: str) -> list[ToolSource]:
+    def _possible_owners(self, name: str) -> list[ToolSource]:
+        """List the sources that may have this tool: the one with its prefix, or else those with a similar prefix."""
         owner, loose = self._owner(name), loosened(name)
-        return [s for s in self.sources if (s is owner if owner else loose.startswith(loosened(s.prefix)))]
+        if owner:
+            return [source for source in self.sources if source is owner]
+        return [source for source in self.sources if loose.startswith(loosened(source.prefix))]
 
     def _may_allow(self, source: ToolSource) -> bool:
+        """Say whether any tool of a source could be allowed and not hidden."""
         fits = (any(may_match(pattern, source.prefix) for pattern in patterns) for patterns in self.allowed_tools)
         return source.exposures != {"hidden"} and all(fits)
 
 
 def may_match(pattern: str, prefix: str) -> bool:
-    """Whether the pattern could match a name that begins so."""
-    start, *wild = re.split(r"[*?\[]", as_pattern(pattern))
-    return start.startswith(prefix) or (bool(wild) and prefix.startswith(start))
+    """Say whether a glob pattern could match some name with this prefix."""
+    start, *after_wildcards = re.split(r"[*?\[]", as_pattern(pattern))
+    return start.startswith(prefix) or (bool(after_wildcards) and prefix.startswith(start))

@@ -4,6 +4,6 @@ from models.stand_in import serving
 
 
 @pytest.fixture
-def service():
+def provider_api():
     with serving() as stand_in:
         yield stand_in

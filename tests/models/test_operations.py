@@ -37,7 +37,7 @@ async def own():
         yield engine, provider
 
 
-async def test_200_items_run_four_at_once_stop_at_the_cost_limit_and_replay_with_no_request(service, tmp_path):
+async def test_200_items_run_four_at_once_stop_at_the_cost_limit_and_replay_with_no_request(provider_api, tmp_path):
     lock, flying, counts = threading.Lock(), [], []
 
     def answer(body):
@@ -49,22 +49,22 @@ async def test_200_items_run_four_at_once_stop_at_the_cost_limit_and_replay_with
             flying.remove(body)
         return SYSTEM_ONE | {"usage": {"input_tokens": 100}}
 
-    service.will_answer(answer)
-    provider = SystemOne(base_url=service.url, api_key="k", models=[Model("m", price=Price(input=100))])
+    provider_api.will_answer(answer)
+    provider = SystemOne(base_url=provider_api.url, api_key="k", models=[Model("m", price=Price(input=100))])
     async with Engine(models=[provider]) as engine:
         session = await engine.session(tmp_path / "s.jsonl")
         stopped = await engine.run(MANY, inputs=CONTEXT, session=session, limits=Limits(cost=1))
         assert (stopped.error.kind, "`cost` limit" in stopped.error.message) == ("budget", True)
-        assert 0.9 < stopped.usage.cost == len(service.seen) / 100 <= 1
+        assert 0.9 < stopped.usage.cost == len(provider_api.seen) / 100 <= 1
         assert (await engine.replay(stopped.run_id, session=session)).error == stopped.error
 
         done = await engine.resume(stopped.run_id, session=session, limits=Limits(cost=3))
         assert (done.value, done.usage.cost, done.usage.input_tokens, done.usage.calls) == (200, 2, 20_000, 200)
-        assert sorted(seen.body["state"]["n"] for seen in service.seen) == list(range(200))
+        assert sorted(seen.body["state"]["n"] for seen in provider_api.seen) == list(range(200))
         assert (await engine.run("return (await remaining()).session_cost", session=session)).value == 48
     async with Engine() as bare:
         again = await bare.replay(done.run_id, session=await bare.session(tmp_path / "s.jsonl"))
-    assert (again.value, again.usage.cost, len(service.seen), max(counts)) == (200, 2, 200, 4)
+    assert (again.value, again.usage.cost, len(provider_api.seen), max(counts)) == (200, 2, 200, 4)
 
 
 async def test_the_catalog(own):

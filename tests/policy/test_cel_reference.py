@@ -36,7 +36,7 @@ def from_reference(value):
     if isinstance(value, dict):
         return {key: from_reference(member) for key, member in value.items()}
     if isinstance(value, cel.Type):
-        return values.Type(type_name(value))
+        return values.CelType(type_name(value))
     return bytes(value) if isinstance(value, bytearray) else value
 
 

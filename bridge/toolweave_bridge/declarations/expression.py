@@ -9,8 +9,8 @@ from toolweave_bridge.declarations.text import comment, indent
 _LONGEST_INLINE_OBJECT = 100
 
 
-class Binding(IntEnum):
-    """How tightly an expression holds together, which decides where it needs parentheses."""
+class Precedence(IntEnum):
+    """An expression's precedence, which decides where it needs parentheses."""
 
     UNION = 0
     INTERSECTION = 1
@@ -18,61 +18,69 @@ class Binding(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Type:
-    """An expression, with what TypeScript cannot say about it. Its user decides where that comment goes."""
+class TsType:
+    """A TypeScript type expression, with a comment for what it cannot say. Its user decides where that goes."""
 
     text: str
-    binding: Binding = Binding.ATOM
+    precedence: Precedence = Precedence.ATOM
     descriptions: tuple[str, ...] = ()
     facts: tuple[str, ...] = ()
+    # Whether `{}` does not fit it, so that a call cannot leave its arguments out.
     needs_members: bool = False
 
     @property
-    def remark(self) -> str:
+    def comment_text(self) -> str:
+        """The text of its comment: the descriptions, and then the facts in parentheses."""
         description, facts = " ".join(dict.fromkeys(self.descriptions)), ", ".join(dict.fromkeys(self.facts))
         return f"{description} ({facts})" if description and facts else description or facts
 
-    def noting(self, descriptions: Sequence[str] = (), facts: Sequence[str] = ()) -> "Type":
+    def with_comment(self, descriptions: Sequence[str] = (), facts: Sequence[str] = ()) -> "TsType":
+        """Give a copy with more descriptions and facts for its comment."""
         return replace(self, descriptions=(*descriptions, *self.descriptions), facts=(*self.facts, *facts))
 
-    def within(self, binding: Binding) -> str:
-        """The text, fit to be an operand of that operator."""
-        return f"({self.text})" if self.binding < binding else self.text
+    def as_operand(self, precedence: Precedence) -> str:
+        """Give the text as an operand of an operator with this precedence, in parentheses if it needs them."""
+        return f"({self.text})" if self.precedence < precedence else self.text
 
     def commented(self, text: str | None = None) -> str:
-        """The text, or a declaration that holds it, behind the comment."""
+        """Put the type's comment before its text, or before a declaration that holds it."""
         text = self.text if text is None else text
-        remark = self.remark
-        return f"{comment(remark)} {text}" if remark else text
+        comment_text = self.comment_text
+        return f"{comment(comment_text)} {text}" if comment_text else text
 
 
-UNKNOWN = Type("unknown")
-NEVER = Type("never")
-NULL = Type("null")
-EMPTY_OBJECT = Type("{}")
-ANY_OBJECT = Type("Record<string, unknown>")
+UNKNOWN = TsType("unknown")
+NEVER = TsType("never")
+NULL = TsType("null")
+EMPTY_OBJECT = TsType("{}")
+ANY_OBJECT = TsType("Record<string, unknown>")
 
 
-def union(options: Iterable[Type]) -> Type:
+def union(options: Iterable[TsType]) -> TsType:
+    """Join types with `|`, leaving out repeats and `never`."""
     distinct = [option for option in dict.fromkeys(options) if option != NEVER]
     if len(distinct) < 2:
         return distinct[0] if distinct else NEVER
     if len(distinct) == 2 and NULL in distinct:
         # The comment of a merely nullable value reads best on the whole.
         distinct.remove(NULL)
-        return replace(distinct[0], text=f"{distinct[0].text} | null", binding=Binding.UNION)
+        return replace(distinct[0], text=f"{distinct[0].text} | null", precedence=Precedence.UNION)
     text = " | ".join(option.commented() for option in distinct)
-    return Type(text, Binding.UNION, needs_members=all(option.needs_members for option in distinct))
+    return TsType(text, Precedence.UNION, needs_members=all(option.needs_members for option in distinct))
 
 
-def intersection(parts: Sequence[Type]) -> Type:
-    telling = {part.text: part for part in parts if part.text != UNKNOWN.text}
-    if len(telling) > 1:
-        telling.pop(ANY_OBJECT.text, None)
-    if len(telling) > 1:
-        whole = Type(" & ".join(part.within(Binding.INTERSECTION) for part in telling.values()), Binding.INTERSECTION)
+def intersection(parts: Sequence[TsType]) -> TsType:
+    """Join types with `&`, leaving out those that add nothing. The result has the comments of all."""
+    informative = {part.text: part for part in parts if part.text != UNKNOWN.text}
+    if len(informative) > 1:
+        informative.pop(ANY_OBJECT.text, None)
+    if len(informative) > 1:
+        whole = TsType(
+            " & ".join(part.as_operand(Precedence.INTERSECTION) for part in informative.values()),
+            Precedence.INTERSECTION,
+        )
     else:
-        whole = next(iter(telling.values()), UNKNOWN)
+        whole = next(iter(informative.values()), UNKNOWN)
     return replace(
         whole,
         descriptions=tuple(description for part in parts for description in part.descriptions),
@@ -81,12 +89,12 @@ def intersection(parts: Sequence[Type]) -> Type:
     )
 
 
-def array_of(item: Type) -> Type:
-    remark = item.remark
-    return Type(f"{item.within(Binding.ATOM)}[]", facts=(f"each: {remark}",) if remark else ())
+def array_of(item: TsType) -> TsType:
+    comment_text = item.comment_text
+    return TsType(f"{item.as_operand(Precedence.ATOM)}[]", facts=(f"each: {comment_text}",) if comment_text else ())
 
 
-def braces(members: Sequence[str]) -> str:
+def object_text(members: Sequence[str]) -> str:
     """Lay out an object type: on one line if it is short, else a member to a line."""
     if not members:
         return "{}"

@@ -1,4 +1,7 @@
-"""Turn one schema's keywords into a type. The caller translates the schemas within it."""
+"""Turn one schema's keywords into a type. The caller translates the schemas within it.
+
+What a type cannot say, such as a description, default, format or bound, goes into its comment.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -10,23 +13,23 @@ from toolweave_bridge.declarations.expression import (
     NEVER,
     NULL,
     UNKNOWN,
-    Binding,
-    Type,
+    Precedence,
+    TsType,
     array_of,
-    braces,
     intersection,
+    object_text,
     union,
 )
 from toolweave_bridge.declarations.text import literal, member_name
 from toolweave_bridge.tools.schema_graph import Schema, list_at, map_at
 
-Translate = Callable[[object], Type]
+Translate = Callable[[object], TsType]
 
 _SCALARS = {
-    "string": Type("string"),
-    "number": Type("number"),
-    "integer": Type("number", facts=("integer",)),
-    "boolean": Type("boolean"),
+    "string": TsType("string"),
+    "number": TsType("number"),
+    "integer": TsType("number", facts=("integer",)),
+    "boolean": TsType("boolean"),
     "null": NULL,
 }
 _IMPLIED_BY = {
@@ -35,11 +38,11 @@ _IMPLIED_BY = {
 }
 
 
-def type_of(schema: Schema, targets: list[object], *, operand: Translate, member: Translate) -> Type:
-    """All of a schema's keywords hold at once, so its type is their intersection.
+def type_of(schema: Schema, targets: list[object], *, operand: Translate, member: Translate) -> TsType:
+    """Give a schema's type. All of its keywords hold at once, so that is the intersection of theirs.
 
-    `targets` are what it refers to. `operand` translates a schema of the same value, and `member` one of a value
-    within it.
+    `targets` are what it refers to. `operand` translates a schema of the same value, and `member` one of a value within
+    it.
     """
     parts = [operand(part) for part in (*targets, *list_at(schema, "allOf"))]
     parts.append(_own_type(schema, member))
@@ -50,12 +53,14 @@ def type_of(schema: Schema, targets: list[object], *, operand: Translate, member
     whole = intersection(parts)
     if schema.get("nullable") is True:
         whole = union([whole, NULL])
-    return whole.noting(remarks.descriptions(schema), remarks.facts(schema))
+    return whole.with_comment(remarks.descriptions(schema), remarks.facts(schema))
 
 
-def _own_type(schema: Schema, member: Translate) -> Type:
-    if values := [schema["const"]] if "const" in schema else list_at(schema, "enum"):
-        return union(Type(literal(value) or UNKNOWN.text) for value in values)
+def _own_type(schema: Schema, member: Translate) -> TsType:
+    """Give the type that a schema's `const`, `enum` or `type` states, or that its other keywords imply."""
+    values = [schema["const"]] if "const" in schema else list_at(schema, "enum")
+    if values:
+        return union(TsType(literal(value) or UNKNOWN.text) for value in values)
     declared = list_at(schema, "type") or [schema.get("type")]
     kinds = dict.fromkeys(kind for kind in declared if isinstance(kind, str) and kind in (*_SCALARS, *_IMPLIED_BY))
     if not kinds:
@@ -65,7 +70,7 @@ def _own_type(schema: Schema, member: Translate) -> Type:
     return union(options) if options else UNKNOWN
 
 
-def _object(schema: Schema, member: Translate) -> Type:
+def _object(schema: Schema, member: Translate) -> TsType:
     required = dict.fromkeys((name for name in list_at(schema, "required") if isinstance(name, str)), True)
     properties = dict(map_at(schema, "properties"))
     properties |= {name: True for name in required if name not in properties}
@@ -76,34 +81,34 @@ def _object(schema: Schema, member: Translate) -> Type:
         whole = ANY_OBJECT
     elif others == NEVER:
         is_described = members or "properties" in schema or schema.get("additionalProperties") is False
-        whole = Type(braces(members)) if is_described else ANY_OBJECT
+        whole = TsType(object_text(members)) if is_described else ANY_OBJECT
     else:
         signature = others.commented(f"[key: string]: {others.text}")
         if members and others.text != UNKNOWN.text:
             # In one pair of braces, TypeScript would hold the named members to the signature too.
-            whole = Type(f"{braces(members)} & {braces([signature])}", Binding.INTERSECTION)
+            whole = TsType(f"{object_text(members)} & {object_text([signature])}", Precedence.INTERSECTION)
         else:
-            whole = Type(braces([*members, signature]))
+            whole = TsType(object_text([*members, signature]))
     return replace(whole, needs_members=bool(required or schema.get("minProperties")))
 
 
 def _property(name: str, schema: object, is_required: bool, member: Translate) -> str:
     value = member(schema)
     if isinstance(schema, Mapping):
-        value = value.noting(remarks.telling_title(schema, name))
+        value = value.with_comment(remarks.informative_title(schema, name))
     return value.commented(f"{member_name(name)}{'' if is_required else '?'}: {value.text}")
 
 
-def _other_properties(schema: Schema, member: Translate) -> Type:
-    """The type of the properties that the schema invites without naming them."""
+def _other_properties(schema: Schema, member: Translate) -> TsType:
+    """Give the type of the properties that the schema allows without naming them."""
     options = [
-        member(value).noting(facts=[f"keys matching {remarks.brief(pattern)}"])
+        member(value).with_comment(facts=[f"keys matching {remarks.brief(pattern)}"])
         for pattern, value in map_at(schema, "patternProperties").items()
     ]
     return union([*options, member(schema.get("additionalProperties", schema.get("unevaluatedProperties", False)))])
 
 
-def _array(schema: Schema, member: Translate) -> Type:
+def _array(schema: Schema, member: Translate) -> TsType:
     # Before 2020, a tuple was a list under `items`.
     is_old_tuple = isinstance(schema.get("items"), list | tuple)
     leading = [member(item) for item in list_at(schema, "items" if is_old_tuple else "prefixItems")]
@@ -114,22 +119,22 @@ def _array(schema: Schema, member: Translate) -> Type:
     # Tuples seldom state `minItems`, yet mean every position to be filled.
     filled = least if isinstance(least, int) else len(leading)
     elements = [
-        item.commented(item.text if index < filled else f"{item.within(Binding.ATOM)}?")
+        item.commented(item.text if index < filled else f"{item.as_operand(Precedence.ATOM)}?")
         for index, item in enumerate(leading)
     ]
     if rest != NEVER and not (isinstance(most, int) and most <= len(leading)):
-        elements.append(rest.commented(f"...{rest.within(Binding.ATOM)}[]"))
-    return Type(f"[{', '.join(elements)}]")
+        elements.append(rest.commented(f"...{rest.as_operand(Precedence.ATOM)}[]"))
+    return TsType(f"[{', '.join(elements)}]")
 
 
-def _conditions(schema: Schema, operand: Translate) -> Iterator[Type]:
-    """TypeScript has no conditions on values, so each becomes a choice whose comment says when it applies."""
+def _conditions(schema: Schema, operand: Translate) -> Iterator[TsType]:
+    """Give a union for each condition, since TypeScript has none on values. A comment says when an option applies."""
     if "if" in schema and ("then" in schema or "else" in schema):
         then, otherwise = (operand(schema[key]) if key in schema else EMPTY_OBJECT for key in ("then", "else"))
-        yield union([then.noting(facts=[f"if {remarks.brief(schema['if'])}"]), otherwise])
+        yield union([then.with_comment(facts=[f"if {remarks.brief(schema['if'])}"]), otherwise])
     for keyword in ("dependentSchemas", "dependencies"):
         for name, dependent in map_at(schema, keyword).items():
             if isinstance(dependent, list | tuple):
-                yield UNKNOWN.noting(facts=[f"{remarks.brief(name)} needs {remarks.brief(dependent)}"])
+                yield UNKNOWN.with_comment(facts=[f"{remarks.brief(name)} needs {remarks.brief(dependent)}"])
             else:
-                yield union([operand(dependent).noting(facts=[f"with {remarks.brief(name)}"]), EMPTY_OBJECT])
+                yield union([operand(dependent).with_comment(facts=[f"with {remarks.brief(name)}"]), EMPTY_OBJECT])

@@ -30,18 +30,20 @@ _FLAGS = {"uniqueItems": "unique", "deprecated": "deprecated", "readOnly": "read
 
 
 def descriptions(schema: Schema) -> list[str]:
+    """Give a schema's description, in a list that is empty if it has none."""
     # A constant's title is the only thing that tells it from the other choices.
     text = one_line(schema.get("description")) or ("const" in schema and one_line(schema.get("title")))
     return [text] if text else []
 
 
-def telling_title(schema: Schema, name: str) -> list[str]:
-    """A property's title, where nothing else describes it. Most titles only repeat the name."""
+def informative_title(schema: Schema, name: str) -> list[str]:
+    """Give a property's title, if nothing else describes it and it does more than repeat the name."""
     title = one_line(schema.get("title"))
     return [title] if title and not descriptions(schema) and _letters(title) != _letters(name) else []
 
 
 def facts(schema: Schema) -> list[str]:
+    """List a schema's format, bounds, default and the like, each in a few words."""
     found = [word for keyword in _WORDS if (word := one_line(schema.get(keyword)))]
     found += _bounds(schema)
     found += [flag for keyword, flag in _FLAGS.items() if schema.get(keyword) is True]
@@ -50,6 +52,7 @@ def facts(schema: Schema) -> list[str]:
 
 
 def brief(value: object) -> str:
+    """Give a value's JSON, cut to fit in a comment."""
     return preview(value, _LONGEST_VALUE)
 
 

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from itertools import groupby
 
 from toolweave_bridge.declarations.aliases import Aliases
-from toolweave_bridge.declarations.expression import Type
+from toolweave_bridge.declarations.expression import TsType
 from toolweave_bridge.declarations.text import comment, indent, member_name, one_line
 from toolweave_bridge.tools.schema_graph import SchemaGraph
 from toolweave_bridge.tools.tool import Tool, backend_of
 
 
 def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
-    """Give the TypeScript for these tools, keyed by the identifiers under which a script reaches them.
+    """Give the TypeScript for these tools, which are keyed by the identifiers that a script calls them by.
 
     The mapping's order is kept only if it is `ranked`. A part of a schema that cannot be understood becomes `unknown`.
     """
-    identifiers = (
-        list(tools) if ranked else sorted(tools, key=lambda identifier: (_heading(tools[identifier]), identifier))
-    )
+    identifiers = list(tools)
+    if not ranked:
+        identifiers.sort(key=lambda identifier: (_heading(tools[identifier]), identifier))
     inputs = {identifier: SchemaGraph(tools[identifier].input_schema) for identifier in identifiers}
     outputs = {identifier: SchemaGraph(tools[identifier].output_schema) for identifier in identifiers}
     aliases = Aliases([*inputs.values(), *outputs.values()])
@@ -28,10 +28,9 @@ def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
             members.append(heading)
         for identifier in group:
             arguments, result = aliases.translate(inputs[identifier]), aliases.translate(outputs[identifier])
-            members += _description(tools[identifier])
-            members.append(
-                _signature(identifier, arguments, backend_of(tools[identifier]).result_type(result.commented()))
-            )
+            tool = tools[identifier]
+            members += _description(tool)
+            members.append(_signature(identifier, arguments, backend_of(tool).result_type(result.commented())))
     body = "{\n" + indent("\n".join(members)) + "\n}" if members else "{}"
     shared = filter(None, dict.fromkeys(backend_of(tool).shared_types for tool in tools.values()))
     return "\n".join([*shared, *aliases.declarations(), f"declare const tools: {body};"])
@@ -51,6 +50,6 @@ def _description(tool: Tool) -> list[str]:
     return [comment(*filled)] if filled else []
 
 
-def _signature(identifier: str, arguments: Type, result: str) -> str:
+def _signature(identifier: str, arguments: TsType, result: str) -> str:
     parameter = arguments.commented(f"args{'' if arguments.needs_members else '?'}: {arguments.text}")
     return f"{member_name(identifier)}({parameter}): Promise<{result}>;"

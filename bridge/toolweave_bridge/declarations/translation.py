@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Set
 from functools import partial
 
-from toolweave_bridge.declarations.expression import NEVER, UNKNOWN, Type
+from toolweave_bridge.declarations.expression import NEVER, UNKNOWN, TsType
 from toolweave_bridge.declarations.keywords import type_of
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.tools.schema_graph import Schema, SchemaGraph, is_leaf
@@ -18,7 +18,7 @@ _LONGEST_REPEATED = 40
 
 
 class Translation:
-    """Holds a document's `type`, and the `aliases` that it uses.
+    """The translation of one document: its `type`, and the `aliases` that it uses.
 
     `common` has the identities of parts to name even if this document uses them once.
     """
@@ -28,15 +28,15 @@ class Translation:
         self._common = common
         self._choose_name = choose_name
         self._names: dict[int, str] = {}
-        self._finished: dict[int, Type] = {}
+        self._finished: dict[int, TsType] = {}
         self._in_progress: set[int] = set()
         self._postponed: deque[Schema] = deque()
-        self.aliases: dict[str, Type] = {}
+        self.aliases: dict[str, TsType] = {}
         self.type = self._translate(document.root, depth=0, is_member=False)
         while self._postponed:
             self._define(self._postponed.popleft(), depth=0)
 
-    def _translate(self, schema: object, *, depth: int, is_member: bool) -> Type:
+    def _translate(self, schema: object, *, depth: int, is_member: bool) -> TsType:
         checkpoint()
         if not isinstance(schema, Mapping):
             return NEVER if schema is False else UNKNOWN
@@ -47,13 +47,13 @@ class Translation:
             return self._finished[id(schema)]
         if is_member and (id(schema) in self._names or not is_leaf(schema)):
             self._postponed.append(schema)
-            return Type(self._name(schema))
+            return TsType(self._name(schema))
         # An alias may hold itself as a member, but `type A = A | B` means nothing.
         if id(schema) in self._in_progress or depth > _DEEPEST_OPERAND:
             return UNKNOWN
         return self._define(schema, depth)
 
-    def _expand(self, schema: Schema, depth: int, is_member: bool) -> Type:
+    def _expand(self, schema: Schema, depth: int, is_member: bool) -> TsType:
         return type_of(
             schema,
             [target for _, target in self._document.references(schema)],
@@ -61,7 +61,7 @@ class Translation:
             member=partial(self._translate, depth=depth + 1, is_member=True),
         )
 
-    def _define(self, schema: Schema, depth: int) -> Type:
+    def _define(self, schema: Schema, depth: int) -> TsType:
         """Translate a reused part, and return what stands for it."""
         if id(schema) not in self._finished:
             self._in_progress.add(id(schema))
@@ -69,7 +69,7 @@ class Translation:
             self._in_progress.remove(id(schema))
             if id(schema) in self._names or len(body.commented()) > _LONGEST_REPEATED:
                 self.aliases[self._name(schema)] = body
-                body = Type(self._name(schema), needs_members=body.needs_members)
+                body = TsType(self._name(schema), needs_members=body.needs_members)
             self._finished[id(schema)] = body
         return self._finished[id(schema)]
 

@@ -18,25 +18,30 @@ Limit = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 
 
 class LookupFailed(ToolError):
-    """The script's promise rejects with this message."""
+    """A lookup failed. The script's promise rejects with this message."""
 
 
 class SearchOptions(msgspec.Struct, forbid_unknown_fields=True):
+    """The options of a script's `searchTools()`."""
+
     limit: Limit | None = None
     namespace: Text | None = None
 
 
 @dataclass(slots=True)
-class Group:
+class NamespaceContents:
+    """A namespace, with its server's instructions and its tools by identifier."""
+
     namespace: Namespace
     instructions: str
     tools: dict[str, Tool]
 
 
-async def find_group(toolbox: Toolbox, name: str) -> Group | None:
+async def find_namespace(toolbox: Toolbox, name: str) -> NamespaceContents | None:
     """Find a namespace in any spelling, waiting for its server."""
     sources = {source.namespace.name: source for source in toolbox.sources}
-    names, spellings = {*sources, *toolbox.catalog.namespaces}, {name, MCP_PREFIX + name}
+    names = {*sources, *toolbox.catalog.namespaces}
+    spellings = {name, MCP_PREFIX + name}
     loose_spellings = set(map(loosened, spellings))
     fitting = names & spellings or {one for one in names if loosened(one) in loose_spellings}
     if name not in fitting and len(fitting) != 1:
@@ -48,25 +53,28 @@ async def find_group(toolbox: Toolbox, name: str) -> Group | None:
             raise LookupFailed(source.problem)
     tools = toolbox.catalog.namespaces.get(chosen, {})
     if source:
-        return Group(source.namespace, source.instructions, tools)
-    return next((Group(tool.namespace, "", tools) for tool in tools.values() if tool.namespace), None)
+        return NamespaceContents(source.namespace, source.instructions, tools)
+    return next((NamespaceContents(tool.namespace, "", tools) for tool in tools.values() if tool.namespace), None)
 
 
 async def search(toolbox: Toolbox, query: str, limit: int, namespace: str | None = None) -> dict[str, Tool]:
+    """Give the tools that best match a query, by identifier and best first."""
     if namespace is None:
         await toolbox.wait_for_tools()
         return await rank(toolbox.catalog, toolbox.embedder, query, limit)
-    group = await find_group(toolbox, namespace)
-    return await rank(toolbox.catalog, toolbox.embedder, query, limit, group.tools) if group else {}
+    contents = await find_namespace(toolbox, namespace)
+    return await rank(toolbox.catalog, toolbox.embedder, query, limit, contents.tools) if contents else {}
 
 
 async def search_tools(toolbox: Toolbox, query: str, options: SearchOptions | None) -> list[dict[str, str]]:
+    """Answer a script's `searchTools()` with the names and descriptions of the best matches."""
     options = options or SearchOptions()
     found = await search(toolbox, query, options.limit or 8, options.namespace)
     return [{"name": name, "description": tool.description} for name, tool in found.items()]
 
 
 async def describe_tool(toolbox: Toolbox, name: str) -> str | None:
+    """Answer a script's `describeTool()` with the tool's declaration, or None if there is no such tool."""
     tool = await toolbox.find(name)
     if isinstance(tool, Unavailable):
         raise LookupFailed(str(tool))
@@ -76,13 +84,20 @@ async def describe_tool(toolbox: Toolbox, name: str) -> str | None:
 
 
 async def describe_namespace(toolbox: Toolbox, name: str) -> dict[str, Any] | None:
-    if not (group := await find_group(toolbox, name)):
+    """Answer a script's `describeNamespace()`, or give None if there is no such namespace."""
+    if not (contents := await find_namespace(toolbox, name)):
         return None
-    about = {"description": group.namespace.description, "instructions": group.instructions}
-    return {"name": group.namespace.name, **{k: v for k, v in about.items() if v}, "tools": list(group.tools)}
+    described: dict[str, Any] = {"name": contents.namespace.name}
+    if contents.namespace.description:
+        described["description"] = contents.namespace.description
+    if contents.instructions:
+        described["instructions"] = contents.instructions
+    described["tools"] = list(contents.tools)
+    return described
 
 
 async def list_models(toolbox: Toolbox, kind: str, available: bool) -> list[dict[str, Any]]:
+    """List the models of a kind for a script: all of them, or only those that are `available` now."""
     if kind not in ("classifier", "image", "chat"):
         raise LookupFailed('The type of a model is "classifier", "image" or "chat"')
     return toolbox.models_of(kind, available=available)

@@ -1,4 +1,4 @@
-"""A line about each namespace."""
+"""The list of namespaces that a model is shown."""
 
 from collections import Counter
 
@@ -9,6 +9,7 @@ _SUMMARY_CHARACTERS = 200
 
 
 def overview(toolbox: Toolbox) -> list[str]:
+    """Give a line for each namespace: its name, its count of tools or its server's state, and its description."""
     namespaces = [tool.namespace for tool in toolbox.catalog.tools.values() if tool.namespace]
     counts = Counter(namespace.name for namespace in namespaces)
     described = {one.name: (f"tools: {counts[one.name]}", one.description) for one in namespaces}

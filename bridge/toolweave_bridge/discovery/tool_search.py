@@ -9,6 +9,7 @@ from toolweave_bridge.tools.tool import Tool
 
 
 async def _search(query: str, ctx: Context, limit: int = 5) -> str:
+    """Declare the best matches, and load those that are not direct tools yet into the branch."""
     run = call_state_of(ctx).run
     toolbox = run.toolbox
     await toolbox.wait_for_tools()

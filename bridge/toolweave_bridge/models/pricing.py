@@ -11,12 +11,15 @@ from toolweave_bridge.errors import ToolError, UsageError
 
 
 class NotBilled(ToolError):
-    """The operation failed before the service did any work."""
+    """The operation failed before the provider did any work."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
-    """`input` includes what was read from the cache or written to it, and `output` includes `image_output`."""
+    """The tokens that a request used.
+
+    `input` includes what was read from the cache or written to it, and `output` includes `image_output`.
+    """
 
     input: int = 0
     output: int = 0
@@ -26,10 +29,14 @@ class Tokens:
 
     @property
     def fresh_input(self) -> int:
+        """The input tokens that were neither read from the cache nor written to it."""
         return max(0, self.input - self.cache_read - self.cache_write)
 
     def as_usage(self, cost: Decimal) -> dict[str, Any]:
-        """In Pi's shape. Providers give only a total, so the parts of the cost stay zero."""
+        """Give the counts and the cost as a `usage` object in Pi's shape.
+
+        Providers give only a total, so the parts of the cost stay zero.
+        """
         parts = {"input": self.fresh_input, "output": self.output}
         parts |= {"cacheRead": self.cache_read, "cacheWrite": self.cache_write}
         return {**parts, "totalTokens": sum(parts.values()), "cost": dict.fromkeys(parts, 0) | {"total": float(cost)}}
@@ -54,23 +61,23 @@ class Price:
 
 def cost_of(tokens: Tokens, price: Price) -> Decimal:
     """Give what so many tokens cost, in US dollars."""
-    if passed := [least for least in price.above if tokens.input > least]:
-        return cost_of(tokens, price.above[max(passed)])
+    if exceeded := [threshold for threshold in price.above if tokens.input > threshold]:
+        return cost_of(tokens, price.above[max(exceeded)])
     counted = (
         (tokens.fresh_input, price.input),
-        (tokens.cache_read, _or(price.cache_read, price.input)),
-        (tokens.cache_write, _or(price.cache_write, price.input)),
+        (tokens.cache_read, _rate_or(price.cache_read, price.input)),
+        (tokens.cache_write, _rate_or(price.cache_write, price.input)),
         (max(0, tokens.output - tokens.image_output), price.output),
-        (tokens.image_output, _or(price.image_output, price.output)),
+        (tokens.image_output, _rate_or(price.image_output, price.output)),
     )
     return sum((count * exactly(rate) for count, rate in counted), Decimal(0)) / 1_000_000
 
 
 def check_amount(amount: Any, subject: str) -> None:
-    """A negative one would make room in a budget."""
+    """Raise `UsageError` unless this is a finite number, at least 0. A negative one would make room in a budget."""
     if type(amount) not in (int, float) or not 0 <= amount < math.inf:
         raise UsageError(f"{subject} must be a number, at least 0, not {amount!r}")
 
 
-def _or(rate: float | None, default: float) -> float:
+def _rate_or(rate: float | None, default: float) -> float:
     return default if rate is None else rate

@@ -1,4 +1,4 @@
-"""The interface behind which every model service sits."""
+"""The interface of a model provider: its models, and the request that it is given."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -15,7 +15,7 @@ ModelType = Literal["classifier", "image", "chat"]
 
 @dataclass(frozen=True)
 class Model:
-    """An entry of a provider's catalog. A chat model is listed, but no script can run it."""
+    """One of a provider's models. A chat model is listed, but no script can run it."""
 
     id: str
     _: KW_ONLY
@@ -37,8 +37,8 @@ class Model:
 
 
 @dataclass(slots=True)
-class Meter:
-    """The engine's side of one request: the connections that it may use, and what it has reported."""
+class UsageMeter:
+    """The usage that a provider has reported for one request, and the transport on which it may send the request."""
 
     transport: Transport
     # None until the provider reports.
@@ -55,7 +55,7 @@ class ModelRequest:
     options: Mapping[str, Any]
     principal: Mapping[str, Any] | None
     response_id: str | None = None
-    _meter: Meter = field(repr=False)
+    _meter: UsageMeter = field(repr=False)
 
     def report(
         self,
@@ -73,19 +73,17 @@ class ModelRequest:
         tokens = Tokens(
             input=input, output=output, cache_read=cache_read, cache_write=cache_write, image_output=image_output
         )
-        self._meter.tokens, self._meter.cost = (
-            tokens,
-            cost_of(tokens, self.model.price) if cost is None else exactly(cost),
-        )
+        self._meter.cost = cost_of(tokens, self.model.price) if cost is None else exactly(cost)
+        self._meter.tokens = tokens
 
 
-def meter_of(request: ModelRequest) -> Meter:
+def meter_of(request: ModelRequest) -> UsageMeter:
     """Give a request's meter. Toolweave's own providers use its transport."""
     return request._meter  # noqa: SLF001 (a public member would be promised for good)
 
 
 class Provider:
-    """A service with a catalog. Override what it can do. An exception becomes an error result."""
+    """A supplier of models. Override what it can do. An exception becomes an error result."""
 
     def __init__(self, name: str, models: Iterable[Model]) -> None:
         self.name, self.models = name, tuple(models)

@@ -17,6 +17,8 @@ _Waiter = tuple[PendingCall, "asyncio.Future[Decision | None]"]
 
 
 class ApprovalBatcher:
+    """Collects the calls of a run that need approval, and asks the approver about those made together at once."""
+
     def __init__(
         self,
         approver: Approver,
@@ -24,17 +26,19 @@ class ApprovalBatcher:
         principal: Mapping[str, Any] | None,
         variables: contextvars.Context,
     ) -> None:
-        self._approver, self._run_id, self._principal, self._variables = approver, run_id, principal, variables
+        self._approver = approver
+        self._run_id, self._principal = run_id, principal
+        self._variables = variables
         self._waiting: list[_Waiter] = []
         self._task: asyncio.Task[None] | None = None
         self._callers = 0
 
     async def decide(self, call: PendingCall) -> Decision | None:
-        """Give None if the approver leaves it undecided."""
+        """Wait for the approver's decision on a call. Give None if it leaves the call undecided."""
         decided: asyncio.Future[Decision | None] = asyncio.get_running_loop().create_future()
         self._waiting.append((call, decided))
         if not self._task or self._task.done() or self._task.cancelling():
-            self._task = asyncio.create_task(self._work(), context=self._variables.copy())
+            self._task = asyncio.create_task(self._send_batches(), context=self._variables.copy())
         self._callers += 1
         try:
             return await decided
@@ -43,25 +47,32 @@ class ApprovalBatcher:
             if not self._callers:
                 self._task.cancel()
 
-    async def _work(self) -> None:
+    async def _send_batches(self) -> None:
+        """Take one batch after another to the approver, until no call waits."""
         while self._waiting:
             count = 0
-            while count < (count := len(self._waiting)):
+            while count < len(self._waiting):
+                count = len(self._waiting)
                 for _ in range(_QUIET_TICKS):
                     await asyncio.sleep(_TICK_SECONDS)
-            batch, self._waiting = [waiter for waiter in self._waiting if not waiter[1].done()], []
-            decisions = await self._consult([call for call, _ in batch]) if batch else {}
+            batch = [(call, decided) for call, decided in self._waiting if not decided.done()]
+            self._waiting = []
+            decisions = await self._ask_approver([call for call, _ in batch]) if batch else {}
             for call, decided in batch:
                 if not decided.done():
                     decided.set_result(decisions.get(call.id))
 
-    async def _consult(self, calls: list[PendingCall]) -> Mapping[str, Decision]:
+    async def _ask_approver(self, calls: list[PendingCall]) -> Mapping[str, Decision]:
+        """Give the approver's decisions by call id. If it fails, every call is denied."""
         ids = [call.id for call in calls]
         try:
             request = ApprovalRequest(run_id=self._run_id, principal=self._principal, calls=calls)
-            given: Decisions = await ask(self._approver, request)
-            decisions = dict.fromkeys(ids, given) if isinstance(given, Decision) else {} if given is None else given
-            if not (isinstance(decisions, Mapping) and all(map(_is_fitting, decisions.values()))):
+            decisions: Decisions = await ask(self._approver, request)
+            if decisions is None:
+                return {}
+            if isinstance(decisions, Decision):
+                decisions = dict.fromkeys(ids, decisions)
+            if not (isinstance(decisions, Mapping) and all(map(_is_approve_or_deny, decisions.values()))):
                 raise TypeError('an approver returns Decision("approve"), Decision("deny"), those by id, or None')
             return decisions
         except Exception as error:
@@ -69,5 +80,5 @@ class ApprovalBatcher:
             return dict.fromkeys(ids, Decision("deny", reason="the approver failed"))
 
 
-def _is_fitting(decision: object) -> bool:
+def _is_approve_or_deny(decision: object) -> bool:
     return isinstance(decision, Decision) and decision.action in ACTIONS["approval"]

@@ -13,14 +13,14 @@ _VARIABLES = ("args", "principal")
 
 
 class Expression:
-    """A rule's condition, or an amount that it sums."""
+    """A compiled CEL expression: a rule's condition, or an amount that it sums."""
 
-    def __init__(self, source: str, result: Literal["bool", "number"]) -> None:
+    def __init__(self, text: str, result: Literal["bool", "number"]) -> None:
         """Compile an expression that must give this type. Raise `InvalidExpression` if it is wrong."""
-        self.source = source
-        self._results = {kind.name for kind in NUMERIC} if result == "number" else {result}
-        tree = parse(source)
-        if (given := check(tree, _VARIABLES)) != DYN and given.name not in self._results:
+        self.text = text
+        self._result_types = {kind.name for kind in NUMERIC} if result == "number" else {result}
+        tree = parse(text)
+        if (given := check(tree, _VARIABLES)) != DYN and given.name not in self._result_types:
             raise InvalidExpression(f"it gives {given}, not {result}")
         self._run = compile_tree(tree, _VARIABLES)
 
@@ -30,6 +30,6 @@ class Expression:
             value = self._run(variables)
         except RecursionError:
             raise Unevaluable("a value is nested too deeply") from None
-        if type_of(value).name not in self._results:
+        if type_of(value).name not in self._result_types:
             raise WrongType
         return value

@@ -9,19 +9,19 @@ from toolweave_bridge.tools.schema_graph import Schema, SchemaGraph, list_at
 from toolweave_bridge.tools.validation import Validator
 
 # The numeric types that a schema allows, one for each of its alternatives that allows any.
-Declared = frozenset[str]
-NOTHING: Declared = frozenset()
-INTEGER: Declared = frozenset({"integer"})
-REAL: Declared = frozenset({"number"})
-UNTYPED: Declared = frozenset({"any"})
+NumericTypes = frozenset[str]
+NOTHING: NumericTypes = frozenset()
+INTEGER: NumericTypes = frozenset({"integer"})
+REAL: NumericTypes = frozenset({"number"})
+UNTYPED: NumericTypes = frozenset({"any"})
 
 _COMBINING = frozenset(("$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"))
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     """One step of a path: an object with a member's name, or an array with an index."""
 
-    holder: Any
+    container: Any
     key: str | int
 
 
@@ -37,7 +37,8 @@ class DeclaredNumbers:
     def document(self) -> SchemaGraph:
         return SchemaGraph(self.schema)
 
-    def at(self, path: Sequence[Step]) -> Declared:
+    def at(self, path: Sequence[PathStep]) -> NumericTypes:
+        """Give the numeric types that the schema allows at the end of a path."""
         return _Search(self, path).declared(self.schema, 0, False)
 
 
@@ -46,11 +47,11 @@ class _Search:
 
     __slots__ = ("_found", "_numbers", "_path")
 
-    def __init__(self, numbers: DeclaredNumbers, path: Sequence[Step]) -> None:
+    def __init__(self, numbers: DeclaredNumbers, path: Sequence[PathStep]) -> None:
         self._numbers, self._path = numbers, path
-        self._found: dict[tuple[int, int, bool], Declared] = {}
+        self._found: dict[tuple[int, int, bool], NumericTypes] = {}
 
-    def declared(self, schema: Any, depth: int, is_alternative: bool) -> Declared:
+    def declared(self, schema: Any, depth: int, is_alternative: bool) -> NumericTypes:
         """Give what a schema for the value after `depth` steps says of the value at the path's end."""
         if type(schema) is not dict and not isinstance(schema, Mapping):
             return NOTHING if schema is False else UNTYPED
@@ -61,7 +62,7 @@ class _Search:
             self._found[place] = self._search(schema, depth, is_alternative)
         return self._found[place]
 
-    def _search(self, schema: Schema, depth: int, is_alternative: bool) -> Declared:
+    def _search(self, schema: Schema, depth: int, is_alternative: bool) -> NumericTypes:
         if self._numbers.is_typed and "contentSchema" in schema:
             # Pydantic has parsed the text.
             return self.declared(schema["contentSchema"], depth, is_alternative)
@@ -79,12 +80,12 @@ class _Search:
             return self.declared(rest, depth + 1, False) if rest else found
         return found
 
-    def _combined(self, schema: Schema, depth: int, is_alternative: bool) -> Iterator[Declared]:
+    def _combined(self, schema: Schema, depth: int, is_alternative: bool) -> Iterator[NumericTypes]:
         """Give what each of the other schemas for the same value says."""
         step = self._path[depth] if depth < len(self._path) else None
         parts = [*(target for _, target in self._numbers.document.references(schema)), *list_at(schema, "allOf")]
         if step and isinstance(step.key, str):
-            parts += [part for name, part in _map_at(schema, "dependentSchemas").items() if name in step.holder]
+            parts += [part for name, part in _map_at(schema, "dependentSchemas").items() if name in step.container]
         for part in parts:
             yield self.declared(part, depth, is_alternative)
         choices = [list_at(schema, "anyOf"), list_at(schema, "oneOf")]
@@ -98,7 +99,8 @@ class _Search:
         if isinstance(key, int):
             is_old_tuple = isinstance(schema.get("items"), list | tuple)
             first, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
-            return [leading[key] if key < len(leading := list_at(schema, first)) else schema.get(rest)]
+            leading = list_at(schema, first)
+            return [leading[key] if key < len(leading) else schema.get(rest)]
         members = _map_at(schema, "properties")
         renamed = (alias for alias, fields in self._numbers.renamed_fields.items() if key in fields)
         children = [members[name] for name in ([key] if key in members else renamed) if name in members]
@@ -114,15 +116,20 @@ def _map_at(schema: Schema, keyword: str) -> Mapping[str, Any]:
 
 
 def _type_names(schema: Schema) -> Sequence[Any]:
-    return [name] if isinstance(name := schema.get("type"), str) else list_at(schema, "type")
+    name = schema.get("type")
+    return [name] if isinstance(name, str) else list_at(schema, "type")
 
 
-def _own_types(schema: Schema) -> Declared:
-    return (INTEGER | REAL).intersection(names) if (names := _type_names(schema)) else UNTYPED
+def _own_types(schema: Schema) -> NumericTypes:
+    """Give the numeric types in a schema's own `type`."""
+    names = _type_names(schema)
+    return (INTEGER | REAL).intersection(names) if names else UNTYPED
 
 
-def _all_of(parts: Iterable[Declared]) -> Declared:
-    def both(first: Declared, second: Declared) -> Declared:
+def _all_of(parts: Iterable[NumericTypes]) -> NumericTypes:
+    """Combine what several schemas say of one value, where all of them apply."""
+
+    def both(first: NumericTypes, second: NumericTypes) -> NumericTypes:
         if first == UNTYPED or second == UNTYPED:
             return second if first == UNTYPED else first
         if not (first and second):
@@ -132,7 +139,7 @@ def _all_of(parts: Iterable[Declared]) -> Declared:
     return reduce(both, parts)
 
 
-def _may_describe(schema: Schema, step: Step, renamed: Mapping[str, Collection[str]]) -> bool:
+def _may_describe(schema: Schema, step: PathStep, renamed: Mapping[str, Collection[str]]) -> bool:
     """Say whether an object or array may fit a schema, going by its type, required members and tags."""
     is_object = isinstance(step.key, str)
     if (names := _type_names(schema)) and ("object" if is_object else "array") not in names:
@@ -140,15 +147,16 @@ def _may_describe(schema: Schema, step: Step, renamed: Mapping[str, Collection[s
     if not is_object:
         return True
     for name, member in _map_at(schema, "properties").items():
-        if not (isinstance(tag := step.holder.get(name), str | int) and isinstance(member, Mapping)):
+        tag = step.container.get(name)
+        if not (isinstance(tag, str | int) and isinstance(member, Mapping)):
             continue
         if tag != member.get("const", tag) or ("enum" in member and tag not in list_at(member, "enum")):
             return False
     spellings = ((name, *renamed.get(name, ())) for name in list_at(schema, "required"))
-    return all(any(name in step.holder for name in names) for names in spellings)
+    return all(any(name in step.container for name in names) for names in spellings)
 
 
-def _possible_branches(test: Schema, step: Step | None) -> list[str]:
+def _possible_branches(test: Schema, step: PathStep | None) -> list[str]:
     """List which of `then` and `else` may apply. An `if` that asks only about tags leaves one."""
     if step is None:
         return ["then", "else"]
@@ -158,13 +166,15 @@ def _possible_branches(test: Schema, step: Step | None) -> list[str]:
         return ["then", "else"]
     for name, member in _map_at(test, "properties").items():
         asks_for_tag = isinstance(member, Mapping) and member.keys() <= {"const", "enum"}
-        if name in step.holder and not (asks_for_tag and isinstance(step.holder[name], str | int)):
+        if name in step.container and not (asks_for_tag and isinstance(step.container[name], str | int)):
             return ["then", "else"]
     return ["then"]
 
 
 def _matches(pattern: str, name: str) -> bool:
-    return (validator := _pattern_validator(pattern)) is not None and bool(validator.is_valid(name))
+    """Say whether a member's name matches a key of `patternProperties`."""
+    validator = _pattern_validator(pattern)
+    return validator is not None and bool(validator.is_valid(name))
 
 
 @lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""`Policy`."""
+"""Reading and checking a policy: each `Rule`, the `RuleSet` of them all, and the public `Policy` around that."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.policy.rules import Action, Fault, Rule, matches, read_action
+from toolweave_bridge.policy.rules import Action, PolicyFault, Rule, matches, read_action
 from toolweave_bridge.values.checked import json_object
 from toolweave_bridge.values.encoding import decode, digest_of, encode
 
@@ -17,9 +17,12 @@ _MAX_BYTES = 1 << 20
 _RULE_HEADING = re.compile(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""")
 
 
-class _Wrong(UsageError):
-    def __init__(self, number: int | None, fault: Fault) -> None:
-        super().__init__(f"Bad policy: {f'rule {number}: ' if number else ''}{fault.message}")
+class _BadPolicy(UsageError):
+    """A fault in a policy, with the number of the rule that has it, from which `Policy.load` finds the line."""
+
+    def __init__(self, number: int | None, fault: PolicyFault) -> None:
+        where = f"rule {number}: " if number else ""
+        super().__init__(f"Bad policy: {where}{fault.message}")
         self.number, self.fault = number, fault
 
 
@@ -35,13 +38,14 @@ class RuleSet:
         try:
             self.default = read_action("default", default)
             if not (isinstance(written["rules"], list) and all(isinstance(one, dict) for one in written["rules"])):
-                raise Fault("rule", "the rules must be a list of tables. In TOML, begin each with [[rule]]")
+                raise PolicyFault("rule", "the rules must be a list of tables. In TOML, begin each with [[rule]]")
             for number, one in enumerate(written["rules"], 1):
-                self.rules.append(rule := Rule(one, number))
-                if any(rule.label == other.label for other in self.rules[:-1]):
-                    raise Fault("name", f"an earlier rule is named {rule.label!r}")
-        except Fault as fault:
-            raise _Wrong(number, fault) from None
+                rule = Rule(one, number)
+                if any(rule.label == earlier.label for earlier in self.rules):
+                    raise PolicyFault("name", f"an earlier rule is named {rule.label!r}")
+                self.rules.append(rule)
+        except PolicyFault as fault:
+            raise _BadPolicy(number, fault) from None
         # As a journal records it.
         self.json, self.hash = encode(written), digest_of(written)
         self.rules_for = lru_cache(maxsize=4096)(self._select)
@@ -49,11 +53,18 @@ class RuleSet:
 
     def _select(self, names: tuple[str, ...], writes: bool) -> list[Rule]:
         """List the rules that are about a tool with these names."""
-        return [r for r in self.rules if r.writes in (None, writes) and (r.tools is None or matches(names, r.tools))]
+        return [
+            rule
+            for rule in self.rules
+            if rule.writes in (None, writes) and (rule.tools is None or matches(names, rule.tools))
+        ]
 
 
 class Policy:
-    """The first rule that matches a call decides. Each is a dictionary with the keys of a `[[rule]]` in TOML."""
+    """Rules that allow a call, deny it, or ask for approval. The first rule that matches a call decides.
+
+    Each is a dictionary with the keys of a `[[rule]]` in TOML.
+    """
 
     def __init__(self, *, default: Action = "allow", rules: Iterable[Mapping[str, Any]] = ()) -> None:
         self._rule_set = RuleSet(default, rules)
@@ -61,18 +72,22 @@ class Policy:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a TOML file. Raise `UsageError` with the line and the cause if it is wrong."""
-        text = _read(file := Path(path))
+        file = Path(path)
+        text = _read_file(file)
         try:
             document = tomllib.loads(text)
             if not document:
-                raise _Wrong(None, Fault(None, 'the policy is empty. To allow every call, write default = "allow"'))
+                raise _BadPolicy(
+                    None, PolicyFault(None, 'the policy is empty. To allow every call, write default = "allow"')
+                )
             if unknown := [key for key in document if key not in ("default", "rule")]:
-                raise _Wrong(None, Fault(unknown[0], f"there is no key {unknown[0]!r}, only `default` and [[rule]]"))
+                raise _BadPolicy(
+                    None, PolicyFault(unknown[0], f"there is no key {unknown[0]!r}, only `default` and [[rule]]")
+                )
             policy = cls(default=document.get("default", "allow"), rules=document.get("rule", ()))
-        except _Wrong as wrong:
-            raise UsageError(
-                f"{file}, line {_line_of(text, wrong.number, wrong.fault.key)}: {wrong.fault.message}"
-            ) from None
+        except _BadPolicy as error:
+            line = _line_of(text, error.number, error.fault.key)
+            raise UsageError(f"{file}, line {line}: {error.fault.message}") from None
         except (ValueError, RecursionError) as error:
             raise UsageError(f"Cannot read {file}: {error}") from None
         rules_of(policy).path = file.absolute()
@@ -95,7 +110,7 @@ def named_by_after(rule_sets: Sequence[RuleSet], tools: Collection[str]) -> list
     return [name for name in tools if any(matches([name], rules.after_patterns) for rules in rule_sets)]
 
 
-def _read(file: Path) -> str:
+def _read_file(file: Path) -> str:
     try:
         with file.open("rb") as opened:
             content = opened.read(_MAX_BYTES + 1)
@@ -110,7 +125,7 @@ def _read(file: Path) -> str:
 
 
 def _line_of(text: str, rule_number: int | None, key: str | None) -> int:
-    """TOML's parser keeps no places, so look for the key beneath its rule's heading."""
+    """Find the line of a key, beneath its rule's heading. TOML's parser keeps no places."""
     lines = text.split("\n")
     headings = [number for number, line in enumerate(lines) if _RULE_HEADING.match(line)]
     start, end = 0, len(lines)

@@ -1,4 +1,4 @@
-"""What can be said of a policy with no call at hand."""
+"""Checking a policy with no call at hand: which rules may decide for a tool, and which patterns match none."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,27 +10,39 @@ from toolweave_bridge.tools.tool import Tool, backend_of
 
 
 def possible_verdicts(rule_set: RuleSet, tool: Tool) -> Iterator[dict[str, str | None]]:
-    """Each rule that could decide, in order, up to the first that always does."""
+    """Describe each rule that could decide a call of this tool, in order, up to the first that always does."""
     for rule in rule_set.rules_for(backend_of(tool).names_for({}), not tool.read_only):
-        yield {"action": rule.action, "rule": rule.label, "if": _conditions(rule), "caps": _caps(rule)}
+        yield {
+            "action": rule.action,
+            "rule": rule.label,
+            "if": _describe_conditions(rule),
+            "caps": _describe_caps(rule),
+        }
         if not (rule.when or rule.after):
             return
     yield {"action": rule_set.default, "rule": None, "if": None, "caps": None}
 
 
-def _conditions(rule: Rule) -> str | None:
-    parts = [f"after {', '.join(rule.after)}" if rule.after else "", f"when {rule.when.source}" if rule.when else ""]
-    return " ".join(filter(None, parts)) or None
+def _describe_conditions(rule: Rule) -> str | None:
+    parts = []
+    if rule.after:
+        parts.append(f"after {', '.join(rule.after)}")
+    if rule.when:
+        parts.append(f"when {rule.when.text}")
+    return " ".join(parts) or None
 
 
-def _caps(rule: Rule) -> str | None:
-    caps = [f"{rule.max_calls} calls"] * (rule.max_calls is not None)
-    caps += [f"{cap} of {expression.source}" for expression, cap in rule.max_sum]
+def _describe_caps(rule: Rule) -> str | None:
+    caps = [] if rule.max_calls is None else [f"{rule.max_calls} calls"]
+    caps += [f"{cap} of {expression.text}" for expression, cap in rule.max_sum]
     return f"{' and '.join(caps)} a {'session' if rule.is_per_session else 'run'}" if caps else None
 
 
 def warn_of_idle_patterns(rule_set: RuleSet, toolbox: Toolbox, warned: set[tuple[str, str]]) -> None:
-    """A pattern that a server may yet match is left until that server has listed its tools."""
+    """Warn of each pattern that matches no tool, unless it is in `warned` already.
+
+    A pattern that a server may yet match is left until that server has listed its tools.
+    """
     names = toolbox.every_name()
     unlisted = [source.prefix for source in toolbox.all_sources if not source.tools and source.state != "connected"]
     for rule in rule_set.rules:

@@ -16,21 +16,21 @@ from pydantic.fields import FieldInfo
 
 from toolweave_bridge.policy.cel.errors import MissingMember, NotANumber, OutOfRange, Unevaluable
 from toolweave_bridge.policy.cel.numbers import MAX_INT, MAX_UINT, MIN_INT
-from toolweave_bridge.policy.cel.values import LazyList, Map, Uint, WholeReal, paced
-from toolweave_bridge.policy.declared_numbers import INTEGER, NOTHING, REAL, UNTYPED, DeclaredNumbers, Step
+from toolweave_bridge.policy.cel.values import LazyList, Map, Uint, WholeReal, with_checkpoints
+from toolweave_bridge.policy.declared_numbers import INTEGER, NOTHING, REAL, UNTYPED, DeclaredNumbers, PathStep
 from toolweave_bridge.tools.tool import Tool, backend_of
 from toolweave_bridge.values.encoding import NotJson, decode, encode
 
-# A larger object is gone through once for a verdict, and not each time that a condition reaches it.
+# A larger object is gone through once for a verdict, and not each time that a condition reads it.
 _SMALL_OBJECT = 64
 
 _declared_numbers: WeakKeyDictionary[Tool, DeclaredNumbers] = WeakKeyDictionary()
 
-_Path = tuple[Step, ...]
+_Path = tuple[PathStep, ...]
 
 
 def variables_for(tool: Tool, keywords: Mapping[str, Any], principal: Mapping[str, Any] | None) -> dict[str, Map]:
-    """Give `args` and `principal`."""
+    """Give the variables of a call's conditions: `args` and `principal`."""
     if not (numbers := _declared_numbers.get(tool)):
         numbers = _declared_numbers[tool] = DeclaredNumbers(tool.input_schema, backend_of(tool).typed_validator)
     return {"args": _Object(_Reader(numbers), keywords, ()), "principal": _Object(_Reader(None), principal or {}, ())}
@@ -77,13 +77,13 @@ class _Reader:
         members: Mapping[str, Any]
         if isinstance(value, BaseModel):
             fields = type(value).model_fields
-            members = {_declared_name(name, fields.get(name)): member for name, member in paced(value)}
+            members = {_declared_name(name, fields.get(name)): member for name, member in with_checkpoints(value)}
         elif not isinstance(value, Mapping):
             members = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        elif all(type(key) is str for key in paced(value)):
+        elif all(type(key) is str for key in with_checkpoints(value)):
             members = value
         else:
-            members = {self._key_as_text(key): member for key, member in paced(value.items())}
+            members = {self._key_as_text(key): member for key, member in with_checkpoints(value.items())}
         if len(members) > _SMALL_OBJECT:
             self._large_objects[id(value)] = (value, members)
         return members
@@ -93,7 +93,8 @@ class _Reader:
 
     def _number(self, value: int | float | Decimal, path: _Path | None) -> int | float:
         """Give an argument a numeric type that depends on its value and its declaration, and never on its spelling."""
-        if value.is_nan() if isinstance(value, Decimal) else value != value:
+        is_nan = value.is_nan() if isinstance(value, Decimal) else value != value
+        if is_nan:
             raise NotANumber
         if not self._numbers and type(value) is float:
             # The host wrote the principal, so its doubles are doubles on purpose.
@@ -115,6 +116,8 @@ class _Reader:
 
 
 class _Array(LazyList):
+    """A Python collection as a CEL list, whose items are converted when they are read."""
+
     __slots__ = ("_items", "_path", "_reader")
 
     def __init__(self, reader: _Reader, items: Collection[Any], path: _Path | None) -> None:
@@ -135,10 +138,12 @@ class _Array(LazyList):
         return (item if type(item) is int and MIN_INT <= item <= MAX_INT else read(item, None) for item in self._items)
 
     def _read(self, index: int, item: Any) -> Any:
-        return self._reader.read(item, None if self._path is None else (*self._path, Step(self._items, index)))
+        return self._reader.read(item, None if self._path is None else (*self._path, PathStep(self._items, index)))
 
 
 class _Object(Map):
+    """A Python mapping as a CEL map, whose members are converted when they are read."""
+
     __slots__ = ("_members", "_path", "_reader")
 
     def __init__(self, reader: _Reader, members: Mapping[Any, Any], path: _Path | None) -> None:
@@ -164,7 +169,7 @@ class _Object(Map):
         return (self._reader.read(key, None) for key in self._reader.members_of(self._members))
 
     def _path_to(self, key: str) -> _Path | None:
-        return None if self._path is None else (*self._path, Step(self._members, key))
+        return None if self._path is None else (*self._path, PathStep(self._members, key))
 
 
 class _Root(_Object):
@@ -185,6 +190,7 @@ def _as_double(value: int | float | Decimal) -> float:
 
 
 def _declared_name(name: str, field: FieldInfo | None) -> str:
+    """Give the name under which a model's field is in the schema: its first alias, if it has one."""
     alias = field.validation_alias if field else None
     choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
     return next((choice for choice in choices if isinstance(choice, str)), name)

@@ -7,17 +7,23 @@ from collections.abc import Sequence
 from toolweave_bridge.search.terms import Fields, query_terms, terms
 from toolweave_bridge.slicing import checkpoint
 
-# In the order of `Fields`.
-_WEIGHTS = (2.0, 1.0, 1.0, 0.3, 0.2)
+# The weight of each field, in the order of `Fields`.
+_FIELD_WEIGHTS = (2.0, 1.0, 1.0, 0.3, 0.2)
+# BM25's k1 and b.
 _SATURATION, _LENGTH_SHARE = 1.2, 0.75
 
 
 class LexicalIndex:
+    """Scores tools by the terms that they share with a query, with BM25F.
+
+    A term counts for more in a tool's name than in its description, and for least in its parameters.
+    """
+
     def __init__(self, documents: Sequence[Fields]) -> None:
         self._count = len(documents)
         # The garbage collector passes over a plain dict of numbers, and would visit each `defaultdict`.
         self._postings: dict[str, dict[int, float]] = {}
-        for weight, texts in zip(_WEIGHTS, zip(*documents, strict=True), strict=False):
+        for weight, texts in zip(_FIELD_WEIGHTS, zip(*documents, strict=True), strict=False):
             counted = {text: Counter(terms(text)) for text in set(texts)}
             average = sum(counted[text].total() for text in texts) / len(texts) or 1
             for number, text in enumerate(texts):
@@ -27,6 +33,7 @@ class LexicalIndex:
                     posting[number] = posting.get(number, 0.0) + share * count
 
     def scores(self, query: str) -> list[float]:
+        """Give a score for each document, in their order."""
         scores = [0.0] * self._count
         for term in query_terms(query):
             checkpoint()

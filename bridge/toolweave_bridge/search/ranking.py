@@ -1,4 +1,4 @@
-"""Ranking a catalog's tools for a query."""
+"""Ranking a catalog's tools for a query: by their words, and by their meaning if there is an `Embedder`."""
 
 import asyncio
 import heapq
@@ -19,7 +19,10 @@ _SEMANTIC_SHARE = 0.65
 
 
 class Embedder(Protocol):
-    def scorer(self, documents: Sequence[Fields]) -> Scorer: ...
+    """A model that compares texts by their meaning."""
+
+    def scorer(self, documents: Sequence[Fields]) -> Scorer:
+        """Index the documents, and give a function from a query to a score for each."""
 
 
 class _Index:
@@ -29,13 +32,14 @@ class _Index:
         documents = [fields_of(tool) for tool in tools.values()]
         self._tools = tools
         self._loose_names = [(loosened(name), loosened(d.name)) for name, d in zip(tools, documents, strict=True)]
-        semantic = [(_SEMANTIC_SHARE, embedder.scorer(documents))] if embedder else []
-        self._scorers = [(1 - _SEMANTIC_SHARE, LexicalIndex(documents).scores), *semantic]
+        self._scorers: list[tuple[float, Scorer]] = [(1 - _SEMANTIC_SHARE, LexicalIndex(documents).scores)]
+        if embedder:
+            self._scorers.append((_SEMANTIC_SHARE, embedder.scorer(documents)))
 
     def rank(self, query: str, limit: int, among: Collection[str]) -> list[str]:
         # A tool's own name always finds it first.
         name_sought = loosened(query)
-        totals = [2.0 * (name_sought in names) for names in self._loose_names]
+        totals = [2.0 if name_sought in names else 0.0 for names in self._loose_names]
         for share, scorer in self._scorers:
             scores = scorer(query)
             checkpoint()
@@ -61,7 +65,7 @@ async def _index_of(catalog: Catalog, embedder: Embedder | None) -> _Index:
 async def rank(
     catalog: Catalog, embedder: Embedder | None, query: str, limit: int, among: Collection[str] | None = None
 ) -> dict[str, Tool]:
-    """Give the best first, by identifier."""
+    """Give the tools that best match a query, by identifier and best first. `among` narrows the choice."""
     if not (catalog.tools and loosened(query)):
         return {}
     index = await _index_of(catalog, embedder)

@@ -26,12 +26,16 @@ Vector = NDArray[numpy.float32]
 
 
 class OnnxEmbedder:
+    """An `Embedder` that runs a sentence-embedding model with ONNX Runtime."""
+
     def __init__(self, model: str) -> None:
         """`model` is a folder or a name on Hugging Face, with `tokenizer.json` and `onnx/model.onnx`."""
-        tokenizer, weights = Tokenizer.from_file(_file_of(model, "tokenizer.json")), _file_of(model, "onnx/model.onnx")
+        tokenizer = Tokenizer.from_file(_file_of(model, "tokenizer.json"))
+        weights = _file_of(model, "onnx/model.onnx")
         tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=_MAX_TOKENS)
-        self._tokenizer, self._session = tokenizer.compile(), onnxruntime.InferenceSession(weights)
-        self._stamp = f"{Path(weights).resolve()} {Path(weights).stat().st_mtime_ns} "
+        self._tokenizer = tokenizer.compile()
+        self._inference = onnxruntime.InferenceSession(weights)
+        self._cache_prefix = f"{Path(weights).resolve()} {Path(weights).stat().st_mtime_ns} "
 
     def scorer(self, documents: Sequence[Fields]) -> Scorer:
         tools = [f"{' '.join(words(one.name))}: {one.description}" for one in documents]
@@ -39,13 +43,13 @@ class OnnxEmbedder:
             f"{' '.join(words(one.namespace))}: {one.namespace_description}" if one.namespace else own
             for one, own in zip(documents, tools, strict=True)
         ]
-        vectors = self._remembered({*tools, *servers})
+        vectors = self._embed_cached({*tools, *servers})
         matrix = numpy.array([vectors[t] + _NAMESPACE_WEIGHT * vectors[s] for t, s in zip(tools, servers, strict=True)])
         return lambda query: list(map(float, matrix @ self._embed(query)))
 
-    def _remembered(self, texts: set[str]) -> dict[str, Vector]:
-        """Hundreds of tools take seconds, so their vectors are kept between processes."""
-        keys = {text: sha256((self._stamp + text).encode(errors="replace")).digest() for text in texts}
+    def _embed_cached(self, texts: set[str]) -> dict[str, Vector]:
+        """Embed texts, through a cache on disk, since hundreds of tools take seconds."""
+        keys = {text: sha256((self._cache_prefix + text).encode(errors="replace")).digest() for text in texts}
         with closing(sqlite3.connect(user_cache_path("toolweave", ensure_exists=True) / "vectors.db")) as cache, cache:
             cache.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
             rows = {t: cache.execute("SELECT vector FROM vectors WHERE key = ?", [keys[t]]).fetchone() for t in texts}
@@ -54,14 +58,18 @@ class OnnxEmbedder:
         return new | {text: numpy.frombuffer(row[0], numpy.float32) for text, row in rows.items() if row}
 
     def _embed(self, text: str) -> Vector:
+        """Give the mean of the vectors of a text's tokens, at unit length."""
         ids = numpy.array([self._tokenizer.encode(text).ids], numpy.int64)
         offered = {"input_ids": ids, "attention_mask": numpy.ones_like(ids), "token_type_ids": numpy.zeros_like(ids)}
-        tokens = self._session.run(None, {wanted.name: offered[wanted.name] for wanted in self._session.get_inputs()})
+        tokens = self._inference.run(
+            None, {wanted.name: offered[wanted.name] for wanted in self._inference.get_inputs()}
+        )
         mean = tokens[0][0].mean(axis=0)
         return numpy.asarray(mean / numpy.linalg.norm(mean), numpy.float32)
 
 
 def _file_of(model: str, name: str) -> str:
+    """Give the path of one of a model's files, and download it if need be."""
     if Path(model).is_dir():
         return str(Path(model, name))
     cached = try_to_load_from_cache(model, name)

@@ -10,14 +10,15 @@ from typing import NamedTuple
 from toolweave_bridge.catalog import MCP_PREFIX
 from toolweave_bridge.tools.tool import Tool
 
-# Of each field, and of a query.
+# How much is read of each field, and of a query.
 _MAX_CHARACTERS = 4000
 _SCHEMA_DEPTH = 4
 
+# Japanese, Chinese and Korean characters.
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 # Such ranges take milliseconds to compile, so that waits for the first search.
 _RUNS = rf"[{_UNSPACED}]+|[^\W\d_{_UNSPACED}]+|\d+"
-_HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_CAMEL_CASE_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _STOP_WORDS = frozenset(
     re.findall(
         r"\w+", "a an and are as at be by for from in into is it its like of on or such that the their this to with"
@@ -26,6 +27,8 @@ _STOP_WORDS = frozenset(
 
 
 class Fields(NamedTuple):
+    """The texts of a tool that a search looks at."""
+
     name: str
     description: str
     namespace: str
@@ -42,25 +45,30 @@ def fields_of(tool: Tool) -> Fields:
 
 
 def words(text: str) -> list[str]:
-    """Identifiers are split too: `getHTTPStatus` and `get_http_status` have three words each."""
+    """Split a text into words. Identifiers are split too: `getHTTPStatus` and `get_http_status` have three each."""
     runs = re.findall(_RUNS, unicodedata.normalize("NFKC", text[:_MAX_CHARACTERS]))
-    return [word for run in runs for word in _HUMPS.split(run)]
+    return [word for run in runs for word in _CAMEL_CASE_BREAK.split(run)]
 
 
 def terms(text: str) -> list[str]:
+    """Give the terms under which a text is indexed."""
     found = [term for word in words(text) for term in _terms_of(word)]
     # `GitHub` also matches `github`.
     return found + [term for word in re.findall(r"\b[A-Z][a-z]+[A-Z][a-z]+\b", text) for term in _terms_of(word)]
 
 
 def query_terms(query: str) -> list[str]:
-    """Neighbours are also tried as one word, since names run them together: `hacker news` finds `hackernews`."""
+    """Give a query's terms, each once.
+
+    Neighbours are also tried as one word, since names run them together: `hacker news` finds `hackernews`.
+    """
     joined = (term for first, second in pairwise(words(query)) for term in _terms_of(first + second))
     return list(dict.fromkeys([*terms(query), *joined]))
 
 
 @lru_cache(maxsize=1 << 15)
 def _terms_of(word: str) -> tuple[str, ...]:
+    """Give a word's stem, nothing for a stop word, or pairs of characters for a language written without spaces."""
     if re.match(f"[{_UNSPACED}]", word):
         return tuple(word[at : at + 2] for at in range(max(len(word) - 1, 1)))
     if word.casefold() in _STOP_WORDS:
@@ -73,8 +81,11 @@ def _terms_of(word: str) -> tuple[str, ...]:
 
 
 def _parameter_texts(schema: object, depth: int) -> Iterator[str]:
+    """Give the name, description and choices of each parameter, down to `depth` levels."""
     members = schema.get("properties") if isinstance(schema, Mapping) and depth else None
-    for name, member in members.items() if isinstance(members, Mapping) else ():
+    if not isinstance(members, Mapping):
+        return
+    for name, member in members.items():
         yield str(name)
         if isinstance(member, Mapping):
             yield f"{member.get('description', '')} {member.get('enum') or ''}"

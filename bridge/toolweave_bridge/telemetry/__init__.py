@@ -8,7 +8,10 @@ if TYPE_CHECKING:
 
 
 def begin_trace(run_id: str, *, is_script: bool) -> "RunTrace | None":
-    """Give None unless the host has set a provider. One that never imported OpenTelemetry cannot have."""
+    """Start a run's trace, or give None if the host has not configured OpenTelemetry.
+
+    A host that never imported it cannot have, so it is not imported to find out.
+    """
     if "opentelemetry.trace" not in sys.modules and "opentelemetry.metrics" not in sys.modules:
         return None
     from toolweave_bridge.telemetry import spans

@@ -18,34 +18,38 @@ _EXIT_SECONDS = 2.0
 
 
 @cache
-def _jobs() -> "queue.Queue[Callable[[], object]]":
-    jobs: queue.Queue[Callable[[], object]] = queue.Queue(_BACKLOG)
+def _work_queue() -> "queue.Queue[Callable[[], object]]":
+    """Give the telemetry thread's queue, and start the thread on first use."""
+    waiting: queue.Queue[Callable[[], object]] = queue.Queue(_BACKLOG)
 
     def work() -> None:
         while True:
             try:
-                jobs.get()()
+                waiting.get()()
             except Exception:
                 logging.getLogger("toolweave").warning("Telemetry failed", exc_info=True)
 
     threading.Thread(target=work, name="toolweave-telemetry", daemon=True).start()
     atexit.register(flush)
-    return jobs
+    return waiting
 
 
-def later(job: Callable[[], object]) -> None:
+def run_later(action: Callable[[], object]) -> None:
+    """Queue work for the telemetry thread, or drop it if the queue is full."""
     with suppress(queue.Full):
-        _jobs().put_nowait(job)
+        _work_queue().put_nowait(action)
 
 
 def end_later(span: trace.Span) -> None:
+    """Have the telemetry thread end a span, with the present time as its end."""
     if span.is_recording():
-        later(partial(span.end, time.time_ns()))
+        run_later(partial(span.end, time.time_ns()))
 
 
 def flush() -> None:
+    """Wait briefly for the telemetry thread to finish what is queued."""
     done = threading.Event()
-    later(done.set)
+    run_later(done.set)
     done.wait(_EXIT_SECONDS)
 
 

@@ -9,7 +9,7 @@ from opentelemetry import context, metrics, trace
 
 from toolweave_bridge.catalog import CODEMODE, UnknownTool
 from toolweave_bridge.records import CallRecord
-from toolweave_bridge.telemetry.background import end_later, later
+from toolweave_bridge.telemetry.background import end_later, run_later
 from toolweave_bridge.tools.tool import ToolBackend
 from toolweave_bridge.values.encoding import encode
 
@@ -28,6 +28,7 @@ _counters = {name: _meter.create_counter(f"toolweave.usage.{name}", unit) for na
 
 
 def is_configured() -> bool:
+    """Say whether the host has set a tracer provider or a meter provider."""
     providers = trace.get_tracer_provider(), metrics.get_meter_provider()
     # The API's own providers do nothing.
     own = ("opentelemetry.trace", "opentelemetry.metrics")
@@ -35,45 +36,59 @@ def is_configured() -> bool:
 
 
 class RunTrace:
+    """The spans and metrics of one attempt at a run."""
+
     def __init__(self, run_id: str, *, is_script: bool) -> None:
-        attributes = {"toolweave.run.id": run_id} | (_tool_attributes(CODEMODE, run_id) if is_script else {})
-        self._run = _start(f"execute_tool {CODEMODE}" if is_script else "toolweave.call", None, attributes)
-        self._open: dict[str, trace.Span] = {}
-        self._captures = os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event")
+        attributes = {"toolweave.run.id": run_id}
+        if is_script:
+            attributes |= _tool_attributes(CODEMODE, run_id)
+        self._run_span = _start(f"execute_tool {CODEMODE}" if is_script else "toolweave.call", None, attributes)
+        self._call_spans: dict[str, trace.Span] = {}
+        self._captures_arguments = os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event")
 
     def begin_call(self, record: CallRecord, found: ToolBackend | UnknownTool | None) -> None:
         """Start a call's span. With nothing `found` yet, the call is for an MCP server that is still connecting."""
-        kind = found.kind if isinstance(found, ToolBackend) else "python" if found else "mcp"
-        parent = trace.set_span_in_context(self._open.get(record.parent_id or "", self._run))
+        if isinstance(found, ToolBackend):
+            kind = found.kind
+        elif found:
+            kind = "python"
+        else:
+            kind = "mcp"
+        parent = trace.set_span_in_context(self._call_spans.get(record.parent_id or "", self._run_span))
         attributes = _tool_attributes(record.tool, record.id, kind)
-        self._open[record.id] = _start(f"execute_tool {record.tool}", parent, attributes)
+        self._call_spans[record.id] = _start(f"execute_tool {record.tool}", parent, attributes)
 
     def enter_call(self, record: CallRecord) -> None:
-        """From the call's own task, so that the tool's spans and its server's come beneath it."""
-        context.attach(trace.set_span_in_context(self._open.get(record.id, self._run)))
+        """Make a call's span the current one in its task, so that the tool's spans and its server's come beneath it."""
+        context.attach(trace.set_span_in_context(self._call_spans.get(record.id, self._run_span)))
 
     def end_call(self, record: CallRecord) -> None:
-        if not (span := self._open.pop(record.id, None)):
+        """End a call's span, and record its duration."""
+        if not (span := self._call_spans.pop(record.id, None)):
             return
         # A name that a script made up would add a time series each time.
         name = "_OTHER" if record.status in ("invalid", "cancelled") else record.tool
         labels = {"gen_ai.tool.name": name, "toolweave.call.status": record.status}
         extra = {"toolweave.policy.verdict": record.verdict, "toolweave.policy.rule": record.rule}
-        if self._captures:
+        if self._captures_arguments:
             extra["gen_ai.tool.call.arguments"] = encode(record.arguments).decode()
         span.set_attributes({key: value for key, value in extra.items() if value})
         span.set_attribute("toolweave.call.status", record.status)
         _end(span, None if record.status in _SUCCESSES else record.status)
-        later(partial(_call_seconds.record, record.duration_ms / 1000, labels))
+        run_later(partial(_call_seconds.record, record.duration_ms / 1000, labels))
 
     def end(self, status: str, error_kind: str | None, seconds: float, used: Mapping[str, float]) -> None:
-        """`used` is what this attempt added."""
-        labels = {"toolweave.run.status": status} | ({"error.type": error_kind} if error_kind else {})
-        self._run.set_attributes({**labels, **{f"toolweave.usage.{name}": amount for name, amount in used.items()}})
-        _end(self._run, error_kind)
-        later(partial(_run_seconds.record, seconds, labels))
+        """End the run's span, and record its metrics. `used` is what this attempt added."""
+        labels = {"toolweave.run.status": status}
+        if error_kind:
+            labels["error.type"] = error_kind
+        self._run_span.set_attributes(
+            {**labels, **{f"toolweave.usage.{name}": amount for name, amount in used.items()}}
+        )
+        _end(self._run_span, error_kind)
+        run_later(partial(_run_seconds.record, seconds, labels))
         for name, amount in used.items():
-            later(partial(_counters[name].add, max(amount, 0)))
+            run_later(partial(_counters[name].add, max(amount, 0)))
 
 
 def _tool_attributes(name: str, call_id: str, kind: str = "python") -> dict[str, str]:
@@ -90,7 +105,7 @@ def _start(name: str, parent: context.Context | None, attributes: Mapping[str, s
 
 
 def _end(span: trace.Span, error_type: str | None) -> None:
-    """An error's message is left out, since it may hold data."""
+    """End a span. An error's message is left out, since it may hold data."""
     if error_type:
         span.set_attribute("error.type", error_type)
         span.set_status(trace.StatusCode.ERROR)

@@ -8,7 +8,7 @@ from pydantic import SecretBytes, SecretStr
 Node = dict[str, Any]
 
 # The members of a node that hold other nodes. A field or a parameter counts as a node too.
-_HOLDERS = frozenset(
+_CHILD_KEYS = frozenset(
     (
         *("schema", "definitions", "fields", "choices", "steps", "items_schema", "keys_schema", "values_schema"),
         *("lax_schema", "strict_schema", "json_schema", "python_schema", "extras_schema", "extras_keys_schema"),
@@ -23,16 +23,16 @@ _SECRET_BUILDER = "Secret.__get_pydantic_core_schema__."
 def rebuilt(node: Node, change: Callable[[Node], Node]) -> Node:
     """Copy a node, with `change` applied to each of its children."""
 
-    def changed(held: Any) -> Any:
-        if isinstance(held, list | tuple):
-            return type(held)(map(changed, held))
+    def changed(child: Any) -> Any:
+        if isinstance(child, list | tuple):
+            return type(child)(map(changed, child))
         # A union's choice may be a label, or another choice's tag.
-        return change(held) if isinstance(held, dict) else held
+        return change(child) if isinstance(child, dict) else child
 
     copy = dict(node)
-    for key in node.keys() & _HOLDERS:
+    for key in node.keys() & _CHILD_KEYS:
         is_by_name = key in ("fields", "choices") and isinstance(node[key], dict)
-        copy[key] = {name: changed(held) for name, held in node[key].items()} if is_by_name else changed(node[key])
+        copy[key] = {name: changed(child) for name, child in node[key].items()} if is_by_name else changed(node[key])
     return copy
 
 
@@ -56,7 +56,8 @@ def reachable(start: Node, definitions: Mapping[str, Node], stop_at: Collection[
     """Give a node and all that it leads to, each once. Nodes of the types in `stop_at` are not entered."""
     waiting, seen = [start], {id(start)}
     while waiting:
-        yield (node := waiting.pop())
+        node = waiting.pop()
+        yield node
         following = [] if node.get("type") in stop_at else children_of(node)
         if target := definitions.get(node.get("schema_ref", "")):
             following.append(target)
@@ -84,6 +85,7 @@ def secret_fields(root: Node, declared: Collection[str]) -> set[str]:
 
 
 def fields_by_alias(root: Node) -> dict[str, set[str]]:
+    """Give the names of the fields that each alias stands for."""
     fields: dict[str, set[str]] = {}
     for name, field in _fields_in(root):
         for alias in _aliases(field.get("validation_alias")):
@@ -92,6 +94,7 @@ def fields_by_alias(root: Node) -> dict[str, set[str]]:
 
 
 def _fields_in(root: Node) -> Iterator[tuple[str, Node]]:
+    """Give every field and parameter in a schema, with its name."""
     for node in reachable(root, {}):
         fields = node.get("arguments_schema" if node.get("type") == "arguments" else "fields")
         if isinstance(fields, dict):
@@ -101,11 +104,13 @@ def _fields_in(root: Node) -> Iterator[tuple[str, Node]]:
 
 
 def _aliases(alias: Any) -> list[str]:
-    """An alias is a name, a path, or a list of paths. A path counts by its last name."""
-    paths = (
-        [] if not alias else [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
-    )
-    return [next(step for step in reversed(path) if isinstance(step, str)) for path in paths]
+    """List the names in an alias, which is a name, a path, or a list of paths. A path counts by its last name."""
+    if not alias:
+        return []
+    if isinstance(alias, str):
+        return [alias]
+    paths = alias if isinstance(alias[0], list) else [alias]
+    return [next(part for part in reversed(path) if isinstance(part, str)) for path in paths]
 
 
 def _function_of(node: Node) -> Any:
@@ -114,8 +119,7 @@ def _function_of(node: Node) -> Any:
 
 def _is_secret(node: Node) -> bool:
     function = _function_of(node)
-    if any(
-        isinstance(kind, type) and issubclass(kind, SecretStr | SecretBytes) for kind in (function, node.get("cls"))
-    ):
-        return True
+    for kind in (function, node.get("cls")):
+        if isinstance(kind, type) and issubclass(kind, SecretStr | SecretBytes):
+            return True
     return getattr(function, "__qualname__", "").startswith(_SECRET_BUILDER)

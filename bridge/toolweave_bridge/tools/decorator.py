@@ -14,8 +14,10 @@ from toolweave_bridge.tools.typed_validation import TypedValidator
 
 
 class _ToolSchema(GenerateJsonSchema):
+    """Pydantic's generator of JSON Schemas, with no titles on fields, and with bytes as base64."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
-        """They only repeat the names, and cost the model tokens."""
+        """Leave titles out, since they only repeat the names and cost the model tokens."""
         return False
 
     def bytes_schema(self, schema: Any) -> dict[str, Any]:
@@ -36,6 +38,7 @@ def _read_signature(function: Callable[..., Any]) -> tuple[type[BaseModel], dict
 
 
 def _arguments_model(signature: inspect.Signature) -> type[BaseModel]:
+    """Make a pydantic model with a field for each parameter that a caller passes."""
     fields: dict[str, Any] = {}
     takes_any_keyword = False
     for index, parameter in enumerate(signature.parameters.values()):

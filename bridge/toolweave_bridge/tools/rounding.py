@@ -17,11 +17,12 @@ _FRACTIONAL = 2.0**52 - 0.5
 
 
 def is_large_double(value: object) -> bool:
+    """Say whether a value is a double so large that it may be a rounded integer."""
     return isinstance(value, float) and abs(value) >= 2**53
 
 
 def large_doubles(value: Any, path: Path = ()) -> Iterator[Path]:
-    """Give the path of each."""
+    """Give the path of each large double in an object or array."""
     for key, member in value.items() if isinstance(value, dict) else enumerate(value):
         checkpoint()
         if isinstance(member, dict | list):
@@ -38,7 +39,8 @@ def with_fractions(value: Any) -> Any:
     for key, member in value.items() if isinstance(value, dict) else enumerate(value):
         checkpoint()
         if (changed := with_fractions(member)) is not member:
-            result = value.copy() if result is value else result
+            if result is value:
+                result = value.copy()
             result[key] = changed
     return result
 

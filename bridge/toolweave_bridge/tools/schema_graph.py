@@ -1,4 +1,4 @@
-"""One JSON Schema as a graph: where its references lead, and which parts are reached twice."""
+"""One JSON Schema as a graph: where its references lead, and which parts are used twice."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,13 +17,13 @@ _HOLDS_MAP = ("properties", "patternProperties", "dependentSchemas", "dependenci
 
 
 def list_at(schema: Schema, keyword: str) -> Sequence[Any]:
-    """The keyword's list; a value of any other shape counts as empty."""
+    """Give the list under a keyword. A value of any other shape counts as empty."""
     value = schema.get(keyword)
     return value if isinstance(value, list | tuple) else ()
 
 
 def map_at(schema: Schema, keyword: str) -> Mapping[str, Any]:
-    """The keyword's object; a value of any other shape counts as empty."""
+    """Give the object under a keyword. A value of any other shape counts as empty."""
     value = schema.get(keyword)
     return {key: item for key, item in value.items() if isinstance(key, str)} if isinstance(value, Mapping) else {}
 
@@ -45,34 +45,37 @@ def is_leaf(schema: Schema) -> bool:
 
 
 class SchemaGraph:
-    """Parts are known by identity, so a dictionary that Python code used twice counts like a `$ref`."""
+    """A schema document, which resolves its references and knows which of its parts are shared.
+
+    Parts are known by identity, so a dictionary that Python code used twice counts like a `$ref`.
+    """
 
     def __init__(self, root: object) -> None:
         self.root = root
         self.named_parts: dict[int, tuple[str, Schema]] = {}
-        self._arrivals: Counter[int] = Counter()
+        self._uses: Counter[int] = Counter()
         if isinstance(root, Mapping) and isinstance(root.get("title"), str):
             self.named_parts[id(root)] = (root["title"], root)
-        self._count_arrivals()
+        self._count_uses()
 
     def is_shared(self, schema: Schema) -> bool:
         """Whether two paths lead to this part. Every cycle has such a part."""
-        return self._arrivals[id(schema)] > 1
+        return self._uses[id(schema)] > 1
 
     def references(self, schema: Schema) -> Iterator[tuple[str, object]]:
-        """The last word and the target of each reference. One that dangles or leaves the document leads to None."""
+        """Give each reference's last word and target. One that dangles or leaves the document leads to None."""
         for keyword in _REFERENCES:
             if isinstance(reference := schema.get(keyword), str):
                 yield unquote(reference.rpartition("/")[2]), self._resolve(reference)
 
-    def _count_arrivals(self) -> None:
+    def _count_uses(self) -> None:
         waiting = [self.root]
         while waiting:
             schema = waiting.pop()
             if not isinstance(schema, Mapping):
                 continue
-            self._arrivals[id(schema)] += 1
-            if self._arrivals[id(schema)] > 1:
+            self._uses[id(schema)] += 1
+            if self._uses[id(schema)] > 1:
                 continue
             waiting.extend(_subschemas(schema))
             for name, target in self.references(schema):
@@ -86,8 +89,8 @@ class SchemaGraph:
         fragment = unquote(fragment)
         if fragment and not fragment.startswith("/"):
             return None if target is None else self._labelled.get(f"#{fragment}")
-        for step in fragment.split("/")[1:]:
-            target = _child(target, step.replace("~1", "/").replace("~0", "~"))
+        for segment in fragment.split("/")[1:]:
+            target = _child(target, segment.replace("~1", "/").replace("~0", "~"))
         return target
 
     @cached_property
@@ -112,9 +115,9 @@ class SchemaGraph:
         return labelled
 
 
-def _child(parent: object, step: str) -> object:
+def _child(parent: object, segment: str) -> object:
     if isinstance(parent, Mapping):
-        return parent.get(step)
-    if isinstance(parent, list | tuple) and step.isdecimal() and len(step) < 10 and int(step) < len(parent):
-        return parent[int(step)]
+        return parent.get(segment)
+    if isinstance(parent, list | tuple) and segment.isdecimal() and len(segment) < 10 and int(segment) < len(parent):
+        return parent[int(segment)]
     return None

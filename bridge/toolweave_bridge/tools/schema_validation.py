@@ -38,11 +38,15 @@ _TEXT_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 # We do not descend into these.
 _OTHER_KEYWORDS = ("not", "oneOf", "contains", "propertyNames", "unevaluatedProperties", "unevaluatedItems")
 
-_SMALL_VALUES, _SMALL_DEPTH, _OUTLINE_MEMBERS, _OUTLINE_KEY_CHARACTERS = 100, 3, 2000, 300
-_MODEST_VALUES, _CHARACTERS_A_VALUE = 5000, 40
-_HASHES_A_BUCKET = 10_000
-# Each is tried alone, to tell a rounded integer from a large number.
-_MAX_SUSPECTS = 20
+# The library may explain a value this small, or a modest one whose members are known to fit.
+_SMALL_VALUES, _SMALL_DEPTH = 100, 3
+_MODEST_VALUES = 5000
+_CHARACTERS_PER_VALUE = 40
+# How much of a container its outline keeps.
+_OUTLINE_MEMBERS, _OUTLINE_KEY_CHARACTERS = 2000, 300
+_HASHES_PER_BUCKET = 10_000
+# So many large doubles are each tried alone, to tell a rounded integer from a large number.
+_MAX_DOUBLES_TRIED = 20
 
 
 class SchemaValidator(Validator):
@@ -51,7 +55,7 @@ class SchemaValidator(Validator):
     def __init__(self, schema: Mapping[str, Any]) -> None:
         """Raise `ValueError` if the schema does not compile."""
         try:
-            self._schema = _marked(dict(schema), _with_checkpoint)
+            self._schema = _with_keywords(dict(schema), _checkpoint_keyword)
         except RecursionError:
             raise ValueError("it is nested too deep, or holds itself") from None
         self._compiled = _compile(self._schema)
@@ -73,16 +77,16 @@ class SchemaValidator(Validator):
         await sliced(self._refuse_rounded, arguments)
 
     def _refuse_rounded(self, arguments: dict[str, Any]) -> None:
-        suspects = list(islice(large_doubles(arguments), _MAX_SUSPECTS))
-        if suspects and not _fits(self._exact, arguments):
-            culprits = (path for path in suspects if not _fits(self._exact, with_integers_but(arguments, path)))
-            path = next(culprits, None)
+        paths = list(islice(large_doubles(arguments), _MAX_DOUBLES_TRIED))
+        if paths and not _fits(self._exact, arguments):
+            rounded = (path for path in paths if not _fits(self._exact, with_integers_but(arguments, path)))
+            path = next(rounded, None)
             raise InvalidArguments(at_path(path or (), ROUNDED))
 
     @cached_property
     def _exact(self) -> jsonschema_rs.Validator:
         """The same schema, where no large double passes for an integer."""
-        return _compile(_marked(self._schema, _with_exactness))
+        return _compile(_with_keywords(self._schema, _exact_keyword))
 
     @cached_property
     def _explainer(self) -> "_Explainer":
@@ -95,15 +99,16 @@ class _Explainer:
     def __init__(self, root: dict[str, Any], compiled: jsonschema_rs.Validator) -> None:
         self._document, self._pointers = SchemaGraph(root), dict(_pointers(root, ""))
         self._compiled = {id(root): compiled}
-        self._root, self._kind = root, jsonschema_rs.validator_cls_for(root)
+        self._root, self._draft = root, jsonschema_rs.validator_cls_for(root)
 
     def faults(self, schema: Any, value: Any, path: Path) -> Iterator[str]:
+        """Give a message for each place where the value does not fit this part of the schema."""
         if schema is False:
             yield at_path(path, "the schema allows no value here")
         if not isinstance(schema, dict) or self._fits(schema, value):
             return
         if _is_within(value, _SMALL_VALUES, _SMALL_DEPTH):
-            found = _worded(self._part(schema), value, path)
+            found = _library_faults(self._validator_of(schema), value, path)
         else:
             found = chain(self._own_faults(schema, value, path), self._inner_faults(schema, value, path))
         yield next(found, None) or self._other_fault(schema, value, path)
@@ -111,20 +116,21 @@ class _Explainer:
 
     def _other_fault(self, schema: dict[str, Any], value: Any, path: Path) -> str:
         """Word a fault that no descent found. The members fit, so the library has few faults to build."""
-        if _is_within(value, _MODEST_VALUES, MAX_DEPTH) and (
-            fault := next(_worded(self._part(schema), value, path), "")
-        ):
-            return fault
+        if _is_within(value, _MODEST_VALUES, MAX_DEPTH):
+            fault = next(_library_faults(self._validator_of(schema), value, path), "")
+            if fault:
+                return fault
         keywords = " or ".join(f"'{keyword}'" for keyword in _OTHER_KEYWORDS if keyword in schema)
         return at_path(path, f"the value does not fit {keywords or 'its schema'}")
 
     def _fits(self, schema: Any, value: Any) -> bool:
-        return _fits(self._part(schema), value) if isinstance(schema, dict) else schema is not False
+        return _fits(self._validator_of(schema), value) if isinstance(schema, dict) else schema is not False
 
-    def _part(self, schema: dict[str, Any]) -> jsonschema_rs.Validator:
+    def _validator_of(self, schema: dict[str, Any]) -> jsonschema_rs.Validator:
+        """Give a validator for one part of the schema, whose references still lead into the whole."""
         if id(schema) not in self._compiled:
             reference = {"$ref": f"{_ROOT}#{quote(self._pointers[id(schema)])}"}
-            self._compiled[id(schema)] = _compile(reference, self._kind, self._registry)
+            self._compiled[id(schema)] = _compile(reference, self._draft, self._registry)
         return self._compiled[id(schema)]
 
     @cached_property
@@ -135,11 +141,13 @@ class _Explainer:
         """Give the faults of a container itself, or of a long text."""
         outline = _outline(schema, value)
         for keyword in (*_OUTLINE_KEYWORDS, *_TEXT_KEYWORDS, "enum", "const", "uniqueItems"):
-            if keyword in schema and not _fits(alone := _compile({keyword: schema[keyword]}, self._kind), value):
-                yield from _worded(alone, outline, path)
+            if keyword in schema:
+                alone = _compile({keyword: schema[keyword]}, self._draft)
+                if not _fits(alone, value):
+                    yield from _library_faults(alone, outline, path)
         if schema.get("additionalProperties") is False:
             names = {key: dict.fromkeys(map_at(schema, key), True) for key in ("properties", "patternProperties")}
-            yield from _worded(_compile(names | {"additionalProperties": False}), outline, path)
+            yield from _library_faults(_compile(names | {"additionalProperties": False}), outline, path)
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema and not any(self._fits(branch, value) for branch in list_at(schema, keyword)):
                 yield at_path(
@@ -151,12 +159,14 @@ class _Explainer:
         applied = [*(target for _, target in self._document.references(schema)), *list_at(schema, "allOf")]
         if "if" in schema:
             applied.append(schema.get("then" if self._fits(schema["if"], value) else "else"))
-        for keyword in ("dependencies", "dependentSchemas") if isinstance(value, dict) else ():
-            applied += (part for name, part in map_at(schema, keyword).items() if name in value)
+        if isinstance(value, dict):
+            for keyword in ("dependencies", "dependentSchemas"):
+                applied += (part for name, part in map_at(schema, keyword).items() if name in value)
         for other in applied:
             yield from self.faults(other, value, path)
-        for key, member_schema in _member_schemas(schema, value) if isinstance(value, dict | list) else ():
-            yield from self.faults(member_schema, value[key], (*path, key))
+        if isinstance(value, dict | list):
+            for key, member_schema in _member_schemas(schema, value):
+                yield from self.faults(member_schema, value[key], (*path, key))
 
 
 def _member_schemas(schema: dict[str, Any], value: Any) -> Iterator[tuple[Any, Any]]:
@@ -165,7 +175,8 @@ def _member_schemas(schema: dict[str, Any], value: Any) -> Iterator[tuple[Any, A
         first = list_at(schema, "prefixItems") or list_at(schema, "items")
         rest = schema.get("additionalItems" if list_at(schema, "items") else "items")
         yield from zip(range(len(value)), first, strict=False)
-        yield from ((index, rest) for index in range(len(first), len(value) if rest not in (None, True) else 0))
+        if rest not in (None, True):
+            yield from ((index, rest) for index in range(len(first), len(value)))
         return
     declared, rest = map_at(schema, "properties"), schema.get("additionalProperties") or None
     checkpoint()
@@ -173,28 +184,32 @@ def _member_schemas(schema: dict[str, Any], value: Any) -> Iterator[tuple[Any, A
     for key in value:
         checkpoint()
         applied = [part for pattern, part in patterns if pattern.is_valid(key)]
-        applied += [declared[key]] if key in declared else []
+        if key in declared:
+            applied.append(declared[key])
         yield from ((key, part) for part in applied or [rest])
 
 
-def _worded(compiled: jsonschema_rs.Validator, value: Any, path: Path) -> Iterator[str]:
-    """Give the library's own words, for a value that is small."""
+def _library_faults(compiled: jsonschema_rs.Validator, value: Any, path: Path) -> Iterator[str]:
+    """Give the library's own message for each fault, for a value that is small."""
     faults = list(compiled.iter_errors(value))
     checkpoint()
     return (at_path((*path, *fault.instance_path), fault.message[:300]) for fault in faults)
 
 
 def _is_within(value: Any, most_values: int, most_depth: int) -> bool:
-    """Say whether a value is so small. Long texts and keys count for several values, since each fault copies them."""
+    """Say whether a value has at most so many values and levels.
+
+    Long texts and keys count for several values, since each fault copies them.
+    """
     level, count = [value], 0
     for _ in range(most_depth + 1):
         containers = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)]
-        if (count := count + sum(map(len, containers))) > most_values:
+        count += sum(map(len, containers))
+        if count > most_values:
             return False
         texts = chain(level, *(one for one in level if isinstance(one, dict)))
-        if (
-            count := count + sum(len(one) // _CHARACTERS_A_VALUE for one in texts if isinstance(one, str))
-        ) > most_values:
+        count += sum(len(one) // _CHARACTERS_PER_VALUE for one in texts if isinstance(one, str))
+        if count > most_values:
             return False
         level = list(chain.from_iterable(containers))
     return not level
@@ -221,26 +236,32 @@ def _pointers(part: Any, pointer: str) -> Iterator[tuple[int, str]]:
             yield from _pointers(item, f"{pointer}/{index}")
 
 
-def _marked(schema: Any, marks: Callable[[dict[str, Any], str], dict[str, Any]], held_by: str = "") -> Any:
-    """Copy a schema, adding to each part the keywords that `marks` gives for it."""
+def _with_keywords(
+    schema: Any, keywords_for: Callable[[dict[str, Any], str], dict[str, Any]], held_by: str = ""
+) -> Any:
+    """Copy a schema, adding to each part the keywords that `keywords_for` gives for it."""
     if isinstance(schema, list | tuple):
-        return [_marked(part, marks, held_by) for part in schema]
+        return [_with_keywords(part, keywords_for, held_by) for part in schema]
     if not isinstance(schema, dict):
         return schema
     copy = dict(schema)
     for keyword in schema.keys() & _HOLDS_SCHEMAS:
         if keyword not in _HOLDS_MAP:
-            copy[keyword] = _marked(schema[keyword], marks, keyword)
+            copy[keyword] = _with_keywords(schema[keyword], keywords_for, keyword)
         elif isinstance(schema[keyword], dict):
-            copy[keyword] = {name: _marked(part, marks, keyword) for name, part in schema[keyword].items()}
-    return copy | marks(schema, held_by)
+            copy[keyword] = {
+                name: _with_keywords(part, keywords_for, keyword) for name, part in schema[keyword].items()
+            }
+    return copy | keywords_for(schema, held_by)
 
 
-def _with_checkpoint(schema: dict[str, Any], held_by: str) -> dict[str, Any]:
+def _checkpoint_keyword(schema: dict[str, Any], held_by: str) -> dict[str, Any]:
+    """Give the checkpoint keyword for a part that may be applied many times, or that has a pattern."""
     return {_CHECKPOINT: True} if held_by in _APPLIED_TO_MANY or "pattern" in schema else {}
 
 
-def _with_exactness(schema: dict[str, Any], held_by: str) -> dict[str, Any]:
+def _exact_keyword(schema: dict[str, Any], held_by: str) -> dict[str, Any]:
+    """Give the keyword that refuses large doubles, for a part that takes integers and no other numbers."""
     kinds = list_at(schema, "type") or [schema.get("type")]
     return {_EXACT: True} if "integer" in kinds and "number" not in kinds else {}
 
@@ -277,24 +298,28 @@ class _Keyword:
 
 
 class _Checkpoint(_Keyword):
+    """A keyword that every value fits, and that lets the event loop go on."""
+
     def validate(self, value: Any) -> None:
         checkpoint()
 
 
 class _Exact(_Keyword):
+    """A keyword that refuses a double which may be a rounded integer."""
+
     def validate(self, value: Any) -> None:
         if is_large_double(value):
             raise ValueError(ROUNDED)
 
 
 class _UniqueItems(_Keyword):
-    """The library's own cannot be interrupted, and takes quadratic time on large integers."""
+    """`uniqueItems`. The library's own cannot be interrupted, and takes quadratic time on large integers."""
 
     def validate(self, value: Any) -> None:
         if self.setting is not True or not isinstance(value, list):
             return
         # One set of them all would take ten times the memory.
-        buckets = [array("q") for _ in range(len(value) // _HASHES_A_BUCKET + 1)]
+        buckets = [array("q") for _ in range(len(value) // _HASHES_PER_BUCKET + 1)]
         for hashed in map(_hash_of, value):
             buckets[hashed % len(buckets)].append(hashed)
         for bucket in buckets:
@@ -311,5 +336,7 @@ def _hash_of(value: Any) -> int:
     if isinstance(value, list):
         return hash(b"[" + array("q", map(_hash_of, value)).tobytes())
     if isinstance(value, dict):
-        return hash(f"{{{sum(hash(f'{_hash_of(member)} {hash(key)}') for key, member in value.items())}")
+        # A sum, since the order of the members does not count.
+        total = sum(hash(f"{_hash_of(member)} {hash(key)}") for key, member in value.items())
+        return hash("{" + str(total))
     return hash(str(int(value) if isinstance(value, float) and value.is_integer() else value))

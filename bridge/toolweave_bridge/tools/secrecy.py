@@ -45,60 +45,75 @@ _CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 def marked_secret(schema: Mapping[str, Any]) -> set[str]:
     """List the members that a JSON Schema calls write-only or passwords, by whatever way it leads to that mark."""
     parts = list(_objects_in(schema))
-    if not (marked := [part for part in parts if part.get("writeOnly") is True or part.get("format") == "password"]):
+    marked = [part for part in parts if part.get("writeOnly") is True or part.get("format") == "password"]
+    if not marked:
         return set()
-    document, holders = SchemaGraph(schema), defaultdict(list)
+    document = SchemaGraph(schema)
+    # For each part, those that a mark on it makes secret too.
+    parents = defaultdict(list)
     for part in parts:
-        members = (*_held(part, _UNNAMED_MEMBERS), *map_at(part, "patternProperties").values())
+        members = (*_schemas_under(part, _UNNAMED_MEMBERS), *map_at(part, "patternProperties").values())
         for inner in (*_applied_with(part, document), *members):
-            holders[id(inner)].append(part)
-    secret = {id(part) for part in _closure(marked, lambda part: holders[id(part)])}
+            parents[id(inner)].append(part)
+    secret = {id(part) for part in _reachable(marked, lambda part: parents[id(part)])}
     names = {name for part in parts for name, member in map_at(part, "properties").items() if id(member) in secret}
     # The arguments themselves have no name by which to mask those of them that are not listed.
-    for root in _closure([schema], lambda part: _applied_with(part, document)):
+    for root in _reachable([schema], lambda part: _applied_with(part, document)):
         patterns = [pattern for pattern, member in map_at(root, "patternProperties").items() if id(member) in secret]
-        if any(id(other) in secret for other in _held(root, ("additionalProperties", "unevaluatedProperties"))):
-            patterns.append(rf"^(?!(?:{'|'.join(map(re.escape, map_at(root, 'properties')))})$)")
+        if any(
+            id(other) in secret for other in _schemas_under(root, ("additionalProperties", "unevaluatedProperties"))
+        ):
+            listed = "|".join(map(re.escape, map_at(root, "properties")))
+            patterns.append(rf"^(?!(?:{listed})$)")
         names.update(PATTERN_PREFIX + pattern for pattern in patterns)
     return names
 
 
-def _closure(starts: Iterable[Any], following: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
+def _reachable(starts: Iterable[Any], following: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
     """Give these and all that follows from them, each once. A schema built in Python may hold itself."""
     waiting, seen = list(starts), set()
     while waiting:
-        if id(part := waiting.pop()) not in seen:
+        part = waiting.pop()
+        if id(part) not in seen:
             seen.add(id(part))
             yield part
             waiting += following(part)
 
 
 def _objects_in(schema: object) -> Iterator[Mapping[str, Any]]:
+    """Give every object in a schema, at any depth."""
+
     def members(part: Any) -> Iterable[Any]:
-        return part.values() if isinstance(part, Mapping) else part if isinstance(part, list | tuple) else ()
+        if isinstance(part, Mapping):
+            return part.values()
+        return part if isinstance(part, list | tuple) else ()
 
-    return (part for part in _closure([schema], members) if isinstance(part, Mapping))
+    return (part for part in _reachable([schema], members) if isinstance(part, Mapping))
 
 
-def _held(schema: Mapping[str, Any], keywords: Iterable[str]) -> list[Mapping[str, Any]]:
-    held = (part for keyword in keywords for part in list_at(schema, keyword) or [schema.get(keyword)])
-    return [part for part in held if isinstance(part, Mapping)]
+def _schemas_under(schema: Mapping[str, Any], keywords: Iterable[str]) -> list[Mapping[str, Any]]:
+    """List the schemas under these keywords."""
+    found = (part for keyword in keywords for part in list_at(schema, keyword) or [schema.get(keyword)])
+    return [part for part in found if isinstance(part, Mapping)]
 
 
 def _applied_with(schema: Mapping[str, Any], document: SchemaGraph) -> list[Mapping[str, Any]]:
     """List the schemas that apply to the same value as this one."""
     targets = [target for _, target in document.references(schema) if isinstance(target, Mapping)]
-    return [*targets, *_held(schema, _SAME_VALUE)]
+    return [*targets, *_schemas_under(schema, _SAME_VALUE)]
 
 
 def has_patterns(names: Collection[str]) -> bool:
+    """Say whether any of the secret names is a regular expression."""
     return any(name.startswith(PATTERN_PREFIX) for name in names)
 
 
 def matching_names(keys: Iterable[str], names: Collection[str]) -> set[str]:
     """List those of the arguments' own keys that a pattern among `names` makes secret."""
     patterns = [name.removeprefix(PATTERN_PREFIX) for name in names if name.startswith(PATTERN_PREFIX)]
-    return {key for key in (keys if patterns else ()) if any(_matches(pattern, key) for pattern in patterns)}
+    if not patterns:
+        return set()
+    return {key for key in keys if any(_matches(pattern, key) for pattern in patterns)}
 
 
 def _matches(pattern: str, key: str) -> bool:
@@ -166,11 +181,12 @@ def names_holding(arguments: Any, secrets: Collection[str]) -> set[str]:
 
 
 def shows_secret(text: str, secrets: Collection[str]) -> bool:
+    """Say whether a text holds any of the secrets, escaped or not. With too many to look for, assume so."""
     if len(secrets) > _MAX_SECRETS:
         return True
     # The pieces overlap by more than a secret's start takes when it is escaped.
     pieces = (text[start : start + _MAX_CHARACTERS] for start in range(0, len(text), _MAX_CHARACTERS - 1024))
-    return bool(secrets) and any(any(_places(piece, secrets)) for piece in pieces)
+    return bool(secrets) and any(any(_find_secrets(piece, secrets)) for piece in pieces)
 
 
 def masked_text(text: str, secrets: Collection[str]) -> str:
@@ -179,21 +195,27 @@ def masked_text(text: str, secrets: Collection[str]) -> str:
         return text
     if len(secrets) > _MAX_SECRETS:
         return f"The message is withheld, since it could hold any of over {_MAX_SECRETS:,} secrets"
-    sought = text[: min(_MAX_CHARACTERS, _MAX_COMPARISONS // len(secrets))]
-    # The last characters before a cut may begin a secret.
-    shown = len(sought) - (0 if len(sought) == len(text) else len(sought) // 8)
+    searched = text[: min(_MAX_CHARACTERS, _MAX_COMPARISONS // len(secrets))]
+    shown = len(searched)
+    if len(searched) < len(text):
+        # The last characters before a cut may begin a secret.
+        shown -= len(searched) // 8
     ends: dict[int, int] = {}
-    for start, end in _places(sought, secrets):
+    for start, end in _find_secrets(searched, secrets):
         ends[start] = max(end, ends.get(start, 0))
-    parts, at = list[str](), 0
+    parts: list[str] = []
+    at = 0
     for start, end in sorted(ends.items()):
         if at <= start < shown:
             parts += text[at:start], MASK
         at = max(at, end)
-    return "".join([*parts, text[at:shown], "…" * (shown < len(text))])
+    parts.append(text[at:shown])
+    if shown < len(text):
+        parts.append("…")
+    return "".join(parts)
 
 
-def _places(text: str, secrets: Collection[str]) -> Iterator[tuple[int, int]]:
+def _find_secrets(text: str, secrets: Collection[str]) -> Iterator[tuple[int, int]]:
     """Give the start and end of each secret in the text, after undoing each level of escaping in turn."""
     # A secret may itself look escaped, and is then undone along with the text. A URL's query has + for a space.
     forms = {form.replace("+", " ") for secret in secrets for form in _forms_of(secret[: len(text)], secret)}
@@ -216,9 +238,11 @@ def _forms_of(start: str, secret: str) -> Iterator[str]:
     yield start if len(start) >= _HEAD_CHARACTERS else secret[:_HEAD_CHARACTERS]
     for _ in range(_MAX_ESCAPINGS):
         checkpoint()
-        if (plainer := _ESCAPE.sub(_character_of, start)) == start or len(plainer) < _MIN_CHARACTERS:
+        plainer = _ESCAPE.sub(_character_of, start)
+        if plainer == start or len(plainer) < _MIN_CHARACTERS:
             return
-        yield (start := plainer)
+        yield plainer
+        start = plainer
 
 
 def _end_of(secret: str, text: str, start: int) -> int:
@@ -228,7 +252,9 @@ def _end_of(secret: str, text: str, start: int) -> int:
 
 def _unescaped(text: str, offsets: Sequence[int]) -> tuple[str, list[int]]:
     """Undo one level of escaping. `offsets` gives the place of each character in the original text."""
-    parts, kept, at = list[str](), list[int](), 0
+    parts: list[str] = []
+    kept: list[int] = []
+    at = 0
     for escape in _ESCAPE.finditer(text):
         if len(character := _character_of(escape)) == 1:
             parts += text[at : escape.start()], character

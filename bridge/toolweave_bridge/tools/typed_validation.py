@@ -41,13 +41,14 @@ _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict", "deque", "frozendic
 _QUICK_ITEMS = ("int", "float", "bool", "str", "any")
 # Each unknown member is a fault. An object with so many is refused as a whole.
 _SPARE_MEMBERS, _MAX_MEMBERS_AS_JSON = 1000, 50_000
-# A union is remembered for a value only if it led to so many others, which keeps the memory small.
-_WORTH_REMEMBERING = 8
+# A union's result for a value is cached only if it led to so many others, which keeps the memory small.
+_WORTH_CACHING = 8
 # A tool's validators may use what belongs to a thread, such as a SQLite connection. They leave the event loop's
 # thread only for arguments of more members than this, which would hold it too long.
 _MEMBERS_IN_PLACE, _MEMBERS_IN_PLACE_WITH_UNIONS = 20_000, 200
 # Each fault holds a copy of its path.
 _MAX_PATH_CHARACTERS = 1 << 15
+# How pydantic's paths name the functions in `_make_fail_fast` and `_with_member_count`.
 _OUR_FUNCTION = re.compile(r"function-after\[item\(\), |function-before\[members\(\), ")
 
 
@@ -92,7 +93,8 @@ class TypedValidator(Validator):
             raise InvalidArguments(list_faults(faults)) from None
 
     async def refuse_rounded(self, arguments: dict[str, Any], *, is_large: bool) -> None:
-        if (probe := await sliced(with_fractions, arguments)) is arguments:
+        probe = await sliced(with_fractions, arguments)
+        if probe is arguments:
             return
         try:
             await self._build_in_slices(probe, is_large)
@@ -109,6 +111,7 @@ class TypedValidator(Validator):
         return secret_fields(self._schema, declared)
 
     async def _build_in_slices(self, arguments: dict[str, Any], is_large: bool) -> Any:
+        """Build the values in slices, unless the tool's own validators run and the arguments are small."""
         if is_large and self._has_keys_in_paths:
             await sliced(_check_keys, arguments, 0)
         if not self._runs_own_code:
@@ -119,6 +122,7 @@ class TypedValidator(Validator):
         return await sliced_once(self._build_values, arguments, is_large)
 
     def _build_values(self, arguments: dict[str, Any], is_large: bool) -> Any:
+        """Validate the arguments and build their Python values. NaN and infinities from the caller are refused."""
         try:
             return self._in_first_fitting_mode(arguments, is_large, is_finite=True)
         except ValidationError as error:
@@ -140,15 +144,20 @@ class TypedValidator(Validator):
         """Choose the modes for large arguments. JSON costs a second copy, and cannot refuse an object as a whole."""
         if "json" not in self._modes or ("python" in self._modes and not self._depends_on_mode):
             return ("python",)
-        is_crowded = any(isinstance(one, dict) and len(one) > _MAX_MEMBERS_AS_JSON for one in containers_in(arguments))
-        return ("python",) if is_crowded else self._modes
+        has_huge_object = any(
+            isinstance(one, dict) and len(one) > _MAX_MEMBERS_AS_JSON for one in containers_in(arguments)
+        )
+        return ("python",) if has_huge_object else self._modes
 
     def _in_mode(self, mode: str, arguments: dict[str, Any], is_large: bool, is_finite: bool) -> Any:
+        """Validate in one of pydantic's modes, with a validator that is built on first use."""
         is_json = mode == "json"
-        if not (validator := self._built.get(key := (is_large, is_large and not is_json, is_finite))):
+        counts_members = is_large and not is_json
+        key = (is_large, counts_members, is_finite)
+        if not (validator := self._built.get(key)):
             rewriter = _Rewriter(self._branching_unions, self._takes_base64, self._options.get("extra"), *key)
             validator = self._built[key] = rewriter.build(self._schema, self._config)
-        token = _attempt.set(_Attempt(is_json, self._options)) if self._branching_unions else None
+        token = _union_cache.set(_UnionCache(is_json, self._options)) if self._branching_unions else None
         try:
             if not is_json:
                 return validator.validate_python(arguments, **self._options)
@@ -157,7 +166,7 @@ class TypedValidator(Validator):
             return validator.validate_json(json, **self._options)
         finally:
             if token:
-                _attempt.reset(token)
+                _union_cache.reset(token)
 
     @cached_property
     def _has_keys_in_paths(self) -> bool:
@@ -196,10 +205,11 @@ class _Rewriter:
     takes_base64: bool
     # What the caller says of unknown members, over what each model does.
     extra: str | None
-    # It stops at a collection's first wrong item, and has checkpoints.
-    is_careful: bool
+    # Whether it stops at a collection's first wrong item, and has checkpoints.
+    fails_fast: bool
+    # Whether it refuses an object with far too many members in one fault.
     counts_members: bool
-    # Otherwise the text "NaN" would become a number that no bound holds.
+    # Whether it refuses NaN and infinities. Otherwise the text "NaN" would become a number that no bound holds.
     is_finite: bool
     _definitions: list[Node] = field(default_factory=list)
 
@@ -221,16 +231,16 @@ class _Rewriter:
             node["config"] = config
         if kind == "float" and self.is_finite:
             node.setdefault("allow_inf_nan", config.get("allow_inf_nan", False))
-        if kind in _COLLECTIONS and self.is_careful:
-            _make_careful(node)
+        if kind in _COLLECTIONS and self.fails_fast:
+            _make_fail_fast(node)
         if kind in FIELD_SETS and self.counts_members and self._forbids_extras(node, config):
             return _with_member_count(node)
-        return self._remembering(node, config) if id(original) in self.branching_unions else node
+        return self._with_cache(node, config) if id(original) in self.branching_unions else node
 
     def _forbids_extras(self, node: Node, config: Mapping[str, Any]) -> bool:
         return (self.extra or node.get("extra_behavior") or config.get("extra_fields_behavior")) == "forbid"
 
-    def _remembering(self, union: Node, config: Any) -> Node:
+    def _with_cache(self, union: Node, config: Any) -> Node:
         """Give a node that validates a value against the union once, however many branches above it ask."""
         ref = union.pop("ref", None)
 
@@ -240,14 +250,14 @@ class _Rewriter:
             return SchemaValidator(whole, config, _use_prebuilt=False)
 
         def union_of(value: Any) -> Any:
-            return _attempt.get().validate(validator(), value)
+            return _union_cache.get().validate(validator(), value)
 
         return dict(core_schema.no_info_plain_validator_function(union_of, ref=ref))
 
 
 @dataclass
-class _Attempt:
-    """One validation, with what each branching union has made of each value so far."""
+class _UnionCache:
+    """What each branching union has made of each value so far, in one validation."""
 
     is_json: bool
     options: Mapping[str, Any]
@@ -256,6 +266,7 @@ class _Attempt:
     _known: dict[tuple[int, object], tuple[Any, Any, list[ErrorDetails]]] = field(default_factory=dict)
 
     def validate(self, validator: SchemaValidator, value: Any) -> Any:
+        """Validate a value against a union, or repeat the result or faults that it gave before."""
         checkpoint()
         self._visits += 1
         json = encode(value) if self.is_json else None
@@ -263,14 +274,16 @@ class _Attempt:
         if known := self._known.get(key):
             _, result, faults = known
         else:
-            visits, result, faults = self._visits, None, []
+            visits_before = self._visits
+            result, faults = None, []
             try:
                 check = validator.validate_python if json is None else validator.validate_json
                 result = check(json or value, **self.options)
             except ValidationError as error:
                 faults = first_faults(error)
-            if self._visits - visits >= _WORTH_REMEMBERING:
-                self._known[key] = None if json else value, result, faults
+            if self._visits - visits_before >= _WORTH_CACHING:
+                kept_value = None if json else value
+                self._known[key] = (kept_value, result, faults)
         if faults:
             lines: list[Any] = [
                 {"type": PydanticCustomError(fault["type"], fault["msg"]), "loc": fault["loc"], "input": None}
@@ -280,7 +293,7 @@ class _Attempt:
         return result
 
 
-_attempt: ContextVar[_Attempt] = ContextVar("validation")
+_union_cache: ContextVar[_UnionCache] = ContextVar("validation")
 
 
 def _as_bytes(text: Any) -> Any:
@@ -288,6 +301,7 @@ def _as_bytes(text: Any) -> Any:
 
 
 def _has_at_most(members: int, arguments: dict[str, Any]) -> bool:
+    """Say whether the arguments have at most so many members and items, at all depths together."""
     return all(count <= members for count in accumulate(map(len, containers_in(arguments))))
 
 
@@ -318,20 +332,32 @@ def _may_spell_infinity(arguments: dict[str, Any]) -> bool:
     return False
 
 
-def _as_declared(step: int | str) -> int | str:
-    """Take our functions out of a step in a fault's path. Pydantic names a union's choice after its validators."""
-    if isinstance(step, int):
-        return step
-    step = step[:1000].replace("function-plain[union_of()]", "...")
-    while ours := _OUR_FUNCTION.search(step):
-        depths = accumulate((character == "[") - (character == "]") for character in step[ours.end() :])
-        end = ours.end() + next((at for at, depth in enumerate(depths) if depth < 0), len(step))
-        step = step[: ours.start()] + step[ours.end() : end] + step[end + 1 :]
-    return step
+def _as_declared(part: int | str) -> int | str:
+    """Take our functions out of a part of a fault's path. Pydantic names a union's choice after its validators."""
+    if isinstance(part, int):
+        return part
+    part = part[:1000].replace("function-plain[union_of()]", "...")
+    while ours := _OUR_FUNCTION.search(part):
+        end = _closing_bracket(part, ours.end())
+        part = part[: ours.start()] + part[ours.end() : end] + part[end + 1 :]
+    return part
 
 
-def _make_careful(collection: Node) -> None:
-    """Have it stop at its first wrong item, and pass a checkpoint after each right one."""
+def _closing_bracket(text: str, start: int) -> int:
+    """Find the `]` that closes a bracket which is open at `start`, or give the text's length if none does."""
+    depth = 0
+    for at in range(start, len(text)):
+        if text[at] == "[":
+            depth += 1
+        elif text[at] == "]":
+            if depth == 0:
+                return at
+            depth -= 1
+    return len(text)
+
+
+def _make_fail_fast(collection: Node) -> None:
+    """Have a collection's node stop at its first wrong item, and pass a checkpoint after each right one."""
 
     def item(value: Any) -> Any:
         checkpoint()

@@ -1,4 +1,4 @@
-"""JSON from the calling program, whose faults are the caller's."""
+"""Encoding the values that the calling program passes in. One that is not JSON is a `UsageError`."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 
 def json_bytes(value: Any, name: str) -> bytes:
+    """Encode the argument `name`. Raise `UsageError` if it is not JSON, or is too large or deep."""
     try:
         json = encode(value)
         if len(json) > MAX_VALUE_BYTES:
@@ -19,6 +20,7 @@ def json_bytes(value: Any, name: str) -> bytes:
 
 
 def json_object_bytes(value: Any, name: str) -> bytes:
+    """Encode the argument `name`, which must be a JSON object."""
     json = json_bytes(value, name)
     if not json.startswith(b"{"):
         raise UsageError(f"`{name}` must be a JSON object, not a {type(value).__name__}")
@@ -26,6 +28,6 @@ def json_object_bytes(value: Any, name: str) -> bytes:
 
 
 def json_object(value: Any, name: str) -> dict[str, Any]:
-    """Give a copy that holds only plain JSON."""
+    """Check that the argument `name` is a JSON object, and give a copy that holds only plain JSON."""
     copy: dict[str, Any] = decode(json_object_bytes(value, name))
     return copy

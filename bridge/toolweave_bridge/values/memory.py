@@ -1,7 +1,7 @@
 """The bound on what scripts can make the host hold.
 
-Bytes alone do not bound it: `[{},{},…]` takes 24 times its size as Python objects. So JSON from a script is weighed
-before it is decoded, and every run of an engine draws on the same two allowances.
+Bytes alone do not bound it: `[{},{},…]` takes 24 times its size as Python objects. So the memory that a script's JSON
+will take is estimated before it is decoded, and every run of an engine draws on the same two pools.
 """
 
 import asyncio
@@ -12,37 +12,41 @@ import msgspec
 
 from toolweave_bridge.slicing import LONG_JSON_BYTES, give_way, sliced
 from toolweave_bridge.values.encoding import NotJson, decode
-from toolweave_bridge.values.long_json import decode_in_pieces, slices_of
+from toolweave_bridge.values.long_json import chunks_of, decode_in_pieces
 from toolweave_sandbox.host.memory import MemoryPool, Reservation, RunQuota
 
-# Apart, so that a call which holds queued bytes can always get to decode them.
+# The pools are separate, so that a call which holds queued bytes can always get to decode them.
 _QUEUED_BYTES = 96 << 20
 _DECODED_BYTES = 128 << 20
 
 _UNMETERED_BYTES = 1 << 12
-_SLICES_A_TURN = 16
+_CHUNKS_PER_TURN = 16
 # Strings decode quickly, but a number such as 1e300 takes 15 µs. So JSON with more than this outside its strings is
 # decoded in pieces, which takes longer in all.
 _DECODED_AT_ONCE_BYTES = 1 << 15
-# What CPython allocates for a small dict, for a list, and for a member with its slot.
+# What CPython allocates for a small dict, for a list, and for a member with its place in the container.
 _WEIGHTS = {b"{": 184, b"[": 88, b",": 48, b":": 48}
 
 
 class TooHeavy(NotJson):
-    """Decoding would take more than the whole allowance."""
+    """Decoding would take more memory than the whole pool has."""
 
 
 class HostMemory:
+    """An engine's two pools: one for JSON that waits to be decoded, and one for decoded values."""
+
     def __init__(self) -> None:
         self.queued, self.decoded = MemoryPool(_QUEUED_BYTES), MemoryPool(_DECODED_BYTES)
 
 
 class RunMemory:
+    """One run's share of its engine's pools."""
+
     def __init__(self, host: HostMemory) -> None:
         self.queued, self._decoded = RunQuota(host.queued), RunQuota(host.decoded)
 
     async def decode(self, json: bytes | bytearray) -> tuple[Any, Reservation | None]:
-        """Decode a script's JSON once there is room. Release the grant when the value is dropped."""
+        """Decode a script's JSON once there is room. Release the reservation when the value is dropped."""
         if len(json) <= _UNMETERED_BYTES:
             return decode_untrusted(json), None
         weight, outside_bytes = await _measure(json)
@@ -61,6 +65,7 @@ class RunMemory:
 
 
 def decode_untrusted(json: bytes | bytearray) -> Any:
+    """Decode JSON, and raise `NotJson` whatever is wrong with it."""
     try:
         return decode(json)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -68,21 +73,21 @@ def decode_untrusted(json: bytes | bytearray) -> Any:
 
 
 async def decode_in_slices(json: bytes | bytearray) -> Any:
-    """As `decode_untrusted`, with turns for the event loop unless a key is repeated. It takes longer in all."""
+    """Decode as `decode_untrusted` does, but let the event loop go on, unless a key is repeated. It takes longer."""
     with suppress(msgspec.DecodeError, ValueError):
         return await sliced(decode_in_pieces, json)
     return decode_untrusted(json)
 
 
 async def _measure(json: bytes | bytearray) -> tuple[int, int]:
-    """Give the containers' weight and the bytes outside strings, a slice at a time so that the event loop goes on."""
+    """Estimate the containers' memory and count the bytes outside strings, while the event loop goes on."""
     weight = outside_bytes = 0
-    for number, part in enumerate(slices_of(json), 1):
-        outside = part.outside_strings
+    for number, chunk in enumerate(chunks_of(json), 1):
+        outside = chunk.outside_strings
         outside_bytes += len(outside)
         weight += sum(outside.count(mark) * size for mark, size in _WEIGHTS.items())
         if weight > _DECODED_BYTES:
             raise TooHeavy("it has too many objects, arrays and members for the host to hold; send it in parts")
-        if not number % _SLICES_A_TURN:
+        if number % _CHUNKS_PER_TURN == 0:
             await asyncio.sleep(0)
     return weight, outside_bytes

@@ -10,14 +10,16 @@ import msgspec
 from toolweave_bridge.charges import exactly
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.models.provider import Model, ModelRequest, Provider, meter_of
-from toolweave_bridge.models.transport import PASSING_FAULTS, error_in
+from toolweave_bridge.models.transport import TRANSIENT_STATUSES, error_in
 from toolweave_bridge.tools.secrecy import masked_text
 
 
 class HttpProvider(Provider):
+    """The base of the providers that have an HTTP API. A subclass gives its defaults as class variables."""
+
     _NAME: ClassVar[str]
-    # The start of the variables `_API_KEY` and `_BASE_URL`.
-    _VARIABLES: ClassVar[str]
+    # The start of the environment variables `_API_KEY` and `_BASE_URL`.
+    _ENV_PREFIX: ClassVar[str]
     _BASE_URL: ClassVar[str]
     _MODELS: ClassVar[tuple[Model, ...]]
     _NEEDS_KEY: ClassVar[bool] = True
@@ -31,17 +33,18 @@ class HttpProvider(Provider):
         name: str | None = None,
     ) -> None:
         super().__init__(name or self._NAME, self._MODELS if models is None else models)
-        self._key = (os.environ.get(f"{self._VARIABLES}_API_KEY", "") if api_key is None else api_key).strip()
-        base_url = base_url or os.environ.get(f"{self._VARIABLES}_BASE_URL") or self._BASE_URL
+        self._key = (os.environ.get(f"{self._ENV_PREFIX}_API_KEY", "") if api_key is None else api_key).strip()
+        base_url = base_url or os.environ.get(f"{self._ENV_PREFIX}_BASE_URL") or self._BASE_URL
         self._base_url = checked_base_url(self.name, base_url)
         check_key(self.name, self._key)
 
     @property
     def problem(self) -> str | None:
-        return f"There is no key. Set {self._VARIABLES}_API_KEY" if self._NEEDS_KEY and not self._key else None
+        return f"There is no key. Set {self._ENV_PREFIX}_API_KEY" if self._NEEDS_KEY and not self._key else None
 
     @property
     def _root(self) -> str:
+        """The URL to which the path of a request is added."""
         return self._base_url
 
     async def _post(
@@ -51,19 +54,21 @@ class HttpProvider(Provider):
         body: Mapping[str, Any],
         *,
         headers: Mapping[str, str] | None = None,
-        retry_on: Collection[int] = PASSING_FAULTS,
+        retry_on: Collection[int] = TRANSIENT_STATUSES,
     ) -> dict[str, Any]:
-        """Usage is reported before anything else in the answer is read."""
-        headers = {**(headers or {}), **({"Authorization": f"Bearer {self._key}"} if self._key else {})}
+        """Post to the provider's API, and give its answer. Usage is reported before anything else in that is read."""
+        headers = dict(headers or {})
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
         try:
             sent = {"model": request.model.id, **body}
             received = await meter_of(request).transport.post(self._root + path, sent, headers, retry_on)
             answer = msgspec.convert(received, dict[str, Any])
-            _report(request, msgspec.convert(answer, _Envelope))
+            _report_usage(request, msgspec.convert(answer, _Envelope))
             if error := error_in(answer):
                 raise ToolError(f"The service failed: {error}")
         except ToolError as error:
-            # Services quote a key that they refuse.
+            # Providers quote a key that they refuse.
             error.args = (masked_text(str(error), [self._key] if self._key else []),)
             raise
         return answer
@@ -71,7 +76,8 @@ class HttpProvider(Provider):
 
 def checked_base_url(provider: str, url: str) -> str:
     """Give a base URL without its last slash, or raise `UsageError` if it is none."""
-    if not re.match(r"https?://[^/]", url := url.rstrip("/")):
+    url = url.rstrip("/")
+    if not re.match(r"https?://[^/]", url):
         raise UsageError(f"The base URL of {provider} must begin with http:// or https://")
     return url
 
@@ -94,7 +100,7 @@ class _Details(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
-    """Classifiers say input and output, and image models prompt and completion."""
+    """The `usage` in an answer. Classifiers say input and output, and image models prompt and completion."""
 
     input_tokens: int | None = None
     prompt_tokens: int | None = None
@@ -113,24 +119,31 @@ class _Envelope(msgspec.Struct):
     usage: _Usage | None = None
 
 
-def _report(request: ModelRequest, envelope: _Envelope) -> None:
+def _report_usage(request: ModelRequest, envelope: _Envelope) -> None:
+    """Report the usage in an answer, if it is enough to tell the cost."""
     request.response_id = str(envelope.id) if envelope.id else None
     if not (usage := envelope.usage):
         return
-    read, cost, fee = usage.input_tokens_details or usage.prompt_tokens_details or _Details(), usage.cost, 0.0
+    input_details = usage.input_tokens_details or usage.prompt_tokens_details or _Details()
+    cost, fee = usage.cost, 0.0
     if cost is not None and usage.is_byok:
         # With the user's own upstream key, `cost` is only OpenRouter's fee.
         upstream = (usage.cost_details or _Details()).upstream_inference_cost
-        cost, fee = (None, cost) if upstream is None else (round(cost + upstream, 12), 0.0)
-    inputs, outputs = usage.input_tokens or usage.prompt_tokens, usage.output_tokens or usage.completion_tokens
+        if upstream is None:
+            # The model's price stands in for the upstream cost, and the fee is added below.
+            fee, cost = cost, None
+        else:
+            cost = round(cost + upstream, 12)
+    inputs = usage.input_tokens or usage.prompt_tokens
+    outputs = usage.output_tokens or usage.completion_tokens
     # Without the count that the price rests on, the estimate is the better figure.
     if cost is None and not (outputs if request.model.type == "image" else inputs):
         return
     request.report(
         input=inputs or 0,
         output=outputs or 0,
-        cache_read=read.cached_tokens or 0,
-        cache_write=read.cache_write_tokens or 0,
+        cache_read=input_details.cached_tokens or 0,
+        cache_write=input_details.cache_write_tokens or 0,
         image_output=(usage.completion_tokens_details or _Details()).image_tokens or 0,
         cost=cost,
     )

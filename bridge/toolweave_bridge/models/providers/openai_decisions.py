@@ -9,15 +9,15 @@ from toolweave_bridge.errors import ToolError
 from toolweave_bridge.models.pricing import NotBilled, Price
 from toolweave_bridge.models.provider import Model, ModelRequest
 from toolweave_bridge.models.providers.http_provider import HttpProvider, data_url
-from toolweave_bridge.models.transport import PASSING_FAULTS
+from toolweave_bridge.models.transport import TRANSIENT_STATUSES
 from toolweave_bridge.values.encoding import encode
 
 _MAX_IMAGES = 128
 # A gateway timeout means that the input takes too long, as it would again.
-_RETRIED = PASSING_FAULTS - {504}
+_RETRIED = TRANSIENT_STATUSES - {504}
 
 
-class _Odds(msgspec.Struct):
+class _ChoiceProbability(msgspec.Struct):
     value: str
     probability: float
 
@@ -32,14 +32,14 @@ class _Answer(msgspec.Struct):
     confidence: float | None = None
 
 
-class _Answered(msgspec.Struct):
+class _DecisionsResponse(msgspec.Struct):
     answers: list[_Answer]
 
 
 class OpenAIDecisions(HttpProvider):
     """Classifiers at OpenAI."""
 
-    _NAME, _VARIABLES, _BASE_URL = "openai", "OPENAI", "https://api.openai.com/v1"
+    _NAME, _ENV_PREFIX, _BASE_URL = "openai", "OPENAI", "https://api.openai.com/v1"
     _MODELS = (
         Model(
             "gpt-6-luna",
@@ -52,11 +52,12 @@ class OpenAIDecisions(HttpProvider):
     async def classify(self, request: ModelRequest) -> Mapping[str, Any]:
         questions = [_question(name, asked) for name, asked in request.context["questions"].items()]
         body = {"input": _input(request.context), "questions": questions}
-        answered = msgspec.convert(await self._post(request, "/decisions", body, retry_on=_RETRIED), _Answered)
-        return {answer.name: _answer(answer) for answer in answered.answers}
+        response = msgspec.convert(await self._post(request, "/decisions", body, retry_on=_RETRIED), _DecisionsResponse)
+        return {answer.name: _answer(answer) for answer in response.answers}
 
 
 def _input(context: Mapping[str, Any]) -> Any:
+    """Give the state and any images as the API's `input`."""
     state, images = encode(context["state"]).decode(), context.get("images")
     if not images:
         return state
@@ -67,7 +68,9 @@ def _input(context: Mapping[str, Any]) -> Any:
 
 
 def _question(name: str, asked: Mapping[str, Any]) -> dict[str, Any]:
-    question, criteria = {"name": name, "type": asked["type"], "instructions": asked["instructions"]}, asked["criteria"]
+    """Convert a script's question to the API's format."""
+    question = {"name": name, "type": asked["type"], "instructions": asked["instructions"]}
+    criteria = asked["criteria"]
     if asked["type"] == "choice":
         choices = [{"value": value} | ({"description": text} if text else {}) for value, text in criteria.items()]
         return question | {"choices": choices}
@@ -78,9 +81,11 @@ def _question(name: str, asked: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _answer(answer: _Answer) -> dict[str, Any]:
+    """Convert the API's answer to the format that a script gets."""
     if answer.type == "refusal":
         raise ToolError(f"The model refused question {answer.name!r}")
     members = msgspec.structs.asdict(answer)
     if answer.type == "choice":
-        members["probabilities"] = {o.value: o.probability for o in msgspec.convert(answer.probabilities, list[_Odds])}
+        choices = msgspec.convert(answer.probabilities, list[_ChoiceProbability])
+        members["probabilities"] = {choice.value: choice.probability for choice in choices}
     return members | {"type": "bool" if answer.type == "predicate" else answer.type}

@@ -13,13 +13,14 @@ _FORMATS = {"image/png": "png", "image/jpeg": "jpeg"}
 
 
 class SystemOne(HttpProvider):
-    """Classifiers at TypeSafe, or at any service with a `/systemone` of the same format."""
+    """Classifiers at TypeSafe, or at any provider whose API has a `/systemone` of the same format."""
 
-    _NAME, _VARIABLES, _BASE_URL = "typesafe", "TYPESAFE", "https://api.typesafe.ai/v1"
+    _NAME, _ENV_PREFIX, _BASE_URL = "typesafe", "TYPESAFE", "https://api.typesafe.ai/v1"
     _MODELS = (Model("jev-latest", takes_images=True, context_window=64_000, price=Price(input=0.042)),)
 
     async def classify(self, request: ModelRequest) -> Mapping[str, Any]:
-        body, headers = {"state": request.context["state"], "questions": questions_of(request)}, {}
+        body = {"state": request.context["state"], "questions": questions_of(request)}
+        headers = {}
         if images := request.context.get("images"):
             assets = {f"<image-{number}>": _asset(image) for number, image in enumerate(images, 1)}
             body |= {"state": [*assets, body["state"]], "assets": assets}
@@ -28,18 +29,20 @@ class SystemOne(HttpProvider):
 
 
 def questions_of(request: ModelRequest) -> dict[str, Any]:
+    """Convert a request's questions to System One's format, which calls a bool a `noul`."""
     questions = request.context["questions"].items()
     return {name: {**asked, "type": "noul"} if asked["type"] == "bool" else asked for name, asked in questions}
 
 
-class _Answered(msgspec.Struct):
+class _SystemOneResponse(msgspec.Struct):
     answers: dict[str, dict[str, Any]]
 
 
 def answers_of(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert System One's answers to the format that a script gets."""
     return {
         name: {"type": "bool", "probability": answer.get("noul")} if answer.get("type") == "noul" else answer
-        for name, answer in msgspec.convert(body, _Answered).answers.items()
+        for name, answer in msgspec.convert(body, _SystemOneResponse).answers.items()
     }
 
 

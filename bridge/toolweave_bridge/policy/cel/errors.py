@@ -8,7 +8,7 @@ Unevaluable             it has no value, and the evaluation ends
 
 
 class InvalidExpression(ValueError):
-    """The source has a fault of syntax, name or type."""
+    """An expression has a fault of syntax, name or type."""
 
 
 class Unevaluable(Exception):
@@ -20,20 +20,28 @@ class Undecided(Unevaluable):
 
 
 class WrongType(Undecided):
+    """An operator or function got a value of a type that it does not take."""
+
     def __init__(self) -> None:
         super().__init__("a value has the wrong type")
 
 
 class OutOfRange(Undecided):
+    """A number overflows, an index is out of bounds, or a text does not parse."""
+
     def __init__(self) -> None:
         super().__init__("a value is malformed or out of range")
 
 
 class MissingMember(Undecided):
+    """A map has no such key."""
+
     def __init__(self) -> None:
         super().__init__("a member that it reads is missing")
 
 
 class NotANumber(Undecided):
+    """A value is NaN, which would pass an upper and a lower bound alike."""
+
     def __init__(self) -> None:
         super().__init__("a value is NaN")

@@ -5,16 +5,27 @@ from typing import Any
 
 from toolweave_bridge.policy.cel.errors import Undecided, Unevaluable, WrongType
 from toolweave_bridge.policy.cel.functions import CONSTANTS, FUNCTIONS, A, B
-from toolweave_bridge.policy.cel.syntax import Call, Choice, Constant, ListOf, Logic, Macro, MapOf, Name, Node, Select
+from toolweave_bridge.policy.cel.syntax import (
+    Conditional,
+    Constant,
+    FunctionCall,
+    ListOf,
+    Logic,
+    Macro,
+    MapOf,
+    Name,
+    Node,
+    Select,
+)
 from toolweave_bridge.policy.cel.values import (
     DYN,
     NUMBER,
     NUMERIC,
+    CelType,
     LazyList,
+    LiteralMap,
     Map,
-    Type,
-    WrittenMap,
-    require_room,
+    check_size,
     size_of,
     type_of,
 )
@@ -35,20 +46,20 @@ class _Frame:
         self.items: dict[int, Any] = {}
 
 
-_Code = Callable[[_Frame], Any]
+_Closure = Callable[[_Frame], Any]
 
 
 def compile_tree(node: Node, variables: Collection[str]) -> Callable[[Mapping[str, Any]], Any]:
     """Make a function from the variables' values to the expression's value. It raises `Unevaluable`."""
-    code = _Compiler(variables, ()).compile(node)
-    return lambda values: code(_Frame(values))
+    closure = _Compiler(variables, ()).compile(node)
+    return lambda values: closure(_Frame(values))
 
 
 class _Compiler:
     def __init__(self, variables: Collection[str], macro_variables: tuple[str, ...]) -> None:
         self._variables, self._macro_variables = variables, macro_variables
 
-    def compile(self, node: Node) -> _Code:
+    def compile(self, node: Node) -> _Closure:
         match node:
             case Constant(value):
                 return lambda frame: value
@@ -56,26 +67,27 @@ class _Compiler:
                 return self._name(name)
             case Select(target, member, is_test):
                 return _select(self.compile(target), member, is_test)
-            case Call("matches" | ".matches", (text, Constant() as pattern)):
+            case FunctionCall("matches" | ".matches", (text, Constant() as pattern)):
                 return _call("matches a literal", [self.compile(text), self.compile(pattern)])
-            case Call(function, arguments):
+            case FunctionCall(function, arguments):
                 return _call(function, [self.compile(argument) for argument in arguments])
             case Logic(operator, terms):
-                codes, decisive = [self.compile(term) for term in terms], operator == "||"
-                return lambda frame: _decide(frame, codes, decisive)
-            case Choice():
+                closures = [self.compile(term) for term in terms]
+                decisive = operator == "||"
+                return lambda frame: _short_circuit(frame, closures, decisive)
+            case Conditional():
                 test, first, second = map(self.compile, (node.condition, node.if_true, node.if_false))
                 return lambda frame: first(frame) if _as_bool(test(frame)) else second(frame)
             case ListOf(items):
-                codes = [self.compile(item) for item in items]
-                return lambda frame: [code(frame) for code in codes]
+                closures = [self.compile(item) for item in items]
+                return lambda frame: [closure(frame) for closure in closures]
             case MapOf(entries):
                 pairs = [(self.compile(key), self.compile(value)) for key, value in entries]
-                return lambda frame: WrittenMap([(key(frame), value(frame)) for key, value in pairs])
+                return lambda frame: LiteralMap([(key(frame), value(frame)) for key, value in pairs])
             case Macro():
                 return self._macro(node)
 
-    def _name(self, name: str) -> _Code:
+    def _name(self, name: str) -> _Closure:
         if name in self._macro_variables:
             level = max(level for level, variable in enumerate(self._macro_variables) if variable == name)
             return lambda frame: frame.items[level]
@@ -85,15 +97,18 @@ class _Compiler:
         # No value has the type `dyn`, so its name stands for none.
         return _wrong_type if CONSTANTS[name] is DYN else lambda frame: CONSTANTS[name]
 
-    def _macro(self, macro: Macro) -> _Code:
-        level, inner = len(self._macro_variables), _Compiler(self._variables, (*self._macro_variables, macro.variable))
-        source, test = self.compile(macro.source), inner.compile(macro.test)
+    def _macro(self, macro: Macro) -> _Closure:
+        level = len(self._macro_variables)
+        inner = _Compiler(self._variables, (*self._macro_variables, macro.variable))
+        iterable, test = self.compile(macro.iterable), inner.compile(macro.test)
 
-        def tests(frame: _Frame) -> Iterator[_Code]:
+        def tests(frame: _Frame) -> Iterator[_Closure]:
             """Give the test once for each item, with the variable set to that item."""
-            if not isinstance(items := source(frame), list | LazyList | Map):
+            items = iterable(frame)
+            if not isinstance(items, list | LazyList | Map):
                 raise WrongType
-            for frame.items[level] in items:
+            for item in items:
+                frame.items[level] = item
                 checkpoint()
                 frame.iterations += 1
                 if frame.iterations >= _MAX_ITERATIONS:
@@ -101,16 +116,17 @@ class _Compiler:
                 yield test
 
         if macro.result:
-            result, makes_values = inner.compile(macro.result), macro.name == "map"
+            result = inner.compile(macro.result)
+            makes_values = macro.name == "map"
             return lambda frame: _collect(frame, tests(frame), result, makes_values)
         if macro.name == "exists_one":
-            return lambda frame: sum(_as_bool(code(frame)) for code in tests(frame)) == 1
+            return lambda frame: sum(_as_bool(closure(frame)) for closure in tests(frame)) == 1
         decisive = macro.name == "exists"
-        return lambda frame: _decide(frame, tests(frame), decisive)
+        return lambda frame: _short_circuit(frame, tests(frame), decisive)
 
 
-def _decide(frame: _Frame, terms: Iterable[_Code], decisive: bool) -> bool:
-    """Give `decisive` if any term does, even where another has no value."""
+def _short_circuit(frame: _Frame, terms: Iterable[_Closure], decisive: bool) -> bool:
+    """Evaluate `||` or `&&`: give `decisive` if any term does, even where another has no value."""
     first_error = None
     for term in terms:
         try:
@@ -123,32 +139,37 @@ def _decide(frame: _Frame, terms: Iterable[_Code], decisive: bool) -> bool:
     return not decisive
 
 
-def _collect(frame: _Frame, tests: Iterable[_Code], result: _Code, makes_values: bool) -> list[Any]:
+def _collect(frame: _Frame, tests: Iterable[_Closure], result: _Closure, makes_values: bool) -> list[Any]:
+    """Evaluate `filter` or `map`: list the result for each item that passes its test."""
     collected, size = [], 0
     for test in tests:
         if _as_bool(test(frame)):
-            collected.append(value := result(frame))
+            value = result(frame)
+            collected.append(value)
             if makes_values:
-                require_room(size := size + size_of(value))
+                size += size_of(value)
+                check_size(size)
     return collected
 
 
-def _select(target: _Code, member: str, is_test: bool) -> _Code:
+def _select(target: _Closure, member: str, is_test: bool) -> _Closure:
     def select(frame: _Frame) -> Any:
-        if not isinstance(holder := target(frame), Map):
+        container = target(frame)
+        if not isinstance(container, Map):
             raise WrongType
-        return member in holder if is_test else holder[member]
+        return member in container if is_test else container[member]
 
     return select
 
 
-def _call(function: str, arguments: Sequence[_Code]) -> _Code:
+def _call(function: str, arguments: Sequence[_Closure]) -> _Closure:
     """Compile a call. The overload is chosen by the classes of the values, and remembered."""
     chosen: dict[tuple[type, ...], Callable[..., Any]] = {}
 
     def call(frame: _Frame) -> Any:
         values = [argument(frame) for argument in arguments]
-        if not (run := chosen.get(classes := tuple(map(type, values)))):
+        classes = tuple(map(type, values))
+        if not (run := chosen.get(classes)):
             run = chosen[classes] = _overload_for(function, [type_of(value) for value in values])
         checkpoint()
         return run(*values)
@@ -156,14 +177,14 @@ def _call(function: str, arguments: Sequence[_Code]) -> _Code:
     return call
 
 
-def _overload_for(function: str, given: Sequence[Type]) -> Callable[..., Any]:
+def _overload_for(function: str, given: Sequence[CelType]) -> Callable[..., Any]:
     for parameters, _, run in FUNCTIONS[function]:
         if len(parameters) == len(given) and all(map(_takes, parameters, given)):
             return run
     return _wrong_type
 
 
-def _takes(parameter: Type, given: Type) -> bool:
+def _takes(parameter: CelType, given: CelType) -> bool:
     return parameter in (A, B, DYN) or parameter.name == given.name or (parameter == NUMBER and given in NUMERIC)
 
 

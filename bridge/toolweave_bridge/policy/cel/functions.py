@@ -1,7 +1,7 @@
 """The table of functions, methods, operators and constants. To add a function, add its line.
 
-A method's name begins with a dot, and its receiver is its first parameter. A name that no source can spell is what the
-parser makes of some other syntax.
+A method's name begins with a dot, and its receiver is its first parameter. A name that no expression can spell is what
+the parser makes of some other syntax.
 """
 
 import operator
@@ -26,20 +26,22 @@ from toolweave_bridge.policy.cel.values import (
     TIMESTAMP,
     TYPE,
     UINT,
+    CelType,
     Duration,
-    Type,
     Uint,
 )
 
 
 class Overload(NamedTuple):
-    parameters: tuple[Type, ...]
-    result: Type
+    """One signature of a function, and the Python function that runs it."""
+
+    parameters: tuple[CelType, ...]
+    result: CelType
     run: Callable[..., Any]
 
 
-# Each stands for one type, which is the same throughout an overload.
-A, B = Type("A"), Type("B")
+# Type variables. Each stands for one type, which is the same throughout an overload.
+A, B = CelType("A"), CelType("B")
 
 FUNCTIONS: dict[str, list[Overload]] = {}
 CONSTANTS: dict[str, Any] = {
@@ -50,7 +52,7 @@ CONSTANTS: dict[str, Any] = {
 MESSAGES: dict[str, dict[str, Any]] = {}
 
 
-def _define(name: str, parameters: list[Type], result: Type, run: Callable[..., Any], optional: int = 0) -> None:
+def _define(name: str, parameters: list[CelType], result: CelType, run: Callable[..., Any], optional: int = 0) -> None:
     """Add an overload. A call may leave out up to `optional` parameters at the end."""
     for count in range(len(parameters) - optional, len(parameters) + 1):
         FUNCTIONS.setdefault(name, []).append(Overload(tuple(parameters[:count]), result, run))
@@ -135,7 +137,7 @@ def _define_text() -> None:
     _define(".endsWith", [STRING, STRING], BOOL, str.endswith)
     _define("matches", [STRING, STRING], BOOL, patterns.matches_computed)
     _define(".matches", [STRING, STRING], BOOL, patterns.matches_computed)
-    _define("matches a literal", [STRING, STRING], BOOL, patterns.matches_written)
+    _define("matches a literal", [STRING, STRING], BOOL, patterns.matches_literal)
     _define(".charAt", [STRING, INT], STRING, text.char_at)
     _define(".indexOf", [STRING, STRING, INT], INT, text.index_of, optional=1)
     _define(".lastIndexOf", [STRING, STRING, INT], INT, text.last_index_of, optional=1)
@@ -168,26 +170,28 @@ def _define_times() -> None:
 def _define_messages() -> None:
     """Protocol Buffers' well-known types, which are other spellings of plain values."""
 
-    def message(name: str, result: Type, build: Callable[..., Any], **fields: Any) -> None:
-        MESSAGES[name := f"google.protobuf.{name}"] = fields
+    def message(name: str, result: CelType, build: Callable[..., Any], **fields: Any) -> None:
+        name = f"google.protobuf.{name}"
+        MESSAGES[name] = fields
         CONSTANTS.setdefault(name, values.type_of(build(*fields.values())))
         _define(f"{name}{{}}", [values.type_of(default) for default in fields.values()], result, build)
 
-    def narrow(value: int) -> int:
-        if not (value < 2**32 if isinstance(value, Uint) else -(2**31) <= value < 2**31):
+    def checked_32_bits(value: int) -> int:
+        fits = value < 2**32 if isinstance(value, Uint) else -(2**31) <= value < 2**31
+        if not fits:
             raise OutOfRange
         return value
 
-    def single(value: float) -> float:
+    def single_precision(value: float) -> float:
         return float(struct.unpack("f", struct.pack("f", value))[0])
 
     message("Timestamp", TIMESTAMP, lambda s, n: times.timestamp(s * times.SECOND + n), seconds=0, nanos=0)
     message("Duration", DURATION, lambda s, n: times.duration(s * times.SECOND + n), seconds=0, nanos=0)
     for name, zero in {"Bool": False, "Int64": 0, "UInt64": Uint(0), "Double": 0.0, "String": "", "Bytes": b""}.items():
         message(f"{name}Value", DYN, _same, value=zero)
-    message("Int32Value", DYN, narrow, value=0)
-    message("UInt32Value", DYN, narrow, value=Uint(0))
-    message("FloatValue", DYN, single, value=0.0)
+    message("Int32Value", DYN, checked_32_bits, value=0)
+    message("UInt32Value", DYN, checked_32_bits, value=Uint(0))
+    message("FloatValue", DYN, single_precision, value=0.0)
     CONSTANTS.update({"google.protobuf.Struct": MAP, "google.protobuf.ListValue": LIST})
 
 

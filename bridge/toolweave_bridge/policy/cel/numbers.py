@@ -45,6 +45,7 @@ def checked_double(value: float) -> float:
 
 
 def real(value: int) -> Number:
+    """Give a whole result of real arithmetic: a `WholeReal` if it fits 64 bits, and otherwise a double."""
     return WholeReal(value) if MIN_INT <= value <= MAX_UINT else float(value)
 
 
@@ -79,6 +80,7 @@ def ordering(comparison: Callable[[Any, Any], bool]) -> Callable[[Number, Number
 
 
 def truncated_quotient(left: int, right: int) -> int:
+    """Divide and round towards zero, where Python's `//` rounds down."""
     return left // right if (left < 0) == (right < 0) else -(-left // right)
 
 

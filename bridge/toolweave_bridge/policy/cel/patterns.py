@@ -13,18 +13,19 @@ from toolweave_bridge.slicing import checkpoint
 _MAX_COMPUTED_LENGTH = 2048
 _MAX_COMPUTED_MEMORY = 2**20
 _MAX_COMPUTED_STEPS = 2**28
-_MAX_WRITTEN_MEMORY = 8 * 2**20
+_MAX_LITERAL_MEMORY = 8 * 2**20
 # A match of more steps could outlast a slice.
 _LONG_MATCH_STEPS = 2**22
 _LONGER_THAN_A_SLICE = 0.005
 
 
-def matches_written(text: str, pattern: str) -> bool:
-    """Search with a pattern that stands in the expression."""
-    return _search(_compile_written(pattern), as_bytes(text))
+def matches_literal(text: str, pattern: str) -> bool:
+    """Search with a pattern that is a literal in the expression."""
+    return _search(_compile_literal(pattern), as_bytes(text))
 
 
 def matches_computed(text: str, pattern: str) -> bool:
+    """Search with a pattern that is known only at run time, under tighter limits."""
     if len(pattern) > _MAX_COMPUTED_LENGTH:
         raise Unevaluable(f"a computed pattern has over {_MAX_COMPUTED_LENGTH} characters")
     regex, data = _compile_computed(pattern), as_bytes(text)
@@ -44,8 +45,8 @@ def _search(regex: Any, data: bytes) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _compile_written(pattern: str) -> Any:
-    return _compile(pattern, _MAX_WRITTEN_MEMORY)
+def _compile_literal(pattern: str) -> Any:
+    return _compile(pattern, _MAX_LITERAL_MEMORY)
 
 
 @lru_cache(maxsize=16)

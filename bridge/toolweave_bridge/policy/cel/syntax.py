@@ -1,4 +1,4 @@
-"""The tree of an expression, and the parser that makes it."""
+"""The syntax of an expression: its tokens, its tree, and the parser that makes the one of the other."""
 
 import re
 from collections.abc import Callable
@@ -26,6 +26,8 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True, slots=True)
 class Constant:
+    """A literal number, string, bytes, bool or null."""
+
     value: Any
 
 
@@ -46,7 +48,7 @@ class Select:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class FunctionCall:
     """A function, method or operator, by its name in the table of functions."""
 
     function: str
@@ -62,7 +64,9 @@ class Logic:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class Conditional:
+    """`condition ? if_true : if_false`."""
+
     condition: "Node"
     if_true: "Node"
     if_false: "Node"
@@ -70,11 +74,15 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class ListOf:
+    """A list literal: `[a, b]`."""
+
     items: tuple["Node", ...]
 
 
 @dataclass(frozen=True, slots=True)
 class MapOf:
+    """A map literal: `{key: value}`."""
+
     entries: tuple[tuple["Node", "Node"], ...]
 
 
@@ -83,26 +91,31 @@ class Macro:
     """A loop over a list or a map's keys. `filter` and `map` give a list of what `result` is for each that passes."""
 
     name: str
-    source: "Node"
+    iterable: "Node"
     variable: str
     test: "Node"
     result: "Node | None"
 
 
-Node = Constant | Name | Select | Call | Logic | Choice | ListOf | MapOf | Macro
+Node = Constant | Name | Select | FunctionCall | Logic | Conditional | ListOf | MapOf | Macro
 
 
-def parse(source: str) -> Node:
-    if len(source) > _MAX_LENGTH:
+def parse(expression: str) -> Node:
+    """Give the tree of an expression, or raise `InvalidExpression`."""
+    if len(expression) > _MAX_LENGTH:
         raise InvalidExpression(f"it has over {_MAX_LENGTH:,} characters")
-    return _Parser(source).whole()
+    return _Parser(expression).parse()
 
 
 class _Parser:
-    def __init__(self, source: str) -> None:
-        self._tokens, self._index, self._nesting = list(tokens_of(source)), 0, 0
+    """A recursive-descent parser, with a method for each level of precedence."""
 
-    def whole(self) -> Node:
+    def __init__(self, expression: str) -> None:
+        self._tokens = list(tokens_of(expression))
+        self._index = 0
+        self._nesting = 0
+
+    def parse(self) -> Node:
         node = self._expression()
         if self._next.kind != "end":
             raise self._unexpected("an operator")
@@ -116,7 +129,7 @@ class _Parser:
         if self._skip("?"):
             if_true = self._logic("||")
             self._expect(":")
-            node = Choice(node, if_true, self._expression())
+            node = Conditional(node, if_true, self._expression())
         self._nesting -= 1
         return node
 
@@ -127,9 +140,10 @@ class _Parser:
         return Logic(operator, tuple(terms)) if len(terms) > 1 else terms[0]
 
     def _binary(self, weakest: int) -> Node:
+        """Read operands joined by operators whose precedence is at least `weakest`."""
         node = self._unary()
         while (precedence := _PRECEDENCE.get(self._next.text, 0)) >= weakest:
-            node = Call(self._take().text, (node, self._binary(precedence + 1)))
+            node = FunctionCall(self._take().text, (node, self._binary(precedence + 1)))
         return node
 
     def _unary(self) -> Node:
@@ -137,11 +151,12 @@ class _Parser:
         while operator in ("!", "-") and self._skip(operator):
             count += 1
         if (operator, count) == ("-", 1) and self._is_at_signed_number():
+            # The sign is part of the literal, so it is left for `_primary`.
             self._index -= 1
             count = 0
         node = self._suffixes(self._primary())
         # A pair cancels, whatever the operand's type.
-        return Call(operator, (node,)) if count % 2 else node
+        return FunctionCall(operator, (node,)) if count % 2 else node
 
     def _primary(self) -> Node:
         token = self._next
@@ -158,25 +173,28 @@ class _Parser:
             self._expect(")")
             return node
         if self._skip("["):
-            return ListOf(self._listed(self._expression, "]"))
+            return ListOf(self._comma_separated(self._expression, "]"))
         if self._skip("{"):
-            return MapOf(self._listed(self._entry, "}"))
+            return MapOf(self._comma_separated(self._entry, "}"))
         return self._named()
 
     def _named(self) -> Node:
+        """Read what begins with a name: a variable, a constant, a call or a message."""
         dot = "." if self._skip(".") else ""
         if self._next.kind != "name":
             raise self._unexpected("a value")
         if (dotted := self._dotted_name()) is not None:
             return dotted
-        if _RESERVED.fullmatch((token := self._take()).text):
+        token = self._take()
+        if _RESERVED.fullmatch(token.text):
             raise syntax_error(f"{token.text!r} is a reserved word", token.position)
         if not self._skip("("):
             return Name(dot + token.text)
-        arguments = self._listed(self._expression, ")")
+        arguments = self._comma_separated(self._expression, ")")
         if dot + token.text != "has" or len(arguments) != 1:
-            return Call(token.text, arguments)
-        if not isinstance(field := arguments[0], Select) or field.is_test:
+            return FunctionCall(token.text, arguments)
+        field = arguments[0]
+        if not isinstance(field, Select) or field.is_test:
             raise syntax_error("has() takes a member, as in has(args.amount),", token.position)
         return Select(field.target, field.member, is_test=True)
 
@@ -187,7 +205,7 @@ class _Parser:
             name += self._take().text + self._take().text
         if "." in name:
             if name in FUNCTIONS and self._skip("("):
-                return Call(name, self._listed(self._expression, ")"))
+                return FunctionCall(name, self._comma_separated(self._expression, ")"))
             if name in MESSAGES and self._skip("{"):
                 return self._message(name)
             if name in CONSTANTS:
@@ -197,23 +215,24 @@ class _Parser:
 
     def _message(self, name: str) -> Node:
         fields: dict[str, Node] = {field: Constant(default) for field, default in MESSAGES[name].items()}
-        for key, value in self._listed(self._entry, "}"):
+        for key, value in self._comma_separated(self._entry, "}"):
             if not isinstance(key, Name) or key.name not in fields:
                 raise InvalidExpression(f"{name} takes only the fields {', '.join(fields)}")
             fields[key.name] = value
-        return Call(f"{name}{{}}", tuple(fields.values()))
+        return FunctionCall(f"{name}{{}}", tuple(fields.values()))
 
     def _suffixes(self, node: Node) -> Node:
+        """Read the indexes, members and method calls that follow a value."""
         while True:
             if self._skip("["):
-                node = Call("[]", (node, self._expression()))
+                node = FunctionCall("[]", (node, self._expression()))
                 self._expect("]")
             elif not self._skip("."):
                 return node
             elif self._next.kind not in ("name", "quoted"):
                 raise self._unexpected("a name")
             elif (member := self._take()).kind == "name" and self._skip("("):
-                node = _method(node, member, self._listed(self._expression, ")"))
+                node = _method(node, member, self._comma_separated(self._expression, ")"))
             else:
                 node = Select(node, member.text.strip("`"))
 
@@ -222,7 +241,7 @@ class _Parser:
         self._expect(":")
         return key, self._expression()
 
-    def _listed(self, read: Callable[[], _Item], closing: str) -> tuple[_Item, ...]:
+    def _comma_separated(self, read: Callable[[], _Item], closing: str) -> tuple[_Item, ...]:
         """Read items up to the closing bracket. Except in a call, a comma may follow the last."""
         if self._skip(closing):
             return ()
@@ -237,6 +256,7 @@ class _Parser:
         return self._tokens[self._index]
 
     def _is_at_signed_number(self) -> bool:
+        """Say whether the next token is a number that can take a minus sign."""
         token = self._next
         return isinstance(token.value, float) or (token.kind == "integer" and token.text[-1] not in "uU")
 
@@ -245,8 +265,11 @@ class _Parser:
         return self._tokens[self._index - 1]
 
     def _skip(self, symbol: str) -> bool:
-        self._index += (is_next := self._next.text == symbol)
-        return is_next
+        """Take the next token if it is this symbol, and say whether it was."""
+        if self._next.text != symbol:
+            return False
+        self._index += 1
+        return True
 
     def _expect(self, symbol: str) -> None:
         if not self._skip(symbol):
@@ -270,9 +293,10 @@ def _number(token: Token, sign: int) -> Constant:
 
 
 def _method(receiver: Node, token: Token, arguments: tuple[Node, ...]) -> Node:
+    """Make the node for `receiver.name(arguments)`, which is a macro or a call."""
     name = token.text
     if (name, len(arguments)) not in _MACROS:
-        return Call(f".{name}", (receiver, *arguments))
+        return FunctionCall(f".{name}", (receiver, *arguments))
     variable = arguments[0]
     if not isinstance(variable, Name) or "." in variable.name or variable.name == "__result__":
         raise syntax_error(f"{name}() takes the name of a variable first", token.position)

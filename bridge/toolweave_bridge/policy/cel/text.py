@@ -11,15 +11,15 @@ from toolweave_bridge.policy.cel.errors import OutOfRange, WrongType
 from toolweave_bridge.policy.cel.values import (
     ITEM_SIZE,
     NUMERIC,
+    CelType,
     Duration,
     LazyList,
     List,
     Map,
     Timestamp,
-    Type,
-    paced,
-    require_room,
+    check_size,
     type_of,
+    with_checkpoints,
 )
 from toolweave_bridge.slicing import checkpoint
 
@@ -55,7 +55,7 @@ def parse_bool(text: str) -> bool:
 
 
 def concatenate(left: AnyStr, right: AnyStr) -> AnyStr:
-    require_room(len(left) + len(right))
+    check_size(len(left) + len(right))
     return left + right
 
 
@@ -105,14 +105,14 @@ def trim(text: str) -> str:
 
 
 def quote(text: str) -> str:
-    return '"' + _gather(chunk.translate(_QUOTED) for chunk in _chunks(text)) + '"'
+    return '"' + _join_bounded(chunk.translate(_QUOTED) for chunk in _chunks(text)) + '"'
 
 
 def replace(text: str, old: str, new: str, limit: int = -1) -> str:
     """Replace the first `limit` occurrences, or with a negative limit all."""
     count = text.count(old) if limit < 0 else min(limit, text.count(old))
     if len(new) > len(old):
-        require_room(len(text) + count * (len(new) - len(old)))
+        check_size(len(text) + count * (len(new) - len(old)))
     if not old or count <= _CHUNK:
         return text.replace(old, new, count)
     pieces, position = [], 0
@@ -134,7 +134,7 @@ def split(text: str, separator: str, limit: int = -1) -> list[str]:
         return []
     cuts = text.count(separator) if separator else max(0, len(text) - 1)
     cuts = cuts if limit < 0 else min(cuts, limit - 1)
-    require_room(cuts * ITEM_SIZE)
+    check_size(cuts * ITEM_SIZE)
     checkpoint()
     return text.split(separator, cuts) if separator else [*text[:cuts], text[cuts:]]
 
@@ -148,7 +148,7 @@ def join(items: List, separator: str = "") -> str:
                 yield separator
             yield item
 
-    return _gather(pieces())
+    return _join_bounded(pieces())
 
 
 def format_text(template: str, arguments: List) -> str:
@@ -160,22 +160,28 @@ def format_text(template: str, arguments: List) -> str:
             yield template[position:start]
             if not (clause := _CLAUSE.match(template, start)):
                 raise OutOfRange
-            position, precision = clause.end(), int(clause[1] or 6)
-            if not clause[2]:
+            position = clause.end()
+            precision, letter = int(clause[1] or 6), clause[2]
+            if not letter:
                 yield "%"
                 continue
             if used == len(arguments) or precision > _MAX_PRECISION:
                 raise OutOfRange
-            value, used = arguments[used], used + 1
-            yield from _shown(value) if clause[2] == "s" else [_in_digits(value, clause[2], precision)]
+            value = arguments[used]
+            used += 1
+            if letter == "s":
+                yield from _format_value(value)
+            else:
+                yield _format_digits(value, letter, precision)
         yield template[position:]
 
-    return _gather(pieces())
+    return _join_bounded(pieces())
 
 
-def _in_digits(value: Any, letter: str, precision: int) -> str:
+def _format_digits(value: Any, letter: str, precision: int) -> str:
+    """Format a value for any clause but `%s`."""
     if letter in "xX" and isinstance(value, str | bytes):
-        require_room(2 * len(value))
+        check_size(2 * len(value))
         digits = (as_bytes(value) if isinstance(value, str) else value).hex()
         return digits.upper() if letter == "X" else digits
     if letter == "b" and isinstance(value, bool):
@@ -183,43 +189,46 @@ def _in_digits(value: Any, letter: str, precision: int) -> str:
     if type_of(value) not in NUMERIC or (isinstance(value, float) and letter not in "dfe"):
         raise WrongType
     if letter in "fe":
-        return _double(value, f".{precision}{letter}")
-    return _double(value, "f") if isinstance(value, float) else format(value, letter)
+        return _format_double(value, f".{precision}{letter}")
+    return _format_double(value, "f") if isinstance(value, float) else format(value, letter)
 
 
-def _double(value: float, style: str) -> str:
-    return f"{'-' * (value < 0)}Infinity" if math.isinf(value) else format(value, style)
+def _format_double(value: float, style: str) -> str:
+    if math.isinf(value):
+        return "-Infinity" if value < 0 else "Infinity"
+    return format(value, style)
 
 
-def _shown(value: Any) -> Iterator[str]:
+def _format_value(value: Any) -> Iterator[str]:
     """Give the pieces of a value as `%s` writes it."""
     if isinstance(value, Map):
         # Sorting cannot pause.
-        require_room(len(value) * ITEM_SIZE * 8)
-        keys = {_scalar(key): key for key in paced(value)}
+        check_size(len(value) * ITEM_SIZE * 8)
+        keys = {_format_scalar(key): key for key in with_checkpoints(value)}
         yield "{"
         for index, name in enumerate(sorted(keys)):
-            yield f"{', ' * bool(index)}{name}: "
-            yield from _shown(value[keys[name]])
+            yield f", {name}: " if index else f"{name}: "
+            yield from _format_value(value[keys[name]])
         yield "}"
     elif isinstance(value, list | LazyList):
         yield "["
         for index, item in enumerate(value):
-            yield ", " * bool(index)
-            yield from _shown(item)
+            if index:
+                yield ", "
+            yield from _format_value(item)
         yield "]"
     else:
-        yield _scalar(value)
+        yield _format_scalar(value)
 
 
-def _scalar(value: Any) -> str:
+def _format_scalar(value: Any) -> str:
     match value:
         case None:
             return "null"
         case bool():
             return "true" if value else "false"
         case float():
-            return _double(value, "g")
+            return _format_double(value, "g")
         case bytes():
             return from_bytes(value)
         case Timestamp():
@@ -227,16 +236,17 @@ def _scalar(value: Any) -> str:
             return f"{text[:-1].rstrip('0')}Z" if "." in text else text
         case Duration():
             return times.duration_as_text(value)
-        case Type():
+        case CelType():
             return value.name
     return str(value)
 
 
-def _gather(pieces: Iterable[str]) -> str:
-    """Join pieces, and stop as soon as they are too many."""
+def _join_bounded(pieces: Iterable[str]) -> str:
+    """Join pieces, and stop as soon as the text is too large."""
     whole, size = io.StringIO(newline=""), 0
-    for piece in paced(pieces):
-        require_room(size := size + len(piece))
+    for piece in with_checkpoints(pieces):
+        size += len(piece)
+        check_size(size)
         whole.write(piece)
     return whole.getvalue()
 

@@ -80,9 +80,10 @@ def parse_timestamp(text: str) -> Timestamp:
 
 def parse_duration(text: str) -> Duration:
     """Read a text such as "1h30m" or "-1.5s"."""
-    position, quarters = int(text.startswith(("+", "-"))), 0
     if text in ("0", "+0", "-0"):
         return Duration(0)
+    position = 1 if text.startswith(("+", "-")) else 0
+    quarters = 0
     while part := _DURATION_PART.match(text, position):
         checkpoint()
         whole, fraction, unit = part.groups("")
@@ -100,27 +101,34 @@ def timestamp_as_text(time: Timestamp) -> str:
 
 def duration_as_text(span: Duration) -> str:
     seconds, nanoseconds = divmod(abs(span.nanoseconds), SECOND)
-    return f"{'-' * (span.nanoseconds < 0)}{seconds}{_fraction(nanoseconds)}s"
+    sign = "-" if span.nanoseconds < 0 else ""
+    return f"{sign}{seconds}{_fraction(nanoseconds)}s"
 
 
 def _fraction(nanoseconds: int) -> str:
+    """Write a fraction of a second with three, six or nine digits, or nothing for zero."""
     return f".{nanoseconds:09}".removesuffix("000").removesuffix("000") if nanoseconds else ""
 
 
 def accessor(field: Callable[[datetime], int]) -> Callable[..., int]:
     """Make a method that reads one field of a timestamp, in UTC or in the zone given."""
-    return lambda time, zone="": field(_wall_clock(time, zone)[0])
+    return lambda time, zone="": field(_local_time(time, zone)[0])
 
 
 def full_year(time: Timestamp, zone: str = "") -> int:
-    clock, years_off = _wall_clock(time, zone)
+    clock, years_off = _local_time(time, zone)
     return clock.year - years_off
 
 
-def _wall_clock(time: Timestamp, zone: str) -> tuple[datetime, int]:
+def _local_time(time: Timestamp, zone: str) -> tuple[datetime, int]:
     """Give the time in a zone, and the years by which it was moved to stay within what `datetime` holds."""
     year = (_EPOCH + timedelta(seconds=time.nanoseconds // SECOND)).year
-    cycles = (year < _CYCLE_YEARS) - (year > 9999 - _CYCLE_YEARS)
+    if year < _CYCLE_YEARS:
+        cycles = 1
+    elif year > 9999 - _CYCLE_YEARS:
+        cycles = -1
+    else:
+        cycles = 0
     clock = _EPOCH + timedelta(seconds=cycles * _CYCLE_SECONDS, microseconds=time.nanoseconds // 1000)
     try:
         return clock + _offset(clock, zone), cycles * _CYCLE_YEARS
@@ -129,6 +137,7 @@ def _wall_clock(time: Timestamp, zone: str) -> tuple[datetime, int]:
 
 
 def _offset(clock: datetime, zone: str) -> timedelta:
+    """Give how far a zone is ahead of UTC at this time. The zone is a name, or an offset such as "+01:00"."""
     if zone in ("", "UTC"):
         return timedelta()
     if ":" in zone:

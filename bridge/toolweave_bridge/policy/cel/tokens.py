@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from toolweave_bridge.policy.cel.errors import InvalidExpression
 
-_WORDS = {"true": True, "false": False, "null": None}
+_LITERAL_WORDS = {"true": True, "false": False, "null": None}
 _TOKEN = re.compile(
     r"""
       (?P<space>   [ \t\n\r\f]+ | //[^\n]* )
@@ -24,6 +24,8 @@ _ESCAPES = dict(zip("abfnrtv\\?\"'`", "\a\b\f\n\r\t\v\\?\"'`", strict=True))
 
 
 class Token(NamedTuple):
+    """A word of an expression. A literal has been read into its `value`."""
+
     # An integer is left as text, since whether it is in range depends on a sign before it.
     kind: Literal["literal", "integer", "name", "quoted", "symbol", "end"]
     text: str
@@ -35,20 +37,21 @@ def syntax_error(cause: str, position: int) -> InvalidExpression:
     return InvalidExpression(f"Syntax error: {cause} at character {position + 1}")
 
 
-def tokens_of(source: str) -> Iterator[Token]:
+def tokens_of(expression: str) -> Iterator[Token]:
+    """Split an expression into tokens, the last of which is `end`."""
     position = 0
-    while position < len(source):
-        if not (found := _TOKEN.match(source, position)):
-            raise syntax_error(f"unexpected {source[position]!r}", position)
+    while position < len(expression):
+        if not (found := _TOKEN.match(expression, position)):
+            raise syntax_error(f"unexpected {expression[position]!r}", position)
         text, end = found[0], found.end()
         match found.lastgroup:
             case "text":
-                value, end = _read_text(source, found)
-                yield Token("literal", source[position:end], position, value)
+                value, end = _read_text(expression, found)
+                yield Token("literal", expression[position:end], position, value)
             case "double":
                 yield Token("literal", text, position, float(text))
-            case "name" if text in _WORDS:
-                yield Token("literal", text, position, _WORDS[text])
+            case "name" if text in _LITERAL_WORDS:
+                yield Token("literal", text, position, _LITERAL_WORDS[text])
             case "name":
                 yield Token("symbol" if text == "in" else "name", text, position)
             case "integer" | "quoted" | "symbol" as kind:
@@ -57,12 +60,14 @@ def tokens_of(source: str) -> Iterator[Token]:
     yield Token("end", "", position)
 
 
-def _read_text(source: str, opening: re.Match[str]) -> tuple[str | bytes, int]:
+def _read_text(expression: str, opening: re.Match[str]) -> tuple[str | bytes, int]:
     """Give the value of a string or bytes literal, and where it ends."""
     prefix, quote, start = (opening["prefix"] or "").lower(), opening["quote"], opening.start()
     character = r"[^\\]" if len(quote) == 3 else r"[^\\\n\r]"
     backslash = r"\\" if "r" in prefix else r"\\."
-    rest = re.compile(rf"((?:(?!{quote})(?:{character}|{backslash}))*+){quote}", re.DOTALL).match(source, opening.end())
+    rest = re.compile(rf"((?:(?!{quote})(?:{character}|{backslash}))*+){quote}", re.DOTALL).match(
+        expression, opening.end()
+    )
     if not rest:
         raise syntax_error("a text has no closing quote", start)
     body = rest[1].replace("\r\n", "\n").replace("\r", "\n")
@@ -88,5 +93,5 @@ def _unescape(piece: str, is_bytes: bool) -> bytes:
         return _ESCAPES[piece[1]].encode()
     if len(piece) == 2 or (is_bytes and piece[1] in "uU"):
         raise ValueError(piece)
-    code = int(piece[1:], 8) if piece[1].isdigit() else int(piece[2:], 16)
-    return bytes([code]) if is_bytes else chr(code).encode()
+    number = int(piece[1:], 8) if piece[1].isdigit() else int(piece[2:], 16)
+    return bytes([number]) if is_bytes else chr(number).encode()

@@ -19,25 +19,26 @@ ITEM_SIZE = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Type:
+class CelType:
     """The type of an expression. With no parameters it is also the value that `type()` gives."""
 
     name: str
-    parameters: tuple["Type", ...] = ()
+    parameters: tuple["CelType", ...] = ()
 
-    def of(self, *parameters: "Type") -> "Type":
-        return Type(self.name, parameters)
+    def of(self, *parameters: "CelType") -> "CelType":
+        """Give this type with parameters, as in `LIST.of(STRING)`."""
+        return CelType(self.name, parameters)
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(map(str, self.parameters))})" if self.parameters else self.name
 
 
-BOOL, INT, UINT, DOUBLE = Type("bool"), Type("int"), Type("uint"), Type("double")
-STRING, BYTES, NULL, TYPE = Type("string"), Type("bytes"), Type("null_type"), Type("type")
-LIST, MAP = Type("list"), Type("map")
-TIMESTAMP, DURATION = Type("google.protobuf.Timestamp"), Type("google.protobuf.Duration")
+BOOL, INT, UINT, DOUBLE = CelType("bool"), CelType("int"), CelType("uint"), CelType("double")
+STRING, BYTES, NULL, TYPE = CelType("string"), CelType("bytes"), CelType("null_type"), CelType("type")
+LIST, MAP = CelType("list"), CelType("map")
+TIMESTAMP, DURATION = CelType("google.protobuf.Timestamp"), CelType("google.protobuf.Duration")
 # Known only at run time: any type, and any of the three numeric ones.
-DYN, NUMBER = Type("dyn"), Type("number")
+DYN, NUMBER = CelType("dyn"), CelType("number")
 NUMERIC = frozenset((INT, UINT, DOUBLE, NUMBER))
 
 
@@ -55,11 +56,15 @@ class WholeReal(int):
 
 @dataclass(frozen=True, slots=True, order=True)
 class Timestamp:
+    """A point in time, in nanoseconds since 1970 began in UTC."""
+
     nanoseconds: int
 
 
 @dataclass(frozen=True, slots=True, order=True)
 class Duration:
+    """A length of time, which may be negative."""
+
     nanoseconds: int
 
 
@@ -92,7 +97,7 @@ class JoinedList(LazyList):
 
     def __init__(self, first: List, second: List) -> None:
         self.first, self.second, self._length = first, second, len(first) + len(second)
-        require_room(self._length)
+        check_size(self._length)
 
     def __len__(self) -> int:
         return self._length
@@ -125,8 +130,8 @@ class Map(ABC):
     def __iter__(self) -> Iterator[Any]: ...
 
 
-class WrittenMap(Map):
-    """A map that an expression spells out."""
+class LiteralMap(Map):
+    """The value of a map literal."""
 
     __slots__ = ("_entries",)
 
@@ -157,7 +162,7 @@ class WrittenMap(Map):
 
 
 _NUMBER_CLASSES = frozenset((int, Uint, WholeReal, float))
-_TYPE_OF_CLASS: dict[type, Type] = {
+_TYPE_OF_CLASS: dict[type, CelType] = {
     bool: BOOL,
     int: INT,
     WholeReal: INT,
@@ -166,13 +171,13 @@ _TYPE_OF_CLASS: dict[type, Type] = {
     str: STRING,
     bytes: BYTES,
     type(None): NULL,
-    Type: TYPE,
+    CelType: TYPE,
     Timestamp: TIMESTAMP,
     Duration: DURATION,
 }
 
 
-def type_of(value: Any) -> Type:
+def type_of(value: Any) -> CelType:
     return _TYPE_OF_CLASS.get(type(value)) or (MAP if isinstance(value, Map) else LIST)
 
 
@@ -188,12 +193,12 @@ def equal(left: Any, right: Any) -> bool:
     if type_of(left) is not type_of(right) or len(left) != len(right):
         return False
     if isinstance(left, Map):
-        return all(key in right and equal(left[key], right[key]) for key in paced(left))
-    return all(map(equal, paced(_for_comparing(left)), _for_comparing(right)))
+        return all(key in right and equal(left[key], right[key]) for key in with_checkpoints(left))
+    return all(map(equal, with_checkpoints(_for_comparing(left)), _for_comparing(right)))
 
 
 def is_in_list(wanted: Any, items: List) -> bool:
-    return any(equal(wanted, item) for item in paced(_for_comparing(items)))
+    return any(equal(wanted, item) for item in with_checkpoints(_for_comparing(items)))
 
 
 def is_in_map(key: Any, entries: Map) -> bool:
@@ -216,17 +221,18 @@ def size_of(value: Any) -> int:
         return len(value)
     if isinstance(value, JoinedList):
         return size_of(value.first) + size_of(value.second)
-    if isinstance(value, WrittenMap):
-        return sum(ITEM_SIZE + size_of(key) + size_of(value[key]) for key in paced(value))
-    return sum(ITEM_SIZE + size_of(item) for item in paced(value)) if isinstance(value, list) else 0
+    if isinstance(value, LiteralMap):
+        return sum(ITEM_SIZE + size_of(key) + size_of(value[key]) for key in with_checkpoints(value))
+    return sum(ITEM_SIZE + size_of(item) for item in with_checkpoints(value)) if isinstance(value, list) else 0
 
 
-def require_room(size: int) -> None:
+def check_size(size: int) -> None:
+    """Raise `Unevaluable` if an expression may not make a value of this size."""
     if size > MAX_SIZE:
         raise Unevaluable("it makes a value that is too large")
 
 
-def paced(items: Iterable[Any]) -> Iterator[Any]:
+def with_checkpoints(items: Iterable[Any]) -> Iterator[Any]:
     """Iterate with a checkpoint before each item."""
     for item in items:
         checkpoint()

@@ -29,14 +29,14 @@ PART = {"type": "image_url", "image_url": {"url": PNG_URL}}
 BY_CHAT, BY_IMAGES = "google/gemini-2.5-flash-image", "black-forest-labs/flux.2-pro"
 
 
-async def classify(kind, service, context=CONTEXT, key=KEY):
-    async with Engine(models=[kind(base_url=f"{service.url}/v1/", api_key=key)]) as engine:
+async def classify(kind, provider_api, context=CONTEXT, key=KEY):
+    async with Engine(models=[kind(base_url=f"{provider_api.url}/v1/", api_key=key)]) as engine:
         code = 'return models.classify((await models.getModelsOfType("classifier"))[0], inputs)'
         return await engine.run(code, inputs=context)
 
 
-async def generate(service, model):
-    async with Engine(models=[OpenRouter(base_url=service.url, api_key=KEY)]) as engine:
+async def generate(provider_api, model):
+    async with Engine(models=[OpenRouter(base_url=provider_api.url, api_key=KEY)]) as engine:
         code = """
             const made = await models.generateImages(inputs.model, inputs.prompt, {aspectRatio: "4:3", size: "2K"});
             for (const block of made.output) if (block.type === "image") image(block);
@@ -44,10 +44,10 @@ async def generate(service, model):
         return await engine.run(code, inputs={"model": {"provider": "openrouter", "id": model}, "prompt": PROMPT})
 
 
-async def test_system_one(service):
-    service.will_answer(SYSTEM_ONE)
-    result = await classify(SystemOne, service)
-    [seen] = service.seen
+async def test_system_one(provider_api):
+    provider_api.will_answer(SYSTEM_ONE)
+    result = await classify(SystemOne, provider_api)
+    [seen] = provider_api.seen
     assert (seen.path, seen.headers["Authorization"]) == ("/v1/systemone", f"Bearer {KEY}")
     questions = QUESTIONS | {"spam": QUESTIONS["spam"] | {"type": "noul"}}
     assert seen.body == {"model": "jev-latest", "state": CONTEXT["state"], "questions": questions}
@@ -56,11 +56,11 @@ async def test_system_one(service):
     assert result.value["usage"]["cost"]["total"] == 0.000042
 
 
-async def test_each_service_takes_images_in_its_own_way(service):
-    service.will_answer(SYSTEM_ONE, SYSTEM_ONE, DECISIONS)
+async def test_each_provider_takes_images_in_its_own_way(provider_api):
+    provider_api.will_answer(SYSTEM_ONE, SYSTEM_ONE, DECISIONS)
     for kind in (SystemOne, OpenRouter, OpenAIDecisions):
-        assert (await classify(kind, service, CONTEXT | {"images": [PNG]})).value["answers"] == ANSWERS
-    typesafe, openrouter, openai = service.seen
+        assert (await classify(kind, provider_api, CONTEXT | {"images": [PNG]})).value["answers"] == ANSWERS
+    typesafe, openrouter, openai = provider_api.seen
     assert typesafe.body["state"] == ["<image-1>", CONTEXT["state"]]
     assert typesafe.body["assets"] == {"<image-1>": {"type": "image", "format": "png", "data_base64": PNG["data"]}}
     assert typesafe.headers["TypeSafe-Danger-Zone-Images"] == "true"
@@ -68,10 +68,10 @@ async def test_each_service_takes_images_in_its_own_way(service):
     assert openai.body["input"][0]["content"][1] == {"type": "input_image", "image_url": PNG_URL}
 
 
-async def test_openai_decisions(service):
-    service.will_answer(DECISIONS)
-    result = (await classify(OpenAIDecisions, service)).value
-    [seen] = service.seen
+async def test_openai_decisions(provider_api):
+    provider_api.will_answer(DECISIONS)
+    result = (await classify(OpenAIDecisions, provider_api)).value
+    [seen] = provider_api.seen
     assert (seen.path, json.loads(seen.body["input"])) == ("/v1/decisions", CONTEXT["state"])
     mood, haste, spam = seen.body["questions"]
     assert mood["choices"] == [{"value": "glad", "description": "Pleased"}, {"value": "sad", "description": "Upset"}]
@@ -80,14 +80,14 @@ async def test_openai_decisions(service):
     assert (result["answers"], result["usage"]["input"], result["usage"]["cacheRead"]) == (ANSWERS, 600, 400)
 
 
-async def test_a_long_input_has_its_own_price(service):
-    service.will_answer(DECISIONS | {"usage": {"input_tokens": 300_000}})
-    assert (await classify(OpenAIDecisions, service)).usage.cost == 0.06
+async def test_a_long_input_has_its_own_price(provider_api):
+    provider_api.will_answer(DECISIONS | {"usage": {"input_tokens": 300_000}})
+    assert (await classify(OpenAIDecisions, provider_api)).usage.cost == 0.06
 
 
-async def test_a_refusal_keeps_its_usage(service):
-    service.will_answer(DECISIONS | {"answers": [{"name": "mood", "type": "refusal"}]})
-    result = await classify(OpenAIDecisions, service)
+async def test_a_refusal_keeps_its_usage(provider_api):
+    provider_api.will_answer(DECISIONS | {"answers": [{"name": "mood", "type": "refusal"}]})
+    result = await classify(OpenAIDecisions, provider_api)
     assert (result.value["stopReason"], result.calls[0].status, result.usage.cost) == ("error", "error", 0.0001)
     assert "refused question 'mood'" in result.value["errorMessage"]
 
@@ -103,9 +103,9 @@ async def test_a_refusal_keeps_its_usage(service):
         ANSWERS | {"spam": {"type": "noul", "noul": 7}},
     ],
 )
-async def test_a_malformed_answer_keeps_its_usage(service, answers):
-    service.will_answer(SYSTEM_ONE | {"answers": answers})
-    result = await classify(SystemOne, service)
+async def test_a_malformed_answer_keeps_its_usage(provider_api, answers):
+    provider_api.will_answer(SYSTEM_ONE | {"answers": answers})
+    result = await classify(SystemOne, provider_api)
     assert "The answer is malformed" in result.value["errorMessage"]
     assert (result.value["answers"], result.usage.input_tokens, result.usage.cost) == ({}, 1000, 0.000042)
 
@@ -125,34 +125,34 @@ async def test_a_malformed_answer_keeps_its_usage(service, answers):
         (SystemOne, Reply(SYSTEM_ONE | {"usage": {"input_tokens": -5}}), 1, "at least 0"),
     ],
 )
-async def test_a_failure_is_a_result_that_the_model_reads(service, kind, reply, requests, cause):
-    service.will_answer(reply)
-    result = await classify(kind, service)
-    assert (result.ok, len(service.seen), result.usage.cost > 0) == (True, requests, reply.status == 200)
+async def test_a_failure_is_a_result_that_the_model_reads(provider_api, kind, reply, requests, cause):
+    provider_api.will_answer(reply)
+    result = await classify(kind, provider_api)
+    assert (result.ok, len(provider_api.seen), result.usage.cost > 0) == (True, requests, reply.status == 200)
     assert cause in result.value["errorMessage"] and "These calls failed" in result.text
     assert KEY not in result.model_dump_json()
 
 
-async def test_a_passing_fault_is_retried(service):
-    service.will_answer(Reply(b"", 503, AT_ONCE), SYSTEM_ONE)
-    assert (await classify(SystemOne, service)).value["answers"] == ANSWERS
+async def test_a_passing_fault_is_retried(provider_api):
+    provider_api.will_answer(Reply(b"", 503, AT_ONCE), SYSTEM_ONE)
+    assert (await classify(SystemOne, provider_api)).value["answers"] == ANSWERS
 
 
-async def test_without_a_key_or_a_server_the_cause_is_named(service):
-    assert "Set TYPESAFE_API_KEY" in (await classify(SystemOne, service, key=None)).value["errorMessage"]
-    assert not service.seen
-    service.url = f"http://127.0.0.1:{free_port()}"
-    assert "ConnectError" in (await classify(SystemOne, service)).value["errorMessage"]
+async def test_without_a_key_or_a_server_the_cause_is_named(provider_api):
+    assert "Set TYPESAFE_API_KEY" in (await classify(SystemOne, provider_api, key=None)).value["errorMessage"]
+    assert not provider_api.seen
+    provider_api.url = f"http://127.0.0.1:{free_port()}"
+    assert "ConnectError" in (await classify(SystemOne, provider_api)).value["errorMessage"]
     with pytest.raises(UsageError, match="http://"):
         SystemOne(base_url="localhost:8080")
 
 
 @pytest.mark.parametrize("datum", [{"b64_json": PNG["data"], "media_type": "image/png"}, {"b64_json": PNG_URL}])
-async def test_the_images_route(service, datum):
-    service.will_answer({"data": [datum], "usage": {"prompt_tokens": 5, "completion_tokens": 4000, "cost": 0.03}})
-    result = await generate(service, BY_IMAGES)
+async def test_the_images_route(provider_api, datum):
+    provider_api.will_answer({"data": [datum], "usage": {"prompt_tokens": 5, "completion_tokens": 4000, "cost": 0.03}})
+    result = await generate(provider_api, BY_IMAGES)
     sent = {"model": BY_IMAGES, "prompt": "A fox", "response_format": "b64_json", "input_references": [PART]}
-    assert (service.seen[0].path, service.seen[0].body) == (
+    assert (provider_api.seen[0].path, provider_api.seen[0].body) == (
         "/images",
         sent | {"aspect_ratio": "4:3", "resolution": "2K"},
     )
@@ -166,12 +166,12 @@ async def test_the_images_route(service, datum):
         ({"url": PNG_URL}, {"cost": 0.002, "is_byok": True, "cost_details": {"upstream_inference_cost": 0.04}}, 0.042),
     ],
 )
-async def test_the_chat_route(service, link, billing, cost):
+async def test_the_chat_route(provider_api, link, billing, cost):
     usage = {"prompt_tokens": 100, "completion_tokens": 1100, "completion_tokens_details": {"image_tokens": 1000}}
     message = {"content": "Here", "images": [{"image_url": link}]}
-    service.will_answer({"choices": [{"message": message}], "usage": usage | billing})
-    result = await generate(service, BY_CHAT)
-    [seen] = service.seen
+    provider_api.will_answer({"choices": [{"message": message}], "usage": usage | billing})
+    result = await generate(provider_api, BY_CHAT)
+    [seen] = provider_api.seen
     assert (seen.path, seen.body["image_config"]) == ("/chat/completions", {"aspect_ratio": "4:3", "image_size": "2K"})
     assert (seen.body["stream"], seen.body["messages"][0]["content"]) == (False, [PROMPT["input"][0], PART])
     assert (result.value["output"], result.usage.cost) == ([{"type": "text", "text": "Here"}, PNG], cost)
@@ -187,13 +187,13 @@ async def test_the_chat_route(service, link, billing, cost):
         (BY_CHAT, {"choices": [{"message": {"content": "I will not"}}]}, "made no image: I will not"),
     ],
 )
-async def test_an_image_that_fails_is_not_asked_for_again(service, model, reply, cause):
-    service.will_answer(reply)
-    assert cause in (await generate(service, model)).value["errorMessage"]
-    assert len(service.seen) == 1
+async def test_an_image_that_fails_is_not_asked_for_again(provider_api, model, reply, cause):
+    provider_api.will_answer(reply)
+    assert cause in (await generate(provider_api, model)).value["errorMessage"]
+    assert len(provider_api.seen) == 1
 
 
 @pytest.mark.parametrize("usage", [None, {}, {"total_tokens": 4200}, {"cost": 0.001, "is_byok": True}])
-async def test_usage_that_gives_no_price_leaves_the_estimate(service, usage):
-    service.will_answer({"data": [{"b64_json": PNG_URL}], "usage": usage})
-    assert (await generate(service, BY_IMAGES)).usage.cost > 0.03
+async def test_usage_that_gives_no_price_leaves_the_estimate(provider_api, usage):
+    provider_api.will_answer({"data": [{"b64_json": PNG_URL}], "usage": usage})
+    assert (await generate(provider_api, BY_IMAGES)).usage.cost > 0.03
