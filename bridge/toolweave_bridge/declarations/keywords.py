@@ -3,10 +3,10 @@
 What a type cannot say, such as a description, default, format or bound, goes into its comment.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from toolweave_bridge.declarations import remarks
 from toolweave_bridge.declarations.expression import (
     ANY_OBJECT,
     EMPTY_OBJECT,
@@ -20,7 +20,7 @@ from toolweave_bridge.declarations.expression import (
     object_text,
     union,
 )
-from toolweave_bridge.declarations.text import literal, member_name
+from toolweave_bridge.declarations.text import literal, member_name, one_line, preview
 from toolweave_bridge.tools.schema_graph import Schema, list_at, map_at
 
 Translate = Callable[[object], TsType]
@@ -36,6 +36,29 @@ _IMPLIED_BY = {
     "object": ("properties", "required", "additionalProperties", "patternProperties"),
     "array": ("items", "prefixItems"),
 }
+
+_LONGEST_VALUE = 300
+
+# The keywords that go into a comment: with a label before their value, as their value alone, or as a flag.
+_VALUE_LABELS = {
+    "pattern": "pattern",
+    "multipleOf": "multiple of",
+    "minLength": "min length",
+    "maxLength": "max length",
+    "minItems": "min items",
+    "maxItems": "max items",
+    "contains": "contains",
+    "minProperties": "min keys",
+    "maxProperties": "max keys",
+    "propertyNames": "keys",
+    "dependentRequired": "keys that need others",
+    "not": "not",
+    "default": "default",
+    "example": "example",
+    "examples": "examples",
+}
+_FORMAT_KEYWORDS = ("format", "contentEncoding", "contentMediaType")
+_FLAGS = {"uniqueItems": "unique", "deprecated": "deprecated", "readOnly": "read-only"}
 
 
 def type_of(schema: Schema, targets: list[object], *, operand: Translate, member: Translate) -> TsType:
@@ -53,7 +76,7 @@ def type_of(schema: Schema, targets: list[object], *, operand: Translate, member
     whole = intersection(parts)
     if schema.get("nullable") is True:
         whole = union([whole, NULL])
-    return whole.with_comment(remarks.descriptions(schema), remarks.facts(schema))
+    return whole.with_comment(_descriptions(schema), _facts(schema))
 
 
 def _own_type(schema: Schema, member: Translate) -> TsType:
@@ -95,14 +118,14 @@ def _object(schema: Schema, member: Translate) -> TsType:
 def _property(name: str, schema: object, is_required: bool, member: Translate) -> str:
     value = member(schema)
     if isinstance(schema, Mapping):
-        value = value.with_comment(remarks.informative_title(schema, name))
+        value = value.with_comment(_informative_title(schema, name))
     return value.commented(f"{member_name(name)}{'' if is_required else '?'}: {value.text}")
 
 
 def _other_properties(schema: Schema, member: Translate) -> TsType:
     """Give the type of the properties that the schema allows without naming them."""
     options = [
-        member(value).with_comment(facts=[f"keys matching {remarks.brief(pattern)}"])
+        member(value).with_comment(facts=[f"keys matching {_brief(pattern)}"])
         for pattern, value in map_at(schema, "patternProperties").items()
     ]
     return union([*options, member(schema.get("additionalProperties", schema.get("unevaluatedProperties", False)))])
@@ -131,10 +154,54 @@ def _conditions(schema: Schema, operand: Translate) -> Iterator[TsType]:
     """Give a union for each condition, since TypeScript has none on values. A comment says when an option applies."""
     if "if" in schema and ("then" in schema or "else" in schema):
         then, otherwise = (operand(schema[key]) if key in schema else EMPTY_OBJECT for key in ("then", "else"))
-        yield union([then.with_comment(facts=[f"if {remarks.brief(schema['if'])}"]), otherwise])
+        yield union([then.with_comment(facts=[f"if {_brief(schema['if'])}"]), otherwise])
     for keyword in ("dependentSchemas", "dependencies"):
         for name, dependent in map_at(schema, keyword).items():
             if isinstance(dependent, list | tuple):
-                yield UNKNOWN.with_comment(facts=[f"{remarks.brief(name)} needs {remarks.brief(dependent)}"])
+                yield UNKNOWN.with_comment(facts=[f"{_brief(name)} needs {_brief(dependent)}"])
             else:
-                yield union([operand(dependent).with_comment(facts=[f"with {remarks.brief(name)}"]), EMPTY_OBJECT])
+                yield union([operand(dependent).with_comment(facts=[f"with {_brief(name)}"]), EMPTY_OBJECT])
+
+
+def _descriptions(schema: Schema) -> list[str]:
+    """Give a schema's description, in a list that is empty if it has none."""
+    # A constant's title is the only thing that tells it from the other choices.
+    text = one_line(schema.get("description")) or ("const" in schema and one_line(schema.get("title")))
+    return [text] if text else []
+
+
+def _informative_title(schema: Schema, name: str) -> list[str]:
+    """Give a property's title, if nothing else describes it and it does more than repeat the name."""
+    title = one_line(schema.get("title"))
+    return [title] if title and not _descriptions(schema) and _letters(title) != _letters(name) else []
+
+
+def _facts(schema: Schema) -> list[str]:
+    """List a schema's format, bounds, default and the like, each in a few words."""
+    found = [word for keyword in _FORMAT_KEYWORDS if (word := one_line(schema.get(keyword)))]
+    found += _bounds(schema)
+    found += [flag for keyword, flag in _FLAGS.items() if schema.get(keyword) is True]
+    found += [f"{label} {_brief(schema[key])}" for key, label in _VALUE_LABELS.items() if schema.get(key) is not None]
+    return found
+
+
+def _brief(value: object) -> str:
+    """Give a value's JSON, cut to fit in a comment."""
+    return preview(value, _LONGEST_VALUE)
+
+
+def _bounds(schema: Schema) -> Iterator[str]:
+    for sign, inclusive, exclusive in ((">", "minimum", "exclusiveMinimum"), ("<", "maximum", "exclusiveMaximum")):
+        if _is_number(schema.get(inclusive)):
+            # Draft 4 makes a bound exclusive with a flag beside it.
+            yield f"{sign}{'' if schema.get(exclusive) is True else '='} {_brief(schema[inclusive])}"
+        if _is_number(schema.get(exclusive)):
+            yield f"{sign} {_brief(schema[exclusive])}"
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]", "", text).casefold()

@@ -9,7 +9,7 @@ import msgspec
 
 from toolweave_bridge.charges import exactly
 from toolweave_bridge.errors import UsageError, describe
-from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES, shapes
+from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES, schemas
 from toolweave_bridge.models.pricing import NotBilled, Tokens, cost_of
 from toolweave_bridge.models.provider import Model, ModelRequest, Provider, UsageMeter
 from toolweave_bridge.models.transport import Transport
@@ -21,7 +21,7 @@ from toolweave_bridge.values.encoding import encode
 _OperationKind = Literal["classifier", "image"]
 
 _OPERATIONS: dict[_OperationKind, str] = {"classifier": CLASSIFY, "image": GENERATE_IMAGES}
-_SHAPES = {"classifier": shapes.ClassifyArguments, "image": shapes.GenerateImagesArguments}
+_ARGUMENT_SCHEMAS = {"classifier": schemas.ClassifyArguments, "image": schemas.GenerateImagesArguments}
 _SIGNATURES = {
     "classifier": '(model, {state: {...}, questions: {id: {type: "choice"|"score"|"bool", instructions, criteria}}})',
     "image": '(model, {input: [{type: "text", text}]}, {aspectRatio?, size?})',
@@ -32,7 +32,7 @@ _MAX_ERROR_CHARACTERS = 1000
 
 
 class _OperationValidator(Validator):
-    """Checks with a function. The shapes have no recursion and no integers, and stop at their first fault."""
+    """Checks with a function. The schemas have no recursion and no integers, and stop at their first fault."""
 
     def __init__(self, check: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         self._check = check
@@ -111,7 +111,7 @@ class ModelOperations:
 
     def _validate(self, kind: _OperationKind, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            msgspec.convert(arguments, _SHAPES[kind])
+            msgspec.convert(arguments, _ARGUMENT_SCHEMAS[kind])
         except msgspec.ValidationError as error:
             raise InvalidArguments(f"{str(error)[:300]}. Use {_OPERATIONS[kind]}{_SIGNATURES[kind]}") from None
         named = arguments["model"]
@@ -150,7 +150,7 @@ class ModelOperations:
             if isinstance(error, NotBilled) and not meter.tokens:
                 # Reporting no usage gives the estimate back.
                 request.report()
-            problem = describe(shapes.Malformed(error) if isinstance(error, msgspec.DecodeError) else error)
+            problem = describe(schemas.Malformed(error) if isinstance(error, msgspec.DecodeError) else error)
             message = f"{provider.name}/{entry.id}: {problem}"
             result |= {"stopReason": "error", "errorMessage": message[:_MAX_ERROR_CHARACTERS]}
         if meter.tokens:
@@ -167,8 +167,8 @@ async def _ask_provider(provider: Provider, request: ModelRequest) -> dict[str, 
     if _images_in(request.context) and not request.model.takes_images:
         raise NotBilled("It takes no images")
     if request.model.type == "image":
-        return {"output": shapes.checked_output(await provider.generate_images(request))}
-    return {"answers": shapes.checked_answers(await provider.classify(request), request.context["questions"])}
+        return {"output": schemas.checked_output(await provider.generate_images(request))}
+    return {"answers": schemas.checked_answers(await provider.classify(request), request.context["questions"])}
 
 
 def _images_in(context: Mapping[str, Any]) -> list[Mapping[str, Any]]:

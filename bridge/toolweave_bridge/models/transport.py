@@ -11,7 +11,7 @@ import httpx
 
 from toolweave_bridge.errors import ToolError, describe
 from toolweave_bridge.models.pricing import NotBilled
-from toolweave_bridge.models.shapes import Malformed
+from toolweave_bridge.models.schemas import Malformed
 from toolweave_bridge.values.encoding import NotJson, encode
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_sandbox.wire import MAX_VALUE_BYTES

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolweave_bridge.charges import Charge, exactly
 from toolweave_bridge.policy.cel.errors import Unevaluable
-from toolweave_bridge.policy.policy import RuleSet
-from toolweave_bridge.policy.rules import Action, Rule, matches
+from toolweave_bridge.policy.policy import Action, Rule, RuleSet, matches
 from toolweave_bridge.policy.variables import variables_for
 from toolweave_bridge.tools.tool import Tool, backend_of
 

@@ -3,8 +3,7 @@
 import warnings
 from collections.abc import Iterator
 
-from toolweave_bridge.policy.policy import RuleSet
-from toolweave_bridge.policy.rules import Rule, matches
+from toolweave_bridge.policy.policy import Rule, RuleSet, matches
 from toolweave_bridge.toolbox import Toolbox, may_match
 from toolweave_bridge.tools.tool import Tool, backend_of
 

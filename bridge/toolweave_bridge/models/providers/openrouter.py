@@ -11,7 +11,7 @@ from toolweave_bridge.models.pricing import Price
 from toolweave_bridge.models.provider import Model, ModelRequest
 from toolweave_bridge.models.providers.http_provider import HttpProvider, data_url
 from toolweave_bridge.models.providers.system_one import answers_of, questions_of
-from toolweave_bridge.models.shapes import Malformed
+from toolweave_bridge.models.schemas import Malformed
 
 _BY_CHAT = "openrouter-chat-images"
 _DATA_URL = re.compile(r"data:([^;,]+);base64,")
