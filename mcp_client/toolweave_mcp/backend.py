@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _PROVIDER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
+# What a call needs before it is sent: a connection, and its slot at the server.
 Admitted = tuple["Connection", CallSlot]
 
 
@@ -38,9 +39,11 @@ class ToolServer(Protocol):
     name: str
     namespace: Namespace
 
-    def slot(self, *, writes: bool) -> AbstractAsyncContextManager[Admitted]: ...
+    def slot(self, *, writes: bool) -> AbstractAsyncContextManager[Admitted]:
+        """Wait until a call may start and the server is connected. The slot lasts for the block."""
 
-    def still_offers(self, listed: ListedTool) -> bool: ...
+    def still_offers(self, listed: ListedTool) -> bool:
+        """Say whether the server's latest list has this tool, unchanged in whether it writes."""
 
 
 class McpBackend(ToolBackend):

@@ -8,7 +8,7 @@ from typing import Any
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.tools.tool import AnswerLost
 from toolweave_mcp.callbacks import Answerer, CredentialSource
-from toolweave_mcp.config.entries import Entry
+from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.secrets import Secrets
 
 logger = logging.getLogger("toolweave.mcp")
@@ -30,9 +30,11 @@ class Dropped(Transient, AnswerLost):
 
 @dataclass(frozen=True, kw_only=True)
 class ConnectionConfig:
+    """All that one connection to a server needs: its settings, its secrets, and the host's callbacks."""
+
     name: str
     # With its variables expanded.
-    entry: Entry
+    entry: ServerEntry
     secrets: Secrets
     principal: Mapping[str, Any] | None = None
     credentials: CredentialSource | None = None
@@ -40,5 +42,6 @@ class ConnectionConfig:
     idle_seconds: float | None = None
 
     def log(self, level: int, text: str) -> None:
+        """Log a line under the server's name, with its secrets masked."""
         if logger.isEnabledFor(level):
             logger.log(level, "[%s] %s", self.name, self.secrets.mask(text)[:4000])

@@ -11,8 +11,8 @@ from typing import Any
 
 from toolweave_bridge.errors import UsageError
 from toolweave_mcp.callbacks import Answerer, CredentialSource
-from toolweave_mcp.config.entries import Entry
-from toolweave_mcp.config.loading import Configured, McpConfig, load
+from toolweave_mcp.config.entries import ServerEntry
+from toolweave_mcp.config.loading import ConfiguredServer, McpConfig, load
 from toolweave_mcp.config.places import PROJECT_FILE
 from toolweave_mcp.config.variables import Expander
 from toolweave_mcp.connection_config import ConnectionConfig
@@ -21,12 +21,14 @@ from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.secrets import Secrets
 from toolweave_mcp.server import Server
 
-_CLOSING_SECONDS = 3.0
+_CLOSE_SECONDS = 3.0
 # A principal's own connections end when they have not been used for so long.
 _IDLE_SECONDS = 300.0
 
 
 class ServerPool:
+    """Loads the configuration, and holds a `Server` for each server in it and the tasks of their connections."""
+
     def __init__(
         self,
         config: McpConfig,
@@ -40,9 +42,12 @@ class ServerPool:
         self._workspace = None if workspace is None else Path(workspace).absolute()
         self._credentials, self.on_question = credentials, on_question
         self.configured, self.files = load(config, self._workspace or Path.cwd())
-        self.files += [self._workspace / PROJECT_FILE.parent] if self._workspace else []
+        # `files` are kept from the workspace tools.
+        if self._workspace:
+            self.files.append(self._workspace / PROJECT_FILE.parent)
         self.files += [Path(one.entry.env_file) for one in self.configured if one.entry and one.entry.env_file]
         self.prefixes = tuple(f"{namespace_of(one.name)}__" for one in self.configured)
+        # Whether some server has a connection for each principal.
         self.is_personal = any(map(self._takes_credentials, self.configured))
         self.is_open = False
         self.on_listed: Callable[[], None] = lambda: None
@@ -51,7 +56,7 @@ class ServerPool:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def open(self) -> None:
-        """Connect in the background."""
+        """Begin to connect the shared servers in the background, and warn of those that cannot be used."""
         self.is_open = True
         for one in self.configured:
             if one.problem:
@@ -61,7 +66,7 @@ class ServerPool:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        """Each server connects when it is first needed."""
+        """Keep the pool open during the block. Each server connects when it is first needed."""
         self.is_open = True
         try:
             yield
@@ -69,36 +74,44 @@ class ServerPool:
             await self.close()
 
     async def close(self) -> None:
+        """End every connection. The pool can be opened again."""
         self.is_open = False
         # A second cancellation cuts short a goodbye that a server does not answer.
         while self._tasks:
             for task in self._tasks:
                 task.cancel()
-            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
-        self._shared, self._limiters = {one.name: Server(one, self, None) for one in self.configured}, {}
+            await asyncio.wait(self._tasks, timeout=_CLOSE_SECONDS)
+        self._shared = {one.name: Server(one, self, None) for one in self.configured}
+        self._limiters = {}
 
     def servers_of(self, principal: Mapping[str, Any] | None) -> list[Server]:
-        """Where the host supplies credentials, each principal has a connection and a list of tools of their own."""
-        return [
-            Server(one, self, principal)
-            if principal is not None and self._takes_credentials(one)
-            else self._shared[one.name]
-            for one in self.configured
-        ]
+        """Give the servers as a principal has them.
 
-    def limiter_of(self, name: str, entry: Entry) -> CallLimiter:
+        Where the host supplies credentials, each principal has a connection and a list of tools of their own.
+        """
+        servers = []
+        for configured in self.configured:
+            if principal is not None and self._takes_credentials(configured):
+                servers.append(Server(configured, self, principal))
+            else:
+                servers.append(self._shared[configured.name])
+        return servers
+
+    def limiter_of(self, name: str, entry: ServerEntry) -> CallLimiter:
+        """Give a server's limiter, which all its principals share."""
         return self._limiters.get(name) or self._limiters.setdefault(name, CallLimiter(entry))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run a connection's task until it ends or the pool closes."""
         # In a context of its own, since it outlives whichever call made it connect.
         task = asyncio.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     def connection_config(
-        self, configured: Configured, principal: Mapping[str, Any] | None, secrets: Secrets
+        self, configured: ConfiguredServer, principal: Mapping[str, Any] | None, secrets: Secrets
     ) -> ConnectionConfig:
-        """It may run the entry's commands, and so block."""
+        """Expand a server's entry for a new connection. It may run the entry's commands, and so block."""
         assert configured.entry
         return ConnectionConfig(
             name=configured.name,
@@ -110,7 +123,8 @@ class ServerPool:
             idle_seconds=None if principal is None else _IDLE_SECONDS,
         )
 
-    def _takes_credentials(self, configured: Configured) -> bool:
+    def _takes_credentials(self, configured: ConfiguredServer) -> bool:
+        """Say whether the host's `credentials` serve a server. They never go to one that a project names."""
         entry = configured.entry
         if not (self._credentials and entry and entry.url) or configured.scope == "project":
             return False

@@ -12,18 +12,27 @@ _WRITING = re.compile("and|or|create|delete|remove|update|set|write|replace|edit
 
 
 def read_only_patterns(listed: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A pattern is proposed only where it would take in several such tools and no other."""
+    """Propose a server's `readOnly`: the tools that seem only to read, by name or by a pattern such as `get_*`.
+
+    A pattern is proposed only where it would take in several such tools and no other.
+    """
     reading = {tool["name"] for tool in listed if _seems_to_read(tool)}
     patterns = set()
     for name in reading:
-        verb = re.match(r"[a-z]+[_-]", name)
-        taken = {tool["name"] for tool in listed if verb and matches(tool["name"], [f"{verb[0]}*"])}
-        is_general = verb and _READING.fullmatch(verb[0][:-1]) and len(taken) > 1 and taken <= reading
-        patterns.add(f"{verb[0]}*" if verb and is_general else re.sub(r"[*?\[]", r"[\g<0>]", name))
+        prefix = re.match(r"([a-z]+)[_-]", name)
+        if prefix and _READING.fullmatch(prefix[1]):
+            pattern = f"{prefix[0]}*"
+            covered = {tool["name"] for tool in listed if matches(tool["name"], [pattern])}
+            if len(covered) > 1 and covered <= reading:
+                patterns.add(pattern)
+                continue
+        # The name alone, with its wildcards escaped.
+        patterns.add(re.sub(r"[*?\[]", r"[\g<0>]", name))
     return sorted(patterns)
 
 
 def _seems_to_read(tool: Mapping[str, Any]) -> bool:
+    """Go by the server's hint, or else by whether the name begins with a verb that reads and has none that writes."""
     match tool:
         case {"annotations": {"readOnlyHint": bool(hint)}}:
             return hint

@@ -16,6 +16,7 @@ from toolweave_mcp.server import Server
 
 _NAMESPACE = Namespace("mcp_resources", "The resources that MCP servers offer")
 _MAX_PAGES = 100
+# By the tool's name: the method, the result's member that holds the list, and the description's words for it.
 _LISTS = {
     "list_mcp_resources": ("resources/list", "resources", "resources"),
     "list_mcp_resource_templates": ("resources/templates/list", "resourceTemplates", "URI templates"),
@@ -36,6 +37,8 @@ class _ResourceBackend(PythonBackend):
 
 
 class ResourceTools:
+    """The three resource tools, over the servers that are not hidden."""
+
     def __init__(self, servers: Sequence[Server]) -> None:
         self._servers = [server for server in servers if server.entry and server.entry.exposure != "hidden"]
 
@@ -44,7 +47,9 @@ class ResourceTools:
         offering = [server for server in self._servers if server.has_resources]
         if any(server.entry and server.entry.exposure == "direct" for server in offering):
             return self._direct_tools
-        return self._tools if offering or any(server.state == "connecting" for server in self._servers) else ()
+        if offering or any(server.state == "connecting" for server in self._servers):
+            return self._tools
+        return ()
 
     @cached_property
     def _direct_tools(self) -> list[Tool]:
@@ -86,33 +91,39 @@ class ResourceTools:
             page = await _request(chosen, method, cursor, ctx)
             following = {"nextCursor": page["nextCursor"]} if page.get("nextCursor") else {}
             return {"server": chosen.name, member: _shown(chosen, page.get(member)), **following}
-        servers = self._within_reach(ctx)
+        servers = self._allowed_servers(ctx)
         await call_state_of(ctx).run.toolbox.wait_for_tools(servers)
         servers = [one for one in servers if one.has_resources]
-        lists = await asyncio.gather(*(_all_of(one, method, member, ctx) for one in servers), return_exceptions=True)
+        lists = await asyncio.gather(
+            *(_list_all_pages(one, method, member, ctx) for one in servers), return_exceptions=True
+        )
         errors = [str(found) for found in lists if not isinstance(found, list)]
         items = [item for found in lists if isinstance(found, list) for item in found]
         return {member: items, **({"errors": errors} if errors else {})}
 
-    def _within_reach(self, ctx: Context) -> list[Server]:
-        reached = call_state_of(ctx).run.toolbox.sources
-        return [server for server in self._servers if server in reached]
+    def _allowed_servers(self, ctx: Context) -> list[Server]:
+        """List the servers that the calling run may use."""
+        allowed = call_state_of(ctx).run.toolbox.sources
+        return [server for server in self._servers if server in allowed]
 
     def _named(self, name: str, ctx: Context) -> Server:
-        servers = self._within_reach(ctx)
+        """Find a server by its name or namespace, or by a loose spelling that fits only one."""
+        servers = self._allowed_servers(ctx)
         exact = [one for one in servers if name in (one.name, one.namespace.name)]
-        if len(fitting := exact or [one for one in servers if loosened(one.name) == loosened(name)]) != 1:
+        fitting = exact or [one for one in servers if loosened(one.name) == loosened(name)]
+        if len(fitting) != 1:
             raise ToolError(f"There is no server {name[:100]!r}. These are: {', '.join(one.name for one in servers)}")
         return fitting[0]
 
 
 def _schema(*names: str, required: bool) -> dict[str, Any]:
     properties = {name: {"type": "string"} for name in names}
-    return {"type": "object", "properties": properties, "required": [*names] * required, "additionalProperties": False}
+    required_names = list(names) if required else []
+    return {"type": "object", "properties": properties, "required": required_names, "additionalProperties": False}
 
 
 async def _request(server: Server, method: str, subject: str | None, ctx: Context) -> dict[str, Any]:
-    """Reading changes nothing, so it is tried once more, on a new connection if need be."""
+    """Make a request of a server. Reading changes nothing, so it is tried once more, on a new connection if need be."""
     try:
         async with server.slot(writes=False) as (connection, _):
             return await connection.read(method, subject, running_call(ctx))
@@ -122,7 +133,8 @@ async def _request(server: Server, method: str, subject: str | None, ctx: Contex
         return await connection.read(method, subject, running_call(ctx))
 
 
-async def _all_of(server: Server, method: str, member: str, ctx: Context) -> list[dict[str, Any]]:
+async def _list_all_pages(server: Server, method: str, member: str, ctx: Context) -> list[dict[str, Any]]:
+    """Give the items on all pages of a server's list."""
     items: list[dict[str, Any]] = []
     cursors: list[str | None] = [None]
     while len(cursors) <= _MAX_PAGES:
@@ -135,7 +147,10 @@ async def _all_of(server: Server, method: str, member: str, ctx: Context) -> lis
 
 
 def _shown(server: Server, items: object) -> list[dict[str, Any]]:
-    """Without icons and the pages of MCP Apps, which only a window could show."""
+    """Give a page's items, each with its server.
+
+    Icons and MCP Apps' pages are left out: only a window could show them.
+    """
     return [
         {**{key: value for key, value in item.items() if key != "icons"}, "server": server.name}
         for item in (items if isinstance(items, list) else ())

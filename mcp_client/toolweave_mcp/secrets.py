@@ -18,7 +18,10 @@ _MAX_COUNT = 256
 
 
 class Secrets:
+    """Remembers secrets in each spelling that they may take, and masks them in text and results."""
+
     def __init__(self) -> None:
+        # Each spelling, with how it looks inside a JSON string.
         self._as_json: dict[str, bytes] = {}
         self.has_masked_data = False
 
@@ -27,7 +30,8 @@ class Secrets:
         if _SECRET_NAME.search(name) and not (value.startswith(("/", "~/", "./")) and _is_file(value)):
             secret = re.sub(r"(?i)^(bearer|basic|token) ", "", value)
             if len(secret) >= _MIN_CHARACTERS and secret not in self._as_json:
-                forms = list((self._as_json | {form: encode(form)[1:-1] for form in _spellings(secret)}).items())
+                new = {form: encode(form)[1:-1] for form in _spellings(secret)}
+                forms = list((self._as_json | new).items())
                 # The first come from the configuration, and stay.
                 self._as_json = dict(forms[: _MAX_COUNT // 2] + forms[-_MAX_COUNT // 2 :])
         elif within := re.search(r"\bBearer ([\w.~+/=-]+)", value):
@@ -36,11 +40,13 @@ class Secrets:
             self.note_url(value)
 
     def note_argument(self, before: str, argument: str) -> None:
+        """Remember a secret in a command's argument, as in `--token X` or `--token=X`."""
         option, _, value = argument.partition("=")
         self.note(before if before.startswith("-") else "", argument)
         self.note(option, value)
 
     def note_url(self, url: str) -> None:
+        """Remember a URL's password, and any secret in its query."""
         try:
             parts = urlsplit(url)
         except ValueError:
@@ -50,14 +56,20 @@ class Secrets:
                 self.note(name, value)
 
     def mask(self, text: str, shortest: int = 0) -> str:
+        """Replace each secret in a text, except those with fewer than `shortest` characters."""
         for secret in sorted(self._as_json, key=len, reverse=True):
-            text = text.replace(secret, MASK) if len(secret) >= shortest else text
+            if len(secret) >= shortest:
+                text = text.replace(secret, MASK)
         return text
 
     def mask_result(self, result: dict[str, Any]) -> dict[str, Any]:
+        """Mask the secrets in a result. Short ones are masked only in an error."""
         shortest = 0 if result.get("isError") else _MIN_IN_DATA
         sought = [form for secret, form in self._as_json.items() if len(secret) >= shortest]
-        if not (sought and any(map(encode(result).__contains__, sought))):
+        if not sought:
+            return result
+        encoded = encode(result)
+        if not any(form in encoded for form in sought):
             return result
         self.has_masked_data = True
         return dict(self._masked(result, shortest))

@@ -8,36 +8,45 @@ HEADER = struct.Struct("<BII")  # kind, id, length of the payload
 SETTINGS = struct.Struct("<32sIIQ")  # seed, memory, open requests, transfer
 CLOCK = struct.Struct("<d")  # milliseconds since 1970
 ALLOTMENT = struct.Struct("<QQ")  # fuel and memory: allowed in BEGIN, used in SUMMARY
-ORDER = struct.Struct("<cQ")  # to the supervisor: START or STOP, and a worker's number
+SUPERVISOR_COMMAND = struct.Struct("<cQ")  # to the supervisor: START or STOP, and a worker's number
 
 START, STOP = b"+", b"-"
 
 # One argument, result or returned value. The host holds each whole.
 MAX_VALUE_BYTES = 64 << 20
-# What is kept of a request that comes with the outcome, and so never starts.
+# What is kept of a request that is made in a script's last step, and so never starts.
 LATE_REQUEST_BYTES = 4096
 
 
 class Event:
-    """What the guest reads. A batch of these is the payload of PRELOAD or STEP."""
+    """The kinds of frame that the guest reads. A batch of these is the payload of PRELOAD or STEP."""
 
     SETTINGS, DATA, CLOCK, SCRIPT, ANSWER, REJECTION = range(1, 7)
 
 
 class Command:
-    """From host to worker."""
+    """The kinds of frame that the host sends to a worker."""
 
-    PRELOAD, BEGIN, STEP, ABANDON = range(16, 20)
+    PRELOAD = 16  # Load these events into a fresh VM, and into each later one.
+    BEGIN = 17  # Set the next script's limits on fuel and memory.
+    STEP = 18  # Run the VM on these events.
+    ABANDON = 19  # Drop the script, which is waiting.
 
 
 class Notice:
-    """From worker to host. Each step gives a SUMMARY first and DONE last.
+    """The kinds of frame that a worker sends to the host. Each step gives a SUMMARY first and DONE last.
 
-    Only DONE follows the VALUE. The host holds the value against its allowance, so a later frame that had to wait
-    for room could wait for good.
+    Only DONE follows the VALUE. The host keeps the value's memory reserved, so a later frame that had to wait for room
+    could wait for good.
     """
 
-    SUMMARY, OUTPUT, REQUEST, UNREADABLE, REPORT, VALUE, DONE = range(20, 27)
+    SUMMARY = 20  # The script's `State`, and the fuel and memory that it has used.
+    OUTPUT = 21  # What it printed, a line of JSON for each item.
+    REQUEST = 22  # One request that it made.
+    UNREADABLE = 23  # The VM could not take the answer to this request.
+    REPORT = 24  # Its error and its changes to the store, once it has returned or thrown.
+    VALUE = 25  # What it returned.
+    DONE = 26  # The step is over.
 
 
 class State(IntEnum):
@@ -59,7 +68,10 @@ class State(IntEnum):
 
 
 class Wall(IntFlag):
-    """In the order in which they are raised. A supervisor that is ready sends one byte: those that its workers have."""
+    """The restrictions that the operating system can put on a worker, in the order in which they are applied.
+
+    A supervisor that is ready sends one byte: those that its workers have.
+    """
 
     NO_NEW_PRIVS = auto()
     LANDLOCK = auto()

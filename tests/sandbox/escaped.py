@@ -53,12 +53,12 @@ def _succeeds(attempt):
 
 def main(only):
     """`only` names the walls to raise, so that each can be seen alone."""
-    describe, find = worker.Worker._describe_step, supervisor.find_walls
+    describe, find = worker.WorkerProcess._describe_step, supervisor.find_walls
 
     def escape(self, state):
         possible = [name for name, attempt in _ATTEMPTS.items() if _succeeds(attempt)]
         return [describe(self, state)[0], frame(Notice.VALUE, 0, json.dumps(possible).encode()), frame(Notice.DONE)]
 
-    worker.Worker._describe_step = escape
+    worker.WorkerProcess._describe_step = escape
     supervisor.find_walls = lambda: find() & sum(Wall[name.upper()] for name in only)
     supervisor.main()

@@ -43,8 +43,8 @@ async def engine(gate):
 @pytest.fixture
 def started(monkeypatch):
     """The supervisors that are started from here on."""
-    supervisions, start = [], pool.Supervision
-    monkeypatch.setattr(pool, "Supervision", lambda: supervisions.append(start()) or supervisions[-1])
+    supervisions, start = [], pool.SupervisorHandle
+    monkeypatch.setattr(pool, "SupervisorHandle", lambda: supervisions.append(start()) or supervisions[-1])
     return supervisions
 
 

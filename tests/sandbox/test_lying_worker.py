@@ -9,7 +9,7 @@ import pytest
 
 from toolweave import Engine, Limits
 from toolweave_sandbox.host import execution
-from toolweave_sandbox.host.supervision import Supervision
+from toolweave_sandbox.host.supervision import SupervisorHandle
 from toolweave_sandbox.wire import ALLOTMENT, HEADER, MAX_VALUE_BYTES, Notice, State, frame
 
 WAITING = frame(Notice.SUMMARY, State.WAITING, ALLOTMENT.pack(1, 1))
@@ -60,7 +60,7 @@ async def run_on_liar(gate, monkeypatch):
         ours, theirs = socket.socketpair()
         theirs.setblocking(False)
         with theirs, monkeypatch.context() as patch:
-            patch.setattr(Supervision, "start_worker", lambda self, number: ours)
+            patch.setattr(SupervisorHandle, "start_worker", lambda self, number: ours)
             running = asyncio.create_task(engine.run("return 1", **options))
             with suppress(ConnectionError):
                 await asyncio.get_running_loop().sock_sendall(theirs, sent)

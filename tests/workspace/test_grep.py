@@ -1,6 +1,6 @@
 import pytest
 
-from toolweave._workspace import line_pattern, searching
+from toolweave._workspace import patterns, searching
 from toolweave_bridge.errors import ToolError
 
 
@@ -48,7 +48,7 @@ async def test_a_long_line_is_searched_whole_and_shown_cut(call, save):
 
 
 async def test_a_line_too_long_to_search_is_reported(call, save, monkeypatch):
-    monkeypatch.setattr(line_pattern, "_MAX_LINE_LENGTH", 10)
+    monkeypatch.setattr(patterns, "_MAX_LINE_LENGTH", 10)
     save({"a": "x" * 50 + "end\nend\n"})
     expected = "a:2: end\n\n[Lines over 10 characters were searched only in part: a]"
     assert await call("grep", pattern="end") == expected

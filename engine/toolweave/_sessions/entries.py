@@ -11,14 +11,22 @@ import msgspec
 from toolweave_bridge.values.encoding import encode
 
 VERSION = 3
+
+# The `customType` of each kind of custom entry. Only the engine may add those that begin with `OWN_TYPE_PREFIX`.
+OWN_TYPE_PREFIX = "toolweave-"
 STORE_TYPE = "codemode-store"
-OWN_TYPES = "toolweave-"
-RUN_TYPE, EXPIRY_TYPE, REUSE_TYPE = "toolweave-run", "toolweave-expired", "toolweave-reuse"
-LOADED_TYPE, TAINT_TYPE, CHARGE_TYPE = "toolweave-tools", "toolweave-source", "toolweave-charge"
+RUN_TYPE = "toolweave-run"
+EXPIRY_TYPE = "toolweave-expired"
+REUSE_TYPE = "toolweave-reuse"
+LOADED_TYPE = "toolweave-tools"
+TAINT_TYPE = "toolweave-source"
+CHARGE_TYPE = "toolweave-charge"
 QUEUED_TYPE = "toolweave-queued"
 
 
 class Header(msgspec.Struct):
+    """A session's first line."""
+
     type: str
     id: str
     version: int = 1
@@ -30,12 +38,12 @@ class Header(msgspec.Struct):
 
     @property
     def identity(self) -> str:
-        """Callers choose ids, and may choose one twice. Pi's are random."""
+        """What tells this session from any other. Callers choose ids, and may choose one twice. Pi's are random."""
         return self.instance or self.id
 
 
 class Entry(msgspec.Struct, rename="camel", gc=False):
-    """Only what places an entry in the tree is kept decoded."""
+    """One line of a session, after its header. Only what places an entry in the tree is kept decoded."""
 
     type: str
     id: str
@@ -45,6 +53,7 @@ class Entry(msgspec.Struct, rename="camel", gc=False):
     line: Any = msgspec.field(default=b"", name="")
 
     def fields(self) -> dict[str, Any]:
+        """Decode the whole line, anew each time."""
         fields: dict[str, Any] = json.loads(self.line)
         return fields
 
@@ -56,8 +65,8 @@ _read_entry = msgspec.json.Decoder(Entry).decode
 
 
 def read_entry(line: bytes) -> Entry:
-    """Raise `ValueError` or `RecursionError` if it is not one."""
-    line.decode()
+    """Decode a line as an entry. Raise `ValueError` or `RecursionError` if it is not one."""
+    line.decode()  # Raises unless the whole line is UTF-8.
     try:
         entry = _read_entry(line)
     except msgspec.DecodeError:
@@ -68,10 +77,12 @@ def read_entry(line: bytes) -> Entry:
 
 
 def now() -> str:
+    """Give the time as an entry's `timestamp` has it."""
     return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def milliseconds(timestamp: Any) -> int | None:
+    """Turn an entry's `timestamp` into milliseconds since 1970, or None if it is malformed."""
     try:
         return round(datetime.fromisoformat(timestamp).timestamp() * 1000)
     except (TypeError, ValueError):
@@ -84,8 +95,10 @@ def new_id() -> str:
 
 
 def entry_line(entry_id: str, parent_id: str | None, fields: Mapping[str, Any]) -> bytes:
+    """Encode an entry, adding its id, its parent and the time."""
     return encode({"type": fields["type"], "id": entry_id, "parentId": parent_id, "timestamp": now(), **fields})
 
 
 def custom(custom_type: str, data: Any) -> dict[str, Any]:
+    """Make the fields of a custom entry."""
     return {"type": "custom", "customType": custom_type, "data": data}

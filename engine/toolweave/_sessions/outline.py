@@ -13,7 +13,9 @@ _LABEL_CHARACTERS = 80
 _MAX_INDENT = 90
 
 
-class Line(NamedTuple):
+class OutlineLine(NamedTuple):
+    """One entry in an outline. `lead` is the indent and the tree's lines that are drawn before it."""
+
     lead: str
     entry_id: str
     label: str
@@ -21,16 +23,16 @@ class Line(NamedTuple):
     is_leaf: bool
 
 
-def outline(tree: Tree) -> Iterator[Line]:
-    """Only a fork indents, so a long conversation stays at the margin."""
+def outline(tree: Tree) -> Iterator[OutlineLine]:
+    """Give a line for each entry, depth first. Only a fork indents, so a long conversation stays at the margin."""
     children: dict[str | None, list[Entry]] = defaultdict(list)
     for entry in tree.entries:
         children[entry.parent_id].append(entry)
-    waiting = _placed(children[None], "")
+    waiting = _with_leads(children[None], "")
     while waiting:
         entry, lead, indent = waiting.pop()
-        yield Line(lead, entry.id, _label(entry)[:_LABEL_CHARACTERS], _run_id(entry), entry.id == tree.newest)
-        waiting += _placed(children[entry.id], indent[-_MAX_INDENT:])
+        yield OutlineLine(lead, entry.id, _label(entry)[:_LABEL_CHARACTERS], _run_id(entry), entry.id == tree.newest)
+        waiting += _with_leads(children[entry.id], indent[-_MAX_INDENT:])
 
 
 def _run_id(entry: Entry) -> str | None:
@@ -40,8 +42,8 @@ def _run_id(entry: Entry) -> str | None:
     return None
 
 
-def _placed(siblings: list[Entry], indent: str) -> list[tuple[Entry, str, str]]:
-    """Last first, each with what leads its own line and what leads those beneath it."""
+def _with_leads(siblings: list[Entry], indent: str) -> list[tuple[Entry, str, str]]:
+    """List siblings last first, each with what leads its own line and what leads the lines beneath it."""
     if len(siblings) < 2:
         return [(entry, indent, indent) for entry in siblings]
     earlier = [(entry, f"{indent}├─ ", f"{indent}│  ") for entry in siblings[-2::-1]]
@@ -66,4 +68,5 @@ def _label(entry: Entry) -> str:
 
 
 def _gist(text: str) -> str:
+    """Give the start of a text, on one line."""
     return " ".join(text[: 10 * _LABEL_CHARACTERS].split())

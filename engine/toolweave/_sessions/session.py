@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from toolweave._sessions import projection
 from toolweave._sessions.branch import taint_entry
-from toolweave._sessions.entries import OWN_TYPES, STORE_TYPE, now
+from toolweave._sessions.entries import OWN_TYPE_PREFIX, STORE_TYPE, now
 from toolweave._sessions.projection import Message
 from toolweave._sessions.state import Fields, SessionState
 from toolweave._storage.locations import StrPath, storage_at
@@ -15,8 +15,13 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.values.checked import json_object
 
-_PLACING = ("id", "parentId")
-_WITH_METHODS = {"message": "add_message", "compaction": "compact", "context_edit": "edit", "branch_summary": "branch"}
+_PLACE_FIELDS = ("id", "parentId")
+_METHOD_BY_TYPE = {
+    "message": "add_message",
+    "compaction": "compact",
+    "context_edit": "edit",
+    "branch_summary": "branch",
+}
 
 
 class SessionAccess(NamedTuple):
@@ -32,7 +37,8 @@ class Session:
     """A conversation's branching history, with its runs and stored values. `Engine.session` makes one."""
 
     def __init__(self, access: SessionAccess) -> None:
-        self._access, self._state, self._tree = access, access.state, access.state.tree
+        self._access = access
+        self._state, self._tree = access.state, access.state.tree
 
     @property
     def id(self) -> str:
@@ -65,7 +71,11 @@ class Session:
     async def branch(self, entry_id: str | None, *, summary: str | None = None) -> None:
         """Go on from another entry, or from nothing. A `summary` tells the model of the branch that was left."""
         await self._state.refresh()
-        fields = {"type": "branch_summary", "fromId": self.leaf or "root", "summary": _text(summary or "", "summary")}
+        fields = {
+            "type": "branch_summary",
+            "fromId": self.leaf or "root",
+            "summary": _require_text(summary or "", "summary"),
+        }
         left = self._tree.tainted_by.get(self.leaf, frozenset())
         self._state.move(entry_id)
         if summary:
@@ -96,7 +106,7 @@ class Session:
 
         def build(_: str) -> Fields | None:
             change = projection.prompt_change(projection.current_prompt(self._context()), given["sections"], declared)
-            return change and message_entry(change)
+            return message_entry(change) if change else None
 
         return await self._state.add(build)
 
@@ -116,10 +126,11 @@ class Session:
         def build(entry_id: str) -> Fields:
             if keep_from is not None:
                 self._check_on_branch(keep_from)
-            fields = {"type": "compaction", "timestamp": now(), "summary": _text(summary, "summary")}
+            fields = {"type": "compaction", "timestamp": now(), "summary": _require_text(summary, "summary")}
             fields |= {"firstKeptEntryId": keep_from or entry_id} | extra
-            prompt = projection.current_prompt(self._context())
-            return fields | ({"systemMessage": prompt | {"timestamp": _clock()}} if prompt else {})
+            if prompt := projection.current_prompt(self._context()):
+                return fields | {"systemMessage": prompt | {"timestamp": _clock_ms()}}
+            return fields
 
         return await self._add(build)
 
@@ -143,11 +154,11 @@ class Session:
         """Append an entry of any other type, such as `custom`, `usage` or `label`."""
         fields = json_object(entry, "entry")
         kind, custom_type = fields.get("type"), str(fields.get("customType"))
-        if not isinstance(kind, str) or kind == "session" or any(name in fields for name in _PLACING):
+        if not isinstance(kind, str) or kind == "session" or any(name in fields for name in _PLACE_FIELDS):
             raise UsageError("An entry needs a `type`, and gets its `id` and `parentId` from the session")
-        if kind in _WITH_METHODS:
-            raise UsageError(f"Add a {kind} entry with session.{_WITH_METHODS[kind]}()")
-        if custom_type.startswith(OWN_TYPES):
+        if kind in _METHOD_BY_TYPE:
+            raise UsageError(f"Add a {kind} entry with session.{_METHOD_BY_TYPE[kind]}()")
+        if custom_type.startswith(OWN_TYPE_PREFIX):
             raise UsageError(f"Only the engine adds {custom_type} entries. Those of {STORE_TYPE} are open to you")
         return await self._add(lambda _: fields)
 
@@ -157,8 +168,8 @@ class Session:
         state = SessionState(storage_at(location, id))
         header, storage = self._state.header, self._state.storage
         unended = [name for name in await storage.journals() if "." not in name and name not in self._tree.runs]
-        members: Fields = {"parentSession": storage.location, "principal": header.principal}
-        members = {**members, "parentRuns": header.parent_runs + unended or None}
+        parent_runs = header.parent_runs + unended
+        members = {"parentSession": storage.location, "principal": header.principal, "parentRuns": parent_runs or None}
         if not await state.create(id, members, [entry.line for entry in self._tree.path(self.leaf)]):
             raise UsageError(f"Cannot fork into {state.storage.location}: a session is there already")
         return Session(self._access._replace(state=state))
@@ -192,15 +203,16 @@ def session_state(session: Session) -> SessionState:
     return access_of(session).state
 
 
-def _clock() -> int:
+def _clock_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
 def message_entry(message: Message) -> Fields:
-    return {"type": "message", "message": {**message, "timestamp": message.get("timestamp", _clock())}}
+    """Make the fields of an entry that holds a message, which gets the time if it has none."""
+    return {"type": "message", "message": {**message, "timestamp": message.get("timestamp", _clock_ms())}}
 
 
-def _text(value: object, name: str) -> str:
+def _require_text(value: object, name: str) -> str:
     if not isinstance(value, str):
         raise UsageError(f"`{name}` takes text, not a {type(value).__name__}")
     return value

@@ -29,7 +29,9 @@ class SessionState:
         self.leaf: str | None = None
         self.kept_tool_lists: set[str] = set()
         self.expired_at: float | None = None
+        # How many entries the session had when the leaf was last brought up to date.
         self._seen = 0
+        # Whether the leaf stays put as others add entries beneath it.
         # Whoever steps back to an entry wants a branch of their own, and must not be drawn onto another's.
         self._pinned = False
         self._deferred: list[tuple[Place, Mapping[str, Fields]]] = []
@@ -42,23 +44,25 @@ class SessionState:
 
     @property
     def place(self) -> Place:
+        """Where something that begins now, at the leaf, begins."""
         return Place(self.leaf, self._seen)
 
     @property
     def tip(self) -> Place:
+        """The place of the session's newest entry, on whichever branch that is."""
         return Place(self.tree.newest, len(self.tree.entries))
 
     async def open(self) -> bool:
-        """Say whether the session exists."""
-        await self.storage.read(self.tree.take)
+        """Read the session, put the leaf at its newest entry, and say whether it exists."""
+        await self.storage.read(self.tree.add_lines)
         self.leaf, self._seen = self.tree.newest, len(self.tree.entries)
         return self.tree.header is not None
 
     async def create(self, session_id: str | None, members: Fields, lines: Sequence[bytes] = ()) -> bool:
-        """Give False if the session exists by now."""
+        """Write a header with these `members`, and then `lines`. Give False if the session exists by now."""
         fields = {"type": "session", "version": VERSION, "id": session_id or str(uuid.uuid4()), "timestamp": now()}
         fields |= {"cwd": str(Path.cwd()), "instance": new_id()}
-        header = encode(fields | {k: v for k, v in members.items() if v is not None})
+        header = encode(fields | {name: value for name, value in members.items() if value is not None})
         created = False
 
         def compose() -> Sequence[bytes]:
@@ -66,19 +70,21 @@ class SessionState:
             created = not self.tree.header
             return [header, *lines] if created else []
 
-        await self.storage.append(self.tree.take, compose, durable=True)
+        await self.storage.append(self.tree.add_lines, compose, durable=True)
         self.leaf, self._seen = self.tree.newest, len(self.tree.entries)
         return created
 
     async def refresh(self) -> None:
         """Take in what others have added."""
         await self._commit_deferred()
-        await self.storage.read(self._take)
+        await self.storage.read(self._on_lines)
 
     def move(self, entry_id: str | None) -> None:
+        """Put the leaf at an entry, and keep it there until this session adds the next."""
         if entry_id is not None and not (isinstance(entry_id, str) and entry_id in self.tree.by_id):
             raise UsageError(f"There is no entry {entry_id!r} in {self.storage.location}")
-        self.leaf, self._pinned = entry_id, True
+        self.leaf = entry_id
+        self._pinned = True
 
     async def add(self, build: Callable[[str], Fields | None], *, durable: bool = False) -> str | None:
         """Add an entry beneath the leaf. `build` is given its id, may decline, and may be called again."""
@@ -88,10 +94,10 @@ class SessionState:
         def compose() -> Sequence[bytes]:
             return [entry_line(entry_id, self.leaf, fields)] if (fields := build(entry_id)) else []
 
-        await self.storage.append(self._take, compose, durable=durable)
+        await self.storage.append(self._on_lines, compose, durable=durable)
         if entry_id not in self.tree.by_id:
             return None
-        self._arrive(entry_id)
+        self._unpin_at(entry_id)
         return entry_id
 
     async def commit(
@@ -99,39 +105,45 @@ class SessionState:
     ) -> None:
         """Add entries, by id, beneath the newest descendant of where they began. Those already there are skipped."""
         self._check_not_deleted()
-        is_on_line = False
+        continues_leaf = False
 
         def compose() -> Sequence[bytes]:
-            nonlocal is_on_line
+            nonlocal continues_leaf
             # A power cut may have taken the entry.
             is_known = began.entry is None or began.entry in self.tree.by_id
-            line = self.tree.continuation(*began) if is_known else [self.tree.newest]
+            continuation = self.tree.continuation(*began) if is_known else [self.tree.newest]
             missing = [entry_id for entry_id in entries if entry_id not in self.tree.by_id]
-            is_on_line = bool(missing) and self.leaf in line
-            return [entry_line(i, parent, entries[i]) for i, parent in zip(missing, [line[-1], *missing], strict=False)]
+            continues_leaf = bool(missing) and self.leaf in continuation
+            lines = []
+            parent_id = continuation[-1]
+            for entry_id in missing:
+                lines.append(entry_line(entry_id, parent_id, entries[entry_id]))
+                parent_id = entry_id
+            return lines
 
-        await self.storage.append(self._take, compose, durable=durable, claim=claim)
-        if is_on_line:
-            self._arrive(list(entries)[-1])
+        await self.storage.append(self._on_lines, compose, durable=durable, claim=claim)
+        if continues_leaf:
+            self._unpin_at(list(entries)[-1])
 
     async def note(self, fields: Fields, claim: ClaimedJournal | None = None) -> None:
         """Add a fact about the whole session, which belongs to no branch in particular."""
         await self.commit(self.tip, {new_id(): fields}, durable=True, claim=claim)
 
     async def note_if(self, build: Callable[[], Fields | None], claim: ClaimedJournal) -> None:
-        """As `note`, for a fact that depends on the rest. `build` may decline, and may be called again."""
+        """Add a fact as `note` does, when it depends on the rest. `build` may decline, and may be called again."""
         self._check_not_deleted()
 
         def compose() -> Sequence[bytes]:
             return [entry_line(new_id(), self.tree.newest, fields)] if (fields := build()) else []
 
-        await self.storage.append(self._take, compose, durable=True, claim=claim)
+        await self.storage.append(self._on_lines, compose, durable=True, claim=claim)
 
     def defer_commit(self, began: Place, entries: Mapping[str, Fields]) -> None:
         """Leave entries to be committed before the session is next read or added to."""
         self._deferred.append((began, entries))
 
     async def delete(self) -> None:
+        """Remove the session and its journals, unless one of its runs is running."""
         for name in await self.storage.journals():
             if await self.storage.is_claimed(name):
                 raise UsageError(f"Run {name} is running, so its session cannot be deleted")
@@ -149,12 +161,15 @@ class SessionState:
         if self._deleted:
             raise StorageError(f"Cannot use {self.storage.location}: it was deleted")
 
-    def _take(self, lines: Sequence[bytes]) -> None:
-        self.tree.take(lines)
+    def _on_lines(self, lines: Sequence[bytes]) -> None:
+        """Add lines from storage to the tree. Unless it is pinned, the leaf follows what was added beneath it."""
+        self.tree.add_lines(lines)
         if not self._pinned:
             self.leaf = self.tree.continuation(self.leaf, self._seen)[-1]
         self._seen = len(self.tree.entries)
 
-    def _arrive(self, entry_id: str) -> None:
+    def _unpin_at(self, entry_id: str) -> None:
+        """Move a pinned leaf to an entry that this session has added. Any other leaf has followed already."""
         if self._pinned:
-            self.leaf, self._pinned = entry_id, False
+            self.leaf = entry_id
+            self._pinned = False

@@ -18,7 +18,10 @@ StoreChanges = Mapping[str, str | None]
 
 
 class Store:
-    """Unchanging, so a run reads the store as it was when the run began."""
+    """The stored values at one entry, as JSON text.
+
+    It never changes, so a run reads it as it was when the run began.
+    """
 
     def __init__(self, texts: dict[str, str]) -> None:
         self._texts = texts
@@ -31,6 +34,7 @@ class Store:
 
     @cached_property
     def json(self) -> bytes:
+        """All of it as the VM takes it: an object of JSON texts."""
         return encode(self._texts)
 
 
@@ -38,13 +42,13 @@ EMPTY_STORE = Store({})
 
 
 def entry_data(changes: StoreChanges) -> dict[str, Any]:
-    """The data of a `codemode-store` entry."""
+    """Give the data of the `codemode-store` entry that makes these changes."""
     values = {key: msgspec.Raw(text.replace("\n", " ")) for key, text in changes.items() if text is not None}
     return {"set": values, "delete": [key for key, text in changes.items() if text is None]}
 
 
 def store_changes_of(entries_data: Iterable[Any]) -> StoreChanges:
-    """Fold such data, oldest first. As in Pi, data of another shape changes nothing."""
+    """Fold the data of such entries, oldest first. As in Pi, data of another shape changes nothing."""
     deleted = object()
     latest: dict[str, Any] = {}
     for data in entries_data:
@@ -57,7 +61,7 @@ def store_changes_of(entries_data: Iterable[Any]) -> StoreChanges:
 
 
 def check_store_changes(changes: StoreChanges) -> None:
-    """The guest enforces all this, but is not trusted to."""
+    """Raise `NotJson` if changes are too large or malformed. The guest checks this too, but is not trusted to."""
     texts = {key: text for key, text in changes.items() if text is not None}
     sizes = [len(text) for text in texts.values()]
     if max(sizes, default=0) > _MAX_VALUE_CHARACTERS or sum(sizes) + sum(map(len, texts)) > _MAX_TOTAL_CHARACTERS:

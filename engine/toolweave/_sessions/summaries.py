@@ -27,6 +27,8 @@ _TITLE_CHARACTERS = 60
 
 
 class Summary(msgspec.Struct, kw_only=True):
+    """What a list of sessions shows of one, or the `error` that kept it from being read."""
+
     file: str
     modified: str
     id: str | None = None
@@ -37,38 +39,43 @@ class Summary(msgspec.Struct, kw_only=True):
     error: str | None = None
 
 
-class _Known(msgspec.Struct):
+class _CachedSummary(msgspec.Struct):
+    """A file's summary in the cache. `stamp` is the size and modification time that the file then had."""
+
     stamp: tuple[int, int]
     # None for a file of some other kind.
     summary: Summary | None
 
 
 async def summarise_folder(folder: Path) -> list[Summary]:
+    """Summarise the sessions in a folder, newest first."""
     cache = user_cache_path("toolweave") / "sessions" / sha256(bytes(folder.resolve())).hexdigest()
-    known, turns = _load(cache), asyncio.Semaphore(_READERS)
+    cached = _load_cache(cache)
+    readers = asyncio.Semaphore(_READERS)
 
-    async def look_at(path: Path, status: os.stat_result) -> _Known:
-        stamp, earlier = (status.st_size, status.st_mtime_ns), known.get(to_valid_unicode(path.name))
+    async def look_at(path: Path, status: os.stat_result) -> _CachedSummary:
+        name = to_valid_unicode(path.name)
+        stamp = (status.st_size, status.st_mtime_ns)
+        earlier = cached.get(name)
         if earlier and earlier.stamp == stamp and not (earlier.summary and earlier.summary.error):
             return earlier
-        async with turns:
-            return _Known(
-                stamp,
-                await asyncio.to_thread(
-                    lambda: asyncio.run(_summarise(FileStorage(path), to_valid_unicode(path.name), status.st_mtime))
-                ),
-            )
+        async with readers:
+            summary = await asyncio.to_thread(lambda: asyncio.run(_summarise(FileStorage(path), name, status.st_mtime)))
+        return _CachedSummary(stamp, summary)
 
     files = _candidates(folder)
     found = await asyncio.gather(*(look_at(path, status) for path, status in files.items()))
-    if (current := {to_valid_unicode(path.name): one for path, one in zip(files, found, strict=True)}) != known:
-        _save(cache, current)
+    current = {to_valid_unicode(path.name): one for path, one in zip(files, found, strict=True)}
+    if current != cached:
+        _save_cache(cache, current)
     return [one.summary for one in sorted(found, key=lambda one: -one.stamp[1]) if one.summary]
 
 
 async def summarise_database(url: str, most: int) -> list[Summary]:
+    """Summarise the `most` newest sessions in a database, newest first."""
     newest = await sessions_in_database(url, "all", most)
-    return [one for name, at in newest.items() if (one := await _summarise(storage_at(url, name), name, at))]
+    summaries = [await _summarise(storage_at(url, name), name, modified) for name, modified in newest.items()]
+    return [summary for summary in summaries if summary]
 
 
 def _candidates(folder: Path) -> dict[Path, os.stat_result]:
@@ -82,39 +89,44 @@ def _candidates(folder: Path) -> dict[Path, os.stat_result]:
 
 
 async def _summarise(storage: Storage, name: str, modified: float) -> Summary | None:
+    """Read one session and summarise it. Give None if it is no session."""
     summary = Summary(file=name, modified=datetime.fromtimestamp(modified, UTC).isoformat(timespec="seconds"))
+    tree = Tree(name)
     try:
-        await storage.read((tree := Tree(name)).take)
+        await storage.read(tree.add_lines)
     except NotASession:
         return None
     except StorageError as error:
         return msgspec.structs.replace(summary, error=to_valid_unicode(str(error)))
     if not tree.header:
         return None
-    summary.id, summary.principal, summary.title = tree.header.id, tree.header.principal, _title(tree)
+    summary.id, summary.principal = tree.header.id, tree.header.principal
+    summary.title = _title(tree)
     summary.entries, summary.runs = len(tree.entries), len(tree.runs)
     return summary
 
 
 def _title(tree: Tree) -> str:
-    """The name that Pi gave the session, or else how its first question begins."""
+    """Give the name that Pi gave the session, or else how its first question begins."""
     names = (entry.fields().get("name") for entry in reversed(tree.entries) if entry.type == "session_info")
     messages = (message for entry in tree.entries if (message := message_of(entry)))
     questions = (text_of(message["content"]) for message in messages if message.get("role") == "user")
-    return to_valid_unicode(" ".join(str(next(names, None) or next(questions, ""))[:1000].split())[:_TITLE_CHARACTERS])
+    title = str(next(names, None) or next(questions, ""))
+    one_line = " ".join(title[:1000].split())
+    return to_valid_unicode(one_line[:_TITLE_CHARACTERS])
 
 
-def _load(cache: Path) -> dict[str, _Known]:
+def _load_cache(cache: Path) -> dict[str, _CachedSummary]:
     try:
-        return msgspec.json.decode(cache.read_bytes(), type=dict[str, _Known])
+        return msgspec.json.decode(cache.read_bytes(), type=dict[str, _CachedSummary])
     except (OSError, ValueError):
         return {}
 
 
-def _save(cache: Path, known: dict[str, _Known]) -> None:
-    """A cache that cannot be written only makes the next list slower."""
+def _save_cache(cache: Path, cached: dict[str, _CachedSummary]) -> None:
+    """Write the cache, if that can be done. Without it, the next list is only slower."""
     with suppress(OSError):
         cache.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         with NamedTemporaryFile(dir=cache.parent, delete=False) as draft:
-            draft.write(msgspec.json.encode(known))
+            draft.write(msgspec.json.encode(cached))
         Path(draft.name).replace(cache)

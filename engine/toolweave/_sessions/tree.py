@@ -31,7 +31,7 @@ class NotASession(StorageError):
     """The first line is not a session's header."""
 
 
-class Anchor(msgspec.Struct, gc=False):
+class JournalAnchor(msgspec.Struct, gc=False):
     """Where a run's journal stood at one of its outcomes."""
 
     hash: str
@@ -44,7 +44,7 @@ class RunEntryData(msgspec.Struct, rename="camel", gc=False):
     run_id: str
     session: str
     status: str
-    journal: Anchor
+    journal: JournalAnchor
     unfinished: bool = False
 
 
@@ -56,6 +56,8 @@ _read_run = msgspec.json.Decoder(_RunEntry).decode
 
 
 class Tree:
+    """The entries of a session that have been read so far, with indexes of what its custom entries say."""
+
     def __init__(self, location: str) -> None:
         self.header: Header | None = None
         self.entries: list[Entry] = []
@@ -77,17 +79,20 @@ class Tree:
 
     @property
     def newest(self) -> str | None:
+        """The id of the entry that was added last."""
         return self.entries[-1].id if self.entries else None
 
-    def take(self, lines: Sequence[bytes]) -> None:
+    def add_lines(self, lines: Sequence[bytes]) -> None:
         """Add all of the lines, or none."""
-        header, new = self.header, dict[str, Entry]()
+        header = self.header
+        new: dict[str, Entry] = {}
         for number, line in enumerate(lines, len(self.lines) + 1):
             try:
                 if not line.strip():
                     continue
                 if header:
-                    entry = self._placed(read_entry(line), new)
+                    entry = read_entry(line)
+                    self._check_place(entry, new)
                     new[entry.id] = entry
                 else:
                     header = self._read_header(line)
@@ -106,28 +111,31 @@ class Tree:
                 self._index(entry)
 
     def ancestry(self, entry_id: str | None) -> Iterator[Entry]:
-        """From an entry up to its root."""
+        """Give the entries from this one up to its root."""
         while entry_id is not None:
             entry = self.by_id[entry_id]
             yield entry
             entry_id = entry.parent_id
 
     def path(self, entry_id: str | None) -> list[Entry]:
+        """List the entries from the root down to this one."""
         return list(self.ancestry(entry_id))[::-1]
 
     def continuation(self, entry_id: str | None, position: int) -> list[str | None]:
-        """The entry, then what was added beneath it once the session had `position` entries, oldest first.
+        """List the entry, then what was added beneath it once the session had `position` entries, oldest first.
 
         Older descendants are left out, since they are the branch that someone stepped back from.
         """
-        line = {entry_id: None}
+        ids = {entry_id: None}  # An ordered set.
         for entry in self.entries[position:]:
-            if entry.parent_id in line:
-                line[entry.id] = None
-        return list(line)
+            if entry.parent_id in ids:
+                ids[entry.id] = None
+        return list(ids)
 
     def store_at(self, entry_id: str | None) -> Store:
-        changes, store = [], EMPTY_STORE
+        """Give the stored values as they are at an entry, building on the nearest ancestor whose store is cached."""
+        changes = []
+        store = EMPTY_STORE
         for entry in self.ancestry(entry_id):
             if entry.id in self._stores:
                 store = self._stores[entry.id]
@@ -143,7 +151,7 @@ class Tree:
         return store
 
     def loaded_at(self, entry_id: str | None) -> list[str]:
-        """The tools that `tool_search` loaded along a branch, in order."""
+        """List the tools that `tool_search` loaded along a branch, in order."""
         path = self.path(entry_id) if self._loaded else ()
         return list(dict.fromkeys(name for entry in path for name in self._loaded.get(entry.id, ())))
 
@@ -156,19 +164,19 @@ class Tree:
             raise StorageError(f"{self._location} has format version {header.version}, not {VERSION}. {remedy}")
         return header
 
-    def _placed(self, entry: Entry, new: dict[str, Entry]) -> Entry:
+    def _check_place(self, entry: Entry, new: dict[str, Entry]) -> None:
         if entry.id in self.by_id or entry.id in new:
             raise ValueError(f"an earlier entry has the id {entry.id!r}")
         if not (entry.parent_id is None or entry.parent_id in new or entry.parent_id in self.by_id):
             raise ValueError(f"no earlier line holds its parent, {entry.parent_id!r}")
-        return entry
 
     def _index(self, entry: Entry) -> None:
+        """Note what a custom entry says, if it is of a type that is looked up."""
         # One that cannot be read is kept as any unknown entry is. `verify` then finds its journal unaccounted for.
         with suppress(ValueError, KeyError, TypeError):
             if entry.is_custom(RUN_TYPE):
-                mark = _read_run(entry.line).data
-                self.runs.setdefault(mark.run_id, []).append(mark)
+                outcome = _read_run(entry.line).data
+                self.runs.setdefault(outcome.run_id, []).append(outcome)
             elif entry.is_custom(EXPIRY_TYPE):
                 self.expired.update(entry.fields()["data"]["runIds"])
             elif entry.is_custom(LOADED_TYPE):

@@ -20,7 +20,7 @@ _UNSUPPORTED = (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY)
 
 
 class Reported:
-    """Turns an `OSError` into an error that names the file."""
+    """A context manager that turns an `OSError` into a `StorageError` that names the action and the file."""
 
     def __init__(self, action: str, path: str) -> None:
         self._action, self._path = action, path
@@ -55,7 +55,7 @@ class LockedFile:
 
 
 def open_locked(path: str, flags: int, mode: int) -> LockedFile | None:
-    """Give None, and leave nothing open, if someone else has the lock."""
+    """Open a file and `flock` it, without waiting. Give None, and leave nothing open, if someone else has the lock."""
     file = withhold(LockedFile(os.open(path, flags, PRIVATE_FILE)))
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
@@ -82,7 +82,9 @@ def read_range(path: str, start: int, size: int) -> bytes:
 
 def end_of_lines(file: int, size: int) -> int:
     """Find where the last whole line ends, in a file of this size."""
-    end, length = size, 1
+    end = size
+    # The last byte is nearly always a line break, so that is read alone first.
+    length = 1
     while end:
         start = max(0, end - length)
         if (at := os.pread(file, end - start, start).rfind(b"\n")) >= 0:
@@ -100,8 +102,10 @@ def write_all(file: int, data: Chunk) -> None:
 def append_whole(file: int, chunks: Chunks, size: int) -> int:
     """Add all of the chunks to a file of this size, or none of them. Give the new size."""
     added = sum(map(len, chunks))
+    if added <= 2 * PIECE_BYTES:
+        chunks = [b"".join(chunks)]
     try:
-        for data in [b"".join(chunks)] if added <= 2 * PIECE_BYTES else chunks:
+        for data in chunks:
             write_all(file, data)
     except OSError:
         with suppress(OSError):
@@ -126,7 +130,7 @@ def _sync_paths(paths: tuple[str, ...]) -> None:
 
 
 def _sync_to_medium(file: int) -> None:
-    """On macOS, `fsync` leaves the data in the drive's cache."""
+    """Sync one descriptor, as fully as the system can. On macOS, `fsync` leaves the data in the drive's cache."""
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
         try:
             fcntl.fcntl(file, full_sync)
@@ -138,14 +142,15 @@ def _sync_to_medium(file: int) -> None:
     os.fsync(file)
 
 
-def report_torn(path: str, size: int) -> None:
+def warn_of_torn_line(path: str, size: int) -> None:
+    """Warn of a torn line: the start of a last line that a crash kept from being written whole."""
     warnings.warn(
         f"{path} ends in a torn line of {size:,} bytes. It is ignored, and the next write moves it to {path}.torn",
         stacklevel=2,
     )
 
 
-def set_aside(file: int, path: str, size: int) -> None:
+def set_torn_line_aside(file: int, path: str, size: int) -> None:
     """Move a torn last line to a file of its own, leaving `size` bytes."""
     kept = os.open(path + TORN_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, PRIVATE_FILE)
     try:

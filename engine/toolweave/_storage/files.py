@@ -13,7 +13,7 @@ from pathlib import Path
 
 from toolweave._storage import disk, journal_file
 from toolweave._storage.disk import PRIVATE_FOLDER, TORN_SUFFIX, LockedFile, Reported
-from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, Take
+from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, OnLines
 from toolweave_bridge.errors import StorageError
 
 SUFFIX, RUNS_SUFFIX = ".jsonl", ".runs"
@@ -22,16 +22,22 @@ _LOCK_SECONDS = 30.0
 
 
 class FileStorage:
+    """A `Storage` in a JSON Lines file. Each read and append holds a `flock` on it for a moment."""
+
     def __init__(self, path: Path) -> None:
         # Resolved, so that every spelling of the file has the same journals.
         self.location = os.path.realpath(path)
-        self._path, self._runs = Path(self.location), Path(self.location + RUNS_SUFFIX)
+        self._path = Path(self.location)
+        self._journal_folder = Path(self.location + RUNS_SUFFIX)
+        # How many of the file's bytes have been passed on.
         self._size = 0
         self._inode: int | None = None
+        # A last line that a crash left incomplete, which the next write sets aside.
         self._torn = b""
+        # Whether the last line is whole but for its line break.
         self._lacks_line_break = False
 
-    async def read(self, take: Take) -> None:
+    async def read(self, on_lines: OnLines) -> None:
         with Reported("read", self.location):
             try:
                 status = self._path.stat()
@@ -43,44 +49,51 @@ class FileStorage:
                 return
             file = await self._open_locked(os.O_RDONLY, fcntl.LOCK_SH)
             try:
-                self._take_new(file.fileno(), take)
+                self._read_new(file.fileno(), on_lines)
             finally:
                 file.close()
 
     async def append(
         self,
-        take: Take,
+        on_lines: OnLines,
         compose: Callable[[], Sequence[bytes]],
         *,
         durable: bool = False,
         claim: ClaimedJournal | None = None,
     ) -> None:
         with Reported("write to", self.location):
+            flags = os.O_RDWR | os.O_APPEND
             if is_new := not self._size:
                 self._path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-            file = await self._open_locked(os.O_RDWR | os.O_APPEND | (os.O_CREAT if is_new else 0), fcntl.LOCK_EX)
+                flags |= os.O_CREAT
+            file = await self._open_locked(flags, fcntl.LOCK_EX)
             try:
-                self._take_new(file.fileno(), take)
+                self._read_new(file.fileno(), on_lines)
                 if lines := compose():
-                    if not self._size and self._runs.exists():
-                        self._set_runs_aside()
+                    if not self._size and self._journal_folder.exists():
+                        self._set_journals_aside()
                     self._write(file.fileno(), lines)
-                    take(lines)
+                    on_lines(lines)
             finally:
                 file.close()
             if durable:
-                await disk.sync(self.location, *[str(self._path.parent)] * is_new)
+                folders = [str(self._path.parent)] if is_new else []
+                await disk.sync(self.location, *folders)
 
     async def delete(self) -> None:
         with Reported("delete", self.location):
             with suppress(FileNotFoundError):
-                await asyncio.to_thread(shutil.rmtree, self._runs)
+                await asyncio.to_thread(shutil.rmtree, self._journal_folder)
             Path(self.location + TORN_SUFFIX).unlink(missing_ok=True)
             self._path.unlink(missing_ok=True)
 
     async def journals(self) -> dict[str, Extent]:
         found = {}
-        with Reported("list", str(self._runs)), suppress(FileNotFoundError), os.scandir(self._runs) as files:
+        with (
+            Reported("list", str(self._journal_folder)),
+            suppress(FileNotFoundError),
+            os.scandir(self._journal_folder) as files,
+        ):
             for file in files:
                 if file.name.endswith(SUFFIX) and not file.name.startswith("."):
                     with suppress(FileNotFoundError):
@@ -89,16 +102,17 @@ class FileStorage:
         return found
 
     async def claim(self, name: str) -> ClaimedJournal | None:
-        path, folders = self.journal_location(name), (str(self._runs), str(self._path.parent))
+        path = self.journal_location(name)
+        folders = (str(self._journal_folder), str(self._path.parent))
         with Reported("open", path):
             try:
                 return journal_file.claim(path, folders)
             except FileNotFoundError:
-                self._runs.mkdir(PRIVATE_FOLDER, exist_ok=True)
+                self._journal_folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
                 return journal_file.claim(path, folders)
 
     async def revoke(self, name: str) -> None:
-        """Only its holder can end a claim here."""
+        """Do nothing, since only its holder can end a claim on a file."""
 
     async def is_claimed(self, name: str) -> bool:
         path = self.journal_location(name)
@@ -123,7 +137,8 @@ class FileStorage:
         return f"{self.location}{RUNS_SUFFIX}/{name}{SUFFIX}"
 
     async def _open_locked(self, flags: int, mode: int) -> LockedFile:
-        deadline, pause = time.monotonic() + _LOCK_SECONDS, 0.001
+        deadline = time.monotonic() + _LOCK_SECONDS
+        pause = 0.001
         while not (file := disk.open_locked(self.location, flags, mode)):
             if time.monotonic() > deadline:
                 raise StorageError(f"Another process has kept {self.location} locked for {_LOCK_SECONDS:g} s")
@@ -131,12 +146,13 @@ class FileStorage:
             pause = min(1.2 * pause, 0.05)
         return file
 
-    def _set_runs_aside(self) -> None:
-        """They are those of an earlier session, whose file was removed by hand."""
-        aside = self._runs.rename(f"{self.location}.{os.urandom(4).hex()}{SUFFIX}{RUNS_SUFFIX}")
+    def _set_journals_aside(self) -> None:
+        """Rename the folder of journals that an earlier session left, whose file was removed by hand."""
+        aside = self._journal_folder.rename(f"{self.location}.{os.urandom(4).hex()}{SUFFIX}{RUNS_SUFFIX}")
         warnings.warn(f"The journals of an earlier session at {self.location} were moved to {aside}", stacklevel=1)
 
-    def _take_new(self, file: int, take: Take) -> None:
+    def _read_new(self, file: int, on_lines: OnLines) -> None:
+        """Pass on the lines that were added since the last read, except a torn last one."""
         status = os.fstat(file)
         if self._size and (status.st_ino != self._inode or status.st_size < self._size):
             raise StorageError(f"{self.location} was replaced or cut short while it was open. Open it again")
@@ -147,20 +163,24 @@ class FileStorage:
         data = disk.read_from(file, self._size)
         *lines, tail = data.split(b"\n")
         # With no line before it, this may be some other file, which must be left as it is.
-        torn = tail if (self._size or lines) and tail.strip() and not _is_json(tail) else b""
-        take([*lines, tail] if tail and not torn else lines)
+        is_torn = (self._size or lines) and tail.strip() and not _is_json(tail)
+        torn = tail if is_torn else b""
+        lacks_line_break = bool(tail) and not is_torn
+        on_lines([*lines, tail] if lacks_line_break else lines)
         if torn and torn != self._torn:
-            disk.report_torn(self.location, len(torn))
+            disk.warn_of_torn_line(self.location, len(torn))
         if taken := len(data) - len(torn):
             self._size += taken
-            self._lacks_line_break = bool(tail and not torn)
+            self._lacks_line_break = lacks_line_break
         self._torn = torn
 
     def _write(self, file: int, lines: Sequence[bytes]) -> None:
         if self._torn:
-            disk.set_aside(file, self.location, self._size)
+            disk.set_torn_line_aside(file, self.location, self._size)
             self._torn = b""
-        data = b"\n" * self._lacks_line_break + b"\n".join(lines) + b"\n"
+        data = b"\n".join(lines) + b"\n"
+        if self._lacks_line_break:
+            data = b"\n" + data
         self._size = disk.append_whole(file, [data], self._size)
         self._lacks_line_break = False
 

@@ -6,19 +6,22 @@ from typing import NamedTuple, Protocol
 from toolweave_bridge.errors import StorageError
 
 # Is handed each line of the session once, without its line break. If it raises, the lines are offered again.
-Take = Callable[[Sequence[bytes]], None]
+OnLines = Callable[[Sequence[bytes]], None]
 Chunk = bytes | bytearray | memoryview
 Chunks = Sequence[Chunk]
+# A size that no journal reaches.
 EVERYTHING = 1 << 60
 
 
 class Extent(NamedTuple):
+    """A journal's size in bytes, and when it was last written, in seconds since 1970."""
+
     size: int
     modified: float
 
 
 class ClaimLost(StorageError):
-    """Another process took a journal while its log rested."""
+    """Another process took a journal while it rested here. See `ClaimedJournal.rest`."""
 
 
 class ClaimedJournal(Protocol):
@@ -26,7 +29,7 @@ class ClaimedJournal(Protocol):
 
     # The bytes of its whole lines.
     size: int
-    # Otherwise what was appended survives this process only after `sync`.
+    # Whether what was appended survives this process at once. Otherwise it does only after `sync`.
     is_kept_at_once: bool
 
     def append(self, chunks: Chunks) -> None:
@@ -39,13 +42,16 @@ class ClaimedJournal(Protocol):
         """Raise if someone else may have the journal by now."""
 
     def rest(self) -> None:
-        """Hold no descriptor until `wake`. Where the claim needs one, another process may take the journal."""
+        """Give up any descriptor until `wake`, while the run only waits.
+
+        Where the claim needs one, another process may take the journal meanwhile.
+        """
 
     async def wake(self) -> None:
         """Hold the claim against everyone again. This and `append` raise `ClaimLost` if it is too late."""
 
     async def close(self, *, is_finished: bool = False) -> None:
-        """`is_finished` lets a search for unfinished runs pass it over, until more is appended."""
+        """End the claim. `is_finished` lets a search for unfinished runs pass it over, until more is appended."""
 
 
 class Storage(Protocol):
@@ -53,12 +59,12 @@ class Storage(Protocol):
 
     location: str
 
-    async def read(self, take: Take) -> None:
+    async def read(self, on_lines: OnLines) -> None:
         """Pass on the lines that are new. A session that does not exist has none."""
 
     async def append(
         self,
-        take: Take,
+        on_lines: OnLines,
         compose: Callable[[], Sequence[bytes]],
         *,
         durable: bool = False,
@@ -69,12 +75,14 @@ class Storage(Protocol):
         `compose` may be called again after more lines. If `claim` has been lost, nothing is added.
         """
 
-    async def delete(self) -> None: ...
+    async def delete(self) -> None:
+        """Remove the session and all its journals."""
 
-    async def journals(self) -> dict[str, Extent]: ...
+    async def journals(self) -> dict[str, Extent]:
+        """List the session's journals by name."""
 
     async def claim(self, name: str) -> ClaimedJournal | None:
-        """Make the journal if need be. Give None if someone else has it."""
+        """Claim a journal, making it if need be. Give None if someone else has it."""
 
     async def revoke(self, name: str) -> None:
         """End another host's claim at once, where storage can."""
@@ -89,4 +97,5 @@ class Storage(Protocol):
 
     async def remove_journal(self, name: str) -> None: ...
 
-    def journal_location(self, name: str) -> str: ...
+    def journal_location(self, name: str) -> str:
+        """Say where a journal is, for a message."""

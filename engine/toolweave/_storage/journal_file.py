@@ -22,16 +22,34 @@ from toolweave._storage.interface import Chunks, ClaimLost
 
 _FLAGS = os.O_RDWR | os.O_APPEND
 # Whoever only looks whether a journal is claimed holds its lock for a moment.
-_MOMENT = 0.1
+_MOMENT_SECONDS = 0.1
+_MARKER_SUFFIX = ".waiting"
+
+
+@dataclass(slots=True)
+class _MarkerLock:
+    """The one locked file behind this process's markers, and the paths of the markers that link to it."""
+
+    file: LockedFile
+    markers: set[str] = field(default_factory=set)
+
+
+# By device, since a link cannot cross from one to another.
+_marker_locks: dict[int, _MarkerLock] = {}
+os.register_at_fork(after_in_child=_marker_locks.clear)
 
 
 def claim(path: str, folders: tuple[str, ...]) -> "JournalFile | None":
-    """Make the journal if need be. `folders` are synced with it the first time."""
+    """Claim a journal, making it if need be. Give None if someone else has it.
+
+    `folders` are synced with it the first time.
+    """
     if not (file := disk.open_locked(path, _FLAGS | os.O_CREAT, fcntl.LOCK_EX)):
         return None
     journal = None
     try:
-        journal = None if _is_marked(path) else JournalFile(file, path, folders)
+        if not _is_marked(path):
+            journal = JournalFile(file, path, folders)
         return journal
     finally:
         if not journal:
@@ -39,6 +57,7 @@ def claim(path: str, folders: tuple[str, ...]) -> "JournalFile | None":
 
 
 def is_claimed(path: str) -> bool:
+    """Say whether a living process has a journal, by its lock or by a marker."""
     if not (file := disk.open_locked(path, os.O_RDONLY, fcntl.LOCK_SH)):
         return True
     try:
@@ -47,25 +66,35 @@ def is_claimed(path: str) -> bool:
         file.close()
 
 
+def remove_stale_marker(path: str) -> None:
+    """Remove the marker that a dead process may have left beside a journal."""
+    Path(path + _MARKER_SUFFIX).unlink(missing_ok=True)
+
+
 class JournalFile:
+    """The `ClaimedJournal` of a `FileStorage`."""
+
     is_kept_at_once = True
 
     def __init__(self, file: LockedFile, path: str, folders: tuple[str, ...]) -> None:
+        # None while it rests.
         self._file: LockedFile | None = file
         self._path, self._unsynced_folders = path, folders
         status = os.fstat(file.fileno())
         self.size = disk.end_of_lines(file.fileno(), status.st_size)
-        self._device, self._inode, self._torn_bytes = status.st_dev, status.st_ino, status.st_size - self.size
+        self._device, self._inode = status.st_dev, status.st_ino
+        self._torn_bytes = status.st_size - self.size
         if self._torn_bytes:
-            disk.report_torn(path, self._torn_bytes)
+            disk.warn_of_torn_line(path, self._torn_bytes)
 
     def append(self, chunks: Chunks) -> None:
         with Reported("write to", self._path):
+            # While it rests, it takes the lock for this write alone.
             if not (file := self._file or self._lock_again()):
-                raise self._overtaken()
+                raise self._claim_lost()
             try:
                 if self._torn_bytes:
-                    disk.set_aside(file.fileno(), self._path, self.size)
+                    disk.set_torn_line_aside(file.fileno(), self._path, self.size)
                     self._torn_bytes = 0
                 self.size = disk.append_whole(file.fileno(), chunks, self.size)
             finally:
@@ -78,21 +107,21 @@ class JournalFile:
         self._unsynced_folders = ()
 
     def check_claim(self) -> None:
-        """It lasts as long as this process."""
+        """Do nothing, since the claim lasts as long as this process."""
 
     def rest(self) -> None:
-        if (file := self._file) and _mark_resting(self._path, self._device):
+        if (file := self._file) and _mark(self._path, self._device):
             self._file = None
             file.close()
 
     async def wake(self) -> None:
         if self._file:
             return
-        deadline = time.monotonic() + _MOMENT
+        deadline = time.monotonic() + _MOMENT_SECONDS
         with Reported("open", self._path):
             while not (file := self._lock_again()):
                 if time.monotonic() > deadline:
-                    raise self._overtaken()
+                    raise self._claim_lost()
                 await asyncio.sleep(0.002)
             self._file = file
             _unmark(self._path, self._device)
@@ -105,7 +134,10 @@ class JournalFile:
                 _unmark(self._path, self._device)
 
     def _lock_again(self) -> LockedFile | None:
-        """Give None if another process has the lock, and raise if one has written or removed the journal."""
+        """Open and lock a journal that has rested.
+
+        Give None if another process has the lock, and raise if one has written or removed the journal.
+        """
         with suppress(FileNotFoundError):
             if not (file := disk.open_locked(self._path, _FLAGS, fcntl.LOCK_EX)):
                 return None
@@ -115,35 +147,24 @@ class JournalFile:
             if is_same and (not self._torn_bytes or disk.end_of_lines(file.fileno(), status.st_size) == self.size):
                 return file
             file.close()
-        raise self._overtaken()
+        raise self._claim_lost()
 
-    def _overtaken(self) -> ClaimLost:
+    def _claim_lost(self) -> ClaimLost:
         return ClaimLost(f"Another process took {self._path} while its run waited here")
 
 
-_MARKER_SUFFIX = ".waiting"
+# The markers of journals that rest.
 
 
-@dataclass(slots=True)
-class _SharedLock:
-    file: LockedFile
-    markers: set[str] = field(default_factory=set)
-
-
-# By device, since a link cannot cross from one to another.
-_locks: dict[int, _SharedLock] = {}
-os.register_at_fork(after_in_child=_locks.clear)
-
-
-def _mark_resting(journal: str, device: int) -> bool:
+def _mark(journal: str, device: int) -> bool:
     """Mark a journal that this process has locked. Give False if that cannot be done, as without hard links."""
     marker = journal + _MARKER_SUFFIX
     try:
         Path(marker).unlink(missing_ok=True)
-        if lock := _locks.get(device):
+        if lock := _marker_locks.get(device):
             os.link(next(iter(lock.markers)), marker)
         elif file := disk.open_locked(marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, fcntl.LOCK_EX):
-            lock = _locks[device] = _SharedLock(file)
+            lock = _marker_locks[device] = _MarkerLock(file)
         else:
             return False
     except OSError:
@@ -153,15 +174,16 @@ def _mark_resting(journal: str, device: int) -> bool:
 
 
 def _unmark(journal: str, device: int) -> None:
+    """Remove this process's marker from a journal. The lock goes with the last marker."""
     marker = journal + _MARKER_SUFFIX
-    if not (lock := _locks.get(device)) or marker not in lock.markers:
+    if not (lock := _marker_locks.get(device)) or marker not in lock.markers:
         return
     lock.markers.remove(marker)
     try:
         Path(marker).unlink(missing_ok=True)
     finally:
         if not lock.markers:
-            _locks.pop(device).file.close()
+            _marker_locks.pop(device).file.close()
 
 
 def _is_marked(journal: str) -> bool:
@@ -176,8 +198,3 @@ def _is_marked(journal: str) -> bool:
         return False
     file.close()
     return False
-
-
-def remove_stale_marker(journal: str) -> None:
-    """Remove the marker that a dead process may have left."""
-    Path(journal + _MARKER_SUFFIX).unlink(missing_ok=True)

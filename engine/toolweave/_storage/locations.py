@@ -20,6 +20,7 @@ _SESSION_ID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,198}[A-Za-z0-9])?")
 
 
 def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
+    """Give the storage for a session: in memory for None, in PostgreSQL for a URL, and otherwise in a file."""
     if session_id is not None and not (isinstance(session_id, str) and _SESSION_ID.fullmatch(session_id)):
         raise UsageError(
             f"A session's id is up to 200 letters and digits, with dots, dashes or underscores between them, "
@@ -44,6 +45,7 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
 
 
 async def sessions_in_database(location: StrPath, which: str, bound: float | None = None) -> dict[str, float]:
+    """Give when each session was modified, by its id. `find_sessions` describes `which` and `bound`."""
     url = read_url(location)
     require_extra("postgres")
     from toolweave._storage.postgres.storage import find_sessions
@@ -52,7 +54,7 @@ async def sessions_in_database(location: StrPath, which: str, bound: float | Non
 
 
 async def ids_to_tidy(location: StrPath, age: float) -> Collection[str]:
-    """At least those that have a finished journal of that age."""
+    """List the sessions that may have journals to expire: at least those with a finished journal of that age."""
     if is_url(location):
         return await sessions_in_database(location, "older", age)
     ending = SUFFIX + RUNS_SUFFIX

@@ -7,47 +7,52 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 
 from toolweave._storage.disk import Reported, read_range
-from toolweave._storage.interface import EVERYTHING, Chunk, Chunks, ClaimedJournal, Extent, Take
+from toolweave._storage.interface import EVERYTHING, Chunk, Chunks, ClaimedJournal, Extent, OnLines
 
 _RESIDENT_BYTES = 4 << 20
 
 
 @dataclass(slots=True)
-class _Journal:
+class _Contents:
+    """A journal's bytes: the first `spilled_bytes` in the file `spilled`, and those after them in memory."""
+
     spilled: Path | None = None
     spilled_bytes: int = 0
-    rest: list[Chunk] = field(default_factory=list)
+    resident: list[Chunk] = field(default_factory=list)
     size: int = 0
     modified: float = 0.0
     claimed: bool = False
 
 
 class MemoryStorage:
+    """A `Storage` for one process. It keeps only journals, since the session's tree already has every line."""
+
     location = "the session in memory"
 
     def __init__(self) -> None:
-        self._journals: dict[str, _Journal] = {}
-        self._resident: dict[str, _Journal] = {}
+        self._journals: dict[str, _Contents] = {}
+        # Those that have bytes in memory.
+        self._resident: dict[str, _Contents] = {}
         self._resident_bytes = 0
         self._numbers = count()
 
-    async def read(self, take: Take) -> None:
-        """Its one session has already been given every line."""
+    async def read(self, on_lines: OnLines) -> None:
+        """Do nothing, since its one session has already been given every line."""
 
     async def append(
         self,
-        take: Take,
+        on_lines: OnLines,
         compose: Callable[[], Sequence[bytes]],
         *,
         durable: bool = False,
         claim: ClaimedJournal | None = None,
     ) -> None:
-        take(compose())
+        on_lines(compose())
 
     async def delete(self) -> None:
         for name in list(self._journals):
@@ -57,14 +62,14 @@ class MemoryStorage:
         return {name: Extent(journal.size, journal.modified) for name, journal in self._journals.items()}
 
     async def claim(self, name: str) -> ClaimedJournal | None:
-        journal = self._journals.setdefault(name, _Journal())
+        journal = self._journals.setdefault(name, _Contents())
         if journal.claimed:
             return None
         journal.claimed = True
-        return _MemoryLog(self, name, journal, journal.size)
+        return _MemoryJournal(journal, journal.size, partial(self._append_to_journal, name, journal))
 
     async def revoke(self, name: str) -> None:
-        """Only its holder can end a claim here."""
+        """Do nothing, since only its holder can end a claim here."""
 
     async def is_claimed(self, name: str) -> bool:
         return name in self._journals and self._journals[name].claimed
@@ -72,14 +77,17 @@ class MemoryStorage:
     async def read_journal(self, name: str, start: int = 0, size: int = EVERYTHING) -> bytes | None:
         if not (journal := self._journals.get(name)):
             return None
-        spilled, end = b"", start + size
+        end = start + size
+        spilled = b""
         if start < journal.spilled_bytes:
             with Reported("read", str(journal.spilled)):
                 spilled = read_range(str(journal.spilled), start, min(end, journal.spilled_bytes) - start)
         if end <= journal.spilled_bytes:
             return spilled
-        journal.rest = [rest := b"".join(journal.rest)]
-        return spilled + rest[max(0, start - journal.spilled_bytes) : end - journal.spilled_bytes]
+        resident = b"".join(journal.resident)
+        # Kept joined, so that the next piece does not join them again.
+        journal.resident = [resident]
+        return spilled + resident[max(0, start - journal.spilled_bytes) : end - journal.spilled_bytes]
 
     async def remove_journal(self, name: str) -> None:
         if journal := self._journals.pop(name, None):
@@ -91,10 +99,11 @@ class MemoryStorage:
     def journal_location(self, name: str) -> str:
         return f"the journal of run {name}"
 
-    def _add(self, name: str, journal: _Journal, chunks: Chunks) -> None:
+    def _append_to_journal(self, name: str, journal: _Contents, chunks: Chunks) -> None:
+        """Append to a journal, and spill journals to files until what is in memory fits."""
         size = sum(map(len, chunks))
         # What is about to be spilled is not worth a copy.
-        journal.rest += chunks if size > _RESIDENT_BYTES else [b"".join(chunks)]
+        journal.resident += chunks if size > _RESIDENT_BYTES else [b"".join(chunks)]
         journal.size += size
         journal.modified = time.time()
         self._resident[name] = journal
@@ -104,14 +113,16 @@ class MemoryStorage:
             self._spill(name if name in self._resident else next(iter(self._resident)))
 
     def _spill(self, name: str) -> None:
+        """Move the bytes that a journal has in memory to its file."""
         journal = self._resident[name]
         with Reported("spill a journal to", tempfile.gettempdir()):
             path = journal.spilled or self._folder / str(next(self._numbers))
             with path.open("ab") as file:
                 file.truncate(journal.spilled_bytes)
-                file.writelines(journal.rest)
+                file.writelines(journal.resident)
         self._resident_bytes -= journal.size - journal.spilled_bytes
-        journal.spilled, journal.spilled_bytes, journal.rest = path, journal.size, []
+        journal.spilled, journal.spilled_bytes = path, journal.size
+        journal.resident = []
         del self._resident[name]
 
     @cached_property
@@ -128,25 +139,27 @@ def _remove_folder(folder: str, owner: int) -> None:
 
 
 @dataclass(slots=True)
-class _MemoryLog:
-    storage: MemoryStorage
-    name: str
-    journal: _Journal
+class _MemoryJournal:
+    """The `ClaimedJournal` of a `MemoryStorage`."""
+
+    journal: _Contents
     size: int
+    # The storage does the appending, since it counts the memory of all its journals together.
+    add_chunks: Callable[[Chunks], None]
     is_kept_at_once: bool = True
 
     def append(self, chunks: Chunks) -> None:
-        self.storage._add(self.name, self.journal, chunks)
+        self.add_chunks(chunks)
         self.size = self.journal.size
 
     async def sync(self) -> None:
         pass
 
     def check_claim(self) -> None:
-        """It lasts as long as this process."""
+        """Do nothing, since the claim lasts as long as this process."""
 
     def rest(self) -> None:
-        """It holds no descriptor."""
+        """Do nothing, since it holds no descriptor."""
 
     async def wake(self) -> None:
         pass

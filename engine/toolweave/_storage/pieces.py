@@ -9,19 +9,24 @@ PIECE_BYTES = 1 << 20
 
 
 class _Pieces:
-    """No generator, since one that is left early is closed by a task of its own."""
+    """Iterates over a journal's pieces. A generator that is left early would be closed by a task of its own."""
 
     def __init__(self, storage: Storage, name: str, start: int, end: int | None) -> None:
-        self._storage, self._name, self._start, self._position, self._end = storage, name, start, start, end
+        self._storage, self._name = storage, name
+        self._start, self._end = start, end
+        self._position = start
 
     def __aiter__(self) -> "_Pieces":
         return self
 
     async def __anext__(self) -> bytes:
         size = PIECE_BYTES if self._end is None else min(PIECE_BYTES, self._end - self._position)
-        if size and self._position > self._start:
+        if not size:
+            raise StopAsyncIteration
+        if self._position > self._start:
             await asyncio.sleep(0)
-        if not (size and (piece := await self._storage.read_journal(self._name, self._position, size))):
+        piece = await self._storage.read_journal(self._name, self._position, size)
+        if not piece:
             raise StopAsyncIteration
         self._position += len(piece)
         return piece
@@ -33,6 +38,7 @@ def pieces_of(storage: Storage, name: str, start: int = 0, end: int | None = Non
 
 
 async def has_a_line(storage: Storage, name: str) -> bool:
+    """Say whether a journal has at least one whole line."""
     async for piece in pieces_of(storage, name):
         if b"\n" in piece:
             return True

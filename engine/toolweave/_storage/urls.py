@@ -18,11 +18,14 @@ _DEFAULT_POOL_SIZE = 10
 
 
 def is_url(location: object) -> bool:
+    """Say whether a location is meant as a database, even if it is malformed."""
     return bool(_URL.match(str(location)))
 
 
 @dataclass(frozen=True)
 class DatabaseUrl:
+    """A database's URL, taken apart. `shown` has no secrets, and `lease` is in seconds."""
+
     shown: str
     lease: float
     pool_size: int
@@ -31,7 +34,7 @@ class DatabaseUrl:
 
 
 def read_url(location: object) -> DatabaseUrl:
-    """No message repeats any of it, since a password may lie anywhere in one that is malformed."""
+    """Parse a URL. No error repeats any of it, since a password may lie anywhere in one that is malformed."""
     if not (parts := _PARTS.fullmatch(str(location).strip())):
         raise UsageError(
             "A database is named as in postgresql://user:password@host/database, with the session's id apart. "
@@ -45,14 +48,18 @@ def read_url(location: object) -> DatabaseUrl:
     except ValueError:
         raise UsageError("The database's URL has a bad port or parameter. Percent-encode its password") from None
     public = {name: value for name, value in parameters.items() if name not in _SECRET_PARAMETERS}
-    lease, pool_size = _take(parameters, "lease", DEFAULT_LEASE), _take(parameters, "pool_size", _DEFAULT_POOL_SIZE)
+    lease = _pop_number(parameters, "lease", DEFAULT_LEASE)
+    pool_size = _pop_number(parameters, "pool_size", _DEFAULT_POOL_SIZE)
     if parameters.get("channel_binding") == "require":
         raise UsageError("The database's driver has no channel binding. Use sslmode=verify-full in its place")
     parameters = {name: value for name, value in parameters.items() if not name.startswith(_LIBPQ_ONLY)}
     secrets = (password, unquote(password or ""), *map(parameters.get, _SECRET_PARAMETERS))
-    credentials = "" if user is None else f"{user}@" if password is None else f"{user}:{password}@"
+    credentials = ""
+    if user is not None:
+        credentials = f"{user}@" if password is None else f"{user}:{password}@"
+    shown_user = f"{user}@" if user else ""
     return DatabaseUrl(
-        shown=f"{scheme}{f'{user}@' if user else ''}{place}?{urlencode(public, safe='/')}".removesuffix("?"),
+        shown=f"{scheme}{shown_user}{place}?{urlencode(public, safe='/')}".removesuffix("?"),
         lease=lease,
         pool_size=int(pool_size),
         for_driver=f"{scheme}{credentials}{place}?{urlencode(parameters)}",
@@ -60,7 +67,7 @@ def read_url(location: object) -> DatabaseUrl:
     )
 
 
-def _take(parameters: dict[str, str], name: str, default: float) -> float:
+def _pop_number(parameters: dict[str, str], name: str, default: float) -> float:
     try:
         if 1 <= (number := float(parameters.pop(name, default))) < math.inf:
             return number

@@ -1,1 +1,1 @@
-"""The workspace tools: files inside one folder, and a shell under its own grant."""
+"""The workspace tools: files inside one folder, and a shell if the host allows one."""

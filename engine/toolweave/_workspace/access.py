@@ -1,7 +1,7 @@
 """One call's way into the workspace. Every file tool opens files through here.
 
-A path is first resolved and judged. It is then opened one name at a time from the root, following no link, so a
-link swapped in after the judgement fails the call and cannot redirect it.
+A path is first resolved and checked. It is then opened one name at a time from the root, following no link, so a
+link swapped in after the check fails the call and cannot redirect it.
 """
 
 import errno
@@ -13,8 +13,13 @@ from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 
-from toolweave._workspace.protection import ProtectedNow, Protection, fold
-from toolweave._workspace.session_files import is_session_file, lies_beside_session
+from toolweave._workspace.protection import (
+    Protection,
+    ResolvedProtection,
+    fold_name,
+    is_session_file,
+    lies_beside_session,
+)
 from toolweave_bridge.errors import ToolError
 
 # Resolving takes time quadratic in a path's length.
@@ -32,6 +37,8 @@ class Refusal(Exception):
 
 
 class Protected(Refusal):
+    """The refusal of a protected path, a session or a journal. A search passes over these in silence."""
+
     def __init__(self) -> None:
         super().__init__("it is protected")
 
@@ -45,7 +52,7 @@ def printable(name: str) -> str:
     return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def reason(error: OSError | Refusal) -> str:
+def describe_failure(error: OSError | Refusal) -> str:
     """Word a failure without the host's absolute paths."""
     if isinstance(error, OSError) and error.errno:
         return f"{os.strerror(error.errno).lower()}, {errno.errorcode[error.errno]}"
@@ -53,19 +60,23 @@ def reason(error: OSError | Refusal) -> str:
 
 
 class Access:
+    """Opens files and folders for one call, inside the workspace and outside what is protected."""
+
     def __init__(self, root: Path, protection: Protection, cancelled: threading.Event) -> None:
         self.root = root
         self._protection = protection
-        self._protected = ProtectedNow(protection.paths)
+        self._protected = ResolvedProtection(protection.paths)
         self._cancelled = cancelled
 
     @property
-    def protected(self) -> ProtectedNow:
+    def protected(self) -> ResolvedProtection:
+        """The protected paths, resolved again if the host has added one during the call."""
         if self._protected.paths is not self._protection.paths:
-            self._protected = ProtectedNow(self._protection.paths)
+            self._protected = ResolvedProtection(self._protection.paths)
         return self._protected
 
     def stop_if_cancelled(self) -> None:
+        """Raise `Abandoned` if nobody waits for the call any more. Long work calls this often."""
         if self._cancelled.is_set():
             raise Abandoned
 
@@ -80,11 +91,12 @@ class Access:
         if len(path) > _MAX_PATH_LENGTH or "\0" in path:
             raise ToolError(f"Cannot {verb} a path that has a NUL character or over {_MAX_PATH_LENGTH} characters")
         try:
-            yield self._judge(path, writing=writing)
+            yield self._resolve(path, writing=writing)
         except (OSError, Refusal) as error:
-            raise ToolError(f"Cannot {verb} {self.name_of(path)}: {reason(error)}") from error
+            raise ToolError(f"Cannot {verb} {self.name_of(path)}: {describe_failure(error)}") from error
 
-    def _judge(self, path: str, *, writing: bool) -> Path:
+    def _resolve(self, path: str, *, writing: bool) -> Path:
+        """Resolve a path and give the real one, or raise `Refusal` if it may not be used."""
         joined = Path(path).expanduser() if path.partition("/")[0] == "~" else self.root / path
         spelled, real = Path(os.path.normpath(joined)), Path(os.path.realpath(joined))
         if not real.is_relative_to(self.root):
@@ -95,22 +107,22 @@ class Access:
         if any(map(self.protected.covers, {spelled, real})):
             raise Protected
         if writing:
-            self._judge_write(path, spelled, real)
+            self._check_write(path, spelled, real)
         return real
 
-    def _judge_write(self, path: str, spelled: Path, real: Path) -> None:
+    def _check_write(self, path: str, spelled: Path, real: Path) -> None:
         # Git runs the commands in its hooks and configuration, so a write there is a way out.
         in_linked_git = real.is_relative_to(os.path.realpath(self.root / ".git"))
-        if in_linked_git or ".git" in map(fold, spelled.parts + real.parts):
+        if in_linked_git or ".git" in map(fold_name, spelled.parts + real.parts):
             raise Refusal("nothing in .git may be changed")
         if real == self.root or path.endswith("/"):
             raise Refusal("it is a folder")
-        if self.protected.lies_beneath(real):
+        if self.protected.has_path_beneath(real):
             raise Refusal("it is the folder of a protected path")
 
     @contextmanager
     def folder(self, real: Path, *, create: bool = False) -> Iterator[int]:
-        """Open a located folder."""
+        """Open a folder that `locate` gave, and give its descriptor."""
         descriptor = self._open_folder(str(self.root), None)
         try:
             for name in real.relative_to(self.root).parts:
@@ -125,6 +137,7 @@ class Access:
 
     @contextmanager
     def subfolder(self, parent: int, name: str) -> Iterator[int]:
+        """Open a folder by its name in an open one, and give its descriptor."""
         descriptor = self._open_folder(name, parent)
         try:
             yield descriptor
@@ -135,19 +148,20 @@ class Access:
         if parent is not None and lies_beside_session(parent, name):
             raise Protected
         descriptor = os.open(name, _FOLDER_FLAGS, dir_fd=parent)
-        if self.protected.holds(os.fstat(descriptor)):
+        if self.protected.has_identity_of(os.fstat(descriptor)):
             os.close(descriptor)
             raise Protected
         return descriptor
 
     def file(self, real: Path) -> BufferedReader:
-        """Open a located regular file for reading."""
+        """Open for reading a regular file that `locate` gave."""
         if real == self.root:
             raise Refusal("it is a folder")
         with self.folder(real.parent) as parent:
             return self.file_in(parent, real.name)
 
     def file_in(self, parent: int, name: str) -> BufferedReader:
+        """Open for reading a regular file, by its name in an open folder."""
         if lies_beside_session(parent, name):
             raise Protected
         # Checked before as well as after, since merely opening a device can act on it.
@@ -163,7 +177,7 @@ class Access:
         return os.fdopen(descriptor, "rb")
 
     def _check_file(self, status: os.stat_result) -> None:
-        if self.protected.holds(status):
+        if self.protected.has_identity_of(status):
             raise Protected
         if stat.S_ISDIR(status.st_mode):
             raise Refusal("it is a folder")

@@ -6,7 +6,7 @@ import re
 from io import BufferedReader
 
 from toolweave._workspace.access import Access, Refusal
-from toolweave._workspace.text import MAX_TEXT_BYTES, decode, require_text, take_mark
+from toolweave._workspace.text import MAX_TEXT_BYTES, decode, read_bom, require_text
 
 _CHUNK_BYTES = 2**18
 # Base64 adds a third, and the result's other fields need a little room.
@@ -21,6 +21,7 @@ _TOO_LARGE = f"a result holds at most {MAX_TEXT_BYTES // 2**20} MiB"
 
 
 def read_file(access: Access, path: str, offset: int, limit: int | None) -> str | dict[str, str]:
+    """Give `limit` lines of a text file from line `offset`, or an image as a content block."""
     with access.locate(path, "read") as real, access.file(real) as file:
         size = os.fstat(file.fileno()).st_size
         if mime_type := _image_type(file):
@@ -29,7 +30,7 @@ def read_file(access: Access, path: str, offset: int, limit: int | None) -> str 
             data = base64.b64encode(file.read(size)).decode()
             return {"type": "image", "data": data, "mimeType": mime_type}
         require_text(file)
-        take_mark(file)
+        read_bom(file)
         return decode(_select_lines(access, file, offset, limit), offset)
 
 
@@ -40,7 +41,8 @@ def _image_type(file: BufferedReader) -> str | None:
 
 def _select_lines(access: Access, file: BufferedReader, offset: int, limit: int | None) -> bytearray:
     """Give `text.split("\\n")[offset - 1:][:limit]`, joined, without ever holding the rest of the text."""
-    selected, line = bytearray(), 1
+    selected = bytearray()
+    line = 1
     while chunk := file.read(_CHUNK_BYTES):
         access.stop_if_cancelled()
         first_line, line = line, line + chunk.count(b"\n")

@@ -8,11 +8,10 @@ from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 
 from toolweave._workspace.access import Access, Refusal, printable
-from toolweave._workspace.globs import Glob
-from toolweave._workspace.line_pattern import LinePattern
-from toolweave._workspace.report import Report
-from toolweave._workspace.text import Binary, require_text
-from toolweave._workspace.walking import Entry, Walk, note_skipped
+from toolweave._workspace.output import LineOutput
+from toolweave._workspace.patterns import Glob, LinePattern
+from toolweave._workspace.text import BinaryFile, require_text
+from toolweave._workspace.walking import Walk, WalkEntry, note_skipped
 
 _BLOCK_LENGTH = 2**16
 _SHOWN_LINE_LENGTH = 500
@@ -22,8 +21,9 @@ _UNDECODED = "\ufffd"
 def search(
     access: Access, pattern: str, path: str, *, glob: str, ignore_case: bool, literal: bool, context: int, limit: int
 ) -> str:
-    report = Report(limit=limit, counting="matches", when_empty="No matches found")
-    searcher = _Searcher(access, LinePattern(pattern, literal=literal, ignore_case=ignore_case), context, report)
+    """Give the lines that match in a file, or in every file beneath a folder."""
+    output = LineOutput(limit=limit, counting="matches", when_empty="No matches found")
+    searcher = _Searcher(access, LinePattern(pattern, literal=literal, ignore_case=ignore_case), context, output)
     selection = _Selection(glob)
     with access.locate(path, "search") as real:
         # This only chooses the way: each opens the path afresh, following no link.
@@ -32,7 +32,7 @@ def search(
         else:
             with access.file(real) as file:
                 searcher.search_file(file, printable(Path(path).name))
-    return report.text()
+    return output.text()
 
 
 class _Selection:
@@ -42,7 +42,8 @@ class _Selection:
         self._excludes = pattern.startswith("!")
         self._glob = Glob(pattern.removeprefix("!")) if pattern else None
 
-    def overrule(self, entry: Entry) -> bool | None:
+    def overrule(self, entry: WalkEntry) -> bool | None:
+        """Say whether the glob keeps an entry or drops it, or give None to leave that to the ignore rules."""
         if self._glob is None:
             return None
         if self._glob.matches(entry.path, is_folder=entry.is_folder):
@@ -52,27 +53,29 @@ class _Selection:
 
 @dataclass(frozen=True)
 class _Searcher:
+    """One `grep` call's pattern and output, as it goes from file to file."""
+
     access: Access
     pattern: LinePattern
     context: int
-    report: Report
+    output: LineOutput
 
     def search_folder(self, real: Path, selection: _Selection) -> None:
-        with closing(Walk(self.access, real, self.report, selection.overrule).entries()) as entries:
+        with closing(Walk(self.access, real, self.output, selection.overrule).entries()) as entries:
             for entry in entries:
                 if entry.is_file:
                     self._search_entry(entry)
-                if self.report.is_full:
+                if self.output.is_full:
                     return
 
-    def _search_entry(self, entry: Entry) -> None:
+    def _search_entry(self, entry: WalkEntry) -> None:
         try:
             with self.access.file_in(entry.parent, entry.name) as file:
                 self.search_file(file, entry.path)
-        except Binary:
+        except BinaryFile:
             pass
         except (OSError, Refusal) as error:
-            note_skipped(self.report, entry, error)
+            note_skipped(self.output, entry, error)
 
     def search_file(self, file: BufferedReader, name: str) -> None:
         before: deque[tuple[int, str]] = deque(maxlen=self.context)
@@ -80,7 +83,7 @@ class _Searcher:
         require_text(file)
         with TextIOWrapper(file, "utf-8-sig", errors="replace", newline="\n") as stream:
             for number, line, matches in self._lines(stream, name):
-                if matches and self.report.admit():
+                if matches and self.output.admit():
                     while before:
                         self._show(name, *before.popleft(), "-")
                     self._show(name, number, line, ":")
@@ -89,7 +92,7 @@ class _Searcher:
                     self._show(name, number, line, "-")
                 else:
                     before.append((number, line[: _SHOWN_LINE_LENGTH + 1]))
-                if self.report.is_full and number >= context_until:
+                if self.output.is_full and number >= context_until:
                     return
 
     def _lines(self, stream: TextIOWrapper, name: str) -> Iterator[tuple[int, str, bool]]:
@@ -113,7 +116,7 @@ class _Searcher:
             if not block.endswith("\n"):
                 block += stream.readline(longest)
             if not block.endswith("\n") and self._skip_line(stream):
-                self.report.note(f"Lines over {longest:,} characters were searched only in part", name)
+                self.output.note(f"Lines over {longest:,} characters were searched only in part", name)
             yield block.replace("\r\n", "\n").removesuffix("\n")
 
     def _skip_line(self, stream: TextIOWrapper) -> bool:
@@ -129,13 +132,13 @@ class _Searcher:
     def _show(self, name: str, number: int, line: str, separator: str) -> None:
         if len(line) > _SHOWN_LINE_LENGTH:
             line = f"{line[:_SHOWN_LINE_LENGTH]}... [truncated]"
-            self.report.note(f"Long lines are cut at {_SHOWN_LINE_LENGTH} characters; read gives them whole")
+            self.output.note(f"Long lines are cut at {_SHOWN_LINE_LENGTH} characters; read gives them whole")
         self._note_undecoded(line, name)
-        self.report.add(f"{name}{separator}{number}{separator} {line}")
+        self.output.add(f"{name}{separator}{number}{separator} {line}")
 
     def _note_undecoded(self, text: str, name: str) -> None:
         if _UNDECODED in text:
-            self.report.note("Bytes that are not UTF-8 count as U+FFFD, which may hide matches in", name)
+            self.output.note("Bytes that are not UTF-8 count as U+FFFD, which may hide matches in", name)
 
 
 def _near(matching: set[int], count: int, context: int) -> Iterator[int]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from toolweave._workspace.access import reason
+from toolweave._workspace.access import describe_failure
 from toolweave_bridge.errors import ToolError
 from toolweave_sandbox.host.forking import withhold
 
@@ -54,7 +54,9 @@ class _Output:
 
 
 async def run_command(folder: Path, command: str, timeout: float | None) -> dict[str, Any]:
-    started, owner = time.monotonic(), os.getpid()
+    """Run a command and give the result of `bash`. A timeout or a cancellation kills its whole process group."""
+    started = time.monotonic()
+    owner = os.getpid()
     process = _start(folder, command)
     assert process.stdout
     with withhold(process.stdout) as pipe, closing(_Output(pipe.fileno())) as output:
@@ -94,7 +96,7 @@ def _start(folder: Path, command: str) -> subprocess.Popen[bytes]:
             start_new_session=True,
         )
     except OSError as error:
-        raise ToolError(f"Cannot start bash in the workspace: {reason(error)}") from error
+        raise ToolError(f"Cannot start bash in the workspace: {describe_failure(error)}") from error
 
 
 async def _exit_status(process: subprocess.Popen[bytes]) -> int:

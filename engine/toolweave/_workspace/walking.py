@@ -1,18 +1,90 @@
-"""Walk a folder in a stable order, by descriptor, following no link."""
+"""Walking a folder in a stable order, by descriptor, following no link and leaving out what .gitignore files name."""
 
 import os
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from toolweave._workspace.access import MAX_DEPTH, Access, Protected, Refusal, printable, reason
-from toolweave._workspace.ignoring import IgnoreRules
-from toolweave._workspace.report import Report
+from toolweave._workspace.access import MAX_DEPTH, Access, Protected, Refusal, describe_failure, printable
+from toolweave._workspace.output import LineOutput
+from toolweave._workspace.patterns import RegexSet, translate_glob, with_folder_slash
+
+# Compiling the rules holds the GIL.
+_MAX_IGNORE_FILE_BYTES = 2**16
 
 
-class Entry(NamedTuple):
-    """`parent` is open until the walk moves on, and `path` is relative to where it started."""
+class _RuleFile:
+    """The rules of one ignore file. A script can write such a file, so they are untrusted too."""
+
+    def __init__(self, folder: str, text: str) -> None:
+        self._folder = folder
+        self._patterns = RegexSet()
+        self._ignores: list[bool] = []
+        for line in _rule_lines(text):
+            # Git passes over a malformed pattern too.
+            with suppress(ValueError):
+                self._patterns.add(translate_glob(line.removeprefix("!"), braces=False))
+                self._ignores.append(not line.startswith("!"))
+        self._patterns.compile()
+
+    def ignores(self, path: str) -> bool | None:
+        """Say whether the last rule that matches ignores a path, or give None if none matches."""
+        matching = self._patterns.matching(path.removeprefix(self._folder))
+        return self._ignores[max(matching)] if matching else None
+
+
+@dataclass(frozen=True)
+class IgnoreRules:
+    """The rules in force in one folder, the strongest first. Paths are relative to the workspace."""
+
+    _files: tuple[_RuleFile, ...] = ()
+
+    def ignores(self, path: str, *, is_folder: bool) -> bool:
+        for file in self._files:
+            is_ignored = file.ignores(with_folder_slash(path, is_folder=is_folder))
+            if is_ignored is not None:
+                return is_ignored
+        return False
+
+    def within(self, access: Access, folder: int, prefix: str, names: set[str]) -> "IgnoreRules":
+        """Add the rules of a folder that holds these names. Raise `ValueError` if they are too many."""
+        files = self._files
+        if ".git" in names:
+            # Another repository begins here, and the outer one's rules end.
+            files = ()
+            with suppress(OSError, Refusal), access.subfolder(folder, ".git") as git:  # noqa: SIM117
+                with access.subfolder(git, "info") as info:
+                    files = (_load_rule_file(access, info, "exclude", prefix),)
+        for name in (".gitignore", ".ignore"):
+            if name in names:
+                with suppress(OSError, Refusal):
+                    files = (_load_rule_file(access, folder, name, prefix), *files)
+        return IgnoreRules(files)
+
+
+def _load_rule_file(access: Access, folder: int, name: str, prefix: str) -> _RuleFile:
+    with access.file_in(folder, name) as file:
+        data = file.read(_MAX_IGNORE_FILE_BYTES + 1)
+    if len(data) > _MAX_IGNORE_FILE_BYTES:
+        raise ValueError("too many patterns")
+    return _RuleFile(prefix, data.decode("utf-8-sig", "replace"))
+
+
+def _rule_lines(text: str) -> Iterator[str]:
+    """Give the lines that are rules, without trailing spaces unless a backslash keeps one."""
+    for line in text.replace("\r\n", "\n").split("\n"):
+        rule = line.rstrip(" ")
+        if rule and not rule.startswith("#"):
+            yield f"{rule} " if rule.endswith("\\") and rule != line else rule
+
+
+class WalkEntry(NamedTuple):
+    """A file or folder that a walk found.
+
+    `parent` is open until the walk moves on, and `path` is relative to where it started.
+    """
 
     parent: int
     name: str
@@ -28,7 +100,7 @@ def entries_of(access: Access, folder: int, real: Path) -> list[os.DirEntry[str]
     with os.scandir(folder) as scan:
         for entry in scan:
             access.stop_if_cancelled()
-            if not access.protected.names(f"{prefix}/{entry.name}"):
+            if not access.protected.has_path(f"{prefix}/{entry.name}"):
                 entries.append(entry)
     return sorted(entries, key=lambda entry: (entry.name.lower(), entry.name))
 
@@ -39,10 +111,11 @@ class Walk:
 
     access: Access
     start: Path
-    report: Report
-    overrule: Callable[[Entry], bool | None] = lambda entry: None
+    output: LineOutput
+    overrule: Callable[[WalkEntry], bool | None] = lambda entry: None
 
-    def entries(self) -> Generator[Entry, None, None]:
+    def entries(self) -> Generator[WalkEntry, None, None]:
+        """Give the entries depth first, under the ignore rules of `start` and of the folders above it too."""
         rules = IgnoreRules()
         for above in reversed(self.start.parents):
             if above.is_relative_to(self.access.root):
@@ -51,7 +124,7 @@ class Walk:
         with self.access.folder(self.start) as folder:
             yield from self._beneath(folder, self.start, rules)
 
-    def _beneath(self, folder: int, real: Path, outer_rules: IgnoreRules) -> Iterator[Entry]:
+    def _beneath(self, folder: int, real: Path, outer_rules: IgnoreRules) -> Iterator[WalkEntry]:
         listed = entries_of(self.access, folder, real)
         rules = self._rules_within(folder, real, listed, outer_rules)
         from_root, from_start = _prefix(real, self.access.root), _prefix(real, self.start)
@@ -61,36 +134,38 @@ class Walk:
                 continue
             name = printable(item.name)
             is_folder, is_file = item.is_dir(follow_symlinks=False), item.is_file(follow_symlinks=False)
-            entry = Entry(folder, item.name, from_start + name, is_folder, is_file)
+            entry = WalkEntry(folder, item.name, from_start + name, is_folder, is_file)
             keep = self.overrule(entry)
             if keep or (keep is None and not rules.ignores(from_root + name, is_folder=is_folder)):
                 yield entry
                 if is_folder:
                     yield from self._enter(entry, real / item.name, rules)
 
-    def _enter(self, entry: Entry, real: Path, rules: IgnoreRules) -> Iterator[Entry]:
+    def _enter(self, entry: WalkEntry, real: Path, rules: IgnoreRules) -> Iterator[WalkEntry]:
         if len(real.parts) - len(self.access.root.parts) >= MAX_DEPTH:
-            self.report.note(f"Skipped ({MAX_DEPTH} folders deep)", entry.path)
+            self.output.note(f"Skipped ({MAX_DEPTH} folders deep)", entry.path)
             return
         try:
             with self.access.subfolder(entry.parent, entry.name) as folder:
                 yield from self._beneath(folder, real, rules)
         except (OSError, Refusal) as error:
-            note_skipped(self.report, entry, error)
+            note_skipped(self.output, entry, error)
 
     def _rules_within(self, folder: int, real: Path, listed: list[os.DirEntry[str]], outer: IgnoreRules) -> IgnoreRules:
+        """Add a folder's own ignore rules to those from above, or note that they are too large."""
         try:
             return outer.within(self.access, folder, _prefix(real, self.access.root), {item.name for item in listed})
         except ValueError:
-            self.report.note("Ignore rules too large to apply in", self.access.name_of(real))
+            self.output.note("Ignore rules too large to apply in", self.access.name_of(real))
             return outer
 
 
-def note_skipped(report: Report, entry: Entry, error: OSError | Refusal) -> None:
+def note_skipped(output: LineOutput, entry: WalkEntry, error: OSError | Refusal) -> None:
     """Say that an entry could not be opened, unless it is protected or has just been removed."""
     if not isinstance(error, Protected | FileNotFoundError):
-        report.note(f"Skipped ({reason(error)})", entry.path)
+        output.note(f"Skipped ({describe_failure(error)})", entry.path)
 
 
 def _prefix(folder: Path, base: Path) -> str:
+    """Give what goes before a name in `folder` to make its path relative to `base`."""
     return "" if folder == base else printable(f"{folder.relative_to(base)}/")

@@ -11,13 +11,12 @@ import anyio
 from pydantic import BaseModel, Field
 
 from toolweave._workspace.access import Access
-from toolweave._workspace.editing import Replacement, edit_file
 from toolweave._workspace.listing import find_paths, list_folder
 from toolweave._workspace.protection import Protection
 from toolweave._workspace.reading import read_file
 from toolweave._workspace.searching import search
 from toolweave._workspace.shell import run_command
-from toolweave._workspace.writing import write_file
+from toolweave._workspace.writing import Replacement, edit_file, write_file
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.tools.decorator import tool
 from toolweave_bridge.tools.tool import Namespace, Tool
@@ -28,17 +27,18 @@ _Count = Annotated[int, Field(ge=0)]
 _NAMESPACE = Namespace("workspace", "The files of one folder. Paths are relative to it.")
 
 
-def _record(**properties: dict[str, str]) -> dict[str, Any]:
+def _object_schema(**properties: dict[str, str]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 _STRING = {"type": "string"}
-_READ_RESULT = {"anyOf": [_STRING, _record(type={"const": "image"}, data=_STRING, mimeType=_STRING)]}
-_BASH_RESULT = _record(
+_READ_RESULT = {"anyOf": [_STRING, _object_schema(type={"const": "image"}, data=_STRING, mimeType=_STRING)]}
+_BASH_RESULT = _object_schema(
     output=_STRING, truncated={"type": "boolean"}, exit_code={"type": "integer"}, wall_time_seconds={"type": "number"}
 )
 
 
+# One item of `edits`. It has no docstring, since that would go into the schema that a model sees.
 class Edit(BaseModel, extra="forbid", defer_build=True):
     oldText: str
     newText: str
@@ -65,6 +65,7 @@ class Workspace:
         self._protection.add(path)
 
     def tools(self, *, shell: bool) -> list[Tool]:
+        """Make the file tools, and with `shell` also `bash`."""
         tools = [
             replace(tool(self._read, name="read", read_only=True), output_schema=_READ_RESULT),
             tool(self._write, name="write", idempotent=True),
@@ -76,6 +77,8 @@ class Workspace:
         if shell:
             tools.append(replace(tool(self._bash, name="bash"), output_schema=_BASH_RESULT))
         return [replace(each, namespace=_NAMESPACE, description=" ".join(each.description.split())) for each in tools]
+
+    # The tools. A model reads their docstrings.
 
     async def _read(self, path: str, offset: _Count = 1, limit: _Count | None = None) -> Any:
         """Give a UTF-8 file's whole text, or `limit` lines from line `offset` (1 is the first). Lines may end in CRLF.

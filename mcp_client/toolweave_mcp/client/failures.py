@@ -10,10 +10,9 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from toolweave_bridge.errors import ToolError, ToolweaveError, describe
 from toolweave_bridge.tools.tool import AnswerLost
 from toolweave_bridge.values.encoding import encode
-from toolweave_mcp.client.credentials import provider_variable
+from toolweave_mcp.client.credentials import CHALLENGE, OAuthNotes, provider_variable
 from toolweave_mcp.client.exchange import Exchange
-from toolweave_mcp.client.meter import TOO_LARGE
-from toolweave_mcp.client.oauth import CHALLENGE, Notes
+from toolweave_mcp.client.raw_messages import TOO_LARGE
 from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSignIn, Transient
 
 
@@ -22,11 +21,12 @@ class Rejected(ToolError):
 
 
 def innermost(error: BaseException) -> BaseException:
+    """Give the first exception inside any exception groups."""
     return innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-async def interpret(error: BaseException, exchange: Exchange, config: ConnectionConfig) -> ToolError:
-    """The message follows the server's name and a colon."""
+async def as_tool_error(error: BaseException, exchange: Exchange, config: ConnectionConfig) -> ToolError:
+    """Turn a request's failure into the `ToolError` to raise. Its message follows the server's name and a colon."""
     error = innermost(error)
     if isinstance(error, AuthorizationRequiredError):
         return NeedsSignIn(await _sign_in_advice(error, config))
@@ -35,7 +35,9 @@ async def interpret(error: BaseException, exchange: Exchange, config: Connection
 
 
 def _classify(error: BaseException, exchange: Exchange) -> tuple[type[ToolError], str]:
-    status, cause = exchange.status or 0, error.__cause__ if isinstance(error, MCPError) else error
+    """Give a failure's class and message. `AnswerLost` and `Dropped` say that the server may have acted."""
+    status = exchange.status or 0
+    cause = error.__cause__ if isinstance(error, MCPError) else error
     if isinstance(error, ToolweaveError):
         return ToolError, str(error)
     if exchange.was_too_large:
@@ -48,8 +50,10 @@ def _classify(error: BaseException, exchange: Exchange) -> tuple[type[ToolError]
         return Transient, f"it cannot be reached: {cause or 'timed out'}".removesuffix(": ")
     if status >= 400:
         detail = f" ({error.message})" if isinstance(error, MCPError) and error.code != types.INTERNAL_ERROR else ""
-        kind = Dropped if status >= 500 else Transient if status in (408, 429) else Rejected
-        return kind, f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}{detail}"
+        message = f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}{detail}"
+        if status >= 500:
+            return Dropped, message
+        return (Transient if status in (408, 429) else Rejected), message
     if isinstance(error, TimeoutError):
         return AnswerLost, "it did not answer in time"
     if isinstance(error, ConnectionClosedError | httpx2.TransportError):
@@ -62,15 +66,18 @@ def _classify(error: BaseException, exchange: Exchange) -> tuple[type[ToolError]
 
 
 async def _sign_in_advice(error: AuthorizationRequiredError, config: ConnectionConfig) -> str:
+    """Say how to get the credentials that a server wants, and keep its challenge for the next sign-in."""
     server = f"The MCP server {config.name!r}"
     if config.credentials:
         return f"{server} wants other credentials than the host supplied"
     if config.entry.auth:
         return f"{server} wants a valid token in {provider_variable(config.entry.auth.provider)}"
-    notes = Notes(config)
+    notes = OAuthNotes(config)
     # A later refusal with no scope must not hide one that says what to ask for.
     if error.challenge and (error.challenge.insufficient_scope or not await notes.get(CHALLENGE)):
         await notes.set(CHALLENGE, error.challenge.model_dump_json())
     need = "more permissions" if error.reason == "insufficient_scope" else "a sign-in"
-    advice = f"toolweave mcp login {shlex.quote(config.name)}" + ", or check its `headers`" * bool(config.entry.headers)
+    advice = f"toolweave mcp login {shlex.quote(config.name)}"
+    if config.entry.headers:
+        advice += ", or check its `headers`"
     return f"{server} needs {need}. The user can run: {advice}"

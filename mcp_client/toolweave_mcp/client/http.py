@@ -9,9 +9,8 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from toolweave_mcp.client.credentials import auth_for
-from toolweave_mcp.client.exchange import Exchange, current
-from toolweave_mcp.client.meter import TOO_LARGE, Meter
-from toolweave_mcp.client.repair import repaired
+from toolweave_mcp.client.exchange import Exchange, current_exchange
+from toolweave_mcp.client.raw_messages import TOO_LARGE, MessageCap, repaired
 from toolweave_mcp.connection_config import ConnectionConfig
 
 # Each request has a deadline of its own, which progress moves.
@@ -38,21 +37,26 @@ def sse_transport(config: ConnectionConfig, on_closed: Callable[[], None]) -> An
 
 
 def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> httpx2.AsyncClient:
-    """`on_closed` is for legacy SSE, which ends with its one stream or at any failed request."""
+    """Make an HTTP client that adds credentials, notes each status, and caps each message.
+
+    `on_closed` is for legacy SSE, which ends with its one stream or at any failed request.
+    """
 
     async def note_token(request: httpx2.Request) -> None:
         config.secrets.note("authorization", request.headers.get("authorization", ""))
 
     async def watch(response: httpx2.Response) -> None:
-        exchange, method = current.get(), response.request.method
+        exchange = current_exchange.get()
+        method = response.request.method
         if exchange and (method == "POST" or on_closed):
             exchange.status = response.status_code
         if on_closed and response.is_error and response.status_code not in (401, 403):
             on_closed()
-        # A compressed body would be metered at a fraction of its size.
+        # A compressed body would be counted at a fraction of its size.
         if response.headers.get("content-encoding", "identity") != "identity":
             raise httpx2.DecodingError("the server compressed its answer, though asked not to")
-        response.stream = _Metered(response, exchange, on_closed if method == "GET" and response.is_success else None)
+        is_sse_stream = method == "GET" and response.is_success
+        response.stream = _CappedStream(response, exchange, on_closed if is_sse_stream else None)
 
     return httpx2.AsyncClient(
         headers={"Accept-Encoding": "identity", **config.entry.headers},
@@ -63,7 +67,9 @@ def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> h
     )
 
 
-class _Metered(httpx2.AsyncByteStream):
+class _CappedStream(httpx2.AsyncByteStream):
+    """A response's body with its JSON repaired, and a cap on each event in it or else on the whole."""
+
     def __init__(
         self, response: httpx2.Response, exchange: Exchange | None, on_closed: Callable[[], None] | None
     ) -> None:
@@ -72,12 +78,15 @@ class _Metered(httpx2.AsyncByteStream):
         self._has_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        meter, seam, pieces = Meter(), b"", list[bytes]()
+        cap = MessageCap()
+        # The end of the last chunk, since the blank line between two events may be cut in two.
+        seam = b""
+        pieces: list[bytes] = []
         try:
             async for chunk in self._stream:
                 if self._has_events and any(gap in seam + chunk for gap in (b"\n\n", b"\n\r\n", b"\r\r")):
-                    meter = Meter()
-                if not meter.admits(chunk):
+                    cap = MessageCap()
+                if not cap.admits(chunk):
                     if self._exchange:
                         self._exchange.was_too_large = True
                     raise httpx2.ReadError(TOO_LARGE)

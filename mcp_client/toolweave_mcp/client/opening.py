@@ -9,29 +9,41 @@ from typing import Any
 
 from toolweave_bridge.errors import ToolError
 from toolweave_mcp.client.connection import Connection
-from toolweave_mcp.client.exchange import Exchange, current
-from toolweave_mcp.client.failures import Rejected, innermost, interpret
+from toolweave_mcp.client.exchange import Exchange, current_exchange
+from toolweave_mcp.client.failures import Rejected, as_tool_error, innermost
 from toolweave_mcp.client.http import sse_transport, streamable_transport
-from toolweave_mcp.client.process import running
-from toolweave_mcp.client.stdio import stdio_transport
+from toolweave_mcp.client.stdio import server_process, stdio_transport
 from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, Transient
 
-Adopt = Callable[[Connection, Sequence[Mapping[str, Any]]], None]
+# Is given the connection and its tools once it is open, and again whenever the list changes.
+OnTools = Callable[[Connection, Sequence[Mapping[str, Any]]], None]
 
 _STATELESS = "2026-07-28"
 _RETRY_PAUSES = (0.2, 0.8)
-_RELIST_PAUSE, _LISTEN_PAUSES = 0.02, (0.5, 30.0)
+_RELIST_PAUSE = 0.02
+_FIRST_LISTEN_PAUSE, _LONGEST_LISTEN_PAUSE = 0.5, 30.0
 
 
-async def serve(config: ConnectionConfig, adopt: Adopt) -> None:
-    """Return when the connection has ended. Raise `ToolError` if none could be made."""
-    entry, rejections = config.entry, []
-    kinds = ["stdio"] if entry.command else [entry.type] if entry.type else ["http", "sse"]
+async def run_connection(config: ConnectionConfig, on_tools: OnTools) -> None:
+    """Connect to a server, and return when the connection has ended. Raise `ToolError` if none could be made.
+
+    Each transport and handshake that its entry allows is tried in order, for as long as the server rejects them.
+    """
+    entry = config.entry
+    rejections = []
+    if entry.command:
+        kinds = ["stdio"]
+    elif entry.type:
+        kinds = [entry.type]
+    else:
+        kinds = ["http", "sse"]
     # `initialize` comes first, since an old server may hang or exit on a request that it does not know.
     modes = ["auto"] if entry.protocol == _STATELESS else ["legacy", "auto"]
-    for kind, mode in [pair for pair in product(kinds, modes) if pair != ("sse", "auto")]:
+    for kind, mode in product(kinds, modes):
+        if (kind, mode) == ("sse", "auto"):
+            continue
         try:
-            return await _serve_patiently(config, kind, mode, adopt)
+            return await _run_with_retries(config, kind, mode, on_tools)
         except NeedsSignIn:
             raise
         except ToolError as failure:
@@ -41,24 +53,29 @@ async def serve(config: ConnectionConfig, adopt: Adopt) -> None:
     raise rejections[0] if rejections else ToolError(f"SSE cannot carry protocol {_STATELESS}")
 
 
-async def _serve_patiently(config: ConnectionConfig, kind: str, mode: str, adopt: Adopt) -> None:
+async def _run_with_retries(config: ConnectionConfig, kind: str, mode: str, on_tools: OnTools) -> None:
+    """Connect in one way. Over HTTP, try again after a failure that may pass."""
     for pause in _RETRY_PAUSES if kind != "stdio" else ():
         with suppress(Transient):
-            return await _serve_once(config, kind, mode, adopt)
+            return await _run_once(config, kind, mode, on_tools)
         await asyncio.sleep(pause)
-    return await _serve_once(config, kind, mode, adopt)
+    return await _run_once(config, kind, mode, on_tools)
 
 
-async def _serve_once(config: ConnectionConfig, kind: str, mode: str, adopt: Adopt) -> None:
-    connection, opening = Connection(config), Exchange(config.entry.startup_timeout, None)
-    current.set(opening)
+async def _run_once(config: ConnectionConfig, kind: str, mode: str, on_tools: OnTools) -> None:
+    """Connect and list the tools within the start-up timeout, and then stay until the connection ends."""
+    connection = Connection(config)
+    opening = Exchange(config.entry.startup_timeout, None)
+    current_exchange.set(opening)
     try:
         async with AsyncExitStack() as stack, opening.deadline:
             if kind == "stdio":
-                connection.child = await stack.enter_async_context(running(config))
-                transport = stdio_transport(connection.child, config, connection.retire)
+                connection.process = await stack.enter_async_context(server_process(config))
+                transport = stdio_transport(connection.process, config, connection.retire)
+            elif kind == "sse":
+                transport = sse_transport(config, connection.retire)
             else:
-                transport = sse_transport(config, connection.retire) if kind == "sse" else streamable_transport(config)
+                transport = streamable_transport(config)
             async with connection.attach(transport, mode) as client:
                 has_tools = client.server_capabilities.tools is not None
                 try:
@@ -69,21 +86,23 @@ async def _serve_once(config: ConnectionConfig, kind: str, mode: str, adopt: Ado
                     listed = []
                 opening.deadline.reschedule(None)
                 opening.is_over = True
-                adopt(connection, listed)
-                await _follow(connection, adopt)
+                on_tools(connection, listed)
+                await _follow_tools(connection, on_tools)
     except Exception as error:
         cause = innermost(error)
-        failure = cause if isinstance(cause, ToolError) else await interpret(cause, opening, config)
+        failure = cause if isinstance(cause, ToolError) else await as_tool_error(cause, opening, config)
         if not opening.is_over:
-            raise type(failure)(f"{failure}{connection.child.last_words if connection.child else ''}".strip()) from None
+            details = connection.process.exit_details if connection.process else ""
+            raise type(failure)(f"{failure}{details}".strip()) from None
         config.log(logging.WARNING, f"the connection ended: {failure}")
     finally:
         connection.is_usable = False
 
 
-async def _follow(connection: Connection, adopt: Adopt) -> None:
+async def _follow_tools(connection: Connection, on_tools: OnTools) -> None:
+    """Keep the list of tools up to date until the connection is retired."""
     tools = connection.client.server_capabilities.tools
-    tasks = [asyncio.create_task(_relist(connection, adopt))]
+    tasks = [asyncio.create_task(_relist(connection, on_tools))]
     if connection.client.protocol_version >= _STATELESS and tools and tools.list_changed:
         tasks.append(asyncio.create_task(_listen(connection)))
     try:
@@ -95,19 +114,20 @@ async def _follow(connection: Connection, adopt: Adopt) -> None:
         await asyncio.wait(tasks)
 
 
-async def _relist(connection: Connection, adopt: Adopt) -> None:
+async def _relist(connection: Connection, on_tools: OnTools) -> None:
+    """List the tools again each time that the server says they have changed."""
     while await connection.list_changed.wait():
         connection.list_changed.clear()
         try:
-            adopt(connection, await connection.list_tools())
+            on_tools(connection, await connection.list_tools())
         except ToolError as error:
             connection.config.log(logging.WARNING, f"its new list of tools could not be read: {error}")
         await asyncio.sleep(_RELIST_PAUSE)
 
 
 async def _listen(connection: Connection) -> None:
-    """A stateless server tells of changes only on a stream that the client keeps open."""
-    pause, longest = _LISTEN_PAUSES
+    """Keep a stream open for changes to the list of tools. A stateless server tells of them only there."""
+    pause = _FIRST_LISTEN_PAUSE
     while True:
         with suppress(Exception):
             async with connection.client.listen(tools_list_changed=True) as events:
@@ -115,6 +135,6 @@ async def _listen(connection: Connection) -> None:
                 connection.list_changed.set()
                 async for _ in events:
                     connection.list_changed.set()
-                    pause = _LISTEN_PAUSES[0]
+                    pause = _FIRST_LISTEN_PAUSE
         await asyncio.sleep(pause)
-        pause = min(2 * pause, longest)
+        pause = min(2 * pause, _LONGEST_LISTEN_PAUSE)

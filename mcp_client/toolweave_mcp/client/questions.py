@@ -12,16 +12,17 @@ from mcp import types
 from toolweave_bridge.callbacks import ask
 from toolweave_bridge.errors import describe
 from toolweave_mcp.callbacks import Question
-from toolweave_mcp.client.exchange import Exchange, current
+from toolweave_mcp.client.exchange import Exchange, current_exchange
 from toolweave_mcp.connection_config import ConnectionConfig
 
 
 async def answer(
     config: ConnectionConfig, open_exchanges: Collection[Exchange], asked: types.ElicitRequestParams
 ) -> types.ElicitResult:
+    """Put a server's question to the host's `on_question`. Cancel it unless it is known which principal it is for."""
     assert config.on_question
     # On stdio, an older server does not say which call it asks about.
-    known = current.get()
+    known = current_exchange.get()
     exchanges = [known] if known and known in open_exchanges else list(open_exchanges)
     calls = [exchange.call for exchange in exchanges if exchange.call]
     if not calls or any(call.principal != calls[0].principal for call in calls):
@@ -31,13 +32,14 @@ async def answer(
     message = config.secrets.mask(asked.message)
     for call in calls:
         message = await call.mask(message)
+    run_ids = {call.run_id for call in calls}
     question = Question(
         server=config.name,
         message=message,
         schema=getattr(asked, "requested_schema", None),
         url=getattr(asked, "url", None),
         principal=calls[0].principal,
-        run_id=runs.pop() if len(runs := {call.run_id for call in calls}) == 1 else None,
+        run_id=run_ids.pop() if len(run_ids) == 1 else None,
         call_id=calls[0].id if len(calls) == 1 else None,
     )
     # A question that may be about either of two runs is asked in the context of neither.
@@ -49,7 +51,8 @@ async def answer(
             given = await asyncio.create_task(ask(config.on_question, question), context=variables.copy())
         if given is None:
             return types.ElicitResult(action="decline")
-        return types.ElicitResult(action="accept", content=_defaults(question) | dict(given) if is_form else None)
+        content = (_defaults(question) | dict(given)) if is_form else None
+        return types.ElicitResult(action="accept", content=content)
     except Exception as error:
         logging.getLogger("toolweave").warning("on_question failed: %s", describe(error))
         return types.ElicitResult(action="cancel")

@@ -30,14 +30,17 @@ _RENAMED = {
     "startup_timeout_sec": "startupTimeout",
     "tool_timeout_sec": "timeout",
 }
+_RENAMED_IN_OAUTH = {"redirectUri": "callbackUrl", "scopes": "scope"}
 _GEMINI_KEYS = {"httpUrl", "trust"}
 _BARE_VARIABLE = re.compile(r"(\w+ )?\$([A-Z_][A-Z0-9_]*)")
 
 
 def servers_in(document: Members, path: Path | None) -> dict[str, Any]:
+    """Give the servers in any client's document by name, each translated to our format."""
     shared = _object(document.get("mcp"))
     is_gemini = _is_gemini(document, path)
     # VS Code's settings have `mcp.servers`. Gemini's `mcp` holds options, and OpenCode's holds servers.
+    # Each section comes with whether its timeouts are in milliseconds.
     sections = [(document.get(key), False) for key in ("mcpServers", "servers", "mcp_servers")]
     sections += [(document.get("context_servers"), True), (shared.get("servers"), False)]
     # Claude Code keeps each project's own beside the user's.
@@ -62,6 +65,7 @@ def servers_in(document: Members, path: Path | None) -> dict[str, Any]:
 
 
 def _outside_any_section(document: Members, path: Path | None) -> dict[str, Any]:
+    """Read a document that is itself a map of servers. Refuse one whose section's name is misspelt."""
     if document and all({"command", "url"} & _object(entry).keys() for entry in document.values()):
         return servers_in({"mcpServers": document}, path)
     for key, value in document.items():
@@ -71,6 +75,7 @@ def _outside_any_section(document: Members, path: Path | None) -> dict[str, Any]
 
 
 def _translated(given: Members, in_milliseconds: bool) -> Members:
+    """Put one server's entry into our format. `in_milliseconds` gives the unit of its `timeout`."""
     entry = {_RENAMED.get(key, key): value for key, value in given.items()}
     if isinstance(entry.get("tools"), list):
         entry["includeTools"] = entry.pop("tools")
@@ -79,7 +84,8 @@ def _translated(given: Members, in_milliseconds: bool) -> Members:
             entry |= {**_object(nested), "command": path}
         case [program, *arguments]:
             entry |= {"command": program, "args": arguments}
-    if isinstance(kind := entry.get("type", "http" if "httpUrl" in given else None), str):
+    kind = entry.get("type", "http" if "httpUrl" in given else None)
+    if isinstance(kind, str):
         entry["type"] = _TYPES.get(kind, kind)
     if entry.pop("disabled", False) in (True, "true"):
         entry["enabled"] = False
@@ -101,21 +107,26 @@ def _translated(given: Members, in_milliseconds: bool) -> Members:
 
 
 def _oauth(given: Members) -> Members | bool:
-    oauth = {{"redirectUri": "callbackUrl", "scopes": "scope"}.get(key, key): value for key, value in given.items()}
+    """Translate OAuth settings, or give False if they switch it off."""
+    oauth = {_RENAMED_IN_OAUTH.get(key, key): value for key, value in given.items()}
     if isinstance(oauth.get("scope"), list):
         oauth["scope"] = " ".join(map(str, oauth["scope"]))
-    return oauth.pop("enabled", True) is not False and oauth
+    if oauth.pop("enabled", True) is False:
+        return False
+    return oauth
 
 
 def _with_braces(value: object) -> object:
+    """Turn `$NAME` or `Bearer $NAME` into our form, with `${NAME}`."""
     bare = _BARE_VARIABLE.fullmatch(value) if isinstance(value, str) else None
     return f"{bare[1] or ''}${{{bare[2]}}}" if bare else value
 
 
 def _is_gemini(document: Members, path: Path | None) -> bool:
-    return (path is not None and path.absolute().parent.name == ".gemini") or any(
-        isinstance(_object(document.get("mcp")).get(key), list) for key in ("allowed", "excluded")
-    )
+    if path is not None and path.absolute().parent.name == ".gemini":
+        return True
+    options = _object(document.get("mcp"))
+    return any(isinstance(options.get(key), list) for key in ("allowed", "excluded"))
 
 
 def _is_allowed_by_gemini(name: str, options: Members) -> bool:
@@ -124,7 +135,8 @@ def _is_allowed_by_gemini(name: str, options: Members) -> bool:
 
 
 def _from_opencode(name: str, given: Members, switches: Members) -> Members:
-    entry = _translated(_opencode_variables(given), True)
+    """Translate an entry of OpenCode's. `switches` is its file's `tools`, which turns tools on and off."""
+    entry = _translated(_opencode_variables(given), in_milliseconds=True)
     if "timeout" in entry:
         entry["startupTimeout"] = entry.pop("timeout")
     # Its switches match `server_tool`, and the last that matches wins.
@@ -138,6 +150,7 @@ def _from_opencode(name: str, given: Members, switches: Members) -> Members:
 
 
 def _opencode_variables(value: Any) -> Any:
+    """Turn OpenCode's `{env:NAME}` and `{file:PATH}` into our form, at any depth."""
     if isinstance(value, dict):
         return {key: _opencode_variables(member) for key, member in value.items()}
     if isinstance(value, list):

@@ -27,7 +27,8 @@ def editing(path: Path) -> Iterator[dict[str, Any]]:
         yield servers
         content = json.dumps(document, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
         if _has_comments(before):
-            _replace(copy := path.with_name(f"{path.name}.{os.urandom(3).hex()}.bak"), before)
+            copy = path.with_name(f"{path.name}.{os.urandom(3).hex()}.bak")
+            _replace(copy, before)
             warnings.warn(f"Comments are not kept, so the earlier file is now {copy}", stacklevel=1)
         _replace(path.resolve(), content)
         if path == PROJECT_FILE and (not before or trust.is_trusted(path, before)):
@@ -36,6 +37,7 @@ def editing(path: Path) -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
+    """Lock a file's folder against other editors, and turn an `OSError` in the block into a `UsageError`."""
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder = os.open(path.parent, os.O_RDONLY)
@@ -57,6 +59,7 @@ def _has_comments(content: bytes) -> bool:
 
 
 def _replace(path: Path, content: bytes) -> None:
+    """Give a file new contents atomically."""
     with NamedTemporaryFile(dir=path.parent, delete=False) as draft:
         draft.write(content)
         draft.flush()

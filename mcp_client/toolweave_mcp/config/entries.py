@@ -26,7 +26,10 @@ class _Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_typos(cls, given: Any) -> Any:
-        """Other clients' keys are ignored, but a misspelt one of ours could leave a tool exposed."""
+        """Refuse a key that is nearly one of ours, and drop nulls.
+
+        Other clients' keys are ignored, but a misspelt one of ours could leave a tool exposed.
+        """
         if not isinstance(given, dict):
             return given
         known = {str(field.alias).lower(): field.alias for field in cls.model_fields.values()}
@@ -37,6 +40,8 @@ class _Settings(BaseModel):
 
 
 class OAuth(_Settings):
+    """An entry's `oauth`: how to sign in to its server."""
+
     client_id: str | None = None
     client_secret: str | None = Field(default=None, repr=False)
     client_name: str = "Toolweave"
@@ -51,10 +56,14 @@ class OAuth(_Settings):
 
 
 class Auth(_Settings):
+    """An entry's `auth`: the provider whose token its server is sent."""
+
     provider: str
 
 
-class Entry(_Settings):
+class ServerEntry(_Settings):
+    """One server's settings: how to reach it, and how its tools are offered. docs/mcp.md describes each."""
+
     type: Literal["stdio", "http", "sse"] | None = None
     command: str | None = None
     args: list[Text] = Field(default=[], repr=False)
@@ -87,28 +96,36 @@ class Entry(_Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.command) == bool(self.url):
-            raise ValueError("it needs a `command` or a `url`" + ", and not both" * bool(self.url))
+        if self.command and self.url:
+            raise ValueError("it needs a `command` or a `url`, and not both")
+        if not (self.command or self.url):
+            raise ValueError("it needs a `command` or a `url`")
         if self.type and (self.type == "stdio") != bool(self.command):
             raise ValueError(f"the type {self.type} needs a `{'command' if self.url else 'url'}`")
         self.rate_window()
         return self
 
     def rate_window(self) -> tuple[int, float] | None:
-        """So many calls in so many seconds."""
+        """Give `rate` as a number of calls and the seconds in which they may start, or None if there is no limit."""
+        if self.rate is None:
+            return None
         if not isinstance(self.rate, str):
-            return None if self.rate is None else (max(1, int(self.rate)), max(1, int(self.rate)) / self.rate)
+            calls = max(1, int(self.rate))
+            return calls, calls / self.rate
         parts = re.fullmatch(r"\s*([1-9]\d{0,8})\s*(?:/\s*(\w+))?\s*", self.rate)
         if not parts or (parts[2] or "s") not in _PERIODS:
             raise ValueError('`rate` is calls per second, or text such as "30/minute"')
         return int(parts[1]), _PERIODS[parts[2] or "s"]
 
     def cost_of(self, tool: str) -> float:
+        """Give what a call of a tool costs. Its exact name counts first, and then the first pattern that matches."""
         if not isinstance(self.cost, dict):
             return self.cost
-        return self.cost.get(tool, next((cost for pattern, cost in self.cost.items() if matches(tool, [pattern])), 0.0))
+        by_pattern = (cost for pattern, cost in self.cost.items() if matches(tool, [pattern]))
+        return self.cost.get(tool, next(by_pattern, 0.0))
 
     def exposure_of(self, tool: str) -> Exposure:
+        """Give how a tool is offered. One that is left out is hidden, whatever `toolExposure` says."""
         if matches(tool, self.exclude_tools) or not (self.include_tools is None or matches(tool, self.include_tools)):
             return "hidden"
         by_pattern = (exposure for pattern, exposure in self.tool_exposure.items() if matches(tool, [pattern]))
@@ -119,11 +136,11 @@ def matches(tool: str, patterns: list[str]) -> bool:
     return any(tool == pattern or fnmatchcase(tool, pattern) for pattern in patterns)
 
 
-def check_entry(given: object) -> Entry:
-    """The message holds no value, since any may be a secret."""
+def check_entry(given: object) -> ServerEntry:
+    """Validate an entry, or raise `UsageError`. The message holds no value, since any may be a secret."""
     if not isinstance(given, dict):
         raise UsageError("it must be an object with a `command` or a `url`")
     try:
-        return Entry.model_validate(given)
+        return ServerEntry.model_validate(given)
     except ValidationError as error:
         raise UsageError(describe_invalid(error).replace("Value error, ", "")) from None

@@ -11,7 +11,7 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.values.checked import json_object
 from toolweave_mcp.config import trust
 from toolweave_mcp.config.dialects import servers_in
-from toolweave_mcp.config.entries import Entry, check_entry
+from toolweave_mcp.config.entries import ServerEntry, check_entry
 from toolweave_mcp.config.places import PROJECT_FILE, global_file
 from toolweave_mcp.config.reading import parse, read_bytes
 from toolweave_mcp.config.variables import Expander
@@ -26,27 +26,31 @@ _OVERRIDABLE = ("enabled", "exposure", "toolExposure", "excludeTools")
 
 
 @dataclass(slots=True)
-class Configured:
+class ConfiguredServer:
+    """A server as the configuration names it. With no `entry`, it is switched off or has a `problem`."""
+
     name: str
     scope: Scope
     path: Path | None
+    # Its entry in our format, before it was checked.
     written: Any
-    entry: Entry | None = None
+    entry: ServerEntry | None = None
     problem: str | None = None
 
 
-def load(config: McpConfig, workspace: Path) -> tuple[list[Configured], list[Path]]:
+def load(config: McpConfig, workspace: Path) -> tuple[list[ConfiguredServer], list[Path]]:
     """Give the servers and the files that were read. A later entry replaces an earlier one of its name."""
-    found: dict[str, Configured] = {}
+    found: dict[str, ConfiguredServer] = {}
     files = []
     for scope, path, document in _documents(config):
-        files += [path] if path else []
+        if path:
+            files.append(path)
         for name, written in servers_in(document, path).items():
             earlier = found.get(name)
             if earlier and isinstance(earlier.written, dict) and _is_override(written):
                 earlier.written = _overridden(earlier.written, written, path)
             else:
-                found[name] = Configured(name, scope, path, written)
+                found[name] = ConfiguredServer(name, scope, path, written)
     owners: dict[str, str] = {}
     for server in found.values():
         try:
@@ -58,8 +62,8 @@ def load(config: McpConfig, workspace: Path) -> tuple[list[Configured], list[Pat
     return list(found.values()), files
 
 
-def _checked(server: Configured, workspace: Path) -> Entry | None:
-    """Give None for one that is switched off."""
+def _checked(server: ConfiguredServer, workspace: Path) -> ServerEntry | None:
+    """Validate a server's entry and its variables, running no command. Give None for one that is switched off."""
     if isinstance(server.written, dict) and server.written.get("enabled") is False:
         return None
     entry = check_entry(server.written)
@@ -72,7 +76,10 @@ def _checked(server: Configured, workspace: Path) -> Entry | None:
 
 
 def _overridden(entry: dict[str, Any], changes: dict[str, Any], path: Path | None) -> dict[str, Any]:
-    """What the earlier entry says of single tools still holds, unless the later one names them."""
+    """Apply a later file's changes to an entry.
+
+    What the earlier entry says of single tools still holds, unless the later one names them.
+    """
     if others := changes.keys() - set(_OVERRIDABLE):
         warnings.warn(f"In {path or '`mcp`'}, {min(others)!r} needs a whole entry, so that server is off", stacklevel=1)
         return entry | {"enabled": False}
@@ -86,10 +93,12 @@ def _overridden(entry: dict[str, Any], changes: dict[str, Any], path: Path | Non
 
 
 def _is_override(written: object) -> bool:
+    """Say whether an entry names no server of its own, and so only changes an earlier one."""
     return isinstance(written, dict) and not written.keys() & {"command", "url", "type"}
 
 
 def _documents(config: object) -> list[tuple[Scope, Path | None, dict[str, Any]]]:
+    """Read each document that `mcp` names, and give it with its scope and its file."""
     match config:
         case None | False:
             return []
@@ -97,7 +106,8 @@ def _documents(config: object) -> list[tuple[Scope, Path | None, dict[str, Any]]
             return _usual_documents()
         case str() | os.PathLike():
             path = Path(config).expanduser()
-            return [("global" if path.absolute() == global_file() else "file", path, parse(read_bytes(path), path))]
+            scope: Scope = "global" if path.absolute() == global_file() else "file"
+            return [(scope, path, parse(read_bytes(path), path))]
         case Mapping():
             return [("program", None, json_object(config, "mcp"))]
         case list() | tuple():
@@ -106,9 +116,11 @@ def _documents(config: object) -> list[tuple[Scope, Path | None, dict[str, Any]]
 
 
 def _usual_documents() -> list[tuple[Scope, Path | None, dict[str, Any]]]:
+    """Read the user's own file, and the project's if the user has trusted it."""
     documents = _documents(global_file()) if global_file().exists() else []
     if PROJECT_FILE.exists():
-        if trust.is_trusted(PROJECT_FILE, content := read_bytes(PROJECT_FILE)):
+        content = read_bytes(PROJECT_FILE)
+        if trust.is_trusted(PROJECT_FILE, content):
             return [*documents, ("project", PROJECT_FILE, parse(content, PROJECT_FILE))]
         warnings.warn(f"{PROJECT_FILE} is ignored until you read it and run `toolweave mcp trust`", stacklevel=1)
     return documents

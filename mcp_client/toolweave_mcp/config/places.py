@@ -24,5 +24,5 @@ def log_file() -> Path:
 
 
 def private_paths() -> list[Path]:
-    """What workspace tools must not touch."""
+    """List the paths that workspace tools must not touch."""
     return [global_file().parent, global_file(), credentials_folder(), log_file().parent, PROJECT_FILE.parent]

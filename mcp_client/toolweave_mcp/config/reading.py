@@ -11,6 +11,7 @@ _MAX_BYTES = 16 << 20
 
 
 def read_bytes(path: Path) -> bytes:
+    """Read a file of at most 16 MiB, or raise `UsageError`."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
@@ -29,10 +30,10 @@ def as_text(content: bytes, path: Path) -> str:
 
 
 def parse(content: bytes, path: Path) -> dict[str, Any]:
-    """TOML, or JSON with comments and trailing commas."""
+    """Parse a file's content as TOML, or as JSON with comments and trailing commas."""
     text = as_text(content, path)
     try:
-        document = tomllib.loads(text) if path.suffix.lower() == ".toml" else _parse_json(text.strip() and text)
+        document = tomllib.loads(text) if path.suffix.lower() == ".toml" else _parse_json(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path}: {str(error).replace('<string>:', 'line ')}") from None
     if not isinstance(document, dict):
@@ -41,17 +42,20 @@ def parse(content: bytes, path: Path) -> dict[str, Any]:
 
 
 def _parse_json(text: str) -> Any:
+    if not text.strip():
+        return {}
     try:
-        return json.loads(text or "{}", object_pairs_hook=_without_twins)
+        return json.loads(text, object_pairs_hook=_without_conflicts)
     except json.JSONDecodeError:
         # It is a thousand times slower, and some clients keep megabytes of history in the same file.
         import json5
 
-        return json5.loads(text, object_pairs_hook=_without_twins)
+        return json5.loads(text, object_pairs_hook=_without_conflicts)
 
 
-def _without_twins(pairs: Any) -> dict[str, Any]:
+def _without_conflicts(pairs: Any) -> dict[str, Any]:
+    """Make an object of its pairs, and refuse a key that has two different values."""
     members = dict(pairs)
-    if len(members) < len(pairs) and (twins := {name for name, value in pairs if members[name] != value}):
-        raise ValueError(f"{min(twins)!r} is given twice, with different values")
+    if len(members) < len(pairs) and (conflicts := {name for name, value in pairs if members[name] != value}):
+        raise ValueError(f"{min(conflicts)!r} is given twice, with different values")
     return members

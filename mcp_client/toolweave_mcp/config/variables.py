@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from toolweave_bridge.errors import UsageError
-from toolweave_mcp.config.entries import Entry, OAuth
+from toolweave_mcp.config.entries import OAuth, ServerEntry
 from toolweave_mcp.config.reading import as_text, read_bytes
 from toolweave_mcp.secrets import Secrets
 
@@ -19,27 +19,32 @@ _COMMAND_SECONDS = 30
 
 
 def is_secure(url: str) -> bool:
+    """Say whether a token may be sent to a URL: it uses HTTPS, or stays on this machine."""
     parts = urlsplit(url)
     return parts.scheme == "https" or parts.hostname in _LOOPBACK
 
 
 class Expander:
-    """Its methods raise `UsageError`."""
+    """Expands an entry's `${...}` references, `~` and `!command` values, and notes the secrets among them.
+
+    Its methods raise `UsageError`. Without `runs_commands`, a command gives empty text.
+    """
 
     def __init__(self, workspace: Path, secrets: Secrets, *, runs_commands: bool) -> None:
         self._workspace, self._secrets, self._runs_commands = workspace, secrets, runs_commands
 
-    def entry(self, entry: Entry) -> Entry:
+    def entry(self, entry: ServerEntry) -> ServerEntry:
+        """Give a copy of an entry with its values expanded."""
         roots = [self._path(root) for root in entry.roots]
         values = self._for_process(entry, entry.command) if entry.command else self._for_http(entry, entry.url or "")
         return entry.model_copy(update={"roots": roots, **values})
 
-    def _for_process(self, entry: Entry, command: str) -> dict[str, object]:
+    def _for_process(self, entry: ServerEntry, command: str) -> dict[str, object]:
         env = {name: os.environ[name] for name in entry.pass_env if name in os.environ}
         if entry.env_file:
             from dotenv import dotenv_values
 
-            text = as_text(read_bytes(file := Path(self._path(entry.env_file))), file)
+            text = self._read_text(entry.env_file)
             env |= {name: value or "" for name, value in dotenv_values(stream=StringIO(text)).items()}
         env |= {name: self._value(name, value) for name, value in entry.env.items()}
         for name, value in env.items():
@@ -54,8 +59,9 @@ class Expander:
             "cwd": entry.cwd and self._path(entry.cwd),
         }
 
-    def _for_http(self, entry: Entry, written_url: str) -> dict[str, object]:
-        url, oauth = self._text(written_url).strip(), entry.oauth
+    def _for_http(self, entry: ServerEntry, written_url: str) -> dict[str, object]:
+        url = self._text(written_url).strip()
+        oauth = entry.oauth
         try:
             is_valid = urlsplit(url).scheme in ("http", "https") and bool(urlsplit(url).hostname)
         except ValueError:
@@ -76,12 +82,19 @@ class Expander:
             oauth = oauth.model_copy(update=texts)
         return {"url": url, "headers": headers, "oauth": oauth}
 
+    def _read_text(self, written_path: str) -> str:
+        file = Path(self._path(written_path))
+        return as_text(read_bytes(file), file)
+
     def _path(self, text: str) -> str:
         expanded = self._text(text)
         return f"{Path.home()}{expanded[1:]}" if expanded == "~" or expanded.startswith("~/") else expanded
 
     def _value(self, name: str, text: str) -> str:
-        """A password may begin with `!` too, so a lone word that is no program stays as it is."""
+        """Expand a value, which after a `!` is a command's output.
+
+        A password may begin with `!` too, so a lone word that is no program stays as it is.
+        """
         words = text[1:].split()
         if not text.startswith("!") or not words or (len(words) == 1 and not shutil.which(words[0])):
             return self._text(text)
@@ -99,16 +112,18 @@ class Expander:
         return done.stdout.strip()
 
     def _text(self, text: str) -> str:
+        """Expand each `${...}` in a text. `$${...}` stands for a literal one."""
         return _REFERENCE.sub(lambda found: found[0][1:] if found[1] else self._look_up(found[2]), text)
 
     def _look_up(self, reference: str) -> str:
+        """Give what a reference stands for: a well-known place, a file's text or an environment variable."""
         folder = self._workspace
         places = {"workspaceFolder": folder, "workspaceFolderBasename": folder.name, "userHome": Path.home()}
         if place := (places | {"pathSeparator": os.sep, "/": os.sep}).get(reference):
             return str(place)
         name, has_default, default = reference.removeprefix("env:").partition(":-")
         if name.startswith("file:"):
-            content = as_text(read_bytes(file := Path(self._path(name.removeprefix("file:")))), file).strip()
+            content = self._read_text(name.removeprefix("file:")).strip()
             self._secrets.note("secret", content)
             return content
         if name.startswith("input:"):
@@ -116,5 +131,6 @@ class Expander:
             name = re.sub(r"\W", "_", name.removeprefix("input:")).upper()
         if name not in os.environ and not has_default:
             raise UsageError(f"the environment variable {name} is not set")
-        self._secrets.note(name, value := os.environ.get(name) or default)
+        value = os.environ.get(name) or default
+        self._secrets.note(name, value)
         return value

@@ -15,6 +15,8 @@ from guest_snapshot import take_snapshot
 
 # The base class is untyped without hatchling, and its type parameters differ between versions.
 class GuestHook(BuildHookInterface):  # type: ignore[misc, type-arg, unused-ignore]
+    """Builds the guest before hatch builds the package."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         module, licence = compile_guest()
         package = GUEST.parent / "toolweave_sandbox"

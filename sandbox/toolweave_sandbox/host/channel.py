@@ -6,12 +6,16 @@ import socket
 from collections import deque
 from collections.abc import Callable
 
-_CHUNK = 1 << 18
+_READ_BYTES = 1 << 18
 _JOINED_BYTES = 1 << 20
 
 
 class Channel:
-    """Calls `on_data` with each chunk, and `on_lost` once with whether the worker left our bytes unread."""
+    """Sends bytes to one worker, and passes on what it sends back.
+
+    It calls `on_data` with each chunk, which is valid only during that call. If the connection breaks, it calls
+    `on_lost` once, with whether the worker left our bytes unread.
+    """
 
     def __init__(self, connection: socket.socket, scratch: memoryview) -> None:
         self.on_data: Callable[[memoryview], None] = lambda data: None
@@ -26,15 +30,18 @@ class Channel:
 
     @staticmethod
     def new_scratch() -> memoryview:
-        """Channels on one event loop can share the buffer into which they read."""
-        return memoryview(bytearray(_CHUNK))
+        """Make the buffer into which a channel reads. Channels on one event loop can share it."""
+        return memoryview(bytearray(_READ_BYTES))
 
     def send(self, parts: list[bytes], size: int) -> None:
+        """Send the parts in order, queueing what the socket cannot take yet. A small `size` joins them first."""
         if self.closed:
             return
-        waiting = bool(self._unsent)
-        self._unsent.extend(map(memoryview, [b"".join(parts)] if size < _JOINED_BYTES else parts))
-        if not waiting and not self._write():
+        is_backed_up = bool(self._unsent)
+        if size < _JOINED_BYTES:
+            parts = [b"".join(parts)]
+        self._unsent.extend(map(memoryview, parts))
+        if not is_backed_up and not self._write():
             self._loop.add_writer(self._socket, self._write_more)
 
     def pause_reading(self) -> None:

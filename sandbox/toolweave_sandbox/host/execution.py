@@ -1,4 +1,4 @@
-"""One script on one worker. Nothing that the worker sends is trusted."""
+"""`Execution`: the host's side of one script on one worker. Nothing that the worker sends is trusted."""
 
 import asyncio
 import struct
@@ -9,7 +9,7 @@ from typing import Protocol
 import msgspec
 
 from toolweave_sandbox.host.memory import Reservation, RunQuota
-from toolweave_sandbox.host.messages import Answer, OutputItem, Program, Report, Request, VmExit
+from toolweave_sandbox.host.messages import Answer, ExitReport, OutputItem, Program, Request, VmExit
 from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.wire import (
     ALLOTMENT,
@@ -42,17 +42,19 @@ _MAX_FRAME_BYTES = {
     Notice.DONE: 0,
 }
 # Smaller frames are bounded well enough by their count, and never wait behind another run's large ones.
-_UNMETERED_BYTES = 1 << 14
+_UNRESERVED_BYTES = 1 << 14
 # How long a stopped worker has to send the output so far.
 _SALVAGE_SECONDS = 0.04
 # One step may make thousands of requests. They are taken in bursts, so that the event loop goes on.
-_BURST_SECONDS, _REST_SECONDS = 0.01, 0.001
+_BURST_SECONDS = 0.01
+_PAUSE_SECONDS = 0.001
 
 _read_item = msgspec.json.Decoder(OutputItem).decode
-_read_report = msgspec.json.Decoder(Report).decode
+_read_report = msgspec.json.Decoder(ExitReport).decode
 
 
 def _size_of(item: OutputItem) -> int:
+    """Give the characters that an item counts against the limit on output, or raise if it is malformed."""
     if item.type == "image":
         if item.data is not None and item.mime_type in IMAGE_TYPES and item.text is None:
             return len(item.data)
@@ -62,63 +64,94 @@ def _size_of(item: OutputItem) -> int:
 
 
 class Listener(Protocol):
-    def requested(self, request: Request) -> None: ...
+    """What an `Execution` reports to. Each method is called on the event loop, as the worker's frames are read."""
+
+    def requested(self, request: Request) -> None:
+        """The script made a request. Its answer goes into a later `Execution.deliver`."""
 
     def could_not_read(self, request_id: int) -> None:
-        """The answer was too deep, too large for the VM's memory, or had a key twice."""
+        """The VM could not take an answer: it was too deep, too large for its memory, or had a key twice."""
 
     def waiting(self) -> None:
         """The step is over, and the script needs answers."""
 
-    def ended(self, vm_exit: VmExit) -> None: ...
+    def ended(self, vm_exit: VmExit) -> None:
+        """The step is over, and so is the script."""
 
-    def lost(self, reason: str, *, never_began: bool) -> None: ...
+    def lost(self, reason: str, *, never_began: bool) -> None:
+        """The worker died or broke the protocol. With `never_began`, the script can safely start on another."""
 
 
 class Execution:
+    """Runs one script on one worker, a step at a time.
+
+    In a step, the script computes until it can go no further without an answer. Host and worker alternate:
+
+    1. The host sends one STEP frame, which holds a batch of events. The first batch has the code (`begin`), and each
+       later one has answers to earlier requests (`deliver`). Each also sets the script's clock.
+    2. The worker runs the VM on that batch, and sends nothing until the script waits or ends.
+    3. The worker sends a SUMMARY, the step's OUTPUT, and a REQUEST for each request that the script made. `_receive`
+       reads them, and passes each request to `Listener.requested`. If the script has ended, its REPORT and VALUE
+       follow, and that step's requests never start: they go into `VmExit.late_requests`.
+    4. The worker sends DONE, which ends the step. The listener is told `waiting`, and calls `deliver` once it has
+       answers, or it is told `ended`.
+
+    Answers that become ready during a step must wait for the next. However the script ends, call `close` last.
+    """
+
     def __init__(self, worker: Worker, quota: RunQuota, listener: Listener) -> None:
+        # What the script has printed and used so far.
         self.output: list[OutputItem] = []
         self.fuel = self.peak_memory = 0
+        # True from sending a STEP until reading its DONE.
         self.in_step = False
         self._worker, self._channel, self._quota = worker, worker.channel, quota
+        # None once it is to be told nothing more.
         self._listener: Listener | None = listener
         self._frames = FrameReader()
-        self._steps = self._characters = self._open_requests = self._last_request = 0
+        self._steps = self._output_characters = self._max_open_requests = 0
+        self._last_request_id = -1
+        # Made at the last step's SUMMARY, and filled in by the frames after it.
         self._exit: VmExit | None = None
         self._has_ended = self._is_broken = False
+        # For the frame that is being read, and for all frames so far.
         self._reservation: Reservation | None = None
         self._reservations: list[Reservation] = []
         self._salvaged: asyncio.Event | None = None
-        self._channel.on_data, self._channel.on_lost = self._receive, self._lose
+        self._channel.on_data, self._channel.on_lost = self._receive, self._on_lost
+
+    # What the run does.
 
     def begin(self, program: Program, clock_ms: float) -> None:
+        """Start the first step, which gives the VM its limits, its data and the code."""
         commands = [frame(Command.BEGIN, 0, ALLOTMENT.pack(program.fuel, program.memory))]
-        if program.data[0] != self._worker.preloaded:
-            self._worker.preloaded = program.data[0]
-            commands.insert(0, frame(Command.PRELOAD, 0, frame(Event.DATA, 0, program.data[0])))
-        self._open_requests, self._last_request = program.open_requests, -1
+        if (preloaded := program.data[0]) != self._worker.preloaded:
+            self._worker.preloaded = preloaded
+            commands.insert(0, frame(Command.PRELOAD, 0, frame(Event.DATA, 0, preloaded)))
+        self._max_open_requests = program.open_requests
         settings = SETTINGS.pack(program.seed, program.memory, program.open_requests, program.transfer)
         events = [
             frame(Event.SETTINGS, 0, settings),
-            *(frame(Event.DATA, slot, json) for slot, json in enumerate(program.data) if slot and json),
+            *(frame(Event.DATA, index, json) for index, json in enumerate(program.data[1:], 1) if json),
             frame(Event.CLOCK, 0, CLOCK.pack(clock_ms)),
             frame(Event.SCRIPT, 0, program.code),
         ]
-        self._step(commands, events)
+        self._send_step(commands, events)
 
     def deliver(self, answers: Sequence[Answer], clock_ms: float) -> None:
-        """Take the next step. The script must be waiting."""
+        """Start the next step, which gives the script these answers. The script must be waiting."""
         events = [frame(Event.CLOCK, 0, CLOCK.pack(clock_ms))]
         for answer in answers:
             kind = Event.ANSWER if answer.ok else Event.REJECTION
             events += HEADER.pack(kind, answer.id, len(answer.json)), answer.json
-        self._step([], events)
+        self._send_step([], events)
 
     async def salvage(self) -> None:
         """Stop a script that is still computing, and briefly wait for its output."""
         self._listener = None
         if self.in_step and not self._is_broken:
-            self._is_broken, self._salvaged = True, asyncio.Event()
+            self._is_broken = True
+            self._salvaged = asyncio.Event()
             self._worker.stop()
             timer = asyncio.get_running_loop().call_later(_SALVAGE_SECONDS, self._salvaged.set)
             await self._salvaged.wait()
@@ -132,16 +165,20 @@ class Execution:
         reusable = self._frames.is_empty() and not (self.in_step or self._is_broken)
         if reusable and self._steps and not self._has_ended:
             self._channel.send([frame(Command.ABANDON)], 0)
-        self._is_broken, self._frames = True, FrameReader()
+        self._is_broken = True
+        self._frames = FrameReader()
         return reusable
 
-    def _step(self, commands: list[bytes], events: list[bytes]) -> None:
+    def _send_step(self, commands: list[bytes], events: list[bytes]) -> None:
         self.in_step = True
         self._steps += 1
         size = sum(map(len, events))
         self._channel.send([*commands, HEADER.pack(Command.STEP, 0, size), *events], size)
 
+    # What the worker sends.
+
     def _receive(self, data: bytes | memoryview) -> None:
+        """Handle each frame that has arrived whole. Reading pauses after a long burst, or to wait for memory."""
         self._frames.feed(data)
         until = perf_counter() + _BURST_SECONDS
         try:
@@ -151,9 +188,9 @@ class Execution:
                     raise ProtocolError(f"a frame of kind {kind} and {length} bytes")
                 if kind == Notice.REQUEST and perf_counter() > until:
                     self._channel.pause_reading()
-                    asyncio.get_running_loop().call_later(_REST_SECONDS, self._read_on)
+                    asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._resume_reading)
                     return
-                if length > _UNMETERED_BYTES and not self._admit(length):
+                if length > _UNRESERVED_BYTES and not self._reserve_memory(length):
                     return
                 if (payload := self._frames.take(length)) is None:
                     return
@@ -163,22 +200,27 @@ class Execution:
             self._channel.close()
             self._fail(f"The worker broke the protocol: {error}", never_began=False)
 
-    def _admit(self, length: int) -> bool:
-        """Claim memory for a frame. Until it is granted, the rest stays in the worker."""
+    def _reserve_memory(self, length: int) -> bool:
+        """Reserve host memory for a frame, and say whether it is ready. Until then the rest stays in the worker."""
         if not self._reservation:
             self._reservation = self._quota.reserve(length)
             self._reservations.append(self._reservation)
             if not self._reservation.ready.done():
                 self._channel.pause_reading()
-                self._reservation.ready.add_done_callback(lambda ready: None if ready.cancelled() else self._read_on())
+                self._reservation.ready.add_done_callback(self._on_memory_ready)
         return self._reservation.ready.done()
 
-    def _read_on(self) -> None:
+    def _on_memory_ready(self, ready: "asyncio.Future[None]") -> None:
+        if not ready.cancelled():
+            self._resume_reading()
+
+    def _resume_reading(self) -> None:
         if not self._channel.closed:
             self._channel.resume_reading()
             self._receive(b"")
 
     def _handle(self, kind: int, number: int, payload: bytearray, reservation: Reservation | None) -> None:
+        """Act on one frame. `number` is a request's id, or in a SUMMARY the script's `State`."""
         if kind == Notice.REQUEST:
             self._take_request(number, payload, reservation)
             return
@@ -198,19 +240,22 @@ class Execution:
         elif kind == Notice.REPORT:
             self._exit.report = _read_report(payload)
         else:
-            self._exit.value, reservation = payload, None
+            # The value keeps its reservation until `close`.
+            self._exit.value = payload
+            return
         if reservation:
             reservation.release()
 
     def _take_request(self, number: int, payload: bytearray, reservation: Reservation | None) -> None:
+        """Pass on a request, whose payload is its name, a zero byte and its JSON."""
         # A tool's name may hold a zero byte, and JSON cannot.
         name_end = payload.rindex(0, 0, _MAX_NAME_BYTES + 1)
-        if number != self._last_request + 1:
+        if number != self._last_request_id + 1:
             raise ProtocolError("a request is out of order")
-        self._last_request = number
+        self._last_request_id = number
         request = Request(number, payload[:name_end].decode(errors="replace"), payload, reservation)
         del payload[: name_end + 1]
-        if self._exit and len(self._exit.late_requests) < self._open_requests:
+        if self._exit and len(self._exit.late_requests) < self._max_open_requests:
             self._exit.late_requests.append(request)
         elif self._listener and not self._exit:
             self._listener.requested(request)
@@ -221,13 +266,14 @@ class Execution:
         if len(self.output) + lines.count(b"\n") > MAX_OUTPUT_ITEMS:
             raise ProtocolError("too many items of output")
         items = list(map(_read_item, lines.split(b"\n")[:-1]))
-        self._characters += sum(map(_size_of, items))
-        if self._characters > MAX_OUTPUT_CHARACTERS:
+        self._output_characters += sum(map(_size_of, items))
+        if self._output_characters > MAX_OUTPUT_CHARACTERS:
             raise ProtocolError("too much output")
         self.output += items
 
     def _finish_step(self) -> None:
-        self.in_step, self._has_ended = False, self._exit is not None
+        self.in_step = False
+        self._has_ended = self._exit is not None
         if self._salvaged:
             self._salvaged.set()
         elif self._listener and self._exit:
@@ -236,10 +282,12 @@ class Execution:
         elif self._listener:
             self._listener.waiting()
 
-    def _lose(self, unread: bool) -> None:
+    def _on_lost(self, unread: bool) -> None:
+        """Report that the worker is gone. `unread` says that it left some of our bytes unread."""
         # A worker that died while idle, or with its supervisor, says nothing about this script.
-        untouched = self._steps == 1 and self.in_step and self._last_request < 0
-        self._fail("The worker process died", never_began=untouched and (unread or not self._worker.supervision.alive))
+        has_asked_nothing = self._steps == 1 and self.in_step and self._last_request_id < 0
+        never_began = has_asked_nothing and (unread or not self._worker.supervisor.alive)
+        self._fail("The worker process died", never_began=never_began)
 
     def _fail(self, reason: str, *, never_began: bool) -> None:
         self._is_broken = True

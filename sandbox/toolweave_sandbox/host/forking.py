@@ -1,6 +1,6 @@
 """Keeping the host's locks, pipes and sockets from a process that a tool forks.
 
-Such a child may outlive the host. With a copy of a descriptor, it would keep a run locked or a server alive.
+Such a child may outlive the host. With a copy of a descriptor, it would keep a run claimed or a server alive.
 """
 
 import os
@@ -25,6 +25,7 @@ def withhold(file: _File) -> _File:
 
 
 def _replace_descriptors() -> None:
+    """In a forked child, put /dev/null in the place of each file that is withheld."""
     # Replaced and not closed, since the child's objects still own the numbers and may close them later.
     nothing = os.open(os.devnull, os.O_RDONLY)
     for file in _withheld:

@@ -18,31 +18,43 @@ _PACKAGES = ("toolweave_sandbox", "wasmtime", "multiprocess", "dill", "pyseccomp
 _PROGRAM = "import sys; sys.path += sys.argv[3:]; from toolweave_sandbox.process.supervisor import main; main()"
 
 
+# A supervisor's process, and the socket on which it takes commands.
 Launched = tuple["subprocess.Popen[bytes]", socket.socket]
 
-_ahead: list[Launched] = []
-os.register_at_fork(after_in_child=_ahead.clear)
+# Those that were started early, and that no engine has taken yet.
+_launched_ahead: list[Launched] = []
+os.register_at_fork(after_in_child=_launched_ahead.clear)
 
 
 def cache_folder() -> Path:
+    """Give the folder that holds the guest, compiled for this machine."""
     return platformdirs.user_cache_path("toolweave") / "compiled"
 
 
 def _package_folders() -> list[str]:
-    specs = (find_spec(name) for name in _PACKAGES)
-    origins = ((Path(spec.origin), bool(spec.submodule_search_locations)) for spec in specs if spec and spec.origin)
-    return list(dict.fromkeys(str(origin.parents[is_package]) for origin, is_package in origins))
+    """List the folders that the supervisor needs on its `sys.path`."""
+    folders = []
+    for spec in map(find_spec, _PACKAGES):
+        if spec and spec.origin:
+            folder = Path(spec.origin).parent
+            is_package = bool(spec.submodule_search_locations)
+            folders.append(str(folder.parent if is_package else folder))
+    return list(dict.fromkeys(folders))
 
 
 def launch_ahead() -> None:
-    """For the next engine. If none takes it, it ends once it has loaded the guest and this process is gone."""
+    """Start a supervisor early, for the next engine.
+
+    If none takes it, it ends once it has loaded the guest and this process is gone.
+    """
     with suppress(OSError):
-        _ahead.append(launch())
+        _launched_ahead.append(launch())
 
 
 def launch() -> Launched:
-    if _ahead:
-        return _ahead.pop()
+    """Start a supervisor, or give one that was started early. It may not be ready yet."""
+    if _launched_ahead:
+        return _launched_ahead.pop()
     control, theirs = map(withhold, socket.socketpair())
     control.setblocking(False)
     with theirs:

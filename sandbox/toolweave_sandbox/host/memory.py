@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 # So much of what each run reserves comes from a separate queue, where one run's large values cannot hold up the others.
-_SMALL_BYTES_A_RUN = 1 << 20
+_SMALL_BYTES_PER_RUN = 1 << 20
 _SMALL_BYTES = 32 << 20
 
 
@@ -15,7 +15,8 @@ class Reservation:
     def __init__(self, queue: "_Queue", size: int, on_release: Callable[[int], None] | None) -> None:
         self.ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.size = size
-        self._queue, self._on_release, self._is_held = queue, on_release, False
+        self._queue, self._on_release = queue, on_release
+        self._is_held = False
 
     def grant(self) -> None:
         """Take the bytes, now that they are free."""
@@ -24,6 +25,7 @@ class Reservation:
         self.ready.set_result(None)
 
     def release(self) -> None:
+        """Give the bytes back, or stop waiting for them."""
         self.ready.cancel()
         if self._is_held:
             self._is_held = False
@@ -49,6 +51,7 @@ class _Queue:
         return reservation
 
     def grant_next(self) -> None:
+        """Grant the reservations that now fit, in order. None passes one that is still waiting."""
         while self._waiting and (self._waiting[0].ready.cancelled() or self._waiting[0].size <= self.free):
             reservation = self._waiting.popleft()
             if not reservation.ready.cancelled():
@@ -66,10 +69,12 @@ class RunQuota:
     """One run's access to a pool."""
 
     def __init__(self, pool: MemoryPool) -> None:
-        self._pool, self._small_bytes = pool, 0
+        self._pool = pool
+        self._small_bytes = 0
 
     def reserve(self, size: int) -> Reservation:
-        if self._small_bytes + size > _SMALL_BYTES_A_RUN:
+        """Queue for bytes. They are the run's once the reservation's `ready` is done."""
+        if self._small_bytes + size > _SMALL_BYTES_PER_RUN:
             return self._pool.large.reserve(size)
         self._small_bytes += size
         return self._pool.small.reserve(size, self._release_small)

@@ -11,7 +11,10 @@ from toolweave_sandbox.wire import State
 
 @dataclass(slots=True, kw_only=True)
 class Program:
-    """With the same steps, the same program does the same thing."""
+    """A script's code, with the limits and data that its VM starts with.
+
+    With the same steps, the same program does the same thing.
+    """
 
     code: bytes
     seed: bytes
@@ -19,11 +22,13 @@ class Program:
     memory: int
     open_requests: int
     transfer: int
-    # JSON for the prelude's slots, or nothing. The first seldom changes, so a worker loads it ahead while idle.
+    # JSON for each `Slot` of the prelude, or nothing. The first seldom changes, so a worker loads it ahead while idle.
     data: tuple[bytes, ...]
 
 
 class Request(msgspec.Struct):
+    """What a script asks of the host: a call or a service, by `name`. A script numbers its requests from 0."""
+
     id: int
     name: str
     json: bytearray
@@ -32,6 +37,8 @@ class Request(msgspec.Struct):
 
 
 class Answer(msgspec.Struct, gc=False):
+    """The host's answer to the request `id`. It resolves the script's promise if `ok`, and otherwise rejects it."""
+
     id: int
     ok: bool
     json: bytes
@@ -48,11 +55,15 @@ class OutputItem:
 
 
 class Thrown(msgspec.Struct):
+    """An error that a script threw, or with which a promise was rejected."""
+
     message: str
     stack: str = ""
 
 
-class Report(msgspec.Struct):
+class ExitReport(msgspec.Struct):
+    """What the prelude tells of a script that returned or threw."""
+
     error: Thrown | None = None
     # JSON text by key, or None for a deletion.
     store_changes: dict[str, str | None] = msgspec.field(default_factory=dict, name="writes")
@@ -62,8 +73,10 @@ class Report(msgspec.Struct):
 
 @dataclass(slots=True)
 class VmExit:
+    """How a script ended. `value` is the JSON that it returned."""
+
     state: State
     value: bytearray | None = None
-    report: Report = field(default_factory=Report)
+    report: ExitReport = field(default_factory=ExitReport)
     # Made in the last step, so never started. Their JSON may be cut short.
     late_requests: list[Request] = field(default_factory=list)

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 
 from toolweave_sandbox.host.channel import Channel
-from toolweave_sandbox.host.supervision import SandboxUnavailable, Supervision
+from toolweave_sandbox.host.supervision import SandboxUnavailable, SupervisorHandle
 from toolweave_sandbox.wire import Wall
 
 IDLE_SECONDS = 30.0
@@ -22,56 +22,66 @@ def wall_names(walls: Wall) -> list[str]:
 
 @dataclass(eq=False, slots=True)
 class Worker:
+    """The host's handle on one worker process."""
+
     number: int
     channel: Channel
-    supervision: Supervision
+    supervisor: SupervisorHandle
+    # The first of `Program.data`, which it loads into each new VM.
     preloaded: bytes | None = None
     idle_since: float = 0.0
 
     def stop(self) -> None:
         """Have the process ended. If it is inside a step, it first sends the output so far."""
-        self.supervision.stop_worker(self.number)
+        self.supervisor.stop_worker(self.number)
 
 
 class WorkerPool:
+    """Lends workers to runs, and starts them and their supervisor as they are needed."""
+
     def __init__(self, max_workers: int, required: Wall) -> None:
-        self.walls, self._required = Wall(0), required
-        self._places = asyncio.Semaphore(max_workers)
+        # Those that the workers have, known once the supervisor is ready.
+        self.walls = Wall(0)
+        self._required = required
+        self._capacity = asyncio.Semaphore(max_workers)
         self._numbers = itertools.count()
         self._scratch = Channel.new_scratch()
         self._idle: list[Worker] = []
-        self._supervision: Supervision | None = None
-        self._starting: asyncio.Task[Supervision] | None = None
+        self._supervision: SupervisorHandle | None = None
+        self._starting: asyncio.Task[SupervisorHandle] | None = None
         self._trimmer: asyncio.TimerHandle | None = None
         self.is_closed = False
 
     @property
     def is_full(self) -> bool:
         """Whether the next borrower has to queue."""
-        return self._places.locked()
+        return self._capacity.locked()
 
     async def start(self) -> None:
+        """Start the supervisor and one worker, and begin to trim idle workers."""
         self.give_back(await self.borrow(), reusable=True)
         self._trim()
 
     async def borrow(self) -> Worker:
-        await self._places.acquire()
+        """Wait until a worker may be lent, and give an idle one or a new one. Raise `SandboxUnavailable`."""
+        await self._capacity.acquire()
         try:
             while self._idle:
                 worker = self._idle.pop()
                 if not worker.channel.closed:
                     return worker
-            supervision = await self._live_supervision()
+            supervisor = await self._live_supervisor()
             number = next(self._numbers)
-            return Worker(number, Channel(supervision.start_worker(number), self._scratch), supervision)
+            return Worker(number, Channel(supervisor.start_worker(number), self._scratch), supervisor)
         except BaseException as error:
-            self._places.release()
+            self._capacity.release()
             if isinstance(error, OSError):
                 raise SandboxUnavailable(str(error)) from error
             raise
 
     def give_back(self, worker: Worker, *, reusable: bool) -> None:
-        self._places.release()
+        """Keep a borrowed worker for the next script, or stop it if it is not `reusable`."""
+        self._capacity.release()
         if not reusable or self.is_closed or worker.channel.closed:
             self._retire(worker)
             return
@@ -93,7 +103,8 @@ class WorkerPool:
         if self._supervision:
             await self._supervision.close()
 
-    async def _live_supervision(self) -> Supervision:
+    async def _live_supervisor(self) -> SupervisorHandle:
+        """Give the supervisor, first starting one if there is none or it has died."""
         if self.is_closed:
             raise SandboxUnavailable("the engine is closed")
         if not self._starting:
@@ -107,14 +118,14 @@ class WorkerPool:
             raise SandboxUnavailable("the engine is closed")
         return starting.result()
 
-    async def _replace_supervisor(self) -> Supervision:
+    async def _replace_supervisor(self) -> SupervisorHandle:
         try:
             if self._supervision:
                 self._supervision.kill()
                 await self._supervision.close()
             if self.is_closed:
                 raise SandboxUnavailable("the engine is closed")
-            self._supervision = Supervision()
+            self._supervision = SupervisorHandle()
             self.walls = await self._supervision.wait_until_ready()
             if missing := self._required & ~self.walls:
                 await self._supervision.close()
@@ -128,6 +139,7 @@ class WorkerPool:
         worker.stop()
 
     def _trim(self) -> None:
+        """Stop all but one of the workers that have long been idle, and do so again later."""
         while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > IDLE_SECONDS:
             self._retire(self._idle.pop(0))
         self._trimmer = asyncio.get_running_loop().call_later(IDLE_SECONDS / 3, self._trim)

@@ -10,14 +10,16 @@ from contextlib import suppress
 
 from toolweave_sandbox.host.forking import withhold
 from toolweave_sandbox.host.launching import launch
-from toolweave_sandbox.wire import ORDER, START, STOP, Wall
+from toolweave_sandbox.wire import START, STOP, SUPERVISOR_COMMAND, Wall
 
 
 class SandboxUnavailable(Exception):
     """No worker can be started."""
 
 
-class Supervision:
+class SupervisorHandle:
+    """Starts a supervisor process, and has it start and stop workers."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
@@ -25,13 +27,14 @@ class Supervision:
         self._owner = os.getpid()
 
     async def wait_until_ready(self) -> Wall:
+        """Wait until it has loaded the guest, and give the walls that its workers have."""
         assert self._process.stderr
         with self._process.stderr as stderr:
             if not (walls := await self._loop.sock_recv(self._control, 1)):
                 lines = stderr.read().decode(errors="replace").strip().splitlines()
                 raise SandboxUnavailable(lines[-1] if lines else "its supervisor was killed")
         # It sends nothing more, so the socket turns readable only when it dies.
-        self._loop.add_reader(self._control, self._bury)
+        self._loop.add_reader(self._control, self._on_death)
         return Wall(walls[0])
 
     @property
@@ -43,13 +46,13 @@ class Supervision:
             return isinstance(error, BlockingIOError)
 
     def start_worker(self, number: int) -> socket.socket:
-        """Give the socket of a new worker. What is sent before the worker exists waits for it."""
+        """Have a worker forked, and give its socket. What is sent before the worker exists waits for it."""
         ours, theirs = map(withhold, socket.socketpair())
-        self._order(ORDER.pack(START, number), theirs)
+        self._send_command(SUPERVISOR_COMMAND.pack(START, number), theirs)
         return ours
 
     def stop_worker(self, number: int) -> None:
-        self._order(ORDER.pack(STOP, number), None)
+        self._send_command(SUPERVISOR_COMMAND.pack(STOP, number), None)
 
     async def close(self) -> None:
         """End the supervisor and its workers."""
@@ -58,38 +61,43 @@ class Supervision:
         self._loop.remove_reader(self._control)
         self._loop.remove_writer(self._control)
         self._control.close()
-        self._send_orders()
+        self._send_queued()
         # The thread reaps it even if this is cancelled.
         await asyncio.shield(asyncio.to_thread(self._wait_or_kill))
 
     def kill(self) -> None:
+        """Kill the supervisor's process group, which has its workers too. In a forked child, do nothing."""
         if self._process.returncode is None and os.getpid() == self._owner:
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
-    def _bury(self) -> None:
+    def _on_death(self) -> None:
         self._loop.remove_reader(self._control)
         self.kill()
         self._process.wait()
 
     def _wait_or_kill(self) -> None:
-        """`wait` with a timeout would poll, and so be late."""
-        (overdue := threading.Timer(2, self.kill)).start()
+        """Wait for the process to end, and kill it after 2 s. `wait` with a timeout would poll, and so be late."""
+        overdue = threading.Timer(2, self.kill)
+        overdue.start()
         self._process.wait()
         overdue.cancel()
 
-    def _order(self, order: bytes, channel: socket.socket | None) -> None:
-        self._unsent.append((order, channel))
-        if len(self._unsent) == 1 and not self._send_orders():
-            self._loop.add_writer(
-                self._control, lambda: self._send_orders() and self._loop.remove_writer(self._control)
-            )
+    def _send_command(self, command: bytes, channel: socket.socket | None) -> None:
+        self._unsent.append((command, channel))
+        if len(self._unsent) == 1 and not self._send_queued():
+            self._loop.add_writer(self._control, self._send_more)
 
-    def _send_orders(self) -> bool:
+    def _send_more(self) -> None:
+        if self._send_queued():
+            self._loop.remove_writer(self._control)
+
+    def _send_queued(self) -> bool:
+        """Send the queued commands that the socket takes, and say whether none is left."""
         while self._unsent:
-            order, channel = self._unsent[0]
+            command, channel = self._unsent[0]
             try:
-                socket.send_fds(self._control, [order], [channel.fileno()] if channel else [])
+                socket.send_fds(self._control, [command], [channel.fileno()] if channel else [])
             except BlockingIOError:
                 return False
             except OSError:

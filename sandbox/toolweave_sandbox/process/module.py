@@ -20,6 +20,7 @@ THREAD_STACK = 40 << 20
 
 
 def load_guest(cache: Path) -> tuple[wasmtime.Engine, wasmtime.Module]:
+    """Give the compiled guest. If the cache is not private or cannot be used, compile it in a temporary folder."""
     with ExitStack() as stack:
         with suppress(OSError):
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -32,12 +33,13 @@ def load_guest(cache: Path) -> tuple[wasmtime.Engine, wasmtime.Module]:
 
 
 def _is_private(path: Path) -> bool:
-    """Loading a compiled module runs its machine code, so nobody else may be able to write one."""
+    """Say whether only this user can write to a path. Loading a compiled module runs its machine code."""
     status = path.lstat()
     return status.st_uid == os.geteuid() and not stat.S_IMODE(status.st_mode) & 0o022 and os.access(path, os.W_OK)
 
 
 def _load_from_here() -> tuple[wasmtime.Engine, wasmtime.Module]:
+    """Load the compiled guest from the working directory, first compiling it if it is missing or damaged."""
     engine = _new_engine()
     compiled = Path(f"{hashlib.sha256(GUEST.read_bytes()).hexdigest()[:32]}.cwasm")
     # Wasmtime refuses a file from another version or processor, but does not notice damaged code.

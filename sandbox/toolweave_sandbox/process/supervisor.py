@@ -1,4 +1,4 @@
-"""The supervisor: it loads the guest once, then forks and stops workers on the host's orders.
+"""The supervisor: it loads the guest once, then forks and stops workers on the host's commands.
 
 It has no threads, so forking is safe, and it was started with an empty environment, so workers hold no secrets.
 """
@@ -17,8 +17,8 @@ import multiprocess
 
 from toolweave_sandbox.process.module import load_guest
 from toolweave_sandbox.process.walls import find_walls
-from toolweave_sandbox.process.worker import Worker
-from toolweave_sandbox.wire import ORDER, START
+from toolweave_sandbox.process.worker import WorkerProcess
+from toolweave_sandbox.wire import START, SUPERVISOR_COMMAND
 
 # How long a worker has to send its script's output before it is killed.
 _GRACE_SECONDS = 0.1
@@ -26,26 +26,31 @@ _TICK_SECONDS = 1.0
 
 
 class Supervisor:
+    """The supervisor's main loop, and the workers that it has forked."""
+
     def __init__(self, control: socket.socket, cache: Path) -> None:
         self._control = control
         self._host = os.getppid()
         self.walls = find_walls()
         self._guest = load_guest(cache)
-        self._unborn: OrderedDict[int, int] = OrderedDict()
+        # The socket of each worker that is still to be forked, by its number.
+        self._to_fork: OrderedDict[int, int] = OrderedDict()
         self._workers: dict[int, Any] = {}
+        # When each worker that was told to stop is to be killed.
         self._stopping: dict[Any, float] = {}
-        self._orders = select.poll()
-        self._orders.register(control, select.POLLIN)
+        self._commands = select.poll()
+        self._commands.register(control, select.POLLIN)
         # Nothing is ever written here. The workers read the end of it when this process dies.
         self._lifeline, _ = os.pipe()
 
     def run(self) -> None:
+        """Follow the host's commands until the host is gone, and then kill every worker."""
         try:
             # A process that the host forked may keep the socket open after the host's death.
-            while self._take_orders() and os.getppid() == self._host:
-                # One at a time, so that an order to stop never waits behind many forks.
-                if self._unborn:
-                    self._fork(*self._unborn.popitem(last=False))
+            while self._take_commands() and os.getppid() == self._host:
+                # One at a time, so that a command to stop never waits behind many forks.
+                if self._to_fork:
+                    self._fork(*self._to_fork.popitem(last=False))
                 self._reap()
         finally:
             workers = multiprocess.active_children()
@@ -54,17 +59,23 @@ class Supervisor:
             for worker in workers:
                 worker.join()
 
-    def _take_orders(self) -> bool:
-        wait = 0 if self._unborn else _GRACE_SECONDS / 4 if self._stopping else _TICK_SECONDS
-        while self._orders.poll(wait * 1000):
-            order, descriptors, _, _ = socket.recv_fds(self._control, ORDER.size, 1)
-            if not order:
+    def _take_commands(self) -> bool:
+        """Take the commands that have arrived, and say whether the host's socket is still open."""
+        if self._to_fork:
+            wait = 0.0
+        elif self._stopping:
+            wait = _GRACE_SECONDS / 4
+        else:
+            wait = _TICK_SECONDS
+        while self._commands.poll(wait * 1000):
+            command, descriptors, _, _ = socket.recv_fds(self._control, SUPERVISOR_COMMAND.size, 1)
+            if not command:
                 return False
-            verb, number = ORDER.unpack(order)
+            verb, number = SUPERVISOR_COMMAND.unpack(command)
             if verb == START:
-                self._unborn[number] = descriptors[0]
-            elif number in self._unborn:
-                os.close(self._unborn.pop(number))
+                self._to_fork[number] = descriptors[0]
+            elif number in self._to_fork:
+                os.close(self._to_fork.pop(number))
             elif worker := self._workers.pop(number, None):
                 worker.terminate()
                 self._stopping[worker] = time.monotonic() + _GRACE_SECONDS
@@ -86,9 +97,10 @@ class Supervisor:
         # Below the lifeline is the compiled module, which each VM maps. Above it are the other workers' descriptors.
         os.closerange(self._lifeline + 1, channel)
         os.closerange(channel + 1, _find_descriptor_bound())
-        Worker(socket.socket(fileno=channel), *self._guest).run(self._lifeline, self.walls)
+        WorkerProcess(socket.socket(fileno=channel), *self._guest).run(self._lifeline, self.walls)
 
     def _reap(self) -> None:
+        """Collect the stopped workers that have ended, and kill those that are overdue."""
         for worker, deadline in list(self._stopping.items()):
             if not worker.is_alive():
                 del self._stopping[worker]
@@ -106,6 +118,7 @@ def _find_descriptor_bound() -> int:
 
 
 def main() -> None:
+    """Run the supervisor. Its arguments are the descriptor of the host's socket, and the cache's folder."""
     control = socket.socket(fileno=int(sys.argv[1]))
     supervisor = Supervisor(control, Path(sys.argv[2]))
     # The host reads stderr only to explain a failed start.

@@ -1,4 +1,8 @@
-"""One QuickJS instance, driven through the mailbox in its memory."""
+"""One QuickJS instance, driven through the mailbox in its memory.
+
+The mailbox is a C struct with the script's state and five buffers, or boxes: the inbox, which takes a step's events,
+and `OUTPUT`, `REQUESTS`, `VALUE` and `REPORT`, which the step fills.
+"""
 
 import ctypes
 import struct
@@ -14,7 +18,13 @@ from toolweave_sandbox.wire import ProtocolError, State
 _WORD = struct.Struct("<I")
 _BUFFER = struct.Struct("<III")  # address, length, capacity
 # Offsets in guest/c/mailbox.c.
-_STATE, _PEAK_MEMORY, _INBOX, OUTPUT, REQUESTS, VALUE, REPORT = 0, 4, 8, 20, 32, 44, 56
+_STATE = 0
+_PEAK_MEMORY = 4
+_INBOX = 8
+OUTPUT = 20
+REQUESTS = 32
+VALUE = 44
+REPORT = 56
 
 _STACK_TOP = 2 << 20
 _ADDRESS_SPACE = 1 << 32
@@ -50,8 +60,9 @@ class Vm:
         self._size: int = self._memory.data_len(self._store)
         self._base = ctypes.addressof(self._memory.data_ptr(self._store).contents)
         self._bytes = memoryview((ctypes.c_ubyte * _ADDRESS_SPACE).from_address(self._base)).cast("B")
-        self._fuel, self._fuel_left = 1 << 40, ctypes.c_uint64()
-        self._fuel_left_place = ctypes.byref(self._fuel_left)
+        self._fuel = 1 << 40
+        self._fuel_left = ctypes.c_uint64()
+        self._fuel_left_pointer = ctypes.byref(self._fuel_left)
         self._store.set_fuel(self._fuel)
         self._mailbox: int = exports["mailbox"](self._store)
         self._advise(self._size, _ADDRESS_SPACE - self._size, _MADV_HUGEPAGE)
@@ -66,7 +77,7 @@ class Vm:
             self._advise(start, min(piece, self._size - start), _MADV_POPULATE_WRITE)
             yield
 
-    def allow(self, fuel: int, memory: int) -> None:
+    def set_limits(self, fuel: int, memory: int) -> None:
         self._fuel = fuel
         self._store.set_fuel(fuel)
         self._store.set_limits(memory_size=memory + _MEMORY_OVERHEAD)
@@ -79,9 +90,11 @@ class Vm:
         return self.read(_INBOX)
 
     def step(self) -> State:
+        """Run the guest on the events in the inbox, until the script waits or ends."""
         return self._call(self._step)
 
     def read(self, box: int) -> memoryview:
+        """Give a view of what a box holds, without copying it."""
         address, length, _ = _BUFFER.unpack_from(self._bytes, self._mailbox + box)
         return self._view(address, length)
 
@@ -99,7 +112,7 @@ class Vm:
 
     @property
     def fuel_used(self) -> int:
-        _ffi.wasmtime_context_get_fuel(self._context, self._fuel_left_place)
+        _ffi.wasmtime_context_get_fuel(self._context, self._fuel_left_pointer)
         return self._fuel - self._fuel_left.value
 
     @property
@@ -111,7 +124,7 @@ class Vm:
         return word
 
     def _view(self, address: int, length: int) -> memoryview:
-        """Every address that the guest gives is checked here."""
+        """Give a view of the guest's memory. Every address that the guest gives is checked here."""
         if address + length > self._size:
             self._size = self._memory.data_len(self._store)
             if address + length > self._size:
@@ -119,16 +132,19 @@ class Vm:
         return self._bytes[address : address + length]
 
     def _call(self, function: Any) -> State:
+        """Call a function of the guest, and give the state that it leaves the script in."""
         # `Func.__call__` looks up and checks types each time, which costs more than a short step.
         trap = _TRAP_POINTER()
         error = _ffi.wasmtime_func_call_unchecked(self._context, function, None, 0, ctypes.byref(trap))
         if error:
             raise _wrapped(wasmtime.WasmtimeError, error)
-        state = State(number) if (number := self._word(self._mailbox + _STATE)) else State.WAITING
+        number = self._word(self._mailbox + _STATE)
+        state = State(number) if number else State.WAITING
         if trap:
+            trap_code = _wrapped(wasmtime.Trap, trap).trap_code
             # The guest traps on purpose to end at once, and sets its state first.
-            code = _wrapped(wasmtime.Trap, trap).trap_code
-            return state or (_TRAP_STATES.get(code, State.TRAPPED) if code else State.TRAPPED)
+            if state is State.WAITING:
+                return _TRAP_STATES.get(trap_code, State.TRAPPED)
         return state
 
     def _advise(self, start: int, length: int, advice: int) -> None:

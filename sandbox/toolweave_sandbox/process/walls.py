@@ -32,8 +32,8 @@ if sys.platform != "darwin":
     _LIMITS[resource.RLIMIT_DATA] = 3 << 30
 
 
-def raise_inherited(walls: Wall) -> None:
-    """These hold only for this thread and those that it starts, so call it while there is no other."""
+def apply_thread_walls(walls: Wall) -> None:
+    """Apply the walls that hold only for this thread and those that it starts. Call it while there is no other."""
     if Wall.NO_NEW_PRIVS in walls:
         from py_landlock.prctl import set_no_new_privs
 
@@ -45,22 +45,26 @@ def raise_inherited(walls: Wall) -> None:
         Landlock(strict=False).apply()
 
 
-def raise_last(walls: Wall) -> None:
-    """These hold for every thread, and let no more start."""
+def apply_process_walls(walls: Wall) -> None:
+    """Apply the walls that hold for every thread. After this, no more threads can start."""
     if Wall.RLIMITS in walls:
         for name, most in _LIMITS.items():
-            given = resource.getrlimit(name)[1]
-            resource.setrlimit(name, (most if given == resource.RLIM_INFINITY else min(most, given),) * 2)
+            _, hard = resource.getrlimit(name)
+            limit = most if hard == resource.RLIM_INFINITY else min(most, hard)
+            resource.setrlimit(name, (limit, limit))
     if Wall.SECCOMP in walls:
-        _allow_list().load()
+        _seccomp_filter().load()
 
 
 def find_walls() -> Wall:
-    """Try each in a process that is thrown away. A worker that then fails to raise one ends, and runs no script."""
+    """Find the walls that work on this machine, by trying each in a process that is thrown away.
+
+    A worker that then fails to apply one ends, and runs no script.
+    """
     if sys.platform == "linux":
         # Loaded here, so that no worker has to.
         with suppress(Exception):
-            _allow_list()
+            _seccomp_filter()
         with suppress(Exception):
             from py_landlock import get_abi_version
 
@@ -69,8 +73,8 @@ def find_walls() -> Wall:
         found = Wall(0)
         for wall in Wall if sys.platform == "linux" else [Wall.RLIMITS]:
             with suppress(Exception):
-                raise_inherited(wall)
-                raise_last(wall)
+                apply_thread_walls(wall)
+                apply_process_walls(wall)
                 found |= wall
         os._exit(found)
     status = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
@@ -78,7 +82,7 @@ def find_walls() -> Wall:
 
 
 @cache
-def _allow_list() -> Any:
+def _seccomp_filter() -> Any:
     import pyseccomp as seccomp
 
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))

@@ -13,7 +13,7 @@ import wasmtime
 
 from toolweave_sandbox.process.module import THREAD_STACK
 from toolweave_sandbox.process.vm import OUTPUT, REPORT, REQUESTS, VALUE, Vm
-from toolweave_sandbox.process.walls import raise_inherited, raise_last
+from toolweave_sandbox.process.walls import apply_process_walls, apply_thread_walls
 from toolweave_sandbox.wire import (
     ALLOTMENT,
     HEADER,
@@ -34,7 +34,9 @@ _DONE = frame(Notice.DONE)
 _AWAKE_SECONDS = 0.0004
 
 
-class Worker:
+class WorkerProcess:
+    """The worker's main loop: it reads the host's commands, runs each step in the VM, and sends back its frames."""
+
     def __init__(self, channel: socket.socket, engine: wasmtime.Engine, module: wasmtime.Module) -> None:
         self._channel, self._engine, self._module = channel, engine, module
         self._incoming = channel.makefile("rb")
@@ -46,10 +48,13 @@ class Worker:
         self._sending = threading.Lock()
 
     def run(self, supervisor_pipe: int, walls: Wall) -> NoReturn:
-        """Serve on a thread with a large stack. This one stays free, so the worker can end whatever the script does."""
+        """Serve the host on a thread with a large stack, until the supervisor dies or stops this worker.
+
+        The main thread stays free, so the worker can end whatever the script does.
+        """
         signal.signal(signal.SIGTERM, lambda *_: self._send_output_and_exit())
         threading.stack_size(THREAD_STACK)
-        raise_inherited(walls)
+        apply_thread_walls(walls)
         threading.Thread(target=self._serve, args=(walls,)).start()
         os.read(supervisor_pipe, 1)
         os._exit(0)
@@ -57,14 +62,14 @@ class Worker:
     def _serve(self, walls: Wall) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
-            raise_last(walls)
+            apply_process_walls(walls)
             self._warm()
             while header := self._incoming.read(HEADER.size):
                 kind, _, length = HEADER.unpack(header)
                 if kind == Command.STEP:
                     self._step(length)
                 elif kind == Command.BEGIN:
-                    self._vm.allow(*ALLOTMENT.unpack(self._incoming.read(length)))
+                    self._vm.set_limits(*ALLOTMENT.unpack(self._incoming.read(length)))
                 elif kind == Command.PRELOAD:
                     self._preload = self._incoming.read(length)
                     self._renew_vm()
@@ -75,6 +80,7 @@ class Worker:
             os._exit(0)
 
     def _renew_vm(self) -> None:
+        """Replace the VM with a fresh one, and load into it the data that the host sent ahead."""
         self._vm.close()
         self._vm = Vm(self._engine, self._module)
         inbox = self._vm.open_inbox(len(self._preload))
@@ -83,16 +89,19 @@ class Worker:
         self._vm.step()
 
     def _warm(self) -> None:
+        """Touch the VM's pages ahead of the next script, until the host sends something."""
         for _ in self._vm.warm():
             if self._arrivals.poll(0):
                 return
 
     def _step(self, length: int) -> None:
+        """Read `length` bytes of events into the VM, run it, and send the step's frames."""
         inbox = self._vm.open_inbox(length)
         if isinstance(inbox, State):
             state = inbox
-            while length:
-                length -= len(self._incoming.read(min(length, _JOINED_BYTES))) or length
+            # The VM has no room for the events, so they are read and dropped.
+            while length and (dropped := self._incoming.read(min(length, _JOINED_BYTES))):
+                length -= len(dropped)
         else:
             self._incoming.readinto(inbox)
             self._in_step = True
@@ -109,7 +118,10 @@ class Worker:
             self._warm()
 
     def _await_answer(self) -> None:
-        """Waking from sleep takes about as long as a quick tool. So stay awake, for as long as answers are quick."""
+        """Wait for the host's next command, without sleeping for as long as answers are quick.
+
+        Waking from sleep takes about as long as a quick tool.
+        """
         deadline = time.perf_counter() + _AWAKE_SECONDS
         while self._has_quick_answers and time.perf_counter() < deadline:
             if self._arrivals.poll(0):
@@ -119,6 +131,7 @@ class Worker:
         self._has_quick_answers = time.perf_counter() < deadline
 
     def _describe_step(self, state: State) -> list[bytes | memoryview]:
+        """Give the frames that tell the host what a step did, from SUMMARY to DONE."""
         vm = self._vm
         value = vm.read(VALUE) if state is State.RETURNED else b""
         if len(value) > MAX_VALUE_BYTES:
@@ -137,7 +150,9 @@ class Worker:
         return [*parts, _DONE]
 
     def _send(self, parts: list[bytes | memoryview]) -> None:
-        for part in [b"".join(parts)] if sum(map(len, parts)) < _JOINED_BYTES else parts:
+        if sum(map(len, parts)) < _JOINED_BYTES:
+            parts = [b"".join(parts)]
+        for part in parts:
             self._channel.sendall(part)
 
     def _send_output_and_exit(self) -> NoReturn:
@@ -154,9 +169,11 @@ class Worker:
 
 def _output_frames(lines: bytes | memoryview) -> list[bytes | memoryview]:
     """Frame lines of output in parts, so that the host reads a flood over many turns of its event loop."""
-    parts, rest = list[bytes | memoryview](), memoryview(lines)
+    parts: list[bytes | memoryview] = []
+    rest = memoryview(lines)
     while rest:
-        size = found.end() if (found := _LINE_END.search(rest, _OUTPUT_FRAME_BYTES)) else len(rest)
+        line_end = _LINE_END.search(rest, _OUTPUT_FRAME_BYTES)
+        size = line_end.end() if line_end else len(rest)
         parts += HEADER.pack(Notice.OUTPUT, 0, size), rest[:size]
         rest = rest[size:]
     return parts

@@ -17,9 +17,9 @@ from toolweave_bridge.errors import StorageError
 from toolweave_bridge.tools.secrecy import masked_text
 
 _FAULTS = (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
-# Classes of SQLSTATE that may pass: the connection, a conflict, too many connections, a restart, a failover.
-_PASSING = ("08", "40", "53300", "57", "25006")
-_RENEWALS_A_LEASE = 3
+# Classes of SQLSTATE that are transient: the connection, a conflict, too many connections, a restart, a failover.
+_TRANSIENT_STATES = ("08", "40", "53300", "57", "25006")
+_RENEWALS_PER_LEASE = 3
 # Under a stricter default, hosts that append at once would fail where they should wait.
 _SETTINGS = {"application_name": "toolweave", "default_transaction_isolation": "read committed"}
 _RENEW = """
@@ -29,37 +29,47 @@ _RENEW = """
 
 
 class Lease(Protocol):
+    """A claim on a journal's row, which runs out unless it is renewed. `token` is new for each claim."""
+
     key: int
     token: int
 
-    def renewed(self, asked_at: float) -> None: ...
+    def renewed(self, asked_at: float) -> None:
+        """Note that the database renewed it, on a request that was sent at this monotonic time."""
 
-    def lose(self, cause: StorageError | None = None) -> None: ...
+    def lose(self, cause: StorageError | None = None) -> None:
+        """Note that it has run out or cannot be renewed, so that nothing more is written under it."""
 
 
-_open: dict[tuple[asyncio.AbstractEventLoop, DatabaseUrl], "Database"] = {}
+_databases: dict[tuple[asyncio.AbstractEventLoop, DatabaseUrl], "Database"] = {}
 
 
 def database_at(url: DatabaseUrl) -> "Database":
-    """Sessions share it, and it lasts as long as its event loop."""
+    """Give this event loop's `Database` for a URL. Sessions share it, and it lasts as long as the loop."""
     key = asyncio.get_running_loop(), url
-    return _open.get(key) or _open.setdefault(key, Database(url))
+    return _databases.get(key) or _databases.setdefault(key, Database(url))
 
 
 class Database:
+    """A pool of connections, and a task that renews the leases in `leases`."""
+
     def __init__(self, url: DatabaseUrl) -> None:
         self.url = url
         self.leases: set[Lease] = set()
         self._pool: Any = None
         self._owner = os.getpid()
         self._connecting = asyncio.Lock()
-        self._keeper = asyncio.create_task(self._keep(), context=contextvars.Context())
+        self._renewer = asyncio.create_task(self._keep_leases(), context=contextvars.Context())
 
     async def fetch(self, statement: str, *arguments: object, patience: float | None = None) -> list[Any]:
-        """A database that goes away is waited for, a lease long. So every statement must be safe to send twice."""
+        """Run a statement and give its rows. It may be sent twice, so that must be safe.
+
+        A database that goes away is waited for: `patience` seconds, or by default the length of a lease.
+        """
         if os.getpid() != self._owner:
             raise StorageError(f"A forked child cannot use its parent's connections to {self.url.shown}, or its leases")
-        deadline, pause = time.monotonic() + (self.url.lease if patience is None else patience), 0.02
+        deadline = time.monotonic() + (self.url.lease if patience is None else patience)
+        pause = 0.02
         while True:
             try:
                 async with asyncio.timeout(self.url.lease):
@@ -67,7 +77,7 @@ class Database:
                         rows: list[Any] = await connection.fetch(statement, *arguments)
                         return rows
             except _FAULTS as error:
-                if not (self._pool and _may_pass(error) and time.monotonic() + pause < deadline):
+                if not (self._pool and _is_transient(error) and time.monotonic() + pause < deadline):
                     cause = masked_text(str(error) or "it does not answer", self.url.secrets)
                     raise StorageError(f"Cannot use the database {self.url.shown}: {cause}") from None
             await asyncio.sleep(pause * random.uniform(0.5, 1))
@@ -80,7 +90,7 @@ class Database:
                     self.url.for_driver,
                     min_size=0,
                     max_size=self.url.pool_size,
-                    reset=_leave_as_it_is,
+                    reset=_skip_reset,
                     server_settings=_SETTINGS,
                 )
                 try:
@@ -92,25 +102,30 @@ class Database:
                 self._pool = pool
         return self._pool
 
-    async def _keep(self) -> None:
+    async def _keep_leases(self) -> None:
+        """Renew the leases until the event loop ends, and then close the connections."""
         key = asyncio.get_running_loop(), self.url
         try:
             while True:
-                await asyncio.sleep(self.url.lease / _RENEWALS_A_LEASE)
+                await asyncio.sleep(self.url.lease / _RENEWALS_PER_LEASE)
                 if leases := list(self.leases):
                     await self._renew(leases)
         finally:
-            _open.pop(key, None)
+            _databases.pop(key, None)
             if self._pool and os.getpid() == self._owner:
                 with suppress(RuntimeError):
                     self._pool.terminate()
 
     async def _renew(self, leases: list[Lease]) -> None:
-        asked_at, keys, tokens = time.monotonic(), [one.key for one in leases], [one.token for one in leases]
+        asked_at = time.monotonic()
+        keys = [lease.key for lease in leases]
+        tokens = [lease.token for lease in leases]
+        kept: set[int] = set()
+        cause = None
         try:
-            kept, cause = {row[0] for row in await self.fetch(_RENEW, keys, tokens, self.url.lease)}, None
+            kept = {row[0] for row in await self.fetch(_RENEW, keys, tokens, self.url.lease)}
         except StorageError as error:
-            kept, cause = set(), error
+            cause = error
         for lease in leases:
             if lease.token in kept:
                 lease.renewed(asked_at)
@@ -129,11 +144,11 @@ async def _borrowed(pool: Any) -> AsyncIterator[Any]:
             raise
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, asyncpg.PostgresError):
-        return bool(error.sqlstate.startswith(_PASSING))
+        return bool(error.sqlstate.startswith(_TRANSIENT_STATES))
     return not isinstance(error, ValueError)
 
 
-async def _leave_as_it_is(connection: object) -> None:
-    """No statement here leaves state on a connection, so the pool's own reset would be a round trip wasted."""
+async def _skip_reset(connection: object) -> None:
+    """Replace the pool's reset of a connection, a wasted round trip since no statement here leaves state on one."""

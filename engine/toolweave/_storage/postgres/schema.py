@@ -6,8 +6,8 @@ import asyncpg
 
 from toolweave_bridge.errors import StorageError
 
-# Step N leads from version N - 1 to N. One that has been released never changes.
-_STEPS = (
+# Migration N leads from version N - 1 to N. One that has been released never changes.
+_MIGRATIONS = (
     """
     CREATE TABLE toolweave.sessions (
         key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -52,17 +52,17 @@ _BASE = """
 
 
 async def set_up(connection: Any, location: str) -> None:
-    """A host that finds the tables there needs no right to make them."""
-    if (found := await _version(connection)) > len(_STEPS):
-        raise StorageError(f"{location} has schema version {found}, not {len(_STEPS)}. Upgrade Toolweave")
-    if found < len(_STEPS):
-        steps = [
+    """Make the tables, or bring them up to date. A host that finds them ready needs no right to make them."""
+    if (found := await _version(connection)) > len(_MIGRATIONS):
+        raise StorageError(f"{location} has schema version {found}, not {len(_MIGRATIONS)}. Upgrade Toolweave")
+    if found < len(_MIGRATIONS):
+        migrations = [
             f"DO $$ BEGIN IF NOT EXISTS (SELECT FROM toolweave.version WHERE version = {number}) THEN"
-            f" {step} INSERT INTO toolweave.version VALUES ({number}); END IF; END $$;"
-            for number, step in enumerate(_STEPS, 1)
+            f" {migration} INSERT INTO toolweave.version VALUES ({number}); END IF; END $$;"
+            for number, migration in enumerate(_MIGRATIONS, 1)
         ]
         # One message is one transaction, so a host that freezes cannot keep the lock.
-        await connection.execute(f"SELECT pg_advisory_xact_lock({_LOCK}); {_BASE} {' '.join(steps)}")
+        await connection.execute(f"SELECT pg_advisory_xact_lock({_LOCK}); {_BASE} {' '.join(migrations)}")
 
 
 async def _version(connection: Any) -> int:

@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, Take
+from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, OnLines
 from toolweave._storage.postgres.database import database_at
-from toolweave._storage.postgres.log import PostgresLog
+from toolweave._storage.postgres.journal import PostgresJournal
 from toolweave._storage.urls import DatabaseUrl
 from toolweave_bridge.errors import StorageError
 
@@ -81,37 +81,44 @@ _SESSIONS = {
 
 
 async def find_sessions(url: DatabaseUrl, which: str, bound: float | None = None) -> dict[str, float]:
-    """When each was modified, by its id. `bound` is how many at most, or for `older` an age in seconds."""
+    """Give when each session was modified, by its id.
+
+    `which` is `all`, `unfinished` or `older`. `bound` is how many at most, or for `older` an age in seconds.
+    """
     return {row[0]: row[1].timestamp() for row in await database_at(url).fetch(_SESSIONS[which], bound)}
 
 
 class PostgresStorage:
+    """A `Storage` in PostgreSQL, which many hosts may share."""
+
     def __init__(self, url: DatabaseUrl, session_id: str) -> None:
         self.location = f"{url.shown}#{session_id}"
         self._url, self._id = url, session_id
+        # Of the session's row, once it is known to exist.
         self._key: int | None = None
-        self._lines = 0
+        # How many lines have been passed on.
+        self._line_count = 0
         # Lines must be passed on in order, and this host's own appends need not race each other.
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
-    async def read(self, take: Take) -> None:
-        async with self._turn:
-            await self._take_new(take)
+    async def read(self, on_lines: OnLines) -> None:
+        async with self._lock:
+            await self._read_new(on_lines)
 
     async def append(
         self,
-        take: Take,
+        on_lines: OnLines,
         compose: Callable[[], Sequence[bytes]],
         *,
         durable: bool = False,
         claim: ClaimedJournal | None = None,
     ) -> None:
-        """Whoever loses a race composes again, on top of what the winner added."""
-        lease = claim if isinstance(claim, PostgresLog) else None
+        """Append as `Storage.append` says. Whoever loses a race composes again, on top of what the winner added."""
+        lease = claim if isinstance(claim, PostgresJournal) else None
         try:
-            async with self._turn:
-                await self._take_new(take)
-                while (lines := list(compose())) and not await self._add(lines, take, lease):
+            async with self._lock:
+                await self._read_new(on_lines)
+                while (lines := list(compose())) and not await self._try_to_add(lines, on_lines, lease):
                     await asyncio.sleep(random.uniform(0, 0.002))
         except StorageError as error:
             # The run ends, and can be resumed. Its script must not get this error and fail for good.
@@ -130,7 +137,7 @@ class PostgresStorage:
         if not (rows := await self._fetch(_CLAIM, self._key, name, uuid.uuid4(), self._url.lease)):
             return None
         key, token, size = rows[0]
-        return PostgresLog(database_at(self._url), self.journal_location(name), key, token, size, asked_at)
+        return PostgresJournal(database_at(self._url), self.journal_location(name), key, token, size, asked_at)
 
     async def revoke(self, name: str) -> None:
         await self._fetch(_REVOKE, self._key, name)
@@ -151,30 +158,33 @@ class PostgresStorage:
     async def _fetch(self, statement: str, *arguments: object) -> list[Any]:
         return await database_at(self._url).fetch(statement, *arguments)
 
-    async def _take_new(self, take: Take) -> list[bytes]:
-        rows = await self._fetch(_READ, self._id, self._lines)
+    async def _read_new(self, on_lines: OnLines) -> list[bytes]:
+        """Pass on the lines that were added since the last read, and give them too."""
+        rows = await self._fetch(_READ, self._id, self._line_count)
         key = rows[0][0] if rows else None
         if self._key not in (None, key):
             raise StorageError(f"{self.location} was deleted or replaced while it was open. Open it again")
         self._key = key
         if lines := [line for _, line in rows if line is not None]:
-            take(lines)
-            self._lines += len(lines)
+            on_lines(lines)
+            self._line_count += len(lines)
         return lines
 
-    async def _add(self, lines: list[bytes], take: Take, lease: PostgresLog | None) -> bool:
+    async def _try_to_add(self, lines: list[bytes], on_lines: OnLines, lease: PostgresJournal | None) -> bool:
+        """Add lines, and say whether they are in. If another host was first, pass on its lines instead."""
         if self._key is None:
             added = await self._fetch(_CREATE, self._id, lines)
         else:
             fence = (lease.key, lease.token) if lease else (None, None)
-            added = await self._fetch(_APPEND, self._key, lines, self._lines, *fence)
+            added = await self._fetch(_APPEND, self._key, lines, self._line_count, *fence)
         if added:
             self._key = added[0][0]
-            take(lines)
-            self._lines += len(lines)
+            on_lines(lines)
+            self._line_count += len(lines)
             return True
         # They may be there already, from a try whose answer was lost.
-        if (new := await self._take_new(take))[: len(lines)] == lines:
+        new = await self._read_new(on_lines)
+        if new[: len(lines)] == lines:
             return True
         if lease and not await self._fetch(_IS_HELD, lease.key, lease.token):
             lease.lose()

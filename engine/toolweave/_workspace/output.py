@@ -5,7 +5,9 @@ _MAX_CHARACTERS = 8 * 2**20
 _MAX_NAMED_PATHS = 3
 
 
-class Report:
+class LineOutput:
+    """Collects a tool's lines up to its limits. `counting` names its results in a notice, such as "matches"."""
+
     def __init__(self, *, limit: int, counting: str, when_empty: str) -> None:
         self.is_full = False
         self._limit = max(1, limit)
@@ -25,6 +27,7 @@ class Report:
         return not self.is_full
 
     def add(self, line: str) -> None:
+        """Add a line, if the limit on characters leaves room."""
         self._characters += len(line) + 1
         if self._characters > _MAX_CHARACTERS:
             self.is_full = True
@@ -33,6 +36,7 @@ class Report:
             self._lines.append(line)
 
     def note(self, notice: str, path: str | None = None) -> None:
+        """Add a notice, once however often it is given, with the first few paths that it applies to."""
         paths = self._notices.setdefault(notice, [])
         if path is not None and path not in paths and len(paths) <= _MAX_NAMED_PATHS:
             paths.append(path)

@@ -29,12 +29,15 @@ _RELEASE = """
 """
 
 
-class PostgresLog:
+class PostgresJournal:
+    """The `ClaimedJournal` of a `PostgresStorage`, and its `Lease`. A task sends what is appended, in batches."""
+
     is_kept_at_once = False
 
     def __init__(self, database: Database, location: str, key: int, token: int, size: int, asked_at: float) -> None:
         self.key, self.token, self.size = key, token, size
-        self._database, self._location, self._held_until = database, location, asked_at + database.url.lease
+        self._database, self._location = database, location
+        self._held_until = asked_at + database.url.lease
         self._sent_size = size
         self._unsent: deque[bytes] = deque()
         self._sending: asyncio.Task[None] | None = None
@@ -43,9 +46,11 @@ class PostgresLog:
 
     def append(self, chunks: Chunks) -> None:
         self._raise_failure()
-        self._unsent.append(data := b"".join(chunks))
+        data = b"".join(chunks)
+        self._unsent.append(data)
         self.size += len(data)
-        self._sending = self._sending or asyncio.create_task(self._send_all())
+        if not self._sending:
+            self._sending = asyncio.create_task(self._send_all())
 
     async def sync(self) -> None:
         while self._sending:
@@ -53,13 +58,13 @@ class PostgresLog:
         self._raise_failure()
 
     def check_claim(self) -> None:
-        """By this host's clock, which began to count before the database's did."""
+        """Raise if the lease has run out by this host's clock, which began to count before the database's did."""
         if time.monotonic() >= self._held_until:
             self.lose()
         self._raise_failure()
 
     def rest(self) -> None:
-        """It holds no descriptor."""
+        """Do nothing, since it holds no descriptor."""
 
     async def wake(self) -> None:
         pass
@@ -96,14 +101,15 @@ class PostgresLog:
         return b"".join(batch)
 
     async def _send(self, data: bytes) -> None:
-        asked_at, start = time.monotonic(), self._sent_size
+        asked_at = time.monotonic()
+        start = self._sent_size
         if not await self._database.fetch(_APPEND, self.key, self.token, start, data, self._database.url.lease):
             self.lose()
         self._sent_size += len(data)
         self.renewed(asked_at)
 
     async def _release(self, is_finished: bool) -> None:
-        """If the database cannot be told, the lease runs out by itself."""
+        """Send what is left, and end the lease. If the database cannot be told, the lease runs out by itself."""
         with suppress(StorageError):
             await self.sync()
         self._database.leases.discard(self)
