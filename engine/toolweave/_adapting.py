@@ -13,39 +13,44 @@ from toolweave._sessions.session import Session, session_state
 from toolweave_bridge.decisions import Decision, PendingCall
 from toolweave_bridge.errors import UsageError
 
-# Starting it again would repeat its writes.
-LOST = "The paused run is no longer there, so nothing more was done. Its earlier writes stand."
+# What the model is told when an approval comes for a run that is gone. Starting it again would repeat its writes.
+RUN_LOST = "The paused run is no longer there, so nothing more was done. Its earlier writes stand."
 
 
 @dataclass(frozen=True)
-class Turn:
+class AdapterCall:
+    """A model's call that a framework passes to the engine. Its `call_id` leads each repeat to the same run."""
+
     engine: Engine
     session: Session
     call_id: str
     deps: Any
 
-    async def call(self, name: str, arguments: Mapping[str, Any]) -> RunResult:
+    async def run(self, name: str, arguments: Mapping[str, Any]) -> RunResult:
+        """Start the call's run, or go on with it if it has begun."""
         return await self.engine.call(name, arguments, session=self.session, call_id=self.call_id, deps=self.deps)
 
     async def decide(self, paused: RunResult, decisions: Mapping[str, Decision]) -> RunResult:
+        """Resume the paused run with these decisions."""
         return await self.engine.resume(paused.run_id, session=self.session, decisions=decisions, deps=self.deps)
 
     async def cancel(self) -> RunResult:
         return await self.engine.cancel(run_id_of(self.call_id), session=self.session)
 
-    async def pauses(self) -> int | None:
-        """How often the run has paused, or None if the session has no such run."""
+    async def pause_count(self) -> int | None:
+        """Count how often the run has paused. Give None if the session has no such run."""
         try:
             history = await RecordedRuns(session_state(self.session)).history(run_id_of(self.call_id))
         except UsageError:
             return None
-        return sum(recorded.status is RunStatus.PAUSED for recorded in history.outcomes)
+        return sum(1 for outcome in history.outcomes if outcome.status is RunStatus.PAUSED)
 
     @staticmethod
     def to_approve(result: RunResult) -> list[PendingCall]:
-        """An uncertain call is left to the operator, since a yes or no cannot settle it."""
+        """List the calls that wait for approval. One in doubt needs more than yes or no, so it is the operator's."""
         return [call for call in result.pending if call.reason == "approval"]
 
 
 def images_of(result: RunResult) -> list[tuple[bytes, str]]:
+    """Give the bytes and media type of each image in a run's output."""
     return [(base64.b64decode(item.data), item.mime_type) for item in result.output if item.data and item.mime_type]

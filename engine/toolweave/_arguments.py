@@ -12,6 +12,7 @@ from toolweave_sandbox.wire import Wall
 
 
 def check_decisions(decisions: object) -> None:
+    """Check that these are decisions by call id, and that no tool is giving them."""
     if not (isinstance(decisions, Mapping) and all(isinstance(one, Decision) for one in decisions.values())):
         raise UsageError('`decisions` maps call ids to decisions, such as {call.id: Decision("retry")}')
     if decisions and inside_tool.get():
@@ -19,6 +20,7 @@ def check_decisions(decisions: object) -> None:
 
 
 def tool_patterns(tools: Iterable[str] | None) -> tuple[str, ...] | None:
+    """Check a session's `tools`, and give them as a tuple."""
     if tools is None:
         return None
     patterns = tuple(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else None
@@ -28,14 +30,17 @@ def tool_patterns(tools: Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def required_walls(named: bool | Collection[str]) -> Wall:
+    """Convert `require_walls` to flags. True stands for every wall."""
     known = dict(zip(wall_names(~Wall(0)), Wall, strict=True))
-    names = (list(known) if named else []) if isinstance(named, bool) else named
-    if not isinstance(names, list | tuple | Set) or not all(isinstance(name, str) and name in known for name in names):
+    if isinstance(named, bool):
+        named = list(known) if named else []
+    if not isinstance(named, list | tuple | Set) or not all(isinstance(name, str) and name in known for name in named):
         raise UsageError(f"`require_walls` takes True, or a list from {', '.join(known)}")
-    return Wall(sum({known[name] for name in names}))
+    return Wall(sum({known[name] for name in named}))
 
 
 def retention_seconds(retain: float | timedelta | None) -> float | None:
+    """Convert `retain` to seconds."""
     seconds = retain.total_seconds() if isinstance(retain, timedelta) else retain
     if seconds is not None and (isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds >= 0)):
         raise UsageError("`retain` takes a timedelta or a number of seconds, at least 0")

@@ -18,48 +18,61 @@ from toolweave_bridge.values.encoding import digest_of
 Principal = Mapping[str, Any] | None
 
 # An open session holds all its entries in memory. One that is stored can be opened again.
-_OPEN_SESSIONS, _OPEN_ENTRIES = 1024, 20_000
+_MAX_OPEN_SESSIONS = 1024
+_MAX_OPEN_ENTRIES = 20_000
 ID_LENGTH = 24
 _SWEEP_SECONDS = 3600
 
 
 def session_id_of(principal: Principal, name: str) -> str:
-    """Two principals never share one, whatever names they choose."""
+    """Derive a conversation's session id. Two principals never share one, whatever names they choose."""
     return digest_of([principal, name])[:ID_LENGTH]
 
 
 class Conversations:
+    """Opens sessions by id, and caches those that were used most recently.
+
+    With no `location` they are in memory, so one that leaves the cache is lost.
+    """
+
     def __init__(self, engine: Engine, location: StrPath | None) -> None:
-        """With no `location` they are in memory, and the least recently used are forgotten."""
-        self.location, self._engine = location, engine
+        self.location = location
+        self._engine = engine
+        # Each with its count of entries, the least recently used first.
         self._open: dict[str, tuple[Session, int]] = {}
         self._entries = 0
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def check(self) -> None:
         """Raise if no session can be kept there, before a client finds out."""
-        await (await self._engine.session(self.location, id=f"check-{os.urandom(8).hex()}")).delete()
+        session = await self._engine.session(self.location, id=f"check-{os.urandom(8).hex()}")
+        await session.delete()
 
     async def open(self, principal: Principal, session_id: str, *, keep: bool = True) -> Session:
+        """Open or create a principal's session. With `keep`, it stays in the cache."""
         async with self._locks.setdefault(session_id, asyncio.Lock()):
-            session = self._forget(session_id) or await self._engine.session(
-                self.location, id=session_id, principal=principal
-            )
+            session = self._forget(session_id)
+            if not session:
+                session = await self._engine.session(self.location, id=session_id, principal=principal)
             if keep:
                 self._remember(session_id, session)
             return session
 
     @asynccontextmanager
     async def as_its_owner(self, session_id: str, *, create: bool) -> AsyncIterator[Session]:
-        """For a host that is told which session to work in. After a fault in storage, it is opened anew."""
+        """Use a session as its owner, for a host that is told which one to work in.
+
+        After a fault in storage, it leaves the cache and is opened anew.
+        """
         assert self.location is not None
         async with self._locks.setdefault(session_id, asyncio.Lock()):
-            if not (session := self._forget(session_id)):
-                place = self.location, session_id
-                state = await (
-                    stored_sessions.open_any(*place, None) if create else stored_sessions.open_existing(*place)
-                )
-                session = Session(SessionAccess(state, state.header.principal))
+            session = self._forget(session_id)
+            if not session:
+                if create:
+                    stored = await stored_sessions.open_any(self.location, session_id, None)
+                else:
+                    stored = await stored_sessions.open_existing(self.location, session_id)
+                session = Session(SessionAccess(stored, stored.header.principal))
             self._remember(session_id, session)
         try:
             yield session
@@ -71,40 +84,45 @@ class Conversations:
         """Give a stored session if it exists and is this principal's."""
         assert self.location is not None
         try:
-            state = await stored_sessions.open_existing(self.location, session_id)
+            stored = await stored_sessions.open_existing(self.location, session_id)
         except UsageError:
             return None
-        is_own = digest_of(state.header.principal) == digest_of(principal)
-        return Session(SessionAccess(state, principal)) if is_own else None
+        is_own = digest_of(stored.header.principal) == digest_of(principal)
+        return Session(SessionAccess(stored, principal)) if is_own else None
 
     async def keep_tidy(self) -> None:
-        """The engine removes old journals only from a session that is used, and most never are again."""
+        """Remove expired journals from all the stored sessions, again and again until cancelled.
+
+        The engine removes old journals only from a session that is used, and most never are again.
+        """
         while self.location is not None and (retain := engine_state(self._engine).retain) is not None:
-            with _logged():
+            with _logging_errors():
                 for session_id in await ids_to_tidy(self.location, retain):
-                    with _logged():
-                        await stored_sessions.expire_journals_if_due(
-                            await stored_sessions.open_existing(self.location, session_id), retain
-                        )
+                    with _logging_errors():
+                        stored = await stored_sessions.open_existing(self.location, session_id)
+                        await stored_sessions.expire_journals_if_due(stored, retain)
                     await asyncio.sleep(0)
             await asyncio.sleep(min(max(retain, 1), _SWEEP_SECONDS))
 
     def _remember(self, session_id: str, session: Session) -> None:
-        self._open[session_id] = session, len(session_state(session).tree.entries)
-        self._entries += len(session_state(session).tree.entries)
-        while len(self._open) > _OPEN_SESSIONS or (
-            self.location and len(self._open) > 1 and self._entries > _OPEN_ENTRIES
+        """Cache a session, and drop the least recently used while the cache is too large."""
+        entries = len(session_state(session).tree.entries)
+        self._open[session_id] = session, entries
+        self._entries += entries
+        while len(self._open) > _MAX_OPEN_SESSIONS or (
+            self.location and len(self._open) > 1 and self._entries > _MAX_OPEN_ENTRIES
         ):
             self._forget(next(iter(self._open)))
 
     def _forget(self, session_id: str) -> Session | None:
+        """Take a session out of the cache, and give it if it was there."""
         session, entries = self._open.pop(session_id, (None, 0))
         self._entries -= entries
         return session
 
 
 @contextmanager
-def _logged() -> Iterator[None]:
+def _logging_errors() -> Iterator[None]:
     try:
         yield
     except ToolweaveError as error:

@@ -9,5 +9,6 @@ _MODULES = {"agent": "pydantic_ai", "postgres": "asyncpg", "temporal": "temporal
 
 
 def require_extra(extra: str, raising: type[Exception] = UsageError) -> None:
+    """Raise an error that says what to install, if the extra is missing. It imports nothing."""
     if _MODULES[extra] not in sys.modules and not find_spec(_MODULES[extra]):
         raise raising(f"This needs an extra: pip install 'toolweave[{extra}]'")

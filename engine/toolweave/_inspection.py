@@ -1,4 +1,4 @@
-"""What a script would reach, found without running it. It is advice: the pipeline enforces."""
+"""The tools that a script would call, found without running it. It is advice: the pipeline enforces."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ _FUNCTION_METHODS = ("call", "apply", "bind")
 
 @dataclass(slots=True, kw_only=True)
 class NamedTool:
+    """A tool that a script names, with the policy's possible verdicts or the problem with its name."""
+
     name: str
     lines: list[int]
     writes: bool | None = None
@@ -25,6 +27,8 @@ class NamedTool:
 
 @dataclass(slots=True, kw_only=True)
 class Inspection:
+    """What `toolweave check` finds in a script. Its fields, and those of `NamedTool`, are the `--json` output."""
+
     error: RunError | None = None
     tools: list[NamedTool] = field(default_factory=list)
     # Where it computes a name or passes `tools` on, and so may call any.
@@ -40,7 +44,9 @@ async def inspect_script(engine: EngineState, code: str) -> Inspection:
     uses: list[list[Any]] = result.value or []
     lines: dict[str, set[int]] = defaultdict(set)
     for line, *path in sorted(uses):
-        lines[".".join(path[:-1] if len(path) > 1 and path[-1] in _FUNCTION_METHODS else path)].add(line)
+        if len(path) > 1 and path[-1] in _FUNCTION_METHODS:
+            path.pop()
+        lines[".".join(path)].add(line)
     inspection = Inspection(error=result.error, computed=sorted(lines.pop("", ())))
     named: dict[str, NamedTool] = {}
     for spelling, places in lines.items():

@@ -13,7 +13,7 @@ from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
-from toolweave._adapting import LOST, Turn
+from toolweave._adapting import RUN_LOST, AdapterCall
 from toolweave._conversations import Conversations, session_id_of
 from toolweave._engine import Engine
 from toolweave._results import RunResult
@@ -38,11 +38,13 @@ def from_langchain(tools: Iterable[BaseTool | Callable[..., Any]], *, read_only:
 
 
 def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
+    """Wrap a LangChain tool as one of ours."""
     # An error that it handled would pass for a write that succeeded.
     tool = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
 
     async def handler(_context: Context, **arguments: Any) -> Any:
-        call, runtime = ToolCall(name=tool.name, args=arguments, id=_context.call_id), _context.deps
+        call = ToolCall(name=tool.name, args=arguments, id=_context.call_id)
+        runtime = _context.deps
         if isinstance(runtime, ToolRuntime):
             runtime = replace(runtime, tool_call_id=_context.call_id)
             call = node._inject_tool_args(call, runtime)  # noqa: SLF001 (LangGraph has no public way to inject)
@@ -54,7 +56,8 @@ def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
             raise ToolError(f"{tool.name} gave a Command, which a script cannot carry out. Give it to the agent")
         return result
 
-    model, schema = tool.tool_call_schema, convert_to_openai_function(tool)["parameters"]
+    model = tool.tool_call_schema
+    schema = convert_to_openai_function(tool)["parameters"]
     # A tool of one string has a model of its own `_run` method.
     is_typed = tool.args_schema is not None and isinstance(model, type) and issubclass(model, BaseModel)
     return Tool(
@@ -68,7 +71,7 @@ def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
 
 
 def _validator_of(model: type[BaseModel]) -> TypedValidator:
-    """Validate as the tool does, so that the policy sees the values that the tool will."""
+    """Build a validator that works as the tool's does, so that the policy sees the values that the tool will."""
     return TypedValidator(model.__pydantic_core_schema__, extra="forbid")
 
 
@@ -81,67 +84,76 @@ async def to_langchain(
     """Give `codemode` and the engine's direct tools, for an agent. Each thread has its own session."""
     conversations = Conversations(engine, sessions)
 
-    def offered(definition: Mapping[str, Any]) -> BaseTool:
-        async def call(runtime: _Runtime, **arguments: Any) -> str | list[dict[str, Any]]:
+    def as_langchain_tool(definition: Mapping[str, Any]) -> BaseTool:
+        async def run_tool(runtime: _Runtime, **arguments: Any) -> str | list[dict[str, Any]]:
             owner = principal(runtime) if principal else None
             thread = runtime.config.get("configurable", {}).get("thread_id")
             name = os.urandom(16).hex() if thread is None else str(thread)
             session = await conversations.open(owner, session_id_of(owner, name), keep=thread is not None)
-            turn = Turn(engine, session, f"{_asking_message_id(runtime)} {runtime.tool_call_id}", runtime)
-            if _is_answered(runtime) and await turn.pauses() is None:
-                return LOST
-            return _content_of(await _see_through(turn, await turn.call(definition["name"], arguments)))
+            model_call = AdapterCall(engine, session, f"{_asking_message_id(runtime)} {runtime.tool_call_id}", runtime)
+            if _is_answered(runtime) and await model_call.pause_count() is None:
+                return RUN_LOST
+            result = await model_call.run(definition["name"], arguments)
+            return _content_of(await _ask_for_approvals(model_call, result))
 
         return StructuredTool(
             name=definition["name"],
             description=definition["description"],
             args_schema=definition["input_schema"],
-            coroutine=call,
+            coroutine=run_tool,
         )
 
     script, *direct = await engine.definitions()
     script["description"] += "\n\n" + await engine.instructions()
-    return [offered(definition) for definition in (script, *direct)]
+    return [as_langchain_tool(definition) for definition in (script, *direct)]
 
 
 def _asking_message_id(runtime: _Runtime) -> str | None:
-    """Some providers number each response's calls from the start."""
+    """Give the id of the model's latest message. A call's own id may repeat, as some providers count anew in each."""
     state = runtime.state
     messages: Any = state.get("messages", ()) if isinstance(state, Mapping) else getattr(state, "messages", state)
     return next((message.id for message in reversed(messages) if isinstance(message, AIMessage)), None)
 
 
 def _is_answered(runtime: _Runtime) -> bool:
-    """LangGraph has no public way to tell that it runs a tool again, with the answer to an interrupt."""
+    """Tell whether LangGraph runs the tool again, with the answer to an interrupt. It has no public way to tell."""
     scratchpad = runtime.config.get("configurable", {}).get("__pregel_scratchpad")
     answers = [*scratchpad.resume, scratchpad.get_null_resume(False)] if scratchpad else ()
     return any(map(_decisions_in, answers))
 
 
 def _decisions_in(answer: object) -> list[dict[str, Any]]:
+    """Give the decisions in the answer to an interrupt, or none if it has another shape."""
     given = answer.get("decisions") if isinstance(answer, Mapping) else None
     return given if isinstance(given, list) and all(isinstance(one, dict) for one in given) else []
 
 
-async def _see_through(turn: Turn, result: RunResult) -> RunResult:
+async def _ask_for_approvals(model_call: AdapterCall, result: RunResult) -> RunResult:
+    """Interrupt the graph for each pause of the run, and resume the run with the answers."""
     # LangGraph runs the tool again, and hands out every earlier answer in order. Those were for other calls.
-    earlier = (await turn.pauses() or 0) - 1 if turn.to_approve(result) else 0
-    while waiting := turn.to_approve(result):
+    earlier = 0
+    if model_call.to_approve(result):
+        earlier = (await model_call.pause_count() or 0) - 1
+    while waiting := model_call.to_approve(result):
         given = _decisions_in(interrupt(_request_for(waiting)))
         if any("id" in one for one in given):
             named = {one.get("id"): one for one in given}
             if decisions := {call.id: _decision(named[call.id]) for call in waiting if call.id in named}:
-                result, earlier = await turn.decide(result, decisions), 0
-        elif (earlier := earlier - 1) < 0:
-            # LangGraph would hand a misfit out again each time, so raising would leave the thread stuck.
+                result = await model_call.decide(result, decisions)
+                earlier = 0
+        elif earlier > 0:
+            earlier -= 1
+        else:
+            # LangGraph would hand a malformed answer out again each time, so raising would leave the thread stuck.
             if len(given) != len(waiting):
                 given = [{"message": "the answer had no decision for each call"}] * len(waiting)
-            result = await turn.decide(result, {c.id: _decision(one) for c, one in zip(waiting, given, strict=True)})
+            decisions = {call.id: _decision(one) for call, one in zip(waiting, given, strict=True)}
+            result = await model_call.decide(result, decisions)
     return result
 
 
 def _request_for(calls: list[PendingCall]) -> dict[str, Any]:
-    """In the form of LangChain's human-in-the-loop middleware."""
+    """Build an interrupt's value, in the form of LangChain's human-in-the-loop middleware."""
     return {
         "action_requests": [
             {"id": call.id, "name": call.tool, "args": call.arguments, "description": call.rule or "The policy asks"}

@@ -21,7 +21,7 @@ from pydantic_ai.tool_manager import ToolManager, ValidatedToolCall
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
-from toolweave._adapting import LOST, Turn, images_of
+from toolweave._adapting import RUN_LOST, AdapterCall, images_of
 from toolweave._conversations import Conversations, session_id_of
 from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._sessions.session import Session
@@ -40,17 +40,21 @@ __all__ = ["CodeMode"]
 _UNCHECKED = SchemaValidator(core_schema.any_schema())
 
 
-class _Shared:
-    """pydantic-ai copies a toolset for each run and step. The copies share this."""
+class _SharedState:
+    """What the copies of a `CodeMode` share, since pydantic-ai copies a toolset for each run and step."""
 
     def __init__(self) -> None:
         self.conversations: Conversations | None = None
-        self.users, self.lock, self.closing = 0, asyncio.Lock(), AsyncExitStack()
-        self.one_at_a_time = asyncio.Lock()
+        self.users = 0
+        self.lock = asyncio.Lock()
+        self.exit_stack = AsyncExitStack()
+        self.sequential_lock = asyncio.Lock()
 
 
 @dataclass(kw_only=True)
 class _ScriptTool(ToolsetTool[Any]):
+    """`codemode` or a direct tool, with the view of the engine that has this step's wrapped tools."""
+
     view: Engine
 
 
@@ -63,7 +67,7 @@ class CodeMode(WrapperToolset[Any]):
     read_only: Collection[str] = ()
     sessions: StrPath | None = None
     principal: Callable[[RunContext[Any]], Mapping[str, Any] | None] | None = None
-    _shared: _Shared = field(default_factory=_Shared, repr=False)
+    _shared: _SharedState = field(default_factory=_SharedState, repr=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.read_only, str):
@@ -78,7 +82,7 @@ class CodeMode(WrapperToolset[Any]):
             await super().__aenter__()
             self._shared.users += 1
             if self._shared.users == 1:
-                self._shared.closing = opening.pop_all()
+                self._shared.exit_stack = opening.pop_all()
         return self
 
     async def __aexit__(self, *exception: Any) -> bool | None:
@@ -88,7 +92,7 @@ class CodeMode(WrapperToolset[Any]):
             async with self._shared.lock:
                 self._shared.users -= 1
                 if not self._shared.users:
-                    await self._shared.closing.aclose()
+                    await self._shared.exit_stack.aclose()
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         wrapped = await self.wrapped.get_tools(ctx)
@@ -120,18 +124,22 @@ class CodeMode(WrapperToolset[Any]):
     ) -> Any:
         if not isinstance(tool, _ScriptTool):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        turn, shown = _turn_of(ctx, tool.view, await self._session(ctx)), _shown(ctx)
-        if shown and await turn.pauses() is None:
-            return LOST
+        model_call = _adapter_call_of(ctx, tool.view, await self._session(ctx))
+        shown = _shown_call_ids(ctx)
+        if shown and await model_call.pause_count() is None:
+            return RUN_LOST
         try:
-            result = await turn.call(name, tool_args)
+            result = await model_call.run(name, tool_args)
         except UsageError:
             if not shown:
                 raise
-            return f"A script that has begun cannot be changed, so it was stopped.\n{(await turn.cancel()).text}"
-        if ctx.tool_call_approved and (approved := [c.id for c in turn.to_approve(result) if c.id in shown]):
-            result = await turn.decide(result, dict.fromkeys(approved, Decision("approve", by="the agent's user")))
-        if waiting := turn.to_approve(result):
+            return f"A script that has begun cannot be changed, so it was stopped.\n{(await model_call.cancel()).text}"
+        approved = [call.id for call in model_call.to_approve(result) if call.id in shown]
+        if ctx.tool_call_approved and approved:
+            result = await model_call.decide(
+                result, dict.fromkeys(approved, Decision("approve", by="the agent's user"))
+            )
+        if waiting := model_call.to_approve(result):
             _note_shown(ctx, [call.id for call in waiting])
             raise ApprovalRequired({"run_id": result.run_id, "calls": to_jsonable_python(waiting)})
         images = [BinaryContent(data, media_type=kind) for data, kind in images_of(result)]
@@ -143,6 +151,7 @@ class CodeMode(WrapperToolset[Any]):
         return await self._shared.conversations.open(principal, session_id_of(principal, str(ctx.conversation_id)))
 
     def _for_scripts(self, name: str, tool: ToolsetTool[Any], step: RunContext[Any], manager: ToolManager[Any]) -> Tool:
+        """Wrap a pydantic-ai tool as one of ours."""
         definition = tool.tool_def
 
         async def handler(_context: Context, **arguments: Any) -> Any:
@@ -150,7 +159,7 @@ class CodeMode(WrapperToolset[Any]):
             try:
                 if check := tool.args_validator_func:
                     await ask(lambda given: check(ctx, **given), arguments)
-                async with self._shared.one_at_a_time if definition.sequential else nullcontext():
+                async with self._shared.sequential_lock if definition.sequential else nullcontext():
                     part = ToolCallPart(name, to_jsonable_python(arguments, serialize_unknown=True), _context.call_id)
                     call = ValidatedToolCall(call=part, tool=tool, ctx=ctx, args_valid=True, validated_args=arguments)
                     result = await manager.execute_tool_call(call, wrap_validation_errors=False)
@@ -170,9 +179,10 @@ class CodeMode(WrapperToolset[Any]):
 
 
 def _validator_of(given: Any, context: Any) -> TypedValidator:
-    """Validate as pydantic-ai does, so that the policy sees the values that the tool will."""
+    """Build a validator that works as pydantic-ai's does, so that the policy sees the values that the tool will."""
     # A plugin such as Logfire wraps the validator.
-    if isinstance(core := getattr(given, "_schema_validator", given), SchemaValidator):
+    core = getattr(given, "_schema_validator", given)
+    if isinstance(core, SchemaValidator):
         # Pickling is the only way in which a validator tells its schema.
         schema, config = cast(Any, core.__reduce__())[1][:2]
         return TypedValidator(schema, config=config, modes=("json",), context=context)
@@ -181,38 +191,49 @@ def _validator_of(given: Any, context: Any) -> TypedValidator:
     )
 
 
-def _turn_of(ctx: RunContext[Any], engine: Engine, session: Session) -> Turn:
+def _adapter_call_of(ctx: RunContext[Any], engine: Engine, session: Session) -> AdapterCall:
     # Some providers number each response's calls from the start.
-    asked_at = ctx.messages[_last_response(ctx)].timestamp
-    return Turn(engine, session, f"{asked_at:%FT%T.%f} {ctx.tool_call_id}", ctx.deps)
+    asked_at = ctx.messages[_last_response_index(ctx)].timestamp
+    return AdapterCall(engine, session, f"{asked_at:%FT%T.%f} {ctx.tool_call_id}", ctx.deps)
 
 
 async def _end_denied_runs(ctx: RunContext[Any], engine: Engine, session: Session) -> None:
-    """A denial never reaches `call_tool`. The model must still learn which writes stand, or it may repeat them."""
+    """Cancel the runs whose approval was denied, and add their results to what the model is told.
+
+    A denial never reaches `call_tool`. The model must still learn which writes stand, or it may repeat them.
+    """
     if len(ctx.messages) < 2 or not isinstance(request := ctx.messages[-1], ModelRequest):
         return
     for part in request.parts:
         if isinstance(part, ToolReturnPart) and part.outcome == "denied":
-            turn = _turn_of(replace(ctx, tool_call_id=part.tool_call_id), engine, session)
+            model_call = _adapter_call_of(replace(ctx, tool_call_id=part.tool_call_id), engine, session)
             with suppress(UsageError):
-                if (told := (await turn.cancel()).text) not in str(part.content):
-                    part.content = f"{part.content}\n{told}"
+                cancelled = await model_call.cancel()
+                if cancelled.text not in str(part.content):
+                    part.content = f"{part.content}\n{cancelled.text}"
 
 
-def _last_response(ctx: RunContext[Any]) -> int:
+def _last_response_index(ctx: RunContext[Any]) -> int:
     return next(n for n in reversed(range(len(ctx.messages))) if isinstance(ctx.messages[n], ModelResponse))
 
 
 def _note_shown(ctx: RunContext[Any], call_ids: list[str]) -> None:
-    """An answer comes with its history, so one that is sent twice cannot approve the calls of a later pause."""
-    response = ctx.messages[position := _last_response(ctx)]
+    """Note in the message history which calls the user is asked about.
+
+    An answer comes with its history, so one that is sent twice cannot approve the calls of a later pause.
+    """
+    position = _last_response_index(ctx)
+    response = ctx.messages[position]
     noted = {**(response.metadata or {}), f"toolweave {ctx.tool_call_id}": call_ids}
     ctx.messages[position] = replace(response, metadata=noted)
 
 
-def _shown(ctx: RunContext[Any]) -> Collection[str]:
-    """The pause's own metadata serves too, since a front end may keep less than the whole history."""
+def _shown_call_ids(ctx: RunContext[Any]) -> Collection[str]:
+    """Give the ids of the calls that the user was asked about.
+
+    The pause's own metadata serves too, since an application may keep less than the whole history.
+    """
     if calls := (ctx.tool_call_metadata or {}).get("calls"):
         return [call["id"] for call in calls]
-    noted: list[str] = (ctx.messages[_last_response(ctx)].metadata or {}).get(f"toolweave {ctx.tool_call_id}", [])
+    noted: list[str] = (ctx.messages[_last_response_index(ctx)].metadata or {}).get(f"toolweave {ctx.tool_call_id}", [])
     return noted

@@ -1,4 +1,4 @@
-"""A chat model with its budget and price. pydantic-ai speaks to the provider."""
+"""A chat model with its context window and price. pydantic-ai speaks to the provider."""
 
 import os
 import warnings
@@ -14,8 +14,10 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.models.pricing import Price, Tokens, cost_of
 
 LLAMA_CPP = "llama.cpp"
-_UNKNOWN_WINDOW, _RESERVE_TOKENS, _KEEP_TOKENS = 32_768, 16_384, 20_000
-# Anything shorter is a placeholder, which could also be a word of the message.
+_UNKNOWN_WINDOW = 32_768
+_RESERVE_TOKENS = 16_384
+_KEEP_TOKENS = 20_000
+# A key that is shorter is a placeholder, which could also be a word of the message.
 _SHORTEST_KEY = 8
 
 
@@ -36,12 +38,13 @@ class ChatModel:
         if not isinstance(self.model, str | Model):
             raise UsageError('A chat model is a pydantic-ai model, or a name such as "anthropic:claude-sonnet-5-5"')
         for name in ("context_window", "reserve_tokens", "keep_tokens", "cache_seconds"):
-            if (value := getattr(self, name)) is not None and not (type(value) in (int, float) and value > 0):
+            value = getattr(self, name)
+            if value is not None and not (type(value) in (int, float) and value > 0):
                 raise UsageError(f"`{name}` must be a positive number")
 
 
-class Chat:
-    """A `ChatModel`, ready for requests."""
+class ChatClient:
+    """A `ChatModel` that is ready for requests: it has its provider, and every default is filled in."""
 
     def __init__(self, given: ChatModel | Model | str) -> None:
         spec = given if isinstance(given, ChatModel) else ChatModel(given)
@@ -55,8 +58,10 @@ class Chat:
         self.keep_tokens = int(spec.keep_tokens or min(_KEEP_TOKENS, self.window // 4))
         if self.reserve_tokens + self.keep_tokens >= self.window:
             raise UsageError(f"`reserve_tokens` and `keep_tokens` of {name} leave no room in its window")
-        kept = self.model.resolve_cache_retention(self.settings) or self.model.profile.get("default_cache_retention")
-        self.cache_seconds = spec.cache_seconds or (kept.total_seconds() if kept else None)
+        retention = self.model.resolve_cache_retention(self.settings) or self.model.profile.get(
+            "default_cache_retention"
+        )
+        self.cache_seconds = spec.cache_seconds or (retention.total_seconds() if retention else None)
         self._price = spec.price or (Price() if self.provider == LLAMA_CPP else None)
 
     @property
@@ -65,11 +70,13 @@ class Chat:
 
     @property
     def keys(self) -> list[str]:
+        """The API keys that an error's message must not show."""
         own = getattr(getattr(self.model, "client", None), "api_key", None)
         found = [own, *(value for name, value in os.environ.items() if name.endswith("_API_KEY"))]
         return [key for key in found if isinstance(key, str) and len(key) >= _SHORTEST_KEY]
 
     def cost_of(self, tokens: Tokens) -> Decimal:
+        """Give what these tokens cost. If the price is not known, warn and give zero."""
         if self._price:
             return cost_of(tokens, self._price)
         usage = RequestUsage(
@@ -89,6 +96,7 @@ class Chat:
             return Decimal(0)
 
     def bill(self, usage: RequestUsage) -> tuple[Tokens, Decimal]:
+        """Give a response's tokens and cost. A price that the host gave wins over the provider's figure."""
         tokens = Tokens(
             input=usage.input_tokens,
             output=usage.output_tokens,
@@ -97,7 +105,9 @@ class Chat:
         )
         if usage.cost is not None and not self._price:
             return tokens, usage.cost
-        return tokens, self.cost_of(tokens) if tokens != Tokens() else Decimal(0)
+        if tokens == Tokens():
+            return tokens, Decimal(0)
+        return tokens, self.cost_of(tokens)
 
 
 def _connect(name: str) -> Model:
@@ -116,7 +126,8 @@ def _llama_cpp(name: str) -> Model:
     from toolweave_bridge.models.providers.http_provider import check_key
     from toolweave_bridge.models.providers.llama_cpp import server_root
 
-    root, key = server_root(), os.environ.get("LLAMA_API_KEY")
+    root = server_root()
+    key = os.environ.get("LLAMA_API_KEY")
     check_key(LLAMA_CPP, (key or "").strip())
     provider = OpenAICompatibleProvider(LLAMA_CPP, base_url=f"{root}/v1", api_key=key)
     return OpenAIChatModel(name, provider=provider)

@@ -56,7 +56,9 @@ class AgentHooks:
 
 
 async def call_hook(hooks: AgentHooks, name: str, argument: object) -> Any:
+    """Call a hook, plain or async, and turn what it raises into `ToolError`."""
     try:
-        return await answer if inspect.isawaitable(answer := getattr(hooks, name)(argument)) else answer
+        answer = getattr(hooks, name)(argument)
+        return await answer if inspect.isawaitable(answer) else answer
     except Exception as error:
         raise ToolError(f"The {name} hook failed: {describe(error)}") from error

@@ -1,4 +1,4 @@
-"""Between a session's messages, which are in Pi's shapes, and pydantic-ai's."""
+"""Conversion between a session's messages, which are in Pi's shapes, and pydantic-ai's."""
 
 import base64
 from collections.abc import Iterator, Sequence
@@ -24,12 +24,16 @@ from toolweave_bridge.values.memory import decode_untrusted
 
 INTERRUPTED = "The call was interrupted, and its result is not known. Check its effects before you repeat it."
 # What a provider needs back with a block, such as the signature of its reasoning. Pi ignores this member.
-_REPLAY, _REPLAYED = "replay", ("id", "signature", "provider_name", "provider_details")
+_PROVIDER_DATA = "replay"
+_PROVIDER_FIELDS = ("id", "signature", "provider_name", "provider_details")
 _SUMMARIES = {"compactionSummary": "the conversation so far", "branchSummary": "a branch that was left"}
 
 
 def has_failed(message: Message) -> bool:
-    """Such a reply stays in the session, but no model is shown it and its calls never run."""
+    """Tell whether a message is a failed reply.
+
+    It stays in the session, but no model is shown it and its calls never run.
+    """
     return message["role"] == "assistant" and message.get("stopReason") in ("error", "aborted")
 
 
@@ -39,18 +43,18 @@ def calls_of(message: Message) -> list[dict[str, Any]]:
     return [block for block in _blocks(message) if block.get("type") == "toolCall"]
 
 
-def paired(messages: Sequence[Message]) -> list[Message]:
-    """What a model may be sent: each call is followed by one result, and each result follows its call."""
+def pair_results(messages: Sequence[Message]) -> list[Message]:
+    """Give the messages that a model may be sent: each call has one result, and each result follows its call."""
     shown: list[Message] = []
     results: dict[str, list[Message]] = {}
     for message in reversed(messages):
         if message["role"] == "toolResult":
             results.setdefault(message.get("toolCallId", ""), []).append(message)
         elif message["role"] != "system" and not has_failed(message):
-            answers = [
-                (results.get(call["id"]) or [tool_result(call, INTERRUPTED, is_error=True)]).pop()
-                for call in calls_of(message)
-            ]
+            answers = []
+            for call in calls_of(message):
+                found = results.get(call["id"])
+                answers.append(found.pop() if found else tool_result(call, INTERRUPTED, is_error=True))
             shown += [*reversed(answers), message]
             if message["role"] == "assistant":
                 results = {}
@@ -63,27 +67,30 @@ def tool_result(call: dict[str, Any], text: str, *, is_error: bool) -> Message:
 
 
 def for_model(messages: Sequence[Message], *, takes_images: bool) -> list[ModelMessage]:
+    """Convert a session's messages to pydantic-ai's."""
     history: list[ModelMessage] = []
     parts: list[ModelRequestPart] = []
-    for message in paired(messages):
+    for message in pair_results(messages):
         if message["role"] != "assistant":
             parts += _request_parts(message, takes_images)
         elif said := list(_response_parts(message)):
-            history += [ModelRequest(parts)] if parts else []
-            history.append(ModelResponse(said, **message.get(_REPLAY, {})))
+            if parts:
+                history.append(ModelRequest(parts))
+            history.append(ModelResponse(said, **message.get(_PROVIDER_DATA, {})))
             parts = []
     return [*history, ModelRequest(parts)] if parts else history
 
 
 def from_model(response: ModelResponse) -> Message:
+    """Convert pydantic-ai's response to the content and origin of a session's message."""
     origin = {name: value for name in ("provider_name", "canonical_system") if (value := getattr(response, name))}
-    message = {"content": [block for part in response.parts if (block := _block_of(part))], _REPLAY: origin}
+    message = {"content": [block for part in response.parts if (block := _block_of(part))], _PROVIDER_DATA: origin}
     named = {"responseModel": response.model_name, "responseId": response.provider_response_id}
     return message | {name: value for name, value in named.items() if value}
 
 
-def words_of(message: Message) -> str:
-    """The text of any message, as a model reads it."""
+def message_text(message: Message) -> str:
+    """Give the text of any message, as a model reads it."""
     role = message["role"]
     if role in _SUMMARIES:
         return f"A summary of {_SUMMARIES[role]}:\n<summary>\n{message.get('summary')}\n</summary>"
@@ -102,7 +109,7 @@ def _blocks(message: Message) -> list[dict[str, Any]]:
 
 
 def _request_parts(message: Message, takes_images: bool) -> list[ModelRequestPart]:
-    text = to_valid_unicode(words_of(message))
+    text = to_valid_unicode(message_text(message))
     images = [
         BinaryContent(base64.b64decode(image["data"]), media_type=image["mimeType"])
         if takes_images
@@ -118,19 +125,19 @@ def _request_parts(message: Message, takes_images: bool) -> list[ModelRequestPar
 
 
 def _call_id(stored: str) -> str:
-    """Pi joins a second id to OpenAI's with a bar, which other providers refuse."""
+    """Drop the second id that Pi joins to OpenAI's with a bar, since other providers refuse it."""
     return stored.partition("|")[0]
 
 
 def _response_parts(message: Message) -> Iterator[ModelResponsePart]:
     for block in _blocks(message):
-        replay = block.get(_REPLAY, {})
+        provider_data = block.get(_PROVIDER_DATA, {})
         if block["type"] == "toolCall":
-            yield ToolCallPart(block["name"], block.get("arguments"), _call_id(block["id"]), **replay)
-        elif block["type"] == "thinking" and replay:
-            yield ThinkingPart(block["thinking"], **replay)
+            yield ToolCallPart(block["name"], block.get("arguments"), _call_id(block["id"]), **provider_data)
+        elif block["type"] == "thinking" and provider_data:
+            yield ThinkingPart(block["thinking"], **provider_data)
         elif block["type"] == "text" and block["text"]:
-            yield TextPart(to_valid_unicode(block["text"]), **replay)
+            yield TextPart(to_valid_unicode(block["text"]), **provider_data)
 
 
 def _block_of(part: ModelResponsePart) -> dict[str, Any] | None:
@@ -143,11 +150,12 @@ def _block_of(part: ModelResponsePart) -> dict[str, Any] | None:
             block = {"type": "toolCall", "id": part.tool_call_id, "name": part.tool_name, **_arguments_of(part)}
         case _:
             return None
-    replay = {name: value for name in _REPLAYED if (value := getattr(part, name, None))}
-    return block | {_REPLAY: replay} if replay else block
+    provider_data = {name: value for name in _PROVIDER_FIELDS if (value := getattr(part, name, None))}
+    return block | {_PROVIDER_DATA: provider_data} if provider_data else block
 
 
 def _arguments_of(part: ToolCallPart) -> dict[str, Any]:
+    """Decode a call's arguments for its block. If they are no JSON object, the block says `malformed`."""
     text = to_valid_unicode(part.args_as_json_str() if isinstance(part.args, dict) else part.args or "{}")
     try:
         # Within the session's entry, they lie a few levels deeper.

@@ -9,12 +9,16 @@ _MAX_CHARACTERS = 256 << 10
 
 
 def project_section(folder: Path) -> str | None:
-    """From the root of the folder's repository down to the folder, so that the nearest has the last word."""
-    line = [folder := folder.resolve(), *folder.parents]
-    root = next((above for above in line if (above / ".git").exists()), folder)
-    files = [file for above in reversed(line[: line.index(root) + 1]) if (file := above / _NAME).is_file()]
-    texts = {file.relative_to(root): text for file in files if (text := _read(file, root))}
-    return "\n\n".join(f"# Instructions from {name}\n{text}" for name, text in texts.items()) or None
+    """Join the files from the repository's root down to the folder, so that the nearest has the last word."""
+    folder = folder.resolve()
+    ancestors = [folder, *folder.parents]
+    root = next((above for above in ancestors if (above / ".git").exists()), folder)
+    texts = []
+    for above in reversed(ancestors[: ancestors.index(root) + 1]):
+        file = above / _NAME
+        if file.is_file() and (text := _read(file, root)):
+            texts.append(f"# Instructions from {file.relative_to(root)}\n{text}")
+    return "\n\n".join(texts) or None
 
 
 def _read(file: Path, root: Path) -> str:

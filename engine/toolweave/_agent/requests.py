@@ -21,7 +21,7 @@ from pydantic_ai import (
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models import ModelRequestParameters, StreamedResponse
 
-from toolweave._agent.chat import Chat
+from toolweave._agent.chat import ChatClient
 from toolweave._agent.messages import for_model, from_model
 from toolweave._sessions.projection import Message
 from toolweave_bridge.errors import describe
@@ -38,23 +38,30 @@ _MAX_ERROR_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
-class Prompt:
+class ChatPrompt:
+    """What a model is sent: the system prompt, the messages and the tools' definitions."""
+
     system: str
     messages: Sequence[Message]
     tools: Sequence[dict[str, Any]] = ()
 
 
 @dataclass
-class Request:
-    chat: Chat
-    prompt: Prompt
+class ChatRequest:
+    """One request to a chat model, and once it is sent, its response or error."""
+
+    chat: ChatClient
+    prompt: ChatPrompt
     max_tokens: int | None = None
     began: float = field(default_factory=time.monotonic)
     response: ModelResponse = field(default_factory=lambda: ModelResponse([]))
     error: BaseException | None = None
 
     async def send(self, on_delta: Callable[[str, str], None] | None = None) -> None:
-        """Only a cancellation is raised. What had arrived by then is kept too."""
+        """Stream the response.
+
+        An error is kept in `error`, with what had arrived, and only a cancellation is raised.
+        """
         stream: StreamedResponse | None = None
         try:
             async with self._open() as stream:
@@ -71,12 +78,14 @@ class Request:
 
     @property
     def has_overflowed(self) -> bool:
+        """Whether the prompt did not fit in the model's context window."""
         # pydantic-ai does not know llama.cpp's name for it.
         is_known = isinstance(self.error, exceptions.ModelContextWindowExceededError)
         body = self.error.body if isinstance(self.error, exceptions.ModelHTTPError) else None
         return is_known or (isinstance(body, Mapping) and body.get("type") == "exceed_context_size_error")
 
     def message(self, usage: dict[str, Any]) -> Message:
+        """Give the reply as a session's message, whose `stopReason` says how it ended."""
         named = {"role": "assistant", "api": "pydantic-ai", "provider": self.chat.provider, "model": self.chat.id}
         message = named | from_model(self.response) | {"usage": usage}
         if isinstance(self.error, asyncio.CancelledError):
@@ -89,7 +98,9 @@ class Request:
 
     @property
     def fault(self) -> str | None:
-        error, response = self.error, self.response
+        """Why the request failed, or None if it did not."""
+        error = self.error
+        response = self.response
         if self.has_overflowed:
             what = f"was sent more than its window holds: {error}"
         elif error:
@@ -97,7 +108,7 @@ class Request:
             what += f": {error if isinstance(error, exceptions.AgentRunError) else describe(error)}"
         elif response.finish_reason == "content_filter":
             what = f"refused the request: {(response.provider_details or {}).get('refusal') or 'it gave no reason'}"
-        elif response.finish_reason == "error" or response.state != "complete" or self._lacks_ending:
+        elif response.finish_reason == "error" or response.state != "complete" or self._lacks_finish_reason:
             what = "broke off its answer"
         elif not (response.text or response.tool_calls or self._may_be_silent):
             what = "used up its output before it answered" if response.finish_reason == "length" else "said nothing"
@@ -107,18 +118,23 @@ class Request:
         return masked_text(f"{self.chat.name} {what}", self.chat.keys)[:_MAX_ERROR_CHARACTERS]
 
     @property
-    def _lacks_ending(self) -> bool:
-        """pydantic-ai lets a chat stream end with no reason, as some providers' do. Those still send their usage."""
+    def _lacks_finish_reason(self) -> bool:
+        """Whether the stream ended with neither a reason nor its usage.
+
+        pydantic-ai lets a chat stream end with no reason, as some providers' do. Those still send their usage.
+        """
         details = self.response.provider_details or {}
         return bool(self.response.usage.unmeasured_requests) and "finish_reason" not in details
 
     @property
     def _may_be_silent(self) -> bool:
-        """Some models have nothing to add once their calls have their results."""
+        """Whether an empty reply is fine. Some models have nothing to add once their calls have their results."""
         return self.response.finish_reason != "length" and self.prompt.messages[-1]["role"] == "toolResult"
 
     def _open(self) -> Any:
-        chat, prompt, settings = self.chat, self.prompt, self.chat.settings.copy()
+        chat = self.chat
+        prompt = self.prompt
+        settings = self.chat.settings.copy()
         if self.max_tokens:
             settings["max_tokens"] = self.max_tokens
         tools = [
@@ -133,6 +149,7 @@ class Request:
 
 
 def _delta_of(event: object) -> tuple[str, str] | None:
+    """Give the kind and the text that a streamed event adds, if it adds any."""
     match event:
         case PartStartEvent(part=TextPart(content=text)) | PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
             return ("text", text) if text else None

@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 from pydantic_ai.models import Model
 
-from toolweave._agent.chat import Chat, ChatModel
+from toolweave._agent.chat import ChatClient, ChatModel
 from toolweave._agent.messages import has_failed
-from toolweave._agent.record import Record
+from toolweave._agent.transcript import Transcript
 from toolweave._sessions.entries import custom
 from toolweave._sessions.projection import Message, selected_model
 from toolweave_bridge.errors import ToolError, UsageError, describe
 from toolweave_bridge.values.checked import json_bytes
 
 _ROUTER = "router"
-# Pi's own.
+# The type of entry in which Pi keeps a router's state.
 _STATE_TYPE = "pi.virtual-model-state"
 
 Reason = Literal["user", "continuation", "retry", "direct"]
@@ -47,50 +47,56 @@ class Router:
             raise UsageError("A Router takes a name, `models` by key, and a function `route` that gives a key")
 
 
-class Selection:
-    """The model that was asked for, virtual or physical."""
+class ModelSelector:
+    """Gives the model for each request: the one that was asked for, or the one that its router picks."""
 
     def __init__(self, model: Router | ChatModel | Model | str) -> None:
         self._router = model if isinstance(model, Router) else None
         if isinstance(model, Router):
-            self._chats = {key: Chat(physical) for key, physical in model.models.items()}
+            self._chats = {key: ChatClient(physical) for key, physical in model.models.items()}
             self._names: dict[str, Any] = {"provider": _ROUTER, "modelId": model.name}
         else:
-            self._chats = {"": (chat := Chat(model))}
+            chat = ChatClient(model)
+            self._chats = {"": chat}
             self._names = {"provider": chat.provider, "modelId": chat.id}
 
-    async def announce(self, record: Record) -> None:
+    async def record_selection(self, transcript: Transcript) -> None:
+        """Add a `model_change` entry, unless the branch already names this model or router."""
         window = None if self._router else self._chats[""].given_window
         selection = self._names | ({"contextWindow": window} if window else {})
-        if selected_model(record.path()) != selection:
-            await record.session.add_entry({"type": "model_change", **selection})
+        if selected_model(transcript.path()) != selection:
+            await transcript.session.add_entry({"type": "model_change", **selection})
 
-    async def pick(self, record: Record, reason: Reason) -> Chat:
-        """A `direct` request is outside the conversation, and neither sees the state nor changes it."""
+    async def pick(self, transcript: Transcript, reason: Reason) -> ChatClient:
+        """Choose the model for a request.
+
+        A `direct` request is outside the conversation, and neither sees the router's state nor changes it.
+        """
         if not self._router:
             return self._chats[""]
-        messages, state = (
-            [message for _, message in record.shown()],
-            None if reason == "direct" else self._state(record),
-        )
+        messages = [message for _, message in transcript.context()]
+        state = None if reason == "direct" else self._state(transcript)
         route = Route(reason=reason, messages=messages, previous=self._previous(messages), state=state)
         before = json_bytes(state, "state")
         try:
-            key = await answer if inspect.isawaitable(answer := self._router.route(route)) else answer
+            answer = self._router.route(route)
+            key = await answer if inspect.isawaitable(answer) else answer
             is_changed = json_bytes(route.state, "state") != before
         except Exception as error:
             raise ToolError(f"The router {self._router.name} failed: {describe(error)}") from error
         if not (isinstance(key, str) and key in self._chats):
             raise ToolError(f"The router {self._router.name} gave {key!r}, and has only {', '.join(self._chats)}")
         if is_changed and reason != "direct":
-            await record.session.add_entry(custom(_STATE_TYPE, {**self._names, "state": route.state}))
+            await transcript.session.add_entry(custom(_STATE_TYPE, {**self._names, "state": route.state}))
         return self._chats[key]
 
-    def _state(self, record: Record) -> Any:
-        kept = (entry.fields()["data"] for entry in reversed(record.path()) if entry.is_custom(_STATE_TYPE))
+    def _state(self, transcript: Transcript) -> Any:
+        """Give the state that this router last left on the branch."""
+        kept = (entry.fields()["data"] for entry in reversed(transcript.path()) if entry.is_custom(_STATE_TYPE))
         return next((data["state"] for data in kept if self._names.items() <= data.items()), None)
 
     def _previous(self, messages: list[Message]) -> str | None:
+        """Give the key of the model that last answered."""
         last = next((m for m in reversed(messages) if m["role"] == "assistant" and not has_failed(m)), {})
         name = f"{last.get('provider')}:{last.get('model')}"
         return next((key for key, chat in self._chats.items() if chat.name == name), None)

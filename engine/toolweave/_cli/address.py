@@ -10,8 +10,7 @@ import click
 
 from toolweave._cli.terminal import warn
 from toolweave._core import stored_sessions
-from toolweave._sessions.session import Session, SessionAccess
-from toolweave._sessions.state import SessionState
+from toolweave._sessions.session import Session, SessionAccess, SessionState
 from toolweave._sessions.summaries import summarise_folder
 from toolweave._storage.locations import sessions_in_database, storage_at
 from toolweave._storage.urls import is_url, read_url
@@ -20,17 +19,18 @@ from toolweave_bridge.values.checked import json_object
 
 @dataclass(frozen=True)
 class Address:
-    """`FILE`, `FOLDER#ID` or `URL#ID`. Without an id, a folder or URL stands for all its sessions."""
+    """Where a session is: `FILE`, `FOLDER#ID` or `URL#ID`. With no id, a folder or URL means all its sessions."""
 
     typed: str = field(repr=False)
 
     @property
     def parts(self) -> tuple[str, str | None]:
+        """The location, and the session's id if there is one."""
         location, mark, session_id = self.typed.rpartition("#")
         # The mark may be part of a path or a password.
-        is_whole = (
-            not mark or "/" in session_id or ("@" in session_id if self.is_database else Path(self.typed).is_file())
-        )
+        if not mark or "/" in session_id:
+            return self.typed, None
+        is_whole = "@" in session_id if self.is_database else Path(self.typed).is_file()
         return (self.typed, None) if is_whole else (location or ".", session_id)
 
     @property
@@ -39,13 +39,17 @@ class Address:
 
     @property
     def is_many(self) -> bool:
+        """Whether it stands for all the sessions of a folder or database."""
         return self.parts[1] is None and (self.is_database or Path(self.typed).is_dir())
 
     @property
     def shown(self) -> str:
-        """Without a password."""
+        """The address without its password."""
         location, session_id = self.parts
-        return read_url(location).shown + f"#{session_id}" * bool(session_id) if self.is_database else self.typed
+        if not self.is_database:
+            return self.typed
+        url = read_url(location).shown
+        return f"{url}#{session_id}" if session_id else url
 
     @property
     def for_shell(self) -> str:
@@ -55,42 +59,44 @@ class Address:
         return Address(f"{self.typed}#{session_id}")
 
     async def each(self, *, only_unfinished: bool = False) -> list["Address"]:
-        """Only a database can pass over sessions with no unfinished run."""
+        """Give the address of each session that this one stands for. Only a database heeds `only_unfinished`."""
         if not self.is_many:
             return [self]
         if self.is_database:
             found = await sessions_in_database(self.typed, "unfinished" if only_unfinished else "all")
             return list(map(self.with_id, found))
-        summaries = await summarise_folder(folder := Path(self.typed))
+        folder = Path(self.typed)
+        summaries = await summarise_folder(folder)
         for summary in summaries:
             if summary.error:
                 warn(f"Warning: {summary.error}")
         return [Address(str(folder / summary.file)) for summary in summaries if not summary.error]
 
     async def read(self) -> SessionState:
-        """Open it as it is, and write nothing."""
+        """Open the session as it is, and write nothing."""
         return await stored_sessions.open_existing(*self.parts)
 
     async def read_if_there(self) -> SessionState | None:
-        state = SessionState(storage_at(*self.parts))
-        return state if await state.open() else None
+        session = SessionState(storage_at(*self.parts))
+        return session if await session.open() else None
 
     async def existing(self, at: str | None = None) -> Session:
+        """Open and repair a session that exists, as its owner. `at` is the entry to branch from."""
         return await _as_operator(await self.read(), at, None)
 
     async def for_run(self, at: str | None, principal: Any, *, create: bool) -> Session:
-        """With no `principal`, the run is that of the session's owner."""
+        """Open the session for a new run. With no `principal`, the run is that of the session's owner."""
         if principal is not None:
             principal = json_object(principal, "--principal")
-        state = await (stored_sessions.open_any(*self.parts, principal) if create else self.read())
-        return await _as_operator(state, at, principal)
+        session = await (stored_sessions.open_any(*self.parts, principal) if create else self.read())
+        return await _as_operator(session, at, principal)
 
 
-async def _as_operator(state: SessionState, at: str | None, principal: Any) -> Session:
-    await stored_sessions.repair(state)
+async def _as_operator(session: SessionState, at: str | None, principal: Any) -> Session:
+    await stored_sessions.repair(session)
     if at is not None:
-        state.move(at)
-    return Session(SessionAccess(state, state.header.principal if principal is None else principal))
+        session.move(at)
+    return Session(SessionAccess(session, session.header.principal if principal is None else principal))
 
 
 def session_option(*, required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:

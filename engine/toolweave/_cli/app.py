@@ -9,28 +9,31 @@ from typing import Any
 
 import click
 
-from toolweave._cli.terminal import Exit, warn
+from toolweave._cli.terminal import ExitCode, warn
 from toolweave_bridge.errors import ToolweaveError
 from toolweave_sandbox.host.launching import launch_ahead
 
+# The module of each subcommand, in which a function of that name defines it.
 _MODULES = {
-    "run": "running",
-    "check": "checking",
-    "resume": "resuming",
-    "replay": "resuming",
-    "cancel": "resuming",
-    "session": "sessions",
-    "mcp": "servers",
-    "tools": "listing",
-    "serve": "serving",
+    "run": "run",
+    "check": "check",
+    "resume": "resume",
+    "replay": "resume",
+    "cancel": "resume",
+    "session": "session",
+    "mcp": "mcp",
+    "tools": "tools",
+    "serve": "serve",
     "worker": "working",
-    "agent": "conversing",
+    "agent": "agent",
 }
 # These start their sandbox while the engine is being imported.
 _SHORT_LIVED = ("run", "check", "resume", "replay")
 
 
-class _Commands(click.Group):
+class _LazyCommands(click.Group):
+    """Imports each subcommand on demand, and turns its errors into messages and exit codes."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -55,17 +58,18 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except ToolweaveError as error:
             warn(f"Error: {error}")
-            sys.exit(Exit.USAGE)
+            sys.exit(ExitCode.USAGE)
         except click.ClickException as error:
             # It may quote an argument that is a database's URL.
-            if (masked := re.sub(r"(?<=://)\S*@|(?<=password=)\S+", "…", error.message)) != error.message:
+            masked = re.sub(r"(?<=://)\S*@|(?<=password=)\S+", "…", error.message)
+            if masked != error.message:
                 raise click.UsageError(masked) from None
             raise
         except KeyboardInterrupt:
-            sys.exit(Exit.INTERRUPTED)
+            sys.exit(ExitCode.INTERRUPTED)
 
 
-@click.group("toolweave", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("toolweave", cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="toolweave")
 def main() -> None:
     """Run JavaScript that calls your tools, in a sandbox."""

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 from rich.tree import Tree
 
-from toolweave._cli.prompting import floor
+from toolweave._cli.prompting import terminal_lock
 from toolweave._cli.terminal import one_line
 from toolweave_bridge.records import CallRecord, Progress
 from toolweave_bridge.values.encoding import encode
@@ -28,8 +28,12 @@ _STYLES = {
 
 @contextmanager
 def live_calls() -> Iterator[Callable[[Progress], None]]:
+    """Keep a tree of calls drawn on standard error while the block lasts. Give the callback that updates it."""
     calls: dict[str, CallRecord] = {}
     began = time.monotonic()
+
+    def on_progress(progress: Progress) -> None:
+        calls[progress.call.id] = progress.call
 
     def draw() -> Tree:
         listed = list(calls.values())
@@ -47,13 +51,13 @@ def live_calls() -> Iterator[Callable[[Progress], None]]:
             finally:
                 live.start()
 
-        floor.clear_display = cleared
-        yield lambda progress: calls.__setitem__(progress.call.id, progress.call)
+        terminal_lock.clear_display = cleared
+        yield on_progress
         live.transient = not calls
 
 
 def call_tree(title: str, calls: Sequence[CallRecord], rows: int, *, with_ids: bool = False) -> Tree:
-    """Where not all fit, calls that are running or went wrong come first."""
+    """Build a tree of `rows` calls and their parents. If not all fit, those that run or went wrong come first."""
     by_id = {call.id: call for call in calls}
     shown: set[str] = set()
     for call in sorted(calls, key=lambda call: call.status in ("ok", "reused"))[:rows]:
@@ -78,11 +82,12 @@ def call_tree(title: str, calls: Sequence[CallRecord], rows: int, *, with_ids: b
 
 def _label(call: CallRecord, with_id: bool) -> Text:
     arguments = encode(call.arguments).decode()
+    ellipsis = "…" if len(arguments) > 60 else ""
     return _line(
         (f"{one_line(call.id)} " if with_id else "", "dim"),
         (call.status, _STYLES.get(call.status, "red")),
         (f" {one_line(call.tool)}", "bold"),
-        (f" {one_line(arguments[:60])}{'…' * (len(arguments) > 60)}", "dim"),
+        (f" {one_line(arguments[:60])}{ellipsis}", "dim"),
         (f" {call.duration_ms:,.1f} ms" if call.duration_ms else "", ""),
         (one_line(f" [{call.verdict}: {call.rule or 'default'}]") if with_id and call.verdict else "", "dim"),
         (f" {one_line(call.error[:200])}" if call.error else "", "red"),

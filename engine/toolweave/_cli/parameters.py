@@ -1,4 +1,4 @@
-"""The forms in which options are typed."""
+"""Parsing the values of options: JSON, NAME=VALUE pairs, limits and scripts."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,6 +22,7 @@ def read_json(text: str, subject: str) -> Any:
 
 
 def split_pairs(pairs: Iterable[str], option: str, form: str) -> dict[str, str]:
+    """Split the NAME=VALUE pairs of a repeated option. The name of a NAME:=VALUE keeps its colon."""
     found: dict[str, str] = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")
@@ -34,10 +35,13 @@ def split_pairs(pairs: Iterable[str], option: str, form: str) -> dict[str, str]:
 
 
 def read_inputs(pairs: Iterable[str]) -> dict[str, Any]:
-    return {
-        name.removesuffix(":"): read_json(value, f"--input {name[:-1]}") if name.endswith(":") else value
-        for name, value in split_pairs(pairs, "--input", "NAME=TEXT or NAME:=JSON").items()
-    }
+    inputs: dict[str, Any] = {}
+    for name, value in split_pairs(pairs, "--input", "NAME=TEXT or NAME:=JSON").items():
+        if name.endswith(":"):
+            inputs[name[:-1]] = read_json(value, f"--input {name[:-1]}")
+        else:
+            inputs[name] = value
+    return inputs
 
 
 def read_limits(pairs: Iterable[str]) -> Limits:
@@ -46,7 +50,7 @@ def read_limits(pairs: Iterable[str]) -> Limits:
 
 
 def _number_or_text(text: str) -> float | str:
-    """Pydantic reads whole numbers from text exactly, but takes no exponent there."""
+    """Convert a number with an exponent, which Pydantic refuses as text. It reads the others exactly."""
     try:
         return float(text) if "e" in text.lower() else text
     except ValueError:
@@ -54,14 +58,15 @@ def _number_or_text(text: str) -> float | str:
 
 
 def read_script(file: str | None, code: str | None, max_characters: int) -> str:
+    """Give the script's code, from a file, from standard input or from `-e`."""
     if code is not None and file is None:
         return code
     if file is None or code is not None:
         raise click.UsageError("Give one script: a FILE, - for standard input, or -e CODE.")
     try:
-        with click.open_file(file, encoding="utf-8-sig") as source:
+        with click.open_file(file, encoding="utf-8-sig") as stream:
             # One more than fits is enough for the engine to refuse it.
-            return str(source.read(max_characters + 1))
+            return str(stream.read(max_characters + 1))
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}") from None
     except UnicodeError:

@@ -10,28 +10,29 @@ from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from toolweave._cli.terminal import one_line
 
 
-class Floor:
-    """Who has the terminal."""
+class TerminalLock:
+    """Lets one question at a time use the terminal."""
 
     def __init__(self) -> None:
-        # Set while something is drawn there.
+        # Whoever draws on the terminal or reads from it sets this, to step aside while a question is asked.
         self.clear_display: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @asynccontextmanager
-    async def taken(self) -> AsyncIterator[None]:
-        async with self._turn:
+    async def acquired(self) -> AsyncIterator[None]:
+        async with self._lock:
             with self.clear_display():
                 yield
 
 
-floor = Floor()
+terminal_lock = TerminalLock()
 
 
 async def read_line(prompt: str) -> str | None:
-    """Give None at the end of the input."""
+    """Show a prompt and read a line. Give None at the end of the input."""
     print(one_line(prompt), end=" ", file=sys.stderr, flush=True)
-    loop, line = asyncio.get_running_loop(), b""
+    loop = asyncio.get_running_loop()
+    line = b""
     while not line.endswith(b"\n"):
         readable = asyncio.Event()
         try:
@@ -47,8 +48,8 @@ async def read_line(prompt: str) -> str | None:
     return line.decode(errors="replace").strip() if line else None
 
 
-def operator() -> str:
-    """Who decides, for the journal."""
+def operator_name() -> str:
+    """Give the name of this process's user, which the journal records as who decided."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:

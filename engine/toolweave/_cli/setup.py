@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from toolweave._cli.approving import approve_in_terminal, refuse_for_want_of_a_session
+from toolweave._cli.dialogs import approve_in_terminal, ask_in_terminal, deny_without_session
 from toolweave._cli.parameters import read_json, read_limits
-from toolweave._cli.questions import ask_in_terminal
 from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import reserve_stdout
 from toolweave._engine import Engine
@@ -26,13 +25,14 @@ if TYPE_CHECKING:
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-_SERVICES = {"typesafe": "SystemOne", "openai": "OpenAIDecisions", "openrouter": "OpenRouter", "llama.cpp": "LlamaCpp"}
+# The class in `toolweave.models` for each choice of --models.
+_PROVIDERS = {"typesafe": "SystemOne", "openai": "OpenAIDecisions", "openrouter": "OpenRouter", "llama.cpp": "LlamaCpp"}
 
 _OPTIONS = [
     click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A Python file of @tool functions."),
     click.option("--mcp", "mcp_files", type=_FILE, multiple=True, help="An MCP configuration, in place of the usual."),
     click.option("--no-mcp", is_flag=True, help="Use no MCP server."),
-    click.option("--models", "services", type=click.Choice(_SERVICES), multiple=True, help="Grant these models."),
+    click.option("--models", "providers", type=click.Choice(_PROVIDERS), multiple=True, help="Grant these models."),
     click.option("--semantic", is_flag=True, help="Also search for tools by meaning. It needs the semantic extra."),
     click.option("--workspace", type=_FOLDER, help="Grant the file tools inside this folder."),
     click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
@@ -46,10 +46,12 @@ _OPTIONS = [
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """The values of the shared options: an engine's tools, policy and limits, and the principal."""
+
     tool_files: tuple[Path, ...]
     mcp_files: tuple[Path, ...]
     no_mcp: bool
-    services: tuple[str, ...]
+    providers: tuple[str, ...]
     semantic: bool
     workspace: Path | None
     shell: bool
@@ -65,31 +67,43 @@ class Setup:
 
     @property
     def for_shell(self) -> str:
-        """The options that grant the same again."""
-        paths: dict[str, Sequence[object]] = {"tools": self.tool_files, "mcp": self.mcp_files, "models": self.services}
-        paths |= {name: (path,) for name, path in (("workspace", self.workspace), ("policy", self.policy_file)) if path}
-        flags = {"no-mcp": self.no_mcp, "shell": self.shell}
-        words = [word for name, given in paths.items() for path in given for word in (f"--{name}", str(path))]
-        return shlex.join([*words, *(f"--{name}" for name, is_set in flags.items() if is_set)])
+        """The options that give another command the same tools and policy, quoted for a shell."""
+        values: dict[str, Sequence[object]] = {
+            "--tools": self.tool_files,
+            "--mcp": self.mcp_files,
+            "--models": self.providers,
+            "--workspace": [self.workspace] if self.workspace else [],
+            "--policy": [self.policy_file] if self.policy_file else [],
+        }
+        words: list[str] = []
+        for option, given in values.items():
+            for value in given:
+                words += [option, str(value)]
+        if self.no_mcp:
+            words.append("--no-mcp")
+        if self.shell:
+            words.append("--shell")
+        return shlex.join(words)
 
     def engine(self, *, can_pause: bool = False, **options: Any) -> Engine:
-        """On a terminal, its user approves calls and answers servers."""
+        """Build the engine. On a terminal, its user approves calls and answers servers."""
         if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
             approver = functools.partial(approve_in_terminal, can_pause=can_pause)
             return self.unattended_engine(approver=approver, on_question=ask_in_terminal, **options)
-        return self.unattended_engine(approver=None if can_pause else refuse_for_want_of_a_session, **options)
+        return self.unattended_engine(approver=None if can_pause else deny_without_session, **options)
 
     def unattended_engine(self, *, protect: Sequence[Path] = (), **options: Any) -> Engine:
+        """Build the engine with no questions on the terminal. Scripts cannot change the files in `protect`."""
         if self.shell and not self.workspace:
             raise click.UsageError("--shell needs a --workspace to run in.")
         reserve_stdout()
-        loaded, code = self._load_tool_files()
+        loaded, code_files = self._load_tool_files()
         log_servers_to_file()
         return Engine(
             tools=[item for item in loaded if isinstance(item, Tool)],
             models=[
                 *(item for item in loaded if not isinstance(item, Tool)),
-                *map(_service, dict.fromkeys(self.services)),
+                *map(_make_provider, dict.fromkeys(self.providers)),
             ],
             mcp=not self.no_mcp and (self.mcp_files or True),
             policy=Policy.load(self.policy_file) if self.policy_file else None,
@@ -98,25 +112,25 @@ class Setup:
             shell=self.shell,
             timers=self.timers,
             require_walls=self.require_walls,
-            protect=[*protect, *code],
+            protect=[*protect, *code_files],
             limits=read_limits(self.limits),
             **options,
         )
 
     def _load_tool_files(self) -> tuple[list["Tool | Provider"], list[Path]]:
-        """What they grant, and the files of their code."""
+        """Give the tools and providers of the --tools files, and the paths of their Python code."""
         if not self.tool_files:
             return [], []
-        from toolweave._cli.tools_file import code_paths, load_grants
+        from toolweave._cli.tools_file import code_paths, load_tools_file
 
-        loaded = [item for path in self.tool_files for item in load_grants(path, self.workspace)]
+        loaded = [item for path in self.tool_files for item in load_tools_file(path, self.workspace)]
         return loaded, [path for file in self.tool_files for path in code_paths(file)]
 
 
-def _service(name: str) -> "Provider":
+def _make_provider(name: str) -> "Provider":
     from toolweave import models
 
-    provider: Provider = getattr(models, _SERVICES[name])()
+    provider: Provider = getattr(models, _PROVIDERS[name])()
     if provider.problem:
         raise UsageError(f"Cannot use --models {name}: {provider.problem}")
     return provider
@@ -126,8 +140,11 @@ def with_setup(command: Callable[..., None]) -> Callable[..., None]:
     """Add the shared options to a command, which gets them as `setup`."""
 
     @functools.wraps(command)
-    def gathering(**options: Any) -> None:
+    def wrapper(**options: Any) -> None:
         setup = Setup(**{field.name: options.pop(field.name) for field in dataclasses.fields(Setup)})
         command(setup=setup, **options)
 
-    return functools.reduce(lambda decorated, option: option(decorated), reversed(_OPTIONS), gathering)
+    decorated: Callable[..., None] = wrapper
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated

@@ -13,7 +13,9 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?
 _CONTROLS_IN_LABELS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class Exit(IntEnum):
+class ExitCode(IntEnum):
+    """The statuses with which the command exits."""
+
     COMPLETED = 0
     FAILED = 1
     USAGE = 2
@@ -27,6 +29,7 @@ def _escape(control: re.Match[str]) -> str:
 
 
 def one_line(text: str) -> str:
+    """Escape control characters and line breaks, for text that must stay on its own line."""
     return _CONTROLS_IN_LABELS.sub(_escape, text)
 
 
@@ -40,16 +43,20 @@ def reserve_stdout() -> BinaryIO:
 
 
 def say(text: str, end: str = "\n") -> None:
+    """Write a result to standard output, with control characters escaped."""
     stdout = reserve_stdout()
     stdout.write((_CONTROLS.sub(_escape, text) + end).encode())
     stdout.flush()
 
 
 def warn(text: str) -> None:
+    """Write a line to standard error, with control characters escaped."""
     print(_CONTROLS.sub(_escape, text), file=sys.stderr)
 
 
-class ToTerminal(logging.Handler):
+class TerminalLogHandler(logging.Handler):
+    """Writes each log message to standard error as one line, with no traceback."""
+
     def emit(self, record: logging.LogRecord) -> None:
         cause = f": {record.exc_info[1]}" if record.exc_info else ""
         warn(one_line(record.getMessage() + cause))

@@ -11,13 +11,15 @@ from toolweave_bridge.models.provider import Provider
 from toolweave_bridge.tools.tool import Tool
 
 
-def load_grants(path: Path, workspace: Path | None) -> list[Tool | Provider]:
-    """Give each `Tool` and `Provider` that the file names, alone or in a list."""
+def load_tools_file(path: Path, workspace: Path | None) -> list[Tool | Provider]:
+    """Run the file, and give each `Tool` and `Provider` that it names, alone or in a list."""
     members = _run_file(path.resolve()).values()
     if workspace and path.resolve().is_relative_to(workspace.resolve()):
         # A script could write a module there, for a tool to import later.
         sys.path.remove(str(path.resolve().parent))
-    candidates = (item for member in members for item in (member if isinstance(member, list | tuple) else [member]))
+    candidates: list[object] = []
+    for member in members:
+        candidates += member if isinstance(member, list | tuple) else [member]
     tools = list(dict.fromkeys(item for item in candidates if isinstance(item, Tool | Provider)))
     if not tools:
         raise UsageError(f"{path} has no tools. Decorate its functions with @tool, from toolweave")
@@ -25,13 +27,13 @@ def load_grants(path: Path, workspace: Path | None) -> list[Tool | Provider]:
 
 
 def code_paths(path: Path) -> list[Path]:
-    """What Python would execute at the next start: the file, the neighbours that it imported, and their bytecode."""
+    """List what Python would execute at the next start: the file, the neighbours it imported, and their bytecode."""
     folder = path.resolve().parent
     files = (getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if _is_in(name, folder))
-    sources = [path, *(Path(file) for file in files if file)]
+    paths = [path, *(Path(file) for file in files if file)]
     # A package imports its own modules at any time.
-    sources += [folder / name for name in list(sys.modules) if "." not in name and (folder / name).is_dir()]
-    return [*sources, *{source.resolve().with_name("__pycache__") for source in sources}]
+    paths += [folder / name for name in list(sys.modules) if "." not in name and (folder / name).is_dir()]
+    return [*paths, *{one.resolve().with_name("__pycache__") for one in paths}]
 
 
 def _is_in(module_name: str, folder: Path) -> bool:
@@ -40,6 +42,7 @@ def _is_in(module_name: str, folder: Path) -> bool:
 
 
 def _run_file(path: Path) -> dict[str, object]:
+    """Execute the file as a module, and give its globals."""
     # Its own name could displace a module, as a file called email.py would.
     name = f"toolweave_tools_{len(sys.modules)}"
     loader = SourceFileLoader(name, str(path))

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from toolweave._cli.attending import exit_soon, stop_on_signal
+from toolweave._cli.foreground import exit_soon, stop_on_signal
 from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import Exit, ToTerminal, one_line, warn
+from toolweave._cli.terminal import ExitCode, TerminalLogHandler, one_line, warn
 from toolweave._engine import Engine
 from toolweave._extras import require_extra
 from toolweave_bridge.errors import UsageError
@@ -32,7 +32,7 @@ def worker(setup: Setup, address: str | None, namespace: str | None, retain: flo
         raise click.UsageError("Each run has its session's principal, so leave out --principal.")
     engine = setup.unattended_engine(retain=retain and retain * DAY_SECONDS)
     for name in ("toolweave", "temporalio"):
-        logging.getLogger(name).addHandler(ToTerminal())
+        logging.getLogger(name).addHandler(TerminalLogHandler())
     asyncio.run(_work(engine, address, namespace, options))
 
 
@@ -42,7 +42,8 @@ async def _work(engine: Engine, address: str | None, namespace: str | None, opti
 
     from toolweave.temporal import working
 
-    stop, config = stop_on_signal(), ClientConfig.load_client_connect_config()
+    stop = stop_on_signal()
+    config = ClientConfig.load_client_connect_config()
     config["target_host"] = address or config.get("target_host") or "localhost:7233"
     config["namespace"] = namespace or config.get("namespace") or "default"
     try:
@@ -51,6 +52,7 @@ async def _work(engine: Engine, address: str | None, namespace: str | None, opti
             warn(one_line(f"Working on {options['task_queue']} at {config['target_host']}"))
             await stop.wait()
     except RuntimeError as error:
-        cause = quoted[1] if (quoted := re.search(r'message: "([^"]+)"', str(error))) else error
+        quoted = re.search(r'message: "([^"]+)"', str(error))
+        cause = quoted[1] if quoted else error
         raise UsageError(f"Cannot use Temporal at {config['target_host']}: {cause}") from error
-    exit_soon(Exit.COMPLETED)
+    exit_soon(ExitCode.COMPLETED)

@@ -1,4 +1,4 @@
-"""`Gateway`."""
+"""The public `Gateway`, and the `GatewayServer` that does its work."""
 
 import asyncio
 import math
@@ -16,15 +16,16 @@ from toolweave._arguments import check_positive
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state
 from toolweave._gateway import http
-from toolweave._gateway.door import PATH
-from toolweave._gateway.flights import Flights
-from toolweave._gateway.offer import COLLECT
-from toolweave._gateway.protocol import Handlers
-from toolweave._gateway.tokens import Tokens, identity_of, listed_principal
+from toolweave._gateway.handlers import Handlers
+from toolweave._gateway.rate_limit import PATH
+from toolweave._gateway.run_table import RunTable
+from toolweave._gateway.tokens import TokenTable, identity_of, listed_principal
+from toolweave._gateway.tool_list import COLLECT
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.values.checked import json_object
 
+# For the runs that closing the engine aborted to end.
 _ABORT_SECONDS = 2.0
 
 
@@ -41,28 +42,14 @@ class Gateway:
         max_runs: int = 64,
         drain: float = 25.0,
     ) -> None:
-        if not isinstance(engine, Engine) or engine_state(engine).is_open:
-            raise UsageError("A gateway takes an Engine that is not open")
-        check_positive(wait=wait, max_runs=max_runs, drain=drain)
-        self.sessions = platformdirs.user_state_path("toolweave") / "sessions" if sessions is None else sessions
-        self._engine, self._drain = engine, drain
-        self._conversations = Conversations(engine, self.sessions)
-        self._flights = Flights(engine, self._conversations, math.ceil(max_runs))
-        if (
-            getattr(engine_state(engine).registry.toolbox_of(None).catalog.tools.get(COLLECT), "exposure", None)
-            == "direct"
-        ):
-            raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
-        owner = None if principal is None else json_object(principal, "principal")
-        self._server = Handlers(engine, self._flights, wait, owner).server()
+        self._server = GatewayServer(
+            engine, sessions=sessions, principal=principal, wait=wait, max_runs=max_runs, drain=drain
+        )
+        self.sessions = self._server.sessions
 
     async def serve_stdio(self) -> None:
         """Serve one conversation, until standard input closes."""
-        await self._serve_stdio(None)
-
-    async def _serve_stdio(self, stdout: anyio.AsyncFile[str] | None) -> None:
-        async with self._opened(), stdio_server(stdout=stdout) as (reader, writer):
-            await self._server.run(reader, writer, self._server.create_initialization_options())
+        await self._server.serve_stdio()
 
     @asynccontextmanager
     async def serving_http(
@@ -78,28 +65,86 @@ class Gateway:
         rate: float = 50.0,
     ) -> AsyncIterator[str]:
         """Serve while the block lasts, and give the URL. Leaving the block drains the gateway."""
+        async with self._server.serving_http(
+            host=host,
+            port=port,
+            tokens=tokens,
+            verifier=verifier,
+            auth=auth,
+            principal_of=principal_of,
+            origins=origins,
+            rate=rate,
+        ) as url:
+            yield url
+
+
+class GatewayServer:
+    """The inside of a `Gateway`. The command line uses it directly, to choose the stream for standard output."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        sessions: StrPath | None,
+        principal: Mapping[str, Any] | None,
+        wait: float,
+        max_runs: int,
+        drain: float,
+    ) -> None:
+        if not isinstance(engine, Engine) or engine_state(engine).is_open:
+            raise UsageError("A gateway takes an Engine that is not open")
+        check_positive(wait=wait, max_runs=max_runs, drain=drain)
+        self.sessions = platformdirs.user_state_path("toolweave") / "sessions" if sessions is None else sessions
+        self._engine = engine
+        self._drain_seconds = drain
+        self._conversations = Conversations(engine, self.sessions)
+        self._runs = RunTable(engine, self._conversations, math.ceil(max_runs))
+        namesake = engine_state(engine).registry.toolbox_of(None).catalog.tools.get(COLLECT)
+        if namesake and namesake.exposure == "direct":
+            raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
+        owner = None if principal is None else json_object(principal, "principal")
+        self._mcp_server = Handlers(engine, self._runs, wait, owner).make_server()
+
+    async def serve_stdio(self, stdout: anyio.AsyncFile[str] | None = None) -> None:
+        """Serve one conversation, until standard input closes. `stdout` takes the place of standard output."""
+        async with self._opened(), stdio_server(stdout=stdout) as (reader, writer):
+            await self._mcp_server.run(reader, writer, self._mcp_server.create_initialization_options())
+
+    @asynccontextmanager
+    async def serving_http(
+        self,
+        *,
+        host: str,
+        port: int,
+        tokens: Mapping[str, Mapping[str, Any]] | None,
+        verifier: TokenVerifier | None = None,
+        auth: AuthSettings | None = None,
+        principal_of: Callable[[AccessToken], Mapping[str, Any]] = identity_of,
+        origins: Iterable[str],
+        rate: float,
+    ) -> AsyncIterator[str]:
+        """Serve while the block lasts, and give the URL."""
         check_positive(rate=rate)
         if (tokens is not None and verifier) or (auth and not verifier):
             raise UsageError("Pass `tokens`, or a `verifier` and perhaps its `auth` settings")
         authentication = http.Authentication(verifier, principal_of, auth) if verifier else None
         if tokens is not None:
-            authentication = http.Authentication(Tokens(tokens), listed_principal)
+            authentication = http.Authentication(TokenTable(tokens), listed_principal)
         with http.listen(host, port, is_authenticated=bool(authentication)) as listener:
             host = http.host_of(listener)
-            app = http.make_app(self._server, self._flights, host, authentication, list(origins), rate)
+            app = http.make_app(self._mcp_server, self._runs, host, authentication, list(origins), rate)
             # The engine closes first, so that requests which still wait are told how their runs ended.
             async with http.serving(app, listener), self._opened():
                 yield f"http://{host}:{listener.getsockname()[1]}{PATH}"
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
+        """Keep the engine open while the block lasts, and then drain the runs."""
         await self._conversations.check()
-        self._flights.is_draining = False
-        server_pool, own_answerer = (
-            engine_state(self._engine).registry.server_pool,
-            engine_state(self._engine).registry.server_pool.on_question,
-        )
-        server_pool.on_question = own_answerer or self._flights.pass_on
+        self._runs.is_draining = False
+        server_pool = engine_state(self._engine).registry.server_pool
+        own_answerer = server_pool.on_question
+        server_pool.on_question = own_answerer or self._runs.forward_question
         try:
             async with self._engine:
                 sweeping = asyncio.create_task(self._conversations.keep_tidy())
@@ -107,7 +152,7 @@ class Gateway:
                     yield
                 finally:
                     sweeping.cancel()
-                    await self._flights.drain(self._drain)
+                    await self._runs.drain(self._drain_seconds)
         finally:
             server_pool.on_question = own_answerer
-            await self._flights.drain(_ABORT_SECONDS)
+            await self._runs.drain(_ABORT_SECONDS)

@@ -20,24 +20,27 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from toolweave._gateway.door import IDLE_SECONDS, PATH, Door
-from toolweave._gateway.flights import Flights
+from toolweave._gateway.rate_limit import IDLE_SECONDS, PATH, RateLimitMiddleware
+from toolweave._gateway.run_table import RunTable
 from toolweave_bridge.errors import UsageError
 from toolweave_sandbox.host.forking import withhold
 
-# A script of 1 MiB, even if JSON escapes much of it.
+# Room for a script of 1 MiB, even if JSON escapes much of it.
 _MAX_BODY_BYTES = 4 << 20
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
-_GOODBYE_SECONDS = 1
+_SHUTDOWN_SECONDS = 1
 
 
 class Authentication(NamedTuple):
+    """How a bearer token is verified, and which principal it stands for."""
+
     verifier: TokenVerifier
     principal_of: Callable[[AccessToken], Mapping[str, Any]]
     settings: AuthSettings | None = None
 
 
 def listen(host: str, port: int, *, is_authenticated: bool) -> socket.socket:
+    """Open the listening socket. Without authentication, only a loopback address is allowed."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (is_authenticated or ipaddress.ip_address(address[0]).is_loopback):
@@ -51,16 +54,19 @@ def listen(host: str, port: int, *, is_authenticated: bool) -> socket.socket:
 
 
 def host_of(listener: socket.socket) -> str:
+    """Give the socket's address as a URL has it."""
     host: str = listener.getsockname()[0]
     return f"[{host}]" if ":" in host else host
 
 
 def make_app(
-    server: Server[Any], flights: Flights, host: str, auth: Authentication | None, origins: Sequence[str], rate: float
+    server: Server[Any], runs: RunTable, host: str, auth: Authentication | None, origins: Sequence[str], rate: float
 ) -> Starlette:
+    """Build the ASGI app: the SDK's endpoint behind authentication and rate limits, and `/health`."""
+
     async def health(request: Request) -> JSONResponse:
-        status = "draining" if flights.is_draining else "ok"
-        return JSONResponse({"status": status}, 503 if flights.is_draining else 200)
+        status = "draining" if runs.is_draining else "ok"
+        return JSONResponse({"status": status}, 503 if runs.is_draining else 200)
 
     local = [f"{name}{port}" for name in (*_LOOPBACK, host) for port in ("", ":*")]
     app = server.streamable_http_app(
@@ -79,19 +85,20 @@ def make_app(
     )
     if auth and not auth.settings:
         app.user_middleware.append(Middleware(AuthenticationMiddleware, backend=BearerAuthBackend(auth.verifier)))
-    app.user_middleware.append(Middleware(Door, rate=rate, principal_of=auth and auth.principal_of))
+    app.user_middleware.append(Middleware(RateLimitMiddleware, rate=rate, principal_of=auth and auth.principal_of))
     return app
 
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Uvicorn would close the streams of runs that are still draining."""
+        """Leave signals alone, since Uvicorn would close the streams of runs that are still draining."""
         return nullcontext()
 
 
 @asynccontextmanager
 async def serving(app: Starlette, listener: socket.socket) -> AsyncIterator["asyncio.Task[None]"]:
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_GOODBYE_SECONDS)
+    """Serve the app on the socket while the block lasts."""
+    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
     # Longer than clients and proxies keep a connection, or one may send a call just as it is closed.
     config.timeout_keep_alive = 120
     server = _Server(config)

@@ -15,15 +15,16 @@ _HASHED = re.compile(r"sha256:([0-9a-fA-F]{64})")
 _TOKEN = re.compile(r"[\w.~+/=-]{16,}", re.ASCII)
 
 
-class Tokens:
-    """Looked up by hash, so the time that it takes tells nothing of a token."""
+class TokenTable:
+    """Verifies tokens against a fixed list. It looks them up by hash, so its timing tells nothing of a token."""
 
     def __init__(self, principals: Mapping[str, Mapping[str, Any]]) -> None:
         if not (isinstance(principals, Mapping) and principals):
             raise UsageError('The tokens must map each token to its principal: {"TOKEN": {"user": "ann"}}')
         self._principals: dict[str, dict[str, Any]] = {}
         for number, (token, principal) in enumerate(principals.items(), 1):
-            if not (hashed := _HASHED.fullmatch(str(token))) and not _TOKEN.fullmatch(str(token)):
+            hashed = _HASHED.fullmatch(str(token))
+            if not hashed and not _TOKEN.fullmatch(str(token)):
                 raise UsageError(f"Token {number} must be 16 or more letters and digits, or sha256: and its hash")
             key = hashed[1].lower() if hashed else _hash(token)
             if key in self._principals:
@@ -41,12 +42,13 @@ def _hash(token: str) -> str:
 
 
 def listed_principal(token: AccessToken) -> Mapping[str, Any]:
+    """Give the principal that a `TokenTable` lists for the token."""
     return token.claims or {}
 
 
 def identity_of(token: AccessToken) -> Mapping[str, Any]:
-    """What stays the same when a token is renewed. A subject is unique only for its issuer."""
+    """Give a principal that stays the same when the token is renewed. A subject is unique only for its issuer."""
     issuer = (token.claims or {}).get("iss")
-    return (
-        {"issuer": issuer, "subject": token.subject} if token.subject else {"issuer": issuer, "client": token.client_id}
-    )
+    if token.subject:
+        return {"issuer": issuer, "subject": token.subject}
+    return {"issuer": issuer, "client": token.client_id}

@@ -17,41 +17,47 @@ from toolweave._results import RunResult, RunStatus
 from toolweave._sessions.session import Session, SessionAccess, session_state
 from toolweave._temporal import submissions
 from toolweave._temporal.payloads import CANCEL_ACTIVITY, RUN_ACTIVITY, RunRequest, RunState
-from toolweave._temporal.standing import is_at_rest
 from toolweave._temporal.submissions import Submission
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 
-_BEATS_A_TIMEOUT, _USUAL_BEAT_SECONDS = 4, 5.0
+_HEARTBEATS_PER_TIMEOUT = 4
+_DEFAULT_HEARTBEAT_SECONDS = 5.0
 _CLAIM_SECONDS = 30.0
+# A script that kills its worker each time must not be tried for ever.
+_MAX_SANDBOX_FAULTS = 3
 
 
 class Activities:
+    """The two activities that a Temporal worker offers: one runs, and one cancels."""
+
     def __init__(self, engine: Engine, conversations: Conversations) -> None:
-        self._engine, self._conversations = engine, conversations
+        self._engine = engine
+        self._conversations = conversations
 
     @activity.defn(name=RUN_ACTIVITY)
     async def run(self, request: RunRequest) -> RunState:
         """Take a run as far as it can go. A fault that another try may get past is raised."""
-        run_id = request.run_id or _own_run_id()
-        async with self._working(request, run_id) as session:
-            state = session_state(session)
-            kept = await submissions.read(state, run_id) if request.code is None else None
+        run_id = request.run_id or _run_id_of_activity()
+        async with self._session_for(request, run_id) as session:
+            stored = session_state(session)
+            submission = await submissions.read(stored, run_id) if request.code is None else None
             if request.code is not None:
                 result = await self._start(session, run_id, Submission(code=request.code, inputs=request.inputs or {}))
-            elif kept:
-                result = await self._start(session, run_id, kept)
+            elif submission:
+                result = await self._start(session, run_id, submission)
             else:
                 result = await self._resume(session, run_id)
-            await _check_at_rest(session, result)
-            if kept:
-                await submissions.discard(state, run_id)
+            await _raise_if_needs_worker(session, result)
+            if submission:
+                await submissions.discard(stored, run_id)
             return _state_of(request, result)
 
     @activity.defn(name=CANCEL_ACTIVITY)
     async def cancel(self, request: RunRequest) -> RunState:
+        """End a run for good, whether or not it has begun."""
         run_id = request.run_id or ""
-        async with self._working(request, run_id) as session:
+        async with self._session_for(request, run_id) as session:
             return _state_of(request, await submissions.cancel(session_state(session), run_id, _CLAIM_SECONDS))
 
     async def _start(self, session: Session, run_id: str, given: Submission) -> RunResult:
@@ -69,35 +75,54 @@ class Activities:
             # Only a run that has begun can lack tools that another worker has.
             if (history := await _history_of(session, run_id)) and history.start_data.code == given.code:
                 raise
-            raise _for_good(error) from None
+            raise _non_retryable(error) from None
 
     async def _resume(self, session: Session, run_id: str) -> RunResult:
         try:
             await RecordedRuns(session_state(session)).history(run_id)
         except UsageError as error:
-            raise _for_good(error) from None
+            raise _non_retryable(error) from None
         return await self._engine.resume(run_id, session=session)
 
     @asynccontextmanager
-    async def _working(self, request: RunRequest, run_id: str) -> AsyncIterator[Session]:
-        beating, is_open = asyncio.create_task(_beat()), False
+    async def _session_for(self, request: RunRequest, run_id: str) -> AsyncIterator[Session]:
+        """Open the request's session, and send heartbeats while the block lasts.
+
+        A `UsageError` in opening it is final. One from the block is retried.
+        """
+        heartbeats = asyncio.create_task(_send_heartbeats())
+        is_open = False
         try:
             check_run_id(run_id)
             async with self._conversations.as_its_owner(request.session, create=request.code is not None) as session:
                 is_open = True
                 yield session
         except UsageError as error:
-            raise (ApplicationError(str(error), type="UsageError") if is_open else _for_good(error)) from None
+            if is_open:
+                raise ApplicationError(str(error), type="UsageError") from None
+            raise _non_retryable(error) from None
         finally:
-            beating.cancel()
+            heartbeats.cancel()
 
 
-async def _check_at_rest(session: Session, result: RunResult) -> None:
+def needs_worker(history: History) -> bool:
+    """Tell whether a Temporal worker should try the run again.
+
+    It should not if the run waits for a decision, or has ended by its own doing or for good.
+    """
+    if history.status is RunStatus.SANDBOX_FAILED:
+        faults = sum(1 for outcome in history.outcomes if outcome.status is RunStatus.SANDBOX_FAILED)
+        return faults < _MAX_SANDBOX_FAULTS
+    return history.status.is_interrupted
+
+
+async def _raise_if_needs_worker(session: Session, result: RunResult) -> None:
+    """Fail the activity, so that Temporal retries it, if the run was interrupted or another host has it."""
     if result.status == "running":
         raise ApplicationError(f"Another host has run {result.run_id}", type="Running")
     if result.error and RunStatus.after(result.status, result.error).is_interrupted:
         history = await _history_of(session, result.run_id)
-        if not (history and is_at_rest(history)):
+        if not history or needs_worker(history):
             # A divergence quotes arguments, and Temporal's history must hold no data.
             raise ApplicationError(result.error.message.partition(": the journal has")[0], type="Interrupted")
 
@@ -117,18 +142,20 @@ def _state_of(request: RunRequest, result: RunResult) -> RunState:
     )
 
 
-def _own_run_id() -> str:
-    """The same in each try of one activity."""
+def _run_id_of_activity() -> str:
+    """Derive a run id that is the same in each try of the current activity."""
     info = activity.info()
     return run_id_of(f"{info.workflow_id}/{info.workflow_run_id}/{info.activity_id}")
 
 
-def _for_good(error: Exception) -> ApplicationError:
+def _non_retryable(error: Exception) -> ApplicationError:
     return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
 
 
-async def _beat() -> None:
+async def _send_heartbeats() -> None:
     timeout = activity.info().heartbeat_timeout
     while True:
-        await asyncio.sleep(timeout.total_seconds() / _BEATS_A_TIMEOUT if timeout else _USUAL_BEAT_SECONDS)
+        await asyncio.sleep(
+            timeout.total_seconds() / _HEARTBEATS_PER_TIMEOUT if timeout else _DEFAULT_HEARTBEAT_SECONDS
+        )
         activity.heartbeat()

@@ -16,12 +16,12 @@ from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.spec import check_run_id, new_run_id, script_job
 from toolweave._journal.history import History
 from toolweave._results import RunResult, still_running
-from toolweave._sessions.state import SessionState
+from toolweave._sessions.stored import SessionState
 from toolweave._storage.locations import StrPath
 from toolweave._storage.urls import DEFAULT_LEASE, is_url, read_url
 from toolweave._temporal import submissions
+from toolweave._temporal.activities import needs_worker
 from toolweave._temporal.payloads import TASK_QUEUE, RunRequest
-from toolweave._temporal.standing import is_at_rest
 from toolweave._temporal.submissions import Submission
 from toolweave._temporal.workflow import WAKE, WORKFLOW, workflow_id
 from toolweave_bridge.decisions import Decision
@@ -29,7 +29,8 @@ from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.values.checked import json_object
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_FIRST_POLL_SECONDS = 0.02
+_LONGEST_POLL_SECONDS = 1.0
 
 
 class Runs:
@@ -38,7 +39,9 @@ class Runs:
     def __init__(self, client: Client, *, sessions: StrPath, task_queue: str = TASK_QUEUE) -> None:
         if not (isinstance(client, Client) and sessions):
             raise UsageError("Runs takes a Temporal Client, and where the `sessions` are")
-        self._client, self._sessions, self._task_queue = client, sessions, task_queue
+        self._client = client
+        self._sessions = sessions
+        self._task_queue = task_queue
         self._lease = read_url(sessions).lease if is_url(sessions) else DEFAULT_LEASE
 
     async def submit(
@@ -54,40 +57,48 @@ class Runs:
         dry_run: bool = False,
     ) -> str:
         """Queue a script in the session with this id, which is made if need be. Give the run's id."""
-        check_run_id(run_id := new_run_id() if run_id is None else run_id)
+        if run_id is None:
+            run_id = new_run_id()
+        check_run_id(run_id)
+        # Only to check them.
         overridden(Limits(), limits)
         submission = Submission(
-            code=_source_of(code),
+            code=_checked_code(code),
             inputs=json_object({} if inputs is None else inputs, "inputs"),
             limits=limits.model_dump(exclude_unset=True) if limits else {},
             tools=tool_patterns(tools),
             dry_run=bool(dry_run),
         )
         owner = None if principal is None else json_object(principal, "principal")
-        state = await stored_sessions.open_own(self._sessions, session, owner)
-        await submissions.keep(state, run_id, submission, 2 * self._lease)
+        stored = await stored_sessions.open_own(self._sessions, session, owner)
+        await submissions.save(stored, run_id, submission, 2 * self._lease)
         await self._start(session, run_id)
         return run_id
 
     async def follow(self, run_id: str, *, session: str) -> AsyncIterator[RunResult]:
         """Give the run as it stands and after each change, until it has ended or waits for a decision."""
-        state, shown, pause = await self._open(session, run_id), None, _FIRST_PAUSE
+        stored = await self._open(session, run_id)
+        seen_bytes = None
+        delay = _FIRST_POLL_SECONDS
         has_stopped = False
         while True:
-            if shown is None or await state.storage.read_journal(run_id, shown, 1):
-                history = await RecordedRuns(state).find(run_id)
-                result, pause = await _as_it_stands(state, run_id, history), _FIRST_PAUSE
-                shown = history.size if history else 0
+            if seen_bytes is None or await stored.storage.read_journal(run_id, seen_bytes, 1):
+                history = await RecordedRuns(stored).find(run_id)
+                result = await _current_result(stored, run_id, history)
+                delay = _FIRST_POLL_SECONDS
+                seen_bytes = history.size if history else 0
                 has_stopped = False
                 yield result
                 if result.status != "running":
                     return
             elif has_stopped:
                 raise UsageError(f"Neither a worker nor its own workflow has run {run_id}. Submit it again")
-            await asyncio.sleep(pause)
-            if pause == _LONGEST_PAUSE:
-                has_stopped = not (await RecordedRuns(state).is_running(run_id) or await self._is_open(session, run_id))
-            pause = min(1.5 * pause, _LONGEST_PAUSE)
+            await asyncio.sleep(delay)
+            if delay == _LONGEST_POLL_SECONDS:
+                has_stopped = not (
+                    await RecordedRuns(stored).is_running(run_id) or await self._is_workflow_running(session, run_id)
+                )
+            delay = min(1.5 * delay, _LONGEST_POLL_SECONDS)
 
     async def result(self, run_id: str, *, session: str) -> RunResult:
         """Wait until the run has ended or waits for a decision."""
@@ -103,19 +114,20 @@ class Runs:
 
     async def cancel(self, run_id: str, *, session: str) -> RunResult:
         """End the run for good. Its finished writes stand."""
-        state = await self._open(session, run_id)
-        with _reported():
+        stored = await self._open(session, run_id)
+        with _as_storage_error():
             await self._handle(session, run_id).cancel()
         # Temporal tells the worker only at its next heartbeat, and no write may start meanwhile.
-        await state.storage.revoke(run_id)
-        return await submissions.cancel(state, run_id, 4 * self._lease)
+        await stored.storage.revoke(run_id)
+        return await submissions.cancel(stored, run_id, 4 * self._lease)
 
     async def _open(self, session: str, run_id: str) -> SessionState:
         check_run_id(run_id)
         return await stored_sessions.open_existing(self._sessions, session)
 
     async def _start(self, session: str, run_id: str, start_signal: str | None = None) -> None:
-        with _reported():
+        """Start the run's workflow, unless it is running already."""
+        with _as_storage_error():
             await self._client.start_workflow(
                 WORKFLOW,
                 args=[RunRequest(session=session, run_id=run_id), self._lease],
@@ -128,19 +140,20 @@ class Runs:
     def _handle(self, session: str, run_id: str) -> WorkflowHandle[Any, Any]:
         return self._client.get_workflow_handle(workflow_id(session, run_id))
 
-    async def _is_open(self, session: str, run_id: str) -> bool:
-        with _reported():
+    async def _is_workflow_running(self, session: str, run_id: str) -> bool:
+        with _as_storage_error():
             return (await self._handle(session, run_id).describe()).status == WorkflowExecutionStatus.RUNNING
         return False
 
 
-async def _as_it_stands(state: SessionState, run_id: str, history: History | None) -> RunResult:
+async def _current_result(stored: SessionState, run_id: str, history: History | None) -> RunResult:
+    """Give the run's result, or a `running` one with its calls so far if a worker has more to do."""
     if not history:
-        if not await submissions.read(state, run_id):
+        if not await submissions.read(stored, run_id):
             # It has only just run, or else this raises.
-            await RecordedRuns(state).history(run_id)
+            await RecordedRuns(stored).history(run_id)
         return still_running(run_id)
-    if is_at_rest(history):
+    if not needs_worker(history):
         return await result_of(history)
     for call in history.calls.values():
         if not call.has_ended:
@@ -148,7 +161,7 @@ async def _as_it_stands(state: SessionState, run_id: str, history: History | Non
     return still_running(run_id).model_copy(update={"calls": [call.record for call in history.calls.values()]})
 
 
-def _source_of(code: object) -> str:
+def _checked_code(code: object) -> str:
     if not isinstance(code, str):
         raise UsageError(f"A script is a str, not a {type(code).__name__}")
     job = script_job(code)
@@ -158,8 +171,8 @@ def _source_of(code: object) -> str:
 
 
 @contextmanager
-def _reported() -> Iterator[None]:
-    """A workflow that is not there is no fault."""
+def _as_storage_error() -> Iterator[None]:
+    """Turn Temporal's errors into `StorageError`. One that says that a workflow is not there is suppressed."""
     try:
         yield
     except RPCError as error:

@@ -7,7 +7,7 @@ import msgspec
 from toolweave._core.recorded import RecordedRuns, check_is_retry
 from toolweave._core.spec import Job
 from toolweave._results import RunResult
-from toolweave._sessions.state import SessionState
+from toolweave._sessions.session import SessionState
 from toolweave._storage.claims import claim_within
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.limits import Limits
@@ -17,6 +17,8 @@ _VERSION = 1
 
 
 class Submission(msgspec.Struct, kw_only=True):
+    """A submitted script with its inputs and options, as it is stored."""
+
     version: int = _VERSION
     code: str
     inputs: dict[str, Any]
@@ -33,35 +35,38 @@ def _name_of(run_id: str) -> str:
     return f"submitted.{run_id}"
 
 
-async def keep(state: SessionState, run_id: str, submission: Submission, seconds: float) -> None:
-    """Keeping the same again changes nothing, so a caller may retry."""
-    if history := await RecordedRuns(state).find(run_id):
+async def save(session: SessionState, run_id: str, submission: Submission, seconds: float) -> None:
+    """Store a submission for a worker to find. Saving the same again changes nothing, so a caller may retry."""
+    if history := await RecordedRuns(session).find(run_id):
         check_is_retry(history, submission.as_job(), run_id, is_dry_run=submission.dry_run)
         if any(getattr(history.limits, name) != value for name, value in submission.limits.items()):
             raise UsageError(f"Run {run_id} has begun under other limits. `toolweave resume --limit` can raise them")
         return
-    if run_id in state.tree.runs or run_id in state.header.parent_runs:
+    if run_id in session.tree.runs or run_id in session.header.parent_runs:
         raise UsageError(f"The session has seen the id {run_id}, and no longer has that run's journal")
-    if not (log := await claim_within(state.storage, _name_of(run_id), seconds)):
-        raise StorageError(f"Another process keeps {state.storage.journal_location(_name_of(run_id))} locked")
+    claim = await claim_within(session.storage, _name_of(run_id), seconds)
+    if not claim:
+        raise StorageError(f"Another process keeps {session.storage.journal_location(_name_of(run_id))} locked")
     try:
-        if not log.size:
-            log.append([encode(submission), b"\n"])
-            await log.sync()
-        elif digest_of(await _kept(state, run_id, log.size)) != digest_of(decode(encode(submission))):
+        if not claim.size:
+            claim.append([encode(submission), b"\n"])
+            await claim.sync()
+        elif digest_of(await _read_json(session, run_id, claim.size)) != digest_of(decode(encode(submission))):
             raise UsageError(f"The session has seen the id {run_id} with another script, or other inputs or limits")
     finally:
-        await log.close(is_finished=True)
+        await claim.close(is_finished=True)
 
 
-async def _kept(state: SessionState, run_id: str, size: int) -> Any:
-    return decode(await state.storage.read_journal(_name_of(run_id), 0, size) or b"null")
+async def _read_json(session: SessionState, run_id: str, size: int) -> Any:
+    return decode(await session.storage.read_journal(_name_of(run_id), 0, size) or b"null")
 
 
-async def read(state: SessionState, run_id: str) -> Submission | None:
-    if not (content := await state.storage.read_journal(_name_of(run_id))) or not content.endswith(b"\n"):
+async def read(session: SessionState, run_id: str) -> Submission | None:
+    """Give the run's submission, or None if there is none or it is not yet whole."""
+    content = await session.storage.read_journal(_name_of(run_id))
+    if not content or not content.endswith(b"\n"):
         return None
-    location = state.storage.journal_location(_name_of(run_id))
+    location = session.storage.journal_location(_name_of(run_id))
     try:
         submission = msgspec.json.decode(content, type=Submission)
     except msgspec.DecodeError as error:
@@ -71,16 +76,18 @@ async def read(state: SessionState, run_id: str) -> Submission | None:
     return submission
 
 
-async def discard(state: SessionState, run_id: str) -> None:
-    """Once the run has an outcome, its journal holds all of it."""
-    await state.storage.remove_journal(_name_of(run_id))
+async def discard(session: SessionState, run_id: str) -> None:
+    """Remove a submission. Once the run has an outcome, its journal holds all of it."""
+    await session.storage.remove_journal(_name_of(run_id))
 
 
-async def cancel(state: SessionState, run_id: str, seconds: float) -> RunResult:
+async def cancel(session: SessionState, run_id: str, seconds: float) -> RunResult:
     """End a run for good, whether or not a worker has begun it. Whoever is running it gets `seconds` to stop."""
-    runs = RecordedRuns(state)
-    if kept := await read(state, run_id):
-        await runs.prevent(run_id, kept.as_job(), Limits(**kept.limits), is_dry_run=kept.dry_run, seconds=seconds)
+    runs = RecordedRuns(session)
+    if submission := await read(session, run_id):
+        await runs.prevent(
+            run_id, submission.as_job(), Limits(**submission.limits), is_dry_run=submission.dry_run, seconds=seconds
+        )
     result = await runs.cancel(run_id, seconds)
-    await discard(state, run_id)
+    await discard(session, run_id)
     return result

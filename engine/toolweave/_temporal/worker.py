@@ -36,7 +36,8 @@ async def working(
         raise UsageError("A worker takes an open Engine, a Temporal Client, and where the `sessions` are")
     check_positive(max_runs=max_runs, drain=drain)
     engine_state(engine).require_open()
-    await (conversations := Conversations(engine, sessions)).check()
+    conversations = Conversations(engine, sessions)
+    await conversations.check()
     activities = Activities(engine, conversations)
     worker = Worker(
         client,

@@ -13,7 +13,7 @@ from toolweave._temporal.payloads import CANCEL_ACTIVITY, RUN_ACTIVITY, RunReque
 WORKFLOW, WAKE = "toolweave.run", "wake"
 _RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=30))
 # The run's own limits bound it, and heartbeats show a worker that has gone.
-_NO_BOUND = timedelta(days=365)
+_NO_TIMEOUT = timedelta(days=365)
 # An operator may finish a paused run with no word to Temporal.
 _LOOK_AGAIN_SECONDS = 3600.0
 
@@ -25,11 +25,14 @@ def workflow_id(session: str, run_id: str) -> str:
 # The sandbox would import all of Toolweave anew for each run.
 @workflow.defn(name=WORKFLOW, sandboxed=False)
 class RunWorkflow:
+    """Repeats the run's activity until the run ends. While it is paused, waits for a signal or an expiry."""
+
     def __init__(self) -> None:
         self._is_woken = False
 
     @workflow.signal(name=WAKE)
     def wake(self) -> None:
+        """Note that a decision has been recorded."""
         self._is_woken = True
 
     @workflow.run
@@ -56,7 +59,7 @@ async def _execute(activity: str, request: RunRequest, lease: float) -> RunState
         activity,
         request,
         result_type=RunState,
-        start_to_close_timeout=_NO_BOUND,
+        start_to_close_timeout=_NO_TIMEOUT,
         heartbeat_timeout=timedelta(seconds=lease),
         retry_policy=_RETRIES,
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from toolweave._agent.messages import INTERRUPTED, calls_of, tool_result
-from toolweave._agent.record import Record
+from toolweave._agent.transcript import Transcript
 from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.spec import run_id_of
 from toolweave._engine import Engine
@@ -24,16 +24,18 @@ _NOT_BEGUN = "The call did not run, since the one before it was interrupted."
 
 
 class OpenCall(NamedTuple):
+    """A model's call that has no result yet. `block` is its part of the reply."""
+
     block: dict[str, Any]
     # For the engine. A provider's own ids may repeat, and the engine would take a repeat for a retry.
     id: str
     is_cut_off: bool
 
 
-def open_calls(record: Record) -> list[OpenCall]:
-    """Those of the latest reply that have no result, unless the conversation has moved on."""
+def open_calls(transcript: Transcript) -> list[OpenCall]:
+    """List the latest reply's calls that have no result. There are none once the conversation has moved on."""
     answered: list[str] = []
-    for entry_id, message in reversed(record.shown()):
+    for entry_id, message in reversed(transcript.context()):
         if message["role"] == "toolResult":
             answered.append(message.get("toolCallId", ""))
         elif message["role"] != "system":
@@ -47,37 +49,43 @@ def open_calls(record: Record) -> list[OpenCall]:
     return []
 
 
-class Caller:
-    def __init__(self, engine: Engine, record: Record, deps: Any) -> None:
-        self._engine, self._record, self._session = engine, record, record.session
-        self._call = partial(engine.call, session=self._session, deps=deps, progress=self._announce)
+class CallRunner:
+    """Makes a model's calls through the engine, and adds their results to the transcript."""
+
+    def __init__(self, engine: Engine, transcript: Transcript, deps: Any) -> None:
+        self._engine = engine
+        self._transcript = transcript
+        self._session = transcript.session
+        self._call = partial(engine.call, session=self._session, deps=deps, progress=self._emit_call)
 
     async def make(self, call: OpenCall, limits: Limits) -> RunResult | None:
-        """Make it, or go on from its journal. Give the run if it waits for approval, and then the call stays open."""
+        """Make the call, or go on from its journal. If it waits for approval, give its run and leave it open."""
         if fault := _fault_of(call):
             await self._refuse(call, fault)
             return None
         # A run that has begun keeps its own limits.
-        own = None if await self._history(call) else limits
-        result = await self._call(call.block["name"], call.block["arguments"], call_id=call.id, limits=own)
+        new_limits = None if await self._history(call) else limits
+        result = await self._call(call.block["name"], call.block["arguments"], call_id=call.id, limits=new_limits)
         return await self._conclude(call, result)
 
     async def close_all(self) -> None:
-        """Answer with what has happened, and execute nothing more."""
-        is_tracked = await self.is_tracked()
-        for call in open_calls(self._record):
+        """Answer each open call with what has happened, and execute nothing more."""
+        are_journaled_here = await self.are_journaled_here()
+        for call in open_calls(self._transcript):
             if history := await self._history(call):
                 result = await result_of(history)
                 await self._answer(call, await self._cancel(result) if history.is_unfinished else result)
             else:
-                await self._refuse(call, _NOT_BEGUN if is_tracked else INTERRUPTED)
+                await self._refuse(call, _NOT_BEGUN if are_journaled_here else INTERRUPTED)
 
-    async def is_tracked(self) -> bool:
-        """Calls run in order. So if the first open one has a journal here, a later one with none never began.
+    async def are_journaled_here(self) -> bool:
+        """Tell whether this session's journals show what became of the open calls.
 
-        Otherwise they may have run elsewhere: in Pi, or in the session that this one is a fork or a copy of.
+        Calls run in order. So if the first open one has a journal here, a later one with none never began. Otherwise
+        they may have run elsewhere: in Pi, or in the session that this one is a fork or a copy of.
         """
-        return bool((calls := open_calls(self._record)) and await self._history(calls[0]))
+        calls = open_calls(self._transcript)
+        return bool(calls and await self._history(calls[0]))
 
     async def _history(self, call: OpenCall) -> History | None:
         try:
@@ -86,6 +94,7 @@ class Caller:
             return None
 
     async def _conclude(self, call: OpenCall, result: RunResult) -> RunResult | None:
+        """Answer the call with its result, or give the result back if it waits for approval."""
         if result.status == "running":
             raise UsageError(f"Run {result.run_id} is still running, in another process")
         if result.status == "paused":
@@ -100,18 +109,20 @@ class Caller:
         return await self._engine.cancel(result.run_id, session=self._session)
 
     async def _answer(self, call: OpenCall, result: RunResult) -> None:
-        usage, message = result.usage, _message_of(call, result)
-        self._record.count(usage.input_tokens, usage.output_tokens, exactly(usage.cost))
-        await self._record.add(message)
+        usage = result.usage
+        message = _message_of(call, result)
+        self._transcript.count(usage.input_tokens, usage.output_tokens, exactly(usage.cost))
+        await self._transcript.add(message)
 
     async def _refuse(self, call: OpenCall, text: str) -> None:
-        await self._record.add(tool_result(call.block, text, is_error=True))
+        await self._transcript.add(tool_result(call.block, text, is_error=True))
 
-    def _announce(self, progress: Progress) -> None:
-        self._record.emit("call", run_id=progress.run_id, call=msgspec.to_builtins(progress.call))
+    def _emit_call(self, progress: Progress) -> None:
+        self._transcript.emit("call", run_id=progress.run_id, call=msgspec.to_builtins(progress.call))
 
 
 def _fault_of(call: OpenCall) -> str | None:
+    """Say why the call must not run, if there is a reason."""
     if call.is_cut_off:
         return "The call did not run, since the reply was cut off at its output limit. Send less at once."
     malformed = call.block.get("malformed")

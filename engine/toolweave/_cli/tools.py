@@ -33,7 +33,8 @@ def tools(setup: Setup, query: tuple[str, ...], top: int, as_json: bool) -> None
     found = asyncio.run(work())
     if as_json:
         fields = ("description", "read_only", "input_schema", "output_schema")
-        say(encode([{"name": name} | {f: getattr(tool, f) for f in fields} for name, tool in found.items()]).decode())
+        rows = [{"name": name} | {field: getattr(tool, field) for field in fields} for name, tool in found.items()]
+        say(encode(rows).decode())
     elif found:
         say(declare_tools(found, ranked=bool(query)))
     else:

@@ -1,4 +1,4 @@
-"""See one run through: show its progress, stop it on a signal, print its result and exit with its status."""
+"""A run in the foreground: show its progress, stop it on a signal, print its result and exit with its status."""
 
 import asyncio
 import os
@@ -9,31 +9,36 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
-from toolweave._cli.terminal import Exit, say, warn
+from toolweave._cli.terminal import ExitCode, say, warn
 from toolweave._engine import Engine
 from toolweave._results import RunResult
 from toolweave_bridge.records import Progress
 
-Watcher = Callable[[Progress], object] | None
-Work = Callable[[Watcher], Coroutine[Any, Any, RunResult]]
+OnProgress = Callable[[Progress], object] | None
+Work = Callable[[OnProgress], Coroutine[Any, Any, RunResult]]
 Adviser = Callable[[RunResult], str | None]
 
 # A tool that ignores its cancellation would otherwise keep the process alive for good.
 _EXIT_SECONDS = 2.0
 
 
-def attend(engine: Engine, work: Work, *, as_json: bool, strict: bool, advise: Adviser | None = None) -> NoReturn:
-    async def main() -> Exit:
-        result, interrupted = await _until_signal(engine, work)
+def run_in_foreground(
+    engine: Engine, work: Work, *, as_json: bool, strict: bool, advise: Adviser | None = None
+) -> NoReturn:
+    """Open the engine, do the work, print its result, and exit. With `strict`, a failed call fails the run."""
+
+    async def main() -> ExitCode:
+        result, interrupted = await _run_until_signal(engine, work)
         show_result(result, as_json=as_json)
         if advise and (advice := advise(result)):
             warn(advice)
-        return exit_soon(Exit.INTERRUPTED if interrupted else _status(result, strict))
+        return exit_soon(ExitCode.INTERRUPTED if interrupted else _exit_code_of(result, strict))
 
     sys.exit(asyncio.run(main()))
 
 
-def exit_soon(status: Exit) -> Exit:
+def exit_soon(status: ExitCode) -> ExitCode:
+    """Make sure that the process exits shortly, even if its shutdown hangs. Give `status` back."""
     last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
     last_resort.daemon = True
     last_resort.start()
@@ -41,12 +46,16 @@ def exit_soon(status: Exit) -> Exit:
 
 
 def stop_on_signal() -> asyncio.Event:
-    """For a service. A second signal does not wait for it to drain."""
+    """Give an event that SIGINT or SIGTERM sets, to stop a server. A second signal exits without draining."""
     stop = asyncio.Event()
+
+    def on_signal() -> None:
+        if stop.is_set():
+            os._exit(ExitCode.INTERRUPTED)
+        stop.set()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: os._exit(Exit.INTERRUPTED) if stop.is_set() else stop.set()
-        )
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
     return stop
 
 
@@ -54,20 +63,21 @@ def show_result(result: RunResult, *, as_json: bool) -> None:
     say(result.model_dump_json() if as_json else result.text.removeprefix("Script completed\n"))
 
 
-def _status(result: RunResult, strict: bool) -> Exit:
+def _exit_code_of(result: RunResult, strict: bool) -> ExitCode:
     if result.status == "paused":
-        return Exit.PAUSED
+        return ExitCode.PAUSED
     failed_call = any(call.status not in ("ok", "reused", "planned") for call in result.calls)
-    return Exit.COMPLETED if result.ok and not (strict and failed_call) else Exit.FAILED
+    return ExitCode.COMPLETED if result.ok and not (strict and failed_call) else ExitCode.FAILED
 
 
-async def _until_signal(engine: Engine, work: Work) -> tuple[RunResult, bool]:
+async def _run_until_signal(engine: Engine, work: Work) -> tuple[RunResult, bool]:
+    """Give the run's result, and whether a signal stopped it."""
     loop = asyncio.get_running_loop()
     signalled: asyncio.Future[Any] = loop.create_future()
-    with _display() as watcher:
+    with _progress_display() as on_progress:
         # Closing the engine aborts the run, whose result still tells which writes happened.
         async with engine:
-            running = loop.create_task(work(watcher))
+            running = loop.create_task(work(on_progress))
             for number in (signal.SIGINT, signal.SIGTERM):
                 loop.add_signal_handler(number, signalled.cancel)
             await asyncio.wait([running, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -76,7 +86,8 @@ async def _until_signal(engine: Engine, work: Work) -> tuple[RunResult, bool]:
         return await running, signalled.done()
 
 
-def _display() -> AbstractContextManager[Watcher]:
+def _progress_display() -> AbstractContextManager[OnProgress]:
+    """Draw the run's calls while the block lasts, if standard error is a terminal."""
     if not sys.stderr.isatty():
         return nullcontext()
     from toolweave._cli.call_tree import live_calls

@@ -1,4 +1,4 @@
-"""A run of the agent as the session and the listener get it: messages, queued input and what was spent."""
+"""`Transcript`: the session, as one run of the agent reads and writes it."""
 
 import logging
 from collections.abc import Callable
@@ -18,13 +18,18 @@ Queue = Literal["steer", "follow_up"]
 _logger = logging.getLogger("toolweave")
 
 
-class Record:
+class Transcript:
+    """Keeps an agent's messages, queued input and spending in its session, and sends events to the listener."""
+
     def __init__(self, session: Session, listener: Listener | None) -> None:
-        self.session, self._state, self._listener = session, session_state(session), listener
+        self.session = session
+        self._state = session_state(session)
+        self._listener = listener
         self.input_tokens = self.output_tokens = 0
         self.cost = Decimal(0)
 
     def emit(self, kind: str, /, **members: Any) -> None:
+        """Send an event to the listener. What that raises is only logged."""
         try:
             if self._listener:
                 self._listener({"type": kind, **members})
@@ -32,14 +37,18 @@ class Record:
             _logger.exception("The agent's listener raised")
 
     def path(self) -> list[Entry]:
+        """List the branch's entries, oldest first."""
         return self._state.tree.path(self._state.leaf)
 
-    def shown(self) -> list[tuple[str, Message]]:
-        """The branch's context, each message with its entry's id."""
+    def context(self) -> list[tuple[str, Message]]:
+        """List the messages of the branch's context, each with its entry's id."""
         return project(self.path())
 
     async def add(self, message: Message) -> str:
-        """A reply is synced, so that no power cut keeps a call's effects and loses the call."""
+        """Add a message, and give its entry's id.
+
+        A reply is synced, so that no power cut keeps a call's effects and loses the call.
+        """
         fields = message_entry(json_object(message, "message"))
         entry_id = await self._state.add(lambda _: fields, durable=message["role"] == "assistant")
         assert entry_id
@@ -49,8 +58,11 @@ class Record:
     async def enqueue(self, queue: Queue, text: str) -> None:
         await self._state.add(lambda _: custom(QUEUED_TYPE, {"queue": queue, "text": text}))
 
-    def waiting(self, queue: Queue) -> list[tuple[str, str]]:
-        """The message that delivers a queued one names it, so each is delivered once whenever the process dies."""
+    def queued(self, queue: Queue) -> list[tuple[str, str]]:
+        """List the entry id and text of each message that still waits in a queue.
+
+        The message that delivers a queued one names it, so each is delivered once whenever the process dies.
+        """
         waiting: dict[str, str] = {}
         for entry in self.path():
             if entry.is_custom(QUEUED_TYPE) and (data := entry.fields()["data"])["queue"] == queue:
@@ -60,12 +72,15 @@ class Record:
         return list(waiting.items())
 
     async def deliver(self, queue: Queue, most: int | None = None) -> bool:
+        """Move up to `most` queued messages into the conversation. Tell whether there were any."""
         await self._state.refresh()
-        for entry_id, text in (due := self.waiting(queue)[:most]):
+        due = self.queued(queue)[:most]
+        for entry_id, text in due:
             await self.add({"role": "user", "content": text, "queuedId": entry_id})
         return bool(due)
 
     def count(self, input_tokens: int, output_tokens: int, cost: Decimal) -> None:
+        """Add to this run's totals, and not to the session's."""
         self.input_tokens += input_tokens
         self.output_tokens += output_tokens
         self.cost += cost
@@ -77,8 +92,8 @@ class Record:
             await self._state.add(lambda _: custom(CHARGE_TYPE, {"runId": None, "amounts": {COST: cost}}))
         return tokens.as_usage(cost)
 
-    async def note_usage(self, kind: str, provider: str, model: str, usage: dict[str, Any]) -> None:
-        """For a request that leaves no message."""
+    async def add_usage(self, kind: str, provider: str, model: str, usage: dict[str, Any]) -> None:
+        """Add an entry with the usage of a request that leaves no message."""
         members = {"kind": kind, "provider": provider, "model": model, "usage": usage}
         await self.session.add_entry({"type": "usage", **members})
         self.emit("usage", **members)

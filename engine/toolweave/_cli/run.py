@@ -6,7 +6,7 @@ import click
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
-from toolweave._cli.attending import Watcher, attend
+from toolweave._cli.foreground import OnProgress, run_in_foreground
 from toolweave._cli.parameters import read_inputs, read_script
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._core.spec import MAX_CODE_BYTES
@@ -39,21 +39,22 @@ def run(
     """Run a script from FILE, or from standard input if FILE is -."""
     if not address and (at is not None or reuse is not None):
         raise click.UsageError("--at and --reuse need a --session.")
-    source, inputs = read_script(file, code, MAX_CODE_BYTES), read_inputs(pairs)
+    script = read_script(file, code, MAX_CODE_BYTES)
+    inputs = read_inputs(pairs)
     engine = setup.engine(can_pause=address is not None)
 
-    async def work(progress: Watcher) -> RunResult:
+    async def work(progress: OnProgress) -> RunResult:
         session = None
         if address:
             session = await address.for_run(at, setup.principal, create=at is None and reuse is None)
         elif setup.principal is not None:
             session = await engine.session(principal=setup.principal)
-        return await engine.run(source, session=session, inputs=inputs, reuse=reuse, dry_run=dry_run, progress=progress)
+        return await engine.run(script, session=session, inputs=inputs, reuse=reuse, dry_run=dry_run, progress=progress)
 
-    attend(
+    run_in_foreground(
         engine,
         work,
         as_json=as_json,
         strict=strict,
-        advise=partial(advice_on, address, grants=setup.for_shell) if address else None,
+        advise=partial(advice_on, address, setup_options=setup.for_shell) if address else None,
     )

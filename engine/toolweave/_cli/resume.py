@@ -8,11 +8,11 @@ import click
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
-from toolweave._cli.attending import Watcher, attend, show_result
+from toolweave._cli.foreground import OnProgress, run_in_foreground, show_result
 from toolweave._cli.parameters import read_json, read_limits
-from toolweave._cli.prompting import operator
+from toolweave._cli.prompting import operator_name
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import Exit, warn
+from toolweave._cli.terminal import ExitCode, warn
 from toolweave._core.recorded import RecordedRuns
 from toolweave._engine import Engine
 from toolweave._journal.history import History
@@ -51,30 +51,37 @@ def resume(
     """Go on with a run that paused, crashed or met a limit. Grant it the tools that it had."""
     if setup.principal is not None:
         raise click.UsageError("A resumed run keeps its principal, so leave out --principal.")
-    engine, decide = setup.engine(can_pause=True), partial(Decision, by=operator(), reason=reason)
+    engine = setup.engine(can_pause=True)
+    decide = partial(Decision, by=operator_name(), reason=reason)
 
-    async def work(progress: Watcher) -> RunResult:
+    async def work(progress: OnProgress) -> RunResult:
         session = await address.existing()
         history = await RecordedRuns(session_state(session)).history(run_id)
-        chosen = [(call, decide("retry")) for call in retry]
         # `all` leaves out the calls that are named.
-        others = [
+        unnamed = [
             call for call, why in waiting_calls(history).items() if why == "approval" and call not in approve + deny
         ]
-        for named, decision in ((approve, decide("approve")), (deny, decide("deny"))):
-            chosen += [(call, decision) for name in named for call in (others if name == "all" else [name])]
-        for call, json in (_split_resolution(pair, history) for pair in resolve):
+        chosen = [(call, decide("retry")) for call in retry]
+        for names, decision in ((approve, decide("approve")), (deny, decide("deny"))):
+            for name in names:
+                calls = unnamed if name == "all" else [name]
+                chosen += [(call, decision) for call in calls]
+        for pair in resolve:
+            call, json = _split_resolution(pair, history)
             chosen.append((call, decide("resolve", value=read_json(json, f"--resolve {call}"))))
-        if len(decisions := dict(chosen)) < len(chosen):
+        decisions = dict(chosen)
+        if len(decisions) < len(chosen):
             raise UsageError("A call is given more than one decision")
         limits = read_limits(setup.limits)
         return await engine.resume(run_id, session=session, decisions=decisions, limits=limits, progress=progress)
 
-    attend(engine, work, as_json=as_json, strict=strict, advise=partial(advice_on, address, grants=setup.for_shell))
+    run_in_foreground(
+        engine, work, as_json=as_json, strict=strict, advise=partial(advice_on, address, setup_options=setup.for_shell)
+    )
 
 
 def _split_resolution(pair: str, history: History) -> tuple[str, str]:
-    """A model's call id may itself hold an equals sign."""
+    """Split CALL=JSON by the run's own call ids, since a model's id may itself hold an equals sign."""
     known = [call for call in history.calls if pair.startswith(f"{call}=")]
     if "=" not in pair:
         raise UsageError(f"--resolve takes CALL=JSON, not {pair!r}")
@@ -90,10 +97,10 @@ def replay(run_id: str, address: Address, as_json: bool) -> None:
     """Run a script again from its journal, with no tool executed. It exits as the run did, or with 1 if it diverges."""
     engine = Engine()
 
-    async def work(_: Watcher) -> RunResult:
+    async def work(_: OnProgress) -> RunResult:
         return await engine.replay(run_id, session=await address.existing())
 
-    attend(engine, work, as_json=as_json, strict=False)
+    run_in_foreground(engine, work, as_json=as_json, strict=False)
 
 
 @click.command()
@@ -110,4 +117,4 @@ def cancel(run_id: str, address: Address, as_json: bool) -> None:
     show_result(result, as_json=as_json)
     if result.ok:
         warn(f"Run {run_id} had already completed.")
-        sys.exit(Exit.FAILED)
+        sys.exit(ExitCode.FAILED)

@@ -1,4 +1,4 @@
-"""A run that the gateway has under way. It outlives the request that began it."""
+"""`BackgroundRun`: a run that the gateway has under way."""
 
 import asyncio
 import secrets
@@ -12,35 +12,46 @@ from toolweave._results import RunResult
 from toolweave_bridge.records import Progress
 
 # After so long with no answer, an approval pauses its run and a server's question is declined.
-_PATIENCE_SECONDS = 600.0
+_ANSWER_SECONDS = 600.0
 DISMISSED = types.ElicitResult(action="cancel")
 
 
 @dataclass(eq=False, slots=True)
-class Ask:
+class Elicitation:
+    """A question of a run that waits for an answer from the client's user."""
+
     params: types.ElicitRequestParams
     answer: "asyncio.Future[types.ElicitResult]"
     # An answer counts only under this key, so it cannot be taken for the answer to a later question.
     key: str = field(default_factory=lambda: secrets.token_hex(16))
-    is_being_asked: bool = False
+    is_shown: bool = False
+
+    @property
+    def needs_showing(self) -> bool:
+        return not (self.answer.done() or self.is_shown)
 
 
-class Flight:
+class BackgroundRun:
+    """A run in a task of its own, with its open questions and progress. It outlives the request that began it."""
+
     task: "asyncio.Task[RunResult]"
 
     def __init__(self, run_id: str, principal: Principal, modes: frozenset[str]) -> None:
-        """`modes` are the kinds of elicitation that its client has."""
-        self.run_id, self.principal, self.modes = run_id, principal, modes
-        self.asks: list[Ask] = []
+        self.run_id = run_id
+        self.principal = principal
+        # The kinds of elicitation that its client has.
+        self.modes = modes
+        self.elicitations: list[Elicitation] = []
         # What servers have reported, and nobody has passed on yet.
         self.reports: deque[Progress] = deque(maxlen=16)
         self.calls_ended = 0
         # The calls under way, each with whether a tool made it.
         self.is_nested: dict[str, bool] = {}
         self.is_cancelled = False
-        self._watchers: set[asyncio.Future[None]] = set()
+        self._waiters: set[asyncio.Future[None]] = set()
 
-    def note(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
+        """Queue a tool's report of progress, or note that a call has begun or ended."""
         if progress.done is not None:
             self.reports.append(progress)
             self.wake()
@@ -51,24 +62,29 @@ class Flight:
             self.calls_ended += 1
 
     async def ask(self, params: types.ElicitRequestParams) -> types.ElicitResult:
+        """Ask the client's user, through a request that waits for this run. Give `DISMISSED` if no answer comes."""
         if params.mode not in self.modes:
             return DISMISSED
-        self.asks.append(ask := Ask(params, asyncio.get_running_loop().create_future()))
+        elicitation = Elicitation(params, asyncio.get_running_loop().create_future())
+        self.elicitations.append(elicitation)
         self.wake()
         try:
-            return await asyncio.wait_for(ask.answer, _PATIENCE_SECONDS)
+            return await asyncio.wait_for(elicitation.answer, _ANSWER_SECONDS)
         except TimeoutError:
             return DISMISSED
         finally:
-            self.asks.remove(ask)
+            self.elicitations.remove(elicitation)
 
     def wake(self) -> None:
-        while self._watchers:
-            self._watchers.pop().set_result(None)
+        """Wake every request that waits for this run."""
+        while self._waiters:
+            self._waiters.pop().set_result(None)
 
-    async def changed(self, seconds: float) -> None:
-        self._watchers.add(watcher := asyncio.get_running_loop().create_future())
+    async def wait_for_change(self, seconds: float) -> None:
+        """Wait until `wake` is called, the run ends, or the time is up."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.add(waiter)
         try:
-            await asyncio.wait([watcher, self.task], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([waiter, self.task], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._watchers.discard(watcher)
+            self._waiters.discard(waiter)

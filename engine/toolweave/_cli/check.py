@@ -8,7 +8,7 @@ import click
 
 from toolweave._cli.parameters import read_script
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import Exit, one_line, say
+from toolweave._cli.terminal import ExitCode, one_line, say
 from toolweave._core.spec import MAX_CODE_BYTES
 from toolweave._engine import engine_state
 from toolweave._inspection import Inspection, NamedTool, inspect_script
@@ -25,15 +25,16 @@ def check(setup: Setup, file: str | None, code: str | None, as_json: bool) -> No
 
     Exit with 1 on a syntax error, an unknown tool, or one that is always denied.
     """
-    source, engine = read_script(file, code, MAX_CODE_BYTES), setup.engine()
+    script = read_script(file, code, MAX_CODE_BYTES)
+    engine = setup.engine()
 
     async def work() -> Inspection:
         async with engine:
-            return await inspect_script(engine_state(engine), source)
+            return await inspect_script(engine_state(engine), script)
 
     found = asyncio.run(work())
     say(encode(found).decode() if as_json else "\n".join(_report(found)))
-    sys.exit(Exit.FAILED if found.error or any(map(_cannot_run, found.tools)) else Exit.COMPLETED)
+    sys.exit(ExitCode.FAILED if found.error or any(map(_cannot_run, found.tools)) else ExitCode.COMPLETED)
 
 
 def _cannot_run(tool: NamedTool) -> bool:
@@ -45,7 +46,8 @@ def _report(found: Inspection) -> Iterator[str]:
         yield f"{found.error.message}\n{found.error.stack or ''}".rstrip()
         return
     for tool in found.tools:
-        yield one_line(f"{tool.name} ({_lines(tool.lines)}): {tool.problem or ('writes' if tool.writes else 'reads')}")
+        effect = "writes" if tool.writes else "reads"
+        yield one_line(f"{tool.name} ({_lines(tool.lines)}): {tool.problem or effect}")
         for verdict in tool.verdicts:
             parts = verdict["action"], verdict["if"], verdict["caps"] and f"up to {verdict['caps']}"
             yield one_line(f"  {' '.join(filter(None, parts))} ({verdict['rule'] or 'default'})")
@@ -55,4 +57,5 @@ def _report(found: Inspection) -> Iterator[str]:
 
 
 def _lines(numbers: Sequence[int]) -> str:
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+    noun = "lines" if len(numbers) > 1 else "line"
+    return f"{noun} {', '.join(map(str, numbers))}"

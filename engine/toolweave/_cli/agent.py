@@ -12,9 +12,9 @@ import click
 from platformdirs import user_data_path
 
 from toolweave._cli.address import Address, session_option
-from toolweave._cli.attending import exit_soon
+from toolweave._cli.foreground import exit_soon
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import Exit
+from toolweave._cli.terminal import ExitCode
 from toolweave._extras import require_extra
 from toolweave._sessions.projection import selected_model
 from toolweave_bridge.errors import UsageError
@@ -51,9 +51,8 @@ def agent(
 ) -> None:
     """Let a model carry out PROMPT. With none, hold a conversation on a terminal, or read it from standard input."""
     require_extra("agent")
-    from toolweave._agent.chat import Chat
-    from toolweave._cli.conversation import Conversation
-    from toolweave._cli.narration import Narrator
+    from toolweave._agent.chat import ChatClient
+    from toolweave._cli.agent_terminal import EventPrinter, InputLoop
     from toolweave.agent import Agent, ChatModel
 
     is_interactive = prompt is None and sys.stdin.isatty()
@@ -62,19 +61,22 @@ def agent(
     if prompt is not None and not prompt.strip():
         raise click.UsageError("The prompt is empty.")
     place = address or (_latest_session() if is_continued else _new_session())
-    engine, narrator = setup.engine(can_pause=True), Narrator(place, setup.for_shell, as_json=as_json)
+    engine = setup.engine(can_pause=True)
+    printer = EventPrinter(place, setup.for_shell, as_json=as_json)
 
-    async def main() -> Exit:
+    async def main() -> ExitCode:
         name, window = await _choose_model(model_name, place)
         model = ChatModel(name, context_window=context_window or window)
-        # Before a session is made, so that a missing key leaves none for --continue to find.
-        Chat(model)
+        # Check the key before a session is made, so that a missing one leaves no session for --continue to find.
+        ChatClient(model)
         session = await place.for_run(None, setup.principal, create=not is_continued)
         async with engine:
             project = setup.workspace or Path.cwd()
-            talk = Conversation(Agent(engine, session, model=model, project=project, on_event=narrator.show, **options))
-            narrator.begin(is_interactive=is_interactive)
-            status = await (talk.converse(is_continued) if is_interactive else talk.answer(prompt))
+            input_loop = InputLoop(
+                Agent(engine, session, model=model, project=project, on_event=printer.show, **options)
+            )
+            printer.begin(is_interactive=is_interactive)
+            status = await (input_loop.converse(is_continued) if is_interactive else input_loop.answer(prompt))
         return exit_soon(status)
 
     sys.exit(asyncio.run(main()))
@@ -91,26 +93,29 @@ def _read_prompt() -> str:
 
 
 async def _choose_model(given: str | None, place: Address) -> tuple[str, int | None]:
-    """With the window that the session last gave it."""
-    if (state := await place.read_if_there()) and (last := selected_model(state.tree.path(state.leaf))):
+    """Give the name of the model to use, and the context window that the session last gave it."""
+    session = await place.read_if_there()
+    if session and (last := selected_model(session.tree.path(session.leaf))):
         name = f"{last.get('provider')}:{last.get('modelId')}"
         if given in (None, name):
             return name, last.get("contextWindow")
     found = (name for variable, name in _DEFAULT_MODELS.items() if os.environ.get(variable))
-    if not (chosen := given or os.environ.get("TOOLWEAVE_MODEL") or next(found, None)):
+    chosen = given or os.environ.get("TOOLWEAVE_MODEL") or next(found, None)
+    if not chosen:
         raise UsageError(f"There is no model to use. Give --model, or set one of {', '.join(_DEFAULT_MODELS)}")
     return chosen, None
 
 
-def _own_folder() -> Path:
+def _conversations_folder() -> Path:
+    """Give the folder for the conversations that begin in the working directory."""
     return user_data_path("toolweave") / "conversations" / sha256(bytes(Path.cwd())).hexdigest()[:16]
 
 
 def _new_session() -> Address:
-    return Address(str(_own_folder() / f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{os.urandom(3).hex()}.jsonl"))
+    return Address(str(_conversations_folder() / f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{os.urandom(3).hex()}.jsonl"))
 
 
 def _latest_session() -> Address:
-    if not (files := list(_own_folder().glob("*.jsonl"))):
+    if not (files := list(_conversations_folder().glob("*.jsonl"))):
         raise UsageError("No conversation has begun in this folder, so there is none to continue")
     return Address(str(max(files, key=lambda file: file.stat().st_mtime_ns)))

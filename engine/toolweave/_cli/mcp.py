@@ -1,0 +1,280 @@
+"""`toolweave mcp`: adding, importing, listing and trusting servers, and signing in to them."""
+
+import asyncio
+import re
+import sys
+import threading
+import webbrowser
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import click
+
+from toolweave._cli.parameters import split_pairs
+from toolweave._cli.prompting import read_line
+from toolweave._cli.server_log import log_servers_to_file
+from toolweave._cli.terminal import ExitCode, one_line, say, warn
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.sources import ServerStatus, status_of
+from toolweave_bridge.values.encoding import encode
+from toolweave_mcp.config import trust as project_trust
+from toolweave_mcp.config.dialects import servers_in
+from toolweave_mcp.config.editing import editing
+from toolweave_mcp.config.entries import check_entry
+from toolweave_mcp.config.places import PROJECT_FILE, global_file
+from toolweave_mcp.config.reading import parse, read_bytes
+from toolweave_mcp.connection_config import ConnectionConfig
+from toolweave_mcp.naming import namespace_of
+from toolweave_mcp.pool import ServerPool
+from toolweave_mcp.read_only_guess import read_only_patterns
+from toolweave_mcp.secrets import Secrets
+
+mcp_files = click.option(
+    "--mcp",
+    "files",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    multiple=True,
+    help="A configuration, in place of the usual ones.",
+)
+file_to_change = click.option(
+    "--local",
+    "-l",
+    "path",
+    is_flag=True,
+    callback=lambda _, __, is_local: PROJECT_FILE if is_local else global_file(),
+    help="Change the project's file, and not the global one.",
+)
+
+
+@click.group()
+def mcp() -> None:
+    """Manage MCP servers."""
+    log_servers_to_file()
+
+
+@mcp.command()
+@click.argument("name")
+@click.argument("command", metavar="[-- COMMAND [ARGUMENT]...]", nargs=-1)
+@click.option("--url", help="The address of an HTTP server.")
+@click.option("--env", multiple=True, metavar="NAME=VALUE", help="For a secret, write NAME='${VARIABLE}'.")
+@click.option("--header", multiple=True, metavar="NAME=VALUE", help="For a secret, write NAME='${VARIABLE}'.")
+@click.option("--bearer-token-env-var", "token_variable", metavar="VARIABLE", help="Send this variable as a token.")
+@click.option("--exposure", type=click.Choice(["direct", "codemode", "deferred", "hidden"]))
+@click.option("--read-only", multiple=True, metavar="PATTERN", help="Tools that change nothing.")
+@click.option("--description", help="What the server offers, in a sentence.")
+@file_to_change
+def add(
+    name: str,
+    command: tuple[str, ...],
+    env: tuple[str, ...],
+    header: tuple[str, ...],
+    token_variable: str | None,
+    read_only: tuple[str, ...],
+    path: Path,
+    **plain: str | None,
+) -> None:
+    """Add a server that COMMAND starts, or one at --url."""
+    headers = dict(map(_split_header, header))
+    if len(command) == 1 and command[0].startswith(("http://", "https://")) and not plain["url"]:
+        plain["url"], command = command[0], ()
+    if plain["url"] and not plain["url"].startswith(("http://", "https://", "${")):
+        raise UsageError("--url must be like https://host/path")
+    # A global entry is used from any folder.
+    if path != PROJECT_FILE and any(part[:1] != "/" and len(part) < 255 and Path(part).exists() for part in command):
+        plain["cwd"] = str(Path.cwd())
+    if token_variable:
+        headers["Authorization"] = f"Bearer ${{{token_variable}}}"
+    given: dict[str, Any] = {"command": command and command[0], "args": list(command[1:]), **plain}
+    given |= {"env": split_pairs(env, "--env", "NAME=VALUE"), "headers": headers, "readOnly": list(read_only)}
+    entry = {key: value for key, value in given.items() if value}
+    try:
+        check_entry(entry)
+    except UsageError as error:
+        raise UsageError(f"Cannot add {name!r}: {error}") from None
+    with editing(path) as servers:
+        if taken := [other for other in servers if namespace_of(other) == namespace_of(name)]:
+            raise UsageError(f"{path} already has {taken[0]!r}. Remove it first")
+        servers[name] = entry
+    say(one_line(f"Added {name} to {path}. Check it with: toolweave mcp list"))
+
+
+def _split_header(header: str) -> tuple[str, str]:
+    if not (parts := re.fullmatch(r"([\w-]+) *[:=] *(.*)", header)):
+        raise UsageError("--header takes NAME=VALUE or 'NAME: VALUE'")
+    return parts[1], parts[2]
+
+
+@mcp.command()
+@click.argument("name")
+@file_to_change
+def remove(name: str, path: Path) -> None:
+    """Remove a server's entry. `logout` removes its credentials."""
+    with editing(path) as servers:
+        if name not in servers:
+            raise UsageError(f"{path} has no server {name!r}")
+        del servers[name]
+    say(one_line(f"Removed {name} from {path}"))
+
+
+@mcp.command("list")
+@mcp_files
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def list_servers(files: tuple[Path, ...], as_json: bool) -> None:
+    """Connect to each server and show how it stands. Exit with 1 if one that is enabled cannot be used."""
+    server_pool = ServerPool(files or True)
+
+    async def work() -> list[ServerStatus]:
+        async with server_pool.opened():
+            return await asyncio.gather(*map(status_of, server_pool.servers_of(None)))
+
+    rows = [
+        {
+            "name": status.name,
+            "file": str(configured.path),
+            "state": status.state,
+            "problem": status.problem,
+            "tools": [{"name": t.name, "exposure": t.exposure, "read_only": t.read_only} for t in status.tools],
+        }
+        for configured, status in zip(server_pool.configured, asyncio.run(work()), strict=True)
+    ]
+    if as_json:
+        say(encode(rows).decode())
+    elif rows:
+        say("\n".join(map(_describe, rows)))
+    else:
+        warn("There are no servers. Add one with `toolweave mcp add` or `toolweave mcp import`.")
+    sys.exit(ExitCode.COMPLETED if all(row["state"] in ("connected", "disabled") for row in rows) else ExitCode.FAILED)
+
+
+def _describe(row: dict[str, Any]) -> str:
+    def marked(tool: dict[str, Any]) -> str:
+        marks = ["read-only"] if tool["read_only"] else []
+        if tool["exposure"] != "codemode":
+            marks.append(tool["exposure"])
+        return str(tool["name"].split("__", 2)[2]) + (f" ({', '.join(marks)})" if marks else "")
+
+    detail = "" if row["state"] == "disabled" else row["problem"] or ", ".join(map(marked, row["tools"]))
+    heading = f"{row['name']}: {row['state']}, tools: {len(row['tools'])} ({row['file']})"
+    return "\n".join(map(one_line, [heading, *(f"  {line}" for line in detail.splitlines())]))
+
+
+@mcp.command()
+@click.option("--revoke", is_flag=True, help="Stop trusting it.")
+def trust(revoke: bool) -> None:
+    """Use this project's .toolweave/mcp.json as it is now. It can start any program, so read it first."""
+    if revoke:
+        project_trust.revoke(PROJECT_FILE)
+        say(f"{PROJECT_FILE} is not trusted")
+        return
+    content = read_bytes(PROJECT_FILE)
+    names = servers_in(parse(content, PROJECT_FILE), PROJECT_FILE)
+    project_trust.trust(PROJECT_FILE, content)
+    say(one_line(f"{PROJECT_FILE} is trusted until it changes. Its servers: {', '.join(names) or 'none'}"))
+
+
+@mcp.command("import")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--accept-read-only", "accept", is_flag=True, help="Also save the proposed readOnly patterns.")
+@click.option("--no-connect", is_flag=True, help="Start no server, and so propose nothing.")
+@file_to_change
+def import_servers(file: Path, accept: bool, no_connect: bool, path: Path) -> None:
+    """Copy the servers of another client's FILE, and propose which of their tools are read-only."""
+    found = servers_in(parse(read_bytes(file), file), file)
+    entries = {name: entry for name, written in found.items() if (entry := _importable_entry(name, written))}
+    proposals = {} if no_connect else asyncio.run(_propose_read_only(entries))
+    skipped = len(found) - len(entries)
+    with editing(path) as servers:
+        for name, entry in entries.items():
+            clashing = [other for other in servers if namespace_of(other) == namespace_of(name)]
+            proposal = proposals.get(name, {})
+            was_imported = clashing == [name] and servers[name] in (entry, entry | proposal)
+            if clashing and not was_imported:
+                warn(one_line(f"Skipped {name}: {path} has another {clashing[0]!r}"))
+                skipped += 1
+                continue
+            servers[name] = servers.get(name, entry) | (proposal if accept else {})
+            say(one_line(f"Imported {name}"))
+            if name in proposals:
+                say(one_line(f"  {'Saved' if accept else 'Proposed'}: {encode(proposal).decode()[1:-1]}"))
+    say(one_line(f"Servers imported into {path}: {len(found) - skipped} of {len(found)}"))
+    if proposals and not accept:
+        say("If the proposed tools change nothing, run this again with --accept-read-only.")
+    sys.exit(ExitCode.FAILED if skipped else ExitCode.COMPLETED)
+
+
+def _importable_entry(name: str, written: object) -> dict[str, Any] | None:
+    """Check another client's entry, and give it in our form. Warn and give None if it must be skipped.
+
+    Variables stay as they are written, so no secret is copied out of the environment.
+    """
+    try:
+        entry = check_entry(written)
+        if entry.auth:
+            raise UsageError("`auth` would send it a provider's token. Add that by hand, if you mean it")
+        if _is_gateway(entry.model_dump()):
+            raise UsageError("it is Toolweave's gateway, which would start itself without end")
+    except UsageError as error:
+        warn(one_line(f"Skipped {name}: {error}"))
+        return None
+    return entry.model_dump(by_alias=True, exclude_defaults=True)
+
+
+def _is_gateway(entry: dict[str, Any]) -> bool:
+    """Tell whether the entry starts a `toolweave serve` that would read this same configuration."""
+    words = [Path(word).name for word in (entry["command"] or "", *entry["args"])]
+    return ("toolweave", "serve") in pairwise(words) and not {"--mcp", "--no-mcp"} & set(words)
+
+
+async def _propose_read_only(entries: dict[str, Any]) -> dict[str, dict[str, list[str]]]:
+    """Connect to the servers that have no `readOnly`, and guess its patterns from their tools."""
+    server_pool = ServerPool(
+        {"mcpServers": {name: entry for name, entry in entries.items() if "readOnly" not in entry}}
+    )
+    async with server_pool.opened():
+        servers = server_pool.servers_of(None)
+        await asyncio.gather(*(server.ready() for server in servers))
+        for server in servers:
+            if server.problem and server.state != "disabled":
+                warn(f"Warning: {server.problem}")
+        proposed = {server.name: read_only_patterns(server.listed) for server in servers}
+    return {name: {"readOnly": patterns} for name, patterns in proposed.items() if patterns}
+
+
+@mcp.command()
+@click.argument("name")
+@mcp_files
+@click.option("--no-browser", is_flag=True, help="Only print the address, for a browser on another machine.")
+def login(name: str, files: tuple[Path, ...], no_browser: bool) -> None:
+    """Sign in to a server with OAuth."""
+    from toolweave_mcp.client.sign_in import sign_in
+
+    async def visit(url: str) -> str | None:
+        warn(f"Sign in at:\n{one_line(url)}")
+        if not no_browser:
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+        return await read_line("If the browser ends on a page that does not load, paste its address here:")
+
+    asyncio.run(sign_in(_connection_config_of(name, files), visit))
+    say(one_line(f"Signed in to {name}"))
+
+
+@mcp.command()
+@click.argument("name")
+@mcp_files
+def logout(name: str, files: tuple[Path, ...]) -> None:
+    """Revoke and delete a server's tokens."""
+    from toolweave_mcp.client.sign_in import sign_out
+
+    asyncio.run(sign_out(_connection_config_of(name, files)))
+    say(one_line(f"Signed out of {name}"))
+
+
+def _connection_config_of(name: str, files: tuple[Path, ...]) -> ConnectionConfig:
+    server_pool = ServerPool(files or True)
+    configured = next((one for one in server_pool.configured if one.name == name), None)
+    if not configured:
+        raise UsageError(f"There is no MCP server {name!r}")
+    if not configured.entry:
+        raise UsageError(configured.problem or f"The MCP server {name!r} is disabled")
+    return server_pool.connection_config(configured, None, Secrets())

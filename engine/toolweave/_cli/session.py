@@ -1,0 +1,271 @@
+"""`toolweave session`: its subcommands, and then how sessions and recorded runs look in a terminal."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+import click
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from toolweave._cli.address import Address
+from toolweave._cli.advice import advice_on
+from toolweave._cli.call_tree import call_tree
+from toolweave._cli.terminal import ExitCode, one_line, reserve_stdout, say, warn
+from toolweave._core import stored_sessions
+from toolweave._core.recorded import RecordedRuns, result_of
+from toolweave._core.stored_sessions import copy_session
+from toolweave._journal.history import History
+from toolweave._journal.lines import Decided
+from toolweave._results import RunResult
+from toolweave._sessions.outline import outline
+from toolweave._sessions.session import session_state
+from toolweave._sessions.summaries import Summary, summarise_database, summarise_folder
+from toolweave._sessions.tree import Tree
+from toolweave._storage.disk import Reported
+from toolweave._storage.locations import storage_at
+from toolweave_bridge.tools.secrecy import masked
+from toolweave_bridge.values.encoding import decode, encode
+
+_address = click.argument("address", metavar="SESSION", type=Address)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_PIPED_WIDTH = 1000
+
+
+@click.group()
+def session() -> None:
+    """Look into sessions, and copy, verify or delete them. A SESSION is a file, FOLDER#ID or postgresql://…#ID."""
+
+
+@session.command("list")
+@click.argument("place", metavar="[FOLDER|URL]", type=Address, default=".")
+@click.option("--top", type=click.IntRange(1), metavar="N", help="Only the newest N. For a database, that is 100.")
+@_json_option
+def list_sessions(place: Address, top: int | None, as_json: bool) -> None:
+    """List the sessions in a folder or database, newest first."""
+    if not place.is_many:
+        raise click.UsageError(f"{place.shown} is neither a folder nor a database.")
+    listing = summarise_database(place.typed, top or 100) if place.is_database else summarise_folder(Path(place.typed))
+    summaries = asyncio.run(listing)[:top]
+    if as_json:
+        say(encode(summaries).decode())
+    elif summaries:
+        _print_summaries(summaries)
+    else:
+        warn(f"There are no sessions in {place.shown}")
+
+
+@session.command()
+@_address
+@click.argument("run_id", metavar="[RUN]", required=False)
+@_json_option
+def show(address: Address, run_id: str | None, as_json: bool) -> None:
+    """Draw the session's branches, or show one run's source and calls."""
+
+    async def work() -> None:
+        stored = await address.read()
+        if run_id is None:
+            if as_json:
+                say(encode([entry.fields() for entry in stored.tree.entries]).decode())
+            else:
+                say("\n".join(_branch_lines(stored.tree)))
+                if unended := sorted(await RecordedRuns(stored).ids() - stored.tree.runs.keys()):
+                    say(one_line(f"Running or crashed, with no entry yet: {', '.join(unended)}"))
+            return
+        history = await RecordedRuns(stored).history(run_id)
+        result = await result_of(history)
+        start_data = history.start_data
+        if await RecordedRuns(stored).is_running(run_id):
+            result.status, result.pending, result.text = "running", [], ""
+        if as_json:
+            secret_names = [name for call in history.calls.values() for name in call.secret]
+            shown = {
+                "source": start_data.code,
+                "tool": start_data.tool,
+                "inputs": masked(decode(bytes(start_data.inputs)), secret_names),
+                "policy": history.start.policy,
+                "decisions": _decisions_in(history),
+                "principal": start_data.principal,
+                "result": result,
+            }
+            say(encode(shown).decode())
+        else:
+            _print_run(history, result)
+
+    asyncio.run(work())
+
+
+@session.command()
+@_address
+@_json_option
+def pending(address: Address, as_json: bool) -> None:
+    """List the runs that paused or crashed, and the calls that wait. SESSION may be a whole folder or database."""
+
+    async def work() -> list[tuple[Address, RunResult]]:
+        sessions = await address.each(only_unfinished=True)
+        return [(one, run) for one in sessions for run in await RecordedRuns(await one.read()).unfinished()]
+
+    found = asyncio.run(work())
+    if as_json:
+        say(encode([result.model_dump(mode="json") | {"session": one.shown} for one, result in found]).decode())
+    elif found:
+        say("\n\n".join(advice_on(one, result) or "" for one, result in found))
+    else:
+        warn("No run is unfinished.")
+
+
+@session.command()
+@_address
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The default is standard output.")
+def report(address: Address, output: Path | None) -> None:
+    """Write the session as one HTML page: its branches, and each run's source, calls and usage."""
+    from toolweave._report.page import render
+
+    async def work() -> str:
+        return await render(await address.read())
+
+    if output and output.suffix.lower() not in (".html", ".htm"):
+        raise click.UsageError("--output must end in .html, so that it cannot replace a session.")
+    page = asyncio.run(work())
+    if not output:
+        say(page)
+        return
+    # Only its owner may read it, since it holds what the journals do.
+    with Reported("write", str(output)), open(output, "wb", opener=partial(os.open, mode=0o600)) as file:
+        file.write(page.encode())
+
+
+@session.command()
+@_address
+@click.argument("target", metavar="NEW_SESSION", type=Address)
+@click.option("--at", metavar="ENTRY", help="Copy the branch that ends here, and not the newest.")
+def fork(address: Address, target: Address, at: str | None) -> None:
+    """Copy one branch into a new session. Journals stay behind."""
+
+    async def work() -> str:
+        location, session_id = target.parts
+        forked = await (await address.existing(at)).fork(location, id=session_id)
+        return session_state(forked).storage.location
+
+    say(one_line(asyncio.run(work())))
+
+
+@session.command()
+@_address
+@_json_option
+def verify(address: Address, as_json: bool) -> None:
+    """Check every journal against its hash chain and the session. Exit with 1 on a fault."""
+
+    async def work() -> list[stored_sessions.Finding]:
+        return await stored_sessions.verify(await address.read())
+
+    findings = asyncio.run(work())
+    faults = sum(1 for finding in findings if not finding.ok)
+    if as_json:
+        say(encode(findings).decode())
+    else:
+        lines = [one_line(f"{'ok   ' if one.ok else 'FAULT'} {one.run_id}: {one.detail}") for one in findings]
+        say("\n".join([*lines, f"Runs: {len(findings):,}. Faults: {faults:,}."]))
+    sys.exit(ExitCode.FAILED if faults else ExitCode.COMPLETED)
+
+
+@session.command()
+@_address
+@click.option("--force", is_flag=True, help="Even if it has unfinished runs.")
+def delete(address: Address, force: bool) -> None:
+    """Remove a session and its journals for good."""
+
+    async def work() -> None:
+        stored = await address.read()
+        if not force and (left := await RecordedRuns(stored).unfinished()):
+            names = ", ".join(result.run_id for result in left)
+            raise click.UsageError(f"These runs are unfinished: {names}. Resume or cancel them, or pass --force.")
+        await stored.delete()
+
+    asyncio.run(work())
+
+
+@session.command("import")
+@click.argument("source", metavar="FILE|FOLDER", type=Address)
+@click.argument("target", metavar="URL[#ID]", type=Address)
+def import_sessions(source: Address, target: Address) -> None:
+    """Copy a session with its journals, or all of a folder's, into a database. The id defaults to the file's name."""
+    if source.is_database or not target.is_database:
+        raise click.UsageError("Give a file or folder first, and then the database's URL.")
+    asyncio.run(_copy_each(source, target))
+
+
+@session.command("export")
+@click.argument("source", metavar="URL[#ID]", type=Address)
+@click.argument("target", metavar="FILE|FOLDER", type=Address)
+def export_sessions(source: Address, target: Address) -> None:
+    """Copy a session with its journals, or all of them, out of a database."""
+    if target.is_database or not source.is_database:
+        raise click.UsageError("Give the database's URL first, and then a file or folder.")
+    asyncio.run(_copy_each(source, target))
+
+
+async def _copy_each(source: Address, target: Address) -> None:
+    if source.is_many and not target.is_many:
+        raise click.UsageError("Many sessions need a URL with no id, or a folder that exists.")
+    for one in await source.each():
+        stored = await one.read()
+        location, session_id = one.parts
+        place = target.with_id(session_id or Path(location).name.removesuffix(".jsonl")) if target.is_many else target
+        storage = storage_at(*place.parts)
+        await copy_session(stored, storage)
+        say(one_line(storage.location))
+        if left := await RecordedRuns(stored).unfinished_ids():
+            warn(one_line(f"Warning: resume {', '.join(left)} in one copy only, or their writes happen twice"))
+
+
+def _branch_lines(tree: Tree) -> Iterator[str]:
+    assert tree.header
+    owner = f" of {encode(tree.header.principal).decode()}" if tree.header.principal is not None else ""
+    yield one_line(f"Session {tree.header.id}{owner}")
+    for line in outline(tree):
+        mark = " ← leaf" if line.is_leaf else ""
+        yield line.lead + one_line(f"{line.entry_id[:64]} {line.label}") + mark
+
+
+def _print_run(history: History, result: RunResult) -> None:
+    """Print a recorded run: its code, its calls, the decisions on them, and its result."""
+    code = history.start_data.code
+    usage = result.usage
+    say(f"Run {result.run_id} {result.status}: {usage.wall_ms:,.1f} ms, {usage.fuel:,} fuel\n")
+    if code is not None:
+        say("\n".join(f"{number:>4}  {line}" for number, line in enumerate(code.split("\n"), 1)) + "\n")
+    _print(call_tree(f"Calls: {len(result.calls):,}", result.calls, len(result.calls), with_ids=True))
+    for decided in _decisions_in(history):
+        when = datetime.fromtimestamp(decided.time / 1000, UTC).isoformat(timespec="seconds")
+        reason = f": {decided.reason}" if decided.reason else ""
+        say(one_line(f"{decided.call}: {decided.action} by {decided.by or 'the host'} at {when}{reason}"))
+    say(f"\n{result.text}".rstrip())
+
+
+def _decisions_in(history: History) -> list[Decided]:
+    return [decided for call in history.calls.values() for decided in call.decisions]
+
+
+def _print_summaries(summaries: Sequence[Summary]) -> None:
+    table = Table("Session", "Modified (UTC)", "Entries", "Runs", "Owner", "About", box=None, pad_edge=False)
+    for one in summaries:
+        owner = "" if one.principal is None else encode(one.principal).decode()
+        cells = (one.file, one.modified[:16].replace("T", " "), f"{one.entries:,}", f"{one.runs:,}", owner)
+        table.add_row(*(Text(one_line(cell), overflow="fold") for cell in (*cells, one.error or one.title)))
+    _print(table)
+
+
+def _print(renderable: RenderableType) -> None:
+    """Print a table or tree to standard output, with no trailing spaces."""
+    is_terminal = reserve_stdout().isatty()
+    console = Console(force_terminal=is_terminal, width=None if is_terminal else _PIPED_WIDTH)
+    with console.capture() as captured:
+        console.print(renderable)
+    reserve_stdout().write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()).encode())
+    reserve_stdout().flush()

@@ -1,0 +1,153 @@
+"""The gateway's MCP handlers, for stdio and HTTP, and for stateful and stateless clients."""
+
+import asyncio
+import logging
+import secrets
+from importlib.metadata import version
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server import Server
+
+from toolweave._conversations import Principal
+from toolweave._engine import Engine, engine_state
+from toolweave._gateway import elicitation
+from toolweave._gateway.background_run import BackgroundRun
+from toolweave._gateway.results import text_result, tool_result
+from toolweave._gateway.run_table import NoSuchRun, RunTable
+from toolweave._gateway.tool_list import COLLECT, MAX_SESSION_CHARACTERS, is_listed, list_tools
+from toolweave._gateway.waiting import RequestContext, is_stateless, take_answers, wait_for_run
+from toolweave._results import RunResult
+from toolweave_bridge.catalog import CODEMODE
+from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
+from toolweave_bridge.errors import ToolError, ToolweaveError
+from toolweave_mcp.client.tracing import keep_exporters_off_the_loop
+
+# Where the HTTP layer leaves the principal, in the ASGI scope.
+PRINCIPAL_KEY = "toolweave.principal"
+
+_Response = types.CallToolResult | types.InputRequiredResult
+
+
+class Handlers:
+    """Answers `tools/list` and `tools/call`."""
+
+    def __init__(self, engine: Engine, runs: RunTable, wait: float, principal: Principal) -> None:
+        self._engine = engine
+        self._runs = runs
+        self._wait = wait
+        self._principal = principal
+        self._stdio_conversation = secrets.token_hex(16)
+
+    def make_server(self) -> Server[Any]:
+        keep_exporters_off_the_loop()
+        return Server(
+            "toolweave",
+            version=version("toolweave"),
+            instructions="To use several tools, or to reduce a large result, write one `codemode` script.",
+            on_list_tools=self._list_tools,
+            on_call_tool=self._call_tool,
+            # No argument travels in a header, so the SDK need not list the tools on each call.
+            get_tool_input_schema=lambda name: None,
+        )
+
+    def _principal_of(self, request: RequestContext) -> Principal:
+        """Give the principal of the request's token, or else the gateway's own."""
+        principal: Principal = request.request.scope.get(PRINCIPAL_KEY) if request.request else None
+        return self._principal if principal is None else principal
+
+    async def _list_tools(
+        self, request: RequestContext, params: types.PaginatedRequestParams | None
+    ) -> types.ListToolsResult:
+        engine = engine_state(self._engine)
+        toolbox = engine.registry.toolbox_of(self._principal_of(request))
+        takes_session = request.request is not None
+        tools = await list_tools(toolbox, engine.limits, has_timers=engine.has_timers, takes_session=takes_session)
+        return types.ListToolsResult(tools=tools)
+
+    async def _call_tool(self, request: RequestContext, params: types.CallToolRequestParams) -> _Response:
+        try:
+            return await self._respond(request, params)
+        except ToolError as error:
+            if isinstance(error, NoSuchRun) and params.request_state is not None:
+                raise MCPError(types.INVALID_PARAMS, f"Invalid requestState. {error}") from None
+            return text_result(str(error), is_error=True)
+        except ToolweaveError as error:
+            # Its message may name the host's files.
+            logging.getLogger("toolweave.gateway").error("%s", error)
+            return text_result("The gateway cannot go on with this run. Its log has the cause.", is_error=True)
+
+    async def _respond(self, request: RequestContext, params: types.CallToolRequestParams) -> _Response:
+        """Start the run that the request asks for, or find the one that it comes back to, and wait for it."""
+        principal = self._principal_of(request)
+        arguments = params.arguments or {}
+        toolbox = engine_state(self._engine).registry.toolbox_of(principal)
+        modes = elicitation.modes_of(request.session.client_capabilities)
+        if "form" in modes and self._runs.is_shared and is_stateless(request):
+            modes |= {elicitation.ANY_GATEWAY}
+
+        unnamed_session = None
+        if params.request_state is not None or params.name == COLLECT:
+            run_id = params.request_state or arguments.get("run_id")
+            if not isinstance(run_id, str):
+                raise ToolError(f"{COLLECT} takes the `run_id` as text")
+            run = await self._runs.find(principal, modes, run_id, self._wait)
+        elif params.name == TOOL_SEARCH.name:
+            return await self._search(principal, arguments)
+        elif await is_listed(toolbox, params.name):
+            conversation = self._conversation_of(request, arguments.get("session") if params.name == CODEMODE else None)
+            if not conversation:
+                unnamed_session = secrets.token_hex(8)
+                conversation = f"named {unnamed_session}"
+            run = self._runs.start(principal, modes, conversation, params.name, arguments, keep=not unnamed_session)
+        else:
+            raise MCPError(types.INVALID_PARAMS, f"Unknown tool {params.name[:100]!r}. A script may reach it")
+
+        result = await self._wait_for(run, request, params)
+        # Such a client's run pauses for approval, so its form is asked and answered from here.
+        while elicitation.ANY_GATEWAY in modes and isinstance(result, RunResult):
+            form = elicitation.PausedRunForm(result)
+            if not form.calls:
+                break
+            decisions = form.decisions(params.input_responses or {}, principal)
+            if decisions is None:
+                return form.question()
+            if not decisions:
+                break
+            await self._runs.decide(principal, result.run_id, decisions, self._wait)
+            run = await self._runs.find(principal, modes, result.run_id, self._wait)
+            result = await self._wait_for(run, request, params)
+        if not isinstance(result, RunResult):
+            return result
+        return await tool_result(result, toolbox, engine_state(self._engine).limits, unnamed_session)
+
+    async def _wait_for(
+        self, run: BackgroundRun | RunResult, request: RequestContext, params: types.CallToolRequestParams
+    ) -> RunResult | types.InputRequiredResult:
+        """Wait for a background run, which is cancelled if the request is. A result is given back as it is."""
+        if isinstance(run, RunResult):
+            return run
+        take_answers(run, params.input_responses or {})
+        try:
+            return await wait_for_run(run, request, self._wait)
+        except asyncio.CancelledError:
+            # Whoever only came to collect a run does not end it by leaving.
+            if params.name != COLLECT:
+                self._runs.cancel(run)
+            raise
+
+    def _conversation_of(self, request: RequestContext, named: object) -> str | None:
+        """Give the name of the request's conversation, or None if it is stateless and names no session."""
+        if not request.request:
+            return self._stdio_conversation
+        if not isinstance(named, str | None) or len(named or "") > MAX_SESSION_CHARACTERS:
+            raise ToolError(f"`session` is text of at most {MAX_SESSION_CHARACTERS} characters")
+        if named:
+            return f"named {named}"
+        return None if is_stateless(request) else f"connection {request.request.headers.get('mcp-session-id')}"
+
+    async def _search(self, principal: Principal, arguments: dict[str, Any]) -> types.CallToolResult:
+        # In a session of its own, so that nothing is loaded and the list of tools stays as it is.
+        session = await self._engine.session(principal=principal)
+        result = await self._engine.call(TOOL_SEARCH.name, arguments, session=session)
+        return text_result(result.text, is_error=not result.ok)
