@@ -64,6 +64,8 @@ def gateway(tokens: Sequence[str]) -> Iterator[tuple[str, psutil.Process]]:
 
 
 class Load:
+    """Many clients of one gateway, and what they measured."""
+
     def __init__(self, url: str, options: argparse.Namespace) -> None:
         self.latencies: list[float] = []
         self.outcomes: Counter[str] = Counter()

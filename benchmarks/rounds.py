@@ -20,6 +20,8 @@ _SETTLE_SECONDS = 0.03
 
 @dataclass
 class Timing:
+    """The times of one contender on one workload, or why it failed."""
+
     seconds: list[float] = field(default_factory=list)
     error: str | None = None
 

@@ -11,6 +11,8 @@ BUNDLED = Path(__file__).with_name("workloads.toml")
 
 @dataclass(frozen=True)
 class Workload:
+    """A script to time, with its expected value and its goal as a ratio to Pi."""
+
     name: str
     script: str
     expected: object

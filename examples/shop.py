@@ -19,6 +19,8 @@ database.executemany(
 
 
 class Order(BaseModel):
+    """An order. Its amounts are in cents."""
+
     id: int
     cents: int
     days_late: int

@@ -25,7 +25,7 @@ EXTRAS = {
     "postgres": ["toolweave/_storage/postgres"],
     "pydantic-ai": ["toolweave/pydantic_ai.py"],
     "semantic": ["toolweave_bridge/search/semantic.py"],
-    "temporal": ["toolweave/_cli/working.py", "toolweave/_temporal", "toolweave/temporal.py"],
+    "temporal": ["toolweave/_cli/worker.py", "toolweave/_temporal", "toolweave/temporal.py"],
 }
 
 

@@ -16,6 +16,8 @@ Run = Callable[[Workload], Awaitable[tuple[float, object]]]
 
 @dataclass(frozen=True)
 class Contender:
+    """An engine that is measured, and how to run a workload on it."""
+
     version: str
     run: Run
     accepts: Callable[[Workload], bool] = lambda workload: True

@@ -24,6 +24,8 @@ _MILLIONS = (1, 2, 4, 20)
 
 @dataclass(frozen=True)
 class Hazard:
+    """A script that tries to harm the host, and how it may end."""
+
     name: str
     script: str
     # `completed`, or kinds of error.

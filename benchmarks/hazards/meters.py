@@ -35,6 +35,8 @@ def peak_resident_bytes() -> int:
 
 @dataclass
 class Stall:
+    """The longest time for which the event loop did not turn."""
+
     seconds: float = 0.0
     # Counted from the start of the watch.
     began_after: float = 0.0

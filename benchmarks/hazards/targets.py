@@ -39,6 +39,8 @@ async def _nothing(**arguments: Any) -> None:
 
 
 class Row(BaseModel):
+    """A wide record that takes no other members."""
+
     model_config = ConfigDict(extra="forbid")
     id: int
     name: str
@@ -51,11 +53,15 @@ class Row(BaseModel):
 
 
 class AllOf(BaseModel):
+    """A filter that holds if all its parts do."""
+
     args: list["AllOf | AnyOf | str"]
     op: Literal["and"]
 
 
 class AnyOf(BaseModel):
+    """A filter that holds if one of its parts does."""
+
     args: list["AllOf | AnyOf | str"]
     op: Literal["or"]
 

@@ -8,7 +8,7 @@ _Argument = TypeVar("_Argument")
 _Answer = TypeVar("_Answer")
 
 
-async def ask(callback: Callable[[_Argument], _Answer | Awaitable[_Answer]], argument: _Argument) -> _Answer:
+async def call_back(callback: Callable[[_Argument], _Answer | Awaitable[_Answer]], argument: _Argument) -> _Answer:
     """Call one of the host's callbacks, and give what it returns.
 
     A plain function runs in a thread, since it may wait for a person or a vault.

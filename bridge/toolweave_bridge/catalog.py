@@ -42,7 +42,7 @@ class _Misspelt(UnknownTool):
         return f"There is no tool named {self._name!r}. {advice}"
 
 
-def loosened(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Give a name with no case or punctuation, so that `get_user` and `getUser` compare equal."""
     return _PUNCTUATION.sub("", name.casefold())
 
@@ -88,7 +88,7 @@ class Catalog:
         """Give the catalog with only these tools allowed."""
         return self._narrowed(allowed_tools)
 
-    def is_spelled(self, name: str) -> bool:
+    def has_exact_name(self, name: str) -> bool:
         """Say whether this is the exact name or identifier of a tool, allowed or not."""
         return name in self._by_spelling
 
@@ -101,7 +101,7 @@ class Catalog:
         if exact := self._by_spelling.get(name):
             found = [exact]
         else:
-            alike = self._names_by_loose_name.get(loosened(name), ())
+            alike = self._names_by_normal_form.get(normalize_name(name), ())
             found = [self._by_spelling[other] for other in alike if other.startswith(within)]
         allowed = [tool for tool in found if self.identifiers[tool.name] in self.tools]
         if len(found) == 1 and allowed:
@@ -112,7 +112,7 @@ class Catalog:
         raise _Misspelt(name[:100], (lambda _: candidates) if candidates else self._suggest)
 
     @cached_property
-    def listing(self) -> bytes:
+    def all_tools_json(self) -> bytes:
         """The JSON of a script's `ALL_TOOLS`: each tool's identifier and description."""
         return encode([{"name": name, "description": tool.description} for name, tool in self.tools.items()])
 
@@ -136,17 +136,17 @@ class Catalog:
         return any(name == p or fnmatchcase(name, p) or fnmatchcase(identifier, as_pattern(p)) for p in patterns)
 
     @cached_property
-    def _names_by_loose_name(self) -> dict[str, tuple[str, ...]]:
+    def _names_by_normal_form(self) -> dict[str, tuple[str, ...]]:
         index = defaultdict(list)
         for tool in dict.fromkeys(self.all):
-            for spelling in {loosened(tool.name), loosened(backend_of(tool).original_name)}:
+            for spelling in {normalize_name(tool.name), normalize_name(backend_of(tool).original_name)}:
                 index[spelling].append(tool.name)
         # The garbage collector passes over a tuple of strings, and would visit each list.
         return {spelling: tuple(names) for spelling, names in index.items()}
 
     def _similar_names(self, name: str) -> list[str]:
         """Suggest up to three identifiers for an unknown name."""
-        wanted, spellings = loosened(name), self._loose_identifiers
+        wanted, spellings = normalize_name(name), self._identifiers_by_normal_form
         if suffixed := [spelling for spelling in spellings if wanted and spelling.endswith(wanted)]:
             return [spellings[spelling] for spelling in suffixed[:3]]
         from rapidfuzz import fuzz, process
@@ -156,8 +156,8 @@ class Catalog:
         return [spellings[spelling] for spelling in difflib.get_close_matches(wanted, [found[0] for found in likely])]
 
     @cached_property
-    def _loose_identifiers(self) -> dict[str, str]:
-        return {loosened(identifier): identifier for identifier in self.tools}
+    def _identifiers_by_normal_form(self) -> dict[str, str]:
+        return {normalize_name(identifier): identifier for identifier in self.tools}
 
 
 def _assign_identifiers(names: Iterable[str]) -> dict[str, str]:

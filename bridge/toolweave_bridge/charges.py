@@ -19,10 +19,10 @@ class Charge(NamedTuple):
     is_per_session: bool
     # The rule that sets the cap, and how a denial describes the cap. Cost has no rule.
     rule: str | None = None
-    wording: str = ""
+    cap_description: str = ""
 
 
-def exactly(number: float) -> Decimal:
+def as_decimal(number: float) -> Decimal:
     """Convert a number to the Decimal that it prints as, so that 0.1 is exactly a tenth."""
     return Decimal(repr(number))
 
@@ -37,7 +37,7 @@ def amounts_of(charges: Iterable[Charge]) -> Totals:
     return {charge.key: charge.amount for charge in charges}
 
 
-def add(totals: Totals, amounts: Mapping[str, Decimal], sign: int = 1) -> None:
+def add_amounts(totals: Totals, amounts: Mapping[str, Decimal], sign: int = 1) -> None:
     """Add the amounts to the totals in place, or subtract them if `sign` is -1."""
     for key, amount in amounts.items():
         totals[key] = totals.get(key, Decimal(0)) + sign * amount

@@ -65,7 +65,7 @@ def as_time(milliseconds: int | None) -> datetime | None:
     return None if milliseconds is None else datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
-def denial(tool: str, decision: Decision) -> str:
+def denial_message(tool: str, decision: Decision) -> str:
     """Word the error that a denied call gets."""
     by = f" by {decision.by}" if decision.by else ""
     return f"{tool} was denied{by}" + (f": {decision.reason}" if decision.reason else "")

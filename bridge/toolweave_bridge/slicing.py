@@ -52,7 +52,7 @@ def checkpoint() -> None:
         _slice.on_end()
 
 
-async def give_way() -> None:
+async def yield_to_loop() -> None:
     """Let the tasks and callbacks that are waiting for the event loop run first."""
     # A timer or a socket takes two turns of the loop to wake its task, and in each this task is ahead of it.
     for _ in range(3):
@@ -106,7 +106,7 @@ class _SlicedThread(Generic[_Result]):
         try:
             while not self._future.done():
                 async with turn_lock:
-                    await give_way()
+                    await yield_to_loop()
                     _SlicedThread._last_turn = perf_counter()
                     resume()
                     resume = self._may_run.release
@@ -115,7 +115,7 @@ class _SlicedThread(Generic[_Result]):
                 while not has_paused:
                     await asyncio.sleep(_SLICE_SECONDS)
                     has_paused = self._has_paused.acquire(blocking=False)
-            await give_way()
+            await yield_to_loop()
             return self._future.result()
         finally:
             # The thread and the future lead back here, and such a cycle would keep the work's values until the next
@@ -175,7 +175,7 @@ class Pacer:
                 self._sleepers.append(queue_moved)
                 await queue_moved
             if perf_counter() > self._until:
-                await give_way()
+                await yield_to_loop()
                 self._until = perf_counter() + _SLICE_SECONDS
         finally:
             self._queue.remove(ticket)

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from toolweave_bridge.tools.tool import Namespace, Tool
 
-State = Literal["connecting", "connected", "disconnected", "failed", "needs sign-in", "invalid", "disabled"]
+SourceState = Literal["connecting", "connected", "disconnected", "failed", "needs sign-in", "invalid", "disabled"]
 
 
 class ToolSource(Protocol):
@@ -39,7 +39,7 @@ class ToolSource(Protocol):
         """The names of its tools' secret arguments."""
 
     @property
-    def state(self) -> State: ...
+    def state(self) -> SourceState: ...
 
     @property
     def problem(self) -> str | None:
@@ -57,7 +57,7 @@ class ServerStatus:
     """An MCP server's state and tools. `problem` says why it cannot be used."""
 
     name: str
-    state: State
+    state: SourceState
     problem: str | None
     tools: list[Tool]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from toolweave_bridge.catalog import AllowedTools, Catalog, UnknownTool, as_pattern, loosened
+from toolweave_bridge.catalog import AllowedTools, Catalog, UnknownTool, as_pattern, normalize_name
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
 from toolweave_bridge.search.ranking import Embedder
 from toolweave_bridge.sources import ToolSource
@@ -38,7 +38,7 @@ class _MergedCatalog:
             return self.catalog
         tool_lists = [self.extras(), *(source.tools for source in self.sources)]
         if tool_lists != self.built_from:
-            added = (tool for tools in tool_lists for tool in tools if not self.own.is_spelled(tool.name))
+            added = (tool for tools in tool_lists for tool in tools if not self.own.has_exact_name(tool.name))
             self.catalog = Catalog([*self.own.all, *added])
             self.built_from = tool_lists
         return self.catalog
@@ -131,7 +131,9 @@ class Toolbox:
         catalog = self.catalog
         if tool := catalog.tools.get(name):
             return tool
-        if not catalog.is_spelled(name) and any(source.state != "connected" for source in self._possible_owners(name)):
+        if not catalog.has_exact_name(name) and any(
+            source.state != "connected" for source in self._possible_owners(name)
+        ):
             return None
         return self._resolve(catalog, name)
 
@@ -146,10 +148,10 @@ class Toolbox:
         return self._resolve(self.catalog, name)
 
     def _resolve(self, catalog: Catalog, name: str) -> Tool | UnknownTool:
-        if not catalog.is_spelled(name) and (built_in := self._built_in(name)):
+        if not catalog.has_exact_name(name) and (built_in := self._built_in(name)):
             return built_in
         try:
-            owner = None if catalog.is_spelled(name) else self._owner(name)
+            owner = None if catalog.has_exact_name(name) else self._owner(name)
             return catalog.resolve(name, within=owner.prefix if owner else "")
         except UnknownTool as error:
             return error
@@ -166,10 +168,10 @@ class Toolbox:
 
     def _possible_owners(self, name: str) -> list[ToolSource]:
         """List the sources that may have this tool: the one with its prefix, or else those with a similar prefix."""
-        owner, loose = self._owner(name), loosened(name)
+        owner, loose = self._owner(name), normalize_name(name)
         if owner:
             return [source for source in self.sources if source is owner]
-        return [source for source in self.sources if loose.startswith(loosened(source.prefix))]
+        return [source for source in self.sources if loose.startswith(normalize_name(source.prefix))]
 
     def _may_allow(self, source: ToolSource) -> bool:
         """Say whether any tool of a source could be allowed and not hidden."""

@@ -26,7 +26,7 @@ from toolweave._conversations import Conversations, session_id_of
 from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._sessions.session import Session
 from toolweave._storage.locations import StrPath
-from toolweave_bridge.callbacks import ask
+from toolweave_bridge.callbacks import call_back
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.tools.context import Context
@@ -158,7 +158,7 @@ class CodeMode(WrapperToolset[Any]):
             ctx = replace(step, tool_name=name, tool_call_id=_context.call_id, tool_call_approved=False)
             try:
                 if check := tool.args_validator_func:
-                    await ask(lambda given: check(ctx, **given), arguments)
+                    await call_back(lambda given: check(ctx, **given), arguments)
                 async with self._shared.sequential_lock if definition.sequential else nullcontext():
                     part = ToolCallPart(name, to_jsonable_python(arguments, serialize_unknown=True), _context.call_id)
                     call = ValidatedToolCall(call=part, tool=tool, ctx=ctx, args_valid=True, validated_args=arguments)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from toolweave_bridge.catalog import loosened
+from toolweave_bridge.catalog import normalize_name
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.pipeline.calls import call_state_of
 from toolweave_bridge.tools.context import Context, running_call
@@ -32,7 +32,11 @@ class _ResourceBackend(PythonBackend):
 
     def names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         name = arguments.get("server")
-        read = (one for one in self._servers if name is None or loosened(name) in map(loosened, (one.name, one.prefix)))
+        read = (
+            one
+            for one in self._servers
+            if name is None or normalize_name(name) in map(normalize_name, (one.name, one.prefix))
+        )
         return (*super().names_for(arguments), *(one.prefix + self.tool.name for one in read))
 
 
@@ -110,7 +114,7 @@ class ResourceTools:
         """Find a server by its name or namespace, or by a loose spelling that fits only one."""
         servers = self._allowed_servers(ctx)
         exact = [one for one in servers if name in (one.name, one.namespace.name)]
-        fitting = exact or [one for one in servers if loosened(one.name) == loosened(name)]
+        fitting = exact or [one for one in servers if normalize_name(one.name) == normalize_name(name)]
         if len(fitting) != 1:
             raise ToolError(f"There is no server {name[:100]!r}. These are: {', '.join(one.name for one in servers)}")
         return fitting[0]

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 from toolweave_bridge.errors import ToolError, ToolweaveError, describe
-from toolweave_bridge.sources import State
+from toolweave_bridge.sources import SourceState
 from toolweave_bridge.tools.tool import Namespace, Tool
 from toolweave_mcp.backend import ListedTool
 from toolweave_mcp.config.entries import ServerEntry
@@ -57,7 +57,7 @@ class Server:
         self.exposures = frozenset({self.entry.exposure, *self.entry.tool_exposure.values()} if self.entry else ())
         self.secret_names = frozenset(self.entry.secret if self.entry else ())
         self._configured, self._pool, self._principal = configured, pool, principal
-        self._state: State
+        self._state: SourceState
         if self.entry:
             self._state = "connecting"
         elif self.problem:
@@ -73,7 +73,7 @@ class Server:
         self._first_began = self._failed_at = float("-inf")
 
     @property
-    def state(self) -> State:
+    def state(self) -> SourceState:
         has_dropped = self._state == "connected" and not (self._connection and self._connection.is_usable)
         return "disconnected" if has_dropped else self._state
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from toolweave import Context, Engine, Limits, Namespace, Policy, Tool, tool
 from toolweave_bridge import slicing
-from toolweave_bridge.catalog import Catalog, UnknownTool, loosened
+from toolweave_bridge.catalog import Catalog, UnknownTool, normalize_name
 from toolweave_bridge.tools.schema_validation import SchemaValidator
 from toolweave_bridge.tools.validation import InvalidArguments
 
@@ -224,11 +224,11 @@ def test_suggestions_are_those_that_difflib_would_make():
     chance = random.Random(1)
     verbs, nouns = ("get", "list", "create", "delete", "search"), ("order", "customer", "invoice", "issue", "file")
     names = [f"{place}_{verb}_{noun}" for place in ("shop", "github", "crm") for verb in verbs for noun in nouns]
-    catalog, spellings = Catalog(Tool(name=name, handler=dict) for name in names), {loosened(n): n for n in names}
+    catalog, spellings = Catalog(Tool(name=name, handler=dict) for name in names), {normalize_name(n): n for n in names}
     for name in names * 4:
         at = chance.randrange(1, len(name))
         typed = name[:at] + chance.choice("qxz") + name[at + chance.randrange(3) :]
-        near = [spellings[found] for found in difflib.get_close_matches(loosened(typed), spellings)]
+        near = [spellings[found] for found in difflib.get_close_matches(normalize_name(typed), spellings)]
         with pytest.raises(UnknownTool) as raised:
             catalog.resolve(typed)
         assert str(raised.value).endswith(f"Did you mean {' or '.join(near)}?")

@@ -21,7 +21,7 @@ def generate(rng, depth=0):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 40])
 def test_any_cut_gives_the_same_value_in_the_same_order(monkeypatch, size):
-    monkeypatch.setattr(long_json, "_SLICE_BYTES", size)
+    monkeypatch.setattr(long_json, "_CHUNK_BYTES", size)
     rng = random.Random(size)
     for _ in range(150):
         text = json.dumps(generate(rng), ensure_ascii=rng.random() < 0.5).encode()
@@ -29,7 +29,7 @@ def test_any_cut_gives_the_same_value_in_the_same_order(monkeypatch, size):
 
 
 def test_damaged_text_is_refused_unless_it_is_still_json(monkeypatch):
-    monkeypatch.setattr(long_json, "_SLICE_BYTES", 5)
+    monkeypatch.setattr(long_json, "_CHUNK_BYTES", 5)
     rng, refused = random.Random(0), 0
     for _ in range(1500):
         text = bytearray(json.dumps(generate(rng, 2)).encode())
@@ -46,7 +46,7 @@ def test_damaged_text_is_refused_unless_it_is_still_json(monkeypatch):
 
 
 def test_a_repeated_key_never_gives_another_value(monkeypatch):
-    monkeypatch.setattr(long_json, "_SLICE_BYTES", 4)
+    monkeypatch.setattr(long_json, "_CHUNK_BYTES", 4)
     with pytest.raises(ValueError):
         long_json.decode_in_pieces(b'{"a":[1],"b":[2],"a":[3,4,5,6]}')
 

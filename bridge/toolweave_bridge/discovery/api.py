@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from toolweave_bridge.catalog import Catalog, loosened
+from toolweave_bridge.catalog import Catalog, normalize_name
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.declarations.text import one_line
 from toolweave_bridge.discovery.lookups import (
@@ -102,7 +102,7 @@ async def _tools_named(catalog: Catalog, text: str) -> dict[str, Tool]:
     """Give the tools that a text may name, with or without their namespace."""
     if catalog not in _spelling_indexes:
         _spelling_indexes[catalog] = await sliced(_index_spellings, catalog)
-    return {name: catalog.tools[name] for name in _spelling_indexes[catalog].get(loosened(text), ())}
+    return {name: catalog.tools[name] for name in _spelling_indexes[catalog].get(normalize_name(text), ())}
 
 
 def _index_spellings(catalog: Catalog) -> dict[str, list[str]]:
@@ -115,9 +115,15 @@ def _index_spellings(catalog: Catalog) -> dict[str, list[str]]:
 
 
 def _spellings(identifier: str, tool: Tool) -> set[str]:
-    namespace = loosened(tool.namespace.name) if tool.namespace else ""
-    short = loosened(identifier).removeprefix(namespace)
-    return {loosened(identifier), loosened(tool.name), short, namespace + short, namespace.removeprefix("mcp") + short}
+    namespace = normalize_name(tool.namespace.name) if tool.namespace else ""
+    short = normalize_name(identifier).removeprefix(namespace)
+    return {
+        normalize_name(identifier),
+        normalize_name(tool.name),
+        short,
+        namespace + short,
+        namespace.removeprefix("mcp") + short,
+    }
 
 
 def _declare_namespace(contents: NamespaceContents) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from toolweave_bridge.catalog import MCP_PREFIX, loosened
+from toolweave_bridge.catalog import MCP_PREFIX, normalize_name
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.search.ranking import rank
@@ -42,8 +42,8 @@ async def find_namespace(toolbox: Toolbox, name: str) -> NamespaceContents | Non
     sources = {source.namespace.name: source for source in toolbox.sources}
     names = {*sources, *toolbox.catalog.namespaces}
     spellings = {name, MCP_PREFIX + name}
-    loose_spellings = set(map(loosened, spellings))
-    fitting = names & spellings or {one for one in names if loosened(one) in loose_spellings}
+    normal_forms = set(map(normalize_name, spellings))
+    fitting = names & spellings or {one for one in names if normalize_name(one) in normal_forms}
     if name not in fitting and len(fitting) != 1:
         return None
     chosen = name if name in fitting else fitting.pop()

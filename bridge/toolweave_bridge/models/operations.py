@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from toolweave_bridge.charges import exactly
+from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import UsageError, describe
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES, schemas
-from toolweave_bridge.models.pricing import NotBilled, Tokens, cost_of
+from toolweave_bridge.models.pricing import NotBilled, TokenCounts, cost_of
 from toolweave_bridge.models.provider import Model, ModelRequest, Provider, UsageMeter
 from toolweave_bridge.models.transport import Transport
 from toolweave_bridge.tools.context import Context
@@ -66,7 +66,7 @@ class ModelBackend(PythonBackend):
     def spent_on(self, result: Any) -> Spent | None:
         if not (usage := result.get("usage")):
             return None
-        return Spent(usage["totalTokens"] - usage["output"], usage["output"], exactly(usage["cost"]["total"]))
+        return Spent(usage["totalTokens"] - usage["output"], usage["output"], as_decimal(usage["cost"]["total"]))
 
     def error_in(self, result: Any) -> str | None:
         message: str | None = result.get("errorMessage")
@@ -131,7 +131,7 @@ class ModelOperations:
         text_bytes = len(encode(context)) - sum(len(image["data"]) for image in images)
         output_tokens = _TOKENS_PER_IMAGE if kind == "image" else 0
         input_tokens = text_bytes // _BYTES_PER_TOKEN + _TOKENS_PER_IMAGE * len(images)
-        return cost_of(Tokens(input=input_tokens, output=output_tokens, image_output=output_tokens), model.price)
+        return cost_of(TokenCounts(input=input_tokens, output=output_tokens, image_output=output_tokens), model.price)
 
     async def _run_operation(
         self, kind: _OperationKind, model: Mapping[str, str], context: dict[str, Any], options: Any, ctx: Context

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from toolweave_bridge.charges import exactly
+from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import ToolError, UsageError
 
 
@@ -15,7 +15,7 @@ class NotBilled(ToolError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tokens:
+class TokenCounts:
     """The tokens that a request used.
 
     `input` includes what was read from the cache or written to it, and `output` includes `image_output`.
@@ -59,7 +59,7 @@ class Price:
             check_amount(rate, "A price")
 
 
-def cost_of(tokens: Tokens, price: Price) -> Decimal:
+def cost_of(tokens: TokenCounts, price: Price) -> Decimal:
     """Give what so many tokens cost, in US dollars."""
     if exceeded := [threshold for threshold in price.above if tokens.input > threshold]:
         return cost_of(tokens, price.above[max(exceeded)])
@@ -70,7 +70,7 @@ def cost_of(tokens: Tokens, price: Price) -> Decimal:
         (max(0, tokens.output - tokens.image_output), price.output),
         (tokens.image_output, _rate_or(price.image_output, price.output)),
     )
-    return sum((count * exactly(rate) for count, rate in counted), Decimal(0)) / 1_000_000
+    return sum((count * as_decimal(rate) for count, rate in counted), Decimal(0)) / 1_000_000
 
 
 def check_amount(amount: Any, subject: str) -> None:

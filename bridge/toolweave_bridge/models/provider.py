@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
 from typing import Any, Literal, get_args
 
-from toolweave_bridge.charges import exactly
+from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.models.pricing import Price, Tokens, check_amount, cost_of
+from toolweave_bridge.models.pricing import Price, TokenCounts, check_amount, cost_of
 from toolweave_bridge.models.transport import Transport
 
 ModelType = Literal["classifier", "image", "chat"]
@@ -42,7 +42,7 @@ class UsageMeter:
 
     transport: Transport
     # None until the provider reports.
-    tokens: Tokens | None = None
+    tokens: TokenCounts | None = None
     cost: Decimal = Decimal(0)
 
 
@@ -70,10 +70,10 @@ class ModelRequest:
         """Tell what was used. It is charged even if the operation then fails. `cost` overrides the model's price."""
         for amount in (input, output, cache_read, cache_write, image_output, cost or 0):
             check_amount(amount, "Usage")
-        tokens = Tokens(
+        tokens = TokenCounts(
             input=input, output=output, cache_read=cache_read, cache_write=cache_write, image_output=image_output
         )
-        self._meter.cost = cost_of(tokens, self.model.price) if cost is None else exactly(cost)
+        self._meter.cost = cost_of(tokens, self.model.price) if cost is None else as_decimal(cost)
         self._meter.tokens = tokens
 
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from toolweave_bridge.callbacks import ask
+from toolweave_bridge.callbacks import call_back
 from toolweave_bridge.decisions import ACTIONS, ApprovalRequest, Approver, Decision, Decisions, PendingCall
 from toolweave_bridge.errors import describe
 
@@ -67,7 +67,7 @@ class ApprovalBatcher:
         ids = [call.id for call in calls]
         try:
             request = ApprovalRequest(run_id=self._run_id, principal=self._principal, calls=calls)
-            decisions: Decisions = await ask(self._approver, request)
+            decisions: Decisions = await call_back(self._approver, request)
             if decisions is None:
                 return {}
             if isinstance(decisions, Decision):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from toolweave_bridge.charges import COST, INPUT_TOKENS, NO_CAP, OUTPUT_TOKENS, Charge, amounts_of
-from toolweave_bridge.decisions import Decision, PendingCall, as_time, denial
+from toolweave_bridge.decisions import Decision, PendingCall, as_time, denial_message
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
 from toolweave_bridge.policy.judging import Verdict, has_rules_for, judge
@@ -29,7 +29,7 @@ async def judge_call(call: CallState, backend: ToolBackend) -> None:
         call.caps = () if earlier and earlier.is_counted else verdict.charges
     if earlier:
         if earlier.decision and earlier.decision.action == "deny":
-            raise CallFailed("denied", denial(backend.tool.name, earlier.decision))
+            raise CallFailed("denied", denial_message(backend.tool.name, earlier.decision))
         _check_not_expired(call, earlier.expires)
 
 
@@ -80,7 +80,7 @@ async def obtain_approval(call: CallState, backend: ToolBackend) -> None:
     if run.recorder:
         run.recorder.decided(record.id, decision)
     if decision.action == "deny":
-        raise CallFailed("denied", denial(record.tool, decision))
+        raise CallFailed("denied", denial_message(record.tool, decision))
     await call.wait_for_slot()
 
 
@@ -147,7 +147,7 @@ async def _apply(call: CallState, charges: Sequence[Charge]) -> None:
 def _deny_if_over(call: CallState, over: Charge | None) -> None:
     if over:
         call.record.verdict, call.record.rule = "deny", over.rule
-        raise _denied_by_policy(call, f"it limits {over.wording}")
+        raise _denied_by_policy(call, f"it limits {over.cap_description}")
 
 
 def _check_not_expired(call: CallState, expires: int | None) -> None:

@@ -25,7 +25,7 @@ from toolweave_bridge.pipeline.semaphore import FastSemaphore
 from toolweave_bridge.pipeline.state import PipelineState
 from toolweave_bridge.policy.judging import Verdict
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, Reply, bounded_arguments
-from toolweave_bridge.slicing import give_way, sliced
+from toolweave_bridge.slicing import sliced, yield_to_loop
 from toolweave_bridge.tools.context import Context, running_call
 from toolweave_bridge.tools.secrecy import masked_text, names_holding
 from toolweave_bridge.tools.tool import Tool, ToolBackend, backend_of
@@ -486,7 +486,7 @@ class CallGroup:
         for count, call in enumerate(list(self.open), 1):
             call.cancel()
             if not count % _CLOSED_AT_ONCE:
-                await give_way()
+                await yield_to_loop()
 
     def _resolve(self, name: str) -> Found:
         found = self.run.toolbox.resolve(name)

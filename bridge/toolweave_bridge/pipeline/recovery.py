@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from toolweave_bridge.decisions import denial
+from toolweave_bridge.decisions import denial_message
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.pipeline import authorization
 from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
@@ -20,7 +20,9 @@ async def follow_decision(call: CallState) -> bytes | None:
     if not decision and not call.earlier.idempotent:
         raise CallHeld
     if decision and decision.action == "deny":
-        raise CallFailed("denied", f"{denial(call.record.tool, decision)}. Its earlier attempt may have taken effect")
+        raise CallFailed(
+            "denied", f"{denial_message(call.record.tool, decision)}. Its earlier attempt may have taken effect"
+        )
     if not decision or decision.action != "resolve":
         return None
     result = encode(decision.value)

@@ -20,7 +20,7 @@ from toolweave_bridge.records import bounded_arguments
 from toolweave_bridge.slicing import sliced, sliced_once
 from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.rounding import LARGE_DOUBLE_MARK
-from toolweave_bridge.tools.secrecy import remember_starts, secret_values
+from toolweave_bridge.tools.secrecy import remember_prefixes, secret_values
 from toolweave_bridge.tools.tool import AnswerLost, Tool, ToolBackend, backend_of
 from toolweave_bridge.tools.validation import InvalidArguments, is_large
 from toolweave_bridge.values.encoding import MAX_DEPTH, NotJson, check_depth, decode, encode, encode_result
@@ -145,7 +145,7 @@ async def _check_arguments(call: CallState, backend: ToolBackend, *, are_large: 
         if backend.secret_names:
             values = await sliced(secret_values, arguments, backend.secret_names)
             call.secrets = values.union(call.secrets)
-            remember_starts(call.run.secrets, values)
+            remember_prefixes(call.run.secrets, values)
         try:
             if not isinstance(arguments, dict):
                 raise InvalidArguments("pass one object of named arguments, such as { name: value }")

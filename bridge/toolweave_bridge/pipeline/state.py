@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from toolweave_bridge.charges import COST, Charge, Totals, add, amounts_of, exactly, first_over
+from toolweave_bridge.charges import COST, Charge, Totals, add_amounts, amounts_of, as_decimal, first_over
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.interfaces import NO_REUSABLE_WRITES, CallRecorder, ReusableWrites
 from toolweave_bridge.pipeline.semaphore import FastSemaphore
-from toolweave_bridge.policy.policy import RuleSet, named_by_after
+from toolweave_bridge.policy.policy import RuleSet, tainting_tools
 from toolweave_bridge.records import CallRecord, Progress, ProgressCallback
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.toolbox import Toolbox
@@ -83,7 +83,7 @@ class Branch:
     async def reserve(self, charges: Sequence[Charge]) -> Charge | None:
         """Add all of the charges, or add none and give the one that would exceed its cap."""
         if not (over := first_over(charges, self._totals)):
-            add(self._totals, amounts_of(charges))
+            add_amounts(self._totals, amounts_of(charges))
         return over
 
     async def refresh_taint(self) -> None:
@@ -111,13 +111,16 @@ class RunPolicy:
 
     async def taint(self, tools: Collection[str]) -> None:
         """Record these tools on the branch, if a rule cares. Call it before their data is delivered."""
-        if new := [name for name in named_by_after(self.rule_sets, tools) if name not in self.branch.tainted_by]:
+        if new := [name for name in tainting_tools(self.rule_sets, tools) if name not in self.branch.tainted_by]:
             await self.branch.taint(new)
 
     def cost_charges(self, cost: Decimal) -> list[Charge]:
         """Give the charges for a cost: one against the run's limit, and one against the session's."""
         limits = self._limits
-        return [Charge(COST, cost, exactly(limits.cost), False), Charge(COST, cost, exactly(limits.session_cost), True)]
+        return [
+            Charge(COST, cost, as_decimal(limits.cost), False),
+            Charge(COST, cost, as_decimal(limits.session_cost), True),
+        ]
 
     def check(self, charges: Sequence[Charge]) -> Charge | None:
         """Do as `charge` would as things stand, but charge nothing."""
@@ -128,29 +131,29 @@ class RunPolicy:
 
     def plan(self, charges: Sequence[Charge]) -> None:
         """Count the charges of a dry run's write, and leave the session as it is."""
-        add(self.totals, amounts_of(_of_run(charges)))
-        add(self._planned, amounts_of(_of_session(charges)))
+        add_amounts(self.totals, amounts_of(_of_run(charges)))
+        add_amounts(self._planned, amounts_of(_of_session(charges)))
 
     async def charge(self, charges: Sequence[Charge]) -> Charge | None:
         """Charge all or none. Give the rule's cap that would be exceeded, or raise if it is a limit on cost."""
         own, of_session = amounts_of(_of_run(charges)), _of_session(charges)
         if not (over := first_over(_of_run(charges), self.totals)):
             # At once, since other calls are charged while the session is written.
-            add(self.totals, own)
+            add_amounts(self.totals, own)
             try:
                 over = await self.branch.reserve(of_session) if of_session else None
             except BaseException:
-                add(self.totals, own, -1)
+                add_amounts(self.totals, own, -1)
                 raise
             if over:
-                add(self.totals, own, -1)
+                add_amounts(self.totals, own, -1)
         return self._raise_if_cost(over)
 
     def remaining(self) -> dict[str, float]:
         limits = self._limits
         return {
-            "cost": max(0.0, float(exactly(limits.cost) - self.totals.get(COST, 0))),
-            "session_cost": max(0.0, float(exactly(limits.session_cost) - self.branch.totals.get(COST, 0))),
+            "cost": max(0.0, float(as_decimal(limits.cost) - self.totals.get(COST, 0))),
+            "session_cost": max(0.0, float(as_decimal(limits.session_cost) - self.branch.totals.get(COST, 0))),
         }
 
     def _raise_if_cost(self, over: Charge | None) -> Charge | None:

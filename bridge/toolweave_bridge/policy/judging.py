@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from toolweave_bridge.charges import Charge, exactly
+from toolweave_bridge.charges import Charge, as_decimal
 from toolweave_bridge.policy.cel.errors import Unevaluable
-from toolweave_bridge.policy.policy import Action, Rule, RuleSet, matches
+from toolweave_bridge.policy.policy import Rule, RuleAction, RuleSet, matches
 from toolweave_bridge.policy.variables import variables_for
 from toolweave_bridge.tools.tool import Tool, backend_of
 
@@ -19,7 +19,7 @@ _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 class Verdict(NamedTuple):
     """What the policy says of a call, which rule says so, and what the call adds to the rules' caps."""
 
-    action: Action
+    action: RuleAction
     # None for a policy's default.
     rule: str | None = None
     reason: str | None = None
@@ -88,7 +88,7 @@ def _charges(rule: Rule, variables: Mapping[str, Any]) -> tuple[Charge, ...]:
     """Give what a call adds to each of a rule's caps."""
     counted = [] if rule.max_calls is None else [("calls", Decimal(1), rule.max_calls)]
     for expression, cap in rule.max_sum:
-        amount = exactly(_evaluate(expression, variables))
+        amount = as_decimal(_evaluate(expression, variables))
         if not amount.is_finite() or amount < 0:
             # It would make room for more.
             raise Unevaluable(f"`{expression.text}` is negative or not a number")
@@ -98,10 +98,10 @@ def _charges(rule: Rule, variables: Mapping[str, Any]) -> tuple[Charge, ...]:
         Charge(
             f"{rule.identity} {what}",
             amount,
-            exactly(cap),
+            as_decimal(cap),
             rule.is_per_session,
             rule.label,
-            wording=f"{what} to {cap} a {per}",
+            cap_description=f"{what} to {cap} a {per}",
         )
         for what, amount, cap in counted
     )

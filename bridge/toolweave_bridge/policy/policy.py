@@ -19,7 +19,7 @@ from toolweave_bridge.values.encoding import decode, digest_of, encode
 if TYPE_CHECKING:
     from toolweave_bridge.policy.conditions import Expression
 
-Action = Literal["allow", "ask", "deny"]
+RuleAction = Literal["allow", "ask", "deny"]
 
 _KEYS = ("name", "tools", "writes", "after", "when", "action", "reason", "expires", "max_calls", "max_sum", "per")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -42,7 +42,7 @@ def matches(names: Collection[str], patterns: Collection[str]) -> bool:
     )
 
 
-def read_action(key: str, value: object) -> Action:
+def read_action(key: str, value: object) -> RuleAction:
     """Give a value as an action, or raise `PolicyFault`."""
     if value == "allow" or value == "ask" or value == "deny":
         return value
@@ -146,7 +146,7 @@ class _BadPolicy(UsageError):
 class RuleSet:
     """A policy's rules, checked and ready to judge calls. It is the inside of a `Policy`."""
 
-    def __init__(self, default: Action, rules: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, default: RuleAction, rules: Iterable[Mapping[str, Any]]) -> None:
         written = json_object({"default": default, "rules": rules}, "policy")
         self.rules: list[Rule] = []
         # The file that it was read from.
@@ -183,7 +183,7 @@ class Policy:
     Each is a dictionary with the keys of a `[[rule]]` in TOML.
     """
 
-    def __init__(self, *, default: Action = "allow", rules: Iterable[Mapping[str, Any]] = ()) -> None:
+    def __init__(self, *, default: RuleAction = "allow", rules: Iterable[Mapping[str, Any]] = ()) -> None:
         self._rule_set = RuleSet(default, rules)
 
     @classmethod
@@ -222,7 +222,7 @@ def recorded_rules(json: bytes) -> RuleSet:
     return rules_of(Policy(**decode(json)))
 
 
-def named_by_after(rule_sets: Sequence[RuleSet], tools: Collection[str]) -> list[str]:
+def tainting_tools(rule_sets: Sequence[RuleSet], tools: Collection[str]) -> list[str]:
     """List those of the tools that some rule's `after` names. Only their data taints a branch."""
     return [name for name in tools if any(matches([name], rules.after_patterns) for rules in rule_sets)]
 

@@ -37,7 +37,7 @@ def _describe_caps(rule: Rule) -> str | None:
     return f"{' and '.join(caps)} a {'session' if rule.is_per_session else 'run'}" if caps else None
 
 
-def warn_of_idle_patterns(rule_set: RuleSet, toolbox: Toolbox, warned: set[tuple[str, str]]) -> None:
+def warn_of_unmatched_patterns(rule_set: RuleSet, toolbox: Toolbox, warned: set[tuple[str, str]]) -> None:
     """Warn of each pattern that matches no tool, unless it is in `warned` already.
 
     A pattern that a server may yet match is left until that server has listed its tools.

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from toolweave_bridge.catalog import Catalog, loosened
+from toolweave_bridge.catalog import Catalog, normalize_name
 from toolweave_bridge.search.terms import Fields, fields_of, query_terms, terms
 from toolweave_bridge.slicing import checkpoint, sliced_once
 from toolweave_bridge.tools.tool import Tool
@@ -68,15 +68,17 @@ class _Index:
     def __init__(self, tools: Mapping[str, Tool], embedder: Embedder | None) -> None:
         documents = [fields_of(tool) for tool in tools.values()]
         self._tools = tools
-        self._loose_names = [(loosened(name), loosened(d.name)) for name, d in zip(tools, documents, strict=True)]
+        self._normal_names = [
+            (normalize_name(name), normalize_name(d.name)) for name, d in zip(tools, documents, strict=True)
+        ]
         self._scorers: list[tuple[float, Scorer]] = [(1 - _SEMANTIC_SHARE, LexicalIndex(documents).scores)]
         if embedder:
             self._scorers.append((_SEMANTIC_SHARE, embedder.scorer(documents)))
 
     def rank(self, query: str, limit: int, among: Collection[str]) -> list[str]:
         # A tool's own name always finds it first.
-        name_sought = loosened(query)
-        totals = [2.0 if name_sought in names else 0.0 for names in self._loose_names]
+        name_sought = normalize_name(query)
+        totals = [2.0 if name_sought in names else 0.0 for names in self._normal_names]
         for share, scorer in self._scorers:
             scores = scorer(query)
             checkpoint()
@@ -103,7 +105,7 @@ async def rank(
     catalog: Catalog, embedder: Embedder | None, query: str, limit: int, among: Collection[str] | None = None
 ) -> dict[str, Tool]:
     """Give the tools that best match a query, by identifier and best first. `among` narrows the choice."""
-    if not (catalog.tools and loosened(query)):
+    if not (catalog.tools and normalize_name(query)):
         return {}
     index = await _index_of(catalog, embedder)
     names = await sliced_once(index.rank, query, limit, catalog.tools if among is None else among)

@@ -53,7 +53,7 @@ def flush() -> None:
     done.wait(_EXIT_SECONDS)
 
 
-class UnhurriedTracer:
+class BackgroundTracer:
     """Stands in for another library's tracer, whose spans would otherwise end on the event loop."""
 
     def __init__(self, tracer: trace.Tracer) -> None:

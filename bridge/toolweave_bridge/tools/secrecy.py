@@ -168,7 +168,7 @@ def _is_json_with_secret(value: Any, names: Collection[str]) -> bool:
     return isinstance(value, str) and bool(_JSON_START.match(value)) and any(f'"{name}"' in value for name in names)
 
 
-def remember_starts(starts: set[str], secrets: Iterable[str]) -> None:
+def remember_prefixes(starts: set[str], secrets: Iterable[str]) -> None:
     """Add enough of each secret to `starts` to find it again, in bounded memory."""
     if len(starts) <= _MAX_SECRETS:
         starts.update(secret[:_HEAD_CHARACTERS] for secret in secrets)

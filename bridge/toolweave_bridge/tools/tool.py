@@ -15,7 +15,7 @@ from decimal import Decimal
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
-from toolweave_bridge.charges import exactly
+from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.tools.context import Context, RunningCall, context_parameter, inside_tool
 from toolweave_bridge.tools.secrecy import marked_secret
@@ -103,7 +103,7 @@ class ToolBackend:
 
     def estimate_cost(self, arguments: Mapping[str, Any]) -> Decimal | None:
         """Give the US dollars to charge before the call, or None if the tool is free."""
-        return exactly(self.tool.cost) if self.tool.cost else None
+        return as_decimal(self.tool.cost) if self.tool.cost else None
 
     def admit(self) -> AbstractAsyncContextManager[Any] | None:
         """Give what the call must hold while it runs, such as a connection, or None if it needs nothing.

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, from_json, to_jsonable_python
 
 from toolweave_bridge.errors import at_path
-from toolweave_bridge.slicing import LONG_JSON_BYTES, checkpoint, give_way, sliced
+from toolweave_bridge.slicing import LONG_JSON_BYTES, checkpoint, sliced, yield_to_loop
 from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 MAX_DEPTH = 200
@@ -78,7 +78,7 @@ async def encode_result(result: Any) -> bytes:
     json = _encode_unchecked(result)
     if json and len(json) > LONG_JSON_BYTES:
         _check_length(json)
-        await give_way()
+        await yield_to_loop()
     if json and _is_exact(json, result):
         return json
     del json

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.values.encoding import decode
 
-_SLICE_BYTES = 1 << 14
+_CHUNK_BYTES = 1 << 14
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ARRAY = ord("[")
 # These mark where a piece begins and ends. No script can guess them.
@@ -41,7 +41,7 @@ def chunks_of(json: bytes | bytearray) -> Iterator[Chunk]:
     """Cut JSON text into chunks. Escaped quotes and backslashes are blanked, so that each quote is a string's."""
     start, in_string = 0, False
     while start < len(json):
-        text = bytes(json[start : start + _SLICE_BYTES]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        text = bytes(json[start : start + _CHUNK_BYTES]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
         if text.endswith(b"\\"):
             text += b"_"
         start += len(text)

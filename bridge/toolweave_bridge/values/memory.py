@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from toolweave_bridge.slicing import LONG_JSON_BYTES, give_way, sliced
+from toolweave_bridge.slicing import LONG_JSON_BYTES, sliced, yield_to_loop
 from toolweave_bridge.values.encoding import NotJson, decode
 from toolweave_bridge.values.long_json import chunks_of, decode_in_pieces
 from toolweave_sandbox.host.memory import MemoryPool, Reservation, RunQuota
@@ -28,7 +28,7 @@ _DECODED_AT_ONCE_BYTES = 1 << 15
 _WEIGHTS = {b"{": 184, b"[": 88, b",": 48, b":": 48}
 
 
-class TooHeavy(NotJson):
+class TooLargeToDecode(NotJson):
     """Decoding would take more memory than the whole pool has."""
 
 
@@ -57,7 +57,7 @@ class RunMemory:
             is_slow = outside_bytes > _DECODED_AT_ONCE_BYTES
             value = await decode_in_slices(json) if is_slow else decode_untrusted(json)
             if len(json) > LONG_JSON_BYTES:
-                await give_way()
+                await yield_to_loop()
             return value, reservation
         except BaseException:
             reservation.release()
@@ -87,7 +87,7 @@ async def _measure(json: bytes | bytearray) -> tuple[int, int]:
         outside_bytes += len(outside)
         weight += sum(outside.count(mark) * size for mark, size in _WEIGHTS.items())
         if weight > _DECODED_BYTES:
-            raise TooHeavy("it has too many objects, arrays and members for the host to hold; send it in parts")
+            raise TooLargeToDecode("it has too many objects, arrays and members for the host to hold; send it in parts")
         if number % _CHUNKS_PER_TURN == 0:
             await asyncio.sleep(0)
     return weight, outside_bytes

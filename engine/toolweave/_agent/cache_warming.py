@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from toolweave._agent.requests import ChatRequest
 from toolweave._agent.transcript import Transcript
-from toolweave_bridge.models.pricing import Tokens
+from toolweave_bridge.models.pricing import TokenCounts
 
 # A cache's life counts from the start of the request that last used it.
 _SHARE_OF_LIFETIME = 0.9
@@ -44,9 +44,9 @@ async def _warm(
     cached = usage.cache_read_tokens + usage.cache_write_tokens
     if not (chat.cache_seconds and cached):
         return
-    refresh_cost = chat.cost_of(Tokens(input=usage.input_tokens, cache_read=cached, output=_OUTPUT_TOKENS))
-    write_cost = chat.cost_of(Tokens(input=cached, cache_write=cached))
-    read_cost = chat.cost_of(Tokens(input=cached, cache_read=cached))
+    refresh_cost = chat.cost_of(TokenCounts(input=usage.input_tokens, cache_read=cached, output=_OUTPUT_TOKENS))
+    write_cost = chat.cost_of(TokenCounts(input=cached, cache_write=cached))
+    read_cost = chat.cost_of(TokenCounts(input=cached, cache_read=cached))
     # What the next request would cost more if the cache were lost. All refreshes together must cost less.
     saving = write_cost - read_cost
     while saving - refresh_cost >= _LEAST_SAVING:

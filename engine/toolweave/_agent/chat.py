@@ -11,7 +11,7 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.settings import ModelSettings
 
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.models.pricing import Price, Tokens, cost_of
+from toolweave_bridge.models.pricing import Price, TokenCounts, cost_of
 
 LLAMA_CPP = "llama.cpp"
 _UNKNOWN_WINDOW = 32_768
@@ -75,7 +75,7 @@ class ChatClient:
         found = [own, *(value for name, value in os.environ.items() if name.endswith("_API_KEY"))]
         return [key for key in found if isinstance(key, str) and len(key) >= _SHORTEST_KEY]
 
-    def cost_of(self, tokens: Tokens) -> Decimal:
+    def cost_of(self, tokens: TokenCounts) -> Decimal:
         """Give what these tokens cost. If the price is not known, warn and give zero."""
         if self._price:
             return cost_of(tokens, self._price)
@@ -95,9 +95,9 @@ class ChatClient:
             warnings.warn(f"The price of {self.name} is not known, so no limit on cost counts it", stacklevel=1)
             return Decimal(0)
 
-    def bill(self, usage: RequestUsage) -> tuple[Tokens, Decimal]:
+    def bill(self, usage: RequestUsage) -> tuple[TokenCounts, Decimal]:
         """Give a response's tokens and cost. A price that the host gave wins over the provider's figure."""
-        tokens = Tokens(
+        tokens = TokenCounts(
             input=usage.input_tokens,
             output=usage.output_tokens,
             cache_read=usage.cache_read_tokens,
@@ -105,7 +105,7 @@ class ChatClient:
         )
         if usage.cost is not None and not self._price:
             return tokens, usage.cost
-        if tokens == Tokens():
+        if tokens == TokenCounts():
             return tokens, Decimal(0)
         return tokens, self.cost_of(tokens)
 

@@ -6,11 +6,11 @@ from decimal import Decimal
 from toolweave._agent.chat import ChatClient
 from toolweave._agent.messages import calls_of, has_failed, images_of, message_text
 from toolweave._agent.requests import ChatPrompt, ChatRequest
-from toolweave._agent.text import Transcript
+from toolweave._agent.transcript import Transcript
 from toolweave._model_text.truncate import cut
 from toolweave._sessions.projection import Message
 from toolweave_bridge.errors import ToolError
-from toolweave_bridge.models.pricing import Tokens
+from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.values.encoding import encode
 
 _CHARACTERS_PER_TOKEN = 4
@@ -64,10 +64,10 @@ class Compaction:
         Raise `ToolError` if the model gives none. Its usage is kept all the same.
         """
         transcript = self._transcript
-        before = context_tokens(self._transcript)
+        before = context_tokens(transcript)
         text = "\n\n".join(map(_as_text, self._older))
         summary = ""
-        spent: list[tuple[Tokens, Decimal]] = []
+        spent: list[tuple[TokenCounts, Decimal]] = []
         # Half the window, so that the summary so far and the next one fit beside it.
         size = chat.window * _CHARACTERS_PER_TOKEN // 2
         try:
@@ -81,7 +81,7 @@ class Compaction:
         await transcript.session.compact(summary, keep_from=self._keep_from, tokens_before=before, usage=_total(spent))
         transcript.emit("compaction", tokens_before=before, summary=summary)
 
-    async def _extend(self, chat: ChatClient, summary: str, part: str, spent: list[tuple[Tokens, Decimal]]) -> str:
+    async def _extend(self, chat: ChatClient, summary: str, part: str, spent: list[tuple[TokenCounts, Decimal]]) -> str:
         """Ask for a summary of the summary so far and the next part, and add its cost to `spent`."""
         earlier = f"<summary>\n{summary}\n</summary>\n\n" if summary else ""
         room = min(_SUMMARY_TOKENS, chat.window // 4)
@@ -136,6 +136,6 @@ def _as_text(message: Message) -> str:
     return "\n".join([f"[{speaker}] {message_text(message)}", *calls])
 
 
-def _total(spent: Sequence[tuple[Tokens, Decimal]]) -> dict[str, object]:
-    tokens = Tokens(**{name: sum(getattr(each, name) for each, _ in spent) for name in vars(Tokens())})
+def _total(spent: Sequence[tuple[TokenCounts, Decimal]]) -> dict[str, object]:
+    tokens = TokenCounts(**{name: sum(getattr(each, name) for each, _ in spent) for name in vars(TokenCounts())})
     return tokens.as_usage(sum((cost for _, cost in spent), Decimal(0)))

@@ -18,7 +18,7 @@ from toolweave._results import RunResult
 from toolweave._sessions.projection import Message, current_prompt
 from toolweave._sessions.session import access_of, session_state
 from toolweave._storage.interface import ClaimedJournal
-from toolweave_bridge.charges import exactly
+from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.limits import Limits
 
@@ -164,7 +164,7 @@ class AgentLoop:
     async def _make_calls(self, output_tokens: int) -> None:
         for call in open_calls(self._transcript):
             self._claim.check_claim()
-            left = max(0.0, float(exactly(self._settings.max_cost) - self._transcript.cost))
+            left = max(0.0, float(as_decimal(self._settings.max_cost) - self._transcript.cost))
             limits = Limits(cost=min(self._limits.cost, left), output_tokens=output_tokens)
             if paused := await self._calls.make(call, limits):
                 raise StopAgent("paused", paused=paused)
@@ -205,11 +205,11 @@ class AgentLoop:
         """Say which limit on cost is met once `more` is spent, if any. Under a limit of zero, a free model runs."""
         spent = self._transcript.cost + more
         most = self._settings.max_cost
-        if spent and spent >= exactly(most):
+        if spent and spent >= as_decimal(most):
             return f"The agent reached its limit of {most:g} USD"
         session_spent = self._transcript.session_cost + more
         session_most = self._limits.session_cost
-        if session_spent and session_spent >= exactly(session_most):
+        if session_spent and session_spent >= as_decimal(session_most):
             return f"The session reached its `session_cost` limit of {session_most:g} USD"
         return None
 

@@ -14,10 +14,10 @@ from toolweave._journal.history import History
 from toolweave._results import RunResult
 from toolweave._sessions.projection import Message
 from toolweave._sessions.session import session_state
-from toolweave_bridge.charges import exactly
+from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
-from toolweave_bridge.models.pricing import Tokens
+from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.records import Progress
 
 _NOT_BEGUN = "The call did not run, since the one before it was interrupted."
@@ -111,7 +111,7 @@ class CallRunner:
     async def _answer(self, call: OpenCall, result: RunResult) -> None:
         usage = result.usage
         message = _message_of(call, result)
-        self._transcript.count(usage.input_tokens, usage.output_tokens, exactly(usage.cost))
+        self._transcript.count(usage.input_tokens, usage.output_tokens, as_decimal(usage.cost))
         await self._transcript.add(message)
 
     async def _refuse(self, call: OpenCall, text: str) -> None:
@@ -136,5 +136,7 @@ def _message_of(call: OpenCall, result: RunResult) -> Message:
     message["content"] += ({"type": "image", "data": image.data, "mimeType": image.mime_type} for image in images)
     usage = result.usage
     if usage.cost or usage.input_tokens:
-        message["usage"] = Tokens(input=usage.input_tokens, output=usage.output_tokens).as_usage(exactly(usage.cost))
+        message["usage"] = TokenCounts(input=usage.input_tokens, output=usage.output_tokens).as_usage(
+            as_decimal(usage.cost)
+        )
     return message

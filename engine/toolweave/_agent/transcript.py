@@ -9,7 +9,7 @@ from toolweave._sessions.entries import CHARGE_TYPE, QUEUED_TYPE, Entry, custom
 from toolweave._sessions.projection import Message, project
 from toolweave._sessions.session import Session, message_entry, session_state
 from toolweave_bridge.charges import COST
-from toolweave_bridge.models.pricing import Tokens
+from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.values.checked import json_object
 
 Listener = Callable[[dict[str, Any]], object]
@@ -85,7 +85,7 @@ class Transcript:
         self.output_tokens += output_tokens
         self.cost += cost
 
-    async def charge(self, tokens: Tokens, cost: Decimal) -> dict[str, Any]:
+    async def charge(self, tokens: TokenCounts, cost: Decimal) -> dict[str, Any]:
         """Count a chat request against the run and the session, and give its usage in Pi's shape."""
         self.count(tokens.input, tokens.output, cost)
         if cost:

@@ -10,7 +10,8 @@ import click
 
 from toolweave._cli.terminal import warn
 from toolweave._core import stored_sessions
-from toolweave._sessions.session import Session, SessionAccess, SessionState
+from toolweave._sessions.session import Session, SessionAccess
+from toolweave._sessions.state import SessionState
 from toolweave._sessions.summaries import summarise_folder
 from toolweave._storage.locations import sessions_in_database, storage_at
 from toolweave._storage.urls import is_url, read_url

@@ -24,7 +24,7 @@ _MODULES = {
     "mcp": "mcp",
     "tools": "tools",
     "serve": "serve",
-    "worker": "working",
+    "worker": "worker",
     "agent": "agent",
 }
 # These start their sandbox while the engine is being imported.

@@ -29,7 +29,7 @@ from toolweave._storage.interface import ClaimLost
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.limits import Limits
-from toolweave_bridge.policy.policy import named_by_after
+from toolweave_bridge.policy.policy import tainting_tools
 from toolweave_bridge.records import ProgressCallback
 
 # The list of tools is fixed as a script starts. A false match only makes it wait for servers that are connecting.
@@ -166,7 +166,7 @@ class RunManager:
     ) -> RunResult:
         check_is_retry(history, spec.job, spec.call_id or spec.run_id, is_dry_run=spec.is_dry_run)
         # Its result may now reach another branch.
-        await claimed.branch(claimed.session.place).taint(named_by_after(spec.rule_sets, tools_heard_from(history)))
+        await claimed.branch(claimed.session.place).taint(tainting_tools(spec.rule_sets, tools_heard_from(history)))
         options = ResumeOptions(
             allowed_tools=spec.toolbox.allowed_tools,
             limits=own_limits,
@@ -233,7 +233,7 @@ async def _list_tools(spec: RunSpec, startup: Startup) -> tuple[ToolList, bool]:
         wait = startup.wait(spec.limits.timeout / 2 - startup.waited, is_optional=True)
         async with startup.claimed.journal.resting() if startup.claimed else nullcontext(), wait:
             await toolbox.wait_for_tools()
-    return ToolList(toolbox.catalog.listing, toolbox.names_like_mcp), must_wait
+    return ToolList(toolbox.catalog.all_tools_json, toolbox.names_like_mcp), must_wait
 
 
 def _new_run(runtime: Runtime, attempt: Attempt) -> Run[Any]:

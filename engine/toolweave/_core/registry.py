@@ -12,7 +12,7 @@ from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.errors import StartError, UsageError, describe
 from toolweave_bridge.policy.policy import RuleSet
-from toolweave_bridge.policy.review import warn_of_idle_patterns
+from toolweave_bridge.policy.review import warn_of_unmatched_patterns
 from toolweave_bridge.search.ranking import Embedder
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
@@ -44,7 +44,7 @@ class ToolRegistry:
         self.server_pool, self._rules = server_pool, rules
         # An adapter brings its tools later, and the policy may name them.
         self.expects_more = False
-        self._idle_patterns: set[tuple[str, str]] = set()
+        self._unmatched_patterns: set[tuple[str, str]] = set()
         server_pool.on_listed = self._review_policy
         self._own, self._semantic = Catalog(tools), semantic
         self._embedder: Embedder | None = None
@@ -75,7 +75,7 @@ class ToolRegistry:
 
     def _review_policy(self) -> None:
         if self._rules and not self.expects_more:
-            warn_of_idle_patterns(self._rules, self.toolbox_of(None), self._idle_patterns)
+            warn_of_unmatched_patterns(self._rules, self.toolbox_of(None), self._unmatched_patterns)
 
     def toolbox_of(self, principal: Mapping[str, Any] | None) -> Toolbox:
         """Give the tools of a principal. They differ only where servers take each principal's own credentials."""
@@ -120,7 +120,7 @@ def _operations_of(providers: Iterable["Provider"], own: Catalog) -> "ModelOpera
     from toolweave_bridge.models.operations import ModelOperations
 
     operations = ModelOperations(providers)
-    if taken := [name for name in operations.tools if own.is_spelled(name)]:
+    if taken := [name for name in operations.tools if own.has_exact_name(name)]:
         raise UsageError(f"The name {taken[0]} belongs to a model operation")
     return operations
 

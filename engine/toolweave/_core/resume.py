@@ -26,7 +26,7 @@ from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
-from toolweave_bridge.policy.policy import named_by_after, recorded_rules
+from toolweave_bridge.policy.policy import recorded_rules, tainting_tools
 from toolweave_bridge.records import ProgressCallback
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.tool import Tool
@@ -91,7 +91,7 @@ async def next_attempt(
     if history.start.reuse and not reused:
         reused = await reuse_run(claimed, spec, branch, history.start.reuse)
     if spec.rule_sets:
-        await branch.taint(named_by_after(spec.rule_sets, tools_heard_from(history)))
+        await branch.taint(tainting_tools(spec.rule_sets, tools_heard_from(history)))
 
     policy_hash = engine.rules.hash if engine.rules else None
     line = lines.Resume(time=clock_ms(), guest=guest_fingerprint(), limits=vars(limits), policy=policy_hash)

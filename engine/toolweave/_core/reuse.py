@@ -17,7 +17,7 @@ from toolweave._sessions.state import SessionState
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.pipeline.interfaces import PastWrite
 from toolweave_bridge.pipeline.state import Branch
-from toolweave_bridge.policy.policy import named_by_after
+from toolweave_bridge.policy.policy import tainting_tools
 from toolweave_bridge.slicing import Pacer
 
 
@@ -67,7 +67,7 @@ async def load_reusable(session: SessionState, successor: RunSpec, run_id: str) 
 
 async def record_reuse(claimed: ClaimedRun, spec: RunSpec, branch: Branch, reused: ReusedRun) -> ReusedRun:
     """Copy the writes into the successor's journal, so that it outlives the earlier one. Give them as copied."""
-    await branch.taint(named_by_after(spec.rule_sets, reused.tainted_by))
+    await branch.taint(tainting_tools(spec.rule_sets, reused.tainted_by))
     copies, pacer = [], Pacer()
     for write in reused.writes:
         if pacer.must_wait:

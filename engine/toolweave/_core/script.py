@@ -20,7 +20,7 @@ from toolweave_bridge.models import MODELS_PREFIX
 from toolweave_bridge.pipeline.interfaces import Origin, ReusableWrites
 from toolweave_bridge.records import CallRecord, Reply
 from toolweave_bridge.values.encoding import Json, NotJson, encode
-from toolweave_bridge.values.memory import RunMemory, TooHeavy
+from toolweave_bridge.values.memory import RunMemory, TooLargeToDecode
 from toolweave_sandbox.host.execution import Execution
 from toolweave_sandbox.host.messages import Answer, Program, Request, VmExit
 from toolweave_sandbox.host.pool import Worker
@@ -360,7 +360,7 @@ async def _end_of(vm_exit: VmExit, limits: Limits, memory: RunMemory) -> RunEnd:
             if reservation:
                 reservation.release()
     except NotJson as error:
-        kind: ErrorKind = "budget" if isinstance(error, TooHeavy) else "script"
+        kind: ErrorKind = "budget" if isinstance(error, TooLargeToDecode) else "script"
         return RunEnd(RunError(kind, f"The script's result cannot be kept: {error}"), by_script=True)
     end.store_changes = report.store_changes
     return end

@@ -15,7 +15,7 @@ from toolweave._journal.codec import check_syntax
 from toolweave._journal.reading import CheckedLine, Data, InMemory, Reader
 from toolweave._results import RunStatus
 from toolweave._storage.interface import Storage
-from toolweave_bridge.charges import Totals, add
+from toolweave_bridge.charges import Totals, add_amounts
 from toolweave_bridge.decisions import Decision, Reason
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.limits import Limits
@@ -244,7 +244,7 @@ class History:
                 self._clock = max(self._clock, line.time)
             case lines.Charged():
                 self.calls[line.call].is_counted = True
-                add(self.totals, msgspec.json.decode(json, type=Totals))
+                add_amounts(self.totals, msgspec.json.decode(json, type=Totals))
             case lines.Bound():
                 record = self.calls[line.call].record
                 record.tool, record.read_only = line.tool, line.read_only

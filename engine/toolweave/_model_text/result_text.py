@@ -71,7 +71,7 @@ class Diagnosis:
             yield stack
         # A syntax error's stack has a location, and no function.
         was_running = "(codemode.js:" in (stack or "")
-        if hint := hint_for(message, self.code, location, self.toolbox.catalog.is_spelled, was_running=was_running):
+        if hint := hint_for(message, self.code, location, self.toolbox.catalog.has_exact_name, was_running=was_running):
             yield hint
         if message.startswith(("TypeError", "SyntaxError")) and was_running:
             if unawaited := next((call for call in self.calls if call.status == "cancelled"), None):

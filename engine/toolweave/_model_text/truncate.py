@@ -146,7 +146,6 @@ class _NoRoom(Exception):
     """The text has become longer than the room."""
 
 
-
 class _Detail(NamedTuple):
     """How much of a value is shown: the items of each list, the keys of the objects, and the depth."""
 

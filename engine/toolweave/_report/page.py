@@ -13,7 +13,7 @@ from toolweave._journal.history import History
 from toolweave._model_text.truncate import cut
 from toolweave._results import RunResult
 from toolweave._sessions.outline import outline
-from toolweave._sessions.session import SessionState
+from toolweave._sessions.state import SessionState
 from toolweave_bridge.errors import ToolweaveError
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.values.encoding import encode, to_valid_unicode

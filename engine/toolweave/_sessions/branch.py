@@ -8,7 +8,7 @@ from functools import partial
 from toolweave._sessions.entries import CHARGE_TYPE, LOADED_TYPE, TAINT_TYPE, custom, new_id
 from toolweave._sessions.state import Fields, Place, SessionState
 from toolweave._storage.interface import ClaimedJournal
-from toolweave_bridge.charges import Charge, Totals, add, amounts_of, first_over
+from toolweave_bridge.charges import Charge, Totals, add_amounts, amounts_of, first_over
 from toolweave_bridge.pipeline.state import Branch
 
 # One call's charges, and the future that is given the charge which would exceed its cap, or None.
@@ -92,8 +92,8 @@ class SessionBranch(Branch):
             over = first_over(charges, totals)
             exceeded.append(over)
             if not (over or reserved.cancelled()):
-                add(totals, amounts_of(charges))
-                add(admitted, amounts_of(charges))
+                add_amounts(totals, amounts_of(charges))
+                add_amounts(admitted, amounts_of(charges))
         return custom(CHARGE_TYPE, {"runId": self._run_id, "amounts": admitted}) if any(admitted.values()) else None
 
 

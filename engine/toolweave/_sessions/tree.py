@@ -20,7 +20,7 @@ from toolweave._sessions.entries import (
     read_entry,
 )
 from toolweave._sessions.store import EMPTY_STORE, Store, store_changes_of
-from toolweave_bridge.charges import Totals, add
+from toolweave_bridge.charges import Totals, add_amounts
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.values.encoding import to_valid_unicode
 
@@ -185,7 +185,7 @@ class Tree:
                 named = frozenset(to_valid_unicode(str(name)) for name in entry.fields()["data"]["tools"])
                 self.tainted_by[entry.id] = named.union(self.tainted_by.get(entry.id, ()))
             elif entry.is_custom(CHARGE_TYPE):
-                add(self.totals, msgspec.convert(entry.fields()["data"]["amounts"], Totals))
+                add_amounts(self.totals, msgspec.convert(entry.fields()["data"]["amounts"], Totals))
             elif entry.is_custom(REUSE_TYPE):
                 data = entry.fields()["data"]
                 self.successors[data["runId"]] = str(data["by"])

@@ -16,7 +16,7 @@ from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.spec import check_run_id, new_run_id, script_job
 from toolweave._journal.history import History
 from toolweave._results import RunResult, still_running
-from toolweave._sessions.stored import SessionState
+from toolweave._sessions.state import SessionState
 from toolweave._storage.locations import StrPath
 from toolweave._storage.urls import DEFAULT_LEASE, is_url, read_url
 from toolweave._temporal import submissions

@@ -7,7 +7,7 @@ import msgspec
 from toolweave._core.recorded import RecordedRuns, check_is_retry
 from toolweave._core.spec import Job
 from toolweave._results import RunResult
-from toolweave._sessions.session import SessionState
+from toolweave._sessions.state import SessionState
 from toolweave._storage.claims import claim_within
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.limits import Limits

@@ -10,7 +10,7 @@ import httpx2
 from mcp.client import oauth as sdk
 from mcp.client.oauth import BearerAuth
 
-from toolweave_bridge.callbacks import ask
+from toolweave_bridge.callbacks import call_back
 from toolweave_bridge.errors import UsageError
 from toolweave_mcp.callbacks import CredentialRequest
 from toolweave_mcp.config.entries import OAuth
@@ -43,7 +43,7 @@ def auth_for(config: ConnectionConfig) -> httpx2.Auth | None:
         if not config.credentials:
             return os.environ.get(provider_variable(provider or ""))
         request = CredentialRequest(server=config.name, url=url, provider=provider, principal=config.principal)
-        return await ask(config.credentials, request)
+        return await call_back(config.credentials, request)
 
     return BearerAuth(token) if (provider or config.credentials) and is_secure(url) else None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcp import types
 
-from toolweave_bridge.callbacks import ask
+from toolweave_bridge.callbacks import call_back
 from toolweave_bridge.errors import describe
 from toolweave_mcp.callbacks import Question
 from toolweave_mcp.client.exchange import Exchange, current_exchange
@@ -48,7 +48,7 @@ async def answer(
         with ExitStack() as waiting:
             for exchange in exchanges:
                 waiting.enter_context(exchange.waiting_for_user())
-            given = await asyncio.create_task(ask(config.on_question, question), context=variables.copy())
+            given = await asyncio.create_task(call_back(config.on_question, question), context=variables.copy())
         if given is None:
             return types.ElicitResult(action="decline")
         content = (_defaults(question) | dict(given)) if is_form else None

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from toolweave_bridge.charges import exactly
+from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.models.provider import Model, ModelRequest, Provider, meter_of
 from toolweave_bridge.models.transport import TRANSIENT_STATUSES, error_in
@@ -148,4 +148,4 @@ def _report_usage(request: ModelRequest, envelope: _Envelope) -> None:
         cost=cost,
     )
     if fee > 0:
-        meter_of(request).cost += exactly(fee)
+        meter_of(request).cost += as_decimal(fee)
