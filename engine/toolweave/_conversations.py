@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from toolweave._core import stored_sessions
 from toolweave._engine import Engine, engine_state
 from toolweave._sessions.session import Session, SessionAccess, session_state
-from toolweave._storage.locations import StrPath, ids_to_tidy
+from toolweave._storage.locations import StrPath, ids_with_old_journals
 from toolweave_bridge.errors import StorageError, ToolweaveError, UsageError
 from toolweave_bridge.values.encoding import digest_of
 
@@ -90,14 +90,14 @@ class Conversations:
         is_own = digest_of(stored.header.principal) == digest_of(principal)
         return Session(SessionAccess(stored, principal)) if is_own else None
 
-    async def keep_tidy(self) -> None:
+    async def keep_expiring_journals(self) -> None:
         """Remove expired journals from all the stored sessions, again and again until cancelled.
 
         The engine removes old journals only from a session that is used, and most never are again.
         """
         while self.location is not None and (retain := engine_state(self._engine).retain) is not None:
             with _logging_errors():
-                for session_id in await ids_to_tidy(self.location, retain):
+                for session_id in await ids_with_old_journals(self.location, retain):
                     with _logging_errors():
                         stored = await stored_sessions.open_existing(self.location, session_id)
                         await stored_sessions.expire_journals_if_due(stored, retain)

@@ -94,7 +94,7 @@ class ResourceTools:
             chosen = self._named(server, ctx)
             page = await _request(chosen, method, cursor, ctx)
             following = {"nextCursor": page["nextCursor"]} if page.get("nextCursor") else {}
-            return {"server": chosen.name, member: _shown(chosen, page.get(member)), **following}
+            return {"server": chosen.name, member: _visible_items(chosen, page.get(member)), **following}
         servers = self._allowed_servers(ctx)
         await call_state_of(ctx).run.toolbox.wait_for_tools(servers)
         servers = [one for one in servers if one.has_resources]
@@ -130,11 +130,11 @@ async def _request(server: Server, method: str, subject: str | None, ctx: Contex
     """Make a request of a server. Reading changes nothing, so it is tried once more, on a new connection if need be."""
     try:
         async with server.slot(writes=False) as (connection, _):
-            return await connection.read(method, subject, running_call(ctx))
+            return await connection.request_resources(method, subject, running_call(ctx))
     except Transient:
         await asyncio.sleep(0.1)
     async with server.slot(writes=False) as (connection, _):
-        return await connection.read(method, subject, running_call(ctx))
+        return await connection.request_resources(method, subject, running_call(ctx))
 
 
 async def _list_all_pages(server: Server, method: str, member: str, ctx: Context) -> list[dict[str, Any]]:
@@ -143,14 +143,14 @@ async def _list_all_pages(server: Server, method: str, member: str, ctx: Context
     cursors: list[str | None] = [None]
     while len(cursors) <= _MAX_PAGES:
         page = await _request(server, method, cursors[-1], ctx)
-        items += _shown(server, page.get(member))
+        items += _visible_items(server, page.get(member))
         if not isinstance(cursor := page.get("nextCursor"), str) or not cursor or cursor in cursors:
             return items
         cursors.append(cursor)
     raise ToolError(f"{server.name} has over {_MAX_PAGES} pages. List them with `server` and `cursor`")
 
 
-def _shown(server: Server, items: object) -> list[dict[str, Any]]:
+def _visible_items(server: Server, items: object) -> list[dict[str, Any]]:
     """Give a page's items, each with its server.
 
     Icons and MCP Apps' pages are left out: only a window could show them.

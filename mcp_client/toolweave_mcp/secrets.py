@@ -25,7 +25,7 @@ class Secrets:
         self._as_json: dict[str, bytes] = {}
         self.has_masked_data = False
 
-    def note(self, name: str, value: str) -> None:
+    def remember(self, name: str, value: str) -> None:
         """Remember the value if its name suggests a secret, and it is no path."""
         if _SECRET_NAME.search(name) and not (value.startswith(("/", "~/", "./")) and _is_file(value)):
             secret = re.sub(r"(?i)^(bearer|basic|token) ", "", value)
@@ -35,15 +35,15 @@ class Secrets:
                 # The first come from the configuration, and stay.
                 self._as_json = dict(forms[: _MAX_COUNT // 2] + forms[-_MAX_COUNT // 2 :])
         elif within := re.search(r"\bBearer ([\w.~+/=-]+)", value):
-            self.note("token", within[1])
+            self.remember("token", within[1])
         if "://" in value:
             self.note_url(value)
 
     def note_argument(self, before: str, argument: str) -> None:
         """Remember a secret in a command's argument, as in `--token X` or `--token=X`."""
         option, _, value = argument.partition("=")
-        self.note(before if before.startswith("-") else "", argument)
-        self.note(option, value)
+        self.remember(before if before.startswith("-") else "", argument)
+        self.remember(option, value)
 
     def note_url(self, url: str) -> None:
         """Remember a URL's password, and any secret in its query."""
@@ -53,7 +53,7 @@ class Secrets:
             return
         for name, value in [("password", parts.password or ""), *parse_qsl(parts.query)]:
             if "://" not in value:
-                self.note(name, value)
+                self.remember(name, value)
 
     def mask(self, text: str, shortest: int = 0) -> str:
         """Replace each secret in a text, except those with fewer than `shortest` characters."""

@@ -78,7 +78,7 @@ async def lying_worker(engine, random, folder):
     """Its run gives a result, and leaves a session that still opens and that the next run can use."""
     pool, (ours, theirs) = engine_state(engine).runtime.pool, socket.socketpair()
     theirs.setblocking(False)
-    pool._idle.append(liar := Worker(2**40, Channel(ours, pool._scratch), pool._supervision))
+    pool._idle.append(liar := Worker(2**40, Channel(ours, pool._scratch), pool._supervisor))
     speaking, session = asyncio.create_task(_speak(theirs, _lies(random))), await engine.session(folder, id="s")
     result = await engine.run("1", session=session, limits=Limits(timeout=0.05))
     speaking.cancel()

@@ -43,9 +43,9 @@ async def engine(gate):
 @pytest.fixture
 def started(monkeypatch):
     """The supervisors that are started from here on."""
-    supervisions, start = [], pool.SupervisorHandle
-    monkeypatch.setattr(pool, "SupervisorHandle", lambda: supervisions.append(start()) or supervisions[-1])
-    return supervisions
+    supervisors, start = [], pool.SupervisorHandle
+    monkeypatch.setattr(pool, "SupervisorHandle", lambda: supervisors.append(start()) or supervisors[-1])
+    return supervisors
 
 
 @pytest.mark.parametrize("noticed", [False, True])

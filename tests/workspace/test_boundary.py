@@ -45,16 +45,16 @@ async def test_searches_follow_no_link(call, root, outside):
 
 @pytest.mark.parametrize("name", ["read", "write", "edit", "grep"])
 async def test_a_link_that_appears_after_the_check_is_not_followed(call, save, root, outside, monkeypatch, name):
-    judge = Access._resolve
+    resolve = Access._resolve
 
-    def judge_then_swap(*arguments, **options):
-        real = judge(*arguments, **options)
+    def resolve_then_swap(*arguments, **options):
+        real = resolve(*arguments, **options)
         (root / "folder").rename(root / "moved")
         (root / "folder").symlink_to(outside)
         return real
 
     save({"folder/file": ""})
-    monkeypatch.setattr(Access, "_resolve", judge_then_swap)
+    monkeypatch.setattr(Access, "_resolve", resolve_then_swap)
     with pytest.raises(ToolError, match="folder/file"):
         await call(name, path="folder/file", **ARGUMENTS[name])
     assert (outside / "file").read_text() == "private"

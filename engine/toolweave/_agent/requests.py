@@ -64,7 +64,7 @@ class ChatRequest:
         """
         stream: StreamedResponse | None = None
         try:
-            async with self._open() as stream:
+            async with self._open_stream() as stream:
                 async for event in stream:
                     if on_delta and (delta := _delta_of(event)):
                         on_delta(*delta)
@@ -110,7 +110,7 @@ class ChatRequest:
             what = f"refused the request: {(response.provider_details or {}).get('refusal') or 'it gave no reason'}"
         elif response.finish_reason == "error" or response.state != "complete" or self._lacks_finish_reason:
             what = "broke off its answer"
-        elif not (response.text or response.tool_calls or self._may_be_silent):
+        elif not (response.text or response.tool_calls or self._allows_empty_reply):
             what = "used up its output before it answered" if response.finish_reason == "length" else "said nothing"
         else:
             return None
@@ -127,11 +127,11 @@ class ChatRequest:
         return bool(self.response.usage.unmeasured_requests) and "finish_reason" not in details
 
     @property
-    def _may_be_silent(self) -> bool:
+    def _allows_empty_reply(self) -> bool:
         """Whether an empty reply is fine. Some models have nothing to add once their calls have their results."""
         return self.response.finish_reason != "length" and self.prompt.messages[-1]["role"] == "toolResult"
 
-    def _open(self) -> Any:
+    def _open_stream(self) -> Any:
         chat = self.chat
         prompt = self.prompt
         settings = self.chat.settings.copy()

@@ -1,4 +1,4 @@
-"""Sessions as the command line names and opens them. It is the operator, so it opens anyone's."""
+"""Sessions as the command line names and opens them. As the operator, it may open any principal's."""
 
 import shlex
 from collections.abc import Callable

@@ -15,7 +15,10 @@ _BOOLEANS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "fal
 
 
 async def approve_in_terminal(request: ApprovalRequest, *, can_pause: bool) -> dict[str, Decision]:
-    """Show the calls and ask about them. A call that is left for later gets no decision, unless it cannot pause."""
+    """Show the calls and ask about them.
+
+    A call that is left for later gets no decision, or is denied if the run cannot pause.
+    """
     yes = Decision("approve", by=operator_name())
     no = Decision("deny", by=operator_name())
     answers = {"y": yes, "n": no, "l": None if can_pause else no}

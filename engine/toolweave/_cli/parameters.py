@@ -50,7 +50,7 @@ def read_limits(pairs: Iterable[str]) -> Limits:
 
 
 def _number_or_text(text: str) -> float | str:
-    """Convert a number with an exponent, which Pydantic refuses as text. It reads the others exactly."""
+    """Convert a number with an exponent, which Pydantic refuses as text. Others stay text, which it reads exactly."""
     try:
         return float(text) if "e" in text.lower() else text
     except ValueError:

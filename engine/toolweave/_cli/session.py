@@ -27,7 +27,7 @@ from toolweave._sessions.outline import outline
 from toolweave._sessions.session import session_state
 from toolweave._sessions.summaries import Summary, summarise_database, summarise_folder
 from toolweave._sessions.tree import Tree
-from toolweave._storage.disk import Reported
+from toolweave._storage.disk import AsStorageError
 from toolweave._storage.locations import storage_at
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.values.encoding import decode, encode
@@ -136,7 +136,7 @@ def report(address: Address, output: Path | None) -> None:
         say(page)
         return
     # Only its owner may read it, since it holds what the journals do.
-    with Reported("write", str(output)), open(output, "wb", opener=partial(os.open, mode=0o600)) as file:
+    with AsStorageError("write", str(output)), open(output, "wb", opener=partial(os.open, mode=0o600)) as file:
         file.write(page.encode())
 
 

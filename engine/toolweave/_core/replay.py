@@ -73,7 +73,7 @@ class _Playback:
         """Raise `_Diverged` unless the journal has this very request."""
         past = self._expected.pop(request.id, None)
         if not past or past.name != request.name or not past.json.equals(request.json):
-            raise self._divergence(past, f"asked for {_shown(request.name, request.json)}")
+            raise self._divergence(past, f"asked for {_describe_request(request.name, request.json)}")
         self._matched += 1
 
     async def next_step(self) -> tuple[list[Answer], int]:
@@ -125,13 +125,13 @@ class _Playback:
 
     def _divergence(self, past: _Expected | None, instead: str) -> _Diverged:
         place = f"call {past.call.record.id}" if past and past.call else f"request {self._matched + 1}"
-        recorded = _shown(past.name, past.beginning) if past else "no request"
+        recorded = _describe_request(past.name, past.beginning) if past else "no request"
         if past and past.call and past.call.secret:
             recorded, instead = past.name, "did otherwise"
         return _Diverged(f"The replay diverged at {place}: the journal has {recorded}, but the script {instead}")
 
 
-def _shown(name: str, json: Json) -> str:
+def _describe_request(name: str, json: Json) -> str:
     return f"{name[:256]}({cut(json[:_SHOWN_BYTES].decode(errors='replace'), 300)})"
 
 

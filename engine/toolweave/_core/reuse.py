@@ -57,7 +57,7 @@ async def load_reusable(session: SessionState, successor: RunSpec, run_id: str) 
             if later == successor.run_id or not await _has_recorded_reuse(session, later):
                 if not successor.is_dry_run:
                     entry = custom(REUSE_TYPE, {"runId": latest, "by": successor.run_id})
-                    await session.note(entry, claimed.journal.claim)
+                    await session.add_fact(entry, claimed.journal.claim)
                 seed = bytes.fromhex(history.seed)
                 yield ReusedRun(run_id, seed, await writes_for_reuse(history), tools_heard_from(history))
                 return

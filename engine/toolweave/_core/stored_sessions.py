@@ -71,7 +71,7 @@ async def expire_journals_if_due(session: SessionState, retain: float) -> None:
     ]
     # The session says which journals expired, so that `verify` can tell them from ones that were taken away.
     if new := [run_id for run_id in old if run_id not in session.tree.expired]:
-        await session.note(custom(EXPIRY_TYPE, {"runIds": new}))
+        await session.add_fact(custom(EXPIRY_TYPE, {"runIds": new}))
     for run_id in old:
         await storage.remove_journal(run_id)
 

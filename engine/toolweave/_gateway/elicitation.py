@@ -18,7 +18,7 @@ from toolweave_mcp.callbacks import Question
 _INVISIBLE_CHARACTERS = re.compile(r"[\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069]")
 _CALLS_PER_FORM = 20
 # Added to a client's modes if its answer may reach another gateway. Its runs then pause before they ask.
-ANY_GATEWAY = "roaming"
+ANY_GATEWAY = "any_gateway"
 
 
 def modes_of(capabilities: types.ClientCapabilities | None) -> frozenset[str]:

@@ -59,7 +59,7 @@ async def render(session: SessionState) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"json": _json, "cut": cut, "size": _size, "moment": _moment, "count": "{:,}".format}
+    environment.filters |= {"json": _json, "cut": cut, "size": _size, "moment": _format_time, "count": "{:,}".format}
     environment.filters["tally"] = lambda bars: Counter(bar.call.status for bar in bars).most_common()
     page = environment.get_template("page.html").render(
         header=session.header,
@@ -103,7 +103,7 @@ def _size(count: int) -> str:
     return f"{count} B"
 
 
-def _moment(milliseconds: int) -> str:
+def _format_time(milliseconds: int) -> str:
     return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%F %T} UTC"
 
 

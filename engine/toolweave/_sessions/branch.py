@@ -74,7 +74,7 @@ class SessionBranch(Branch):
             batch, self._waiting = self._waiting, []
             exceeded: list[Charge | None] = []
             try:
-                await self._state.note_if(partial(self._charge_entry, batch, exceeded), self._claim)
+                await self._state.add_fact_if(partial(self._charge_entry, batch, exceeded), self._claim)
             except Exception as error:
                 for _, reserved in batch:
                     if not reserved.done():

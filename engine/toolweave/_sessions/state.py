@@ -15,7 +15,7 @@ Fields = Mapping[str, Any]
 
 
 class Place(NamedTuple):
-    """Where something began: beneath this entry, when the session had so many."""
+    """Where something began: beneath `entry`, when the session had `position` entries."""
 
     entry: str | None
     position: int
@@ -125,12 +125,12 @@ class SessionState:
         if continues_leaf:
             self._unpin_at(list(entries)[-1])
 
-    async def note(self, fields: Fields, claim: ClaimedJournal | None = None) -> None:
+    async def add_fact(self, fields: Fields, claim: ClaimedJournal | None = None) -> None:
         """Add a fact about the whole session, which belongs to no branch in particular."""
         await self.commit(self.tip, {new_id(): fields}, durable=True, claim=claim)
 
-    async def note_if(self, build: Callable[[], Fields | None], claim: ClaimedJournal) -> None:
-        """Add a fact as `note` does, when it depends on the rest. `build` may decline, and may be called again."""
+    async def add_fact_if(self, build: Callable[[], Fields | None], claim: ClaimedJournal) -> None:
+        """Add a fact as `add_fact` does, when it depends on the rest. `build` may decline, and may be called again."""
         self._check_not_deleted()
 
         def compose() -> Sequence[bytes]:

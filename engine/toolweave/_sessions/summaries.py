@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 
 from toolweave._sessions.projection import message_of, text_of
 from toolweave._sessions.tree import NotASession, Tree
-from toolweave._storage.disk import PRIVATE_FOLDER, Reported
+from toolweave._storage.disk import PRIVATE_FOLDER, AsStorageError
 from toolweave._storage.files import SUFFIX, FileStorage
 from toolweave._storage.interface import Storage
 from toolweave._storage.locations import sessions_in_database, storage_at
@@ -53,7 +53,7 @@ async def summarise_folder(folder: Path) -> list[Summary]:
     cached = _load_cache(cache)
     readers = asyncio.Semaphore(_READERS)
 
-    async def look_at(path: Path, status: os.stat_result) -> _CachedSummary:
+    async def load_summary(path: Path, status: os.stat_result) -> _CachedSummary:
         name = to_valid_unicode(path.name)
         stamp = (status.st_size, status.st_mtime_ns)
         earlier = cached.get(name)
@@ -64,7 +64,7 @@ async def summarise_folder(folder: Path) -> list[Summary]:
         return _CachedSummary(stamp, summary)
 
     files = _candidates(folder)
-    found = await asyncio.gather(*(look_at(path, status) for path, status in files.items()))
+    found = await asyncio.gather(*(load_summary(path, status) for path, status in files.items()))
     current = {to_valid_unicode(path.name): one for path, one in zip(files, found, strict=True)}
     if current != cached:
         _save_cache(cache, current)
@@ -80,7 +80,7 @@ async def summarise_database(url: str, most: int) -> list[Summary]:
 
 def _candidates(folder: Path) -> dict[Path, os.stat_result]:
     files = {}
-    with Reported("list", str(folder)):
+    with AsStorageError("list", str(folder)):
         for path in folder.iterdir():
             with suppress(FileNotFoundError):
                 if path.suffix == SUFFIX and path.is_file():

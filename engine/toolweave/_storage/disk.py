@@ -19,7 +19,7 @@ TORN_SUFFIX = ".torn"
 _UNSUPPORTED = (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY)
 
 
-class Reported:
+class AsStorageError:
     """A context manager that turns an `OSError` into a `StorageError` that names the action and the file."""
 
     def __init__(self, action: str, path: str) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from toolweave._storage import disk, journal_file
-from toolweave._storage.disk import PRIVATE_FOLDER, TORN_SUFFIX, LockedFile, Reported
+from toolweave._storage.disk import PRIVATE_FOLDER, TORN_SUFFIX, AsStorageError, LockedFile
 from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, OnLines
 from toolweave_bridge.errors import StorageError
 
@@ -38,7 +38,7 @@ class FileStorage:
         self._lacks_line_break = False
 
     async def read(self, on_lines: OnLines) -> None:
-        with Reported("read", self.location):
+        with AsStorageError("read", self.location):
             try:
                 status = self._path.stat()
             except FileNotFoundError:
@@ -61,7 +61,7 @@ class FileStorage:
         durable: bool = False,
         claim: ClaimedJournal | None = None,
     ) -> None:
-        with Reported("write to", self.location):
+        with AsStorageError("write to", self.location):
             flags = os.O_RDWR | os.O_APPEND
             if is_new := not self._size:
                 self._path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
@@ -81,7 +81,7 @@ class FileStorage:
                 await disk.sync(self.location, *folders)
 
     async def delete(self) -> None:
-        with Reported("delete", self.location):
+        with AsStorageError("delete", self.location):
             with suppress(FileNotFoundError):
                 await asyncio.to_thread(shutil.rmtree, self._journal_folder)
             Path(self.location + TORN_SUFFIX).unlink(missing_ok=True)
@@ -90,7 +90,7 @@ class FileStorage:
     async def journals(self) -> dict[str, Extent]:
         found = {}
         with (
-            Reported("list", str(self._journal_folder)),
+            AsStorageError("list", str(self._journal_folder)),
             suppress(FileNotFoundError),
             os.scandir(self._journal_folder) as files,
         ):
@@ -104,7 +104,7 @@ class FileStorage:
     async def claim(self, name: str) -> ClaimedJournal | None:
         path = self.journal_location(name)
         folders = (str(self._journal_folder), str(self._path.parent))
-        with Reported("open", path):
+        with AsStorageError("open", path):
             try:
                 return journal_file.claim(path, folders)
             except FileNotFoundError:
@@ -116,19 +116,19 @@ class FileStorage:
 
     async def is_claimed(self, name: str) -> bool:
         path = self.journal_location(name)
-        with Reported("open", path), suppress(FileNotFoundError):
+        with AsStorageError("open", path), suppress(FileNotFoundError):
             return journal_file.is_claimed(path)
         return False
 
     async def read_journal(self, name: str, start: int = 0, size: int = EVERYTHING) -> bytes | None:
         path = self.journal_location(name)
-        with Reported("read", path), suppress(FileNotFoundError):
+        with AsStorageError("read", path), suppress(FileNotFoundError):
             return disk.read_range(path, start, size)
         return None
 
     async def remove_journal(self, name: str) -> None:
         path = self.journal_location(name)
-        with Reported("delete", path):
+        with AsStorageError("delete", path):
             Path(path + TORN_SUFFIX).unlink(missing_ok=True)
             journal_file.remove_stale_marker(path)
             Path(path).unlink(missing_ok=True)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolweave._storage import disk
-from toolweave._storage.disk import LockedFile, Reported
+from toolweave._storage.disk import AsStorageError, LockedFile
 from toolweave._storage.interface import Chunks, ClaimLost
 
 _FLAGS = os.O_RDWR | os.O_APPEND
@@ -88,7 +88,7 @@ class JournalFile:
             disk.warn_of_torn_line(path, self._torn_bytes)
 
     def append(self, chunks: Chunks) -> None:
-        with Reported("write to", self._path):
+        with AsStorageError("write to", self._path):
             # While it rests, it takes the lock for this write alone.
             if not (file := self._file or self._lock_again()):
                 raise self._claim_lost()
@@ -102,7 +102,7 @@ class JournalFile:
                     file.close()
 
     async def sync(self) -> None:
-        with Reported("sync", self._path):
+        with AsStorageError("sync", self._path):
             await disk.sync(self._path, *self._unsynced_folders)
         self._unsynced_folders = ()
 
@@ -118,7 +118,7 @@ class JournalFile:
         if self._file:
             return
         deadline = time.monotonic() + _MOMENT_SECONDS
-        with Reported("open", self._path):
+        with AsStorageError("open", self._path):
             while not (file := self._lock_again()):
                 if time.monotonic() > deadline:
                     raise self._claim_lost()

@@ -53,7 +53,7 @@ async def sessions_in_database(location: StrPath, which: str, bound: float | Non
     return await find_sessions(url, which, bound)
 
 
-async def ids_to_tidy(location: StrPath, age: float) -> Collection[str]:
+async def ids_with_old_journals(location: StrPath, age: float) -> Collection[str]:
     """List the sessions that may have journals to expire: at least those with a finished journal of that age."""
     if is_url(location):
         return await sessions_in_database(location, "older", age)

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 
-from toolweave._storage.disk import Reported, read_range
+from toolweave._storage.disk import AsStorageError, read_range
 from toolweave._storage.interface import EVERYTHING, Chunk, Chunks, ClaimedJournal, Extent, OnLines
 
 _RESIDENT_BYTES = 4 << 20
@@ -80,7 +80,7 @@ class MemoryStorage:
         end = start + size
         spilled = b""
         if start < journal.spilled_bytes:
-            with Reported("read", str(journal.spilled)):
+            with AsStorageError("read", str(journal.spilled)):
                 spilled = read_range(str(journal.spilled), start, min(end, journal.spilled_bytes) - start)
         if end <= journal.spilled_bytes:
             return spilled
@@ -115,7 +115,7 @@ class MemoryStorage:
     def _spill(self, name: str) -> None:
         """Move the bytes that a journal has in memory to its file."""
         journal = self._resident[name]
-        with Reported("spill a journal to", tempfile.gettempdir()):
+        with AsStorageError("spill a journal to", tempfile.gettempdir()):
             path = journal.spilled or self._folder / str(next(self._numbers))
             with path.open("ab") as file:
                 file.truncate(journal.spilled_bytes)

@@ -9,7 +9,7 @@ PIECE_BYTES = 1 << 20
 
 
 class _Pieces:
-    """Iterates over a journal's pieces. A generator that is left early would be closed by a task of its own."""
+    """Iterates over a journal's pieces. It is a class, since closing a generator that is left early takes a task."""
 
     def __init__(self, storage: Storage, name: str, start: int, end: int | None) -> None:
         self._storage, self._name = storage, name

@@ -48,7 +48,7 @@ async def working(
         sticky_queue_schedule_to_start_timeout=_STICKY_WAIT,
         graceful_shutdown_timeout=timedelta(seconds=drain),
     )
-    sweeping = asyncio.create_task(conversations.keep_tidy())
+    sweeping = asyncio.create_task(conversations.keep_expiring_journals())
     try:
         async with worker:
             yield

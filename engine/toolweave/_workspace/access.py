@@ -36,14 +36,14 @@ class Refusal(Exception):
     """Why a file cannot be used, worded to follow "Cannot read notes.txt: "."""
 
 
-class Protected(Refusal):
+class ProtectedPath(Refusal):
     """The refusal of a protected path, a session or a journal. A search passes over these in silence."""
 
     def __init__(self) -> None:
         super().__init__("it is protected")
 
 
-class Abandoned(Exception):
+class CallCancelled(Exception):
     """Ends a thread whose call was cancelled."""
 
 
@@ -76,9 +76,9 @@ class Access:
         return self._protected
 
     def stop_if_cancelled(self) -> None:
-        """Raise `Abandoned` if nobody waits for the call any more. Long work calls this often."""
+        """Raise `CallCancelled` if nobody waits for the call any more. Long work calls this often."""
         if self._cancelled.is_set():
-            raise Abandoned
+            raise CallCancelled
 
     def name_of(self, path: str | Path) -> str:
         """Spell a path for a message: relative to the workspace, where it is inside."""
@@ -105,7 +105,7 @@ class Access:
         if len(real.parts) - len(self.root.parts) > MAX_DEPTH:
             raise Refusal(f"it is over {MAX_DEPTH} folders deep")
         if any(map(self.protected.covers, {spelled, real})):
-            raise Protected
+            raise ProtectedPath
         if writing:
             self._check_write(path, spelled, real)
         return real
@@ -146,11 +146,11 @@ class Access:
 
     def _open_folder(self, name: str, parent: int | None) -> int:
         if parent is not None and lies_beside_session(parent, name):
-            raise Protected
+            raise ProtectedPath
         descriptor = os.open(name, _FOLDER_FLAGS, dir_fd=parent)
         if self.protected.has_identity_of(os.fstat(descriptor)):
             os.close(descriptor)
-            raise Protected
+            raise ProtectedPath
         return descriptor
 
     def file(self, real: Path) -> BufferedReader:
@@ -163,14 +163,14 @@ class Access:
     def file_in(self, parent: int, name: str) -> BufferedReader:
         """Open for reading a regular file, by its name in an open folder."""
         if lies_beside_session(parent, name):
-            raise Protected
+            raise ProtectedPath
         # Checked before as well as after, since merely opening a device can act on it.
         self._check_file(os.stat(name, dir_fd=parent, follow_symlinks=False))
         descriptor = os.open(name, _FILE_FLAGS, dir_fd=parent)
         try:
             self._check_file(os.fstat(descriptor))
             if is_session_file(descriptor):
-                raise Protected
+                raise ProtectedPath
         except BaseException:
             os.close(descriptor)
             raise
@@ -178,7 +178,7 @@ class Access:
 
     def _check_file(self, status: os.stat_result) -> None:
         if self.protected.has_identity_of(status):
-            raise Protected
+            raise ProtectedPath
         if stat.S_ISDIR(status.st_mode):
             raise Refusal("it is a folder")
         if not stat.S_ISREG(status.st_mode):

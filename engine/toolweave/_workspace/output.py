@@ -21,7 +21,7 @@ class LineOutput:
         """Count one more result if there is room. Only a result that does not fit proves that the list was cut."""
         if self._count == self._limit:
             self.is_full = True
-            self.note(f"{self._limit} {self._counting} limit reached; a higher limit gives the rest")
+            self.add_notice(f"{self._limit} {self._counting} limit reached; a higher limit gives the rest")
         else:
             self._count += 1
         return not self.is_full
@@ -31,11 +31,11 @@ class LineOutput:
         self._characters += len(line) + 1
         if self._characters > _MAX_CHARACTERS:
             self.is_full = True
-            self.note(f"Output limit of {_MAX_CHARACTERS:,} characters reached. Narrow the search")
+            self.add_notice(f"Output limit of {_MAX_CHARACTERS:,} characters reached. Narrow the search")
         else:
             self._lines.append(line)
 
-    def note(self, notice: str, path: str | None = None) -> None:
+    def add_notice(self, notice: str, path: str | None = None) -> None:
         """Add a notice, once however often it is given, with the first few paths that it applies to."""
         paths = self._notices.setdefault(notice, [])
         if path is not None and path not in paths and len(paths) <= _MAX_NAMED_PATHS:

@@ -116,7 +116,7 @@ class _Searcher:
             if not block.endswith("\n"):
                 block += stream.readline(longest)
             if not block.endswith("\n") and self._skip_line(stream):
-                self.output.note(f"Lines over {longest:,} characters were searched only in part", name)
+                self.output.add_notice(f"Lines over {longest:,} characters were searched only in part", name)
             yield block.replace("\r\n", "\n").removesuffix("\n")
 
     def _skip_line(self, stream: TextIOWrapper) -> bool:
@@ -132,13 +132,13 @@ class _Searcher:
     def _show(self, name: str, number: int, line: str, separator: str) -> None:
         if len(line) > _SHOWN_LINE_LENGTH:
             line = f"{line[:_SHOWN_LINE_LENGTH]}... [truncated]"
-            self.output.note(f"Long lines are cut at {_SHOWN_LINE_LENGTH} characters; read gives them whole")
+            self.output.add_notice(f"Long lines are cut at {_SHOWN_LINE_LENGTH} characters; read gives them whole")
         self._note_undecoded(line, name)
         self.output.add(f"{name}{separator}{number}{separator} {line}")
 
     def _note_undecoded(self, text: str, name: str) -> None:
         if _UNDECODED in text:
-            self.output.note("Bytes that are not UTF-8 count as U+FFFD, which may hide matches in", name)
+            self.output.add_notice("Bytes that are not UTF-8 count as U+FFFD, which may hide matches in", name)
 
 
 def _near(matching: set[int], count: int, context: int) -> Iterator[int]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from toolweave._workspace.access import MAX_DEPTH, Access, Protected, Refusal, describe_failure, printable
+from toolweave._workspace.access import MAX_DEPTH, Access, ProtectedPath, Refusal, describe_failure, printable
 from toolweave._workspace.output import LineOutput
 from toolweave._workspace.patterns import RegexSet, translate_glob, with_folder_slash
 
@@ -143,7 +143,7 @@ class Walk:
 
     def _enter(self, entry: WalkEntry, real: Path, rules: IgnoreRules) -> Iterator[WalkEntry]:
         if len(real.parts) - len(self.access.root.parts) >= MAX_DEPTH:
-            self.output.note(f"Skipped ({MAX_DEPTH} folders deep)", entry.path)
+            self.output.add_notice(f"Skipped ({MAX_DEPTH} folders deep)", entry.path)
             return
         try:
             with self.access.subfolder(entry.parent, entry.name) as folder:
@@ -156,14 +156,14 @@ class Walk:
         try:
             return outer.within(self.access, folder, _prefix(real, self.access.root), {item.name for item in listed})
         except ValueError:
-            self.output.note("Ignore rules too large to apply in", self.access.name_of(real))
+            self.output.add_notice("Ignore rules too large to apply in", self.access.name_of(real))
             return outer
 
 
 def note_skipped(output: LineOutput, entry: WalkEntry, error: OSError | Refusal) -> None:
     """Say that an entry could not be opened, unless it is protected or has just been removed."""
-    if not isinstance(error, Protected | FileNotFoundError):
-        output.note(f"Skipped ({describe_failure(error)})", entry.path)
+    if not isinstance(error, ProtectedPath | FileNotFoundError):
+        output.add_notice(f"Skipped ({describe_failure(error)})", entry.path)
 
 
 def _prefix(folder: Path, base: Path) -> str:

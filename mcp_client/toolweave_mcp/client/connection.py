@@ -148,7 +148,7 @@ class Connection:
         result = await self._request_for(send, call)
         return result if isinstance(result.get("content"), list) else result | {"content": []}
 
-    async def read(self, method: str, subject: str | None, call: RunningCall) -> dict[str, Any]:
+    async def request_resources(self, method: str, subject: str | None, call: RunningCall) -> dict[str, Any]:
         """Read or list resources. `subject` is a resource's URI, or a list's cursor."""
         senders: dict[str, Callable[[], Awaitable[object]]] = {
             "resources/read": lambda: self.client.read_resource(subject or ""),

@@ -43,7 +43,7 @@ def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> h
     """
 
     async def note_token(request: httpx2.Request) -> None:
-        config.secrets.note("authorization", request.headers.get("authorization", ""))
+        config.secrets.remember("authorization", request.headers.get("authorization", ""))
 
     async def watch(response: httpx2.Response) -> None:
         exchange = current_exchange.get()

@@ -1,4 +1,4 @@
-"""The SDK traces each message, and passes the context on to the server."""
+"""Keeps span exporters off the event loop, since the SDK makes a span for each message."""
 
 from functools import cache
 

@@ -48,7 +48,7 @@ class Expander:
             env |= {name: value or "" for name, value in dotenv_values(stream=StringIO(text)).items()}
         env |= {name: self._value(name, value) for name, value in entry.env.items()}
         for name, value in env.items():
-            self._secrets.note(name, value)
+            self._secrets.remember(name, value)
         arguments = [self._path(argument) for argument in entry.args]
         for before, argument in zip(["", *arguments], arguments, strict=False):
             self._secrets.note_argument(before, argument)
@@ -73,12 +73,12 @@ class Expander:
         self._secrets.note_url(url)
         headers = {name: self._value(name, value).strip() for name, value in entry.headers.items()}
         for name, value in headers.items():
-            self._secrets.note(name, value)
+            self._secrets.remember(name, value)
             if not (value.isascii() and value.isprintable()):
                 raise UsageError(f"the header {name} must be one line of ASCII")
         if isinstance(oauth, OAuth):
             texts = {name: self._value(name, value) for name, value in oauth if isinstance(value, str)}
-            self._secrets.note("secret", texts.get("client_secret", ""))
+            self._secrets.remember("secret", texts.get("client_secret", ""))
             oauth = oauth.model_copy(update=texts)
         return {"url": url, "headers": headers, "oauth": oauth}
 
@@ -108,7 +108,7 @@ class Expander:
             raise UsageError(f"the command for {name} took over {_COMMAND_SECONDS} s") from None
         if done.returncode:
             raise UsageError(f"the command for {name} exited with {done.returncode}")
-        self._secrets.note("secret", done.stdout.strip())
+        self._secrets.remember("secret", done.stdout.strip())
         return done.stdout.strip()
 
     def _text(self, text: str) -> str:
@@ -124,7 +124,7 @@ class Expander:
         name, has_default, default = reference.removeprefix("env:").partition(":-")
         if name.startswith("file:"):
             content = self._read_text(name.removeprefix("file:")).strip()
-            self._secrets.note("secret", content)
+            self._secrets.remember("secret", content)
             return content
         if name.startswith("input:"):
             # VS Code would prompt for it.
@@ -132,5 +132,5 @@ class Expander:
         if name not in os.environ and not has_default:
             raise UsageError(f"the environment variable {name} is not set")
         value = os.environ.get(name) or default
-        self._secrets.note(name, value)
+        self._secrets.remember(name, value)
         return value

@@ -72,7 +72,7 @@ class Channel:
         except BlockingIOError:
             return False
         except OSError:
-            self._lose(unread=True)
+            self._report_lost(unread=True)
         return True
 
     def _write_more(self) -> None:
@@ -85,13 +85,13 @@ class Channel:
         except BlockingIOError:
             return
         except OSError:
-            self._lose(unread=True)
+            self._report_lost(unread=True)
             return
         if count:
             self.on_data(self._scratch[:count])
         else:
-            self._lose(unread=False)
+            self._report_lost(unread=False)
 
-    def _lose(self, *, unread: bool) -> None:
+    def _report_lost(self, *, unread: bool) -> None:
         self.close()
         self.on_lost(unread)

@@ -47,7 +47,7 @@ class WorkerPool:
         self._numbers = itertools.count()
         self._scratch = Channel.new_scratch()
         self._idle: list[Worker] = []
-        self._supervision: SupervisorHandle | None = None
+        self._supervisor: SupervisorHandle | None = None
         self._starting: asyncio.Task[SupervisorHandle] | None = None
         self._trimmer: asyncio.TimerHandle | None = None
         self.is_closed = False
@@ -97,19 +97,19 @@ class WorkerPool:
             self._trimmer.cancel()
         while self._idle:
             self._idle.pop().channel.close()
-        if self._starting and self._supervision:
+        if self._starting and self._supervisor:
             self._starting.cancel()
-            self._supervision.kill()
-        if self._supervision:
-            await self._supervision.close()
+            self._supervisor.kill()
+        if self._supervisor:
+            await self._supervisor.close()
 
     async def _live_supervisor(self) -> SupervisorHandle:
         """Give the supervisor, first starting one if there is none or it has died."""
         if self.is_closed:
             raise SandboxUnavailable("the engine is closed")
         if not self._starting:
-            if self._supervision and self._supervision.alive:
-                return self._supervision
+            if self._supervisor and self._supervisor.alive:
+                return self._supervisor
             self._starting = asyncio.create_task(self._replace_supervisor())
         # One replacement serves every waiter, and outlives any that gives up.
         starting = self._starting
@@ -120,17 +120,17 @@ class WorkerPool:
 
     async def _replace_supervisor(self) -> SupervisorHandle:
         try:
-            if self._supervision:
-                self._supervision.kill()
-                await self._supervision.close()
+            if self._supervisor:
+                self._supervisor.kill()
+                await self._supervisor.close()
             if self.is_closed:
                 raise SandboxUnavailable("the engine is closed")
-            self._supervision = SupervisorHandle()
-            self.walls = await self._supervision.wait_until_ready()
+            self._supervisor = SupervisorHandle()
+            self.walls = await self._supervisor.wait_until_ready()
             if missing := self._required & ~self.walls:
-                await self._supervision.close()
+                await self._supervisor.close()
                 raise SandboxUnavailable(f"this machine cannot raise these walls: {', '.join(wall_names(missing))}")
-            return self._supervision
+            return self._supervisor
         finally:
             self._starting = None
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import wasmtime
-from wasmtime import _ffi
+from wasmtime import _ffi  # For the unchecked calls, which cost far less than its public ones.
 
 from toolweave_sandbox.wire import ProtocolError, State
 
