@@ -111,13 +111,13 @@ def test_links_lead_somewhere(page):
 def test_the_architecture_page_uses_the_codes_real_names():
     prose = BLOCK.sub("", (ROOT / "docs" / "architecture.md").read_text())
     folders = ("engine", "mcp_client", "bridge", "sandbox", "tests")
-    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".js")]
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".js", ".c")]
     files = [path for path in files if "node_modules" not in path.parts]
     source = "\n".join(path.read_text() for path in files if not path.is_relative_to(ROOT / "tests"))
     classes = dict(re.findall(r"^class (\w+)(.*?)(?=^\S|\Z)", source, re.DOTALL | re.MULTILINE))
     for name in re.findall(r"`([\w./]+)`", prose):
         owner, _, member = name.rpartition(".")
-        if name.endswith((".py", ".js")):
+        if name.endswith((".py", ".js", ".c")):
             assert any(str(path).endswith(f"/{name}") for path in files), name
         elif re.fullmatch(r"([A-Z][a-z]+)+", name):
             assert name in classes, name

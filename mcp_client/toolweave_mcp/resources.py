@@ -96,7 +96,7 @@ class ResourceTools:
             following = {"nextCursor": page["nextCursor"]} if page.get("nextCursor") else {}
             return {"server": chosen.name, member: _visible_items(chosen, page.get(member)), **following}
         servers = self._allowed_servers(ctx)
-        await call_state_of(ctx).run.toolbox.wait_for_tools(servers)
+        await call_state_of(ctx).pipeline.toolbox.wait_for_tools(servers)
         servers = [one for one in servers if one.has_resources]
         lists = await asyncio.gather(
             *(_list_all_pages(one, method, member, ctx) for one in servers), return_exceptions=True
@@ -107,7 +107,7 @@ class ResourceTools:
 
     def _allowed_servers(self, ctx: Context) -> list[Server]:
         """List the servers that the calling run may use."""
-        allowed = call_state_of(ctx).run.toolbox.sources
+        allowed = call_state_of(ctx).pipeline.toolbox.sources
         return [server for server in self._servers if server in allowed]
 
     def _named(self, name: str, ctx: Context) -> Server:

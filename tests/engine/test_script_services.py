@@ -3,6 +3,7 @@ import re
 
 from cases.fixtures import TOOLS
 from toolweave import Engine, Limits, Policy, tool
+from toolweave._core.services import SERVICES, Service, ServiceRequests
 
 
 async def test_timers_wait_and_replay():
@@ -73,3 +74,11 @@ async def test_an_excerpt_shows_no_secret():
 async def test_the_example_in_the_instructions_runs(engine):
     (code,) = re.findall(r"```js\n(.*?)```", await engine.instructions(), re.DOTALL)
     assert len((await engine.run(code)).value) == 2
+
+
+def test_a_service_takes_an_omitted_argument_as_none(monkeypatch):
+    monkeypatch.setitem(SERVICES, "greet", Service(lambda run, name: f"Hello, {name or 'you'}", str | None, "name?"))
+    monkeypatch.setitem(SERVICES, "strict", Service(lambda run, name: name, str, "name"))
+    requests = ServiceRequests(run=None)
+    assert requests.start("greet", b"", on_reply=None).json == b'"Hello, you"'
+    assert requests.start("strict", b"", on_reply=None).error == "Use strict(name): Expected `str`, got `null`"

@@ -10,11 +10,11 @@ from toolweave_bridge.tools.tool import Tool
 
 async def _search(query: str, ctx: Context, limit: int = 5) -> str:
     """Declare the best matches, and load those that are not direct tools yet into the branch."""
-    run = call_state_of(ctx).run
-    toolbox = run.toolbox
+    pipeline = call_state_of(ctx).pipeline
+    toolbox = pipeline.toolbox
     await toolbox.wait_for_tools()
     found = await rank(toolbox.catalog, toolbox.embedder, query, int(limit))
-    await run.policy.branch.load_tools([name for name, tool in found.items() if tool.exposure != "direct"])
+    await pipeline.policy.branch.load_tools([name for name, tool in found.items() if tool.exposure != "direct"])
     problems = [source.problem for source in toolbox.sources if source.problem and source.state != "disabled"]
     declared = await sliced(declare_tools, found, ranked=True) if found else "No tool matches. Try other words."
     return "\n".join([declared, *problems])

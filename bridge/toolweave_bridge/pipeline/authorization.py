@@ -17,10 +17,10 @@ from toolweave_bridge.tools.tool import Spent, ToolBackend
 
 async def judge_call(call: CallState, backend: ToolBackend) -> None:
     """Get the policy's verdict, and work out what the call will be charged. Raise `CallFailed` if it is denied."""
-    policy, earlier = call.run.policy, call.earlier
+    policy, earlier = call.pipeline.policy, call.earlier
     if policy.rule_sets:
         call.verdict = await _verdict_on(call, backend)
-    call.cost = backend.estimate_cost(call.keywords)
+    call.cost = backend.estimate_cost(call.validated)
     if verdict := call.verdict:
         call.record.verdict, call.record.rule = verdict.action, verdict.rule
         if verdict.action == "deny":
@@ -34,16 +34,16 @@ async def judge_call(call: CallState, backend: ToolBackend) -> None:
 
 
 async def _verdict_on(call: CallState, backend: ToolBackend) -> Verdict:
-    policy, principal, lock = call.run.policy, call.run.principal, call.group.check_lock
+    policy, principal, lock = call.pipeline.policy, call.pipeline.principal, call.group.check_lock
     if policy.tracks_taint:
         await policy.branch.refresh_taint()
         call.stop_if_ended()
-    if not lock.is_full and not has_rules_for(policy.rule_sets, backend.tool, call.keywords):
-        return judge(policy.rule_sets, backend.tool, call.keywords, principal, ())
+    if not lock.is_full and not has_rules_for(policy.rule_sets, backend.tool, call.validated):
+        return judge(policy.rule_sets, backend.tool, call.validated, principal, ())
     async with lock:
         # The arguments can hold only data that has arrived by now.
         tainted_by = frozenset(policy.branch.tainted_by)
-        return await sliced(judge, policy.rule_sets, backend.tool, call.keywords, principal, tainted_by)
+        return await sliced(judge, policy.rule_sets, backend.tool, call.validated, principal, tainted_by)
 
 
 def plan(call: CallState, backend: ToolBackend) -> bytes | None:
@@ -51,7 +51,7 @@ def plan(call: CallState, backend: ToolBackend) -> bytes | None:
     _check_caps(call)
     if backend.tool.read_only:
         return None
-    call.run.policy.plan(_charges_of(call))
+    call.pipeline.policy.plan(_charges_of(call))
     call.is_planned = True
     return backend.dry_run_result
 
@@ -61,7 +61,7 @@ async def obtain_approval(call: CallState, backend: ToolBackend) -> None:
     verdict, earlier = call.verdict, call.earlier
     if not verdict or verdict.action != "ask" or (earlier and earlier.is_approved):
         return
-    run, record = call.run, call.record
+    pipeline, record = call.pipeline, call.record
     # Nobody is asked about a call that could not run.
     _check_caps(call)
     # Waiting for a person takes no slot, so that it keeps no other call waiting.
@@ -69,16 +69,16 @@ async def obtain_approval(call: CallState, backend: ToolBackend) -> None:
     expires = earlier.expires if earlier else None
     if not expires and verdict.expires:
         expires = round((time.time() + verdict.expires) * 1000)
-    if run.recorder:
-        run.recorder.held(record, "approval", None, expires)
-    decision = await _ask(run.approvals, call, backend, expires) if run.approvals else None
+    if pipeline.recorder:
+        pipeline.recorder.held(record, "approval", None, expires)
+    decision = await _ask(pipeline.approvals, call, backend, expires) if pipeline.approvals else None
     _check_not_expired(call, expires)
     if not decision:
-        if run.policy.branch.can_pause and not call.group.depth:
+        if pipeline.policy.branch.can_pause and not call.group.depth:
             raise CallHeld
         raise CallFailed("denied", f"{record.tool} needs approval {_by_policy(call)}, and nobody gave it")
-    if run.recorder:
-        run.recorder.decided(record.id, decision)
+    if pipeline.recorder:
+        pipeline.recorder.decided(record.id, decision)
     if decision.action == "deny":
         raise CallFailed("denied", denial_message(record.tool, decision))
     await call.wait_for_slot()
@@ -129,18 +129,18 @@ async def correct_cost(call: CallState, spent: Spent) -> None:
 
 
 def _charges_of(call: CallState) -> Sequence[Charge]:
-    return call.caps if call.cost is None else [*call.caps, *call.run.policy.cost_charges(call.cost)]
+    return call.caps if call.cost is None else [*call.caps, *call.pipeline.policy.cost_charges(call.cost)]
 
 
 def _check_caps(call: CallState) -> None:
     if charges := _charges_of(call):
-        _deny_if_over(call, call.run.policy.check(charges))
+        _deny_if_over(call, call.pipeline.policy.check(charges))
 
 
 async def _apply(call: CallState, charges: Sequence[Charge]) -> None:
     if charges:
-        _deny_if_over(call, await call.run.policy.charge(charges))
-        if recorder := call.run.recorder:
+        _deny_if_over(call, await call.pipeline.policy.charge(charges))
+        if recorder := call.pipeline.recorder:
             recorder.charged(call.record, amounts_of(charge for charge in charges if not charge.is_per_session))
 
 

@@ -58,7 +58,7 @@ class CallState(msgspec.Struct, eq=False):
     """One call, from its request to its reply. To the tool's backend it is the `RunningCall`."""
 
     # Known as the call is made.
-    run: PipelineState
+    pipeline: PipelineState
     group: "CallGroup"
     record: CallRecord
     found: Found
@@ -74,7 +74,7 @@ class CallState(msgspec.Struct, eq=False):
     # Filled in by the stages, in this order.
     arguments: Any = None
     # The arguments as the validator gave them, which the policy judges and the backend gets.
-    keywords: Any = None
+    validated: Any = None
     # The values of its own secret arguments, and of those of the calls above.
     secrets: Collection[str] = ()
     for_hooks: Call | None = None
@@ -98,7 +98,7 @@ class CallState(msgspec.Struct, eq=False):
     is_queued: bool = False
     is_executing: bool = False
     task: "asyncio.Task[None] | None" = None
-    # Set while the call holds one of their slots.
+    # The semaphore of which the call holds a slot, if it does.
     _slots: FastSemaphore | None = None
     _variables: contextvars.Context | None = None
     _children: "CallGroup | None" = None
@@ -111,7 +111,7 @@ class CallState(msgspec.Struct, eq=False):
     @property
     def only_waits(self) -> bool:
         """Whether it waits for a person or in a queue, or has made calls that all do."""
-        if self.is_queued or self.record.id in self.run.waits or self in self.group.held:
+        if self.is_queued or self.record.id in self.pipeline.waits or self in self.group.held:
             return True
         return bool(self._children and self._children.open and self._children.only_waits)
 
@@ -137,7 +137,7 @@ class CallState(msgspec.Struct, eq=False):
 
     async def wait_for_slot(self) -> None:
         slots, self.is_queued = self._slots_to_wait_for(), True
-        with self.run.waits.in_queue(self.record.id):
+        with self.pipeline.waits.in_queue(self.record.id):
             await slots.acquire()
         self._slots, self.is_queued = slots, False
         if self.group.is_closed:
@@ -150,20 +150,20 @@ class CallState(msgspec.Struct, eq=False):
 
     def _slots_to_wait_for(self) -> FastSemaphore:
         limit = self.found.concurrency if isinstance(self.found, ToolBackend) else None
-        return self.run.slots_under(limit) if limit else self.group.slots
+        return self.pipeline.slots_under(limit) if limit else self.group.slots
 
     def _take_offered_slot(self) -> bool:
         if self.group.is_closed or self not in self.group.open:
             return False
         self.is_queued = False
-        self.run.waits.note_change()
+        self.pipeline.waits.note_change()
         self._create_task(self._slots_to_wait_for())
         return True
 
     def _create_task(self, slots: FastSemaphore | None) -> None:
-        variables = self.run.variables.copy() if self._variables is None else self._variables
+        variables = self.pipeline.variables.copy() if self._variables is None else self._variables
         self._slots, self.task = slots, asyncio.create_task(self.group.run_stages(self), context=variables)
-        self.run.tasks.add(self.task)
+        self.pipeline.tasks.add(self.task)
 
     # What the backend may use: the `RunningCall` protocol.
 
@@ -173,15 +173,15 @@ class CallState(msgspec.Struct, eq=False):
 
     @property
     def run_id(self) -> str:
-        return self.run.run_id
+        return self.pipeline.run_id
 
     @property
     def principal(self) -> Mapping[str, Any] | None:
-        return self.run.principal
+        return self.pipeline.principal
 
     @property
     def deps(self) -> Any:
-        return self.run.deps
+        return self.pipeline.deps
 
     async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
         if not self._children:
@@ -195,10 +195,10 @@ class CallState(msgspec.Struct, eq=False):
         return to_valid_unicode(message[:_MAX_MESSAGE_CHARACTERS])
 
     def report_progress(self, done: float, total: float | None, message: str | None) -> None:
-        self.run.announce(self.record, done, total, message)
+        self.pipeline.announce(self.record, done, total, message)
 
     def waiting_for_person(self) -> AbstractContextManager[None]:
-        return self.run.waits.for_person(self.record.id)
+        return self.pipeline.waits.for_person(self.record.id)
 
     # Ending.
 
@@ -209,8 +209,11 @@ class CallState(msgspec.Struct, eq=False):
             self._children.close()
 
     def succeed(self, json: bytes, error: str | None) -> None:
-        """End the call with a result, and reply. `error` is the message of a result that reports a failure."""
-        # Only a script gets such a failure as a result.
+        """End the call with a result, and reply.
+
+        `error` is the message of a result that reports a failure. Only a script gets such a result: for any other
+        caller, the call fails.
+        """
         if error and not self.group.serves_script:
             self.fail("error", error)
             return
@@ -223,11 +226,11 @@ class CallState(msgspec.Struct, eq=False):
             return
         reply = Reply(json)
         if status == "reused":
-            self.run.budget.calls -= 1
+            self.pipeline.budget.calls -= 1
         try:
-            self.run.budget.count_transfer(bytes_in=len(json))
+            self.pipeline.budget.count_transfer(bytes_in=len(json))
         except LimitExceeded as exceeded:
-            self.run.on_limit(exceeded)
+            self.pipeline.on_limit(exceeded)
             reply = Reply(error=str(exceeded))
         if self.on_reply:
             self.on_reply(reply)
@@ -255,24 +258,24 @@ class CallState(msgspec.Struct, eq=False):
         """Leave the call open until someone decides. The run pauses once all its open calls are held."""
         if self in self.group.open:
             self.group.held.add(self)
-            self.run.waits.note_change()
-            self.run.on_hold()
+            self.pipeline.waits.note_change()
+            self.pipeline.on_hold()
 
     def suspend(self) -> None:
         """Leave a held call as it is, for a later attempt."""
         del self.group.open[self]
         if self.in_doubt:
             self.record.status = "uncertain"
-            self.run.announce(self.record)
-        if self.run.trace:
-            self.run.trace.end_call(self.record)
+            self.pipeline.announce(self.record)
+        if self.pipeline.trace:
+            self.pipeline.trace.end_call(self.record)
 
     def release(self) -> None:
         """Give back all that the call holds, as its task ends. If it is still open and not held, cancel it."""
         if not (task := self.task):
             return
-        self.run.tasks.discard(task)
-        self.run.must_finish.discard(task)
+        self.pipeline.tasks.discard(task)
+        self.pipeline.must_finish.discard(task)
         self.task = None
         self.release_slot()
         if self in self.group.open and self not in self.group.held:
@@ -281,13 +284,13 @@ class CallState(msgspec.Struct, eq=False):
 
     def _drop_values(self) -> None:
         self.json = b""
-        self.arguments = self.keywords = self.for_hooks = self.result = None
+        self.arguments = self.validated = self.for_hooks = self.result = None
         if self.reservation:
             self.reservation.release()
 
     def _record_end(self, status: CallStatus, json: bytes | None, error: str | None) -> bool:
         """Complete the call's record and tell the journal. Give False if the call had already ended."""
-        run, record = self.run, self.record
+        pipeline, record = self.pipeline, self.record
         if self not in self.group.open:
             return False
         del self.group.open[self]
@@ -298,12 +301,12 @@ class CallState(msgspec.Struct, eq=False):
             record.duration_ms = int((time.perf_counter() - self.started) * 1e6) / 1000
         if error is not None:
             record.error = error[:MAX_ERROR_CHARACTERS]
-        if run.recorder:
-            run.recorder.ended(record, json, error, self.reused_from)
-        if run.trace:
-            run.trace.end_call(record)
-        run.announce(record)
-        run.waits.note_change()
+        if pipeline.recorder:
+            pipeline.recorder.ended(record, json, error, self.reused_from)
+        if pipeline.trace:
+            pipeline.trace.end_call(record)
+        pipeline.announce(record)
+        pipeline.waits.note_change()
         return True
 
     def __repr__(self) -> str:
@@ -323,11 +326,11 @@ class CallGroup:
     Each group has `concurrent_calls` slots of its own, so a tool that waits for its calls never starves them.
     """
 
-    run: PipelineState
+    pipeline: PipelineState
     # None if the parent is the host program.
     parent_id: str | None
     run_stages: Callable[[CallState], Coroutine[Any, Any, None]]
-    # How many calls have been given an id.
+    # How many of this group's calls have been given an id.
     count: int = 0
     is_closed: bool = False
 
@@ -351,7 +354,7 @@ class CallGroup:
     serves_script: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.slots, self.check_lock = FastSemaphore(self.run.budget.limits.concurrent_calls), FastSemaphore(1)
+        self.slots, self.check_lock = FastSemaphore(self.pipeline.budget.limits.concurrent_calls), FastSemaphore(1)
         self.serves_script = self.parent_id is not None and not self.depth
 
     @property
@@ -382,14 +385,14 @@ class CallGroup:
         if self.is_closed:
             return None
         try:
-            self.run.budget.count_call(self.run.reusable.count)
-            self.run.budget.count_transfer(bytes_out=len(json))
+            self.pipeline.budget.count_call(self.pipeline.reusable.count)
+            self.pipeline.budget.count_transfer(bytes_out=len(json))
         except LimitExceeded as exceeded:
-            self.run.on_limit(exceeded)
+            self.pipeline.on_limit(exceeded)
             return None
         found = self._resolve(name)
         record = self._record(call_id or self._next_id(), name, found, json, origin, passed_secrets)
-        call = CallState(self.run, self, record, found, json, reservation, on_reply, passed_secrets=passed_secrets)
+        call = CallState(self.pipeline, self, record, found, json, reservation, on_reply, passed_secrets=passed_secrets)
         self._add(call)
         call.start()
         return call
@@ -401,15 +404,17 @@ class CallGroup:
         record = earlier.record
         record.status, record.error = "pending", None
         found = self._resolve(record.tool)
-        call = CallState(self.run, self, record, found, json, None, on_reply, earlier, in_doubt=earlier.in_doubt)
+        call = CallState(self.pipeline, self, record, found, json, None, on_reply, earlier, in_doubt=earlier.in_doubt)
         self._add(call)
         call.start()
 
     def record_as_cancelled(self, name: str, json: Json) -> None:
         """Record a call that was made as the run ended, and never starts."""
-        if len(self.run.records) < self.run.budget.limits.calls:
+        if len(self.pipeline.records) < self.pipeline.budget.limits.calls:
             found = self._resolve(name)
-            call = CallState(self.run, self, self._record(self._next_id(), name, found, json, None, ()), found, json)
+            call = CallState(
+                self.pipeline, self, self._record(self._next_id(), name, found, json, None, ()), found, json
+            )
             self._add(call)
             call.cancel()
 
@@ -445,7 +450,7 @@ class CallGroup:
         """Make the group for the calls that one of this group's tools makes."""
         earlier = parent.earlier
         return CallGroup(
-            self.run,
+            self.pipeline,
             parent.id,
             self.run_stages,
             count=earlier.children if earlier else 0,
@@ -489,7 +494,7 @@ class CallGroup:
                 await yield_to_loop()
 
     def _resolve(self, name: str) -> Found:
-        found = self.run.toolbox.resolve(name)
+        found = self.pipeline.toolbox.resolve(name)
         return backend_of(found) if isinstance(found, Tool) else found
 
     def _record(
@@ -498,23 +503,23 @@ class CallGroup:
         if isinstance(found, ToolBackend):
             name, read_only, secret = found.tool.name, found.tool.read_only, found.secret_names
         else:
-            name, read_only, secret = to_valid_unicode(name[:256]), False, self.run.toolbox.secret_names
+            name, read_only, secret = to_valid_unicode(name[:256]), False, self.pipeline.toolbox.secret_names
         if passed_secrets:
             secret = secret.union(passed_secrets)
         arguments = bounded_arguments(json, secret)
         record = CallRecord(id=call_id, parent_id=self.parent_id, tool=name, read_only=read_only, arguments=arguments)
-        self.run.records.append(record)
-        if self.run.recorder:
-            self.run.recorder.called(record, json, origin, secret)
+        self.pipeline.records.append(record)
+        if self.pipeline.recorder:
+            self.pipeline.recorder.called(record, json, origin, secret)
         return record
 
     def _add(self, call: CallState) -> None:
         call.secrets = self.secrets
-        self.run.announce(call.record)
+        self.pipeline.announce(call.record)
         self.open[call] = None
-        if self.run.trace:
-            self.run.trace.begin_call(call.record, call.found)
-        self.run.waits.note_change()
+        if self.pipeline.trace:
+            self.pipeline.trace.begin_call(call.record, call.found)
+        self.pipeline.waits.note_change()
 
     def _next_id(self) -> str:
         self.count += 1

@@ -26,7 +26,9 @@ async def follow_decision(call: CallState) -> bytes | None:
     if not decision or decision.action != "resolve":
         return None
     result = encode(decision.value)
-    await call.run.policy.taint(call.found.names_for({}) if isinstance(call.found, ToolBackend) else [call.record.tool])
+    await call.pipeline.policy.taint(
+        call.found.names_for({}) if isinstance(call.found, ToolBackend) else [call.record.tool]
+    )
     return result
 
 
@@ -40,9 +42,9 @@ async def reuse_write(call: CallState, backend: ToolBackend, digest: str) -> byt
 
     Raise `CallHeld` if that write may or may not have happened.
     """
-    run, group, name = call.run, call.group, backend.tool.name
+    pipeline, group, name = call.pipeline, call.group, backend.tool.name
     call.stop_if_ended()
-    if not (write := run.reusable.take(group.root_id or call.record.id, name, digest)):
+    if not (write := pipeline.reusable.take(group.root_id or call.record.id, name, digest)):
         return None
     result = None
     if write.result is not None:
@@ -54,12 +56,12 @@ async def reuse_write(call: CallState, backend: ToolBackend, digest: str) -> byt
     if result is not None:
         await authorization.count_as_reused(call)
         return result
-    if write.result is None and (group.is_retried or run.is_dry_run):
+    if write.result is None and (group.is_retried or pipeline.is_dry_run):
         return None
     call.in_doubt = True
     # A run cannot pause inside a tool.
     if group.depth:
         raise CallFailed("denied", f"{name} was not called: an earlier run's call may have taken effect")
-    if run.recorder:
-        run.recorder.held(call.record, "uncertain", call.reused_from, None)
+    if pipeline.recorder:
+        pipeline.recorder.held(call.record, "uncertain", call.reused_from, None)
     raise CallHeld

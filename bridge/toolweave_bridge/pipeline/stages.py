@@ -33,8 +33,8 @@ _NOTHING_TO_HOLD = nullcontext()
 
 async def run_stages(call: CallState) -> None:
     """Take a call through the pipeline, and end it with what comes out. This is the call's task."""
-    if call.run.trace:
-        call.run.trace.enter_call(call.record)
+    if call.pipeline.trace:
+        call.pipeline.trace.enter_call(call.record)
     try:
         try:
             json = await _pass_through(call)
@@ -57,23 +57,23 @@ async def run_stages(call: CallState) -> None:
 
 async def _pass_through(call: CallState) -> bytes:
     """Give the call's result as JSON. `CallGroup.start` has counted and recorded the call, and resolved its name."""
-    run = call.run
+    pipeline = call.pipeline
     if not call.found:
         await _wait_for_server(call)
-    if run.pacer.must_wait:
-        await run.pacer.wait()
+    if pipeline.pacer.must_wait:
+        await pipeline.pacer.wait()
     if call.in_doubt and (resolved := await recovery.follow_decision(call)):
         return resolved
 
     backend = await _check_allowed(call)
     await _validate(call, backend)
     # Taken before the hooks, which may add something that differs each time.
-    digest = recovery.digest_for_reuse(call, backend) if run.reusable.count else None
+    digest = recovery.digest_for_reuse(call, backend) if pipeline.reusable.count else None
     await _before_call(call, backend)
     await authorization.judge_call(call, backend)
     if digest and (reused := await recovery.reuse_write(call, backend, digest)):
         return reused
-    if run.is_dry_run and (planned := authorization.plan(call, backend)):
+    if pipeline.is_dry_run and (planned := authorization.plan(call, backend)):
         return planned
     await authorization.obtain_approval(call, backend)
 
@@ -92,12 +92,12 @@ async def _pass_through(call: CallState) -> bytes:
 
 async def _wait_for_server(call: CallState) -> None:
     """Resolve a name that may belong to a server which is still connecting, and then queue for a slot."""
-    found = await call.run.toolbox.find(call.record.tool)
+    found = await call.pipeline.toolbox.find(call.record.tool)
     call.stop_if_ended()
     if isinstance(found, Tool):
         call.found, call.record.tool, call.record.read_only = backend_of(found), found.name, found.read_only
-        if call.run.recorder:
-            call.run.recorder.bound(call.record)
+        if call.pipeline.recorder:
+            call.pipeline.recorder.bound(call.record)
     else:
         call.found = found
     await call.wait_for_slot()
@@ -131,8 +131,8 @@ async def _decode_long_arguments(call: CallState) -> Any:
     # What a tool passes on is already in the host, and waiting for room beneath a holder could deadlock.
     if call.group.depth:
         return decode_untrusted(call.json)
-    with call.run.waits.in_queue(call.record.id):
-        arguments, reservation = await call.run.memory.decode(call.json)
+    with call.pipeline.waits.in_queue(call.record.id):
+        arguments, reservation = await call.pipeline.memory.decode(call.json)
     if call.reservation:
         call.reservation.release()
     call.json, call.reservation = b"", reservation
@@ -145,11 +145,11 @@ async def _check_arguments(call: CallState, backend: ToolBackend, *, are_large: 
         if backend.secret_names:
             values = await sliced(secret_values, arguments, backend.secret_names)
             call.secrets = values.union(call.secrets)
-            remember_prefixes(call.run.secrets, values)
+            remember_prefixes(call.pipeline.secrets, values)
         try:
             if not isinstance(arguments, dict):
                 raise InvalidArguments("pass one object of named arguments, such as { name: value }")
-            call.keywords = await backend.validator.validate(arguments, is_large=are_large)
+            call.validated = await backend.validator.validate(arguments, is_large=are_large)
             if may_be_rounded:
                 await backend.validator.refuse_rounded(arguments, is_large=are_large)
         except InvalidArguments as error:
@@ -165,7 +165,7 @@ async def _before_call(call: CallState, backend: ToolBackend) -> None:
 
     If a person was shown the arguments in an earlier attempt, hooks may still deny the call, but those arguments hold.
     """
-    run, hooks = call.run, call.run.hooks
+    pipeline, hooks = call.pipeline, call.pipeline.hooks
     final = call.earlier.shown_arguments if call.earlier else None
     if hooks.before_call or hooks.after_call:
         call.for_hooks = Call(
@@ -173,8 +173,8 @@ async def _before_call(call: CallState, backend: ToolBackend) -> None:
             parent_id=call.record.parent_id,
             tool=backend.tool,
             arguments=call.arguments,
-            principal=run.principal,
-            deps=run.deps,
+            principal=pipeline.principal,
+            deps=pipeline.deps,
         )
     if call.for_hooks and hooks.before_call:
         final = await _run_before_hooks(call, backend, call.for_hooks, final)
@@ -187,7 +187,7 @@ async def _run_before_hooks(call: CallState, backend: ToolBackend, for_hooks: Ca
     """Give the final arguments as JSON."""
     given = encode(for_hooks.arguments)
     try:
-        await run_hooks(call.run.hooks.before_call, for_hooks)
+        await run_hooks(call.pipeline.hooks.before_call, for_hooks)
         json = encode(for_hooks.arguments)
     except Exception as error:
         raise CallFailed("denied", f"{for_hooks.tool.name} was denied: {describe(error)}") from None
@@ -196,8 +196,8 @@ async def _run_before_hooks(call: CallState, backend: ToolBackend, for_hooks: Ca
         return shown
     if json != given or call.earlier:
         call.record.arguments = bounded_arguments(json, backend.secret_names.union(call.passed_secrets))
-        if call.run.recorder:
-            call.run.recorder.rewritten(call.record, json)
+        if call.pipeline.recorder:
+            call.pipeline.recorder.rewritten(call.record, json)
     return json
 
 
@@ -210,29 +210,29 @@ def _admit(call: CallState, backend: ToolBackend) -> AbstractAsyncContextManager
 @asynccontextmanager
 async def _holding(call: CallState, admission: AbstractAsyncContextManager[Any]) -> AsyncIterator[Any]:
     async with AsyncExitStack() as held:
-        with call.run.waits.in_queue(call.record.id):
+        with call.pipeline.waits.in_queue(call.record.id):
             admitted = await held.enter_async_context(admission)
         yield admitted
 
 
 async def _charge(call: CallState, backend: ToolBackend) -> None:
     """Count the execution against the run's limits, and charge its cost and the policy's caps."""
-    run = call.run
+    pipeline = call.pipeline
     call.stop_if_ended()
     # A tool's own calls still run, so that the write which the run waits for can finish.
-    if run.exceeded and not call.group.depth:
-        raise run.exceeded
-    run.budget.count_execution()
+    if pipeline.exceeded and not call.group.depth:
+        raise pipeline.exceeded
+    pipeline.budget.count_execution()
     if call.task and backend.must_finish:
-        run.must_finish.add(call.task)
+        pipeline.must_finish.add(call.task)
     if call.cost is not None or call.caps:
         await authorization.charge(call)
 
 
 async def _record_intent(call: CallState, backend: ToolBackend) -> None:
     """Put on disk that a write is about to happen, so that no crash can lead to its being repeated."""
-    if call.run.recorder and not backend.tool.read_only:
-        await call.run.recorder.intend(call.record, idempotent=backend.tool.idempotent)
+    if call.pipeline.recorder and not backend.tool.read_only:
+        await call.pipeline.recorder.intend(call.record, idempotent=backend.tool.idempotent)
 
 
 async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None:
@@ -243,7 +243,7 @@ async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None
     call.if_interrupted = "cancelled" if tool.read_only else "uncertain"
     timer = asyncio.get_running_loop().call_later(tool.timeout, _time_out, call, tool) if tool.timeout else None
     try:
-        call.result = await backend.invoke(call.keywords, call, admitted)
+        call.result = await backend.invoke(call.validated, call, admitted)
     except AnswerLost as lost:
         if tool.read_only:
             raise CallFailed("error", str(lost)) from None
@@ -269,13 +269,13 @@ async def _account_for_result(call: CallState, backend: ToolBackend) -> None:
         await authorization.correct_cost(call, spent)
     call.reported_error = backend.error_in(call.result)
     call.record.ran = call.is_open and not call.reported_error
-    if call.run.policy.tracks_taint:
+    if call.pipeline.policy.tracks_taint:
         await _taint(call, backend)
 
 
 async def _taint(call: CallState, backend: ToolBackend) -> None:
     if call.is_open:
-        await call.run.policy.taint(backend.names_for(call.keywords))
+        await call.pipeline.policy.taint(backend.names_for(call.validated))
 
 
 async def _take_result(call: CallState, backend: ToolBackend) -> bytes:
@@ -295,7 +295,7 @@ async def _take_result(call: CallState, backend: ToolBackend) -> bytes:
 async def _after_call(call: CallState, backend: ToolBackend, json: bytes) -> bytes:
     """Run the `after_call` hooks, and give the result as they leave it."""
     for_hooks = call.for_hooks
-    if not (for_hooks and call.run.hooks.after_call):
+    if not (for_hooks and call.pipeline.hooks.after_call):
         return json
     for_hooks.result, for_hooks.error = decode(json), call.reported_error
     await _run_after_hooks(call, for_hooks)
@@ -309,16 +309,16 @@ async def _after_failure(call: CallState, backend: ToolBackend, failure: CallFai
     """Treat the error of a tool that ran as its result: it taints the branch, and the `after_call` hooks see it."""
     if not call.started:
         return
-    if call.run.policy.tracks_taint:
+    if call.pipeline.policy.tracks_taint:
         await _taint(call, backend)
-    if call.for_hooks and call.run.hooks.after_call:
+    if call.for_hooks and call.pipeline.hooks.after_call:
         call.for_hooks.error = failure.message
         await _run_after_hooks(call, call.for_hooks)
 
 
 async def _run_after_hooks(call: CallState, for_hooks: Call) -> None:
     try:
-        await run_hooks(call.run.hooks.after_call, for_hooks)
+        await run_hooks(call.pipeline.hooks.after_call, for_hooks)
     except Exception as error:
         message = f"{for_hooks.tool.name} ran, but its result was withheld: {describe(error)}"
         raise CallFailed("denied", message) from None
@@ -326,10 +326,10 @@ async def _run_after_hooks(call: CallState, for_hooks: Call) -> None:
 
 async def _end_run(call: CallState, exceeded: LimitExceeded) -> None:
     """End the run at a limit, once the calls that must finish have."""
-    run = call.run
-    run.exceeded = run.exceeded or exceeded
+    pipeline = call.pipeline
+    pipeline.exceeded = pipeline.exceeded or exceeded
     # The calls above this one wait for it, so they never would finish.
-    run.must_finish -= {call.task, *call.group.callers}
-    if run.must_finish:
-        await asyncio.wait(run.must_finish)
-    run.on_limit(run.exceeded)
+    pipeline.must_finish -= {call.task, *call.group.callers}
+    if pipeline.must_finish:
+        await asyncio.wait(pipeline.must_finish)
+    pipeline.on_limit(pipeline.exceeded)

@@ -35,8 +35,11 @@ class Budget:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.calls = self.bytes_in = self.bytes_out = 0
+        # The calls that were made, less those that reused a result. This is `Usage.calls`.
+        self.calls = 0
+        # Those of them whose tool was run.
         self.executed = 0
+        self.bytes_in = self.bytes_out = 0
 
     def count_call(self, reusable: int) -> None:
         """Count a call as it is made. Those that turn out invalid or denied count too, since each leaves a record.
@@ -237,6 +240,7 @@ class PipelineState:
     policy: RunPolicy
     memory: RunMemory
     waits: Waits
+    # Every call so far, at any depth and whatever its status, in the order in which they were made.
     records: list[CallRecord] = field(default_factory=list)
     reusable: ReusableWrites = NO_REUSABLE_WRITES
     # The start of each secret argument's value so far.

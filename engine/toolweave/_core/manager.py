@@ -191,7 +191,7 @@ async def _claim(spec: RunSpec, session: SessionState, startup: Startup, *, may_
             if not may_exist:
                 return await claim_new_run(session, spec.run_id)
             claim = await wait_for_claim(session, spec.run_id, spec.limits.timeout - startup.waited)
-    # Reading is no wait: a retry gets the result of a long run, however short its own timeout.
+    # Read outside the timeout, so that a retry with a short one still gets the result of a long run.
     return await read_claimed_run(session, spec.run_id, claim) if claim else None
 
 

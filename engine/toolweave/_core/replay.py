@@ -228,11 +228,11 @@ class ReplayedRun(ResumedRun):
     def _at_end_of_journal(self) -> None:
         self.end(self._recorded_end())
 
-    async def end_after(self, vm_exit: VmExit) -> RunEnd:
+    async def end_from_exit(self, vm_exit: VmExit) -> RunEnd:
         recorded = self._history.outcome
         if recorded and not recorded.line.by_script:
             return self._recorded_end()
-        end = await super().end_after(vm_exit)
+        end = await super().end_from_exit(vm_exit)
         if difference := await self._difference_from_record(end):
             return RunEnd(RunError("aborted", f"The replay diverged after its last call: {difference}"))
         return end

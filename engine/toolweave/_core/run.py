@@ -42,7 +42,7 @@ _CLEANUP_SECONDS = 0.02
 # A run's outcome lists every call. A run with very many is stopped early enough to write that by its deadline.
 _CALLS_RECORDED_AT_ONCE, _SECONDS_TO_RECORD_A_CALL = 10_000, 5e-6
 
-Success = TypeVar("Success")
+Completion = TypeVar("Completion")
 
 
 class Startup:
@@ -127,8 +127,12 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True):
     open_requests: deque[OpenRequest] | None = None
 
 
-class Run(ABC, Generic[Success]):
-    """Carries out one attempt. A subclass does the work in `drive`, and `Success` is what that waits for."""
+class Run(ABC, Generic[Completion]):
+    """Carries out one attempt.
+
+    A subclass does the work in `drive`, which waits for the future `ending`. That gets the subclass's `Completion` if
+    the work stops by itself, or a `RunEnd` if a limit, a pause or a failure stops it first.
+    """
 
     def __init__(self, runtime: Runtime, attempt: Attempt, parent_id: str | None) -> None:
         spec = attempt.spec
@@ -141,7 +145,7 @@ class Run(ABC, Generic[Success]):
         self.loop = asyncio.get_running_loop()
         # The moment from which the run's time counts. It moves on by the time for which the clock was stopped.
         self.began = self.loop.time() - attempt.waited
-        self.ending: asyncio.Future[Success | RunEnd] = self.loop.create_future()
+        self.ending: asyncio.Future[Completion | RunEnd] = self.loop.create_future()
         self._deadline = asyncio.timeout_at(self.began + spec.limits.timeout)
         self._clock_stopped_at: float | None = None
         self._is_clock_review_due = self._is_interruptible = False
@@ -220,7 +224,7 @@ class Run(ABC, Generic[Success]):
         return end
 
     async def result(self, end: RunEnd) -> RunResult:
-        """Give the result of the run, as it ended so."""
+        """Build the run's result from its end, its calls and its usage."""
         budget, usage = self.pipeline.budget, self.usage
         usage.calls, usage.bytes_in, usage.bytes_out = budget.calls, budget.bytes_in, budget.bytes_out
         if totals := self.pipeline.policy.totals:
@@ -261,7 +265,7 @@ class Run(ABC, Generic[Success]):
 
     # Ending.
 
-    def end(self, how: Success | RunEnd) -> None:
+    def end(self, how: Completion | RunEnd) -> None:
         """End the run. Completion, failure, a pause, a limit and the engine's closing come here. The first counts."""
         if not self.ending.done():
             self.ending.set_result(how)

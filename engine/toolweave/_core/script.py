@@ -95,7 +95,7 @@ class ScriptRun(Run[VmExit | _Restart]):
                 self._start_script(self._worker)
             how = await self.ending
             if not isinstance(how, _Restart):
-                return how if isinstance(how, RunEnd) else await self.end_after(how)
+                return how if isinstance(how, RunEnd) else await self.end_from_exit(how)
             self.release()
             self.ending = self.loop.create_future()
             if how.reuse is not None and (fault := await self._reuse(how.reuse)):
@@ -145,7 +145,7 @@ class ScriptRun(Run[VmExit | _Restart]):
         self.pipeline.reusable = ReusableWrites(self._reused.writes)
         return None
 
-    async def end_after(self, vm_exit: VmExit) -> RunEnd:
+    async def end_from_exit(self, vm_exit: VmExit) -> RunEnd:
         """Give the run's end, now that its VM has stopped."""
         if self.calls.open:
             await self.calls.close_in_slices()
@@ -153,7 +153,7 @@ class ScriptRun(Run[VmExit | _Restart]):
         await self.record_late_calls(late_calls)
         if self.pipeline.exceeded:
             return RunEnd(RunError("budget", str(self.pipeline.exceeded)))
-        end = await _end_of(vm_exit, self.limits, self.pipeline.memory)
+        end = await _read_exit(vm_exit, self.limits, self.pipeline.memory)
         end.tainted_by = sorted(self.attempt.branch.tainted_by)
         if self.spec.is_dry_run:
             end.store_changes = {}
@@ -311,7 +311,7 @@ class ScriptRun(Run[VmExit | _Restart]):
             answers, self._answers = self._answers, []
             self.execution.deliver(answers, self._record_step(answers))
             if self.journal:
-                self.journal.work_ahead()
+                self.journal.process_queue()
 
     def _record_step(self, answers: list[Answer]) -> int:
         """Record which answers a step brings, and give the time that the script's clock shows in it."""
@@ -341,7 +341,7 @@ def as_answer(request_id: int, reply: Reply) -> Answer:
     return Answer(request_id, ok, reply.json if ok else encode({"message": reply.error}))
 
 
-async def _end_of(vm_exit: VmExit, limits: Limits, memory: RunMemory) -> RunEnd:
+async def _read_exit(vm_exit: VmExit, limits: Limits, memory: RunMemory) -> RunEnd:
     report = vm_exit.report
     end = RunEnd(
         unhandled=[thrown.message for thrown in report.unhandled],

@@ -77,9 +77,8 @@ class Service(NamedTuple):
     argument: Any = None
     # How a script writes the arguments, for the message when they are wrong.
     usage: str = ""
-    # An async handler that works the host runs alone, since other runs need the event loop too. One that only waits
-    # need not.
-    only_waits: bool = False
+    # A run's async handlers take turns, since other runs need the event loop too. Set this for one that only waits.
+    is_concurrent: bool = False
 
 
 def _remaining(run: ServedRun, _: Json) -> dict[str, float]:
@@ -131,7 +130,7 @@ def _in_toolbox(look_up: Callable[..., Awaitable[Any]]) -> Callable[[ServedRun, 
 SERVICES = {
     "options": Service(_options),
     "remaining": Service(_remaining),
-    "sleep": Service(_sleep, Annotated[float, msgspec.Meta(ge=0, lt=2**31)], "milliseconds", only_waits=True),
+    "sleep": Service(_sleep, Annotated[float, msgspec.Meta(ge=0, lt=2**31)], "milliseconds", is_concurrent=True),
     "readOutput": Service(_read_output, str, "runId"),
     "searchTools": Service(
         _in_toolbox(lookups.search_tools), tuple[Text, SearchOptions | None], "query, {limit?, namespace?}?"
@@ -183,7 +182,7 @@ class ServiceRequests:
 
     async def _answer(self, name: str, service: Service, json: Json, on_reply: OnReply) -> None:
         try:
-            if service.only_waits:
+            if service.is_concurrent:
                 reply = _as_reply(await service.handler(self._run, _argument_of(name, service, json)))
             else:
                 async with self._one_at_a_time:
@@ -200,7 +199,8 @@ def _argument_of(name: str, service: Service, json: Json) -> Any:
     if len(json) > _MAX_REQUEST_BYTES:
         raise ToolError(f"The arguments of {name} take over 64 KiB")
     try:
-        return msgspec.json.decode(json, type=service.argument)
+        # The guest sends `undefined` as no bytes at all.
+        return msgspec.json.decode(json or b"null", type=service.argument)
     except msgspec.DecodeError as error:
         raise ToolError(f"Use {name}({service.usage}): {error}") from None
 

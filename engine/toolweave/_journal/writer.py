@@ -64,7 +64,7 @@ class JournalWriter:
         if self._queued_bytes > _QUEUED_BYTES:
             self.flush()
 
-    def work_ahead(self) -> None:
+    def process_queue(self) -> None:
         """Hash or write the queued lines now. Call it while the VM is busy, when that delays nothing."""
         if self._queued_bytes > _QUEUED_BYTES:
             self.flush()
