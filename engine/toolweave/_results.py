@@ -37,7 +37,7 @@ class RunStatus(Enum):
     ABORTED         error `aborted`: the engine closed, storage failed   always
     SANDBOX_FAILED  error `sandbox`: its worker died                     always
     COMPLETED       it returned                                          never
-    FAILED          error `script`                                       never
+    SCRIPT_FAILED   error `script`                                       never
     CANCELLED       `cancel`, or another run reused its writes           never
 
     The public `RunResult.status` is coarser: every state with an error is `failed`.
@@ -49,7 +49,7 @@ class RunStatus(Enum):
     ABORTED = auto()
     SANDBOX_FAILED = auto()
     COMPLETED = auto()
-    FAILED = auto()
+    SCRIPT_FAILED = auto()
     CANCELLED = auto()
 
     @classmethod
@@ -61,7 +61,7 @@ class RunStatus(Enum):
     @property
     def is_final(self) -> bool:
         """Whether the run can never go on."""
-        return self in (RunStatus.COMPLETED, RunStatus.FAILED, RunStatus.CANCELLED)
+        return self in (RunStatus.COMPLETED, RunStatus.SCRIPT_FAILED, RunStatus.CANCELLED)
 
     @property
     def is_interrupted(self) -> bool:
@@ -74,7 +74,7 @@ class RunStatus(Enum):
 
 
 _AFTER_ERROR: dict[ErrorKind, RunStatus] = {
-    "script": RunStatus.FAILED,
+    "script": RunStatus.SCRIPT_FAILED,
     "timeout": RunStatus.OVER_LIMIT,
     "budget": RunStatus.OVER_LIMIT,
     "aborted": RunStatus.ABORTED,

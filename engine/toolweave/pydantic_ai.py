@@ -72,7 +72,7 @@ class CodeMode(WrapperToolset[Any]):
     def __post_init__(self) -> None:
         if isinstance(self.read_only, str):
             raise UsageError("`read_only` takes a list of names")
-        engine_state(self.engine).registry.expects_more = True
+        engine_state(self.engine).registry.expect_more_tools()
         self._shared.conversations = self._shared.conversations or Conversations(self.engine, self.sessions)
 
     async def __aenter__(self) -> Self:

@@ -60,13 +60,14 @@ class McpBackend(ToolBackend):
         "{ data: T | Text; json(): any; content: any[]; structuredContent?: T; isError?: boolean };"
     )
 
-    def __init__(self, server: ToolServer, listed: ListedTool, tool: Tool) -> None:
+    def __init__(self, server: ToolServer, listed: ListedTool, given_name: str, tool: Tool) -> None:
+        """`given_name` is the name that we gave the listed tool. A user's copy of it may have another."""
         super().__init__(tool)
         self.listed, self._server = listed, server
         # A name that was shortened or given a suffix. A rule must still find the tool by the name that it would have.
         namespace = server.namespace.name
         plain = plain_name(namespace, listed.name)
-        self._aliases = () if plain == tool.name else (plain, f"{namespace}__{listed.name}")
+        self._aliases = () if plain == given_name else (plain, f"{namespace}__{listed.name}")
 
     def names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         return super().names_for(arguments) + self._aliases

@@ -36,7 +36,7 @@ def make_tools(listed: Sequence[Mapping[str, Any]], entry: ServerEntry, server: 
             namespace=namespace,
             cost=entry.cost_of(own_name),
             secret=entry.secret,
-            _make_backend=partial(McpBackend, server, as_listed),
+            _make_backend=partial(McpBackend, server, as_listed, name),
         )
     return tools
 

@@ -54,7 +54,7 @@ asyncio.run(main())
 """
 
 
-class CallLimiter:
+class Gate:
     """A tool that keeps its callers until the test lets them go."""
 
     def __init__(self):
@@ -67,7 +67,7 @@ class CallLimiter:
 
 
 async def test_a_run_that_only_queues_holds_no_descriptor(tmp_path):
-    gate, process = CallLimiter(), psutil.Process()
+    gate, process = Gate(), psutil.Process()
     async with Engine(tools=[gate.tool], max_workers=1) as engine:
         session = await engine.session(tmp_path, id="s")
         runs = asyncio.gather(*(engine.run("await tools.hold()", session=session) for _ in range(100)))
@@ -78,7 +78,7 @@ async def test_a_run_that_only_queues_holds_no_descriptor(tmp_path):
 
 
 async def test_a_queued_run_keeps_its_claim_and_its_deadline(place):
-    gate = CallLimiter()
+    gate = Gate()
     async with Engine(tools=[gate.tool], max_workers=1) as engine:
         session = await engine.session(place[0], id=place[1])
         first = asyncio.create_task(engine.run("await tools.hold()", session=session))
@@ -152,7 +152,7 @@ async def test_reading_a_runs_output_does_not_load_its_journal(place):
 
 
 async def test_a_run_that_ends_with_many_calls_queued_starts_none_of_them(tmp_path):
-    gate, limits = CallLimiter(), Limits(concurrent_calls=4)
+    gate, limits = Gate(), Limits(concurrent_calls=4)
     # Each lookup takes turns of the event loop, in which the first four calls begin even if they are paced.
     code = "for (let i = 0; i < 900; i++) tools.hold(); for (let i = 0; i < 50; i++) await api(); return 1"
     async with Engine(tools=[gate.tool]) as engine:
@@ -171,7 +171,7 @@ async def asking():
         await asyncio.sleep(3 * SHORT.timeout)
         return Decision("approve")
 
-    tools = [tool(lambda: 1, name="mail"), tool(lambda: 1, name="read", read_only=True), CallLimiter().tool]
+    tools = [tool(lambda: 1, name="mail"), tool(lambda: 1, name="read", read_only=True), Gate().tool]
     policy = Policy(rules=[{"tools": "mail", "action": "ask"}])
     async with Engine(tools=tools, policy=policy, approver=approver, timers=True) as engine:
         await engine.run("await tools.read()")

@@ -1,6 +1,8 @@
 """A new kind of tool needs only a backend. This one is shaped like an HTTP API's."""
 
 import asyncio
+import copy
+import dataclasses
 from contextlib import asynccontextmanager
 from decimal import Decimal
 from functools import partial
@@ -102,3 +104,42 @@ async def test_its_calls_are_planned_approved_and_replayed(api):
         )
         replayed = await engine.replay(done.run_id, session=session)
     assert (done.value, replayed.value, api.requests) == ({"status": 200}, {"status": 200}, [{}])
+
+
+async def test_a_result_outlasts_a_failure_to_release_the_connection(api, caplog):
+    class Leaky(ApiBackend):
+        @asynccontextmanager
+        async def admit(self):
+            yield self.api.requests
+            raise ConnectionError("cannot close")
+
+    async with Engine(tools=[Tool(name="post", handler=no_handler, _make_backend=partial(Leaky, api))]) as engine:
+        result = await engine.run("return tools.post()")
+    assert (result.value, result.calls[0].status, result.calls[0].ran) == ({"status": 200}, "ok", True)
+    assert "cannot close" in caplog.text
+
+
+async def test_a_tool_that_writes_only_by_its_calls_has_those_planned(api):
+    class Composite(ToolBackend):
+        kind = "composite"
+        dry_run_result = None
+
+        async def invoke(self, arguments, call, admitted):
+            return await call.call_tool("post", {})
+
+    post = Tool(name="post", handler=no_handler, _make_backend=partial(ApiBackend, api))
+    async with Engine(tools=[post, Tool(name="nightly", handler=no_handler, _make_backend=Composite)]) as engine:
+        result = await engine.run("return tools.nightly()", dry_run=True)
+    assert [(call.tool, call.status) for call in result.calls] == [("nightly", "ok"), ("post", "planned")]
+    assert (result.value, api.requests) == ({"status": 204}, [])
+
+
+@pytest.mark.parametrize("make_copy", [copy.copy, copy.deepcopy, dataclasses.replace])
+async def test_a_copy_of_a_used_tool_has_its_own_backend(make_copy):
+    seen, original = [], Tool(name="one", handler=lambda: 1)
+    async with Engine(tools=[original]) as engine:
+        await engine.call("one")
+    copied = make_copy(original)
+    async with Engine(tools=[copied], hooks=Hooks(before_call=lambda call: seen.append(call.tool))) as engine:
+        assert (await engine.call("one")).value == 1
+    assert seen == [copied]

@@ -1,11 +1,13 @@
 """Rules, secrets and money where a call is nested, aliased, planned or beside another run."""
 
 import asyncio
+import dataclasses
 
 import anyio
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
+from servers.starting import config, plain
 from toolweave import Context, Engine, Limits, Policy, UsageError, tool
 
 
@@ -83,3 +85,27 @@ def test_a_file_of_comments_is_refused(tmp_path):
     (tmp_path / "p.toml").write_text('# default = "deny"\n')
     with pytest.raises(UsageError, match="empty"):
         Policy.load(tmp_path / "p.toml")
+
+
+@pytest.mark.parametrize("error", [ValueError, asyncio.CancelledError, SystemExit])
+async def test_a_tool_that_ran_taints_however_it_ends(error):
+    @tool(read_only=True)
+    async def crm():
+        raise error
+
+    tools, rule = [crm, tool(lambda: "sent", name="mail")], {"tools": "mail", "after": "crm", "action": "deny"}
+    async with Engine(tools=tools, policy=Policy(rules=[rule])) as engine:
+        result = await engine.run("await tools.crm().catch(() => {}); return tools.mail()")
+    assert result.calls[1].status == "denied"
+
+
+async def test_a_renamed_copy_of_an_mcp_tool_has_only_its_new_name(tmp_path):
+    async with Engine(mcp=config(crm=plain(tmp_path, ["find"]))) as owner:
+        await owner.call("mcp__crm__find")
+        (server,) = await owner.servers()
+        renamed = dataclasses.replace(server.tools[0], name="lookup")
+        policy = Policy(default="deny", rules=[{"tools": "mcp__crm__*", "action": "allow"}])
+        with pytest.warns(UserWarning, match="mcp__crm__"):
+            async with Engine(tools=[renamed], policy=policy) as engine:
+                results = [await engine.call(name) for name in ("lookup", "mcp__crm__find")]
+    assert [result.calls[0].status for result in results] == ["denied", "invalid"]

@@ -1,8 +1,8 @@
 import pytest
 
-from sandbox.processes import CallLimiter
+from sandbox.processes import Gate
 
 
 @pytest.fixture
 def gate():
-    return CallLimiter()
+    return Gate()

@@ -8,7 +8,7 @@ from toolweave import Tool
 from toolweave._engine import engine_state
 
 
-class CallLimiter:
+class Gate:
     """`tools.arrive({name})` notes that a script got there. `tools.wait({name})` also holds it until `open`."""
 
     def __init__(self):

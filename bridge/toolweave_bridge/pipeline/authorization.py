@@ -49,7 +49,7 @@ async def _verdict_on(call: CallState, backend: ToolBackend) -> Verdict:
 def plan(call: CallState, backend: ToolBackend) -> bytes | None:
     """Check a dry run's call against the caps. For a write, count it as planned and give its empty result."""
     _check_caps(call)
-    if backend.tool.read_only:
+    if backend.tool.read_only or backend.dry_run_result is None:
         return None
     call.pipeline.policy.plan(_charges_of(call))
     call.is_planned = True
@@ -74,7 +74,7 @@ async def obtain_approval(call: CallState, backend: ToolBackend) -> None:
     decision = await _ask(pipeline.approvals, call, backend, expires) if pipeline.approvals else None
     _check_not_expired(call, expires)
     if not decision:
-        if pipeline.policy.branch.can_pause and not call.group.depth:
+        if pipeline.policy.branch.can_pause and call.group.can_hold:
             raise CallHeld
         raise CallFailed("denied", f"{record.tool} needs approval {_by_policy(call)}, and nobody gave it")
     if pipeline.recorder:

@@ -330,6 +330,10 @@ class CallGroup:
     # None if the parent is the host program.
     parent_id: str | None
     run_stages: Callable[[CallState], Coroutine[Any, Any, None]]
+    # Whether its calls come from a VM, which checks their values, and takes a result that reports a failure.
+    serves_script: bool = False
+    # Whether its calls may be held, which takes a parent that can go on from there in a later attempt.
+    can_hold: bool = False
     # How many of this group's calls have been given an id.
     count: int = 0
     is_closed: bool = False
@@ -350,12 +354,9 @@ class CallGroup:
     slots: FastSemaphore = field(init=False)
     # Held during a check that may let the event loop go on, so that a later call does not overtake.
     check_lock: FastSemaphore = field(init=False)
-    # Otherwise the parent is a tool or the host program, and no VM checks the values.
-    serves_script: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.slots, self.check_lock = FastSemaphore(self.pipeline.budget.limits.concurrent_calls), FastSemaphore(1)
-        self.serves_script = self.parent_id is not None and not self.depth
 
     @property
     def is_stuck(self) -> bool:

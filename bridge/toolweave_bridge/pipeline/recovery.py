@@ -59,8 +59,7 @@ async def reuse_write(call: CallState, backend: ToolBackend, digest: str) -> byt
     if write.result is None and (group.is_retried or pipeline.is_dry_run):
         return None
     call.in_doubt = True
-    # A run cannot pause inside a tool.
-    if group.depth:
+    if not group.can_hold:
         raise CallFailed("denied", f"{name} was not called: an earlier run's call may have taken effect")
     if pipeline.recorder:
         pipeline.recorder.held(call.record, "uncertain", call.reused_from, None)

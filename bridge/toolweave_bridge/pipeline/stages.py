@@ -6,6 +6,7 @@ or run made are in `recovery.py`.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
@@ -29,6 +30,8 @@ from toolweave_bridge.values.memory import decode_untrusted
 # JSON of this length is too short to be deep or heavy.
 _SHORT_BYTES = 2 * MAX_DEPTH
 _NOTHING_TO_HOLD = nullcontext()
+
+_logger = logging.getLogger("toolweave")
 
 
 async def run_stages(call: CallState) -> None:
@@ -85,8 +88,11 @@ async def _pass_through(call: CallState) -> bytes:
         await _account_for_result(call, backend)
         json = await _take_result(call, backend)
     except CallFailed as failure:
-        await _after_failure(call, backend, failure)
+        await _after_failure(call, failure)
         raise
+    finally:
+        if pipeline.policy.tracks_taint:
+            await _taint(call, backend)
     return await _after_call(call, backend, json)
 
 
@@ -209,10 +215,17 @@ def _admit(call: CallState, backend: ToolBackend) -> AbstractAsyncContextManager
 
 @asynccontextmanager
 async def _holding(call: CallState, admission: AbstractAsyncContextManager[Any]) -> AsyncIterator[Any]:
-    async with AsyncExitStack() as held:
-        with call.pipeline.waits.in_queue(call.record.id):
-            admitted = await held.enter_async_context(admission)
+    held = AsyncExitStack()
+    with call.pipeline.waits.in_queue(call.record.id):
+        admitted = await held.enter_async_context(admission)
+    try:
         yield admitted
+    finally:
+        try:
+            await held.aclose()
+        except Exception:
+            # The tool may have run, so this must not take the place of its result.
+            _logger.exception("What the call of %s held could not be released", call.record.tool)
 
 
 async def _charge(call: CallState, backend: ToolBackend) -> None:
@@ -264,18 +277,11 @@ def _time_out(call: CallState, tool: Tool) -> None:
 
 
 async def _account_for_result(call: CallState, backend: ToolBackend) -> None:
-    """Charge what the call really cost, see whether its result reports a failure, and taint the branch."""
+    """Charge what the call really cost, and see whether its result reports a failure."""
     if spent := backend.spent_on(call.result):
         await authorization.correct_cost(call, spent)
     call.reported_error = backend.error_in(call.result)
     call.record.ran = call.is_open and not call.reported_error
-    if call.pipeline.policy.tracks_taint:
-        await _taint(call, backend)
-
-
-async def _taint(call: CallState, backend: ToolBackend) -> None:
-    if call.is_open:
-        await call.pipeline.policy.taint(backend.names_for(call.validated))
 
 
 async def _take_result(call: CallState, backend: ToolBackend) -> bytes:
@@ -292,6 +298,12 @@ async def _take_result(call: CallState, backend: ToolBackend) -> bytes:
     return json
 
 
+async def _taint(call: CallState, backend: ToolBackend) -> None:
+    """Record that the branch receives from a tool that ran, however it ended. An error's message is data too."""
+    if call.started and call.is_open:
+        await call.pipeline.policy.taint(backend.names_for(call.validated))
+
+
 async def _after_call(call: CallState, backend: ToolBackend, json: bytes) -> bytes:
     """Run the `after_call` hooks, and give the result as they leave it."""
     for_hooks = call.for_hooks
@@ -305,13 +317,9 @@ async def _after_call(call: CallState, backend: ToolBackend, json: bytes) -> byt
     return await _take_result(call, backend)
 
 
-async def _after_failure(call: CallState, backend: ToolBackend, failure: CallFailed) -> None:
-    """Treat the error of a tool that ran as its result: it taints the branch, and the `after_call` hooks see it."""
-    if not call.started:
-        return
-    if call.pipeline.policy.tracks_taint:
-        await _taint(call, backend)
-    if call.for_hooks and call.pipeline.hooks.after_call:
+async def _after_failure(call: CallState, failure: CallFailed) -> None:
+    """Show the `after_call` hooks the error of a tool that ran."""
+    if call.started and call.for_hooks and call.pipeline.hooks.after_call:
         call.for_hooks.error = failure.message
         await _run_after_hooks(call, call.for_hooks)
 

@@ -62,8 +62,8 @@ class ToolBackend:
 
     # Names the kind in traces.
     kind: ClassVar[str]
-    # What a write gives in a dry run, as JSON.
-    dry_run_result: ClassVar[bytes] = b"null"
+    # What a write gives in a dry run, as JSON. With None it runs, which suits a tool that writes only by its own calls.
+    dry_run_result: ClassVar[bytes | None] = b"null"
     # Whether a script gets a failure as a result that it must look at. Otherwise the call throws.
     errors_are_results: ClassVar[bool] = False
     # Whether the input schema may mark arguments as secret, which hides them from whoever approves the call.
@@ -71,6 +71,7 @@ class ToolBackend:
     # TypeScript that `result_type` refers to. It is declared once for all such tools.
     shared_types: ClassVar[str] = ""
     # Takes the place of the run's `concurrent_calls`.
+    # A tool that calls another under the same limit may wait for itself.
     concurrency: ConcurrencyLimit | None = None
 
     def __init__(self, tool: "Tool", typed_validator: Validator | None = None) -> None:
@@ -109,7 +110,7 @@ class ToolBackend:
         """Give what the call must hold while it runs, such as a connection, or None if it needs nothing.
 
         The pipeline enters it before it records the intent to write, so a call that fails or is cancelled while it
-        waits here certainly had no effect.
+        waits here certainly had no effect. It is left without being told how the call ended.
         """
         return None
 
@@ -261,6 +262,10 @@ class Tool:
             raise UsageError(f"The cost of {self.name} must be a number of US dollars, at least 0")
         if isinstance(self.secret, str) or not isinstance(self.secret, Collection):
             raise UsageError(f"`secret` of {self.name} takes a list of the names of arguments")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the backend out of a copy, since it belongs to the original."""
+        return {name: value for name, value in vars(self).items() if name != "_backend"}
 
     @cached_property
     def _backend(self) -> ToolBackend:

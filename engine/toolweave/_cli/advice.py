@@ -16,7 +16,8 @@ def advice_on(address: Address, result: RunResult, setup_options: str = "") -> s
     `setup_options` are the options that gave the run its tools and policy, where they are known.
     """
     command = f"toolweave resume {result.run_id} --session {address.for_shell} {setup_options}".rstrip()
-    if RunStatus.after(result.status, result.error).is_unfinished(result.calls):
+    status = RunStatus.after(result.status, result.error)
+    if status.is_unfinished(result.calls):
         lines = [one_line(_describe(call)) for call in result.pending]
         options = {"approval": " [--approve CALL|all]", "uncertain": " [--retry CALL] [--resolve CALL=JSON]"}
         reasons = sorted({call.reason for call in result.pending})
@@ -25,7 +26,7 @@ def advice_on(address: Address, result: RunResult, setup_options: str = "") -> s
             decisions += " [--deny CALL]"
         heading = f"Run {result.run_id} waits for decisions on:" if lines else f"Run {result.run_id} was interrupted."
         return "\n".join([heading, *lines, f"Go on, with the same tools: {command}{decisions}"])
-    if result.error and result.error.kind in ("budget", "timeout"):
+    if status is RunStatus.OVER_LIMIT:
         return f"If --limit can raise what it met, go on with the same tools: {command} --limit NAME=VALUE"
     return f"The run's id is {result.run_id}" if result.error else None
 

@@ -1,7 +1,7 @@
 """A run that is one tool call, with no script."""
 
 from toolweave._core.engine_state import Runtime
-from toolweave._core.run import Attempt, Run
+from toolweave._core.runner import Attempt, Runner
 from toolweave._model_text.result_text import call_text
 from toolweave._results import RunEnd, RunError
 from toolweave_bridge.pipeline.interfaces import Origin
@@ -11,7 +11,7 @@ from toolweave_bridge.values.encoding import NotJson
 from toolweave_bridge.values.memory import decode_in_slices, decode_untrusted
 
 
-class DirectRun(Run[Reply]):
+class DirectRunner(Runner[Reply]):
     """Passes a call of the host program through the pipeline, and ends with its reply."""
 
     def __init__(self, runtime: Runtime, attempt: Attempt) -> None:

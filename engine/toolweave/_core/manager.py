@@ -9,15 +9,15 @@ from typing import Any
 
 from toolweave._core.claimed_run import ClaimedRun, claim_begun_run, claim_new_run, read_claimed_run, wait_for_claim
 from toolweave._core.commit import find_history, require_history
-from toolweave._core.direct import DirectRun
+from toolweave._core.direct import DirectRunner
 from toolweave._core.engine_state import EngineState, Runtime
 from toolweave._core.recorded import CANCELLED, RecordedRuns, check_is_retry, result_of
 from toolweave._core.registry import empty_toolbox
-from toolweave._core.replay import ReplayedRun, ResumedRun
+from toolweave._core.replay import ReplayRunner, ResumeRunner
 from toolweave._core.resume import ResumeOptions, next_attempt, replay_attempt
 from toolweave._core.reuse import load_reusable, record_reuse
-from toolweave._core.run import ABANDONED, LEAST_WAIT_SECONDS, Attempt, Run, Startup
-from toolweave._core.script import ScriptRun
+from toolweave._core.runner import ABANDONED, LEAST_WAIT_SECONDS, Attempt, Runner, Startup
+from toolweave._core.script import ScriptRunner
 from toolweave._core.spec import Job, RunSpec, ToolList, new_run_id
 from toolweave._core.stored_sessions import expire_journals_if_due
 from toolweave._journal.history import History
@@ -78,7 +78,7 @@ class RunManager:
             deps=deps,
         )
         if job.fault:
-            return await _new_run(runtime, Attempt(spec=spec)).result(RunEnd(job.fault))
+            return await _new_runner(runtime, Attempt(spec=spec)).result(RunEnd(job.fault))
         startup = Startup(runtime, spec.limits)
         if not spec.session:
             tool_list, _ = await _list_tools(spec, startup)
@@ -113,8 +113,8 @@ class RunManager:
         history = await require_history(session, run_id)
         if history.start_data.code is None:
             return await result_of(history)
-        run = ReplayedRun(runtime, await replay_attempt(session, history), history)
-        result = await run.result(await run.execute())
+        runner = ReplayRunner(runtime, await replay_attempt(session, history), history)
+        result = await runner.result(await runner.execute())
         if result.status == "paused":
             result.pending = await pending_calls(history)
         # The recorded text also has hints from the tools' declarations, which a replay lacks.
@@ -126,9 +126,9 @@ class RunManager:
         """End a run for good. If it is going on in this engine, it is stopped first."""
         self._engine.check_caller()
         seconds, wanted = 0.0, (run_id, session.header.identity)
-        for run in self._engine.runtime.active if self._engine.runtime else ():
-            if run.claimed and (run.claimed.run_id, run.claimed.session.header.identity) == wanted:
-                run.fail("aborted", CANCELLED)
+        for runner in self._engine.runtime.active if self._engine.runtime else ():
+            if runner.claimed and (runner.claimed.run_id, runner.claimed.session.header.identity) == wanted:
+                runner.fail("aborted", CANCELLED)
                 seconds = _WIND_DOWN_SECONDS
         return await RecordedRuns(session).cancel(run_id, seconds)
 
@@ -236,40 +236,40 @@ async def _list_tools(spec: RunSpec, startup: Startup) -> tuple[ToolList, bool]:
     return ToolList(toolbox.catalog.all_tools_json, toolbox.names_like_mcp), must_wait
 
 
-def _new_run(runtime: Runtime, attempt: Attempt) -> Run[Any]:
+def _new_runner(runtime: Runtime, attempt: Attempt) -> Runner[Any]:
     if attempt.spec.job.code is None:
-        return DirectRun(runtime, attempt)
-    return ResumedRun(runtime, attempt, attempt.history) if attempt.history else ScriptRun(runtime, attempt)
+        return DirectRunner(runtime, attempt)
+    return ResumeRunner(runtime, attempt, attempt.history) if attempt.history else ScriptRunner(runtime, attempt)
 
 
 async def _run_unrecorded(spec: RunSpec, startup: Startup, tool_list: ToolList) -> RunResult:
     """Make an attempt that leaves no journal: the run has no session, or was stopped before it began."""
     attempt = Attempt(spec=spec, tool_list=tool_list, waited=startup.waited, stopped=startup.stopped)
-    run = _new_run(startup.runtime, attempt)
-    return await run.result(await run.execute())
+    runner = _new_runner(startup.runtime, attempt)
+    return await runner.result(await runner.execute())
 
 
 async def _run_recorded(runtime: Runtime, attempt: Attempt, claimed: ClaimedRun) -> RunResult:
     """Make an attempt and record its outcome. Raise `ClaimLost` if another process took the run while it queued."""
-    run = _new_run(runtime, attempt)
+    runner = _new_runner(runtime, attempt)
     try:
-        end = await run.execute()
-        result = await run.result(end)
+        end = await runner.execute()
+        result = await runner.result(end)
     except asyncio.CancelledError:
         # Nobody gets this run's result, so if it may have written, it stays unfinished for someone to find.
         if not (claimed.journal.has_intents or attempt.history or attempt.reused):
             with suppress(StorageError):
-                await claimed.record_outcome(await run.result(ABANDONED), ABANDONED, seconds=LEAST_WAIT_SECONDS)
+                await claimed.record_outcome(await runner.result(ABANDONED), ABANDONED, seconds=LEAST_WAIT_SECONDS)
         raise
     if isinstance(claimed.journal.failure, ClaimLost):
         raise claimed.journal.failure
-    if run.is_replaying:
+    if runner.is_replaying:
         return result
     try:
         seconds_left = attempt.spec.limits.timeout - result.usage.wall_ms / 1000
         await claimed.record_outcome(result, end, seconds=max(seconds_left, LEAST_WAIT_SECONDS))
     except StorageError as error:
-        return await run.result(RunEnd(RunError("aborted", str(error))))
+        return await runner.result(RunEnd(RunError("aborted", str(error))))
     is_unfinished = RunStatus.after(result.status, result.error).is_unfinished(result.calls)
     if is_unfinished and (history := await find_history(claimed.session, claimed.run_id)):
         result.pending = await pending_calls(history)

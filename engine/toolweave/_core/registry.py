@@ -42,8 +42,7 @@ class ToolRegistry:
         rules: RuleSet | None,
     ) -> None:
         self.server_pool, self._rules = server_pool, rules
-        # An adapter brings its tools later, and the policy may name them.
-        self.expects_more = False
+        self._expects_more = False
         self._unmatched_patterns: set[tuple[str, str]] = set()
         server_pool.on_listed = self._review_policy
         self._own, self._semantic = Catalog(tools), semantic
@@ -64,17 +63,21 @@ class ToolRegistry:
     async def close(self) -> None:
         await asyncio.gather(self.server_pool.close(), *([self._models.transport.close()] if self._models else ()))
 
+    def expect_more_tools(self) -> None:
+        """Put off the warning about rules that match no tool, since an adapter will bring its own to `extended`."""
+        self._expects_more = True
+
     def extended(self, tools: Iterable[Tool]) -> Self:
         """Give a registry that has more tools, and shares this one's servers and models."""
         if not (more := tuple(tools)):
             return self
         extended: Self = copy.copy(self)
-        extended._own, extended._toolboxes, extended.expects_more = Catalog((*self._own.all, *more)), {}, False
+        extended._own, extended._toolboxes, extended._expects_more = Catalog((*self._own.all, *more)), {}, False
         extended._review_policy()
         return extended
 
     def _review_policy(self) -> None:
-        if self._rules and not self.expects_more:
+        if self._rules and not self._expects_more:
             warn_of_unmatched_patterns(self._rules, self.toolbox_of(None), self._unmatched_patterns)
 
     def toolbox_of(self, principal: Mapping[str, Any] | None) -> Toolbox:

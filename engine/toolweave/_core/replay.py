@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from toolweave._core.engine_state import Runtime
-from toolweave._core.run import LEAST_WAIT_SECONDS, Attempt
-from toolweave._core.script import ScriptRun, as_answer
+from toolweave._core.runner import LEAST_WAIT_SECONDS, Attempt
+from toolweave._core.script import ScriptRunner, as_answer
 from toolweave._core.services import read_options
 from toolweave._journal import lines
 from toolweave._journal.codec import as_data
@@ -135,7 +135,7 @@ def _describe_request(name: str, json: Json) -> str:
     return f"{name[:256]}({cut(json[:_SHOWN_BYTES].decode(errors='replace'), 300)})"
 
 
-class ResumedRun(ScriptRun):
+class ResumeRunner(ScriptRunner):
     """Replays its journal, and then goes on live. No tool executes until every recorded request was made again."""
 
     def __init__(self, runtime: Runtime, attempt: Attempt, history: History) -> None:
@@ -222,7 +222,7 @@ class ResumedRun(ScriptRun):
                 self.serve(request.number, request.name, request.json)
 
 
-class ReplayedRun(ResumedRun):
+class ReplayRunner(ResumeRunner):
     """Replays its journal and never goes live. It must end as the recorded run did."""
 
     def _at_end_of_journal(self) -> None:

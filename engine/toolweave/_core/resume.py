@@ -13,7 +13,7 @@ from toolweave._core.engine_state import EngineState, Runtime
 from toolweave._core.recorded import new_decisions, result_of
 from toolweave._core.registry import empty_toolbox
 from toolweave._core.reuse import recorded_reuse, reuse_run
-from toolweave._core.run import Attempt, Startup
+from toolweave._core.runner import Attempt, Startup
 from toolweave._core.spec import Job, RunSpec, ToolList
 from toolweave._journal import lines
 from toolweave._journal.history import History

@@ -1,4 +1,4 @@
-"""A run of a script: it passes the VM's requests to the pipeline and the services, and their answers back."""
+"""The runner of a script: it passes the VM's requests to the pipeline and the services, and their answers back."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from toolweave._core.engine_state import CLOSED, Runtime
 from toolweave._core.reuse import reuse_run
-from toolweave._core.run import Attempt, Run
+from toolweave._core.runner import Attempt, Runner
 from toolweave._core.services import BadRequest, Options, ServiceRequests
 from toolweave._journal import lines
 from toolweave._journal.codec import as_data
@@ -60,7 +60,7 @@ class _Restart(NamedTuple):
     reuse: str | None = None
 
 
-class ScriptRun(Run[VmExit | _Restart]):
+class ScriptRunner(Runner[VmExit | _Restart]):
     """Runs a script in a worker, and is the listener of that `Execution`."""
 
     def __init__(self, runtime: Runtime, attempt: Attempt) -> None:

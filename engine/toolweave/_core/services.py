@@ -79,6 +79,8 @@ class Service(NamedTuple):
     usage: str = ""
     # A run's async handlers take turns, since other runs need the event loop too. Set this for one that only waits.
     is_concurrent: bool = False
+    # Whether it exists only in an engine with `timers`.
+    needs_timers: bool = False
 
 
 def _remaining(run: ServedRun, _: Json) -> dict[str, float]:
@@ -130,7 +132,9 @@ def _in_toolbox(look_up: Callable[..., Awaitable[Any]]) -> Callable[[ServedRun, 
 SERVICES = {
     "options": Service(_options),
     "remaining": Service(_remaining),
-    "sleep": Service(_sleep, Annotated[float, msgspec.Meta(ge=0, lt=2**31)], "milliseconds", is_concurrent=True),
+    "sleep": Service(
+        _sleep, Annotated[float, msgspec.Meta(ge=0, lt=2**31)], "milliseconds", is_concurrent=True, needs_timers=True
+    ),
     "readOutput": Service(_read_output, str, "runId"),
     "searchTools": Service(
         _in_toolbox(lookups.search_tools), tuple[Text, SearchOptions | None], "query, {limit?, namespace?}?"
@@ -160,7 +164,7 @@ class ServiceRequests:
     def start(self, name: str, json: Json, on_reply: OnReply) -> Reply | None:
         """Give the reply if the service answers at once. Otherwise give None, and call `on_reply` later."""
         service = SERVICES.get(name)
-        if not service or (name == "sleep" and not self._run.spec.has_timers):
+        if not service or (service.needs_timers and not self._run.spec.has_timers):
             raise BadRequest(f"The host has no service named {name[:100]!r}")
         json = json[: _MAX_REQUEST_BYTES + 1]
         if not inspect.iscoroutinefunction(service.handler):

@@ -1,6 +1,6 @@
-"""One attempt at a run: what it starts from, and what scripts and direct calls share while it goes on.
+"""An `Attempt` at a run, and the `Runner` that carries it out.
 
-That is a pipeline, a deadline and a single ending.
+The runners of scripts and of direct calls share what is here: a pipeline, a deadline and a single ending.
 """
 
 import asyncio
@@ -127,7 +127,7 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True):
     open_requests: deque[OpenRequest] | None = None
 
 
-class Run(ABC, Generic[Completion]):
+class Runner(ABC, Generic[Completion]):
     """Carries out one attempt.
 
     A subclass does the work in `drive`, which waits for the future `ending`. That gets the subclass's `Completion` if
@@ -150,7 +150,7 @@ class Run(ABC, Generic[Completion]):
         self._clock_stopped_at: float | None = None
         self._is_clock_review_due = self._is_interruptible = False
         self.pipeline = self._new_pipeline()
-        self.calls = CallGroup(self.pipeline, parent_id, run_stages)
+        self.calls = CallGroup(self.pipeline, parent_id, run_stages, serves_script=parent_id is not None, can_hold=True)
         if self.journal:
             self.journal.on_failure = lambda error: self.fail("aborted", str(error))
         if attempt.history:
