@@ -56,10 +56,10 @@ def plan(call: CallState, backend: ToolBackend) -> bytes | None:
     return backend.dry_run_result
 
 
-async def obtain_approval(call: CallState, backend: ToolBackend) -> None:
-    """Return once the call is approved, if its verdict asks for that. Raise `CallHeld` if the run must pause for it."""
-    verdict, earlier = call.verdict, call.earlier
-    if not verdict or verdict.action != "ask" or (earlier and earlier.is_approved):
+async def obtain_approval(call: CallState, backend: ToolBackend, verdict: Verdict) -> None:
+    """Return once the call is approved. Raise `CallHeld` if the run must pause for that."""
+    earlier = call.earlier
+    if earlier and earlier.is_approved:
         return
     pipeline, record = call.pipeline, call.record
     # Nobody is asked about a call that could not run.

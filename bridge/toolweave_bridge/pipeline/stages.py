@@ -8,8 +8,7 @@ or run made are in `recovery.py`.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from toolweave_bridge.errors import describe
@@ -29,7 +28,6 @@ from toolweave_bridge.values.memory import decode_untrusted
 
 # JSON of this length is too short to be deep or heavy.
 _SHORT_BYTES = 2 * MAX_DEPTH
-_NOTHING_TO_HOLD = nullcontext()
 
 _logger = logging.getLogger("toolweave")
 
@@ -72,19 +70,28 @@ async def _pass_through(call: CallState) -> bytes:
     await _validate(call, backend)
     # Taken before the hooks, which may add something that differs each time.
     digest = recovery.digest_for_reuse(call, backend) if pipeline.reusable.count else None
-    await _before_call(call, backend)
+    if pipeline.hooks.before_call or pipeline.hooks.after_call or call.earlier:
+        await _before_call(call, backend)
     await authorization.judge_call(call, backend)
     if digest and (reused := await recovery.reuse_write(call, backend, digest)):
         return reused
     if pipeline.is_dry_run and (planned := authorization.plan(call, backend)):
         return planned
-    await authorization.obtain_approval(call, backend)
+    if call.verdict and call.verdict.action == "ask":
+        await authorization.obtain_approval(call, backend, call.verdict)
 
     try:
-        async with _admit(call, backend) as admitted:
+        if admission := backend.admit():
+            await _admit(call, admission)
+        try:
             await _charge(call, backend)
-            await _record_intent(call, backend)
-            await _execute(call, backend, admitted)
+            if pipeline.recorder and not backend.tool.read_only:
+                # On disk before the write, so that no crash can lead to its being repeated.
+                await pipeline.recorder.intend(call.record, idempotent=backend.tool.idempotent)
+            await _execute(call, backend)
+        finally:
+            if admission:
+                await _end_admission(call, admission)
         await _account_for_result(call, backend)
         json = await _take_result(call, backend)
     except CallFailed as failure:
@@ -93,7 +100,9 @@ async def _pass_through(call: CallState) -> bytes:
     finally:
         if pipeline.policy.tracks_taint:
             await _taint(call, backend)
-    return await _after_call(call, backend, json)
+    if call.for_hooks and pipeline.hooks.after_call:
+        return await _after_call(call, backend, call.for_hooks, json)
+    return json
 
 
 async def _wait_for_server(call: CallState) -> None:
@@ -207,25 +216,20 @@ async def _run_before_hooks(call: CallState, backend: ToolBackend, for_hooks: Ca
     return json
 
 
-def _admit(call: CallState, backend: ToolBackend) -> AbstractAsyncContextManager[Any]:
-    """Wait for what the backend needs for the call, such as a connection, and hold it while the tool runs."""
-    admission = backend.admit()
-    return _NOTHING_TO_HOLD if admission is None else _holding(call, admission)
-
-
-@asynccontextmanager
-async def _holding(call: CallState, admission: AbstractAsyncContextManager[Any]) -> AsyncIterator[Any]:
-    held = AsyncExitStack()
+async def _admit(call: CallState, admission: AbstractAsyncContextManager[Any]) -> None:
+    """Wait for what the backend needs for the call, such as a connection."""
     with call.pipeline.waits.in_queue(call.record.id):
-        admitted = await held.enter_async_context(admission)
+        call.admitted = await admission.__aenter__()
+
+
+async def _end_admission(call: CallState, admission: AbstractAsyncContextManager[Any]) -> None:
+    """Give back what the backend held for the call."""
+    call.admitted = None
     try:
-        yield admitted
-    finally:
-        try:
-            await held.aclose()
-        except Exception:
-            # The tool may have run, so this must not take the place of its result.
-            _logger.exception("What the call of %s held could not be released", call.record.tool)
+        await admission.__aexit__(None, None, None)
+    except Exception:
+        # The tool may have run, so this must not take the place of its result.
+        _logger.exception("What the call of %s held could not be released", call.record.tool)
 
 
 async def _charge(call: CallState, backend: ToolBackend) -> None:
@@ -242,13 +246,7 @@ async def _charge(call: CallState, backend: ToolBackend) -> None:
         await authorization.charge(call)
 
 
-async def _record_intent(call: CallState, backend: ToolBackend) -> None:
-    """Put on disk that a write is about to happen, so that no crash can lead to its being repeated."""
-    if call.pipeline.recorder and not backend.tool.read_only:
-        await call.pipeline.recorder.intend(call.record, idempotent=backend.tool.idempotent)
-
-
-async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None:
+async def _execute(call: CallState, backend: ToolBackend) -> None:
     """Have the backend run the tool, under the tool's timeout."""
     tool = backend.tool
     call.stop_if_ended()
@@ -256,7 +254,7 @@ async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None
     call.if_interrupted = "cancelled" if tool.read_only else "uncertain"
     timer = asyncio.get_running_loop().call_later(tool.timeout, _time_out, call, tool) if tool.timeout else None
     try:
-        call.result = await backend.invoke(call.validated, call, admitted)
+        call.result = await backend.invoke(call.validated, call, call.admitted)
     except AnswerLost as lost:
         if tool.read_only:
             raise CallFailed("error", str(lost)) from None
@@ -304,11 +302,8 @@ async def _taint(call: CallState, backend: ToolBackend) -> None:
         await call.pipeline.policy.taint(backend.names_for(call.validated))
 
 
-async def _after_call(call: CallState, backend: ToolBackend, json: bytes) -> bytes:
+async def _after_call(call: CallState, backend: ToolBackend, for_hooks: Call, json: bytes) -> bytes:
     """Run the `after_call` hooks, and give the result as they leave it."""
-    for_hooks = call.for_hooks
-    if not (for_hooks and call.pipeline.hooks.after_call):
-        return json
     for_hooks.result, for_hooks.error = decode(json), call.reported_error
     await _run_after_hooks(call, for_hooks)
     call.result = for_hooks.result
