@@ -85,8 +85,6 @@ class CallState(msgspec.Struct, eq=False):
     # The id of the earlier call whose place this one takes.
     reused_from: str | None = None
     is_planned: bool = False
-    # What the backend's `admit` yielded.
-    admitted: Any = None
     # When the tool began to run, or 0 if it has not.
     started: float = 0.0
     result: Any = None

@@ -81,14 +81,14 @@ async def _pass_through(call: CallState) -> bytes:
         await authorization.obtain_approval(call, backend, call.verdict)
 
     try:
-        if admission := backend.admit():
-            await _admit(call, admission)
+        admission = backend.admit()
+        admitted = await _admit(call, admission) if admission else None
         try:
             await _charge(call, backend)
             if pipeline.recorder and not backend.tool.read_only:
                 # On disk before the write, so that no crash can lead to its being repeated.
                 await pipeline.recorder.intend(call.record, idempotent=backend.tool.idempotent)
-            await _execute(call, backend)
+            await _execute(call, backend, admitted)
         finally:
             if admission:
                 await _end_admission(call, admission)
@@ -216,15 +216,14 @@ async def _run_before_hooks(call: CallState, backend: ToolBackend, for_hooks: Ca
     return json
 
 
-async def _admit(call: CallState, admission: AbstractAsyncContextManager[Any]) -> None:
-    """Wait for what the backend needs for the call, such as a connection."""
+async def _admit(call: CallState, admission: AbstractAsyncContextManager[Any]) -> Any:
+    """Wait for what the backend needs for the call, such as a connection, and give it."""
     with call.pipeline.waits.in_queue(call.record.id):
-        call.admitted = await admission.__aenter__()
+        return await admission.__aenter__()
 
 
 async def _end_admission(call: CallState, admission: AbstractAsyncContextManager[Any]) -> None:
     """Give back what the backend held for the call."""
-    call.admitted = None
     try:
         await admission.__aexit__(None, None, None)
     except Exception:
@@ -246,7 +245,7 @@ async def _charge(call: CallState, backend: ToolBackend) -> None:
         await authorization.charge(call)
 
 
-async def _execute(call: CallState, backend: ToolBackend) -> None:
+async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None:
     """Have the backend run the tool, under the tool's timeout."""
     tool = backend.tool
     call.stop_if_ended()
@@ -254,7 +253,7 @@ async def _execute(call: CallState, backend: ToolBackend) -> None:
     call.if_interrupted = "cancelled" if tool.read_only else "uncertain"
     timer = asyncio.get_running_loop().call_later(tool.timeout, _time_out, call, tool) if tool.timeout else None
     try:
-        call.result = await backend.invoke(call.validated, call, call.admitted)
+        call.result = await backend.invoke(call.validated, call, admitted)
     except AnswerLost as lost:
         if tool.read_only:
             raise CallFailed("error", str(lost)) from None

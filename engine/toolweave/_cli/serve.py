@@ -16,7 +16,7 @@ from toolweave._cli.foreground import stop_on_signal
 from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import TerminalLogHandler, reserve_stdout, warn
-from toolweave._gateway.gateway import GatewayServer
+from toolweave._gateway.gateway import CommandLineGateway
 from toolweave_bridge.errors import UsageError
 
 _FOR_HTTP = ("host", "port", "tokens_file", "origins", "rate")
@@ -56,24 +56,24 @@ def serve(
     engine = setup.unattended_engine(
         protect=[tokens_file] if tokens_file else [], retain=retain and retain * DAY_SECONDS
     )
-    gateway = GatewayServer(
+    gateway = CommandLineGateway(
         engine, sessions=sessions, principal=setup.principal, wait=wait, max_runs=max_runs, drain=drain
     )
     logging.getLogger("toolweave").addHandler(TerminalLogHandler())
     asyncio.run(_over_http(gateway, tokens=tokens, **for_http) if over_http else _over_stdio(gateway))
 
 
-async def _over_http(gateway: GatewayServer, **options: Any) -> None:
+async def _over_http(gateway: CommandLineGateway, **options: Any) -> None:
     stop = stop_on_signal()
     async with gateway.serving_http(**options) as url:
         warn(f"Serving {url}")
         await stop.wait()
 
 
-async def _over_stdio(gateway: GatewayServer) -> None:
+async def _over_stdio(gateway: CommandLineGateway) -> None:
     # The thread that reads standard input cannot be stopped. Journals hold all that was done.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    await gateway.serve_stdio(anyio.wrap_file(io.TextIOWrapper(reserve_stdout(), encoding="utf-8")))
+    await gateway.serve_stdio_to(anyio.wrap_file(io.TextIOWrapper(reserve_stdout(), encoding="utf-8")))
 
 
 def _read_tokens(path: Path) -> Any:

@@ -23,7 +23,7 @@ from toolweave._journal.writer import JournalWriter, clock_ms
 from toolweave._results import RunEnd, RunResult, RunStatus
 from toolweave._sessions.branch import SessionBranch
 from toolweave._sessions.state import Place, SessionState
-from toolweave._storage.claims import claim_within
+from toolweave._storage.claims import claim_within, require_claim
 from toolweave._storage.interface import ClaimedJournal
 from toolweave._storage.pieces import has_a_line
 from toolweave_bridge.errors import StorageError, UsageError
@@ -139,13 +139,12 @@ class ClaimedRun:
 
     async def _share_tool_list(self, json: bytes) -> str:
         """Store a long list of tools for the whole session if it is not there yet, and give its name."""
-        name, storage = _tool_list_name(json), self.session.storage
+        name = _tool_list_name(json)
         if name in self.session.kept_tool_lists:
             return name
         # A burst of runs queues here.
         async with self.journal.resting():
-            if not (claim := await claim_within(storage, name, _TOOL_LIST_CLAIM_SECONDS)):
-                raise StorageError(f"Another process keeps {storage.journal_location(name)} locked")
+            claim = await require_claim(self.session.storage, name, _TOOL_LIST_CLAIM_SECONDS)
             try:
                 if not claim.size:
                     claim.append([json, b"\n"])
@@ -159,9 +158,7 @@ class ClaimedRun:
 async def claim_new_run(session: SessionState, run_id: str) -> ClaimedRun:
     """Claim a run whose id nobody else can know."""
     await session.refresh()
-    claim = await session.storage.claim(run_id) or await claim_within(session.storage, run_id, 10 * _MOMENT)
-    if not claim:
-        raise StorageError(f"Another process keeps {session.storage.journal_location(run_id)} locked")
+    claim = await session.storage.claim(run_id) or await require_claim(session.storage, run_id, 10 * _MOMENT)
     return ClaimedRun(session, run_id, claim, None)
 
 

@@ -127,11 +127,8 @@ class EngineState:
 
     def limits_for(self, session: SessionAccess | None, of_run: Limits | None = None) -> Limits:
         """Give the engine's limits, overridden by the session's and then by the run's."""
-        limits = self.limits
-        for override in (session.limits if session else None, of_run):
-            if override is not None:
-                limits = overridden(limits, override)
-        return limits
+        of_session = overridden(self.limits, session.limits if session else None)
+        return overridden(of_session, of_run)
 
     def extend(self, tools: Iterable[Tool], approver: Approver | None) -> None:
         """Add tools, and an approver if there is none. It is for a copy of an open engine's state."""

@@ -1,4 +1,4 @@
-"""The public `Gateway`, and the `GatewayServer` that does its work."""
+"""`Gateway`: an engine served as an MCP server, over stdio or HTTP."""
 
 import asyncio
 import math
@@ -42,14 +42,23 @@ class Gateway:
         max_runs: int = 64,
         drain: float = 25.0,
     ) -> None:
-        self._server = GatewayServer(
-            engine, sessions=sessions, principal=principal, wait=wait, max_runs=max_runs, drain=drain
-        )
-        self.sessions = self._server.sessions
+        if not isinstance(engine, Engine) or engine_state(engine).is_open:
+            raise UsageError("A gateway takes an Engine that is not open")
+        check_positive(wait=wait, max_runs=max_runs, drain=drain)
+        self.sessions = platformdirs.user_state_path("toolweave") / "sessions" if sessions is None else sessions
+        self._engine = engine
+        self._drain_seconds = drain
+        self._conversations = Conversations(engine, self.sessions)
+        self._runs = RunTable(engine, self._conversations, math.ceil(max_runs))
+        namesake = engine_state(engine).registry.toolbox_of(None).catalog.tools.get(COLLECT)
+        if namesake and namesake.exposure == "direct":
+            raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
+        owner = None if principal is None else json_object(principal, "principal")
+        self._mcp_server = Handlers(engine, self._runs, wait, owner).make_server()
 
     async def serve_stdio(self) -> None:
         """Serve one conversation, until standard input closes."""
-        await self._server.serve_stdio()
+        await self._serve_stdio(None)
 
     @asynccontextmanager
     async def serving_http(
@@ -65,65 +74,6 @@ class Gateway:
         rate: float = 50.0,
     ) -> AsyncIterator[str]:
         """Serve while the block lasts, and give the URL. Leaving the block drains the gateway."""
-        async with self._server.serving_http(
-            host=host,
-            port=port,
-            tokens=tokens,
-            verifier=verifier,
-            auth=auth,
-            principal_of=principal_of,
-            origins=origins,
-            rate=rate,
-        ) as url:
-            yield url
-
-
-class GatewayServer:
-    """The inside of a `Gateway`. The command line uses it directly, to choose the stream for standard output."""
-
-    def __init__(
-        self,
-        engine: Engine,
-        *,
-        sessions: StrPath | None,
-        principal: Mapping[str, Any] | None,
-        wait: float,
-        max_runs: int,
-        drain: float,
-    ) -> None:
-        if not isinstance(engine, Engine) or engine_state(engine).is_open:
-            raise UsageError("A gateway takes an Engine that is not open")
-        check_positive(wait=wait, max_runs=max_runs, drain=drain)
-        self.sessions = platformdirs.user_state_path("toolweave") / "sessions" if sessions is None else sessions
-        self._engine = engine
-        self._drain_seconds = drain
-        self._conversations = Conversations(engine, self.sessions)
-        self._runs = RunTable(engine, self._conversations, math.ceil(max_runs))
-        namesake = engine_state(engine).registry.toolbox_of(None).catalog.tools.get(COLLECT)
-        if namesake and namesake.exposure == "direct":
-            raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
-        owner = None if principal is None else json_object(principal, "principal")
-        self._mcp_server = Handlers(engine, self._runs, wait, owner).make_server()
-
-    async def serve_stdio(self, stdout: anyio.AsyncFile[str] | None = None) -> None:
-        """Serve one conversation, until standard input closes. `stdout` takes the place of standard output."""
-        async with self._opened(), stdio_server(stdout=stdout) as (reader, writer):
-            await self._mcp_server.run(reader, writer, self._mcp_server.create_initialization_options())
-
-    @asynccontextmanager
-    async def serving_http(
-        self,
-        *,
-        host: str,
-        port: int,
-        tokens: Mapping[str, Mapping[str, Any]] | None,
-        verifier: TokenVerifier | None = None,
-        auth: AuthSettings | None = None,
-        principal_of: Callable[[AccessToken], Mapping[str, Any]] = identity_of,
-        origins: Iterable[str],
-        rate: float,
-    ) -> AsyncIterator[str]:
-        """Serve while the block lasts, and give the URL."""
         check_positive(rate=rate)
         if (tokens is not None and verifier) or (auth and not verifier):
             raise UsageError("Pass `tokens`, or a `verifier` and perhaps its `auth` settings")
@@ -156,3 +106,15 @@ class GatewayServer:
         finally:
             server_pool.on_question = own_answerer
             await self._runs.drain(_ABORT_SECONDS)
+
+    async def _serve_stdio(self, stdout: anyio.AsyncFile[str] | None) -> None:
+        async with self._opened(), stdio_server(stdout=stdout) as (reader, writer):
+            await self._mcp_server.run(reader, writer, self._mcp_server.create_initialization_options())
+
+
+class CommandLineGateway(Gateway):
+    """The command line's gateway, which also chooses its output stream. On `Gateway` that would be public for good."""
+
+    async def serve_stdio_to(self, stdout: anyio.AsyncFile[str]) -> None:
+        """Do as `serve_stdio`, with `stdout` in the place of standard output."""
+        await self._serve_stdio(stdout)

@@ -8,7 +8,7 @@ from toolweave._core.recorded import RecordedRuns, check_is_retry
 from toolweave._core.spec import Job
 from toolweave._results import RunResult
 from toolweave._sessions.state import SessionState
-from toolweave._storage.claims import claim_within
+from toolweave._storage.claims import require_claim
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.values.encoding import decode, digest_of, encode
@@ -44,9 +44,7 @@ async def save(session: SessionState, run_id: str, submission: Submission, secon
         return
     if run_id in session.tree.runs or run_id in session.header.parent_runs:
         raise UsageError(f"The session has seen the id {run_id}, and no longer has that run's journal")
-    claim = await claim_within(session.storage, _name_of(run_id), seconds)
-    if not claim:
-        raise StorageError(f"Another process keeps {session.storage.journal_location(_name_of(run_id))} locked")
+    claim = await require_claim(session.storage, _name_of(run_id), seconds)
     try:
         if not claim.size:
             claim.append([encode(submission), b"\n"])
