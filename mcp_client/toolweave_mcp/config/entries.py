@@ -5,7 +5,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 from toolweave_bridge.errors import UsageError, describe_invalid
@@ -16,6 +16,8 @@ _PERIODS = {"s": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "h
 # People write ports and switches without quotes.
 Text = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, int | float) else value)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+# A pasted name may bring a space along, and would then restrict nothing.
+_Selection = list[Annotated[str, AfterValidator(str.strip)]]
 _Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Exposure = Annotated[Exposure, BeforeValidator(lambda value: "codemode" if value == "codemode-deferred" else value)]
 
@@ -34,7 +36,9 @@ class _Settings(BaseModel):
             return given
         known = {str(field.alias).lower(): field.alias for field in cls.model_fields.values()}
         for key in given.keys() - known.values():
-            if near := difflib.get_close_matches(str(key).lower(), known, 1, 0.85):
+            near = difflib.get_close_matches(str(key).lower(), known, 1, 0.85)
+            # Words such as "task" and "mask" are no misspellings.
+            if near and not str(key)[1:].lower() == near[0] == "ask":
                 raise ValueError(f"there is no setting {key!r}. Did you mean {known[near[0]]!r}?")
         return {key: value for key, value in given.items() if value is not None}
 
@@ -62,7 +66,7 @@ class Auth(_Settings):
 
 
 class ServerEntry(_Settings):
-    """One server's settings: how to reach it, and how its tools are offered. docs/mcp.md describes each."""
+    """One server's settings: how to reach it, and how its tools are offered. See docs/configuration.md."""
 
     type: Literal["stdio", "http", "sse"] | None = None
     command: str | None = None
@@ -86,7 +90,8 @@ class ServerEntry(_Settings):
     exposure: _Exposure = "codemode"
     tool_exposure: dict[str, _Exposure] = {}
     include_tools: list[str] | None = None
-    exclude_tools: list[str] = []
+    exclude_tools: _Selection = []
+    ask: _Selection = []
     trust_hints: bool = False
     read_only: list[str] = []
     concurrency: Annotated[int, Field(ge=1)] = 1
@@ -126,14 +131,34 @@ class ServerEntry(_Settings):
 
     def exposure_of(self, tool: str) -> Exposure:
         """Give how a tool is offered. One that is left out is hidden, whatever `toolExposure` says."""
-        if matches(tool, self.exclude_tools) or not (self.include_tools is None or matches(tool, self.include_tools)):
+        if selects(tool, self.exclude_tools) or not (self.include_tools is None or matches(tool, self.include_tools)):
             return "hidden"
         by_pattern = (exposure for pattern, exposure in self.tool_exposure.items() if matches(tool, [pattern]))
         return self.tool_exposure.get(tool) or next(by_pattern, self.exposure)
 
+    def asks_before(self, tool: str) -> bool:
+        """Say whether a person must approve each call of a tool, which is named as its server names it."""
+        return selects(tool, self.ask)
+
 
 def matches(tool: str, patterns: list[str]) -> bool:
     return any(tool == pattern or fnmatchcase(tool, pattern) for pattern in patterns)
+
+
+def selects(tool: str, patterns: list[str]) -> bool:
+    """Say whether `excludeTools` or `ask` takes in a tool. The last match decides, and `!` marks an exception.
+
+    Other clients' rules know a tool only by its `simplified` name, so that matches too.
+    """
+    for pattern in reversed(patterns):
+        if any(matches(name, [pattern.removeprefix("!")]) for name in (tool, simplified(tool))):
+            return not pattern.startswith("!")
+    return False
+
+
+def simplified(name: str) -> str:
+    """Spell a server's or a tool's name as clients show it to a model."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
 
 
 def check_entry(given: object) -> ServerEntry:
