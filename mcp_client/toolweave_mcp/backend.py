@@ -54,6 +54,7 @@ class McpBackend(ToolBackend):
     errors_are_results = True
     # A server could mark every argument.
     may_mark_secrets = False
+    has_foreign_schema = True
     shared_types = (
         "/** `data` is the structured content, else the text, and `json()` parses that. Both throw on `isError`. */\n"
         "type CallToolResult<T = any, Text = never> = "
@@ -97,11 +98,12 @@ class McpBackend(ToolBackend):
     def original_name(self) -> str:
         return self._aliases[-1] if self._aliases else self.tool.name
 
-    @property
-    def can_be_declared(self) -> bool:
+    def direct_schema(self) -> dict[str, Any] | None:
         # Providers refuse a whole request over one name that they do not take.
-        parameters = self.tool.input_schema.get("properties")
-        return isinstance(parameters, dict) and all(map(_PROVIDER_NAME.fullmatch, [self.tool.name, *parameters]))
+        schema = super().direct_schema()
+        return (
+            schema if schema and all(map(_PROVIDER_NAME.fullmatch, [self.tool.name, *schema["properties"]])) else None
+        )
 
     def result_type(self, output_type: str) -> str:
         if not (schema := self.tool.output_schema):

@@ -64,7 +64,7 @@ async def test_malformed_tools_and_results_spoil_nothing_else(tmp_path):
     code = """
         const results = [{}, {content: [{type: "hologram"}, null, {type: "text", text: "a"}]}, {content: "text"}];
         const data = await Promise.all(results.map(async result => (await tools.mcp__s__bare({result})).data));
-        await tools.mcp__s__dangling().catch(() => {});
+        await tools.mcp__s__dangling({a: 1});
         return [data, (await tools.mcp__s__act({cut: 1})).data, ALL_TOOLS.length, await api("s")];
     """
     async with Engine(
@@ -72,7 +72,7 @@ async def test_malformed_tools_and_results_spoil_nothing_else(tmp_path):
     ) as e:
         data, cut, count, declared = (result := await e.run(code)).value
     assert (data, cut, count) == (["", "a", ""], "cut \ufffd", 6)
-    assert "does not compile" in result.calls[3].error
+    assert (result.calls[3].tool, result.calls[3].status) == ("mcp__s__dangling", "ok")
     assert "mcp__s__dangling(" in declared
 
 

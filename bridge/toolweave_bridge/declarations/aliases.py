@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
 
 from toolweave_bridge.declarations.expression import NEVER, UNKNOWN, TsType
+from toolweave_bridge.declarations.hidden_rules import Facts
 from toolweave_bridge.declarations.keywords import type_of
 from toolweave_bridge.declarations.text import preview
 from toolweave_bridge.slicing import checkpoint
@@ -32,11 +33,15 @@ _COMPARED_LENGTH = 500
 class Translation:
     """The translation of one document: its `type`, and the `aliases` that it uses.
 
-    `common` has the identities of parts to name even if this document uses them once.
+    `common` has the identities of parts to name even if this document uses them once. `facts` has more for the comments
+    of some parts, by their identities.
     """
 
-    def __init__(self, document: SchemaGraph, common: Set[int], choose_name: Callable[[Schema], str]) -> None:
+    def __init__(
+        self, document: SchemaGraph, common: Set[int], facts: Facts, choose_name: Callable[[Schema], str]
+    ) -> None:
         self._document = document
+        self._facts = facts
         self._common = common
         self._choose_name = choose_name
         self._names: dict[int, str] = {}
@@ -59,19 +64,21 @@ class Translation:
             return self._finished[id(schema)]
         if is_member and (id(schema) in self._names or not is_leaf(schema)):
             self._postponed.append(schema)
-            return TsType(self._name(schema))
+            is_object = schema.get("type") == "object" and not schema.get("nullable")
+            return TsType(self._name(schema), is_object=is_object)
         # An alias may hold itself as a member, but `type A = A | B` means nothing.
         if id(schema) in self._in_progress or depth > _DEEPEST_OPERAND:
             return UNKNOWN
         return self._define(schema, depth)
 
     def _expand(self, schema: Schema, depth: int, is_member: bool) -> TsType:
-        return type_of(
+        whole = type_of(
             schema,
             [target for _, target in self._document.references(schema)],
             operand=partial(self._translate, depth=depth + 1, is_member=is_member),
             member=partial(self._translate, depth=depth + 1, is_member=True),
         )
+        return whole.with_comment(facts=self._facts[id(schema)]) if id(schema) in self._facts else whole
 
     def _define(self, schema: Schema, depth: int) -> TsType:
         """Translate a reused part, and return what stands for it."""
@@ -81,7 +88,7 @@ class Translation:
             self._in_progress.remove(id(schema))
             if id(schema) in self._names or len(body.commented()) > _LONGEST_REPEATED:
                 self.aliases[self._name(schema)] = body
-                body = TsType(self._name(schema), needs_members=body.needs_members)
+                body = TsType(self._name(schema), needs_members=body.needs_members, is_object=body.is_object)
             self._finished[id(schema)] = body
         return self._finished[id(schema)]
 
@@ -102,7 +109,7 @@ class Aliases:
         self._stems: Counter[str] = Counter()
         self._bodies: dict[str, TsType] = {}
 
-    def translate(self, document: SchemaGraph) -> TsType:
+    def translate(self, document: SchemaGraph, facts: Facts) -> TsType:
         """Give a document's type, and collect the aliases that it uses."""
         fingerprints = _fingerprints(document)
         common = {part for part, fingerprint in fingerprints.items() if self._occurrences[fingerprint] > 1}
@@ -118,10 +125,10 @@ class Aliases:
             taken.add(self._shared_names[fingerprint])
             return self._shared_names[fingerprint]
 
-        translation = Translation(document, common, shared_name)
+        translation = Translation(document, common, facts, shared_name)
         if any(self._bodies.get(name, body) != body for name, body in translation.aliases.items()):
             # Whatever refers to the part that differs is different too, so this document shares nothing.
-            translation = Translation(document, common, new_name)
+            translation = Translation(document, common, facts, new_name)
         self._bodies |= translation.aliases
         return translation.type
 

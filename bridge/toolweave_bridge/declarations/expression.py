@@ -27,6 +27,8 @@ class TsType:
     facts: tuple[str, ...] = ()
     # Whether `{}` does not fit it, so that a call cannot leave its arguments out.
     needs_members: bool = False
+    # Whether only objects fit it, so that `& Record<string, unknown>` would add nothing.
+    is_object: bool = False
 
     @property
     def comment_text(self) -> str:
@@ -50,10 +52,10 @@ class TsType:
 
 
 UNKNOWN = TsType("unknown")
-NEVER = TsType("never")
-NULL = TsType("null")
-EMPTY_OBJECT = TsType("{}")
-ANY_OBJECT = TsType("Record<string, unknown>")
+NEVER = TsType("never", needs_members=True)
+NULL = TsType("null", needs_members=True)
+EMPTY_OBJECT = TsType("{}", is_object=True)
+ANY_OBJECT = TsType("Record<string, unknown>", is_object=True)
 
 
 def union(options: Iterable[TsType]) -> TsType:
@@ -64,15 +66,22 @@ def union(options: Iterable[TsType]) -> TsType:
     if len(distinct) == 2 and NULL in distinct:
         # The comment of a merely nullable value reads best on the whole.
         distinct.remove(NULL)
-        return replace(distinct[0], text=f"{distinct[0].text} | null", precedence=Precedence.UNION)
+        if distinct[0].precedence == Precedence.UNION and distinct[0].text.endswith(" | null"):
+            return distinct[0]
+        return replace(distinct[0], text=f"{distinct[0].text} | null", precedence=Precedence.UNION, is_object=False)
     text = " | ".join(option.commented() for option in distinct)
-    return TsType(text, Precedence.UNION, needs_members=all(option.needs_members for option in distinct))
+    return TsType(
+        text,
+        Precedence.UNION,
+        needs_members=all(option.needs_members for option in distinct),
+        is_object=all(option.is_object for option in distinct),
+    )
 
 
 def intersection(parts: Sequence[TsType]) -> TsType:
     """Join types with `&`, leaving out those that add nothing. The result has the comments of all."""
     informative = {part.text: part for part in parts if part.text != UNKNOWN.text}
-    if len(informative) > 1:
+    if sum(part.is_object for part in informative.values()) > 1:
         informative.pop(ANY_OBJECT.text, None)
     if len(informative) > 1:
         whole = TsType(
@@ -86,12 +95,14 @@ def intersection(parts: Sequence[TsType]) -> TsType:
         descriptions=tuple(description for part in parts for description in part.descriptions),
         facts=tuple(fact for part in parts for fact in part.facts),
         needs_members=any(part.needs_members for part in parts),
+        is_object=any(part.is_object for part in parts),
     )
 
 
 def array_of(item: TsType) -> TsType:
     comment_text = item.comment_text
-    return TsType(f"{item.as_operand(Precedence.ATOM)}[]", facts=(f"each: {comment_text}",) if comment_text else ())
+    facts = (f"each: {comment_text}",) if comment_text else ()
+    return TsType(f"{item.as_operand(Precedence.ATOM)}[]", facts=facts, needs_members=True)
 
 
 def object_text(members: Sequence[str]) -> str:

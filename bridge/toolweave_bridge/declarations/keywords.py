@@ -22,19 +22,20 @@ from toolweave_bridge.declarations.expression import (
 )
 from toolweave_bridge.declarations.text import literal, member_name, one_line, preview
 from toolweave_bridge.tools.schema_graph import Schema, list_at, map_at
+from toolweave_bridge.tools.schema_shapes import APPLYING_KEYWORDS
 
 Translate = Callable[[object], TsType]
 
 _SCALARS = {
-    "string": TsType("string"),
-    "number": TsType("number"),
-    "integer": TsType("number", facts=("integer",)),
-    "boolean": TsType("boolean"),
+    "string": TsType("string", needs_members=True),
+    "number": TsType("number", needs_members=True),
+    "integer": TsType("number", facts=("integer",), needs_members=True),
+    "boolean": TsType("boolean", needs_members=True),
     "null": NULL,
 }
 _IMPLIED_BY = {
-    "object": ("properties", "required", "additionalProperties", "patternProperties"),
-    "array": ("items", "prefixItems"),
+    "object": ("properties", "required", "additionalProperties", "patternProperties", "unevaluatedProperties"),
+    "array": ("items", "prefixItems", "unevaluatedItems"),
 }
 
 _LONGEST_VALUE = 300
@@ -48,6 +49,8 @@ _VALUE_LABELS = {
     "minItems": "min items",
     "maxItems": "max items",
     "contains": "contains",
+    "minContains": "min contained",
+    "maxContains": "max contained",
     "minProperties": "min keys",
     "maxProperties": "max keys",
     "propertyNames": "keys",
@@ -67,6 +70,8 @@ def type_of(schema: Schema, targets: list[object], *, operand: Translate, member
     `targets` are what it refers to. `operand` translates a schema of the same value, and `member` one of a value within
     it.
     """
+    if schema.get("not") in ({}, True) and schema.get("nullable") is not True:
+        return NEVER
     parts = [operand(part) for part in (*targets, *list_at(schema, "allOf"))]
     parts.append(_own_type(schema, member))
     for keyword in ("anyOf", "oneOf"):
@@ -83,7 +88,9 @@ def _own_type(schema: Schema, member: Translate) -> TsType:
     """Give the type that a schema's `const`, `enum` or `type` states, or that its other keywords imply."""
     values = [schema["const"]] if "const" in schema else list_at(schema, "enum")
     if values:
-        return union(TsType(literal(value) or UNKNOWN.text) for value in values)
+        return union(TsType(literal(value) or UNKNOWN.text, needs_members=value != {}) for value in values)
+    if schema.get("enum") in ([], ()):
+        return NEVER
     declared = list_at(schema, "type") or [schema.get("type")]
     kinds = dict.fromkeys(kind for kind in declared if isinstance(kind, str) and kind in (*_SCALARS, *_IMPLIED_BY))
     if not kinds:
@@ -103,7 +110,7 @@ def _object(schema: Schema, member: Translate) -> TsType:
     if others == UNKNOWN and not members:
         whole = ANY_OBJECT
     elif others == NEVER:
-        is_described = members or "properties" in schema or schema.get("additionalProperties") is False
+        is_described = members or "properties" in schema or _is_closed(schema)
         whole = TsType(object_text(members)) if is_described else ANY_OBJECT
     else:
         signature = others.commented(f"[key: string]: {others.text}")
@@ -112,7 +119,15 @@ def _object(schema: Schema, member: Translate) -> TsType:
             whole = TsType(f"{object_text(members)} & {object_text([signature])}", Precedence.INTERSECTION)
         else:
             whole = TsType(object_text([*members, signature]))
-    return replace(whole, needs_members=bool(required or schema.get("minProperties")))
+    return replace(whole, needs_members=bool(required or schema.get("minProperties")), is_object=True)
+
+
+def _is_closed(schema: Schema) -> bool:
+    """Say whether an object takes no members but those that it names itself."""
+    stands_alone = not any(keyword in schema for keyword in APPLYING_KEYWORDS)
+    return schema.get("additionalProperties") is False or (
+        schema.get("unevaluatedProperties") is False and stands_alone
+    )
 
 
 def _property(name: str, schema: object, is_required: bool, member: Translate) -> str:
@@ -147,7 +162,7 @@ def _array(schema: Schema, member: Translate) -> TsType:
     ]
     if rest != NEVER and not (isinstance(most, int) and most <= len(leading)):
         elements.append(rest.commented(f"...{rest.as_operand(Precedence.ATOM)}[]"))
-    return TsType(f"[{', '.join(elements)}]")
+    return TsType(f"[{', '.join(elements)}]", needs_members=True)
 
 
 def _conditions(schema: Schema, operand: Translate) -> Iterator[TsType]:

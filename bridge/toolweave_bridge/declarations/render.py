@@ -5,6 +5,7 @@ from itertools import groupby
 
 from toolweave_bridge.declarations.aliases import Aliases
 from toolweave_bridge.declarations.expression import TsType
+from toolweave_bridge.declarations.hidden_rules import hidden_rules
 from toolweave_bridge.declarations.text import comment, indent, member_name, one_line
 from toolweave_bridge.tools.schema_graph import SchemaGraph
 from toolweave_bridge.tools.tool import Tool, backend_of
@@ -18,7 +19,7 @@ def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
     identifiers = list(tools)
     if not ranked:
         identifiers.sort(key=lambda identifier: (_heading(tools[identifier]), identifier))
-    inputs = {identifier: SchemaGraph(tools[identifier].input_schema) for identifier in identifiers}
+    inputs = {identifier: SchemaGraph(backend_of(tools[identifier]).input_schema) for identifier in identifiers}
     outputs = {identifier: SchemaGraph(tools[identifier].output_schema) for identifier in identifiers}
     aliases = Aliases([*inputs.values(), *outputs.values()])
 
@@ -27,13 +28,19 @@ def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
         if heading:
             members.append(heading)
         for identifier in group:
-            arguments, result = aliases.translate(inputs[identifier]), aliases.translate(outputs[identifier])
-            tool = tools[identifier]
+            tool, document = tools[identifier], inputs[identifier]
+            arguments = aliases.translate(document, hidden_rules(document) if _is_checked_as_written(tool) else {})
+            result = aliases.translate(outputs[identifier], {})
             members += _description(tool)
             members.append(_signature(identifier, arguments, backend_of(tool).result_type(result.commented())))
     body = "{\n" + indent("\n".join(members)) + "\n}" if members else "{}"
     shared = filter(None, dict.fromkeys(backend_of(tool).shared_types for tool in tools.values()))
     return "\n".join([*shared, *aliases.declarations(), f"declare const tools: {body};"])
+
+
+def _is_checked_as_written(tool: Tool) -> bool:
+    backend = backend_of(tool)
+    return not (backend.has_foreign_schema or backend.typed_validator)
 
 
 def _heading(tool: Tool) -> str:

@@ -93,14 +93,34 @@ def fields_by_alias(root: Node) -> dict[str, set[str]]:
     return fields
 
 
+def field_names(root: Node) -> set[str]:
+    """List every name by which a fault's path may lead to a field or parameter."""
+    aliases = (_aliases(field.get("validation_alias") or field.get("alias")) for _, field in _fields_in(root))
+    return {name for name, _ in _fields_in(root)}.union(*aliases)
+
+
+def fields_by_class(root: Node) -> dict[str, set[str]]:
+    """Give the names of the fields of each model, dataclass and typed dictionary, by the name of its class."""
+    found: dict[str, set[str]] = {}
+    for node in reachable(root, {}):
+        if isinstance(node.get("cls"), type):
+            own = (one for one in reachable(node, {}, stop_at=FIELD_SETS) if one.get("type") in FIELD_SETS)
+            found[node["cls"].__name__] = {name for one in own for name, _ in _own_fields(one)}
+    return found
+
+
 def _fields_in(root: Node) -> Iterator[tuple[str, Node]]:
     """Give every field and parameter in a schema, with its name."""
     for node in reachable(root, {}):
-        fields = node.get("arguments_schema" if node.get("type") == "arguments" else "fields")
-        if isinstance(fields, dict):
-            yield from fields.items()
-        elif isinstance(fields, list):
-            yield from ((field["name"], field) for field in fields if isinstance(field, dict))
+        yield from _own_fields(node)
+
+
+def _own_fields(node: Node) -> Iterator[tuple[str, Node]]:
+    fields = node.get("arguments_schema" if node.get("type") == "arguments" else "fields")
+    if isinstance(fields, dict):
+        yield from fields.items()
+    elif isinstance(fields, list):
+        yield from ((field["name"], field) for field in fields if isinstance(field, dict))
 
 
 def _aliases(alias: Any) -> list[str]:

@@ -68,11 +68,17 @@ class ToolBackend:
     errors_are_results: ClassVar[bool] = False
     # Whether the input schema may mark arguments as secret, which hides them from whoever approves the call.
     may_mark_secrets: ClassVar[bool] = True
+    # Whether the input schema is that of another program, which checks its own arguments. Such a schema is repaired,
+    # and refuses only what that program surely would.
+    has_foreign_schema: ClassVar[bool] = False
     # TypeScript that `result_type` refers to. It is declared once for all such tools.
     shared_types: ClassVar[str] = ""
     # Takes the place of the run's `concurrent_calls`.
     # A tool that calls another under the same limit may wait for itself.
     concurrency: ConcurrencyLimit | None = None
+    # Built on first use. `cached_property` has a lock in Python 3.11, which sliced work would hold while it pauses.
+    _repaired_schema: dict[str, Any] | None = None
+    _provider_schema: dict[str, Any] | None = None
 
     def __init__(self, tool: "Tool", typed_validator: Validator | None = None) -> None:
         """Without a `typed_validator`, arguments are checked against the tool's input schema."""
@@ -93,7 +99,7 @@ class ToolBackend:
         from toolweave_bridge.tools.schema_validation import SchemaValidator
 
         try:
-            return SchemaValidator(self.tool.input_schema)
+            return SchemaValidator(self.tool.input_schema, is_foreign=self.has_foreign_schema)
         except (TypeError, ValueError) as error:
             cause = str(error).splitlines()[0]
             raise ToolError(f"The input schema of {self.tool.name} does not compile: {cause}") from error
@@ -146,9 +152,28 @@ class ToolBackend:
         return self.tool.name
 
     @property
-    def can_be_declared(self) -> bool:
-        """Whether model providers take it as a direct tool. Scripts can call it either way."""
-        return True
+    def input_schema(self) -> Mapping[str, Any]:
+        """The tool's input schema, repaired if it is foreign. That may take long, so it is best read in sliced work."""
+        if not self.has_foreign_schema:
+            return self.tool.input_schema
+        if self._repaired_schema is None:
+            from toolweave_bridge.tools.schema_repair import repaired_arguments
+
+            self._repaired_schema = repaired_arguments(self.tool.input_schema)
+        return self._repaired_schema
+
+    def direct_schema(self) -> dict[str, Any] | None:
+        """Give the input schema in the form that model providers take, or None if they would refuse the tool.
+
+        Scripts can call it either way.
+        """
+        from toolweave_bridge.tools.provider_schemas import for_providers
+
+        if not self.has_foreign_schema:
+            return for_providers(self.input_schema)
+        if self._provider_schema is None:
+            self._provider_schema = for_providers(self.input_schema)
+        return self._provider_schema
 
     def result_type(self, output_type: str) -> str:
         """Give the TypeScript type that a script receives, from the type of the output schema."""

@@ -32,6 +32,7 @@ from toolweave_bridge.tools.core_schemas import (
     secret_fields,
 )
 from toolweave_bridge.tools.rounding import ROUNDED, with_fractions
+from toolweave_bridge.tools.typed_faults import PathNames, nearest_faults
 from toolweave_bridge.tools.validation import InvalidArguments, Validator, containers_in
 from toolweave_bridge.values.encoding import encode
 
@@ -89,7 +90,8 @@ class TypedValidator(Validator):
                 return self._to_keywords(await self._build_in_slices(arguments, is_large))
             return self._to_keywords(self._build_values(arguments, is_large))
         except ValidationError as error:
-            faults = [at_path(tuple(map(_as_declared, fault["loc"])), fault["msg"]) for fault in first_faults(error)]
+            nearest = nearest_faults(error, arguments, self._path_names)
+            faults = [at_path(tuple(map(_as_declared, fault["loc"])), fault["msg"]) for fault in nearest]
             raise InvalidArguments(list_faults(faults)) from None
 
     async def refuse_rounded(self, arguments: dict[str, Any], *, is_large: bool) -> None:
@@ -157,7 +159,9 @@ class TypedValidator(Validator):
         if not (validator := self._built.get(key)):
             rewriter = _Rewriter(self._branching_unions, self._takes_base64, self._options.get("extra"), *key)
             validator = self._built[key] = rewriter.build(self._schema, self._config)
-        token = _union_cache.set(_UnionCache(is_json, self._options)) if self._branching_unions else None
+        token = (
+            _union_cache.set(_UnionCache(is_json, self._options, self._path_names)) if self._branching_unions else None
+        )
         try:
             if not is_json:
                 return validator.validate_python(arguments, **self._options)
@@ -167,6 +171,10 @@ class TypedValidator(Validator):
         finally:
             if token:
                 _union_cache.reset(token)
+
+    @cached_property
+    def _path_names(self) -> PathNames:
+        return PathNames(self._schema)
 
     @cached_property
     def _has_keys_in_paths(self) -> bool:
@@ -261,6 +269,7 @@ class _UnionCache:
 
     is_json: bool
     options: Mapping[str, Any]
+    path_names: PathNames
     _visits: int = 0
     # The value is kept, so that no other takes its identity.
     _known: dict[tuple[int, object], tuple[Any, Any, list[ErrorDetails]]] = field(default_factory=dict)
@@ -280,7 +289,7 @@ class _UnionCache:
                 check = validator.validate_python if json is None else validator.validate_json
                 result = check(json or value, **self.options)
             except ValidationError as error:
-                faults = first_faults(error)
+                faults = nearest_faults(error, value, self.path_names)
             if self._visits - visits_before >= _WORTH_CACHING:
                 kept_value = None if json else value
                 self._known[key] = (kept_value, result, faults)

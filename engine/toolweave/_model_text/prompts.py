@@ -1,7 +1,7 @@
 """What a model is told: the `codemode` tool, the direct tools, and a section for the system prompt."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from toolweave_bridge.catalog import CODEMODE
@@ -9,6 +9,7 @@ from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.discovery.overview import overview
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.limits import Limits
+from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import backend_of
 from toolweave_bridge.values.encoding import encode
@@ -78,11 +79,9 @@ async def definitions(toolbox: Toolbox, loaded: Sequence[str], has_timers: bool)
     direct = {TOOL_SEARCH.name: TOOL_SEARCH} if _defers(toolbox) and TOOL_SEARCH.name not in tools else {}
     direct |= {name: tool for name, tool in tools.items() if tool.exposure == "direct"}
     direct |= {name: tools[name] for name in loaded if name in tools}
-    listed = [(CODEMODE, description, _CODE_SCHEMA)] + [
-        (name, tool.description, dict(tool.input_schema) if isinstance(tool.input_schema, Mapping) else {})
-        for name, tool in direct.items()
-        if backend_of(tool).can_be_declared
-    ]
+    schemas = await sliced(lambda: {name: backend_of(tool).direct_schema() for name, tool in direct.items()})
+    listed = [(CODEMODE, description, _CODE_SCHEMA)]
+    listed += [(name, direct[name].description, schema) for name, schema in schemas.items() if schema]
     return [
         {"name": name, "description": description, "input_schema": copy.deepcopy(schema)}
         for name, description, schema in listed
