@@ -1,10 +1,12 @@
-"""A real PostgreSQL server and a real Temporal server, each on a free port of its own."""
+"""Real PostgreSQL, PgBouncer and Temporal servers, each on a free port of its own."""
 
 import os
+import re
 import shutil
+import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -12,8 +14,11 @@ import psutil
 
 import conda
 from ports import free_port, wait_until
+from slow_tests import report_missing
 
 PASSWORD, QUOTED_PASSWORD = "s3cret/#@word", "s3cret%2F%23%40word"
+# PostgreSQL and PgBouncer refuse to run as root.
+USER = "nobody" if os.geteuid() == 0 else None
 
 
 class Postgres:
@@ -21,15 +26,21 @@ class Postgres:
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
         self._programs = Path(debian[-1] if debian else conda.program("initdb", "postgresql")).resolve().parent
         self.data, self.port, self._numbers = folder / "data", free_port(), count()
-        # It refuses to run as root.
-        self._user = "nobody" if os.geteuid() == 0 else None
         (secret := folder / "password").write_text(PASSWORD)
-        if self._user:
-            shutil.chown(folder, self._user)
+        if USER:
+            shutil.chown(folder, USER)
         self._run("initdb", "-D", self.data, "-U", "app", "--pwfile", secret, "-A", "scram-sha-256", "--no-sync")
 
+    def offer_tls(self, certificates):
+        """From its next start, present `server.crt` of that folder, and trust its `client.crt`."""
+        for name in ("server.crt", "server.key", "client.crt"):
+            shutil.copy(certificates / name, self.data)
+            if USER:
+                shutil.chown(self.data / name, USER)
+        (self.data / "postgresql.auto.conf").write_text("ssl = on\nssl_ca_file = 'client.crt'\n")
+
     def start(self):
-        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories="
+        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories={self.data}"
         self._run("pg_ctl", "start", "-w", "-D", self.data, "-o", options, "-l", self.data / "log")
 
     def stop(self):
@@ -72,13 +83,74 @@ class Postgres:
         return f"postgresql://app:{QUOTED_PASSWORD}@127.0.0.1:{self.port}/{database}"
 
     def _run(self, program, *arguments):
-        return subprocess.check_output([self._programs / program, *arguments], user=self._user, cwd="/", text=True)
+        return subprocess.check_output([self._programs / program, *arguments], user=USER, cwd="/", text=True)
 
 
 @contextmanager
-def postgres():
+def postgres(certificates=None):
     with tempfile.TemporaryDirectory() as folder:
-        (server := Postgres(Path(folder))).start()
+        server = Postgres(Path(folder))
+        if certificates:
+            server.offer_tls(certificates)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+class PgBouncer:
+    """In transaction mode, with fewer connections to each database than a host has to the pooler."""
+
+    def __init__(self, folder, postgres, **settings):
+        self._program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+        if not self._program:
+            report_missing("pgbouncer")
+        self._folder, self._postgres, self.port = folder, postgres, free_port()
+        settings = {
+            "listen_addr": "127.0.0.1",
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "scram-sha-256",
+            "auth_file": "users",
+            "pool_mode": "transaction",
+            "default_pool_size": 2,
+            # Otherwise a client mostly gets its last connection back, and finds what it left there.
+            "server_round_robin": 1,
+            **settings,
+        }
+        version = re.search(r"(\d+)\.(\d+)", subprocess.check_output([self._program, "--version"], text=True))
+        # Earlier versions lack the setting, and behave as if it were 0.
+        if (int(version[1]), int(version[2])) < (1, 21):
+            settings.pop("max_prepared_statements", None)
+        lines = ["[databases]", f"* = host=127.0.0.1 port={postgres.port}", "[pgbouncer]"]
+        (folder / "pgbouncer.ini").write_text("\n".join([*lines, *(f"{k} = {v}" for k, v in settings.items()), ""]))
+        (folder / "users").write_text(f'"app" "{PASSWORD}"\n')
+        if USER:
+            shutil.chown(folder, USER)
+
+    def start(self):
+        self._process = subprocess.Popen([self._program, "-q", "pgbouncer.ini"], user=USER, cwd=self._folder)
+        wait_until(self._is_listening)
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    def url_for(self, direct_url):
+        return direct_url.replace(f":{self._postgres.port}/", f":{self.port}/")
+
+    def _is_listening(self):
+        assert self._process.poll() is None, "PgBouncer did not start"
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+        return False
+
+
+@contextmanager
+def pgbouncer(postgres, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        (server := PgBouncer(Path(folder), postgres, **settings)).start()
         try:
             yield server
         finally:
@@ -86,11 +158,11 @@ def postgres():
 
 
 @contextmanager
-def temporal():
+def temporal(*options):
     """Give its process, with its `address`."""
     program, port = conda.program("temporal", "temporalio-cli"), free_port()
     command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen([*command, "--log-level", "never"], stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen([*command, *options, "--log-level", "never"], stdout=subprocess.DEVNULL) as server:
         server.address = f"127.0.0.1:{port}"
         check = [program, "workflow", "count", "--address", server.address]
         try:

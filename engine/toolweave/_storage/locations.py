@@ -3,14 +3,14 @@
 import asyncio
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from toolweave._extras import require_extra
 from toolweave._storage.files import RUNS_SUFFIX, SUFFIX, FileStorage
 from toolweave._storage.interface import Storage
 from toolweave._storage.memory import MemoryStorage
-from toolweave._storage.urls import is_url, read_url
+from toolweave._storage.urls import DEFAULT_LEASE, is_url, read_url
 from toolweave_bridge.errors import UsageError
 
 StrPath = str | os.PathLike[str]
@@ -44,6 +44,11 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
     return FileStorage(path if session_id is None else path / f"{session_id}{SUFFIX}")
 
 
+def lease_at(location: StrPath) -> float:
+    """Give the seconds after which a host that has gone silent loses its runs there."""
+    return read_url(location).lease if is_url(location) else DEFAULT_LEASE
+
+
 async def sessions_in_database(location: StrPath, which: str, bound: float | None = None) -> dict[str, float]:
     """Give when each session was modified, by its id. `find_sessions` describes `which` and `bound`."""
     url = read_url(location)
@@ -51,6 +56,20 @@ async def sessions_in_database(location: StrPath, which: str, bound: float | Non
     from toolweave._storage.postgres.storage import find_sessions
 
     return await find_sessions(url, which, bound)
+
+
+async def existing_journals(location: StrPath, wanted: Sequence[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Give those of the journals that exist. Each is a session's id and a name."""
+    if is_url(location):
+        require_extra("postgres")
+        from toolweave._storage.postgres.storage import find_journals
+
+        return await find_journals(read_url(location), wanted)
+
+    def exists(journal: tuple[str, str]) -> bool:
+        return os.access(storage_at(location, journal[0]).journal_location(journal[1]), os.F_OK)
+
+    return await asyncio.to_thread(lambda: set(filter(exists, wanted)))
 
 
 async def ids_with_old_journals(location: StrPath, age: float) -> Collection[str]:

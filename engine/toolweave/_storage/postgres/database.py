@@ -5,12 +5,13 @@ import contextvars
 import os
 import random
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import Any, Protocol
 
 import asyncpg
 
+from toolweave._storage.postgres.connections import Pool
+from toolweave._storage.postgres.parameters import read_parameters
 from toolweave._storage.postgres.schema import set_up
 from toolweave._storage.urls import DatabaseUrl
 from toolweave_bridge.errors import StorageError
@@ -20,11 +21,9 @@ _FAULTS = (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError, a
 # Classes of SQLSTATE that are transient: the connection, a conflict, too many connections, a restart, a failover.
 _TRANSIENT_STATES = ("08", "40", "53300", "57", "25006")
 _RENEWALS_PER_LEASE = 3
-# Under a stricter default, hosts that append at once would fail where they should wait.
-_SETTINGS = {"application_name": "toolweave", "default_transaction_isolation": "read committed"}
 _RENEW = """
     UPDATE toolweave.journals SET leased_until = clock_timestamp() + $3 * interval '1 second'
-    WHERE key = ANY($1) AND token = ANY($2) AND holder IS NOT NULL RETURNING token
+    WHERE key = ANY($1::text[]::bigint[]) AND token = ANY($2::text[]::bigint[]) AND holder IS NOT NULL RETURNING token
 """
 
 
@@ -56,9 +55,10 @@ class Database:
     def __init__(self, url: DatabaseUrl) -> None:
         self.url = url
         self.leases: set[Lease] = set()
-        self._pool: Any = None
+        self._pool = Pool(url)
+        self._is_set_up = False
         self._owner = os.getpid()
-        self._connecting = asyncio.Lock()
+        self._setting_up = asyncio.Lock()
         self._renewer = asyncio.create_task(self._keep_leases(), context=contextvars.Context())
 
     async def fetch(self, statement: str, *arguments: object, patience: float | None = None) -> list[Any]:
@@ -72,35 +72,26 @@ class Database:
         pause = 0.02
         while True:
             try:
-                async with asyncio.timeout(self.url.lease):
-                    async with _borrowed(self._pool or await self._connect()) as connection:
-                        rows: list[Any] = await connection.fetch(statement, *arguments)
-                        return rows
+                if not self._is_set_up:
+                    await self._set_up()
+                async with asyncio.timeout(self.url.lease), self._pool.borrow() as connection:
+                    return await connection.run(statement, *arguments)
             except _FAULTS as error:
-                if not (self._pool and _is_transient(error) and time.monotonic() + pause < deadline):
-                    cause = masked_text(str(error) or "it does not answer", self.url.secrets)
+                if not (self._is_set_up and _is_transient(error) and time.monotonic() + pause < deadline):
+                    cause = masked_text(_cause_of(error), self.url.secrets)
                     raise StorageError(f"Cannot use the database {self.url.shown}: {cause}") from None
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 0.5)
 
-    async def _connect(self) -> Any:
-        async with self._connecting:
-            if not self._pool:
-                pool = await asyncpg.create_pool(
-                    self.url.for_driver,
-                    min_size=0,
-                    max_size=self.url.pool_size,
-                    reset=_skip_reset,
-                    server_settings=_SETTINGS,
-                )
-                try:
-                    async with _borrowed(pool) as connection:
-                        await set_up(connection, self.url.shown)
-                except BaseException:
-                    pool.terminate()
-                    raise
-                self._pool = pool
-        return self._pool
+    async def _set_up(self) -> None:
+        """Connect for the first time, and see that the tables are there. A server may take long to wake from sleep."""
+        parameters = read_parameters(self.url)
+        seconds = self.url.lease + (parameters.connect_timeout or 0) * len(parameters.hosts)
+        async with asyncio.timeout(seconds), self._setting_up:
+            if not self._is_set_up:
+                async with self._pool.borrow() as connection:
+                    await set_up(connection, self.url.shown)
+                self._is_set_up = True
 
     async def _keep_leases(self) -> None:
         """Renew the leases until the event loop ends, and then close the connections."""
@@ -108,18 +99,19 @@ class Database:
         try:
             while True:
                 await asyncio.sleep(self.url.lease / _RENEWALS_PER_LEASE)
+                self._pool.close_unused()
                 if leases := list(self.leases):
                     await self._renew(leases)
         finally:
             _databases.pop(key, None)
-            if self._pool and os.getpid() == self._owner:
+            if os.getpid() == self._owner:
                 with suppress(RuntimeError):
-                    self._pool.terminate()
+                    self._pool.close()
 
     async def _renew(self, leases: list[Lease]) -> None:
         asked_at = time.monotonic()
-        keys = [lease.key for lease in leases]
-        tokens = [lease.token for lease in leases]
+        keys = [str(lease.key) for lease in leases]
+        tokens = [str(lease.token) for lease in leases]
         kept: set[int] = set()
         cause = None
         try:
@@ -133,22 +125,17 @@ class Database:
                 lease.lose(cause)
 
 
-@asynccontextmanager
-async def _borrowed(pool: Any) -> AsyncIterator[Any]:
-    async with pool.acquire() as connection:
-        try:
-            yield connection
-        except asyncio.CancelledError:
-            # The pool would wait until the server had confirmed the cancellation, and it may have gone silent.
-            connection.terminate()
-            raise
-
-
 def _is_transient(error: Exception) -> bool:
     if isinstance(error, asyncpg.PostgresError):
         return bool(error.sqlstate.startswith(_TRANSIENT_STATES))
     return not isinstance(error, ValueError)
 
 
-async def _skip_reset(connection: object) -> None:
-    """Replace the pool's reset of a connection, a wasted round trip since no statement here leaves state on one."""
+def _cause_of(error: Exception) -> str:
+    """Say what went wrong, with advice where the server's own words leave the cure unclear."""
+    cause = str(error) or "it does not answer"
+    if "unsupported startup parameter" in cause:
+        return f"{cause}. The pooler refuses it, so take it out of the URL, or set it with ALTER ROLE"
+    if "unrecognized configuration parameter" in cause:
+        return f"{cause}. A URL takes libpq's parameters and the server's settings, and this is neither"
+    return cause

@@ -45,6 +45,8 @@ _MIGRATIONS = (
 )
 # Any number would do that other programs are unlikely to lock.
 _LOCK = 0x746F6F6C77656176
+# Under a stricter isolation, whoever had waited for the lock would not see what its holder made.
+_TAKE_LOCK = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({_LOCK});"
 _BASE = """
     DO $$ BEGIN IF to_regnamespace('toolweave') IS NULL THEN CREATE SCHEMA toolweave; END IF; END $$;
     CREATE TABLE IF NOT EXISTS toolweave.version (version integer PRIMARY KEY);
@@ -61,8 +63,8 @@ async def set_up(connection: Any, location: str) -> None:
             f" {migration} INSERT INTO toolweave.version VALUES ({number}); END IF; END $$;"
             for number, migration in enumerate(_MIGRATIONS, 1)
         ]
-        # One message is one transaction, so a host that freezes cannot keep the lock.
-        await connection.execute(f"SELECT pg_advisory_xact_lock({_LOCK}); {_BASE} {' '.join(migrations)}")
+        # One message is one transaction, so a host that freezes cannot keep the lock, and a pooler cannot split it.
+        await connection.execute(f"{_TAKE_LOCK} {_BASE} {' '.join(migrations)}")
 
 
 async def _version(connection: Any) -> int:

@@ -5,6 +5,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, OnLines
@@ -18,24 +19,26 @@ _READ = """
     LEFT JOIN toolweave.lines l ON l.session = s.key AND l.number > $2
     WHERE s.id = $1 ORDER BY l.number
 """
+# $2 to $4 are what `_packed` gives.
 _ADD_LINES = """
     INSERT INTO toolweave.lines
-    SELECT key, before + n, line FROM moved, unnest($2::bytea[]) WITH ORDINALITY AS new (line, n)
+    SELECT key, before + n, substring($2::bytea FROM start::integer FOR size::integer)
+    FROM moved, unnest($3::text[], $4::text[]) WITH ORDINALITY AS new (start, size, n)
     RETURNING session
 """
 _CREATE = f"""
     WITH moved AS (
-        INSERT INTO toolweave.sessions (id, lines) VALUES ($1, cardinality($2::bytea[]))
+        INSERT INTO toolweave.sessions (id, lines) VALUES ($1, cardinality($3::text[]))
         ON CONFLICT DO NOTHING RETURNING key, 0 AS before
     ) {_ADD_LINES}
 """
 # It adds nothing unless the session has as many lines as this host has seen, and the claim, if any, still stands.
 _APPEND = f"""
     WITH moved AS (
-        UPDATE toolweave.sessions SET lines = lines + cardinality($2::bytea[]), modified = now()
-        WHERE key = $1 AND lines = $3
-        AND ($4::bigint IS NULL OR EXISTS (SELECT FROM toolweave.journals WHERE key = $4 AND token = $5 FOR SHARE))
-        RETURNING key, $3::bigint AS before
+        UPDATE toolweave.sessions SET lines = lines + cardinality($3::text[]), modified = now()
+        WHERE key = $1 AND lines = $5
+        AND ($6::bigint IS NULL OR EXISTS (SELECT FROM toolweave.journals WHERE key = $6 AND token = $7 FOR SHARE))
+        RETURNING key, $5::bigint AS before
     ) {_ADD_LINES}
 """
 _IS_HELD = "SELECT FROM toolweave.journals WHERE key = $1 AND token = $2"
@@ -63,6 +66,11 @@ _READ_JOURNAL = """
     AND c.start >= (SELECT max(start) FROM toolweave.chunks WHERE journal = j.key AND start <= $3::bigint)
     WHERE j.session = $1 AND j.name = $2 ORDER BY c.start
 """
+_EXISTING_JOURNALS = """
+    SELECT s.id, j.name FROM unnest($1::text[], $2::text[]) AS wanted (id, name)
+    JOIN toolweave.sessions s ON s.id = wanted.id
+    JOIN toolweave.journals j ON j.session = s.key AND j.name = wanted.name
+"""
 _SESSIONS = {
     "all": "SELECT id, modified FROM toolweave.sessions ORDER BY modified DESC LIMIT $1",
     "unfinished": """
@@ -86,6 +94,18 @@ async def find_sessions(url: DatabaseUrl, which: str, bound: float | None = None
     `which` is `all`, `unfinished` or `older`. `bound` is how many at most, or for `older` an age in seconds.
     """
     return {row[0]: row[1].timestamp() for row in await database_at(url).fetch(_SESSIONS[which], bound)}
+
+
+async def find_journals(url: DatabaseUrl, wanted: Sequence[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Give those of the journals that exist. Each is a session's id and a name."""
+    ids, names = [session_id for session_id, _ in wanted], [name for _, name in wanted]
+    return set(map(tuple, await database_at(url).fetch(_EXISTING_JOURNALS, ids, names)))
+
+
+def _packed(lines: Sequence[bytes]) -> tuple[bytes, list[str], list[str]]:
+    """Give the lines in one piece, with the start and size of each, since an array may hold only text."""
+    sizes = [len(line) for line in lines]
+    return b"".join(lines), list(map(str, accumulate(sizes[:-1], initial=1))), list(map(str, sizes))
 
 
 class PostgresStorage:
@@ -173,10 +193,10 @@ class PostgresStorage:
     async def _try_to_add(self, lines: list[bytes], on_lines: OnLines, lease: PostgresJournal | None) -> bool:
         """Add lines, and say whether they are in. If another host was first, pass on its lines instead."""
         if self._key is None:
-            added = await self._fetch(_CREATE, self._id, lines)
+            added = await self._fetch(_CREATE, self._id, *_packed(lines))
         else:
             fence = (lease.key, lease.token) if lease else (None, None)
-            added = await self._fetch(_APPEND, self._key, lines, self._line_count, *fence)
+            added = await self._fetch(_APPEND, self._key, *_packed(lines), self._line_count, *fence)
         if added:
             self._key = added[0][0]
             on_lines(lines)
