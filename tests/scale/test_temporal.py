@@ -3,22 +3,29 @@
 import asyncio
 import random
 import signal
+import zlib
 from collections import Counter
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from temporalio import workflow
-from temporalio.client import Client, WorkflowFailureError
-from temporalio.worker import Worker
+from temporalio.api.common.v1 import Payload
+from temporalio.client import Client, WorkflowFailureError, WorkflowHistory
+from temporalio.converter import DataConverter, PayloadCodec
+from temporalio.worker import Replayer, Worker
 
 from cli.conftest import cli as cli
 from gateway.serving import until
 from ports import free_port
 from scale import servers
-from scale.fleet import Fleet
-from toolweave import Decision, Limits, StorageError, UsageError
+from scale.fleet import POLICY, Fleet
+from scale.tools import wait
+from toolweave import Decision, Engine, Limits, Policy, StorageError, UsageError, tool
 from toolweave._core import stored_sessions
-from toolweave.temporal import RUN_ACTIVITY, RunRequest, Runs, RunState
+from toolweave._storage.locations import sessions_in_database
+from toolweave._temporal.workflow import RunWorkflow
+from toolweave.temporal import RUN_ACTIVITY, RunRequest, Runs, RunState, working
 
 pytestmark = pytest.mark.slow
 
@@ -186,6 +193,162 @@ async def test_the_activity_in_a_workflow_of_ones_own(fleet, client, tmp_path):
         with pytest.raises(WorkflowFailureError) as failure:
             await execute(run_id="nothing")
         assert "no run nothing" in str(failure.value.cause.cause)
+
+
+@pytest.fixture
+async def shop(tmp_path):
+    """An open engine, with the payees of its tool `pay` in `paid`."""
+    paid = []
+    (tmp_path / "policy.toml").write_text(POLICY)
+    pay = tool(lambda to: paid.append(to), name="pay")
+    async with Engine(tools=[pay, wait], policy=Policy.load(tmp_path / "policy.toml")) as engine:
+        engine.paid = paid
+        yield engine
+
+
+async def in_own_workflow(client, queue, **members):
+    async with Worker(client, task_queue=f"own-{queue}", workflows=[Own]):
+        arguments = [queue, RunRequest(**members)]
+        return await client.execute_workflow(Own.run, args=arguments, id=f"own-{queue}", task_queue=f"own-{queue}")
+
+
+async def test_what_goes_through_runs_may_be_over_temporals_limit(runs, shop, client, url, tmp_path):
+    large = "x" * 5_000_000
+    code = "try { await tools.pay({to: 'big'}) } catch { return inputs.large } //" + "x" * 100_000
+    async with working(shop, client, sessions=url, task_queue=tmp_path.name):
+        run = await runs.submit(code, session="j", inputs={"large": large})
+        [call] = (await runs.result(run, session="j")).pending
+        await runs.decide(run, {call.id: Decision("deny", reason=large)}, session="j")
+        assert (await runs.result(run, session="j")).value == large
+        failed = await runs.submit("throw new Error(inputs.large)", session="j", inputs={"large": large})
+        assert [(await ended(client, "j", one))["status"] for one in (run, failed)] == ["completed", "failed"]
+
+
+# As JSON, each ü takes 6 bytes. The last is also over gRPC's limit.
+@pytest.mark.parametrize(("character", "count"), [("x", 2 << 20), ("ü", 400_000), ("x", 5_000_000)])
+async def test_a_value_over_the_limit_fails_once_and_is_kept(runs, shop, client, url, tmp_path, character, count):
+    code = f"await tools.pay({{to: 'ann'}}); return '{character}'.repeat({count})"
+    async with working(shop, client, sessions=url, task_queue=tmp_path.name):
+        with pytest.raises(WorkflowFailureError) as failure:
+            await in_own_workflow(client, tmp_path.name, session="k", code=code, return_value=True)
+    error = failure.value.cause.cause
+    assert (error.type, error.non_retryable, shop.paid) == ("ValueTooLarge", True, ["ann"])
+    assert f"at most 2,097,152. Read it with Runs.result('{error.details[0]['run_id']}', session='k')" in error.message
+    assert (await runs.result(error.details[0]["run_id"], session="k")).value == character * count
+
+
+class Compressing(PayloadCodec):
+    async def encode(self, payloads):
+        return [Payload(metadata={"encoding": b"zlib"}, data=zlib.compress(p.SerializeToString())) for p in payloads]
+
+    async def decode(self, payloads):
+        return [Payload.FromString(zlib.decompress(payload.data)) for payload in payloads]
+
+
+@pytest.mark.parametrize(("codec", "count"), [(None, (2 << 20) - 200), (Compressing(), 5_000_000)])
+async def test_a_value_that_fits_as_it_is_sent_comes_back(shop, address, url, tmp_path, codec, count):
+    client = await Client.connect(address, data_converter=DataConverter(payload_codec=codec))
+    async with working(shop, client, sessions=url, task_queue=tmp_path.name):
+        code = f"return 'x'.repeat({count})"
+        state = await in_own_workflow(client, tmp_path.name, session="l", code=code, return_value=True)
+    assert state.value == "x" * count
+
+
+async def test_an_error_that_quotes_a_large_request_is_cut_short(shop, client, url, tmp_path):
+    async with working(shop, client, sessions=url, task_queue=tmp_path.name):
+        with pytest.raises(WorkflowFailureError) as failure:
+            await in_own_workflow(client, tmp_path.name, session="!" * 1_500_000, code="1")
+    message = failure.value.cause.cause.message
+    assert message.startswith("A session's id is up to 200") and len(message) < 3000
+
+
+@workflow.defn(sandboxed=False)
+class LargeRequest:
+    @workflow.run
+    async def run(self) -> RunState:
+        return await Own().run("nobody", RunRequest(session="m", code="1", inputs={"large": "x" * 3_000_000}))
+
+
+async def test_a_request_over_the_limit_ends_a_workflow_whose_worker_is_set_up_as_the_manual_says(client):
+    async with Worker(client, task_queue="large", workflows=[LargeRequest], disable_payload_error_limit=True):
+        with pytest.raises(WorkflowFailureError) as failure:
+            await client.execute_workflow(LargeRequest.run, id="large", task_queue="large")
+    assert "exceeds size limit" in str(failure.value.cause)
+
+
+async def failure_of(client, session, run_id):
+    with pytest.raises(WorkflowFailureError) as failure:
+        await ended(client, session, run_id)
+    return failure.value.cause.cause.message
+
+
+@pytest.mark.parametrize("kind", ["postgres", "folder"])
+async def test_deleting_a_session_ends_its_workflows_and_no_others(shop, client, url, tmp_path, cli, monkeypatch, kind):
+    monkeypatch.setattr("toolweave._storage.locations.DEFAULT_LEASE", LEASE)
+    place, queue = url if kind == "postgres" else tmp_path / "sessions", f"{tmp_path.name}'s"
+    runs = Runs(client, sessions=place, task_queue=queue)
+    by_library, by_command, made_anew, queued, kept = (f"{kind}{n}" for n in range(5))
+    await runs.submit("await tools.pay({to: 'queued'})", session=queued, run_id="r")
+    following = asyncio.create_task(runs.result("r", session=queued))
+    await asyncio.sleep(0.2)
+    await (await shop.session(place, id=queued)).delete()
+
+    async with working(shop, client, sessions=place, task_queue=queue):
+        for session in (by_library, by_command, made_anew, kept):
+            await runs.submit("await tools.pay({to: 'big'})", session=session, run_id="r")
+            [call] = (await runs.result("r", session=session)).pending
+        assert (await asyncio.to_thread(cli, "session", "delete", f"{place}#{by_command}", "--force")).returncode == 0
+        for session in (by_library, made_anew):
+            await (await shop.session(place, id=session)).delete()
+        await shop.session(place, id=made_anew)
+
+        for session in (by_library, by_command, queued):
+            assert "There is no session" in await failure_of(client, session, "r")
+            with pytest.raises(UsageError, match="There is no session"):
+                await stored_sessions.open_existing(place, session)
+        assert "There is no run r" in await failure_of(client, made_anew, "r")
+        with pytest.raises(StorageError):
+            await following
+
+        history = await client.get_workflow_handle(f"toolweave/{kept}/r").fetch_history()
+        assert not any(event.HasField("workflow_execution_signaled_event_attributes") for event in history.events)
+        await runs.decide("r", {call.id: Decision("approve")}, session=kept)
+        assert ((await ended(client, kept, "r"))["status"], shop.paid) == ("completed", ["big"])
+
+
+async def test_a_deleted_runs_id_can_be_submitted_again_at_once(shop, client, postgres, tmp_path):
+    # With this lease, no worker will notice the deletion.
+    url = postgres.new_database(lease=9000)
+    runs = Runs(client, sessions=url, task_queue=tmp_path.name)
+    async with working(shop, client, sessions=url, task_queue=tmp_path.name):
+        for code, value in [("await tools.pay({to: 'big'})", None), *((f"return {n}", n) for n in range(2))]:
+            await runs.submit(code, session="n", run_id="r")
+            assert (await runs.result("r", session="n")).value == value
+            stored = await stored_sessions.open_existing(url, "n")
+            while await stored.storage.is_claimed("r"):
+                await asyncio.sleep(0.001)
+            await stored.delete()
+
+
+@pytest.mark.parametrize("is_made_anew", [False, True])
+async def test_a_retried_activity_does_not_bring_a_deleted_session_back(shop, client, url, tmp_path, is_made_anew):
+    queue, code = tmp_path.name, "await tools.pay({to: 'ann'}); await tools.wait({ms: 20000})"
+    async with working(shop, client, sessions=url, task_queue=queue, drain=0.1):
+        running = asyncio.create_task(in_own_workflow(client, queue, session="o", code=code))
+        await until(lambda: shop.paid)
+    await (await shop.session(url, id="o")).delete()
+    if is_made_anew:
+        await shop.session(url, id="o")
+    async with working(shop, client, sessions=url, task_queue=queue):
+        with pytest.raises(WorkflowFailureError) as failure:
+            await running
+    assert ("was deleted" if is_made_anew else "There is no session") in failure.value.cause.cause.message
+    assert (shop.paid, len(await sessions_in_database(url, "all"))) == (["ann"], is_made_anew)
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).with_name("histories").glob("*.json")), ids=lambda f: f.stem)
+async def test_a_workflow_that_a_release_began_replays(file):
+    await Replayer(workflows=[RunWorkflow]).replay_workflow(WorkflowHistory.from_json(file.stem, file.read_text()))
 
 
 def test_a_worker_names_what_it_cannot_reach(cli, url):

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from temporalio import activity
+from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
 from toolweave._conversations import Conversations
@@ -16,6 +18,7 @@ from toolweave._journal.history import History
 from toolweave._results import RunResult, RunStatus
 from toolweave._sessions.session import Session, SessionAccess, session_state
 from toolweave._temporal import submissions
+from toolweave._temporal.payload_limit import size_of
 from toolweave._temporal.payloads import CANCEL_ACTIVITY, RUN_ACTIVITY, RunRequest, RunState
 from toolweave._temporal.submissions import Submission
 from toolweave_bridge.errors import UsageError
@@ -26,14 +29,18 @@ _DEFAULT_HEARTBEAT_SECONDS = 5.0
 _CLAIM_SECONDS = 30.0
 # A script that kills its worker each time must not be tried for ever.
 _MAX_SANDBOX_FAULTS = 3
+# A message may quote what the caller sent, and counts against Temporal's limit too.
+_MAX_MESSAGE_CHARACTERS = 2000
 
 
 class Activities:
     """The two activities that a Temporal worker offers: one runs, and one cancels."""
 
-    def __init__(self, engine: Engine, conversations: Conversations) -> None:
+    def __init__(self, engine: Engine, conversations: Conversations, converter: DataConverter, max_bytes: int) -> None:
         self._engine = engine
         self._conversations = conversations
+        self._converter = converter
+        self._max_bytes = max_bytes
 
     @activity.defn(name=RUN_ACTIVITY)
     async def run(self, request: RunRequest) -> RunState:
@@ -51,7 +58,10 @@ class Activities:
             await _raise_if_needs_worker(session, result)
             if submission:
                 await submissions.discard(stored, run_id)
-            return _state_of(request, result)
+            state = _state_of(request, result)
+            if state.value is not None:
+                await self._check_size(state)
+            return state
 
     @activity.defn(name=CANCEL_ACTIVITY)
     async def cancel(self, request: RunRequest) -> RunState:
@@ -84,25 +94,54 @@ class Activities:
             raise _non_retryable(error) from None
         return await self._engine.resume(run_id, session=session)
 
+    async def _check_size(self, state: RunState) -> None:
+        """Fail for good if Temporal would refuse this result. The error's one detail is the state without its value."""
+        if (size := await size_of(state, self._converter) or 0) > self._max_bytes:
+            raise ApplicationError(
+                f"Run {state.run_id} completed, but its value takes {size:,} bytes, and Temporal carries at most "
+                f"{self._max_bytes:,}. Read it with Runs.result({state.run_id!r}, session={state.session!r})",
+                replace(state, value=None),
+                type="ValueTooLarge",
+                non_retryable=True,
+            )
+
     @asynccontextmanager
     async def _session_for(self, request: RunRequest, run_id: str) -> AsyncIterator[Session]:
         """Open the request's session, and send heartbeats while the block lasts.
 
         A `UsageError` in opening it is final. One from the block is retried.
         """
-        heartbeats = asyncio.create_task(_send_heartbeats())
+        # Heartbeats hand the session's identity from one try to the next. If the session is deleted in between, a
+        # request with `code` would make another, and repeat its writes there.
+        identities = list(activity.info().heartbeat_details)
+        heartbeats = asyncio.create_task(_send_heartbeats(identities))
         is_open = False
         try:
             check_run_id(run_id)
-            async with self._conversations.as_its_owner(request.session, create=request.code is not None) as session:
+            may_create = request.code is not None and not identities
+            async with self._conversations.as_its_owner(request.session, create=may_create) as session:
+                if request.code is not None:
+                    await _keep_to_one_session(session, identities)
                 is_open = True
                 yield session
         except UsageError as error:
             if is_open:
-                raise ApplicationError(str(error), type="UsageError") from None
+                raise ApplicationError(_shortened(str(error)), type="UsageError") from None
             raise _non_retryable(error) from None
         finally:
             heartbeats.cancel()
+
+
+async def _keep_to_one_session(session: Session, identities: list[str]) -> None:
+    """Note the session's identity in `identities` and tell Temporal, or raise if an earlier try noted another."""
+    stored = session_state(session)
+    # It may come from the cache, and have been deleted since.
+    await stored.refresh()
+    if not identities:
+        identities.append(stored.header.identity)
+        activity.heartbeat(*identities)
+    elif identities != [stored.header.identity]:
+        raise UsageError(f"{stored.storage.location} was deleted after this run began")
 
 
 def needs_worker(history: History) -> bool:
@@ -124,7 +163,8 @@ async def _raise_if_needs_worker(session: Session, result: RunResult) -> None:
         history = await _history_of(session, result.run_id)
         if not history or needs_worker(history):
             # A divergence quotes arguments, and Temporal's history must hold no data.
-            raise ApplicationError(result.error.message.partition(": the journal has")[0], type="Interrupted")
+            message = result.error.message.partition(": the journal has")[0]
+            raise ApplicationError(_shortened(message), type="Interrupted")
 
 
 async def _history_of(session: Session, run_id: str) -> History | None:
@@ -149,13 +189,17 @@ def _run_id_of_activity() -> str:
 
 
 def _non_retryable(error: Exception) -> ApplicationError:
-    return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
+    return ApplicationError(_shortened(str(error)), type=type(error).__name__, non_retryable=True)
 
 
-async def _send_heartbeats() -> None:
+def _shortened(message: str) -> str:
+    return message if len(message) <= _MAX_MESSAGE_CHARACTERS else f"{message[:_MAX_MESSAGE_CHARACTERS]}…"
+
+
+async def _send_heartbeats(details: list[str]) -> None:
     timeout = activity.info().heartbeat_timeout
     while True:
         await asyncio.sleep(
             timeout.total_seconds() / _HEARTBEATS_PER_TIMEOUT if timeout else _DEFAULT_HEARTBEAT_SECONDS
         )
-        activity.heartbeat()
+        activity.heartbeat(*details)

@@ -8,6 +8,7 @@ from typing import Any
 from temporalio.api.errordetails.v1 import NamespaceNotFoundFailure
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHandle
 from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from toolweave._arguments import check_decisions, tool_patterns
@@ -17,8 +18,7 @@ from toolweave._core.spec import check_run_id, new_run_id, script_job
 from toolweave._journal.history import History
 from toolweave._results import RunResult, still_running
 from toolweave._sessions.state import SessionState
-from toolweave._storage.locations import StrPath
-from toolweave._storage.urls import DEFAULT_LEASE, is_url, read_url
+from toolweave._storage.locations import StrPath, lease_at
 from toolweave._temporal import submissions
 from toolweave._temporal.activities import needs_worker
 from toolweave._temporal.payloads import TASK_QUEUE, RunRequest
@@ -42,7 +42,7 @@ class Runs:
         self._client = client
         self._sessions = sessions
         self._task_queue = task_queue
-        self._lease = read_url(sessions).lease if is_url(sessions) else DEFAULT_LEASE
+        self._lease = lease_at(sessions)
 
     async def submit(
         self,
@@ -72,7 +72,11 @@ class Runs:
         owner = None if principal is None else json_object(principal, "principal")
         stored = await stored_sessions.open_own(self._sessions, session, owner)
         await submissions.save(stored, run_id, submission, 2 * self._lease)
-        await self._start(session, run_id)
+        try:
+            await self._start(session, run_id, wakes=False)
+        except WorkflowAlreadyStartedError:
+            # It may still wait for the run that had this id in a deleted session.
+            await self._start(session, run_id, wakes=True)
         return run_id
 
     async def follow(self, run_id: str, *, session: str) -> AsyncIterator[RunResult]:
@@ -95,6 +99,8 @@ class Runs:
                 raise UsageError(f"Neither a worker nor its own workflow has run {run_id}. Submit it again")
             await asyncio.sleep(delay)
             if delay == _LONGEST_POLL_SECONDS:
+                # This raises if the session was deleted.
+                await stored.refresh()
                 has_stopped = not (
                     await RecordedRuns(stored).is_running(run_id) or await self._is_workflow_running(session, run_id)
                 )
@@ -110,7 +116,7 @@ class Runs:
         """Record decisions in the run's journal, and have a worker go on with it."""
         check_decisions(decisions)
         await RecordedRuns(await self._open(session, run_id)).decide(run_id, decisions, 2 * self._lease)
-        await self._start(session, run_id, start_signal=WAKE)
+        await self._start(session, run_id, wakes=True)
 
     async def cancel(self, run_id: str, *, session: str) -> RunResult:
         """End the run for good. Its finished writes stand."""
@@ -125,16 +131,16 @@ class Runs:
         check_run_id(run_id)
         return await stored_sessions.open_existing(self._sessions, session)
 
-    async def _start(self, session: str, run_id: str, start_signal: str | None = None) -> None:
-        """Start the run's workflow, unless it is running already."""
+    async def _start(self, session: str, run_id: str, *, wakes: bool) -> None:
+        """Start the run's workflow. If it is running already, wake it or else raise `WorkflowAlreadyStartedError`."""
         with _as_storage_error():
             await self._client.start_workflow(
                 WORKFLOW,
                 args=[RunRequest(session=session, run_id=run_id), self._lease],
                 id=workflow_id(session, run_id),
                 task_queue=self._task_queue,
-                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                start_signal=start_signal,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING if wakes else WorkflowIDConflictPolicy.FAIL,
+                start_signal=WAKE if wakes else None,
             )
 
     def _handle(self, session: str, run_id: str) -> WorkflowHandle[Any, Any]:

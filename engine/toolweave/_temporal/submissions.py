@@ -31,7 +31,8 @@ class Submission(msgspec.Struct, kw_only=True):
         return Job(code=self.code, inputs=encode(self.inputs))
 
 
-def _name_of(run_id: str) -> str:
+def journal_name_of(run_id: str) -> str:
+    """Give the name under which a run's submission is stored."""
     return f"submitted.{run_id}"
 
 
@@ -44,7 +45,7 @@ async def save(session: SessionState, run_id: str, submission: Submission, secon
         return
     if run_id in session.tree.runs or run_id in session.header.parent_runs:
         raise UsageError(f"The session has seen the id {run_id}, and no longer has that run's journal")
-    claim = await require_claim(session.storage, _name_of(run_id), seconds)
+    claim = await require_claim(session.storage, journal_name_of(run_id), seconds)
     try:
         if not claim.size:
             claim.append([encode(submission), b"\n"])
@@ -56,15 +57,15 @@ async def save(session: SessionState, run_id: str, submission: Submission, secon
 
 
 async def _read_json(session: SessionState, run_id: str, size: int) -> Any:
-    return decode(await session.storage.read_journal(_name_of(run_id), 0, size) or b"null")
+    return decode(await session.storage.read_journal(journal_name_of(run_id), 0, size) or b"null")
 
 
 async def read(session: SessionState, run_id: str) -> Submission | None:
     """Give the run's submission, or None if there is none or it is not yet whole."""
-    content = await session.storage.read_journal(_name_of(run_id))
+    content = await session.storage.read_journal(journal_name_of(run_id))
     if not content or not content.endswith(b"\n"):
         return None
-    location = session.storage.journal_location(_name_of(run_id))
+    location = session.storage.journal_location(journal_name_of(run_id))
     try:
         submission = msgspec.json.decode(content, type=Submission)
     except msgspec.DecodeError as error:
@@ -76,7 +77,7 @@ async def read(session: SessionState, run_id: str) -> Submission | None:
 
 async def discard(session: SessionState, run_id: str) -> None:
     """Remove a submission. Once the run has an outcome, its journal holds all of it."""
-    await session.storage.remove_journal(_name_of(run_id))
+    await session.storage.remove_journal(journal_name_of(run_id))
 
 
 async def cancel(session: SessionState, run_id: str, seconds: float) -> RunResult:

@@ -11,8 +11,10 @@ from temporalio.worker import Worker
 from toolweave._arguments import check_positive
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state
-from toolweave._storage.locations import StrPath
+from toolweave._storage.locations import StrPath, lease_at
 from toolweave._temporal.activities import Activities
+from toolweave._temporal.orphans import OrphanFinder
+from toolweave._temporal.payload_limit import limit_of
 from toolweave._temporal.payloads import TASK_QUEUE
 from toolweave._temporal.workflow import RunWorkflow
 from toolweave_bridge.errors import UsageError
@@ -38,7 +40,7 @@ async def working(
     engine_state(engine).require_open()
     conversations = Conversations(engine, sessions)
     await conversations.check()
-    activities = Activities(engine, conversations)
+    activities = Activities(engine, conversations, client.data_converter, await limit_of(client))
     worker = Worker(
         client,
         task_queue=task_queue,
@@ -49,8 +51,10 @@ async def working(
         graceful_shutdown_timeout=timedelta(seconds=drain),
     )
     sweeping = asyncio.create_task(conversations.keep_expiring_journals())
+    waking = asyncio.create_task(OrphanFinder(client, sessions, task_queue).keep_waking(lease_at(sessions)))
     try:
         async with worker:
             yield
     finally:
         sweeping.cancel()
+        waking.cancel()

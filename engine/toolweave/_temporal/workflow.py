@@ -1,12 +1,13 @@
 """The workflow of one run. Open histories replay against it, so a change to its commands needs `workflow.patched`."""
 
 import asyncio
+import re
 from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import is_cancelled_exception
+from temporalio.exceptions import ActivityError, is_cancelled_exception
 
 from toolweave._temporal.payloads import CANCEL_ACTIVITY, RUN_ACTIVITY, RunRequest, RunState
 
@@ -22,6 +23,12 @@ def workflow_id(session: str, run_id: str) -> str:
     return f"toolweave/{session}/{run_id}"
 
 
+def session_and_run_of(workflow_id: str) -> tuple[str, str] | None:
+    """Take a workflow's id apart, or give None if it is not one of ours."""
+    found = re.fullmatch(r"toolweave/([\w.-]+)/([\w.-]+)", workflow_id)
+    return (found[1], found[2]) if found else None
+
+
 # The sandbox would import all of Toolweave anew for each run.
 @workflow.defn(name=WORKFLOW, sandboxed=False)
 class RunWorkflow:
@@ -32,15 +39,14 @@ class RunWorkflow:
 
     @workflow.signal(name=WAKE)
     def wake(self) -> None:
-        """Note that a decision has been recorded."""
+        """Note that the run may have changed: it has a decision, is gone, or was submitted anew."""
         self._is_woken = True
 
     @workflow.run
     async def run(self, request: RunRequest, lease: float) -> RunState:
         try:
             while True:
-                self._is_woken = False
-                state = await _execute(RUN_ACTIVITY, request, lease)
+                state = await self._advance(request, lease)
                 if state.status != "paused":
                     return state
                 seconds = _LOOK_AGAIN_SECONDS if state.expires_in is None else state.expires_in
@@ -52,6 +58,25 @@ class RunWorkflow:
             if is_cancelled_exception(error):
                 await asyncio.shield(_execute(CANCEL_ACTIVITY, request, lease))
             raise
+
+    async def _advance(self, request: RunRequest, lease: float) -> RunState:
+        """Take the run as far as it can go.
+
+        If it ends and a signal came meanwhile, look again: its id may now be that of a run in a new session.
+        """
+        while True:
+            self._is_woken = False
+            try:
+                state = await _execute(RUN_ACTIVITY, request, lease)
+            except ActivityError as error:
+                if is_cancelled_exception(error) or not self._must_look_again():
+                    raise
+            else:
+                if state.status == "paused" or not self._must_look_again():
+                    return state
+
+    def _must_look_again(self) -> bool:
+        return self._is_woken and workflow.patched("look-again-at-the-end")
 
 
 async def _execute(activity: str, request: RunRequest, lease: float) -> RunState:
