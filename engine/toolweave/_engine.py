@@ -40,6 +40,7 @@ from toolweave_bridge.values.encoding import to_valid_unicode
 from toolweave_mcp.callbacks import Answerer, CredentialSource
 from toolweave_mcp.config.loading import McpConfig
 from toolweave_mcp.pool import ServerPool
+from toolweave_mcp.results import McpErrors
 from toolweave_sandbox.host.pool import wall_names
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Engine:
         tools: Iterable[Tool] = (),
         models: Iterable["Provider"] = (),
         mcp: McpConfig = None,
+        mcp_errors: McpErrors = "resolve",
         credentials: CredentialSource | None = None,
         on_question: Answerer | None = None,
         semantic: bool | StrPath = False,
@@ -84,6 +86,8 @@ class Engine:
             raise UsageError('`policy` takes a Policy, such as Policy.load("policy.toml")')
         if not (approver is None or callable(approver)):
             raise UsageError("`approver` takes a function of one ApprovalRequest")
+        if mcp_errors not in ("resolve", "throw"):
+            raise UsageError('`mcp_errors` is "resolve" or "throw"')
         rules = rules_of(policy) if policy else None
         server_pool = ServerPool(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
         own = [*tools, *workspace_tools(workspace, shell, protect, server_pool, rules)]
@@ -94,6 +98,7 @@ class Engine:
             hooks=hooks or Hooks(),
             approver=approver,
             has_timers=bool(timers),
+            mcp_errors=mcp_errors,
             max_workers=max_workers,
             required_walls=required_walls(require_walls),
             retain=retention_seconds(retain),
@@ -242,7 +247,7 @@ class Engine:
         if session:
             await (state := session_state(session)).refresh()
             loaded = state.tree.loaded_at(state.leaf)
-        return await prompts.definitions(toolbox, loaded, self._state.has_timers)
+        return await prompts.definitions(toolbox, loaded, self._state)
 
     async def instructions(self, session: Session | None = None) -> str:
         """Give a section for the system prompt."""

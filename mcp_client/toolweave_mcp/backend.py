@@ -1,18 +1,17 @@
 """The backend of an MCP tool: it waits for a connection, its answer can be lost, and its errors are results."""
 
-import asyncio
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from toolweave_bridge.errors import ToolError
-from toolweave_bridge.tools.context import RunningCall
-from toolweave_bridge.tools.tool import AnswerLost, Namespace, Tool, ToolBackend
-from toolweave_bridge.values.encoding import decode_start
+from toolweave_bridge.tools.context import Note, RunningCall
+from toolweave_bridge.tools.tool import Namespace, Tool, ToolBackend
+from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.limiter import CallSlot
 from toolweave_mcp.naming import plain_name
-from toolweave_mcp.results import blocks_of, failure_of, text_of
+from toolweave_mcp.results import blocks_of, failure_of, json_in, left_out_of_data, may_only_wrap_text, text_in, text_of
 from toolweave_sandbox.host.execution import IMAGE_TYPES
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -23,6 +22,8 @@ _PROVIDER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 # What a call needs before it is sent: a connection, and its slot at the server.
 Admitted = tuple["Connection", CallSlot]
+# Makes one request on a connection, and gives its result.
+Request = Callable[["Connection"], Awaitable[dict[str, Any]]]
 
 
 class ListedTool(NamedTuple):
@@ -38,9 +39,13 @@ class ToolServer(Protocol):
 
     name: str
     namespace: Namespace
+    entry: ServerEntry | None
 
     def slot(self, *, writes: bool) -> AbstractAsyncContextManager[Admitted]:
         """Wait until a call may start and the server is connected. The slot lasts for the block."""
+
+    async def send(self, request: Request, admitted: Admitted, *, may_repeat: bool) -> dict[str, Any]:
+        """Make a request in the slot that it was admitted to. If it `may_repeat`, some failures are tried again."""
 
     def still_offers(self, listed: ListedTool) -> bool:
         """Say whether the server's latest list has this tool, unchanged in whether it writes."""
@@ -65,6 +70,9 @@ class McpBackend(ToolBackend):
         """`given_name` is the name that we gave the listed tool. A user's copy of it may have another."""
         super().__init__(tool)
         self.listed, self._server = listed, server
+        self.is_hinted_read = not (listed.writes or tool.read_only)
+        if server.entry and server.entry.asks_before(listed.name):
+            self.approval_rule = f"`ask` of the server {server.name}"
         # A name that was shortened or given a suffix. A rule must still find the tool by the name that it would have.
         namespace = server.namespace.name
         plain = plain_name(namespace, listed.name)
@@ -81,12 +89,25 @@ class McpBackend(ToolBackend):
             yield admitted
 
     async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: Admitted) -> dict[str, Any]:
-        connection, slot = admitted
-        try:
-            return await connection.call_tool(self.listed.name, arguments, call)
-        except (AnswerLost, asyncio.CancelledError):
-            slot.is_unanswered = connection.is_usable
-            raise
+        result = await self._server.send(
+            lambda connection: connection.call_tool(self.listed.name, arguments, call),
+            admitted,
+            may_repeat=self.tool.read_only,
+        )
+        if not result.get("isError"):
+            self._note_surprises(result, call)
+        return result
+
+    def _note_surprises(self, result: dict[str, Any], call: RunningCall) -> None:
+        """Have the model told where a result's `.data` is not all of it, or not what its declaration says."""
+        name = self.tool.name
+        if kinds := left_out_of_data(result):
+            text = f"`.data` of {name} leaves out {' and '.join(kinds)}, which its result has in `.content`."
+            call.add_note(Note(text, ("data", "json")))
+        schema = self.tool.output_schema
+        if schema and result.get("structuredContent") is None and not may_only_wrap_text(schema):
+            text = f"{name} sent no structured content, though it declares some. Its `.data` is text: try `.json()`."
+            call.add_note(Note(text, ("data",)))
 
     def error_in(self, result: Any) -> str | None:
         return failure_of(result)
@@ -108,21 +129,20 @@ class McpBackend(ToolBackend):
     def result_type(self, output_type: str) -> str:
         if not (schema := self.tool.output_schema):
             return "CallToolResult"
-        members = schema.get("properties")
-        match list(members.values()) if isinstance(members, dict) else None:
-            case [{"type": "string"}]:
-                # Its one member may only wrap the text.
-                return f"CallToolResult<{output_type}, string>"
-        return f"CallToolResult<{output_type}>"
+        return f"CallToolResult<{output_type}{', string' if may_only_wrap_text(schema) else ''}>"
 
     def describe_result(self, result: Any, shape_of: Callable[[Any], str]) -> str:
         if not isinstance(result, dict):
             return shape_of(result)
-        data, text = result.get("structuredContent"), text_of(result)
-        if data is not None and not (isinstance(data, dict) and list(data.values()) == [text]):
+        data, texts = result.get("structuredContent"), [text_in(block) for block in blocks_of(result)]
+        if data is not None and not (
+            isinstance(data, dict) and list(data.values()) == ["\n".join(filter(None, texts))]
+        ):
             return f"a CallToolResult whose .data is {shape_of(data)}"
-        if text.lstrip().startswith(("{", "[")) and (parsed := decode_start(text.encode())):
-            return f"a CallToolResult whose .data is a string, and whose .json() is {shape_of(parsed)}"
+        values = [json_in(text or "") for text in texts]
+        if values and all(values):
+            shape = shape_of(values if len(values) > 1 else values[0])
+            return f"a CallToolResult whose .data is a string, and whose .json() is {shape}"
         return "a CallToolResult whose .data is a string"
 
     def content_of(self, result: Any) -> tuple[str, list[OutputItem]] | None:

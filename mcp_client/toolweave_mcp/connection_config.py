@@ -23,9 +23,20 @@ class NeedsSignIn(ToolError):
 class Transient(ToolError):
     """The same request may succeed in a moment."""
 
+    # The seconds that the server asked us to wait.
+    retry_after: float | None = None
+
+
+class Throttled(Transient):
+    """The server takes no more requests for now."""
+
 
 class Dropped(Transient, AnswerLost):
     """The connection or the server failed after the request was sent."""
+
+
+class TimedOut(AnswerLost):
+    """The server did not answer within the timeout."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from toolweave_mcp.config.entries import ServerEntry
 
@@ -14,11 +14,29 @@ _UNANSWERED_SECONDS = 3.0
 
 
 @dataclass(slots=True)
+class _Turn:
+    """One call's place in a server's `rate`. It counts from when the call is sent, which may be a while later."""
+
+    sent_at: float = float("-inf")
+    # Set once the call is sent, or is known not to be.
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(slots=True)
 class CallSlot:
     """One call's right to run at a server."""
 
     # The server may still be at work on it.
     is_unanswered: bool = False
+    turn: _Turn | None = None
+
+    def end_turn(self, *, is_sent: bool) -> None:
+        """Say that the call is being sent now, or that it gives up its turn."""
+        if turn := self.turn:
+            self.turn = None
+            if is_sent:
+                turn.sent_at = time.monotonic()
+            turn.settled.set()
 
 
 class CallLimiter:
@@ -29,28 +47,32 @@ class CallLimiter:
         self._writers = asyncio.Semaphore(entry.concurrency)
         self._window = entry.rate_window()
         self._pacing = asyncio.Lock()
-        self._starts: deque[float] = deque()
+        self._turns: deque[_Turn] = deque()
 
     @asynccontextmanager
     async def slot(self, *, writes: bool) -> AsyncIterator[CallSlot]:
-        """Wait until a call may start. A write that gets no answer keeps its slot for a while after the block."""
+        """Wait for the other writes, if the call is one. One that gets no answer keeps its slot for a while after."""
         slot = CallSlot()
         if writes:
             await self._writers.acquire()
         try:
-            if self._window:
-                await self._pace(*self._window)
             yield slot
         finally:
+            slot.end_turn(is_sent=False)
             if writes and slot.is_unanswered:
                 asyncio.get_running_loop().call_later(_UNANSWERED_SECONDS, self._writers.release)
             elif writes:
                 self._writers.release()
 
-    async def _pace(self, count: int, seconds: float) -> None:
-        """Wait until fewer than `count` calls have started in the last `seconds`."""
+    async def take_turn(self, slot: CallSlot) -> None:
+        """Wait until one more call would keep to the rate. The slot then has the turn until its `end_turn`."""
+        if not self._window:
+            return
+        count, seconds = self._window
         async with self._pacing:
-            if len(self._starts) == count:
-                await asyncio.sleep(self._starts[0] + seconds - time.monotonic())
-                self._starts.popleft()
-            self._starts.append(time.monotonic())
+            if len(self._turns) == count:
+                await self._turns[0].settled.wait()
+                await asyncio.sleep(max(self._turns[0].sent_at + seconds - time.monotonic(), 0))
+                self._turns.popleft()
+            slot.turn = _Turn()
+            self._turns.append(slot.turn)

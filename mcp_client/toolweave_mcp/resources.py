@@ -11,11 +11,12 @@ from toolweave_bridge.errors import ToolError
 from toolweave_bridge.pipeline.calls import call_state_of
 from toolweave_bridge.tools.context import Context, running_call
 from toolweave_bridge.tools.tool import Namespace, PythonBackend, Tool
-from toolweave_mcp.connection_config import Transient
+from toolweave_bridge.values.encoding import encode
+from toolweave_mcp.paging import TooLong, all_pages
 from toolweave_mcp.server import Server
 
 _NAMESPACE = Namespace("mcp_resources", "The resources that MCP servers offer")
-_MAX_PAGES = 100
+_MAX_PAGES, _MAX_ITEMS = 100, 1_000_000
 # By the tool's name: the method, the result's member that holds the list, and the description's words for it.
 _LISTS = {
     "list_mcp_resources": ("resources/list", "resources", "resources"),
@@ -88,7 +89,7 @@ class ResourceTools:
         return {"server": chosen.name, "uri": uri, "contents": result.get("contents", [])}
 
     async def _list(
-        self, method: str, member: str, ctx: Context, server: str | None = None, cursor: str | None = None
+        self, method: str, member: str, ctx: Context, server: str | None = None, cursor: Any = None
     ) -> dict[str, Any]:
         if server is not None:
             chosen = self._named(server, ctx)
@@ -121,33 +122,33 @@ class ResourceTools:
 
 
 def _schema(*names: str, required: bool) -> dict[str, Any]:
-    properties = {name: {"type": "string"} for name in names}
+    # A cursor is whatever the server wrote.
+    properties = {name: {} if name == "cursor" else {"type": "string"} for name in names}
     required_names = list(names) if required else []
     return {"type": "object", "properties": properties, "required": required_names, "additionalProperties": False}
 
 
-async def _request(server: Server, method: str, subject: str | None, ctx: Context) -> dict[str, Any]:
-    """Make a request of a server. Reading changes nothing, so it is tried once more, on a new connection if need be."""
-    try:
-        async with server.slot(writes=False) as (connection, _):
-            return await connection.request_resources(method, subject, running_call(ctx))
-    except Transient:
-        await asyncio.sleep(0.1)
-    async with server.slot(writes=False) as (connection, _):
-        return await connection.request_resources(method, subject, running_call(ctx))
+async def _request(server: Server, method: str, subject: Any, ctx: Context) -> dict[str, Any]:
+    """Make a request of a server. Reading changes nothing, so it may be sent again."""
+    async with server.slot(writes=False) as admitted:
+        return await server.send(
+            lambda connection: connection.request_resources(method, subject, running_call(ctx)),
+            admitted,
+            may_repeat=True,
+        )
 
 
 async def _list_all_pages(server: Server, method: str, member: str, ctx: Context) -> list[dict[str, Any]]:
     """Give the items on all pages of a server's list."""
-    items: list[dict[str, Any]] = []
-    cursors: list[str | None] = [None]
-    while len(cursors) <= _MAX_PAGES:
-        page = await _request(server, method, cursors[-1], ctx)
-        items += _visible_items(server, page.get(member))
-        if not isinstance(cursor := page.get("nextCursor"), str) or not cursor or cursor in cursors:
-            return items
-        cursors.append(cursor)
-    raise ToolError(f"{server.name} has over {_MAX_PAGES} pages. List them with `server` and `cursor`")
+
+    async def fetch(cursor: Any) -> tuple[list[dict[str, Any]], Any]:
+        page = await _request(server, method, cursor, ctx)
+        return _visible_items(server, page.get(member)), page.get("nextCursor")
+
+    try:
+        return await all_pages(fetch, encode, most_pages=_MAX_PAGES, most_items=_MAX_ITEMS)
+    except TooLong as error:
+        raise ToolError(f"MCP server {server.name!r}: {error}. List them with `server` and `cursor`") from None
 
 
 def _visible_items(server: Server, items: object) -> list[dict[str, Any]]:

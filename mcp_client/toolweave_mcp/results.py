@@ -1,8 +1,41 @@
 """Reading a server's `CallToolResult`."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
-from toolweave_bridge.values.encoding import encode
+from toolweave_bridge.tools.schema_graph import SchemaGraph, list_at, map_at
+from toolweave_bridge.values.encoding import decode, decode_start, encode
+
+# What a script's call does when its result has `isError`.
+McpErrors = Literal["resolve", "throw"]
+
+# So much of a text is compared with the structured content, to see whether it only repeats that.
+_COMPARED_CHARACTERS, _COMPARED_BLOCKS = 4096, 20
+# A text in the sample of a result may have been cut off if it is this long.
+_SAMPLED_CHARACTERS = 30_000
+_KINDS = {"image": "an image", "audio": "audio", "resource_link": "a resource link", "resource": "a binary resource"}
+
+
+def as_tool_result(result: dict[str, Any]) -> dict[str, Any]:
+    """Give a server's answer as a `CallToolResult`, with its content in a list of blocks, however it was sent."""
+    content = result.get("content")
+    if result.get("isError") == "false":
+        result = result | {"isError": False}
+    if isinstance(content, list) and not any(isinstance(block, str) for block in content):
+        return result
+    if content is None:
+        # Before 2024-11-05 the whole result was `toolResult`. Some servers send a bare object of their own.
+        others = {name: member for name, member in result.items() if name not in ("content", "isError", "_meta")}
+        if others and "structuredContent" not in others:
+            return result | {"content": [], "structuredContent": others.get("toolResult", others)}
+        return result | {"content": []}
+    return result | {"content": [_as_block(one) for one in (content if isinstance(content, list) else [content])]}
+
+
+def _as_block(value: Any) -> Any:
+    if isinstance(value, dict) and "type" in value:
+        return value
+    return {"type": "text", "text": value if isinstance(value, str) else encode(value).decode()}
 
 
 def blocks_of(result: Any) -> list[dict[str, Any]]:
@@ -26,10 +59,97 @@ def text_of(result: Any) -> str:
     return "\n".join(texts)
 
 
-def _text_of_block(block: dict[str, Any]) -> str:
+def text_in(block: dict[str, Any]) -> str | None:
+    """Give a block's own text, which is all that a script's `.data` takes of it."""
     match block:
         case {"text": str(text)} | {"resource": {"text": str(text)}}:
             return text
+    return None
+
+
+def json_in(text: str) -> Any:
+    """Give the object or array that a text from a result's sample holds as JSON, or None."""
+    if not text.lstrip().startswith(("{", "[")):
+        return None
+    try:
+        return decode(text)
+    except (ValueError, RecursionError) as error:
+        is_cut = len(text) > _SAMPLED_CHARACTERS and "truncated" in str(error)
+        return decode_start(text.encode()) if is_cut else None
+
+
+def may_only_wrap_text(output_schema: Mapping[str, Any]) -> bool:
+    """Say whether structured content of this schema can be one string member. `.data` may then be that text."""
+    graph = SchemaGraph(output_schema)
+    for form in _forms_of(graph, output_schema):
+        members, required = map_at(form, "properties"), list_at(form, "required")
+        alone = (member for name, member in members.items() if all(name == needed for needed in required))
+        if any(_takes_text(one) for member in alone for one in _forms_of(graph, member)):
+            return True
+    return False
+
+
+def _forms_of(graph: SchemaGraph, schema: Any) -> Iterator[Mapping[str, Any]]:
+    """Give the schemas that a schema stands for, through its references and unions."""
+    waiting, seen = [schema], set()
+    while waiting:
+        if isinstance(part := waiting.pop(), Mapping) and id(part) not in seen:
+            seen.add(id(part))
+            inner = [target for _, target in graph.references(part)]
+            inner += (branch for keyword in ("anyOf", "oneOf", "allOf") for branch in list_at(part, keyword))
+            waiting += inner
+            if not inner or "properties" in part:
+                yield part
+
+
+def _takes_text(schema: Mapping[str, Any]) -> bool:
+    return "string" in (list_at(schema, "type") or [schema.get("type", "string")])
+
+
+def left_out_of_data(result: dict[str, Any]) -> list[str]:
+    """Name the kinds of content that a result has, and that its `.data` lacks."""
+    blocks, structure = blocks_of(result), result.get("structuredContent")
+    members = list(structure.values()) if isinstance(structure, dict) else []
+    if blocks in members:
+        return []
+    kinds = {_KINDS.get(str(block.get("type")), "other content") for block in blocks if text_in(block) is None}
+    if structure is not None:
+        texts = [text for text in map(text_in, blocks) if text and not text.isspace()]
+        holders = [structure, *members]
+        if "\n".join(texts) not in holders:
+            # A list comes as one block for each item.
+            items = [item for holder in holders if isinstance(holder, list) for item in holder[:_COMPARED_BLOCKS]]
+            if not all(_repeats(text, holders + items) for text in texts[:_COMPARED_BLOCKS]):
+                kinds.add("text")
+    return sorted(kinds)
+
+
+def _repeats(text: str, values: list[Any]) -> bool:
+    """Say whether a text is one of these values, as it is or as JSON."""
+    if text in values:
+        return True
+    start = decode_start(text[:_COMPARED_CHARACTERS].encode(errors="replace"))
+    is_cut = len(text) > _COMPARED_CHARACTERS
+    return (start is not None or text == "null") and any(_is_within(start, value, is_cut) for value in values)
+
+
+def _is_within(part: Any, whole: Any, is_cut: bool) -> bool:
+    """Say whether a JSON value holds nothing that another lacks. If it `is_cut`, its last member may be incomplete."""
+    if isinstance(part, dict) and isinstance(whole, dict):
+        pairs = [(member, whole.get(name)) for name, member in part.items()]
+    elif isinstance(part, list) and isinstance(whole, list) and len(part) <= len(whole):
+        pairs = list(zip(part, whole, strict=False))
+    else:
+        return bool(part == whole) or (is_cut and not isinstance(part, dict | list) and type(part) is type(whole))
+    return all(
+        one == other or _is_within(one, other, is_cut and n == len(pairs)) for n, (one, other) in enumerate(pairs, 1)
+    )
+
+
+def _text_of_block(block: dict[str, Any]) -> str:
+    if (text := text_in(block)) is not None:
+        return text
+    match block:
         case {"type": "resource_link", "uri": uri} | {"resource": {"uri": uri}}:
             return f"[resource for read_mcp_resource: {uri}]"
     return f"[{block.get('type')}: {block.get('mimeType', 'not text')}]"

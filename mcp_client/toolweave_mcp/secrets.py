@@ -16,6 +16,8 @@ _MIN_CHARACTERS, _MIN_IN_DATA = 8, 16
 # Refreshed tokens keep coming.
 _MAX_COUNT = 256
 
+MASK_NOTE = f"A result held one of its server's credentials, which was replaced with {MASK}. Do not write that back."
+
 
 class Secrets:
     """Remembers secrets in each spelling that they may take, and masks them in text and results."""
@@ -63,7 +65,7 @@ class Secrets:
         return text
 
     def mask_result(self, result: dict[str, Any]) -> dict[str, Any]:
-        """Mask the secrets in a result. Short ones are masked only in an error."""
+        """Mask the secrets in a result. Short ones are masked only in an error. With none, give the same object."""
         shortest = 0 if result.get("isError") else _MIN_IN_DATA
         sought = [form for secret, form in self._as_json.items() if len(secret) >= shortest]
         if not sought:

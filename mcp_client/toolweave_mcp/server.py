@@ -4,19 +4,19 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 from toolweave_bridge.errors import ToolError, ToolweaveError, describe
 from toolweave_bridge.sources import SourceState
-from toolweave_bridge.tools.tool import Namespace, Tool
-from toolweave_mcp.backend import ListedTool
+from toolweave_bridge.tools.tool import AnswerLost, Namespace, Tool
+from toolweave_mcp.backend import Admitted, ListedTool, Request
 from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.config.loading import ConfiguredServer
-from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, logger
-from toolweave_mcp.limiter import CallLimiter, CallSlot
+from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, Throttled, TimedOut, Transient, logger
+from toolweave_mcp.limiter import CallLimiter
 from toolweave_mcp.listing import make_tools
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.secrets import Secrets
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 _FIRST_CONNECTION_SECONDS = 10.0
 # After a failure: until a call that names the server tries again, and until a search or a prompt does.
 _CALL_PAUSE, _BACKGROUND_PAUSE = 1.0, 30.0
+_FIRST_RETRY_PAUSE, _MAX_THROTTLED_TRIES = 0.2, 5
+# How long a server's old process is waited for, since it may hold a lock or a port that the new one needs.
+_EXIT_SECONDS = 3.0
 
 
 class ServerOwner(Protocol):
@@ -105,19 +108,51 @@ class Server:
                 )
 
     @asynccontextmanager
-    async def slot(self, *, writes: bool) -> AsyncIterator[tuple["Connection", CallSlot]]:
+    async def slot(self, *, writes: bool) -> AsyncIterator[Admitted]:
         """Wait until a call may start and the server is connected. The slot lasts for the block."""
         if not self.entry:
             raise ToolError(self.problem)
-        if self.entry.rate:
-            # Calls that were paced while it connects would all arrive at once.
-            await self.ready()
-        async with self._pool.limiter_of(self.name, self.entry).slot(writes=writes) as slot:
-            await self.ready()
-            if not (self._connection and self._connection.is_usable):
-                raise ToolError(self.problem or f"The MCP server {self.name!r} is not connected")
-            with self._connection.in_use():
-                yield self._connection, slot
+        limiter = self._pool.limiter_of(self.name, self.entry)
+        async with limiter.slot(writes=writes) as slot:
+            while True:
+                connection = await self._working_connection(writes)
+                await limiter.take_turn(slot)
+                # Calls that were paced while it connects again would all arrive at once.
+                if connection.is_usable and connection.not_before <= time.monotonic():
+                    break
+                slot.end_turn(is_sent=False)
+            with connection.in_use():
+                yield connection, slot
+
+    async def _working_connection(self, writes: bool) -> "Connection":
+        """Give a connection that is believed to work, once the server takes requests. Make a new one if need be."""
+        if connection := self._connection:
+            while connection.is_usable and (pause := connection.not_before - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+            await connection.check(before_write=writes)
+        await self.ready()
+        if not (self._connection and self._connection.is_usable):
+            raise ToolError(self.problem or f"The MCP server {self.name!r} is not connected")
+        return self._connection
+
+    async def send(self, request: Request, admitted: Admitted, *, may_repeat: bool) -> dict[str, Any]:
+        """Make a request in the slot that it was admitted to. If it `may_repeat`, some failures are tried again."""
+        tries = 0
+        while True:
+            async with self.slot(writes=False) if tries else nullcontext(admitted) as (connection, slot):
+                tries += 1
+                slot.end_turn(is_sent=True)
+                try:
+                    return await request(connection)
+                except asyncio.CancelledError:
+                    slot.is_unanswered = connection.is_usable
+                    raise
+                except ToolError as error:
+                    slot.is_unanswered = connection.is_usable and isinstance(error, AnswerLost)
+                    failure = error
+            if not may_repeat or (pause := await _pause_after(failure, connection, tries)) is None:
+                raise failure
+            await asyncio.sleep(pause)
 
     def still_offers(self, listed: ListedTool) -> bool:
         return listed in self._offered
@@ -126,6 +161,8 @@ class Server:
         """Connect, and stay until the connection ends. The SDK is imported here, in a thread, since that is slow."""
         secrets = Secrets()
         try:
+            if self._connection and self._connection.process:
+                await self._connection.process.has_exited_within(_EXIT_SECONDS)
             config = await asyncio.to_thread(self._pool.connection_config, self._configured, self._principal, secrets)
             opening = await asyncio.to_thread(import_module, "toolweave_mcp.client.opening")
             await opening.run_connection(config, partial(self._on_tools, connect_done))
@@ -162,3 +199,17 @@ class Server:
             self.tools, self.listed = tuple(self._offered.values()), listed
             self._pool.on_listed()
         connect_done.set()
+
+
+async def _pause_after(failure: ToolError, connection: "Connection", tries: int) -> float | None:
+    """Give the seconds after which a read that has failed so often is sent again, or None if it is not."""
+    if isinstance(failure, Transient):
+        is_told_to_wait = isinstance(failure, Throttled) or failure.retry_after is not None
+        pause = max(failure.retry_after or 0, _FIRST_RETRY_PAUSE * 2.0 ** (tries - 1))
+        has_tries_left = tries < (_MAX_THROTTLED_TRIES if is_told_to_wait else 2)
+        return pause if has_tries_left and pause <= connection.config.entry.timeout else None
+    if tries > 1 or isinstance(failure, TimedOut) or not connection.is_in_doubt:
+        return None
+    # A refusal may mean only that the session has expired.
+    await connection.check()
+    return None if connection.is_usable else 0

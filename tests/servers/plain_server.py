@@ -2,6 +2,8 @@
 
 `tools` is its list, `page` the size of a page, `delay` the seconds before it starts, `stateless` makes it refuse
 `initialize`, and `stubborn` makes it start a child and outlast its input. `contents` gives some tools a fixed answer.
+`handshake` changes its answer to `initialize`, and `only` has the one version that it takes and its words for others.
+With `cursors` it lists a tool on each page, and gives these in turn.
 """
 
 import json
@@ -32,21 +34,67 @@ def call(name, arguments):
     if "tools" in arguments:
         SETTINGS["tools"] = arguments["tools"]
         send(method="notifications/tools/list_changed")
+    if "states" in arguments:
+        SETTINGS.update(states=arguments["states"], mark=mark)
+        return {"resultType": "task", "taskId": "t", "status": "working", "pollIntervalMs": 10}
     if "repeat" in arguments:
         return {"content": [], "structuredContent": {"items": [arguments["item"]] * arguments["repeat"]}}
     if name in SETTINGS.get("contents", {}):
         return {"content": SETTINGS["contents"][name]}
     if "cut" in arguments:
         return {"content": [{"type": "text", "text": "cut \ud83d"}]}
-    said = json.dumps({"tool": name, "arguments": arguments, "time": time.time(), "env": dict(os.environ)})
+    about = {"time": time.time(), "env": dict(os.environ), "process": os.getpid()}
+    said = json.dumps({"tool": name, "arguments": arguments, **about})
     return arguments.get("result", {"content": [{"type": "text", "text": said}]})
+
+
+def next_state(method, params):
+    """Answer about the task of a call with `states`. The last one stays, and None is an error."""
+    states = SETTINGS["states"]
+    if method == "tasks/get":
+        return states.pop(0) if len(states) > 1 else states[0]
+    with Path(SETTINGS["mark"]).open("a") as file:
+        file.write(f"{method} {json.dumps(params.get('inputResponses'))}\n")
+    return {}
+
+
+def next_page(cursor):
+    number = SETTINGS["served"] = 0 if cursor is None else SETTINGS["served"] + 1
+    if number == len(SETTINGS["tools"]) or (number and cursor != SETTINGS["cursors"][number - 1]):
+        return None
+    return {"tools": [SETTINGS["tools"][number]], "nextCursor": SETTINGS["cursors"][number]}
+
+
+def misbehaves(message):
+    """Answer a message in some improper way, if the settings or a call's arguments ask for one."""
+    params = message.get("params") or {}
+    arguments, (version, words) = params.get("arguments") or {}, SETTINGS.get("only", (None, ""))
+    if "echo_ping" in arguments:
+        send(id=message["id"], method="ping")
+        print("Received:", next(sys.stdin), flush=True)
+    if "raw" in arguments:
+        sys.stdout.buffer.write(arguments["raw"].replace("ID", str(message["id"])).encode() + b"\n")
+        sys.stdout.flush()
+    elif "id" not in message and "refuses_notifications" in SETTINGS:
+        send(error={"code": -32601, "message": "Method not found"}, id=None)
+        time.sleep(SETTINGS["refuses_notifications"])
+    elif version and params.get("protocolVersion", version) != version:
+        send(error={"code": -32602, "message": f"Unsupported protocol version {words}"}, id=message["id"])
+    else:
+        return False
+    return True
 
 
 def answer(method, params):
     if method == "initialize" and not STATELESS:
-        return {"protocolVersion": "2025-06-18", "serverInfo": {"name": "plain", "version": "1"}, **ABOUT}
+        usual = {"protocolVersion": "2025-06-18", "serverInfo": {"name": "plain", "version": "1"}, **ABOUT}
+        return usual | SETTINGS.get("handshake", {})
     if method == "server/discover" and STATELESS:
         return {"supportedVersions": ["2026-07-28"], **ABOUT}
+    if method.startswith("tasks/"):
+        return next_state(method, params)
+    if method == "tools/list" and "cursors" in SETTINGS:
+        return next_page(params.get("cursor"))
     if method == "tools/list":
         start = int(params.get("cursor", 0))
         end = start + SETTINGS.get("page", 1000)
@@ -65,9 +113,9 @@ while not Path(SETTINGS.get("gate", ".")).exists():
 print("A banner that is no message", flush=True)
 for line in sys.stdin:
     message = json.loads(line)
-    if "id" in message:
+    if not misbehaves(message) and "id" in message:
         if (result := answer(message["method"], message.get("params") or {})) is None:
             send(error={"code": -32601, "message": "Method not found"}, id=message["id"])
         else:
-            send(result=result | STATELESS, id=message["id"])
+            send(result=STATELESS | result, id=message["id"])
 time.sleep(300 * SETTINGS.get("stubborn", 0))

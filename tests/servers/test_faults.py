@@ -71,7 +71,7 @@ async def test_malformed_tools_and_results_spoil_nothing_else(tmp_path):
         mcp=config(s=plain(tmp_path, tools, page=2), loop=plain(tmp_path, "abc", page=1, cursor="1"))
     ) as e:
         data, cut, count, declared = (result := await e.run(code)).value
-    assert (data, cut, count) == (["", "a", ""], "cut \ufffd", 6)
+    assert (data, cut, count) == (["", "a", "text"], "cut \ufffd", 6)
     assert (result.calls[3].tool, result.calls[3].status) == ("mcp__s__dangling", "ok")
     assert "mcp__s__dangling(" in declared
 

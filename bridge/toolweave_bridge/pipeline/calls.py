@@ -26,7 +26,7 @@ from toolweave_bridge.pipeline.state import PipelineState
 from toolweave_bridge.policy.judging import Verdict
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, Reply, bounded_arguments
 from toolweave_bridge.slicing import sliced, yield_to_loop
-from toolweave_bridge.tools.context import Context, running_call
+from toolweave_bridge.tools.context import Context, Note, running_call
 from toolweave_bridge.tools.secrecy import masked_text, names_holding
 from toolweave_bridge.tools.tool import Tool, ToolBackend, backend_of
 from toolweave_bridge.values.encoding import Json, NotJson, decode, encode, to_valid_unicode
@@ -194,6 +194,12 @@ class CallState(msgspec.Struct, eq=False):
             message = await sliced(masked_text, message, self.secrets)
         return to_valid_unicode(message[:_MAX_MESSAGE_CHARACTERS])
 
+    def add_note(self, note: Note) -> None:
+        if note not in self.pipeline.notes and self.is_open:
+            self.pipeline.notes[note] = None
+            if self.pipeline.recorder:
+                self.pipeline.recorder.noted(self.record, note)
+
     def report_progress(self, done: float, total: float | None, message: str | None) -> None:
         self.pipeline.announce(self.record, done, total, message)
 
@@ -211,10 +217,10 @@ class CallState(msgspec.Struct, eq=False):
     def succeed(self, json: bytes, error: str | None) -> None:
         """End the call with a result, and reply.
 
-        `error` is the message of a result that reports a failure. Only a script gets such a result: for any other
-        caller, the call fails.
+        `error` is the message of a result that reports a failure. Only a script gets such a result, and only if
+        its run does not throw them. Otherwise the call fails.
         """
-        if error and not self.group.serves_script:
+        if error and (self.pipeline.throws_reported_errors or not self.group.serves_script):
             self.fail("error", error)
             return
         status: CallStatus = "error" if error else "ok"

@@ -10,6 +10,7 @@ import msgspec
 
 from toolweave_bridge.decisions import Decision, Reason
 from toolweave_bridge.records import CallRecord
+from toolweave_bridge.tools.context import Note
 from toolweave_bridge.values.encoding import Json
 
 
@@ -41,8 +42,11 @@ class CallRecorder(Protocol):
     def charged(self, record: CallRecord, amounts: Mapping[str, Decimal]) -> None:
         """`amounts` were added to the run's totals."""
 
-    async def intend(self, record: CallRecord, *, idempotent: bool) -> None:
+    async def intend(self, record: CallRecord, *, idempotent: bool, is_hinted_read: bool) -> None:
         """The call is about to write. Return only once that intent is on disk."""
+
+    def noted(self, record: CallRecord, note: Note) -> None:
+        """The model is to be told this of the call's result."""
 
     def ended(self, record: CallRecord, json: bytes | None, error: str | None, reused_from: str | None) -> None:
         """The call ended. `reused_from` is the id of the earlier call whose place it took."""

@@ -87,7 +87,9 @@ async def _pass_through(call: CallState) -> bytes:
             await _charge(call, backend)
             if pipeline.recorder and not backend.tool.read_only:
                 # On disk before the write, so that no crash can lead to its being repeated.
-                await pipeline.recorder.intend(call.record, idempotent=backend.tool.idempotent)
+                await pipeline.recorder.intend(
+                    call.record, idempotent=backend.tool.idempotent, is_hinted_read=backend.is_hinted_read
+                )
             await _execute(call, backend, admitted)
         finally:
             if admission:
@@ -247,15 +249,15 @@ async def _charge(call: CallState, backend: ToolBackend) -> None:
 
 async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None:
     """Have the backend run the tool, under the tool's timeout."""
-    tool = backend.tool
+    tool, is_read = backend.tool, backend.seems_to_read
     call.stop_if_ended()
     call.started, call.is_executing, call.in_doubt = time.perf_counter(), True, False
-    call.if_interrupted = "cancelled" if tool.read_only else "uncertain"
+    call.if_interrupted = "cancelled" if is_read else "uncertain"
     timer = asyncio.get_running_loop().call_later(tool.timeout, _time_out, call, tool) if tool.timeout else None
     try:
         call.result = await backend.invoke(call.validated, call, admitted)
     except AnswerLost as lost:
-        if tool.read_only:
+        if is_read:
             raise CallFailed("error", str(lost)) from None
         raise CallFailed("uncertain", f"{lost}, so {tool.name} may have taken effect") from None
     except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
@@ -269,7 +271,7 @@ async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None
 
 
 def _time_out(call: CallState, tool: Tool) -> None:
-    call.if_interrupted = "error" if tool.read_only else "uncertain"
+    call.if_interrupted = "error" if backend_of(tool).seems_to_read else "uncertain"
     call.cancel(f"timed out at {tool.timeout:g} s")
 
 

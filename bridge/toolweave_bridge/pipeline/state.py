@@ -21,6 +21,7 @@ from toolweave_bridge.policy.policy import RuleSet, tainting_tools
 from toolweave_bridge.records import CallRecord, Progress, ProgressCallback
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.context import Note
 from toolweave_bridge.tools.tool import ConcurrencyLimit
 from toolweave_bridge.values.memory import RunMemory
 
@@ -224,6 +225,8 @@ class PipelineState:
     principal: Mapping[str, Any] | None
     deps: Any
     is_dry_run: bool
+    # Whether a script's call throws when its result reports a failure.
+    throws_reported_errors: bool
     progress: ProgressCallback | None
     recorder: CallRecorder | None
     approvals: ApprovalBatcher | None
@@ -242,6 +245,7 @@ class PipelineState:
     waits: Waits
     # Every call so far, at any depth and whatever its status, in the order in which they were made.
     records: list[CallRecord] = field(default_factory=list)
+    notes: dict[Note, None] = field(default_factory=dict)
     reusable: ReusableWrites = NO_REUSABLE_WRITES
     # The start of each secret argument's value so far.
     secrets: set[str] = field(default_factory=set)

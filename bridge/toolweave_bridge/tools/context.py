@@ -6,12 +6,20 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol, get_args
+from typing import Any, NamedTuple, Protocol, get_args
 
 _CONTEXT_AS_TEXT = re.compile(r"(toolweave\.)?Context( \| None)?")
 
 # Set while a Python tool runs, since no tool may give a decision.
 inside_tool: ContextVar[bool] = ContextVar("inside_tool", default=False)
+
+
+class Note(NamedTuple):
+    """What a model must know of a result, and cannot see in it."""
+
+    text: str
+    # If there are any, it concerns only a script that reads one of these members of the result.
+    members: tuple[str, ...] = ()
 
 
 class RunningCall(Protocol):
@@ -34,6 +42,9 @@ class RunningCall(Protocol):
 
     async def mask(self, message: str) -> str:
         """Hide this call's secret arguments in a message."""
+
+    def add_note(self, note: Note) -> None:
+        """Have the run's text tell the model something about this call's result. A run tells each note once."""
 
     def report_progress(self, done: float, total: float | None, message: str | None) -> None:
         """Tell the run's `progress` callback how far the call has come."""

@@ -64,7 +64,7 @@ class ToolBackend:
     kind: ClassVar[str]
     # What a write gives in a dry run, as JSON. With None it runs, which suits a tool that writes only by its own calls.
     dry_run_result: ClassVar[bytes | None] = b"null"
-    # Whether a script gets a failure as a result that it must look at. Otherwise the call throws.
+    # Whether a script may get a failure as a result that it must look at. Otherwise the call throws.
     errors_are_results: ClassVar[bool] = False
     # Whether the input schema may mark arguments as secret, which hides them from whoever approves the call.
     may_mark_secrets: ClassVar[bool] = True
@@ -76,6 +76,11 @@ class ToolBackend:
     # Takes the place of the run's `concurrent_calls`.
     # A tool that calls another under the same limit may wait for itself.
     concurrency: ConcurrencyLimit | None = None
+    # The tool's owner says that it only reads, and the host has not confirmed that. It is believed only in that a call
+    # is not reused, and is not reported as uncertain.
+    is_hinted_read = False
+    # Names the setting, if there is one, by which each call needs approval though no policy says so.
+    approval_rule: str | None = None
     # Built on first use. `cached_property` has a lock in Python 3.11, which sliced work would hold while it pauses.
     _repaired_schema: dict[str, Any] | None = None
     _provider_schema: dict[str, Any] | None = None
@@ -124,6 +129,11 @@ class ToolBackend:
     def must_finish(self) -> bool:
         """Whether a run that exceeds a limit waits for the call. Cutting off a write would leave it uncertain."""
         return not self.tool.read_only
+
+    @property
+    def seems_to_read(self) -> bool:
+        """Whether a model is told of its calls as reads."""
+        return self.tool.read_only or self.is_hinted_read
 
     async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: Any) -> Any:
         """Run the tool and give its result. `admitted` is what `admit` yielded.

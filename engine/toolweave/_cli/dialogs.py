@@ -62,7 +62,7 @@ async def ask_in_terminal(question: Question) -> dict[str, Any] | None:
         warn(one_line(f"The MCP server {question.server!r} asks: {question.message}"))
         if question.url:
             warn(one_line(question.url))
-        typed = await read_line("Go ahead? [y/N]") or ""
+        typed = await read_line("Open that page. Done? [y/N]" if question.url else "Go ahead? [y/N]") or ""
         if not _BOOLEANS.get(typed.lower()):
             return None
         schema = question.schema or {}

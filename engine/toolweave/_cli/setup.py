@@ -19,6 +19,7 @@ from toolweave._engine import Engine
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.policy.policy import Policy
 from toolweave_bridge.tools.tool import Tool
+from toolweave_mcp.results import McpErrors
 
 if TYPE_CHECKING:
     from toolweave_bridge.models.provider import Provider
@@ -32,6 +33,12 @@ _OPTIONS = [
     click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A Python file of @tool functions."),
     click.option("--mcp", "mcp_files", type=_FILE, multiple=True, help="An MCP configuration, in place of the usual."),
     click.option("--no-mcp", is_flag=True, help="Use no MCP server."),
+    click.option(
+        "--mcp-errors",
+        type=click.Choice(["resolve", "throw"]),
+        default="resolve",
+        help="With throw, a script's call throws when an MCP tool reports an error.",
+    ),
     click.option("--models", "providers", type=click.Choice(_PROVIDERS), multiple=True, help="Grant these models."),
     click.option("--semantic", is_flag=True, help="Also search for tools by meaning. It needs the semantic extra."),
     click.option("--workspace", type=_FOLDER, help="Grant the file tools inside this folder."),
@@ -51,6 +58,7 @@ class Setup:
     tool_files: tuple[Path, ...]
     mcp_files: tuple[Path, ...]
     no_mcp: bool
+    mcp_errors: McpErrors
     providers: tuple[str, ...]
     semantic: bool
     workspace: Path | None
@@ -81,6 +89,8 @@ class Setup:
                 words += [option, str(value)]
         if self.no_mcp:
             words.append("--no-mcp")
+        if self.mcp_errors == "throw":
+            words += ["--mcp-errors", "throw"]
         if self.shell:
             words.append("--shell")
         return shlex.join(words)
@@ -106,6 +116,7 @@ class Setup:
                 *map(_make_provider, dict.fromkeys(self.providers)),
             ],
             mcp=not self.no_mcp and (self.mcp_files or True),
+            mcp_errors=self.mcp_errors,
             policy=Policy.load(self.policy_file) if self.policy_file else None,
             semantic=self.semantic,
             workspace=self.workspace,

@@ -72,6 +72,7 @@ class ClaimedRun:
             else:
                 data.tools = msgspec.Raw(tool_list.json)
             data.timers, data.names_like_mcp = spec.has_timers, list(tool_list.names_like_mcp)
+            data.level, data.mcp_errors = lines.LEVEL, spec.mcp_errors
             store = session.tree.store_at(session.leaf).json
             data.store = msgspec.Raw(store)
         place = session.place

@@ -50,4 +50,5 @@ class DirectRunner(Runner[Reply]):
 
     def text_for_model(self, end: RunEnd) -> str:
         kept_id = self.spec.run_id if self.spec.session else None
-        return call_text(end, self.pipeline.records, self.limits.output_tokens, kept_id, self.spec.toolbox)
+        pipeline = self.pipeline
+        return call_text(end, pipeline.records, self.limits.output_tokens, kept_id, pipeline.toolbox, pipeline.notes)

@@ -18,6 +18,7 @@ from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.memory import HostMemory
+from toolweave_mcp.results import McpErrors
 from toolweave_sandbox.host.pool import WorkerPool
 from toolweave_sandbox.host.supervision import SandboxUnavailable
 from toolweave_sandbox.wire import Wall
@@ -62,6 +63,7 @@ class EngineState:
     hooks: Hooks
     approver: Approver | None
     has_timers: bool
+    mcp_errors: McpErrors
     # The seconds for which the journal of a finished run is kept, or None for ever.
     retain: float | None
     max_workers: int

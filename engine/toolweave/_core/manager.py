@@ -67,6 +67,7 @@ class RunManager:
             job=job,
             is_dry_run=is_dry_run,
             has_timers=engine.has_timers,
+            mcp_errors=engine.mcp_errors,
             session=session.state if session and not job.fault else None,
             principal=session.principal if session else None,
             toolbox=engine.toolbox_for(session),

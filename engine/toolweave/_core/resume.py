@@ -133,6 +133,8 @@ def _recorded_spec(session: SessionState, history: History, toolbox: Toolbox) ->
         seed=bytes.fromhex(start.seed),
         is_dry_run=start.dry_run,
         has_timers=data.timers,
+        mcp_errors=data.mcp_errors,
+        older_level=data.level if data.level < lines.LEVEL else None,
         session=session,
         principal=data.principal,
         toolbox=toolbox,

@@ -167,6 +167,7 @@ class Runner(ABC, Generic[Completion]):
             principal=spec.principal,
             deps=spec.deps,
             is_dry_run=spec.is_dry_run,
+            throws_reported_errors=spec.mcp_errors == "throw",
             progress=spec.progress,
             recorder=self.journal,
             approvals=ApprovalBatcher(spec.approver, spec.run_id, spec.principal, variables) if spec.approver else None,
@@ -187,6 +188,7 @@ class Runner(ABC, Generic[Completion]):
         self.calls.count = sum(not call.parent for call in calls)
         restore_budget(history, self.pipeline.budget)
         self.pipeline.policy.totals = dict(history.totals)
+        self.pipeline.notes |= history.notes
 
     # What the manager calls.
 

@@ -118,6 +118,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             self.first_clock = self._record_step([])
         mode = b'"inspection"' if spec.is_inspection else b'"timers"' if spec.has_timers else b""
         names_like_mcp = encode(tools.names_like_mcp) if tools.names_like_mcp else b""
+        level = encode(spec.older_level) if spec.older_level else b""
         program = Program(
             code=(spec.job.code or "").encode(),
             seed=reused.seed if reused else spec.seed,
@@ -125,8 +126,8 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             memory=spec.limits.memory,
             open_requests=spec.limits.calls + _SPARE_REQUESTS + (len(reused.writes) if reused else 0),
             transfer=spec.limits.transfer,
-            # In the order of `Slot` in guest/prelude/host.js.
-            data=(tools.json, self.attempt.store, spec.job.inputs, mode, names_like_mcp),
+            # In the order of `Slot` in guest/prelude/slots.js.
+            data=(tools.json, self.attempt.store, spec.job.inputs, mode, names_like_mcp, level),
         )
         self.execution = Execution(worker, self.pipeline.memory.queued, self)
         self.execution.begin(program, self.first_clock)
@@ -191,6 +192,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             toolbox=spec.toolbox,
             calls=self.pipeline.records,
             results=self._latest_results,
+            result_notes=self.pipeline.notes,
             secrets=self.pipeline.secrets,
         )
         return script_text(

@@ -19,6 +19,7 @@ from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.records import ProgressCallback
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.encoding import NotJson, check_depth, encode, to_valid_unicode
+from toolweave_mcp.results import McpErrors
 from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 MAX_CODE_BYTES = 1 << 20
@@ -47,6 +48,9 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True):
     seed: bytes = msgspec.field(default_factory=lambda: os.urandom(32))
     is_dry_run: bool = False
     has_timers: bool = False
+    mcp_errors: McpErrors = "resolve"
+    # None unless an earlier release began the run, whose behaviour it then keeps.
+    older_level: int | None = None
     # The script is only compiled, and its value is the places where it uses `tools`.
     is_inspection: bool = False
 

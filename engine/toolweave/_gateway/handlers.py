@@ -62,7 +62,7 @@ class Handlers:
         engine = engine_state(self._engine)
         toolbox = engine.registry.toolbox_of(self._principal_of(request))
         takes_session = request.request is not None
-        tools = await list_tools(toolbox, engine.limits, has_timers=engine.has_timers, takes_session=takes_session)
+        tools = await list_tools(toolbox, engine.limits, engine, takes_session=takes_session)
         return types.ListToolsResult(tools=tools)
 
     async def _call_tool(self, request: RequestContext, params: types.CallToolRequestParams) -> _Response:

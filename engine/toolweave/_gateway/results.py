@@ -13,6 +13,7 @@ from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.backend import McpBackend
 from toolweave_mcp.results import blocks_of, text_of
+from toolweave_mcp.secrets import MASK_NOTE
 
 _FORWARDED_KEYS = ("content", "structuredContent", "isError")
 
@@ -30,7 +31,8 @@ async def tool_result(
     """
     meta = {"toolweave/run_id": result.run_id, "toolweave/status": result.status}
     if await _is_from_server(result, toolbox) and (whole := _server_result(result, limits)):
-        return whole.model_copy(update={"meta": meta})
+        notes = [types.TextContent(text=MASK_NOTE)] if result.text.endswith(MASK_NOTE) else []
+        return whole.model_copy(update={"meta": meta, "content": [*whole.content, *notes]})
     text = result.text
     if result.status in ("running", "paused"):
         when = " once the user says that it is decided" if result.status == "paused" else ""

@@ -33,11 +33,13 @@ _FIXED_TOOLS = [
 ]
 
 
-async def list_tools(toolbox: Toolbox, limits: Limits, *, has_timers: bool, takes_session: bool) -> list[types.Tool]:
+async def list_tools(
+    toolbox: Toolbox, limits: Limits, settings: prompts.ScriptSettings, *, takes_session: bool
+) -> list[types.Tool]:
     """List `codemode`, `tool_search`, `collect` and the toolbox's direct tools."""
-    script, *direct = await prompts.definitions(toolbox, (), has_timers)
+    script, *direct = await prompts.definitions(toolbox, (), settings)
     # Many clients show a model no server's instructions.
-    script["description"] += "\n\n" + await prompts.instructions(toolbox, limits)
+    script["description"] = prompts.whole_description(toolbox, limits, settings)
     if takes_session:
         script["input_schema"]["properties"]["session"] = _SESSION_PARAMETER
     tools = [types.Tool(**script), *_FIXED_TOOLS]

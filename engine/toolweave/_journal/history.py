@@ -21,6 +21,7 @@ from toolweave_bridge.errors import StorageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.interfaces import PastWrite
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord, Reply, bounded_arguments
+from toolweave_bridge.tools.context import Note
 from toolweave_bridge.values.encoding import decode
 
 _NO_DATA = InMemory(b"")
@@ -61,6 +62,7 @@ class PastCall:
     # It may have taken effect, and there is no result to show for it.
     in_doubt: bool = False
     idempotent: bool = False
+    is_hinted_read: bool = False
     intents: int = 0
     held: Reason | None = None
     decision: Decision | None = None
@@ -140,6 +142,7 @@ class History:
         self.taken: dict[str, PastCall] = {}
         self.spent_ms = 0.0
         self.totals: Totals = {}
+        self.notes: dict[Note, None] = {}
         self.inherited_taint: list[str] = []
         # Inherited writes that no `Reuse` line has confirmed yet.
         self._offered: list[PastWrite] = []
@@ -228,7 +231,7 @@ class History:
             case lines.Intent():
                 call = self.calls[line.call]
                 call.idempotent, call.in_doubt, call.intents = line.idempotent, True, call.intents + 1
-                call.record.status, call.record.ran = "uncertain", False
+                call.record.status, call.record.ran, call.is_hinted_read = "uncertain", False, line.hinted_read
                 call.held = call.decision = call.expires = None
                 self._set_reply(call, None)
             case lines.Hold():
@@ -245,6 +248,8 @@ class History:
             case lines.Charged():
                 self.calls[line.call].is_counted = True
                 add_amounts(self.totals, msgspec.json.decode(json, type=Totals))
+            case lines.Noted():
+                self.notes[Note(line.text, line.members)] = None
             case lines.Bound():
                 record = self.calls[line.call].record
                 record.tool, record.read_only = line.tool, line.read_only
@@ -305,6 +310,8 @@ class History:
         self._set_reply(call, reply_in(line, data))
         call.held, call.time = None, line.time or call.time
         call.in_doubt = line.status == "uncertain" or (line.ran and data is None and not record.read_only)
+        # A hint is not enough to send a call again.
+        call.in_doubt |= call.is_hinted_read and line.status == "cancelled"
         self._note_taken(line.reused_from, call)
 
     def _add_step(self, line: lines.Step) -> None:

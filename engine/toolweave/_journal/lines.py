@@ -15,6 +15,8 @@ from toolweave_bridge.records import CallRecord, CallStatus
 from toolweave_sandbox.host.messages import OutputItem
 
 VERSION = 1
+# The level of the behaviour that scripts see. It rises with each release in which a script could tell the difference.
+LEVEL = 2
 NOTHING = msgspec.Raw()
 
 Seed = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -59,6 +61,8 @@ class StartData(msgspec.Struct, omit_defaults=True, kw_only=True):
     principal: dict[str, Any] | None = None
     allowed_tools: AllowedTools = msgspec.field(default=(), name="reach")
     timers: bool = False
+    level: int = 1
+    mcp_errors: Literal["resolve", "throw"] = "resolve"
     policy: msgspec.Raw = NOTHING
     store: msgspec.Raw = NOTHING
     tools: msgspec.Raw = NOTHING
@@ -163,6 +167,16 @@ class Intent(Judged, kw_only=True):
     """A write is about to happen."""
 
     idempotent: bool = False
+    # Its server says that it only reads.
+    hinted_read: bool = False
+
+
+class Noted(Line, tag="note"):
+    """The model is to be told something of a call's result, if its script reads one of `members` or there are none."""
+
+    call: str
+    text: str
+    members: tuple[str, ...] = ()
 
 
 class Result(Judged, kw_only=True):
@@ -217,5 +231,5 @@ class OutcomeData(msgspec.Struct, omit_defaults=True, kw_only=True):
 
 
 AnyLine = (Start | Resume | Inherited | Reuse | Step | Request | Answer | Outcome) | (
-    Call | Bound | Rewrite | Hold | Charged | Decided | Intent | Result
+    Call | Bound | Rewrite | Hold | Charged | Decided | Intent | Noted | Result
 )

@@ -93,10 +93,12 @@ async def writes_for_resume(history: History) -> list[PastWrite]:
 async def writes_for_reuse(history: History) -> list[PastWrite]:
     """List the writes that a successor must not repeat.
 
-    They include those that this run inherited and never reached, so that a chain of corrections loses none.
+    They include those that this run inherited and never reached, so that a chain of corrections loses none. A call
+    that its server says only reads is left out, so that the successor reads afresh.
     """
     own = (write for call in history.calls.values() if not call.parent for write in _writes(call, history, None))
-    return [*await _with_digests(own, history), *_still_inherited(history)]
+    writes = await _with_digests((write for write in own if not write.call.is_hinted_read), history)
+    return [*writes, *_still_inherited(history)]
 
 
 def tools_heard_from(history: History) -> list[str]:

@@ -16,6 +16,7 @@ from toolweave_bridge.errors import StorageError
 from toolweave_bridge.pipeline.interfaces import Origin
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.slicing import Pacer
+from toolweave_bridge.tools.context import Note
 from toolweave_bridge.values.encoding import Json, encode, to_valid_unicode
 
 # Lines about reads may be lost in a crash: no write depends on them until a sync has taken them along.
@@ -259,9 +260,14 @@ class JournalWriter:
         self.write(lines.Charged(call=record.id), encode(amounts))
         self.flush()
 
-    async def intend(self, record: CallRecord, *, idempotent: bool) -> None:
+    def noted(self, record: CallRecord, note: Note) -> None:
+        self.write(lines.Noted(call=record.id, text=note.text, members=note.members))
+
+    async def intend(self, record: CallRecord, *, idempotent: bool, is_hinted_read: bool) -> None:
         self.has_intents = True
-        self.write(lines.Intent(call=record.id, verdict=record.verdict, rule=record.rule, idempotent=idempotent))
+        line = lines.Intent(call=record.id, verdict=record.verdict, rule=record.rule)
+        line.idempotent, line.hinted_read = idempotent, is_hinted_read
+        self.write(line)
         await self.sync()
         try:
             # This process may have been frozen since the intent was accepted.

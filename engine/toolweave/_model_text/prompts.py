@@ -2,29 +2,43 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from toolweave_bridge.catalog import CODEMODE
+from toolweave_bridge.catalog import CODEMODE, MCP_PREFIX
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.discovery.overview import overview
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Toolbox
-from toolweave_bridge.tools.tool import backend_of
+from toolweave_bridge.tools.tool import Tool, backend_of
 from toolweave_bridge.values.encoding import encode
+from toolweave_mcp.results import McpErrors
 
 _DESCRIPTION = """\
 Run a JavaScript script that calls tools, and get back only what it returns or prints. Use it to chain calls, \
 run them in parallel, and reduce large results.
 
 The script is the body of an async function, in a sandbox with no files, network or modules, and %s.
-- `await tools.name({...})` calls a tool, and throws if the call fails. Finished calls are not undone, and those \
-that nothing awaits are cancelled.
+- `await tools.name({...})` calls a tool, and throws if the call fails.%s Finished calls are not undone, and \
+those that nothing awaits are cancelled.
 - `return value`, `text(value)`, `console.log(...)` and `image(block)` give output.
 - `store(key, value)` and `load(key)` keep small JSON values between scripts.
 - An integer beyond 2^53 is a BigInt, such as `9007199254740993n`.
 - `await api(...)` gives TypeScript declarations for namespaces, tool names or a search, such as "merge a branch"."""
+
+_RESOLVED_ERRORS = (
+    " But an error that an MCP tool reports does not throw: it resolves with `isError`, so check that before you go on."
+)
+# In its place, where the servers' names leave no room for it.
+_BRIEF = "Run the body of an async JavaScript function that calls tools, and get what it returns."
+# Claude Code cuts a tool's description at 2 KB.
+_SURELY_SHOWN_BYTES = 2000
+_NAMED_TOOLS = 20
+
+_ADVICE = """\
+When a task takes several tool calls, or a result may be large, write one `codemode` script. \
+Start independent calls together with `Promise.all`, and return only what you need."""
 
 _EXAMPLE = """\
 For example, with a tool named `rows`:
@@ -34,7 +48,7 @@ return pages.flat().filter(row => row.id > 17).map(row => row.title);
 ```"""
 
 _MCP_ADVICE = """\
-Scripts reach the MCP servers below as `tools.mcp__server__tool({...})`. First look up what you need, all at once: \
+Scripts reach %s as `tools.mcp__server__tool({...})`. First look up what you need, all at once: \
 `return api("server", "what you need")`. A result's `.data` is its structured content or text, \
 and `.json()` parses it."""
 
@@ -62,7 +76,14 @@ _CODE_SCHEMA = {
 }
 
 
-async def definitions(toolbox: Toolbox, loaded: Sequence[str], has_timers: bool) -> list[dict[str, Any]]:
+class ScriptSettings(Protocol):
+    """Those of an engine's settings that change what a model is told."""
+
+    has_timers: bool
+    mcp_errors: McpErrors
+
+
+async def definitions(toolbox: Toolbox, loaded: Sequence[str], settings: ScriptSettings) -> list[dict[str, Any]]:
     """Give the tools to declare to a model.
 
     Servers change this only by their direct tools, and by those that were `loaded`, so a provider's cache lasts.
@@ -72,10 +93,7 @@ async def definitions(toolbox: Toolbox, loaded: Sequence[str], has_timers: bool)
         s for s in sources if "direct" in s.exposures or any(n.startswith(s.prefix) for n in loaded)
     )
     tools = toolbox.catalog.tools
-    declared = {name: tool for name, tool in tools.items() if tool.exposure == "codemode" and toolbox.is_own(tool)}
-    description = _DESCRIPTION % ("`setTimeout` to wait" if has_timers else "no timers")
-    description += f"\n\n```ts\n{declare_tools(declared)}\n```" if declared else ""
-    description += _on_models(toolbox)
+    description = _paragraphs(_on_scripts(toolbox, settings), _declarations(toolbox), _on_models(toolbox))
     direct = {TOOL_SEARCH.name: TOOL_SEARCH} if _defers(toolbox) and TOOL_SEARCH.name not in tools else {}
     direct |= {name: tool for name, tool in tools.items() if tool.exposure == "direct"}
     direct |= {name: tools[name] for name in loaded if name in tools}
@@ -91,32 +109,90 @@ async def definitions(toolbox: Toolbox, loaded: Sequence[str], has_timers: bool)
 async def instructions(toolbox: Toolbox, limits: Limits) -> str:
     """Give the section of the system prompt that tells a model how to use scripts."""
     await toolbox.wait_for_tools(source for source in toolbox.sources if "direct" in source.exposures)
-    tools = toolbox.catalog.tools
-    lines = [
-        "# Scripts",
-        "When a task takes several tool calls, or a result may be large, write one `codemode` script. "
-        "Start independent calls together with `Promise.all`, and return only what you need.",
-        _EXAMPLE,
-        f"A script has {limits.timeout:g} s, {limits.calls:,} calls and {limits.output_tokens:,} tokens of output. "
-        "`await remaining()` tells what is left, so a long job can `store` its cursor and stop in time.",
-    ]
-    if direct := [name for name, tool in tools.items() if tool.exposure == "direct"]:
-        lines.append(f"Scripts can also call your other tools, with the same arguments: {', '.join(direct)}.")
-    if _defers(toolbox):
-        lines.append("More tools exist than are declared. Find them with `tool_search`, or in a script with `api`.")
-    if any(source.state != "disabled" for source in toolbox.sources):
-        lines += [_MCP_ADVICE, *(f"- {line}" for line in overview(toolbox))]
+    lines = ["# Scripts", _ADVICE, _EXAMPLE, _on_limits(limits), *_on_other_tools(toolbox)]
+    if _server_names(toolbox):
+        lines += [_MCP_ADVICE % "the MCP servers below", *(f"- {line}" for line in overview(toolbox))]
     return "\n".join(lines)
 
 
+def whole_description(toolbox: Toolbox, limits: Limits, settings: ScriptSettings) -> str:
+    """Give a description of `codemode` that also holds the instructions, for a model whose system prompt lacks them.
+
+    A client may cut it short. So it begins with how to write a script and with the name of each server, and what
+    `api()` can give as well comes last.
+    """
+    servers, own = _server_names(toolbox), list(_own_tools(toolbox))
+    on_scripts, on_servers = _on_scripts(toolbox, settings), ""
+    if servers:
+        on_servers = _MCP_ADVICE % "MCP servers" + f" The servers: {', '.join(servers)}."
+    start = [on_scripts, on_servers]
+    if len(_paragraphs(*start).encode()) > _SURELY_SHOWN_BYTES:
+        start = [_BRIEF + _on_errors(toolbox, settings), on_servers, on_scripts]
+    on_own = ""
+    if own:
+        on_own = f"Scripts also have {', '.join(own[:_NAMED_TOOLS])}{', …' if own[_NAMED_TOOLS:] else ''}. "
+        on_own += "`api(name)` declares each, as is done below."
+    details = [_ADVICE, _EXAMPLE, *_on_other_tools(toolbox)]
+    details += (f"- {line}" for line in (overview(toolbox) if servers else ()))
+    return _paragraphs(
+        *start, on_own, _on_limits(limits), "\n".join(details), _declarations(toolbox), _on_models(toolbox)
+    )
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _on_scripts(toolbox: Toolbox, settings: ScriptSettings) -> str:
+    return _DESCRIPTION % (
+        "`setTimeout` to wait" if settings.has_timers else "no timers",
+        _on_errors(toolbox, settings),
+    )
+
+
+def _on_errors(toolbox: Toolbox, settings: ScriptSettings) -> str:
+    return _RESOLVED_ERRORS if settings.mcp_errors == "resolve" and _server_names(toolbox) else ""
+
+
+def _on_limits(limits: Limits) -> str:
+    return (
+        f"A script has {limits.timeout:g} s, {limits.calls:,} calls and {limits.output_tokens:,} tokens of output. "
+        "`await remaining()` tells what is left, so a long job can `store` its cursor and stop in time."
+    )
+
+
+def _on_other_tools(toolbox: Toolbox) -> list[str]:
+    lines = []
+    if direct := [name for name, tool in toolbox.catalog.tools.items() if tool.exposure == "direct"]:
+        lines.append(f"Scripts can also call your other tools, with the same arguments: {', '.join(direct)}.")
+    if _defers(toolbox):
+        lines.append("More tools exist than are declared. Find them with `tool_search`, or in a script with `api`.")
+    return lines
+
+
+def _server_names(toolbox: Toolbox) -> list[str]:
+    """Name the servers that are switched on, as their tools' names have them."""
+    return [s.namespace.name.removeprefix(MCP_PREFIX) for s in toolbox.sources if s.state != "disabled"]
+
+
+def _own_tools(toolbox: Toolbox) -> dict[str, Tool]:
+    """Give the host's own tools that only scripts call."""
+    tools = toolbox.catalog.tools
+    return {name: tool for name, tool in tools.items() if tool.exposure == "codemode" and toolbox.is_own(tool)}
+
+
+def _declarations(toolbox: Toolbox) -> str:
+    return f"```ts\n{declare_tools(own)}\n```" if (own := _own_tools(toolbox)) else ""
+
+
 def _on_models(toolbox: Toolbox) -> str:
-    text = ""
+    texts = []
     for kind, wording in _MODEL_OPERATIONS.items():
         if models := toolbox.models_of(kind, available=True):
             named = encode([{"provider": model["provider"], "id": model["id"]} for model in models[:_NAMED_MODELS]])
             more = f', and more from `await models.getAvailableOfType("{kind}")`' if len(models) > _NAMED_MODELS else ""
-            text += f"\n\n{wording}\nIts models are {named.decode()}{more}."
-    return text and f"{text}\n\n{_MODEL_ADVICE}"
+            texts.append(f"{wording}\nIts models are {named.decode()}{more}.")
+    return _paragraphs(*texts, _MODEL_ADVICE) if texts else ""
 
 
 def _defers(toolbox: Toolbox) -> bool:

@@ -1,8 +1,10 @@
 """What the model reads of a run: its output, and notes that let it correct a script in one turn."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 
 from toolweave._model_text.hints import hint_for, location_in
@@ -13,6 +15,7 @@ from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.context import Note
 from toolweave_bridge.tools.secrecy import masked_text
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import encode
@@ -24,9 +27,11 @@ _MAX_SOUGHT_SECRETS = 100
 _SAMPLE_BYTES, _SAMPLED_TOOLS = 1 << 18, 3
 _LISTED_CALLS, _LISTED_PLANS, _COUNTED_TOOLS = 10, 200, 50
 _LINE = 300
+_NAMED_TOOLS = 3
 # What reading a member that is not there tends to leave.
 _EMPTY = ("", "undefined", "{}", "[]")
 _PAUSED = "The run is paused until the host resumes it. Do not start it again."
+_REUSED = "These calls were not made again, and gave their earlier results:"
 _PLANNED = (
     "This was a dry run, so nothing was written or stored. Each write gave an empty result, "
     "and a real run may differ where the script reads one. It planned:"
@@ -61,7 +66,17 @@ class Diagnosis:
     toolbox: Toolbox
     calls: Sequence[CallRecord]
     results: LatestResults = field(default_factory=LatestResults)
+    result_notes: Iterable[Note] = ()
     secrets: Collection[str] = ()
+
+    def notes_on_results(self) -> list[str]:
+        """Give what the tools' backends noted of their results, where the script may have read what a note is about."""
+
+        @cache
+        def is_read(members: tuple[str, ...]) -> bool:
+            return not members or bool(re.search(rf"\b({'|'.join(map(re.escape, members))})\b", self.code))
+
+        return list(islice((note.text for note in self.result_notes if is_read(note.members)), _LISTED_CALLS))
 
     def notes_on_error(self, message: str, stack: str | None) -> Iterator[str]:
         location = location_in(stack, self.code)
@@ -129,10 +144,11 @@ def script_text(
         notes += diagnosis.notes_on_silence()
     elif len(items) == 1 and items[0].text.strip() in _EMPTY:
         notes += diagnosis.results.describe(diagnosis.toolbox)
-    notes += _notes(end, calls, diagnosis.toolbox)
+    failed = _failed_calls(end, calls, diagnosis.toolbox)
+    notes += *_notes(end, calls, failed, diagnosis.toolbox), *diagnosis.notes_on_results()
     if unreached and not end.is_paused:
         notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
-    if error and can_be_reused and (unreached or any(_has_written(c) or c.status == "uncertain" for c in calls)):
+    if error and can_be_reused and (unreached or _has_reusable(calls, diagnosis.toolbox)):
         notes.append(
             "To skip the writes whose arguments stay the same, begin the corrected script with\n"
             f'// @options: {{"reuse": "{run_id}"}}'
@@ -141,14 +157,20 @@ def script_text(
     if any("[object Promise]" in text for text in latest):
         notes.append("[object Promise] in output or arguments means that an `await` is missing.")
     notes += diagnosis.declare_misused_tools()
-    return fit(f"Script {end.status}", items, "\n".join(notes), tokens, run_id)
+    return fit(_heading(end, failed), items, "\n".join(notes), tokens, run_id)
 
 
 def call_text(
-    end: RunEnd, calls: Sequence[CallRecord], tokens: int, run_id: str | None, toolbox: Toolbox | None = None
+    end: RunEnd,
+    calls: Sequence[CallRecord],
+    tokens: int,
+    run_id: str | None,
+    toolbox: Toolbox | None = None,
+    result_notes: Iterable[Note] = (),
 ) -> str:
     """Give the text of a direct call, in at most so many tokens. `run_id` is given if a session keeps the run."""
-    notes = "\n".join(_notes(end, calls, toolbox)) if _needs_notes(end, calls) else ""
+    on_calls = _notes(end, calls, _failed_calls(end, calls, toolbox), toolbox) if _needs_notes(end, calls) else []
+    notes = "\n".join([*on_calls, *(note.text for note in result_notes if not note.members)])
     if end.error:
         return fit("", [Item(f"Error: {end.error.message}")], notes, tokens, None)
     if end.is_paused:
@@ -156,16 +178,39 @@ def call_text(
     return fit("", [_value_item(end)], notes, tokens, run_id)
 
 
-def _has_written(call: CallRecord) -> bool:
-    return not call.read_only and (call.ran or call.status in ("ok", "reused"))
+def _heading(end: RunEnd, failed: Sequence[CallRecord]) -> str:
+    """Give the first line. A model may read no further, so it does not say only "completed" if calls failed."""
+    if not failed:
+        return f"Script {end.status}"
+    tools = list(dict.fromkeys(call.tool for call in failed))
+    named = ", ".join(cut(" ".join(tool.split()), 100) for tool in tools[:_NAMED_TOOLS]) + (
+        ", …" if len(tools) > _NAMED_TOOLS else ""
+    )
+    count = f"{len(failed):,} call{'s' if len(failed) > 1 else ''}"
+    return f"Script {end.status}, {'and' if end.error else 'but'} {count} failed: {named}"
 
 
-def _failed_calls(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
-    """List the failures that a script may have missed. It cannot have missed an error that was thrown."""
+def _finished_writes(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
+    finished = [call for call in calls if not call.read_only and (call.ran or call.status in ("ok", "reused"))]
+    backends = {name: toolbox.backend_named(name) for name in {call.tool for call in finished}} if toolbox else {}
+    reading = {name for name, backend in backends.items() if backend and backend.is_hinted_read}
+    return [call for call in finished if call.tool not in reading]
+
+
+def _has_reusable(calls: Sequence[CallRecord], toolbox: Toolbox) -> bool:
+    return any(call.status == "uncertain" for call in calls) or bool(_finished_writes(calls, toolbox))
+
+
+def _failed_calls(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
+    """List the failures that a model may miss. A script cannot have missed the error of a tool that always throws."""
     erring = {call.tool for call in calls if call.status == "error"}
     backends = {name: toolbox.backend_named(name) for name in erring} if toolbox else {}
     throwing = {name for name, backend in backends.items() if backend and not backend.errors_are_results}
-    return [c for c in calls if c.status in ("denied", "invalid") or (c.status == "error" and c.tool not in throwing)]
+    failed = [c for c in calls if c.status in ("denied", "invalid") or (c.status == "error" and c.tool not in throwing)]
+    checkpoint()
+    # Each call's error is sought in it, so a long one is cut.
+    shown = end.error.message[: 2 * MAX_ERROR_CHARACTERS] if end.error else ""
+    return [call for call in failed if (call.error or "") not in shown]
 
 
 def _needs_notes(end: RunEnd, calls: Sequence[CallRecord]) -> bool:
@@ -180,7 +225,9 @@ def _value_item(end: RunEnd) -> Item:
     return Item(end.value) if isinstance(end.value, str) else Item((end.json or b"").decode(), end.value)
 
 
-def _notes(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[str]:
+def _notes(
+    end: RunEnd, calls: Sequence[CallRecord], failed: Sequence[CallRecord], toolbox: Toolbox | None
+) -> list[str]:
     """Say what the model must know before it tries again, most important first."""
     uncertain = [call for call in calls if call.status == "uncertain" and not call.ran]
     planned = [call for call in calls if call.status == "planned"]
@@ -190,14 +237,11 @@ def _notes(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | None) ->
     notes += _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
     is_complete = end.status == "completed"
     checkpoint()
-    finished = [call for call in calls if _has_written(call) and not (is_complete and call.status in ("ok", "reused"))]
-    notes += _list_calls("These writes finished, and are not undone:", finished)
+    made = [call for call in calls if call.status != "reused" and not (is_complete and call.status == "ok")]
+    notes += _list_calls("These writes finished, and are not undone:", _finished_writes(made, toolbox))
     checkpoint()
-    failed = _failed_calls(calls, toolbox)
-    checkpoint()
-    # Each call's error is sought in it, so a long one is cut.
-    shown = end.error.message[: 2 * MAX_ERROR_CHARACTERS] if end.error else ""
-    notes += _list_calls("These calls failed:", [c for c in failed if (c.error or "") not in shown], with_errors=True)
+    notes += _list_calls("These calls failed:", failed, with_errors=True)
+    notes += _list_calls(_REUSED, [call for call in calls if call.status == "reused"])
     if is_complete:
         cancelled = [call for call in calls if call.status == "cancelled"]
         notes += _list_calls("These calls were cancelled because nothing awaited them:", cancelled)

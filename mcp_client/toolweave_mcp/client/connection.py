@@ -1,32 +1,47 @@
 """An open connection: its requests, and what the server sends unasked."""
 
 import asyncio
+import contextvars
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mcp import Client, types
+from mcp.client.extension import advertise
+from mcp.shared.exceptions import SessionNotFoundError
 
 from toolweave_bridge.errors import ToolError
-from toolweave_bridge.tools.context import RunningCall
+from toolweave_bridge.tools.context import Note, RunningCall
 from toolweave_bridge.tools.secrecy import MASK
 from toolweave_bridge.values.encoding import encode
-from toolweave_mcp.client import questions
-from toolweave_mcp.client.exchange import Exchange, current_exchange, keep_raw_results, named_tools
-from toolweave_mcp.client.failures import as_tool_error
-from toolweave_mcp.client.stdio import ServerProcess
-from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSignIn, Transient
+from toolweave_mcp.client import questions, tasks
+from toolweave_mcp.client.exchange import Exchange, current_exchange
+from toolweave_mcp.client.failures import as_tool_error, casts_doubt
+from toolweave_mcp.client.middleware import leniently, named_tools
+from toolweave_mcp.client.process import ServerProcess
+from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSignIn, Throttled, TimedOut, Transient
+from toolweave_mcp.paging import all_pages
+from toolweave_mcp.results import as_tool_result
+from toolweave_mcp.secrets import MASK_NOTE
+
+STATELESS = "2026-07-28"
 
 _MAX_TOOLS = 10_000
 _MAX_PAGES = 1000
 _MAX_INSTRUCTIONS = 1 << 16
+# How long a server in doubt has to answer, and how long a session is presumed to last unused.
+_PROBE_SECONDS, _SESSION_SECONDS = 10.0, 30.0
 # Members of a result that are the protocol's own, and that a script is not given.
 _ENVELOPE = ("resultType", "ttlMs", "cacheScope")
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "notice": logging.INFO, "warning": logging.WARNING}
+
+Outcome = TypeVar("Outcome")
 
 
 class Connection:
@@ -38,11 +53,21 @@ class Connection:
         self.config = config
         self.process: ServerProcess | None = None
         self.is_usable = True
+        # Something has happened after which `check` must see whether the server still answers.
+        self.is_in_doubt = False
+        # Until this moment the server has asked for no more requests.
+        self.not_before = 0.0
         self.list_changed = asyncio.Event()
         self._exchanges: set[Exchange] = set()
         self._users = 0
-        self._used_at = time.monotonic()
-        self._retired = asyncio.Event()
+        self._used_at = self._heard_at = time.monotonic()
+        self._retired, self._visit_ended = asyncio.Event(), asyncio.Event()
+        self._background: set[asyncio.Task[Any]] = set()
+        self._probing: asyncio.Task[None] | None = None
+        # Until this moment the server may be at work on a call that was given up.
+        self._busy_until = 0.0
+        self._has_session = False
+        self._task_tools: set[str] = set()
 
     def attach(self, transport: Any, mode: str) -> Client:
         """Make the SDK's client on a transport. Entering it connects, with the handshake that `mode` names."""
@@ -64,7 +89,9 @@ class Connection:
             elicitation_callback=answer if config.on_question else None,
             message_handler=self._on_notification,
             log_level="info",
-            middleware=[keep_raw_results],
+            middleware=[leniently],
+            # An older server may refuse a capability that it does not know.
+            extensions=None if mode == "legacy" else [advertise(tasks.EXTENSION)],
             # It would raise after the tool has run.
             validate_tool_results=False,
             cache=None,
@@ -106,25 +133,73 @@ class Connection:
             if idle and not self._users and time.monotonic() - self._used_at >= idle:
                 self.retire()
 
+    def spawn(self, work: Coroutine[Any, Any, Outcome]) -> "asyncio.Task[Outcome]":
+        """Run work in the background until it ends or the connection does. It is no call's, so it has no context."""
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
+
+    async def stop_background_work(self) -> None:
+        self.is_usable = False
+        for task in self._background:
+            task.cancel()
+        if self._background:
+            await asyncio.wait(self._background)
+
+    # Health.
+
+    async def check(self, *, before_write: bool = False) -> None:
+        """Make sure that the server still answers here, if there is cause to doubt it, and retire if it does not.
+
+        A write is never sent twice, so it does not try a session that may have expired from disuse.
+        """
+        may_have_expired = before_write and self._has_session and time.monotonic() - self._heard_at > _SESSION_SECONDS
+        if self.is_usable and (self.is_in_doubt or may_have_expired):
+            if not self._probing or self._probing.done():
+                self._probing = self.spawn(self._probe())
+            await asyncio.wait([self._probing])
+
+    async def _probe(self) -> None:
+        """Retire unless the server answers a request. Many do one thing at a time, so a call may use up its timeout."""
+        answered = self.spawn(self._answers())
+        grace = min(self.config.entry.timeout, _PROBE_SECONDS)
+        while not answered.done():
+            await asyncio.wait([answered], timeout=max(self._busy_until - time.monotonic(), 0) + grace)
+            if self._busy_until < time.monotonic() and not any(exchange.call for exchange in self._exchanges):
+                break
+        self.is_in_doubt = False
+        if not (answered.done() and answered.result()):
+            self.config.log(logging.WARNING, "it no longer answers on this connection, so a new one is made")
+            self.retire()
+
+    async def _answers(self) -> bool:
+        # Not `ping`, which some servers ignore, and which the stateless protocol lacks.
+        exchange = Exchange(None, None)
+        try:
+            await self._request(self.client.list_tools, exchange)
+        except ToolError as failure:
+            has_no_tools = self.client.server_capabilities.tools is None
+            return isinstance(failure, Throttled) or (has_no_tools and not casts_doubt(failure, exchange))
+        return True
+
+    # Requests.
+
     async def list_tools(self) -> list[dict[str, Any]]:
         """Give the server's tools as it describes them, from all pages."""
-        tools: list[dict[str, Any]] = []
-        cursors: list[str | None] = [None]
 
-        async def next_page() -> None:
-            page = await self.client.list_tools(cursor=cursors[-1])
+        async def fetch(cursor: Any) -> tuple[list[dict[str, Any]], Any]:
+            exchange = Exchange(self.config.entry.startup_timeout, None)
+            page = await self._request(lambda: self.client.list_tools(cursor=_with_cursor(exchange, cursor)), exchange)
             # The SDK leaves out tools whose arguments could not go into the headers that they name.
             accepted = {tool.name for tool in page.tools}
-            exchange = current_exchange.get()
-            tools.extend(tool for tool in named_tools(exchange.result if exchange else {}) if tool["name"] in accepted)
-            cursors.append(page.next_cursor)
+            tools = [tool for tool in named_tools(exchange.result) if tool["name"] in accepted]
+            return tools, exchange.result.get("nextCursor")
 
-        # The last page gives None, like the first cursor. A server that goes in a circle repeats a cursor too.
-        while len(cursors) == len(set(cursors)):
-            if len(tools) > _MAX_TOOLS or len(cursors) > _MAX_PAGES:
-                raise ToolError(f"it lists over {_MAX_TOOLS:,} tools or {_MAX_PAGES:,} pages")
-            await self._request(next_page, None)
-        return tools
+        listed = await all_pages(fetch, itemgetter("name"), most_pages=_MAX_PAGES, most_items=_MAX_TOOLS)
+        if self.client.protocol_version < STATELESS:
+            self._task_tools = {tool["name"] for tool in listed if tasks.needs_task(tool)}
+        return listed
 
     async def call_tool(self, name: str, arguments: dict[str, Any], call: RunningCall) -> dict[str, Any]:
         """Call a tool and give its `CallToolResult`. Each report of progress moves the deadline."""
@@ -132,69 +207,111 @@ class Connection:
             raise ToolError(
                 f"The arguments hold {MASK}, which stands for a secret and must not be written in its place"
             )
+        exchange = Exchange(self.config.entry.timeout, call)
+        if asks_for_task := name in self._task_tools:
+            exchange.extra_params = {"task": {}}
+
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            if not exchange.is_over:
+                exchange.extend()
+                shown = message and (await call.mask(self.config.secrets.mask(message)))[:1000]
+                if not exchange.is_over:
+                    call.report_progress(progress, total, shown)
 
         async def send() -> None:
-            exchange = current_exchange.get()
-
-            async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-                if exchange and not exchange.is_over:
-                    exchange.extend()
-                    shown = message and (await call.mask(self.config.secrets.mask(message)))[:1000]
-                    if not exchange.is_over:
-                        call.report_progress(progress, total, shown)
-
             await self.client.call_tool(name, arguments, progress_callback=on_progress)
+            if state := tasks.task_in(exchange.result, was_asked=asks_for_task):
+                exchange.has_task = True
+                task = tasks.Task(self.client.session, exchange, state, partial(on_progress, 0, None))
+                try:
+                    exchange.result = await task.result(self.config.entry.timeout)
+                finally:
+                    if not task.has_ended and self.is_usable:
+                        self.spawn(task.cancel())
 
-        result = await self._request_for(send, call)
-        return result if isinstance(result.get("content"), list) else result | {"content": []}
+        return as_tool_result(await self._request_for(send, exchange, call))
 
-    async def request_resources(self, method: str, subject: str | None, call: RunningCall) -> dict[str, Any]:
+    async def request_resources(self, method: str, subject: Any, call: RunningCall) -> dict[str, Any]:
         """Read or list resources. `subject` is a resource's URI, or a list's cursor."""
+        client, exchange = self.client, Exchange(self.config.entry.timeout, call)
         senders: dict[str, Callable[[], Awaitable[object]]] = {
-            "resources/read": lambda: self.client.read_resource(subject or ""),
-            "resources/list": lambda: self.client.list_resources(cursor=subject),
-            "resources/templates/list": lambda: self.client.list_resource_templates(cursor=subject),
+            "resources/read": lambda: client.read_resource(subject),
+            "resources/list": lambda: client.list_resources(cursor=_with_cursor(exchange, subject)),
+            "resources/templates/list": lambda: client.list_resource_templates(cursor=_with_cursor(exchange, subject)),
         }
-        return await self._request_for(senders[method], call)
+        return await self._request_for(senders[method], exchange, call)
 
-    async def _request_for(self, send: Callable[[], Awaitable[object]], call: RunningCall) -> dict[str, Any]:
+    async def _request_for(
+        self, send: Callable[[], Awaitable[object]], exchange: Exchange, call: RunningCall
+    ) -> dict[str, Any]:
         """Make a request for a call. Its result has its secrets masked, and its error names the server."""
+        name = self.config.name
         try:
-            result = await self._request(send, call)
+            await self._request(
+                partial(questions.after_visits, send, self.config, exchange, self._visit_ended), exchange
+            )
         except NeedsSignIn:
             raise
         except ToolError as error:
-            details = self.process.exit_details if self.process and isinstance(error, Dropped) else ""
-            raise type(error)(f"MCP server {self.config.name!r}: {error}{details}") from None
-        return self.config.secrets.mask_result({key: value for key, value in result.items() if key not in _ENVELOPE})
+            details = ""
+            if self.process and isinstance(error, Dropped | TimedOut):
+                details = self.process.exit_details if isinstance(error, Dropped) else self.process.output_details
+            error.args = (f"MCP server {name!r}: {error}{details}",)
+            raise
+        result = {key: value for key, value in exchange.result.items() if key not in _ENVELOPE}
+        if (masked := self.config.secrets.mask_result(result)) is not result:
+            call.add_note(Note(MASK_NOTE))
+        return masked
 
-    async def _request(self, send: Callable[[], Awaitable[object]], call: RunningCall | None) -> dict[str, Any]:
-        """Run `send` under a deadline, and give the raw result. A failure may retire the connection."""
-        exchange = Exchange(self.config.entry.timeout if call else self.config.entry.startup_timeout, call)
+    async def _request(self, send: Callable[[], Awaitable[Outcome]], exchange: Exchange) -> Outcome:
+        """Run `send` under the exchange's deadline. A failure may retire the connection, or put it in doubt."""
         token = current_exchange.set(exchange)
         self._exchanges.add(exchange)
         try:
             async with exchange.deadline:
-                await send()
-            return exchange.result
+                outcome = await send()
+        except asyncio.CancelledError:
+            if exchange.call:
+                # A run may end before each of its calls times out, so a hung server would never be noticed.
+                left = (exchange.deadline.when() or 0) - asyncio.get_running_loop().time()
+                self.is_in_doubt, self._busy_until = True, max(self._busy_until, time.monotonic() + left)
+            raise
         except Exception as error:
             failure = await as_tool_error(error, exchange, self.config)
-            # A server that has restarted refuses its old sessions with either status.
-            has_restarted = exchange.status in (400, 404)
-            is_broken = isinstance(failure, Transient) and (exchange.status or 0) < 400
-            if has_restarted or is_broken:
-                self.retire()
+            self._learn_from(failure, exchange, is_session_gone=isinstance(error, SessionNotFoundError))
             raise failure from None
         finally:
             exchange.is_over = True
             self._exchanges.discard(exchange)
             current_exchange.reset(token)
+        self._has_session, self._heard_at = exchange.has_session, time.monotonic()
+        return outcome
+
+    def _learn_from(self, failure: ToolError, exchange: Exchange, *, is_session_gone: bool) -> None:
+        """Draw from a request's failure what follows for the next."""
+        if is_session_gone or (isinstance(failure, Transient) and exchange.status < 400):
+            self.retire()
+        elif exchange.call and casts_doubt(failure, exchange):
+            self.is_in_doubt = True
+        # A call that is held for longer than its timeout would rather be told.
+        if exchange.retry_after and exchange.retry_after <= self.config.entry.timeout:
+            self.not_before = max(self.not_before, time.monotonic() + exchange.retry_after)
 
     async def _on_notification(self, message: object) -> None:
-        """Handle a notification from the server: a change to its list of tools, or a line for the log."""
+        """Handle a notification from the server: a change to its tools, the end of a visit, or a line to log."""
         if isinstance(message, types.ToolListChangedNotification):
             self.list_changed.set()
+        elif isinstance(message, types.ElicitCompleteNotification):
+            self._visit_ended.set()
         elif isinstance(message, types.LoggingMessageNotification):
             data = message.params.data
             text = data if isinstance(data, str) else encode(data).decode()
             self.config.log(_LEVELS.get(message.params.level, logging.ERROR), text)
+
+
+def _with_cursor(exchange: Exchange, cursor: Any) -> str | None:
+    """Have a request carry a cursor as the server wrote it. Give the text that the SDK wants in its place."""
+    if cursor is None:
+        return None
+    exchange.extra_params = {"cursor": cursor}
+    return str(cursor)

@@ -1,5 +1,6 @@
 """What a failed request means. Above all: may the server have acted on it?"""
 
+import re
 import shlex
 
 import httpx2
@@ -9,15 +10,23 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from toolweave_bridge.errors import ToolError, ToolweaveError, describe
 from toolweave_bridge.tools.tool import AnswerLost
-from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.client.credentials import CHALLENGE, OAuthNotes, provider_variable
 from toolweave_mcp.client.exchange import Exchange
-from toolweave_mcp.client.raw_messages import TOO_LARGE
-from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSignIn, Transient
+from toolweave_mcp.client.raw_messages import TOO_LARGE, words_of
+from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSignIn, Throttled, TimedOut, Transient
+
+_MAX_CHARACTERS = 2000
+# With these codes, the server or something before it says that it lost track of the request.
+_LOST_CODES = (types.PARSE_ERROR, types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
+_ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
 
 
 class Rejected(ToolError):
     """The server answered with an error."""
+
+
+class Unreadable(Rejected, AnswerLost):
+    """The server answered, but not in a way that shows whether it acted."""
 
 
 def innermost(error: BaseException) -> BaseException:
@@ -29,40 +38,58 @@ async def as_tool_error(error: BaseException, exchange: Exchange, config: Connec
     """Turn a request's failure into the `ToolError` to raise. Its message follows the server's name and a colon."""
     error = innermost(error)
     if isinstance(error, AuthorizationRequiredError):
-        return NeedsSignIn(await _sign_in_advice(error, config))
-    kind, message = _classify(error, exchange)
-    return kind(config.secrets.mask(message))
+        said = f". It said: {exchange.words}" if exchange.words else ""
+        kind: type[ToolError] = NeedsSignIn
+        message = await _sign_in_advice(error, config) + said
+    else:
+        kind, message = _classify(error, exchange)
+    if exchange.has_task and not (isinstance(error, ToolError) or issubclass(kind, AnswerLost)):
+        kind, message = AnswerLost, f"its task could not be followed: {message}"
+    # Cut only now, so that no secret is cut in two.
+    failure = kind(config.secrets.mask(message)[:_MAX_CHARACTERS])
+    if isinstance(failure, Transient):
+        failure.retry_after = exchange.retry_after
+    return failure
+
+
+def casts_doubt(failure: ToolError, exchange: Exchange) -> bool:
+    """Say whether a failure may be the connection's, and not only the request's.
+
+    Servers refuse a session that they have forgotten with almost any status, or with a plain error.
+    """
+    if isinstance(failure, Throttled):
+        return False
+    return isinstance(failure, TimedOut) or exchange.status >= 400 or bool(_ABOUT_SESSION.search(str(failure)))
 
 
 def _classify(error: BaseException, exchange: Exchange) -> tuple[type[ToolError], str]:
-    """Give a failure's class and message. `AnswerLost` and `Dropped` say that the server may have acted."""
-    status = exchange.status or 0
+    """Give a failure's class and message. `AnswerLost` and its subclasses say that the server may have acted."""
+    status, said = exchange.status, f" ({exchange.words})" if exchange.words else ""
     cause = error.__cause__ if isinstance(error, MCPError) else error
     if isinstance(error, ToolweaveError):
-        return ToolError, str(error)
+        return type(error) if isinstance(error, ToolError) else ToolError, str(error)
     if exchange.was_too_large:
         return AnswerLost, TOO_LARGE
     if isinstance(error, OAuthError):
         return ToolError, str(error)
     if isinstance(error, SessionNotFoundError):
-        return Transient, "it no longer knows this session. The next call starts a new one"
+        return Transient, f"it no longer knows this session{said}. The next call starts a new one"
     if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout) and not status:
         return Transient, f"it cannot be reached: {cause or 'timed out'}".removesuffix(": ")
     if status >= 400:
-        detail = f" ({error.message})" if isinstance(error, MCPError) and error.code != types.INTERNAL_ERROR else ""
-        message = f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}{detail}"
-        if status >= 500:
-            return Dropped, message
-        return (Transient if status in (408, 429) else Rejected), message
+        wait = "" if exchange.retry_after is None else f". It asks to wait {exchange.retry_after:.0f} s"
+        message = f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}".rstrip() + wait + said
+        return Dropped if status >= 500 else Throttled if status in (408, 429) else Rejected, message
     if isinstance(error, TimeoutError):
-        return AnswerLost, "it did not answer in time"
+        return TimedOut, f"it did not answer in time{said}"
+    if isinstance(cause, httpx2.DecodingError):
+        return AnswerLost, f"its answer could not be decompressed as its Content-Encoding says: {cause}"
     if isinstance(error, ConnectionClosedError | httpx2.TransportError):
-        return Dropped, "the connection was lost"
+        return Dropped, f"the connection was lost{said}"
     if isinstance(error, MCPError):
-        is_unreadable = error.code in (types.PARSE_ERROR, types.CONNECTION_CLOSED)
-        detail = f" {encode(error.data).decode()[:1000]}" if error.data else ""
-        return AnswerLost if is_unreadable else Rejected, error.message + detail
-    return AnswerLost, describe(error)[:500]
+        # 202 says that the request was taken, and that no answer will come.
+        return Unreadable if error.code in _LOST_CODES or status == 202 else Rejected, words_of(error.error)
+    return AnswerLost, describe(error)
 
 
 async def _sign_in_advice(error: AuthorizationRequiredError, config: ConnectionConfig) -> str:

@@ -1,7 +1,10 @@
-"""Streamable HTTP and legacy SSE: the SDK's transports, with credentials, a cap and a view of each status."""
+"""Streamable HTTP and legacy SSE: the SDK's transports, with credentials and a view of each response."""
 
+import re
+import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import httpx2
@@ -9,13 +12,15 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from toolweave_mcp.client.credentials import auth_for
-from toolweave_mcp.client.exchange import Exchange, current_exchange
-from toolweave_mcp.client.raw_messages import TOO_LARGE, MessageCap, repaired
+from toolweave_mcp.client.exchange import current_exchange
+from toolweave_mcp.client.http_body import Body, words_in
 from toolweave_mcp.connection_config import ConnectionConfig
 
 # Each request has a deadline of its own, which progress moves.
 _TIMEOUT = httpx2.Timeout(30, read=None, pool=None)
 _CONNECTIONS = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
+# How the SDK begins a request. The same client also carries notifications, replies and OAuth.
+_REQUEST = re.compile(rb'\{"jsonrpc": ?"2.0", ?"id": ?(?:(\d+)|"[^"]*"), ?"method"')
 
 
 @asynccontextmanager
@@ -37,7 +42,7 @@ def sse_transport(config: ConnectionConfig, on_closed: Callable[[], None]) -> An
 
 
 def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> httpx2.AsyncClient:
-    """Make an HTTP client that adds credentials, notes each status, and caps each message.
+    """Make an HTTP client that adds credentials, and tells each request's `Exchange` what the SDK's errors leave out.
 
     `on_closed` is for legacy SSE, which ends with its one stream or at any failed request.
     """
@@ -46,17 +51,23 @@ def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> h
         config.secrets.remember("authorization", request.headers.get("authorization", ""))
 
     async def watch(response: httpx2.Response) -> None:
-        exchange = current_exchange.get()
-        method = response.request.method
-        if exchange and (method == "POST" or on_closed):
-            exchange.status = response.status_code
+        exchange, request = current_exchange.get(), response.request
+        sent = _REQUEST.match(b"".join(request.stream)) if isinstance(request.stream, httpx2.ByteStream) else None
+        is_sse_stream = bool(on_closed) and "text/event-stream" in request.headers.get("accept", "") and not sent
+        # On legacy SSE, every answer comes on the one stream.
+        request_id = int(sent[1]) if sent and sent[1] and response.status_code == 200 and not on_closed else None
+        body = Body(response, exchange, request_id, on_closed if is_sse_stream and response.is_success else None)
+        start = await body.read_start() if response.is_error else None
+        response.stream = body if start is None else httpx2.ByteStream(start)
+        if exchange and (sent or is_sse_stream):
+            exchange.status, exchange.words = response.status_code, words_in(start) if start else ""
+            exchange.retry_after = _seconds_in(response.headers.get("retry-after", "")) if response.is_error else None
+            exchange.has_session = "mcp-session-id" in request.headers
         if on_closed and response.is_error and response.status_code not in (401, 403):
             on_closed()
-        # A compressed body would be counted at a fraction of its size.
-        if response.headers.get("content-encoding", "identity") != "identity":
-            raise httpx2.DecodingError("the server compressed its answer, though asked not to")
-        is_sse_stream = method == "GET" and response.is_success
-        response.stream = _CappedStream(response, exchange, on_closed if is_sse_stream else None)
+            if exchange and sent:
+                # The SDK would leave the request waiting.
+                exchange.expire()
 
     return httpx2.AsyncClient(
         headers={"Accept-Encoding": "identity", **config.entry.headers},
@@ -67,40 +78,11 @@ def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> h
     )
 
 
-class _CappedStream(httpx2.AsyncByteStream):
-    """A response's body with its JSON repaired, and a cap on each event in it or else on the whole."""
-
-    def __init__(
-        self, response: httpx2.Response, exchange: Exchange | None, on_closed: Callable[[], None] | None
-    ) -> None:
-        assert isinstance(response.stream, httpx2.AsyncByteStream)
-        self._stream, self._exchange, self._on_closed = response.stream, exchange, on_closed
-        self._has_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        cap = MessageCap()
-        # The end of the last chunk, since the blank line between two events may be cut in two.
-        seam = b""
-        pieces: list[bytes] = []
-        try:
-            async for chunk in self._stream:
-                if self._has_events and any(gap in seam + chunk for gap in (b"\n\n", b"\n\r\n", b"\r\r")):
-                    cap = MessageCap()
-                if not cap.admits(chunk):
-                    if self._exchange:
-                        self._exchange.was_too_large = True
-                    raise httpx2.ReadError(TOO_LARGE)
-                seam = chunk[-2:]
-                # Whole lines, so that no escape is cut in two.
-                end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1 if self._has_events else 0
-                if end:
-                    lines, pieces = b"".join([*pieces, chunk[:end]]), []
-                    yield repaired(lines)
-                pieces.append(chunk[end:])
-            yield repaired(b"".join(pieces))
-        finally:
-            if self._on_closed:
-                self._on_closed()
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
+def _seconds_in(retry_after: str) -> float | None:
+    """Read a `Retry-After` header, which holds seconds or a date."""
+    if re.fullmatch(r"\d{1,9}(\.\d+)?", retry_after):
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(retry_after):
+            return max(mktime_tz(date) - time.time(), 0.0)
+    return None

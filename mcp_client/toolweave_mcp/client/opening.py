@@ -8,17 +8,17 @@ from itertools import product
 from typing import Any
 
 from toolweave_bridge.errors import ToolError
-from toolweave_mcp.client.connection import Connection
+from toolweave_mcp.client.connection import STATELESS, Connection
 from toolweave_mcp.client.exchange import Exchange, current_exchange
 from toolweave_mcp.client.failures import Rejected, as_tool_error, innermost
 from toolweave_mcp.client.http import sse_transport, streamable_transport
-from toolweave_mcp.client.stdio import server_process, stdio_transport
-from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, Transient
+from toolweave_mcp.client.process import proxy_advice, server_process
+from toolweave_mcp.client.stdio import stdio_transport
+from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, TimedOut, Transient
 
 # Is given the connection and its tools once it is open, and again whenever the list changes.
 OnTools = Callable[[Connection, Sequence[Mapping[str, Any]]], None]
 
-_STATELESS = "2026-07-28"
 _RETRY_PAUSES = (0.2, 0.8)
 _RELIST_PAUSE = 0.02
 _FIRST_LISTEN_PAUSE, _LONGEST_LISTEN_PAUSE = 0.5, 30.0
@@ -38,7 +38,7 @@ async def run_connection(config: ConnectionConfig, on_tools: OnTools) -> None:
     else:
         kinds = ["http", "sse"]
     # `initialize` comes first, since an old server may hang or exit on a request that it does not know.
-    modes = ["auto"] if entry.protocol == _STATELESS else ["legacy", "auto"]
+    modes = ["auto"] if entry.protocol == STATELESS else ["legacy", "auto"]
     for kind, mode in product(kinds, modes):
         if (kind, mode) == ("sse", "auto"):
             continue
@@ -50,15 +50,20 @@ async def run_connection(config: ConnectionConfig, on_tools: OnTools) -> None:
             rejections.append(failure)
             if not isinstance(failure, Rejected):
                 break
-    raise rejections[0] if rejections else ToolError(f"SSE cannot carry protocol {_STATELESS}")
+    raise rejections[0] if rejections else ToolError(f"SSE cannot carry protocol {STATELESS}")
 
 
 async def _run_with_retries(config: ConnectionConfig, kind: str, mode: str, on_tools: OnTools) -> None:
     """Connect in one way. Over HTTP, try again after a failure that may pass."""
+    patience = config.entry.startup_timeout
     for pause in _RETRY_PAUSES if kind != "stdio" else ():
-        with suppress(Transient):
+        try:
             return await _run_once(config, kind, mode, on_tools)
-        await asyncio.sleep(pause)
+        except Transient as failure:
+            if (asked := failure.retry_after or 0) > patience:
+                raise
+        patience -= asked
+        await asyncio.sleep(max(pause, asked))
     return await _run_once(config, kind, mode, on_tools)
 
 
@@ -92,8 +97,13 @@ async def _run_once(config: ConnectionConfig, kind: str, mode: str, on_tools: On
         cause = innermost(error)
         failure = cause if isinstance(cause, ToolError) else await as_tool_error(cause, opening, config)
         if not opening.is_over:
-            details = connection.process.exit_details if connection.process else ""
-            raise type(failure)(f"{failure}{details}".strip()) from None
+            if process := connection.process:
+                unread = process.output_details if isinstance(failure, TimedOut) else ""
+                told = f"{failure}{unread}{process.exit_details}".strip()
+                failure.args = (
+                    f"{told}\n{proxy_advice(config.entry)}".strip() if not process.has_sent_message else told,
+                )
+            raise failure from None
         config.log(logging.WARNING, f"the connection ended: {failure}")
     finally:
         connection.is_usable = False
@@ -102,16 +112,13 @@ async def _run_once(config: ConnectionConfig, kind: str, mode: str, on_tools: On
 async def _follow_tools(connection: Connection, on_tools: OnTools) -> None:
     """Keep the list of tools up to date until the connection is retired."""
     tools = connection.client.server_capabilities.tools
-    tasks = [asyncio.create_task(_relist(connection, on_tools))]
-    if connection.client.protocol_version >= _STATELESS and tools and tools.list_changed:
-        tasks.append(asyncio.create_task(_listen(connection)))
+    connection.spawn(_relist(connection, on_tools))
+    if connection.client.protocol_version >= STATELESS and tools and tools.list_changed:
+        connection.spawn(_listen(connection))
     try:
         await connection.until_retired()
     finally:
-        connection.is_usable = False
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        await connection.stop_background_work()
 
 
 async def _relist(connection: Connection, on_tools: OnTools) -> None:

@@ -3,17 +3,66 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from mcp import types
+from mcp.shared.exceptions import MCPError
 
 from toolweave_bridge.callbacks import call_back
 from toolweave_bridge.errors import describe
 from toolweave_mcp.callbacks import Question
 from toolweave_mcp.client.exchange import Exchange, current_exchange
+from toolweave_mcp.client.failures import Rejected
 from toolweave_mcp.connection_config import ConnectionConfig
+
+_MAX_VISITS = 5
+
+
+async def after_visits(
+    send: Callable[[], Awaitable[object]], config: ConnectionConfig, exchange: Exchange, visit_ended: asyncio.Event
+) -> None:
+    """Make a request. If the server refuses it until the user has visited some pages, ask them to, and make it again.
+
+    Such a refusal says that nothing was done. `visit_ended` is set when the server says that a visit is complete.
+    """
+    if not (visits := await _visits_before(send, exchange)):
+        return
+    for visit in visits:
+        if not config.on_question or (await answer(config, [exchange], visit)).action != "accept":
+            raise _visits_needed(visits)
+    visit_ended.clear()
+    if not (visits := await _visits_before(send, exchange)):
+        return
+    # To agree is only to open the page, so the user may still be there.
+    with exchange.waiting_for_user(), suppress(TimeoutError):
+        await asyncio.wait_for(visit_ended.wait(), config.entry.timeout)
+    if visits := await _visits_before(send, exchange):
+        raise _visits_needed(visits)
+
+
+async def _visits_before(
+    send: Callable[[], Awaitable[object]], exchange: Exchange
+) -> list[types.ElicitRequestURLParams]:
+    """Make a request, and give the pages that the server wants visited first, if that is why it refuses."""
+    try:
+        await send()
+    except MCPError as error:
+        match error.data if error.code == types.URL_ELICITATION_REQUIRED and not exchange.has_task else None:
+            case {"elicitations": [*asked]} if asked and all(isinstance(one, dict) and one.get("url") for one in asked):
+                # Whatever its status, this refusal is no sign of a broken connection.
+                exchange.status = 200
+                return [
+                    types.ElicitRequestURLParams(message=str(one.get("message") or error.message), url=str(one["url"]))
+                    for one in asked[:_MAX_VISITS]
+                ]
+        raise
+    return []
+
+
+def _visits_needed(visits: list[types.ElicitRequestURLParams]) -> Rejected:
+    return Rejected("the user must first visit " + " and ".join(f"{one.url} ({one.message})" for one in visits))
 
 
 async def answer(

@@ -2,9 +2,7 @@
 
 import { data, request } from "native";
 import { mayBeMcp, withData } from "./mcp.js";
-
-// The host fills these slots before the script starts.
-export const Slot = { catalog: 0, store: 1, inputs: 2, mode: 3, namesLikeMcp: 4 };
+import { Slot } from "./slots.js";
 
 const { defineProperty } = Object;
 const NativeError = Error;

@@ -1,38 +1,80 @@
 // `data` and `json()`, which an MCP tool's result has beside what its server sent.
 
 import { parse } from "./json.js";
+import { parsePythonLiteral } from "./python_literal.js";
+import { level } from "./slots.js";
 
+const { isArray } = Array;
 const { defineProperties, hasOwn, values } = Object;
+
+const NOTHING = Symbol();
+const FENCE = /^ {0,3}(`{3,16}|~{3,16})[ \t]{0,16}(\w{0,32})[^`\n]{0,200}\n([^]*?)(?:^ {0,3}\1[`~]*[ \t\r]*$|(?![^]))/gm;
+const HEADING = /^#{1,6} .*/m;
+const DATA_LANGUAGES = ["", "json", "python", "py", "text"];
 
 // Every spelling that finds an MCP tool begins so.
 export const mayBeMcp = (path) => /^tools\.[\W_]*m[\W_]*c[\W_]*p/i.test(path);
 
-function textOf({ content }) {
+function textsOf({ content }) {
   const texts = content.map((block) => block?.text ?? block?.resource?.text);
-  return texts.filter((text) => typeof text === "string").join("\n");
+  return texts.filter((text) => typeof text === "string");
 }
 
 function dataOf(result) {
-  const text = textOf(result);
+  const text = textsOf(result).join("\n");
   if (result.isError) throw new Error(text || "The server reported an error, and gave no message");
   const structure = result.structuredContent ?? text;
   const members = typeof structure === "object" ? values(structure) : [];
-  return members.length === 1 && members[0] === text ? text : structure;
+  const wrapsText = members.length === 1 && members[0] === text && !(isArray(structure) && level() > 1);
+  return wrapsText ? text : structure;
+}
+
+function readWith(parser, text) {
+  try {
+    return parser(text);
+  } catch (error) {
+    if (error instanceof SyntaxError) return NOTHING;
+    throw error;
+  }
+}
+
+function literal(text) {
+  const json = readWith(parse, text);
+  return json === NOTHING ? readWith(parsePythonLiteral, text) : json;
+}
+
+// The Python SDK sends a list as one block for each item, and so an empty list as none.
+function items(result, text) {
+  const texts = textsOf(result);
+  if (texts.length === 1 || texts.length !== result.content.length || texts.join("\n") !== text) return NOTHING;
+  const found = texts.map(literal);
+  return found.includes(NOTHING) ? NOTHING : found;
+}
+
+// The data in Markdown is a fenced block, or else all that stands under a heading. Of two, either could be meant.
+function withinMarkdown(text) {
+  const blocks = [...text.matchAll(FENCE)].filter((block) => DATA_LANGUAGES.includes(block[2].toLowerCase()));
+  if (blocks.length) return blocks.length === 1 ? literal(blocks[0][3]) : NOTHING;
+  const sections = text.replace(FENCE, "```").split(HEADING).slice(1);
+  const found = sections.map((section) => readWith(parse, section)).filter((value) => value !== NOTHING);
+  return found.length === 1 ? found[0] : NOTHING;
 }
 
 function jsonOf(result) {
   const data = dataOf(result);
   if (typeof data !== "string") return data;
-  try {
-    return parse(data);
-  } catch (error) {
-    if (!(error instanceof SyntaxError)) throw error;
-    throw new SyntaxError(`The result is not JSON, so use .data. It begins: ${data.slice(0, 200)}`);
+  let value = readWith(parse, data);
+  if (level() > 1) {
+    if (value === NOTHING) value = items(result, data);
+    if (value === NOTHING) value = readWith(parsePythonLiteral, data);
+    if (value === NOTHING) value = withinMarkdown(data);
   }
+  if (value !== NOTHING) return value;
+  throw new SyntaxError(`The result is not JSON, so use .data. It begins: ${data.slice(0, 200)}`);
 }
 
 export function withData(result) {
-  if (!Array.isArray(result?.content) || hasOwn(result, "data") || hasOwn(result, "json")) return result;
+  if (!isArray(result?.content) || hasOwn(result, "data") || hasOwn(result, "json")) return result;
   const set = (value) => defineProperties(result, { data: { value, writable: true, enumerable: true } });
   return defineProperties(result, {
     data: { get: () => dataOf(result), set, configurable: true },

@@ -1,8 +1,9 @@
 // Starting a script, and finding the value of one that has no `return`.
 
 import { data, encode, launch, request, usesOf } from "native";
-import { Slot, tools } from "./host.js";
+import { tools } from "./host.js";
 import { hasPrinted, notes } from "./output.js";
+import { Slot } from "./slots.js";
 import { compileEither, unwrap } from "./source.js";
 import { grantTimers } from "./web/timers.js";
 

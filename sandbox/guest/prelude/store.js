@@ -1,7 +1,7 @@
 // `store` and `load`. Values are kept as JSON text, so each load is a copy and sizes are known.
 
 import { data, encode, parse } from "native";
-import { Slot } from "./host.js";
+import { Slot } from "./slots.js";
 
 // The store is copied into every later run and kept in the session, so both would grow without these.
 const MAX_VALUE = 256 * 1024;

@@ -1,0 +1,153 @@
+"""The body of an HTTP response, as the SDK is given it: decompressed, capped, and with its messages repaired."""
+
+import asyncio
+import html
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, suppress
+
+import httpx2
+from mcp import types
+
+from toolweave_bridge.slicing import Pacer
+from toolweave_bridge.values.encoding import decode, encode
+from toolweave_mcp.client.exchange import Exchange
+from toolweave_mcp.client.raw_messages import (
+    TOO_LARGE,
+    MessageCap,
+    as_json,
+    lost_answer,
+    messages_in,
+    repaired,
+    words_of,
+)
+
+# A longer message is left to the SDK, since reading it twice would cost too much.
+_MENDED_BYTES = 1 << 16
+_ERROR_SECONDS = 2.0
+_EVENT_END = re.compile(rb"\n\r?\n|\r\r")
+_MARKUP = re.compile(r"<(script|style)\b.*?(?:</\1>|\Z)|<[^<>]*>", re.DOTALL | re.IGNORECASE)
+
+
+class Body(httpx2.AsyncByteStream):
+    """Takes the place of a response's stream. The cap holds for each event in it, or else for the whole."""
+
+    def __init__(
+        self,
+        response: httpx2.Response,
+        exchange: Exchange | None,
+        request_id: int | None,
+        on_closed: Callable[[], None] | None = None,
+    ) -> None:
+        """`request_id` is that of the request which the body must answer, if there is one."""
+        self._encoding = response.headers.pop("content-encoding", "")
+        # Its decoders give a megabyte at a time, so the cap stops a small body that would expand without end.
+        self._source = httpx2.Response(200, headers={"content-encoding": self._encoding}, stream=response.stream)
+        self._exchange, self._request_id, self._on_closed = exchange, request_id, on_closed
+        self._has_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+        self._cap = MessageCap()
+        if request_id is not None and not self._has_events:
+            response.headers["content-type"] = "application/json"
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async with aclosing(self._source.aiter_bytes()) as chunks:
+                if self._has_events:
+                    async for event in self._events(chunks):
+                        yield event
+                else:
+                    yield self._as_answer(repaired(b"".join([self._counted(chunk) async for chunk in chunks])))
+        finally:
+            if self._on_closed:
+                self._on_closed()
+
+    async def aclose(self) -> None:
+        await self._source.aclose()
+
+    async def read_start(self) -> bytes:
+        """Give the start of an error's body, as far as it comes quickly, and close the rest."""
+        start = b""
+        with suppress(TimeoutError, httpx2.RequestError):
+            async with asyncio.timeout(_ERROR_SECONDS), aclosing(self._source.aiter_bytes()) as chunks:
+                async for chunk in chunks:
+                    if len(start := start + chunk) > _MENDED_BYTES:
+                        break
+        await self.aclose()
+        return start[:_MENDED_BYTES]
+
+    def _counted(self, piece: bytes) -> bytes:
+        if not self._cap.admits(piece):
+            if self._exchange:
+                self._exchange.was_too_large = True
+            raise httpx2.ReadError(TOO_LARGE)
+        return piece
+
+    def _as_answer(self, body: bytes) -> bytes:
+        """Give a body as a proper answer to its request, whatever id it has."""
+        if self._request_id is None or _is_proper(body, self._request_id):
+            return body
+        for message in messages_in(body):
+            if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
+                message.id = self._request_id
+                return as_json(message)
+        is_text = body.lstrip()[:1].isascii() and b"\0" not in body and not self._encoding
+        shown = words_in(body[:_MENDED_BYTES]) if is_text else f"its encoding is {self._encoding or 'not named'}"
+        return as_json(lost_answer(self._request_id, f"its answer is no MCP message: {shown or 'it is empty'}"))
+
+    async def _events(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        pieces: list[bytes] = []
+        # The end of the last chunk, since the blank line between two events may be cut in two.
+        seam, pacer = b"", Pacer()
+        async for chunk in chunks:
+            *ends, rest = _EVENT_END.split(seam + chunk)
+            for end in ends:
+                event, pieces = b"".join([*pieces, self._counted(end)]), []
+                self._cap = MessageCap()
+                if pacer.must_wait:
+                    await pacer.wait()
+                yield self._mended(repaired(event))
+            pieces.append(self._counted(rest[:-2]))
+            seam = rest[-2:]
+        # The last event may lack its blank line.
+        if (event := b"".join([*pieces, seam])).rstrip().endswith(b"}"):
+            yield self._mended(repaired(event))
+
+    def _mended(self, event: bytes) -> bytes:
+        """Give an event with its message repaired. If its data is no message, which would fail the call, drop that."""
+        is_bare = event.lstrip().startswith(b"{")
+        if len(event) > _MENDED_BYTES and not is_bare:
+            return event + b"\n\n"
+        fields = [(name, value.strip()) for name, _, value in (line.partition(b":") for line in event.splitlines())]
+        data = event if is_bare else b"\n".join(value for name, value in fields if name == b"data")
+        kind = b"bare" if is_bare else dict(fields).get(b"event", b"message")
+        if not data or kind == b"endpoint" or (kind == b"message" and _is_proper(data)):
+            return event + b"\n\n"
+        messages = messages_in(data)
+        if not messages and self._exchange:
+            self._exchange.words = words_in(data[:_MENDED_BYTES])
+        kept = b"".join(b"%s: %s\n" % field for field in fields if field[0] in (b"id", b"retry"))
+        return kept + (b"".join(b"data: %s\n\n" % as_json(message) for message in messages) or b"\n")
+
+
+def _is_proper(json: bytes, request_id: int | None = None) -> bool:
+    """Say whether JSON is a result that the SDK takes as it is. A long object is presumed to be."""
+    if len(json) > _MENDED_BYTES:
+        return json.startswith(b"{")
+    with suppress(ValueError, RecursionError):
+        match decode(json):
+            case {"jsonrpc": "2.0", "id": int(number), "result": dict(), **others}:
+                return not others and request_id in (None, number)
+    return False
+
+
+def words_in(body: bytes) -> str:
+    """Give what a body says in one line: a JSON-RPC error's words, other JSON as it is, or a page without its tags."""
+    for message in messages_in(body):
+        if isinstance(message, types.JSONRPCError):
+            return words_of(message.error)
+    with suppress(ValueError, RecursionError):
+        return encode(decode(body)).decode()
+    text = body.decode(errors="replace").strip()
+    if text.startswith("<"):
+        text = html.unescape(_MARKUP.sub(" ", text))
+    return " ".join(text.split())
