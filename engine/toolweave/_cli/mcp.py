@@ -5,12 +5,12 @@ import re
 import sys
 import threading
 import webbrowser
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import click
 
+from toolweave._cli.mcp_import import import_file
 from toolweave._cli.parameters import split_pairs
 from toolweave._cli.prompting import read_line
 from toolweave._cli.server_log import log_servers_to_file
@@ -19,6 +19,7 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.sources import ServerStatus, status_of
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.config import trust as project_trust
+from toolweave_mcp.config.clients.base import ConfigFile
 from toolweave_mcp.config.dialects import servers_in
 from toolweave_mcp.config.editing import editing
 from toolweave_mcp.config.entries import check_entry
@@ -27,7 +28,6 @@ from toolweave_mcp.config.reading import parse, read_bytes
 from toolweave_mcp.connection_config import ConnectionConfig
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.pool import ServerPool
-from toolweave_mcp.read_only_guess import read_only_patterns
 from toolweave_mcp.secrets import Secrets
 
 mcp_files = click.option(
@@ -168,77 +168,23 @@ def trust(revoke: bool) -> None:
         say(f"{PROJECT_FILE} is not trusted")
         return
     content = read_bytes(PROJECT_FILE)
-    names = servers_in(parse(content, PROJECT_FILE), PROJECT_FILE)
+    names = servers_in(ConfigFile(parse(content, PROJECT_FILE), PROJECT_FILE)).entries
     project_trust.trust(PROJECT_FILE, content)
     say(one_line(f"{PROJECT_FILE} is trusted until it changes. Its servers: {', '.join(names) or 'none'}"))
 
 
 @mcp.command("import")
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--accept-read-only", "accept", is_flag=True, help="Also save the proposed readOnly patterns.")
+@click.option("--accept-read-only", "accept", is_flag=True, help="Save the proposed readOnly patterns without asking.")
 @click.option("--no-connect", is_flag=True, help="Start no server, and so propose nothing.")
 @file_to_change
 def import_servers(file: Path, accept: bool, no_connect: bool, path: Path) -> None:
-    """Copy the servers of another client's FILE, and propose which of their tools are read-only."""
-    found = servers_in(parse(read_bytes(file), file), file)
-    entries = {name: entry for name, written in found.items() if (entry := _importable_entry(name, written))}
-    proposals = {} if no_connect else asyncio.run(_propose_read_only(entries))
-    skipped = len(found) - len(entries)
-    with editing(path) as servers:
-        for name, entry in entries.items():
-            clashing = [other for other in servers if namespace_of(other) == namespace_of(name)]
-            proposal = proposals.get(name, {})
-            was_imported = clashing == [name] and servers[name] in (entry, entry | proposal)
-            if clashing and not was_imported:
-                warn(one_line(f"Skipped {name}: {path} has another {clashing[0]!r}"))
-                skipped += 1
-                continue
-            servers[name] = servers.get(name, entry) | (proposal if accept else {})
-            say(one_line(f"Imported {name}"))
-            if name in proposals:
-                say(one_line(f"  {'Saved' if accept else 'Proposed'}: {encode(proposal).decode()[1:-1]}"))
-    say(one_line(f"Servers imported into {path}: {len(found) - skipped} of {len(found)}"))
-    if proposals and not accept:
-        say("If the proposed tools change nothing, run this again with --accept-read-only.")
-    sys.exit(ExitCode.FAILED if skipped else ExitCode.COMPLETED)
+    """Copy the servers of another client's FILE, with what it forbids or asks about.
 
-
-def _importable_entry(name: str, written: object) -> dict[str, Any] | None:
-    """Check another client's entry, and give it in our form. Warn and give None if it must be skipped.
-
-    Variables stay as they are written, so no secret is copied out of the environment.
+    It proposes which of their tools are read-only, and prints the entry that starts the gateway in that client.
     """
-    try:
-        entry = check_entry(written)
-        if entry.auth:
-            raise UsageError("`auth` would send it a provider's token. Add that by hand, if you mean it")
-        if _is_gateway(entry.model_dump()):
-            raise UsageError("it is Toolweave's gateway, which would start itself without end")
-    except UsageError as error:
-        warn(one_line(f"Skipped {name}: {error}"))
-        return None
-    return entry.model_dump(by_alias=True, exclude_defaults=True)
-
-
-def _is_gateway(entry: dict[str, Any]) -> bool:
-    """Tell whether the entry starts a `toolweave serve` that would read this same configuration."""
-    words = [Path(word).name for word in (entry["command"] or "", *entry["args"])]
-    return ("toolweave", "serve") in pairwise(words) and not {"--mcp", "--no-mcp"} & set(words)
-
-
-async def _propose_read_only(entries: dict[str, Any]) -> dict[str, dict[str, list[str]]]:
-    """Connect to the servers that have no `readOnly`, and guess its patterns from their tools."""
-    server_pool = ServerPool(
-        {"mcpServers": {name: entry for name, entry in entries.items() if "readOnly" not in entry}}
-    )
-    async with server_pool.opened():
-        servers = server_pool.servers_of(None)
-        await asyncio.gather(*(server.ready() for server in servers))
-        for server in servers:
-            if server.problem and server.state != "disabled":
-                warn(f"Warning: {server.problem}")
-        proposed = {server.name: read_only_patterns(server.listed) for server in servers}
-    return {name: {"readOnly": patterns} for name, patterns in proposed.items() if patterns}
+    skipped = import_file(file, path, accept=accept, connect=not no_connect)
+    sys.exit(ExitCode.FAILED if skipped else ExitCode.COMPLETED)
 
 
 @mcp.command()

@@ -77,6 +77,7 @@ class ServerEntry(_Settings):
     cwd: str | None = None
     url: str | None = Field(default=None, repr=False)
     headers: dict[str, Text] = Field(default={}, repr=False)
+    headers_helper: str | None = Field(default=None, repr=False)
     oauth: OAuth | Literal[False] | None = None
     auth: Auth | None = None
 

@@ -10,10 +10,12 @@ from typing import Any, Literal
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.values.checked import json_object
 from toolweave_mcp.config import trust
-from toolweave_mcp.config.dialects import servers_in
+from toolweave_mcp.config.clients.base import ConfigFile
+from toolweave_mcp.config.dialects import document_in, servers_in
 from toolweave_mcp.config.entries import ServerEntry, check_entry
 from toolweave_mcp.config.places import PROJECT_FILE, global_file
-from toolweave_mcp.config.reading import parse, read_bytes
+from toolweave_mcp.config.reading import read_bytes
+from toolweave_mcp.config.restrictions import united
 from toolweave_mcp.config.variables import Expander
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.secrets import Secrets
@@ -22,7 +24,7 @@ _One = str | os.PathLike[str] | Mapping[str, Any] | bool
 McpConfig = _One | Sequence[_One] | None
 Scope = Literal["global", "project", "file", "program"]
 
-_OVERRIDABLE = ("enabled", "exposure", "toolExposure", "excludeTools")
+_OVERRIDABLE = ("enabled", "exposure", "toolExposure", "excludeTools", "ask")
 
 
 @dataclass(slots=True)
@@ -39,30 +41,39 @@ class ConfiguredServer:
 
 
 def load(config: McpConfig, workspace: Path) -> tuple[list[ConfiguredServer], list[Path]]:
-    """Give the servers and the files that were read. A later entry replaces an earlier one of its name."""
+    """Give the servers, and every file that has a say in them. A later entry replaces an earlier one of its name."""
     found: dict[str, ConfiguredServer] = {}
     files = []
     for scope, path, document in _documents(config):
-        if path:
-            files.append(path)
-        for name, written in servers_in(document, path).items():
+        file = ConfigFile(document, path, workspace=None if workspace == Path.cwd() else workspace)
+        servers = servers_in(file)
+        files += [path, *file.side_files] if path else []
+        for name, written in servers.entries.items():
             earlier = found.get(name)
             if earlier and isinstance(earlier.written, dict) and _is_override(written):
                 earlier.written = _overridden(earlier.written, written, path)
             else:
                 found[name] = ConfiguredServer(name, scope, path, written)
+            if problem := servers.problems.get(name):
+                found[name].problem = _cannot_be_used(found[name], problem)
     owners: dict[str, str] = {}
+    expander = Expander(workspace, Secrets(), runs_commands=False)
     for server in found.values():
         try:
             if (owner := owners.setdefault(namespace_of(server.name), server.name)) != server.name:
                 raise UsageError(f"its tools would have the same names as those of {owner!r}")
-            server.entry = _checked(server, workspace)
+            server.entry = None if server.problem else _checked(server, expander)
         except UsageError as error:
-            server.problem = f"The MCP server {server.name!r} cannot be used: {error}"
-    return list(found.values()), files
+            server.problem = _cannot_be_used(server, str(error))
+    return list(found.values()), files + expander.files
 
 
-def _checked(server: ConfiguredServer, workspace: Path) -> ServerEntry | None:
+def _cannot_be_used(server: ConfiguredServer, cause: str) -> str:
+    where = f" (its entry is in {server.path})" if server.path else ""
+    return f"The MCP server {server.name!r} cannot be used: {cause}{where}"
+
+
+def _checked(server: ConfiguredServer, expander: Expander) -> ServerEntry | None:
     """Validate a server's entry and its variables, running no command. Give None for one that is switched off."""
     if isinstance(server.written, dict) and server.written.get("enabled") is False:
         return None
@@ -71,7 +82,10 @@ def _checked(server: ConfiguredServer, workspace: Path) -> ServerEntry | None:
         raise UsageError(f"`auth` is allowed only in {global_file()}, so that no other file can redirect a token")
     if not entry.enabled:
         return None
-    Expander(workspace, Secrets(), runs_commands=False).entry(entry)
+    expander.entry(entry)
+    if entry.headers_helper:
+        # Helpers that were written for Claude Code read this.
+        return entry.model_copy(update={"env": {"CLAUDE_CODE_MCP_SERVER_NAME": server.name} | entry.env})
     return entry
 
 
@@ -86,9 +100,10 @@ def _overridden(entry: dict[str, Any], changes: dict[str, Any], path: Path | Non
     match entry.get("toolExposure"), changes.get("toolExposure"):
         case dict(earlier), dict(later):
             changes = changes | {"toolExposure": earlier | later}
-    match entry.get("excludeTools"), changes.get("excludeTools"):
-        case list(earlier_names), list(later_names):
-            changes = changes | {"excludeTools": earlier_names + later_names}
+    for key in ("excludeTools", "ask"):
+        match entry.get(key), changes.get(key):
+            case list(earlier_names), list(later_names):
+                changes = changes | {key: united([earlier_names, later_names])}
     return entry | changes
 
 
@@ -107,7 +122,7 @@ def _documents(config: object) -> list[tuple[Scope, Path | None, dict[str, Any]]
         case str() | os.PathLike():
             path = Path(config).expanduser()
             scope: Scope = "global" if path.absolute() == global_file() else "file"
-            return [(scope, path, parse(read_bytes(path), path))]
+            return [(scope, path, document_in(read_bytes(path), path))]
         case Mapping():
             return [("program", None, json_object(config, "mcp"))]
         case list() | tuple():
@@ -121,6 +136,6 @@ def _usual_documents() -> list[tuple[Scope, Path | None, dict[str, Any]]]:
     if PROJECT_FILE.exists():
         content = read_bytes(PROJECT_FILE)
         if trust.is_trusted(PROJECT_FILE, content):
-            return [*documents, ("project", PROJECT_FILE, parse(content, PROJECT_FILE))]
+            return [*documents, ("project", PROJECT_FILE, document_in(content, PROJECT_FILE))]
         warnings.warn(f"{PROJECT_FILE} is ignored until you read it and run `toolweave mcp trust`", stacklevel=1)
     return documents
