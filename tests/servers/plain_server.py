@@ -86,13 +86,13 @@ def misbehaves(message):
 
 
 def answer(method, params):
-    if method == "initialize" and not STATELESS:
+    if method == "initialize" and ("handshake" in SETTINGS or not STATELESS):
         usual = {"protocolVersion": "2025-06-18", "serverInfo": {"name": "plain", "version": "1"}, **ABOUT}
         return usual | SETTINGS.get("handshake", {})
     if method == "server/discover" and STATELESS:
         return {"supportedVersions": ["2026-07-28"], **ABOUT}
     if method.startswith("tasks/"):
-        return next_state(method, params)
+        return next_state(method, params) if "io.modelcontextprotocol/tasks" in str(params.get("_meta")) else None
     if method == "tools/list" and "cursors" in SETTINGS:
         return next_page(params.get("cursor"))
     if method == "tools/list":

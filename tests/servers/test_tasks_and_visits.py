@@ -54,6 +54,13 @@ async def test_a_stateless_servers_task_is_followed_to_its_end(tmp_path, states,
     assert (result.calls[0].status, text in result.text) == (status, True), result.text
 
 
+async def test_a_server_whose_tasks_need_the_stateless_protocol_gets_it(tmp_path):
+    tools = [{"name": "act", "execution": {"taskSupport": "required"}}]
+    handshake = {"capabilities": {"tools": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}}
+    async with Engine(mcp=config(s=plain(tmp_path, tools, stateless=True, handshake=handshake))) as engine:
+        assert (await engine.call("mcp__s__act", {"states": [DONE]})).text == "ok"
+
+
 async def test_a_tasks_question_is_answered_once(tmp_path):
     mark, servers = tmp_path / "mark", config(s=plain(tmp_path, stateless=True))
     async with Engine(mcp=servers, on_question=lambda question: {"name": "Ann"}) as engine:

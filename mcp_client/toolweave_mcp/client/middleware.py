@@ -32,7 +32,8 @@ async def leniently(message: Any, call_next: Any) -> dict[str, Any]:
     """
     exchange = current_exchange.get()
     if exchange and message.method == "initialize":
-        return _plain_handshake(await _initialize(message, call_next, exchange))
+        exchange.result = await _initialize(message, call_next, exchange)
+        return _plain_handshake(exchange.result)
     is_kept = exchange and message.method in _EMPTY
     if exchange and is_kept and exchange.extra_params:
         message = replace(message, params={**message.params, **exchange.extra_params})

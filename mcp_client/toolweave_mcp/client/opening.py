@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 from toolweave_bridge.errors import ToolError
+from toolweave_mcp.client import tasks
 from toolweave_mcp.client.connection import STATELESS, Connection
 from toolweave_mcp.client.exchange import Exchange, current_exchange
 from toolweave_mcp.client.failures import Rejected, as_tool_error, innermost
@@ -89,6 +90,9 @@ async def _run_once(config: ConnectionConfig, kind: str, mode: str, on_tools: On
                     if has_tools:
                         raise ToolError(f"it did not list its tools: {rejection}") from None
                     listed = []
+                needs_tasks = any(map(tasks.needs_task, listed))
+                if mode == "legacy" and kind != "sse" and needs_tasks and tasks.are_stateless_only(opening.result):
+                    raise Rejected(f"some of its tools need protocol {STATELESS}")
                 opening.deadline.reschedule(None)
                 opening.is_over = True
                 on_tools(connection, listed)

@@ -37,6 +37,14 @@ def needs_task(tool: dict[str, Any]) -> bool:
     return isinstance(tool.get("execution"), dict) and tool["execution"].get("taskSupport") == "required"
 
 
+def are_stateless_only(handshake: dict[str, Any]) -> bool:
+    """Say whether a server that answered `initialize` so has tasks only as the extension, which that cannot use."""
+    match handshake:
+        case {"capabilities": {"extensions": dict(extensions), **others}}:
+            return EXTENSION in extensions and "tasks" not in others
+    return False
+
+
 def task_in(result: dict[str, Any], *, was_asked: bool) -> dict[str, Any] | None:
     """Give the task that a server answered with in place of a result, if it did."""
     task = result if result.get("resultType") == "task" else result.get("task") if was_asked else None
