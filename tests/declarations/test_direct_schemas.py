@@ -50,6 +50,7 @@ def test_the_root_is_one_plain_object(schema, expected):
     ("member", "expected"),
     [
         (True, {}),
+        (STRING | {"x-mcp-header": "Region"}, STRING),
         ({"type": ["array", "null"]}, {"type": ["array", "null"], "items": {}}),
         ({"items": {"type": "array"}}, {"items": {"type": "array", "items": {}}}),
         ({"items": [STRING], "additionalItems": False}, {"prefixItems": [STRING], "items": {}, "maxItems": 1}),

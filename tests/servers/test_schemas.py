@@ -152,16 +152,32 @@ def nested(depth):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: chain_of(20_000, lambda following: following),
+        lambda: chain_of(2500, lambda following: following),
         lambda: chain_of(60, lambda following: closed(x=following) | {"anyOf": [following, dict(following)]}),
         lambda: record(x=nested(2000), y=STRING),
-        lambda: record(y=STRING, x={"anyOf": [{"const": n} for n in range(50_000)]}),
+        lambda: record(y=STRING, x={"enum": list(range(100_000))}),
     ],
     ids=["long", "branching", "deep", "wide"],
 )
 def test_a_vast_schema_is_checked_as_far_as_its_bounds(make):
     assert takes(schema := make(), {"x": {}})
     assert not takes(schema, {"y": 1})
+
+
+async def test_a_long_circle_of_references_does_not_overflow_the_stack():
+    schema = chain_of(1900, lambda following: following)
+    schema["$defs"]["d1900"] = record(x={"$ref": "#/$defs/d0"})
+    arguments = {}
+    for _ in range(90):
+        arguments = {"x": arguments}
+    assert await SchemaValidator(schema, is_foreign=True).validate(arguments, is_large=False) is arguments
+
+
+def test_references_that_multiply_a_fault_give_it_once():
+    links = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"} for _ in range(20)]} for n in range(3)}
+    schema = record(x={"$ref": "#/$defs/d0"}) | {"$defs": links | {"d3": STRING}}
+    with pytest.raises(InvalidArguments, match=r'^x: the value is not of type "string"$'):
+        SchemaValidator(schema, is_foreign=True).check({"x": 1})
 
 
 PATTERNS = [

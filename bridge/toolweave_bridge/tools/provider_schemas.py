@@ -26,7 +26,7 @@ _MOST_MERGED, _DEEPEST = 50_000, 16
 _LONGEST_NOTE = 1000
 
 # What Python alone compiles, or warns about. The clients of the gateway may read a pattern as JavaScript.
-_NOT_PORTABLE = re.compile(r"\(\?(?![:=!]|<[=!])|\\[AZzNU]|\[\^?\[|--|&&|~~|\|\|")
+_NOT_PORTABLE = re.compile(r"\(\?(?![:=!]|<[=!])|\\[AZzNU]|\{,|\[\^?\[|--|&&|~~|\|\|")
 # Python takes milliseconds for each wide range of characters.
 _WIDE_CHARACTER = re.compile(r"\\u|[^\x00-\xff]")
 _LONGEST_PATTERN, _MOST_WIDE_CHARACTERS = 2000, 20
@@ -50,6 +50,8 @@ def _plain(part: Any, keyword: str) -> Any:
     if isinstance(part, bool):
         return part if keyword in (*CLOSING_KEYWORDS, "unevaluatedItems") else {} if part else {"not": {}}
     copy = with_parts(part, _plain)
+    # It is between us and the tool's server, and is not valid on a member that was moved.
+    copy.pop("x-mcp-header", None)
     if part.get("items") is False:
         length = len(list_at(part, "prefixItems"))
         copy |= {"items": {}, "maxItems": min(length, part.get("maxItems", length))}
@@ -95,11 +97,13 @@ class _Members:
     def add(self, other: "_Members", *, only_narrows: bool = False) -> None:
         """Add what must hold as well. With `only_narrows`, a member that has a schema already keeps it."""
         for name, member in other.properties.items():
+            checkpoint()
             known = self.properties.get(name, True)
             if known in (True, {}):
                 self.properties[name] = member
             elif not only_narrows and member not in (True, {}, known):
-                self.properties[name] = {"allOf": [known, member]}
+                is_list = isinstance(known, dict) and known.keys() == {"allOf"}
+                self.properties[name] = {"allOf": [*(known["allOf"] if is_list else [known]), member]}
         self.required |= other.required
         self.notes += other.notes
         if other.allowed is not None:

@@ -14,7 +14,7 @@ import jsonschema_rs
 
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.tools.schema_compiling import LENIENT_PATTERN, compile_schema, fits, refuse_to_fetch
-from toolweave_bridge.tools.schema_graph import SchemaGraph, list_at, map_at
+from toolweave_bridge.tools.schema_graph import REFERENCES, SchemaGraph, list_at, map_at, with_parts
 from toolweave_bridge.tools.schema_shapes import UNIONS, Shape, is_among, kind_of, shape_of, tags_of
 from toolweave_bridge.values.encoding import MAX_DEPTH, Path
 
@@ -37,9 +37,10 @@ _CHARACTERS_PER_VALUE = 40
 # How much of a container its outline keeps.
 _OUTLINE_MEMBERS, _OUTLINE_KEY_CHARACTERS = 2000, 300
 _LONGEST_MESSAGE = 300
+# Each alternative is compiled and weighed alone, which takes time and memory.
+_MOST_WEIGHED, _MOST_PARTS_COMPILED = 200, 500_000
 # So many alternatives that are equally near are each looked into, for so many unions within each other.
 _MOST_COMPARED, _MOST_NESTED_COMPARISONS = 4, 2
-_NO_ALTERNATIVE_FITS = (jsonschema_rs.ValidationErrorKind.AnyOf, jsonschema_rs.ValidationErrorKind.OneOfNotValid)
 
 
 class Fault(NamedTuple):
@@ -56,7 +57,14 @@ class Explainer:
         self._document, self._pointers = SchemaGraph(root), dict(_pointers(root, ""))
         self._compiled = {id(root): compiled}
         self._root, self._draft = root, jsonschema_rs.validator_cls_for(root)
+        self._plain: dict[int, bool] = {}
         self._registry: jsonschema_rs.Registry | None = None
+        self._parts_compiled = 0
+
+    @property
+    def is_worn(self) -> bool:
+        """Whether it has compiled so much that the next value should get a new one."""
+        return self._parts_compiled > _MOST_PARTS_COMPILED // 2
 
     def faults(self, schema: Any, value: Any, path: Path = (), comparisons: int = 0) -> Iterator[Fault]:
         """Give each place where the value does not fit this part of the schema.
@@ -76,12 +84,19 @@ class Explainer:
         yield from found
 
     def _small_faults(self, schema: dict[str, Any], value: Any, path: Path) -> Iterator[Fault] | None:
-        """Give the library's faults, if the value is small and none of them is about a union."""
-        if not _is_within(value, _SMALL_VALUES, _SMALL_DEPTH):
-            return None
-        errors = list(self._validator_of(schema).iter_errors(value))
-        checkpoint()
-        return None if any(isinstance(error.kind, _NO_ALTERNATIVE_FITS) for error in errors) else _worded(errors, path)
+        """Give the library's faults, if the value is small and the schema has no unions or references."""
+        if _is_within(value, _SMALL_VALUES, _SMALL_DEPTH) and self._is_plain(schema):
+            return _library_faults(self._validator_of(schema), value, path)
+        return None
+
+    def _is_plain(self, part: Any) -> bool:
+        """Say whether a part holds no union and no reference. References can multiply one fault without end."""
+        if isinstance(part, dict) and id(part) not in self._plain:
+            checkpoint()
+            inner: list[bool] = []
+            with_parts(part, lambda one, _: inner.append(self._is_plain(one)))
+            self._plain[id(part)] = all(inner) and part.keys().isdisjoint((*UNIONS, *REFERENCES))
+        return self._plain.get(id(part), True)
 
     def _other_fault(self, schema: dict[str, Any], value: Any, path: Path) -> Fault:
         """Word a fault that no descent found. The members fit, so the library has few faults to build."""
@@ -98,6 +113,10 @@ class Explainer:
     def _validator_of(self, schema: dict[str, Any]) -> jsonschema_rs.Validator:
         """Give a validator for one part of the schema, whose references still lead into the whole."""
         if id(schema) not in self._compiled:
+            # Its references may draw in the whole schema.
+            self._parts_compiled += 0 if self._is_plain(schema) else len(self._pointers)
+            if self._parts_compiled > _MOST_PARTS_COMPILED:
+                raise ValueError("the schema is too large to explain")
             if self._registry is None:
                 self._registry = jsonschema_rs.Registry([(_ROOT, self._root)], retriever=refuse_to_fetch)
             reference = {"$ref": f"{_ROOT}#{quote(self._pointers[id(schema)])}"}
@@ -138,7 +157,9 @@ class Explainer:
                 continue
             shapes = [shape for one in alternatives if (shape := shape_of(self._document, one)).parts]
             candidates = [shape for shape in shapes if not shape.values and self._takes_kind(shape, value)]
-            if not candidates:
+            if len(candidates) > _MOST_WEIGHED:
+                yield Fault(path, "the value is not valid under any of the alternatives")
+            elif not candidates:
                 yield Fault(path, _expected(shapes))
             elif unknown_tag := self._unknown_tag(candidates, value, path):
                 yield unknown_tag
@@ -182,6 +203,7 @@ class Explainer:
         tags = tags_of(self._document, shape)
         wrong = [len(values) for name, values in tags.items() if name in value and value[name] not in values]
         shared = sum(name in value for name in {*shape.properties, *shape.required})
+        checkpoint()
         return wrong.count(1), -shared, len(wrong), any(name not in value for name in shape.required)
 
 
@@ -230,10 +252,6 @@ def _library_faults(compiled: jsonschema_rs.Validator, value: Any, path: Path) -
     """Give the library's own message for each fault, for a value that is small."""
     errors = list(compiled.iter_errors(value))
     checkpoint()
-    return _worded(errors, path)
-
-
-def _worded(errors: Iterable[jsonschema_rs.ValidationError], path: Path) -> Iterator[Fault]:
     return (Fault((*path, *error.instance_path), error.message[:_LONGEST_MESSAGE]) for error in errors)
 
 

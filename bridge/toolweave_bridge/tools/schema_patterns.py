@@ -14,8 +14,8 @@ import jsonschema_rs
 _LONGEST_PATTERN, _LONGEST_TEXT, _LONGEST_BACKTRACKED_TEXT = 2000, 4000, 256
 _OPTIONS = jsonschema_rs.FancyRegexOptions(backtrack_limit=10_000, size_limit=1 << 18, dfa_size_limit=1 << 18)
 
-_ESCAPE = r"\\(?:[pPu]\{[^}]*\}|.)"
-_TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*\]|\(\?P=\w+\)|\(\?P<|\{{(?:\d+,?\d*|,\d+)\}}|.", re.DOTALL)
+_ESCAPE = r"\\(?:[pPu]\{[\w=]*\}|.)"
+_TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*\]?|\(\?P=\w+\)|\(\?P<|\{{(?:\d+,?\d*|,\d+)\}}|.", re.DOTALL)
 _CLASS_TOKEN = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
 _RESPELLED = {r"\Z": "$", r"\z": "$", r"\A": "^", "(?P<": "(?<", "[^]": r"[\s\S]", "{": r"\{", "}": r"\}", "]": r"\]"}
 _SHORTHANDS = (r"\d", r"\D", r"\w", r"\W", r"\s", r"\S")
@@ -78,14 +78,14 @@ def _respelled(token: str) -> str:
         return rf"\k<{token[4:-1]}>"
     if token.startswith("{,"):
         return "{0" + token[1:]
-    if token.startswith("[") and len(token) > 1:
+    if token.startswith("["):
         return _respelled_class(token)
     # Escaped, these are the edges of a word to the validator alone.
     return token[1] if token in (r"\<", r"\>") else token
 
 
 def _respelled_class(token: str) -> str:
-    if _UNCLEAR_CLASS.search(token):
+    if _UNCLEAR_CLASS.search(token) or not token.endswith("]"):
         raise ValueError("the class has several readings")
     pieces = _CLASS_TOKEN.findall(token)
     for at, piece in enumerate(pieces):

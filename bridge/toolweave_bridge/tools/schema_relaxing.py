@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.tools.schema_compiling import LENIENT_PATTERN
-from toolweave_bridge.tools.schema_graph import Schema, list_at, map_at, with_parts
+from toolweave_bridge.tools.schema_graph import Schema, at_pointer, list_at, map_at, with_parts
 from toolweave_bridge.tools.schema_patterns import exact_spelling
 from toolweave_bridge.tools.schema_repair import repaired_arguments, without_condition
 from toolweave_bridge.tools.schema_shapes import (
@@ -33,6 +33,7 @@ _CHECKED = frozenset(
 )
 # The validator compiles each of these at once.
 _MOST_KEY_PATTERNS = 100
+_LONGEST_CHAIN, _MOST_REFERRED_TO = 16, 100_000
 _BEFORE_2019 = re.compile(r"draft-0[3-7]")
 _BEFORE_2020 = re.compile(r"draft-0[3-7]|2019-09")
 
@@ -56,7 +57,57 @@ def as_declared(schema: Schema) -> dict[str, Any]:
 def checkable(schema: Schema) -> dict[str, Any]:
     """Give the part of another program's schema that this program would surely hold arguments to."""
     whole: dict[str, Any] = _Relaxing(schema).part(repaired_arguments(schema))
+    _Chains(whole).cut_within(whole)
     return whole
+
+
+class _Reach(NamedTuple):
+    """How far the schemas for one value lead: their longest chain, and their size with all references written out."""
+
+    length: int
+    size: int
+
+
+class _Chains:
+    """Cuts the references that lead too far, in a circle or to too much, without entering the value.
+
+    The validator follows them on the native stack at each level of the value, and reads a target anew for each use.
+    """
+
+    def __init__(self, root: dict[str, Any]) -> None:
+        self._root, self._size_left = root, _MOST_REFERRED_TO
+        self._reaches: dict[int, _Reach] = {}
+
+    def cut_within(self, part: Any, keyword: str = "") -> None:
+        """Cut the chains that begin at a part, or at any part in it."""
+        if isinstance(part, dict):
+            self._cut(part, 0)
+            with_parts(part, self.cut_within)
+
+    def _cut(self, part: Any, depth: int) -> _Reach:
+        """Cut the chains that begin at a part, and measure what is left."""
+        if not isinstance(part, dict):
+            return _Reach(0, 0)
+        if id(part) not in self._reaches:
+            checkpoint()
+            # What a circle finds on its way back here.
+            self._reaches[id(part)] = _Reach(_LONGEST_CHAIN, 0)
+            inner = [one for keyword in ("allOf", "anyOf") for one in list_at(part, keyword)]
+            inner += (part.get("then"), part.get("else"), *map_at(part, "dependentSchemas").values())
+            lengths, sizes = zip(*(self._cut(one, depth + 1) for one in inner), self._follow(part, depth), strict=True)
+            own_size = sum(len(part.get(keyword, ())) for keyword in ("properties", "required", "enum"))
+            self._reaches[id(part)] = _Reach(1 + max(lengths), 1 + own_size + sum(sizes))
+        return self._reaches[id(part)]
+
+    def _follow(self, part: dict[str, Any], depth: int) -> _Reach:
+        """Measure what a part refers to, or take its reference out."""
+        if "$ref" in part and depth < _LONGEST_CHAIN:
+            reach = self._cut(at_pointer(self._root, part["$ref"]), depth + 1)
+            if reach.length < _LONGEST_CHAIN and reach.size <= self._size_left:
+                self._size_left -= reach.size
+                return reach
+        part.pop("$ref", None)
+        return _Reach(0, 0)
 
 
 class _Relaxing:

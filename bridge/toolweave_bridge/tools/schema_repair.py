@@ -10,6 +10,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from toolweave_bridge.slicing import checkpoint
@@ -28,6 +29,8 @@ from toolweave_bridge.tools.schema_shapes import (
 
 # Whatever lies beyond these takes any value. They bound the work, and the stacks of Python and the validator.
 _MOST_PARTS, _DEEPEST, _MOST_DEFINITIONS = 20_000, 48, 2000
+# A foreign schema of more JSON values is cut down to so many members, of so many values each.
+_MOST_VALUES, _MOST_KEPT_MEMBERS, _MOST_KEPT_VALUES = 50_000, 500, 100
 
 _TYPE_NAMES = {
     spelling: name
@@ -68,6 +71,8 @@ def repaired(schema: object) -> dict[str, Any]:
 
 def repaired_arguments(schema: object) -> dict[str, Any]:
     """Repair the schema of another program's tool. Its arguments are an object, whatever the schema says."""
+    if isinstance(schema, Mapping) and not _has_at_most(_MOST_VALUES, schema):
+        schema = _small_members(schema)
     whole = repaired(schema)
     if not any(isinstance(value, Mapping) for value in values_in(whole)):
         whole = {keyword: value for keyword, value in whole.items() if keyword not in ("enum", "const")}
@@ -77,6 +82,29 @@ def repaired_arguments(schema: object) -> dict[str, Any]:
         for keyword in CLOSING_KEYWORDS:
             part.pop(keyword, None)
     return whole
+
+
+def _has_at_most(values: int, value: object) -> bool:
+    """Say whether a value holds at most so many others, at all depths together."""
+    waiting = [value]
+    while waiting:
+        checkpoint()
+        if isinstance(inner := waiting.pop(), Mapping | list | tuple):
+            values -= len(inner)
+            if values < 0:
+                return False
+            waiting += inner.values() if isinstance(inner, Mapping) else inner
+    return True
+
+
+def _small_members(schema: Schema) -> dict[str, Any]:
+    """Keep of a vast schema only its first members, and the schemas of those that are small."""
+    members, required = schema.get("properties"), schema.get("required")
+    first = islice(members.items(), _MOST_KEPT_MEMBERS) if isinstance(members, Mapping) else ()
+    return {
+        "properties": {name: member if _has_at_most(_MOST_KEPT_VALUES, member) else {} for name, member in first},
+        "required": required if _has_at_most(_MOST_KEPT_MEMBERS, required) else None,
+    }
 
 
 def without_condition(schema: Schema) -> dict[str, Any]:

@@ -15,7 +15,7 @@ APPLYING_KEYWORDS = ("$ref", "allOf", *UNIONS, "if", "then", "else", "dependentS
 
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 # References let a small schema combine its parts in very many ways.
-_MOST_COMBINED, _MOST_NAMES_COMPARED, _DEEPEST = 50, 200_000, 32
+_MOST_COMBINED, _MOST_NAMES_COMPARED, _DEEPEST = 50, 100_000, 32
 # Stands among the names of an object that declares members which it does not name.
 _UNNAMED = None
 

@@ -76,12 +76,13 @@ class _Reading:
     def explain(self, arguments: dict[str, Any]) -> str:
         """List the first few faults of arguments that do not fit."""
         faults: list[str] = []
-        # A schema may lead back to itself, or have a part that cannot be compiled alone.
+        # A schema may lead back to itself, be too large, or have a part that cannot be compiled alone.
         with suppress(RecursionError, ValueError):
-            self._explainer = self._explainer or Explainer(self._schema, self._compiled)
+            if self._explainer is None or self._explainer.is_worn:
+                self._explainer = Explainer(self._schema, self._compiled)
             found = islice(self._explainer.faults(self._schema, arguments), MAX_LISTED_FAULTS + 1)
             faults += (at_path(*fault) for fault in found)
-        return list_faults(faults) or "they do not fit the tool's schema"
+        return list_faults(list(dict.fromkeys(faults))) or "they do not fit the tool's schema"
 
 
 def _own_readings(schema: dict[str, Any]) -> list[_Reading]:
