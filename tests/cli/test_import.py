@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 
 import pytest
@@ -17,7 +18,9 @@ DB = {"command": "example-db", "env": {"KEY": "${DB_KEY}", "BASE": "/srv", "DATA
 @pytest.fixture(autouse=True)
 def global_file(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    for name in ("XDG_DATA_HOME", "XDG_STATE_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME"):
+    for name in list(
+        filter(re.compile("(?i)XDG_(DATA|STATE)|CLAUDE_CONFIG|CODEX|.*(PROXY|CERT|CA_BUNDLE)").match, os.environ)
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     return tmp_path / "config" / "toolweave" / "mcp.json"
@@ -39,6 +42,12 @@ def entry_to_paste(done):
         (".mcp.json", config(db=DB), ["mcpServers", "toolweave", "env"], "${DB_KEY}"),
         (".cursor/mcp.json", config(db=DB), ["mcpServers", "toolweave", "env"], "${env:DB_KEY}"),
         (".vscode/mcp.json", {"servers": {"db": DB}}, ["servers", "toolweave", "env"], "${env:DB_KEY}"),
+        (
+            ".vscode/mcp.json",
+            {"servers": {"db": DB | {"env": {"KEY": "${input:db-key}"}}}, "inputs": [{"id": "db-key"}]},
+            ["servers", "toolweave", "env"],
+            "${input:db-key}",
+        ),
         ("opencode.json", {"mcp": {"db": DB}}, ["mcp", "toolweave", "environment"], "{env:DB_KEY}"),
         (
             "settings.json",
@@ -61,14 +70,16 @@ def test_the_gateways_entry_is_in_the_clients_own_format(cli, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-async def test_codexs_entry_starts_a_gateway_whose_servers_get_their_variables(cli, tmp_path, global_file):
-    save(global_file, config(earlier={"url": "${WIKI_URL}", "headers": {"A": "${WIKI_KEY:-}"}}))
+async def test_codexs_entry_starts_a_gateway_whose_servers_get_their_variables(cli, tmp_path, global_file, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    earlier = {"url": "${WIKI_URL}", "headers": {"A": "${WIKI_KEY:-}"}, "auth": {"provider": "acme"}}
+    save(global_file, config(earlier=earlier))
     server = plain(tmp_path, ["get_user", "wipe"]) | {"env_vars": ["DB_KEY"], "disabled_tools": ["wipe"]}
     lines = [f"{key} = {json.dumps(value)}" for key, value in server.items()]
     off = '[mcp_servers.off]\ncommand = "x"\nenabled = false\nenv_vars = ["UNUSED"]'
     save(tmp_path / "config.toml", "\n".join(["[mcp_servers.db]", *lines, off]))
     entry = tomllib.loads(entry_to_paste(cli("mcp", "import", "config.toml")))["mcp_servers"]["toolweave"]
-    assert entry["env_vars"] == ["XDG_CONFIG_HOME", "DB_KEY", "WIKI_KEY", "WIKI_URL"]
+    assert entry["env_vars"] == ["XDG_CONFIG_HOME", "ACME_API_KEY", "DB_KEY", "WIKI_KEY", "WIKI_URL", "no_proxy"]
     env = {name: value for name, value in (os.environ | {"DB_KEY": "k"}).items() if name in entry["env_vars"]}
     code = "return [(await tools.mcp__db__get_user()).json().env.DB_KEY, ALL_TOOLS.map(tool => tool.name)]"
     async with Client(StdioServerParameters(command=entry["command"], args=entry["args"], env=env)) as client:

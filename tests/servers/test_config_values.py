@@ -155,3 +155,9 @@ def test_a_file_with_no_content_is_named(tmp_path, content):
     (tmp_path / "mcp.json").write_text(content, encoding="utf-8")
     with pytest.warns(UserWarning, match=r"mcp\.json has no content"):
         assert ServerPool("mcp.json").configured == []
+
+
+def test_an_env_file_with_no_content_is_named(tmp_path):
+    (tmp_path / ".env").write_text("\n")
+    with pytest.warns(UserWarning, match=r"\.env has no content"):
+        assert problem(command="x", envFile=".env") is None

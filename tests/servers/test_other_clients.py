@@ -1,13 +1,13 @@
 """What a user set in another client means the same here, whether its file is read or imported. Nothing connects."""
 
 import json
-import warnings
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 
 import pytest
 
+from servers.starting import plain
 from toolweave import Engine
 from toolweave_mcp.config.clients.base import ConfigFile
 from toolweave_mcp.config.dialects import servers_in
@@ -358,19 +358,25 @@ def test_a_wildcard_takes_in_the_same_tools_without_the_servers_name():
 
 async def test_file_tools_cannot_touch_the_files_that_restrict_or_supply_a_server(project):
     entry = DB | {"envFile": "${workspaceFolder}/db.env", "env": {"KEY": "${file:key}"}}
-    files = {".mcp.json": {"db": entry}, CLAUDE: {}, ".gemini/settings.json": USUAL, "db.env": "A=1", "key": "k"}
-    saved(files | {".gemini/settings.json": {"mcpServers": {"other": DB}}})
-    with warnings.catch_warnings(action="ignore"):
-        async with Engine(mcp=[".mcp.json", ".gemini/settings.json"], workspace=project) as engine:
-            for path in (*files, ".claude/settings.local.json", ".gemini/policies/new.toml"):
-                assert "protected" in (await engine.call("write", {"path": path, "content": ""})).text, path
-            assert (await engine.call("write", {"path": ".claude/notes.md", "content": ""})).ok
+    files = {
+        ".mcp.json": {"db": entry},
+        ".gemini/settings.json": {"other": DB},
+        CLAUDE: {},
+        "db.env": "A=1",
+        "key": "k",
+    }
+    saved(files)
+    async with Engine(mcp=[".mcp.json", ".gemini/settings.json"], workspace=project) as engine:
+        for path in (*files, ".claude/settings.local.json", ".gemini/policies/new.toml"):
+            assert "protected" in (await engine.call("write", {"path": path, "content": ""})).text, path
+        assert (await engine.call("write", {"path": ".claude/notes.md", "content": ""})).ok
 
 
 @pytest.mark.parametrize(
     ("files", "call", "startup"),
     [
         ({".mcp.json": {"mcpServers": {"db": DB | {"timeout": 600000}}}}, 600, 60),
+        ({GEMINI: {"mcpServers": {"db": DB | {"timeout": "20000"}}}}, 20, 60),
         ({"settings.json": {"context_servers": {"db": DB | {"timeout": 120}}}}, 120, 60),
         ({"settings.json": {"context_servers": {"db": DB | {"timeout": 90000}}}}, 90, 60),
         ({"settings.json": ZED | {"context_server_timeout": 30}}, 30, 60),
@@ -406,6 +412,23 @@ def test_a_projects_paths_hold_from_another_folder(project, monkeypatch):
     monkeypatch.chdir(project.parent)
     for found in (expanded(path), expanded(copy)):
         assert (found.cwd, found.args, found.env) == (str(project), ["server.js", f"{project}/data", "80"], {"A": "1"})
+
+
+def test_claude_codes_name_for_the_project_is_known(project, monkeypatch):
+    monkeypatch.delenv("CLAUDE_PROJECT_DIR", raising=False)
+    path = saved({".mcp.json": {"db": DB | {"args": ["${CLAUDE_PROJECT_DIR}/data"]}}})
+    assert expanded(path).args == [f"{project}/data"]
+
+
+@pytest.mark.slow
+async def test_a_call_that_claude_code_would_ask_about_waits_for_approval(project):
+    rules = {"ask": ["mcp__db__add_row"], "deny": ["mcp__db__drop_table"]}
+    async with Engine(mcp=saved(claude(permissions=rules) | {".mcp.json": {"db": plain(project, TOOLS)}})) as engine:
+        results = [
+            await engine.run(f"await tools.mcp__db__{name}()", session=await engine.session(project / "sessions"))
+            for name in ("get_row", "add_row", "drop_table")
+        ]
+    assert [result.status for result in results] == ["completed", "paused", "failed"]
 
 
 def test_opencode_reads_a_file_beside_its_own():

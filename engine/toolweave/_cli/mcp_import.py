@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -24,8 +23,12 @@ from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.read_only_guess import read_only_patterns
 
-# They say where our configuration, credentials and sessions are, and a client may not pass them on.
-_PLACE_VARIABLES = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME")
+# They say where our files and the host's certificates are. A client may not pass them on, and they are no secrets.
+_PLACE_VARIABLES = (
+    *("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+)
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 
 
 @dataclass
@@ -156,15 +159,10 @@ async def _offer(name: str, proposal: _Proposal) -> bool:
 
 def _print_gateway_entry(client: Client, source: Path, target: Path) -> None:
     """Print the entry that makes a client start the gateway, with the variables that the gateway's servers read."""
-    variables: dict[str, bool] = {}
-    for written in (_servers_of(global_file()) | _servers_of(target)).values():
-        with suppress(UsageError):
-            entry = check_entry(written)
-            for name, is_needed in host_variables(entry, Path.cwd()).items() if entry.enabled else ():
-                variables[name] = is_needed or variables.get(name, False)
     places = {name: os.environ[name] for name in _PLACE_VARIABLES if os.environ.get(name)}
-    # Every client passes these on, and one that was copied would go stale.
-    variables = {name: variables[name] for name in sorted(variables) if name not in ("HOME", "PATH", *places)}
+    needed = _variables_of(_servers_of(global_file()) | _servers_of(target))
+    # Every client passes the first two on.
+    variables = {name: needed[name] for name in sorted(needed) if name not in ("HOME", "PATH", *places)}
     if client.has_hidden_switches:
         warn(
             f"What you switched off in that program's window is in no file of settings. Switch it off in {target} too."
@@ -173,6 +171,27 @@ def _print_gateway_entry(client: Client, source: Path, target: Path) -> None:
         say("The gateway has these servers only when it is started in this folder.")
     say(one_line(f"To use them through the gateway, put this in place of the imported servers in {source}:"))
     say(client.gateway_entry([*_own_command(), "serve", "--mcp-errors", "throw"], places, variables))
+
+
+def _variables_of(servers: Members) -> dict[str, bool]:
+    """Name the variables that it takes to use some servers, each with whether it must be set."""
+    variables: dict[str, bool] = {}
+    for written in servers.values():
+        try:
+            entry = check_entry(written)
+        except UsageError:
+            continue
+        if not entry.enabled:
+            continue
+        own = host_variables(entry, Path.cwd())
+        if entry.url:
+            own = {name: False for name in os.environ if name.upper() in _PROXY_VARIABLES} | own
+        if entry.auth:
+            from toolweave_mcp.client.credentials import provider_variable
+
+            own[provider_variable(entry.auth.provider)] = True
+        variables |= {name: is_needed or variables.get(name, False) for name, is_needed in own.items()}
+    return variables
 
 
 def _own_command() -> list[str]:

@@ -1,6 +1,7 @@
 """The variables in an entry's `envFile`."""
 
 import os
+import warnings
 from collections.abc import Callable
 from io import StringIO
 from pathlib import Path
@@ -18,6 +19,8 @@ def read_env_file(path: Path, on_host_variable: Callable[[str, bool], None]) -> 
     `on_host_variable` gets each name that the file takes from the host, and whether it must be set.
     """
     text = as_text(read_bytes(path), path)
+    if not text.strip() and path.is_file():
+        warnings.warn(f"{path} has no content, so it sets no variables", stacklevel=1)
     values: dict[str, str] = {}
 
     def look_up(variable: Variable) -> str:

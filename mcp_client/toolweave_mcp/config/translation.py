@@ -61,7 +61,7 @@ def translated(given: Members) -> Members:
         entry["type"] = _TYPES.get(kind, kind)
     if is_set(entry.pop("disabled", False)):
         entry["enabled"] = False
-    if isinstance(milliseconds := entry.pop("startup_timeout_ms", None), int | float):
+    if (milliseconds := as_number(entry.pop("startup_timeout_ms", None))) is not None:
         entry["startupTimeout"] = milliseconds / 1000
     if isinstance(entry.get("passEnv"), list):
         entry["passEnv"] = [members(variable).get("name", variable) for variable in entry["passEnv"]]
@@ -74,6 +74,14 @@ def translated(given: Members) -> Members:
 def is_set(switch: object) -> bool:
     """Say whether a switch is on, even if it was written in quotes."""
     return bool(switch) and str(switch).lower() not in ("false", "no", "off", "0")
+
+
+def as_number(value: object) -> float | None:
+    """Give a number, even if it was written in quotes, or None for anything else."""
+    try:
+        return float(str(value))
+    except ValueError:
+        return None
 
 
 def with_texts(value: Any, change: Callable[[str], str]) -> Any:

@@ -29,6 +29,11 @@ def is_secure(url: str) -> bool:
     return parts.scheme == "https" or parts.hostname in _LOOPBACK
 
 
+def input_variable(identifier: str) -> str:
+    """Name the environment variable that stands in for one of VS Code's `inputs`."""
+    return re.sub(r"\W", "_", identifier).upper()
+
+
 class Expander:
     """Expands an entry's `${...}` references, `~` and `!command` values, and notes the secrets among them.
 
@@ -72,7 +77,7 @@ class _Expansion:
 
     def _for_process(self, command: str) -> dict[str, object]:
         entry = self._entry
-        self.host_variables |= dict.fromkeys(entry.pass_env, True)
+        self.host_variables |= dict.fromkeys(entry.pass_env, False)
         env = {name: os.environ[name] for name in entry.pass_env if name in os.environ}
         env |= self._from_env_file | {name: self._own_value(name) for name in entry.env}
         for name, value in env.items():
@@ -213,7 +218,7 @@ class _Expansion:
             return content
         if name.startswith("input:"):
             # VS Code would prompt for it.
-            name = re.sub(r"\W", "_", name.removeprefix("input:")).upper()
+            name = input_variable(name.removeprefix("input:"))
         value = os.environ.get(name)
         if value is not None or (value := self._own_variable(name)) is None:
             self._note_host_variable(name, not has_default)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from toolweave_bridge.errors import UsageError
 from toolweave_mcp.config.reading import Members, members, parse_value, read_bytes
 from toolweave_mcp.config.restrictions import Restrictions
-from toolweave_mcp.config.translation import translated, with_texts
+from toolweave_mcp.config.translation import as_number, translated, with_texts
 
 
 @dataclass
@@ -171,8 +171,8 @@ class Client:
 
 def in_seconds(entry: Members, least: float = 0) -> Members:
     """Give an entry whose `timeout`, if it is `least` or more, is converted from milliseconds."""
-    timeout = entry.get("timeout")
-    return entry | {"timeout": timeout / 1000} if isinstance(timeout, int | float) and timeout >= least else entry
+    timeout = as_number(entry.get("timeout"))
+    return entry | {"timeout": timeout / 1000} if timeout is not None and timeout >= least else entry
 
 
 def user_folder(variable: str, default: str) -> Path:

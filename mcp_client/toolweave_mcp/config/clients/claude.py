@@ -11,7 +11,7 @@ from toolweave_mcp.config.clients.base import Client, in_seconds, user_folder
 from toolweave_mcp.config.entries import simplified
 from toolweave_mcp.config.reading import Members, items, members, names
 from toolweave_mcp.config.restrictions import Restrictions, patterns_after
-from toolweave_mcp.config.translation import translated
+from toolweave_mcp.config.translation import translated, with_texts
 
 _MANAGED_FOLDERS = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
 _FILE_NAMES = (".claude.json", ".mcp.json", "managed-mcp.json")
@@ -50,6 +50,8 @@ class ClaudeCode(Client):
         return wrong[0] if wrong else members(sections[0]) | members(sections[1])
 
     def translate(self, given: Members) -> Members:
+        if "CLAUDE_PROJECT_DIR" not in os.environ:
+            given = with_texts(given, lambda text: text.replace("${CLAUDE_PROJECT_DIR}", "${workspaceFolder}"))
         # Claude Code ignores less than a second, so such a number was meant as seconds.
         return in_seconds(translated(given), least=1000)
 

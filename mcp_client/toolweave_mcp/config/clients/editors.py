@@ -11,6 +11,7 @@ from toolweave_mcp.config.clients.base import Client, in_seconds, user_folder
 from toolweave_mcp.config.reading import Members, items, members, names
 from toolweave_mcp.config.restrictions import Action, Restrictions, Rule, patterns_after
 from toolweave_mcp.config.translation import is_set, translated, with_texts
+from toolweave_mcp.config.variables import input_variable
 
 _ZED_ACTIONS: dict[str, Action] = {"allow": "allow", "confirm": "ask"}
 
@@ -27,14 +28,10 @@ class VsCode(Client):
         return self.project_around(".vscode")
 
     def translate(self, given: Members) -> Members:
-        inputs = map(members, items(members(self.file.document, *self.section[:-1]).get("inputs")))
-        defaults = {
-            one.get("id"): one["default"] for one in inputs if re.fullmatch(r"[^{}]+", str(one.get("default", "")))
-        }
-
         def with_defaults(text: str) -> str:
-            for name, default in defaults.items():
-                text = text.replace(f"${{input:{name}}}", f"${{input:{name}:-{default}}}")
+            for name, settings in self._inputs().items():
+                if re.fullmatch(r"[^{}]+", default := str(settings.get("default", ""))):
+                    text = text.replace(f"${{input:{name}}}", f"${{input:{name}:-{default}}}")
             return text.replace("${workspaceRoot}", "${workspaceFolder}")
 
         return super().translate(with_texts(given, with_defaults))
@@ -56,7 +53,14 @@ class VsCode(Client):
                 restrictions.add_all(patterns_after("", name), "ask")
 
     def process_entry(self, command: list[str], env: Members) -> Members:
+        # So that VS Code goes on prompting for them.
+        prompted = {input_variable(name): f"${{input:{name}}}" for name in self._inputs()}
+        env = {name: prompted.get(name, value) for name, value in env.items()}
         return {"type": "stdio"} | super().process_entry(command, env)
+
+    def _inputs(self) -> dict[str, Members]:
+        inputs = map(members, items(members(self.file.document, *self.section[:-1]).get("inputs")))
+        return {str(settings.get("id")): settings for settings in inputs}
 
 
 class VsCodeSettings(VsCode):

@@ -8,7 +8,7 @@ from toolweave_mcp.config.clients.base import Client, ConfigFile, user_folder
 from toolweave_mcp.config.entries import ServerEntry, simplified
 from toolweave_mcp.config.reading import Members, items, members
 from toolweave_mcp.config.restrictions import Action, Restrictions, Rule, patterns_after
-from toolweave_mcp.config.translation import is_set, translated, with_texts
+from toolweave_mcp.config.translation import as_number, is_set, translated, with_texts
 
 _FILE_NAMES = ("opencode.json", "opencode.jsonc")
 _ACTIONS: dict[str, Action] = {"allow": "allow", "ask": "ask"}
@@ -54,17 +54,17 @@ class OpenCode(Client):
         if entry.get("protocol") == "legacy":
             del entry["protocol"]
         timeouts = entry.pop("timeout", None)
-        if isinstance(timeouts, int | float):
+        if (single := as_number(timeouts)) is not None:
             # It limits calls too, but a short one is set with only the list of tools in mind.
             timeouts = {
-                "startup": timeouts,
-                "execution": max(timeouts, ServerEntry.model_fields["timeout"].default * 1000),
+                "startup": single,
+                "execution": max(single, ServerEntry.model_fields["timeout"].default * 1000),
             }
         elif not isinstance(timeouts, dict | None):
             return entry | {"startupTimeout": timeouts}
         timeouts = members(self.file.document, "mcp", "timeout") | members(timeouts)
         for theirs, ours in (("catalog", "startupTimeout"), ("startup", "startupTimeout"), ("execution", "timeout")):
-            if isinstance(milliseconds := timeouts.get(theirs), int | float):
+            if (milliseconds := as_number(timeouts.get(theirs))) is not None:
                 entry[ours] = max(milliseconds / 1000, entry.get(ours, 0))
         return entry
 
