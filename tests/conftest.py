@@ -44,9 +44,16 @@ def shared_database(postgres):
     return postgres.new_database()
 
 
-@pytest.fixture(params=["files", "postgres"])
+@pytest.fixture(scope="session")
+def pooled_database(postgres):
+    with servers.pgbouncer(postgres, max_prepared_statements=0) as pooler:
+        yield pooler.url_for(postgres.new_database())
+
+
+@pytest.fixture(params=servers.PLACES)
 def place(request, tmp_path):
     """The location and id of a session that does not exist yet, in each kind of lasting storage."""
     if request.param == "files":
         return tmp_path, "s"
-    return request.getfixturevalue("shared_database"), os.urandom(8).hex()
+    database = "pooled_database" if request.param == "pgbouncer" else "shared_database"
+    return request.getfixturevalue(database), os.urandom(8).hex()

@@ -17,6 +17,8 @@ from ports import free_port, wait_until
 from slow_tests import report_missing
 
 PASSWORD, QUOTED_PASSWORD = "s3cret/#@word", "s3cret%2F%23%40word"
+# The kinds of storage that the `place` fixture gives.
+PLACES = ("files", "postgres")
 # PostgreSQL and PgBouncer refuse to run as root.
 USER = "nobody" if os.geteuid() == 0 else None
 

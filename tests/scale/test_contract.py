@@ -1,7 +1,6 @@
 """What every kind of lasting storage must do."""
 
 import asyncio
-import os
 from functools import partial
 
 import pytest
@@ -12,20 +11,9 @@ from toolweave._storage.locations import storage_at
 
 ODD = b'{"a":"\x00 \xff \r"}'
 
-
-@pytest.fixture(scope="module")
-def pooled_database(postgres):
-    with servers.pgbouncer(postgres, max_prepared_statements=0) as pooler:
-        yield pooler.url_for(postgres.new_database())
-
-
-@pytest.fixture(params=["files", "postgres", pytest.param("pgbouncer", marks=pytest.mark.slow)])
-def place(request, tmp_path):
-    """As the suite's own `place`, and also through PgBouncer in transaction mode."""
-    if request.param == "files":
-        return tmp_path, "s"
-    database = "shared_database" if request.param == "postgres" else "pooled_database"
-    return request.getfixturevalue(database), os.urandom(8).hex()
+pytestmark = pytest.mark.parametrize(
+    "place", [*servers.PLACES, pytest.param("pgbouncer", marks=pytest.mark.slow)], indirect=True
+)
 
 
 @pytest.fixture
