@@ -45,7 +45,6 @@ class ServerPool:
         # `files` are kept from the workspace tools.
         if self._workspace:
             self.files.append(self._workspace / PROJECT_FILE.parent)
-        self.files += [Path(one.entry.env_file) for one in self.configured if one.entry and one.entry.env_file]
         self.prefixes = tuple(f"{namespace_of(one.name)}__" for one in self.configured)
         # Whether some server has a connection for each principal.
         self.is_personal = any(map(self._takes_credentials, self.configured))
@@ -128,4 +127,4 @@ class ServerPool:
         entry = configured.entry
         if not (self._credentials and entry and entry.url) or configured.scope == "project":
             return False
-        return entry.oauth is None and "authorization" not in map(str.lower, entry.headers)
+        return entry.oauth is None and not entry.headers_helper and "authorization" not in map(str.lower, entry.headers)
