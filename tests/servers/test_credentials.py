@@ -74,6 +74,12 @@ async def test_each_principal_has_their_own_credentials(url):
         assert await who(engine, {"user": "ann"}) == "Bearer renewed"
 
 
+async def test_the_hosts_token_does_not_replace_a_helpers_header(url):
+    entry = {"url": url, "headersHelper": """echo '{"Authorization": "Bearer helper"}'"""}
+    async with Engine(mcp=config(s=entry), credentials=lambda asked: "host") as engine:
+        assert await who(engine, {"user": "ann"}) == "Bearer helper"
+
+
 async def test_a_providers_token_comes_from_the_environment(url, monkeypatch):
     monkeypatch.setenv("MY_FIRM_API_KEY", "key")
     async with Engine(mcp=config(s={"url": url, "auth": {"provider": "my-firm"}})) as engine:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mcp import types
 from mcp.shared.exceptions import MCPError
-from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_MODERN_VERSION
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_MODERN_VERSION
 
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.client.exchange import Exchange, current_exchange
