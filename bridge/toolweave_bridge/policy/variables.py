@@ -32,7 +32,8 @@ _Path = tuple[PathStep, ...]
 def variables_for(tool: Tool, keywords: Mapping[str, Any], principal: Mapping[str, Any] | None) -> dict[str, Map]:
     """Give the variables of a call's conditions: `args` and `principal`."""
     if not (numbers := _declared_numbers.get(tool)):
-        numbers = _declared_numbers[tool] = DeclaredNumbers(tool.input_schema, backend_of(tool).typed_validator)
+        backend = backend_of(tool)
+        numbers = _declared_numbers[tool] = DeclaredNumbers(backend.input_schema, backend.typed_validator)
     return {"args": _Object(_Reader(numbers), keywords, ()), "principal": _Object(_Reader(None), principal or {}, ())}
 
 

@@ -23,6 +23,13 @@ class _ToolSchema(GenerateJsonSchema):
     def bytes_schema(self, schema: Any) -> dict[str, Any]:
         return {"type": "string", "contentEncoding": "base64"}
 
+    def dict_schema(self, schema: Any) -> dict[str, Any]:
+        """Say that keys must be integers where they must, which pydantic leaves out."""
+        described = super().dict_schema(schema)
+        if self.mode == "validation" and schema.get("keys_schema", {}).get("type") == "int":
+            described["propertyNames"] = {"pattern": "^-?[0-9]+$"}
+        return described
+
 
 def _read_signature(function: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, Any], dict[str, Any] | None]:
     """Return the model of a function's arguments, its JSON Schema, and the schema of the result if declared."""

@@ -91,7 +91,7 @@ async def _fill_in(name: str, field: Mapping[str, Any], is_required: bool) -> di
         try:
             if typed:
                 answer = {name: _as_type(typed, field.get("type"))}
-                SchemaValidator({"properties": {name: field}}).check(answer)
+                SchemaValidator({"properties": {name: field}}, is_foreign=True).check(answer)
                 return answer
         except (InvalidArguments, ValueError) as error:
             warn(one_line(str(error)))

@@ -9,10 +9,12 @@ from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.tool import backend_of
 
 COLLECT = "collect"
 MAX_SESSION_CHARACTERS = 200
 
+_DIALECT = "https://json-schema.org/draft/2020-12/schema"
 _SESSION_PARAMETER = {
     "type": "string",
     "maxLength": MAX_SESSION_CHARACTERS,
@@ -45,8 +47,12 @@ async def list_tools(
     tools = [types.Tool(**script), *_FIXED_TOOLS]
     for definition in direct:
         if definition["name"] not in (TOOL_SEARCH.name, COLLECT):
-            hints = types.ToolAnnotations(read_only_hint=toolbox.catalog.tools[definition["name"]].read_only)
-            schema = _without_headers(definition["input_schema"]) | {"type": "object"}
+            tool = toolbox.catalog.tools[definition["name"]]
+            hints = types.ToolAnnotations(read_only_hint=tool.read_only)
+            # The protocol keeps every keyword of a schema that names its dialect. A repaired one names none.
+            written = backend_of(tool).input_schema
+            is_kept = isinstance(written, dict) and written.get("$schema") == _DIALECT
+            schema = _without_headers(written if is_kept else definition["input_schema"]) | {"type": "object"}
             tools.append(types.Tool(**definition | {"input_schema": schema}, annotations=hints))
     return tools
 
