@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.tools.context import Note, RunningCall
 from toolweave_bridge.tools.tool import Namespace, Tool, ToolBackend
+from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.limiter import CallSlot
 from toolweave_mcp.naming import plain_name
@@ -148,6 +149,9 @@ class McpBackend(ToolBackend):
     def content_of(self, result: Any) -> tuple[str, list[OutputItem]] | None:
         if not (text := text_of(result)):
             return None
+        if result.get("structuredContent") and "text" in left_out_of_data(result):
+            # The text does not merely repeat the structured content.
+            text += f"\n{encode(result['structuredContent']).decode()}"
         images = [
             OutputItem(type="image", data=block["data"], mime_type=block["mimeType"])
             for block in blocks_of(result)

@@ -151,6 +151,11 @@ async def test_the_model_is_told_what_data_leaves_out(engine, result, left_out):
     assert told == ([note] if left_out else [])
 
 
+async def test_a_direct_call_shows_structured_content_that_its_text_does_not_repeat(engine):
+    for text, shown in {"Found one": 'Found one\n{"id":7}', '{"id": 7}': '{"id": 7}'}.items():
+        assert (await engine.call("mcp__s__act", {"result": texts(text, structuredContent={"id": 7})})).text == shown
+
+
 async def test_a_script_that_reads_no_data_is_told_nothing_of_it(engine):
     result = await engine.run(
         "return (await tools.mcp__s__act(inputs)).content", inputs={"result": {"content": [IMAGE]}}
