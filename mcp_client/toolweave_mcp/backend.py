@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from toolweave_bridge.errors import ToolError
@@ -105,8 +106,7 @@ class McpBackend(ToolBackend):
         if kinds := left_out_of_data(result):
             text = f"`.data` of {name} leaves out {' and '.join(kinds)}, which its result has in `.content`."
             call.add_note(Note(text, ("data", "json")))
-        schema = self.tool.output_schema
-        if schema and result.get("structuredContent") is None and not may_only_wrap_text(schema):
+        if self.tool.output_schema and result.get("structuredContent") is None and not self._may_give_text:
             text = f"{name} sent no structured content, though it declares some. Its `.data` is text: try `.json()`."
             call.add_note(Note(text, ("data",)))
 
@@ -128,9 +128,13 @@ class McpBackend(ToolBackend):
         )
 
     def result_type(self, output_type: str) -> str:
-        if not (schema := self.tool.output_schema):
+        if not self.tool.output_schema:
             return "CallToolResult"
-        return f"CallToolResult<{output_type}{', string' if may_only_wrap_text(schema) else ''}>"
+        return f"CallToolResult<{output_type}{', string' if self._may_give_text else ''}>"
+
+    @cached_property
+    def _may_give_text(self) -> bool:
+        return may_only_wrap_text(self.tool.output_schema or {})
 
     def describe_result(self, result: Any, shape_of: Callable[[Any], str]) -> str:
         if not isinstance(result, dict):

@@ -1,6 +1,7 @@
 """Reading a server's `CallToolResult`."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from typing import Any, Literal
 
 from toolweave_bridge.tools.schema_graph import SchemaGraph, list_at, map_at
@@ -19,7 +20,7 @@ _KINDS = {"image": "an image", "audio": "audio", "resource_link": "a resource li
 def as_tool_result(result: dict[str, Any]) -> dict[str, Any]:
     """Give a server's answer as a `CallToolResult`, with its content in a list of blocks, however it was sent."""
     content = result.get("content")
-    if result.get("isError") == "false":
+    if result.get("isError") in ("false", "False"):
         result = result | {"isError": False}
     if isinstance(content, list) and not any(isinstance(block, str) for block in content):
         return result
@@ -81,17 +82,16 @@ def json_in(text: str) -> Any:
 def may_only_wrap_text(output_schema: Mapping[str, Any]) -> bool:
     """Say whether structured content of this schema can be one string member. `.data` may then be that text."""
     graph = SchemaGraph(output_schema)
-    for form in _forms_of(graph, output_schema):
-        members, required = map_at(form, "properties"), list_at(form, "required")
-        alone = (member for name, member in members.items() if all(name == needed for needed in required))
-        if any(_takes_text(one) for member in alone for one in _forms_of(graph, member)):
-            return True
-    return False
+    alone = []
+    for form in _forms_of(graph, [output_schema]):
+        required = {name for name in list_at(form, "required") if isinstance(name, str)}
+        alone += [member for name, member in map_at(form, "properties").items() if required <= {name}]
+    return any(map(_takes_text, _forms_of(graph, alone)))
 
 
-def _forms_of(graph: SchemaGraph, schema: Any) -> Iterator[Mapping[str, Any]]:
-    """Give the schemas that a schema stands for, through its references and unions."""
-    waiting, seen = [schema], set()
+def _forms_of(graph: SchemaGraph, schemas: list[Any]) -> Iterator[Mapping[str, Any]]:
+    """Give the schemas that these stand for, through their references and unions."""
+    waiting, seen = list(schemas), set()
     while waiting:
         if isinstance(part := waiting.pop(), Mapping) and id(part) not in seen:
             seen.add(id(part))
@@ -118,8 +118,9 @@ def left_out_of_data(result: dict[str, Any]) -> list[str]:
         holders = [structure, *members]
         if "\n".join(texts) not in holders:
             # A list comes as one block for each item.
-            items = [item for holder in holders if isinstance(holder, list) for item in holder[:_COMPARED_BLOCKS]]
-            if not all(_repeats(text, holders + items) for text in texts[:_COMPARED_BLOCKS]):
+            items = chain.from_iterable(holder for holder in holders if isinstance(holder, list))
+            values = [*holders[:_COMPARED_BLOCKS], *islice(items, _COMPARED_BLOCKS)]
+            if not all(_repeats(text, values) for text in texts[:_COMPARED_BLOCKS]):
                 kinds.add("text")
     return sorted(kinds)
 

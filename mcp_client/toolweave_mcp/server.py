@@ -118,7 +118,8 @@ class Server:
                 connection = await self._working_connection(writes)
                 await limiter.take_turn(slot)
                 # Calls that were paced while it connects again would all arrive at once.
-                if connection.is_usable and connection.not_before <= time.monotonic():
+                is_held = connection.health.not_before > time.monotonic()
+                if connection.is_usable and not (is_held or connection.health.needs_check(before_write=writes)):
                     break
                 slot.end_turn(is_sent=False)
             with connection.in_use():
@@ -127,7 +128,7 @@ class Server:
     async def _working_connection(self, writes: bool) -> "Connection":
         """Give a connection that is believed to work, once the server takes requests. Make a new one if need be."""
         if connection := self._connection:
-            while connection.is_usable and (pause := connection.not_before - time.monotonic()) > 0:
+            while (pause := connection.health.not_before - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
             await connection.check(before_write=writes)
         await self.ready()
@@ -188,6 +189,8 @@ class Server:
         assert self.entry
         if connect_done is not self._connect_done:
             return
+        if (earlier := self._connection) and earlier is not connection:
+            connection.is_restart, connection.health.not_before = bool(earlier.process), earlier.health.not_before
         self._connection = connection
         self._state = "connected"
         self.problem = None
@@ -208,7 +211,7 @@ async def _pause_after(failure: ToolError, connection: "Connection", tries: int)
         pause = max(failure.retry_after or 0, _FIRST_RETRY_PAUSE * 2.0 ** (tries - 1))
         has_tries_left = tries < (_MAX_THROTTLED_TRIES if is_told_to_wait else 2)
         return pause if has_tries_left and pause <= connection.config.entry.timeout else None
-    if tries > 1 or isinstance(failure, TimedOut) or not connection.is_in_doubt:
+    if tries > 1 or isinstance(failure, TimedOut) or not connection.health.is_in_doubt:
         return None
     # A refusal may mean only that the session has expired.
     await connection.check()

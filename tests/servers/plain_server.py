@@ -72,6 +72,11 @@ def misbehaves(message):
     if "echo_ping" in arguments:
         send(id=message["id"], method="ping")
         print("Received:", next(sys.stdin), flush=True)
+    if "log" in arguments:
+        print(arguments["log"].replace("ID", str(message["id"])), flush=True)
+    for step in range(arguments.get("steps", 0)):
+        time.sleep(0.2)
+        send(method="notifications/progress", params={"progressToken": message["id"], "progress": step})
     if "raw" in arguments:
         sys.stdout.buffer.write(arguments["raw"].replace("ID", str(message["id"])).encode() + b"\n")
         sys.stdout.flush()

@@ -1,5 +1,6 @@
 """HTTP servers, and what stands before them, as they misbehave."""
 
+import asyncio
 import gzip
 import time
 import zlib
@@ -10,10 +11,15 @@ import pytest
 from servers.plain_http import plain_http, reply
 from servers.starting import config
 from toolweave import Engine
-from toolweave_mcp.client import connection
+from toolweave_mcp.client import health
 
 EVENTS = "text/event-stream"
 NO_SESSION = b'{"jsonrpc":"2.0","id":null,"error":{"code":-32000,"message":"No valid session"}}'
+
+
+@pytest.fixture(autouse=True)
+def short_pause_after_a_lost_write(monkeypatch):
+    monkeypatch.setattr("toolweave_mcp.limiter._UNANSWERED_SECONDS", 0)
 
 
 @pytest.fixture
@@ -53,8 +59,9 @@ async def test_a_forgotten_session_costs_a_read_nothing_and_a_write_is_not_sent_
 
 
 async def test_a_write_does_not_try_a_session_that_has_lain_unused(server, engine, monkeypatch):
-    monkeypatch.setattr(connection, "_SESSION_SECONDS", 0)
+    monkeypatch.setattr(health, "_SESSION_SECONDS", 0.2)
     server.session += 1
+    await asyncio.sleep(0.3)
     assert (await outcome(engine, "write"), called(server)) == (("ok", "ok"), ["write"])
 
 
@@ -122,6 +129,10 @@ READABLE = {
     "pings first": reply(
         body=lambda body: b": hi\r\n\r\ndata: ping\r\n\r\ndata: %s\r\n\r\n" % body, content_type=EVENTS
     ),
+    "a log first": reply(
+        body=lambda body: b'event: log\ndata: {"id":"a","error":"miss"}\n\ndata: %s\n\n' % body, content_type=EVENTS
+    ),
+    "another's error first": reply(body=lambda body: b'[{"jsonrpc":"2.0","id":777,"error":"no"},%s]' % body),
     "another event name": reply(body=lambda body: b"event: response\ndata: %s\n\n" % body, content_type=EVENTS),
 }
 
@@ -153,9 +164,17 @@ async def test_an_error_keeps_the_servers_words(server, engine, status, refusal)
     assert (found, "REASON" in text, "<" in text, called(server)) == (status, True, False, ["write"])
 
 
-async def test_a_call_that_is_only_accepted_is_uncertain(server, engine):
-    server.queued["tools/call"].append(reply(202))
-    assert (await outcome(engine, "write"))[0] == "uncertain"
+async def test_what_is_not_this_calls_answer_leaves_it_uncertain(server, engine):
+    replies = [
+        reply(202),
+        reply(body=b'{"id":"req_8f2","error":"upstream timed out"}'),
+        reply(body=b'{"jsonrpc":"2.0","id":777,"error":{"code":1,"message":"about another"}}'),
+        reply(body=b'{"jsonrpc":"2.0","id":777,"result":{"content":[]}}'),
+        reply(body=b'{"jsonrpc":"2.0","id":ID}'),
+        reply(body=b'{"id":ID,"result":null}'),
+    ]
+    server.queued["tools/call"] += replies
+    assert [(await outcome(engine, "write"))[0] for _ in replies] == ["uncertain"] * len(replies)
 
 
 async def test_an_encoding_that_cannot_be_read_is_named(server, engine):

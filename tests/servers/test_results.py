@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import random
 from functools import partial
 
@@ -66,13 +67,27 @@ async def test_json_guesses_nothing(engine):
         texts("```json\n1\n```\n```json\n2\n```"),
         texts("```json\n[1, \n```\n```json\n2\n```"),
         texts("# A\n1\n# B\n2"),
+        texts("# Rows\n[1]\n# Count\n```json\n1\n```"),
+        texts("Cut off:\n```json\n12345"),
+        texts("The port:\n```\n8080\n```"),
         texts("A title", '{"a": 1}'),
         texts(""),
         {"content": [IMAGE]},
-        *map(texts, ["{1, 2}", "(1)", "[1 2]", "[,]", "[Decimal('1')]", "{1: 1, '1': 2}", "['a', true]", "'a' 'b'"]),
+        *map(texts, ["{1, 2}", "(1)", "[1 2]", "[,]", "[Decimal('1')]", "{1: 1, '1': 2}", "[a]", "'a' 'b'"]),
         *map(texts, ["[1] and more", "['cut", "[{'a': 1}, ...]", r"'\N{DASH}'", "[01]", "[1_000]", "[b'\u0100']"]),
     ]
     assert await json_of(engine, doubtful) == ["threw"] * len(doubtful)
+
+
+async def test_json_says_when_it_passes_over_prose(engine):
+    for text, is_told in {"Only 1 of 5000 rows:\n```json\n[1]\n```": True, "```json\n[1]\n```\n": False}.items():
+        result = await engine.run(JSON_OF_EACH, inputs={"results": [texts(text)] * 2})
+        assert (result.value, result.text.count("The text around it")) == ([[1], [1]], is_told)
+
+
+async def test_json_takes_numbers_that_are_not_finite(engine):
+    code, text = "return String((await tools.mcp__s__act(inputs)).json())", json.dumps([math.nan, -math.inf, True])
+    assert (await engine.run(code, inputs={"result": texts(text)})).value == "NaN,-Infinity,true"
 
 
 def some_value(chance, depth):
@@ -212,6 +227,15 @@ async def test_a_failure_that_resolves_is_in_the_first_line_and_in_the_descripti
         result = await engine.run(BACKUP_THEN_DELETE, inputs=FAILURE)
         assert result.text.startswith("Script completed, but 1 call failed: mcp__s__backup\n")
         assert "it resolves with `isError`" in (await engine.definitions())[0]["description"]
+
+
+async def test_the_first_line_hides_no_failure(tmp_path):
+    async with Engine(mcp=config(s=plain(tmp_path, ["backup", "delete"]))) as engine:
+        same_words = "await tools.mcp__s__backup(inputs); (await tools.mcp__s__delete(inputs)).data"
+        failed = await engine.run(same_words, inputs=FAILURE)
+        lost = await engine.run("await Promise.allSettled([tools.mcp__s__backup({die: ''})])")
+    assert failed.text.startswith("Script failed, and 1 call failed: mcp__s__backup\n")
+    assert lost.text.startswith("Script completed, but 1 call may or may not have happened: mcp__s__backup\n")
 
 
 async def test_with_mcp_errors_throw_a_failure_stops_the_script(tmp_path):

@@ -22,7 +22,7 @@ async def outcome(engine, **arguments):
 
 
 async def process_id(engine):
-    return json.loads((await outcome(engine))[1])["process"]
+    return (await engine.run("return (await tools.mcp__s__act()).json().process")).value
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +37,8 @@ async def test_a_message_is_found_amid_other_output(tmp_path):
         f'[info] {{x}} {{"level": 1}} {{"broken": ... {ANSWER} done',
         f'{{"jsonrpc":"2.0","method":"notifications/message","params":{{"level":"info","data":1}}}}{ANSWER}',
         f"[{ANSWER}]",
+        f"Progress: {ANSWER}",
+        f"Sending: {WRONG}\n{ANSWER}",
         ANSWER.replace('"jsonrpc":"2.0"', '"error":null'),
         ANSWER.replace("ID", '"ID"'),
         ANSWER.replace("ID", "ID.0"),
@@ -49,6 +51,19 @@ async def test_a_message_is_found_amid_other_output(tmp_path):
         assert {line: await outcome(engine, raw=line) for line in lines} == dict.fromkeys(lines, ("ok", "ok"))
 
 
+async def test_a_log_of_other_exchanges_answers_no_slow_call(tmp_path):
+    log = [
+        '[debug] upstream: {"jsonrpc":"2.0","id":ID,"error":{"code":-32005,"message":"busy"}}',
+        '[debug] chain {"jsonrpc":"2.0","id":ID,"result":"0x1"}',
+        'Received: {"jsonrpc":"2.0","id":ID,"result":{"action":"accept","content":{}}}',
+        '{"id":ID,"result":"pass"}',
+        '{"id":"job-7","error":"cache miss"}',
+        '{"jsonrpc":"2.0","id":9041,"error":{"code":1,"message":"about another"}}',
+    ]
+    async with Engine(mcp=config(s=plain(tmp_path))) as engine:
+        assert await outcome(engine, log="\n".join(log), sleep=1.5, result={"content": "ok"}) == ("ok", "ok")
+
+
 async def test_a_log_that_quotes_our_reply_answers_nothing(tmp_path):
     async with Engine(mcp=config(s=plain(tmp_path))) as engine:
         assert await outcome(engine, echo_ping=True, raw=ANSWER) == ("ok", "ok")
@@ -58,6 +73,7 @@ async def test_a_log_that_quotes_our_reply_answers_nothing(tmp_path):
     ("status", "error"),
     [
         ("error", '"id":ID,"error":"REASON"'),
+        ("error", '"id":ID,"error":{"REASON":0}'),
         ("error", '"id":ID,"result":null,"error":{"code":"E_FULL","message":"REASON"}'),
         ("error", '"id":ID,"error":{"code":-32603,"data":{"why":"REASON"}}'),
         ("uncertain", '"id":ID,"error":{"code":-32001,"message":"REASON"}'),
@@ -93,11 +109,20 @@ async def test_a_hung_process_is_replaced_before_the_next_write(tmp_path, limits
 
 
 async def test_a_process_that_is_only_busy_is_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr("toolweave_mcp.client.connection._PROBE_SECONDS", 0.1)
+    monkeypatch.setattr("toolweave_mcp.client.health._PROBE_SECONDS", 0.1)
     async with Engine(mcp=config(s=plain(tmp_path))) as engine:
         first = await process_id(engine)
         await engine.call("mcp__s__act", {"sleep": 1.5}, limits=Limits(timeout=0.3))
         assert await process_id(engine) == first
+
+
+async def test_a_process_that_reports_progress_is_kept_and_a_restart_is_told(tmp_path):
+    async with Engine(mcp=config(s=plain(tmp_path, entry={"timeout": 1.5}))) as engine:
+        first = await process_id(engine)
+        await engine.call("mcp__s__act", {"steps": 20}, limits=Limits(timeout=0.3))
+        assert await process_id(engine) == first
+        await outcome(engine, die="")
+        assert ["was restarted" in (await outcome(engine))[1] for _ in range(2)] == [True, False]
 
 
 async def test_a_read_whose_server_dies_is_sent_once_more(tmp_path):

@@ -94,7 +94,7 @@ async def test_a_task_that_is_given_up_is_cancelled(tmp_path):
 async def test_a_call_goes_on_after_the_visit_that_it_needs(on_question, refusals, status, requests):
     with plain_http() as server:
         server.queued["tools/call"] += [
-            reply(body=b'{"id":ID,"error":%s}' % json.dumps(VISIT_FIRST).encode())
+            reply(body=b'{"jsonrpc":"2.0","id":ID,"error":%s}' % json.dumps(VISIT_FIRST).encode())
         ] * refusals
         async with Engine(mcp=config(s={"url": server.url, "timeout": 2}), on_question=on_question) as engine:
             result = await engine.call("mcp__s__write")

@@ -347,7 +347,7 @@ async def _read_exit(vm_exit: VmExit, limits: Limits, memory: RunMemory) -> RunE
     report = vm_exit.report
     end = RunEnd(
         unhandled=[thrown.message for thrown in report.unhandled],
-        notes=report.notes[:1],
+        notes=report.notes[:2],
         by_script=vm_exit.state not in (State.TRAPPED, State.STOPPED),
     )
     if vm_exit.state is not State.RETURNED:

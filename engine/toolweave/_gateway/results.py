@@ -31,7 +31,7 @@ async def tool_result(
     """
     meta = {"toolweave/run_id": result.run_id, "toolweave/status": result.status}
     if await _is_from_server(result, toolbox) and (whole := _server_result(result, limits)):
-        notes = [types.TextContent(text=MASK_NOTE)] if result.text.endswith(MASK_NOTE) else []
+        notes = [types.TextContent(text=MASK_NOTE)] if MASK_NOTE in result.text else []
         return whole.model_copy(update={"meta": meta, "content": [*whole.content, *notes]})
     text = result.text
     if result.status in ("running", "paused"):

@@ -31,7 +31,7 @@ _RESOLVED_ERRORS = (
     " But an error that an MCP tool reports does not throw: it resolves with `isError`, so check that before you go on."
 )
 # In its place, where the servers' names leave no room for it.
-_BRIEF = "Run the body of an async JavaScript function that calls tools, and get what it returns."
+_BRIEF = "Run the body of an async JavaScript function that calls tools, and get what it returns. A failed call throws."
 # Claude Code cuts a tool's description at 2 KB.
 _SURELY_SHOWN_BYTES = 2000
 _NAMED_TOOLS = 20

@@ -76,7 +76,8 @@ class Diagnosis:
         def is_read(members: tuple[str, ...]) -> bool:
             return not members or bool(re.search(rf"\b({'|'.join(map(re.escape, members))})\b", self.code))
 
-        return list(islice((note.text for note in self.result_notes if is_read(note.members)), _LISTED_CALLS))
+        most_general_first = sorted(self.result_notes, key=lambda note: bool(note.members))
+        return [note.text for note in most_general_first if is_read(note.members)][:_LISTED_CALLS]
 
     def notes_on_error(self, message: str, stack: str | None) -> Iterator[str]:
         location = location_in(stack, self.code)
@@ -157,7 +158,7 @@ def script_text(
     if any("[object Promise]" in text for text in latest):
         notes.append("[object Promise] in output or arguments means that an `await` is missing.")
     notes += diagnosis.declare_misused_tools()
-    return fit(_heading(end, failed), items, "\n".join(notes), tokens, run_id)
+    return fit(_heading(end, calls, failed), items, "\n".join(notes), tokens, run_id)
 
 
 def call_text(
@@ -178,16 +179,19 @@ def call_text(
     return fit("", [_value_item(end)], notes, tokens, run_id)
 
 
-def _heading(end: RunEnd, failed: Sequence[CallRecord]) -> str:
-    """Give the first line. A model may read no further, so it does not say only "completed" if calls failed."""
-    if not failed:
+def _heading(end: RunEnd, calls: Sequence[CallRecord], failed: Sequence[CallRecord]) -> str:
+    """Give the first line. A model may read no further, so it does not say only "completed" if calls went wrong."""
+    uncertain = [call for call in calls if call.status == "uncertain" and end.status == "completed"]
+    counts = [
+        f"{len(some):,} call{'s' if len(some) > 1 else ''} {fate}"
+        for some, fate in [(failed, "failed"), (uncertain, "may or may not have happened")]
+        if some
+    ]
+    if not counts:
         return f"Script {end.status}"
-    tools = list(dict.fromkeys(call.tool for call in failed))
-    named = ", ".join(cut(" ".join(tool.split()), 100) for tool in tools[:_NAMED_TOOLS]) + (
-        ", …" if len(tools) > _NAMED_TOOLS else ""
-    )
-    count = f"{len(failed):,} call{'s' if len(failed) > 1 else ''}"
-    return f"Script {end.status}, {'and' if end.error else 'but'} {count} failed: {named}"
+    tools = list(dict.fromkeys(call.tool for call in [*failed, *uncertain]))
+    named = [cut(" ".join(tool.split()), 100) for tool in tools[:_NAMED_TOOLS]] + ["…"] * (len(tools) > _NAMED_TOOLS)
+    return f"Script {end.status}, {'and' if end.error else 'but'} {' and '.join(counts)}: {', '.join(named)}"
 
 
 def _finished_writes(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
@@ -210,7 +214,9 @@ def _failed_calls(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | N
     checkpoint()
     # Each call's error is sought in it, so a long one is cut.
     shown = end.error.message[: 2 * MAX_ERROR_CHARACTERS] if end.error else ""
-    return [call for call in failed if (call.error or "") not in shown]
+    # Another tool's failure may have had the same words as the one that ended the script.
+    thrown_by = next((call.tool for call in reversed(failed) if (call.error or "") in shown), None)
+    return [call for call in failed if call.tool != thrown_by or (call.error or "") not in shown]
 
 
 def _needs_notes(end: RunEnd, calls: Sequence[CallRecord]) -> bool:

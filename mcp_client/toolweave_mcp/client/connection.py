@@ -22,7 +22,8 @@ from toolweave_bridge.tools.secrecy import MASK
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.client import questions, tasks
 from toolweave_mcp.client.exchange import Exchange, current_exchange
-from toolweave_mcp.client.failures import as_tool_error, casts_doubt
+from toolweave_mcp.client.failures import as_tool_error
+from toolweave_mcp.client.health import Health, casts_doubt
 from toolweave_mcp.client.middleware import leniently, named_tools
 from toolweave_mcp.client.process import ServerProcess
 from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSignIn, Throttled, TimedOut, Transient
@@ -35,8 +36,6 @@ STATELESS = "2026-07-28"
 _MAX_TOOLS = 10_000
 _MAX_PAGES = 1000
 _MAX_INSTRUCTIONS = 1 << 16
-# How long a server in doubt has to answer, and how long a session is presumed to last unused.
-_PROBE_SECONDS, _SESSION_SECONDS = 10.0, 30.0
 # Members of a result that are the protocol's own, and that a script is not given.
 _ENVELOPE = ("resultType", "ttlMs", "cacheScope")
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "notice": logging.INFO, "warning": logging.WARNING}
@@ -53,20 +52,16 @@ class Connection:
         self.config = config
         self.process: ServerProcess | None = None
         self.is_usable = True
-        # Something has happened after which `check` must see whether the server still answers.
-        self.is_in_doubt = False
-        # Until this moment the server has asked for no more requests.
-        self.not_before = 0.0
+        self.health = Health(config.entry.timeout)
+        # Its process has taken the place of another, and no call has been told so yet.
+        self.is_restart = False
         self.list_changed = asyncio.Event()
         self._exchanges: set[Exchange] = set()
         self._users = 0
-        self._used_at = self._heard_at = time.monotonic()
+        self._used_at = time.monotonic()
         self._retired, self._visit_ended = asyncio.Event(), asyncio.Event()
         self._background: set[asyncio.Task[Any]] = set()
         self._probing: asyncio.Task[None] | None = None
-        # Until this moment the server may be at work on a call that was given up.
-        self._busy_until = 0.0
-        self._has_session = False
         self._task_tools: set[str] = set()
 
     def attach(self, transport: Any, mode: str) -> Client:
@@ -150,25 +145,19 @@ class Connection:
     # Health.
 
     async def check(self, *, before_write: bool = False) -> None:
-        """Make sure that the server still answers here, if there is cause to doubt it, and retire if it does not.
-
-        A write is never sent twice, so it does not try a session that may have expired from disuse.
-        """
-        may_have_expired = before_write and self._has_session and time.monotonic() - self._heard_at > _SESSION_SECONDS
-        if self.is_usable and (self.is_in_doubt or may_have_expired):
+        """Make sure that the server still answers here, if there is cause to doubt it, and retire if it does not."""
+        if self.is_usable and self.health.needs_check(before_write=before_write):
             if not self._probing or self._probing.done():
                 self._probing = self.spawn(self._probe())
             await asyncio.wait([self._probing])
 
     async def _probe(self) -> None:
-        """Retire unless the server answers a request. Many do one thing at a time, so a call may use up its timeout."""
         answered = self.spawn(self._answers())
-        grace = min(self.config.entry.timeout, _PROBE_SECONDS)
         while not answered.done():
-            await asyncio.wait([answered], timeout=max(self._busy_until - time.monotonic(), 0) + grace)
-            if self._busy_until < time.monotonic() and not any(exchange.call for exchange in self._exchanges):
+            await asyncio.wait([answered], timeout=self.health.seconds_to_answer)
+            if not (self.health.may_be_busy or any(exchange.call for exchange in self._exchanges)):
                 break
-        self.is_in_doubt = False
+        self.health.checked()
         if not (answered.done() and answered.result()):
             self.config.log(logging.WARNING, "it no longer answers on this connection, so a new one is made")
             self.retire()
@@ -246,6 +235,9 @@ class Connection:
     ) -> dict[str, Any]:
         """Make a request for a call. Its result has its secrets masked, and its error names the server."""
         name = self.config.name
+        if self.is_restart:
+            self.is_restart = False
+            call.add_note(Note(f"The MCP server {name!r} was restarted, so it has lost what it kept only in memory."))
         try:
             await self._request(
                 partial(questions.after_visits, send, self.config, exchange, self._visit_ended), exchange
@@ -272,35 +264,27 @@ class Connection:
                 outcome = await send()
         except asyncio.CancelledError:
             if exchange.call:
-                # A run may end before each of its calls times out, so a hung server would never be noticed.
-                left = (exchange.deadline.when() or 0) - asyncio.get_running_loop().time()
-                self.is_in_doubt, self._busy_until = True, max(self._busy_until, time.monotonic() + left)
+                self.health.gave_up(exchange)
             raise
         except Exception as error:
             failure = await as_tool_error(error, exchange, self.config)
-            self._learn_from(failure, exchange, is_session_gone=isinstance(error, SessionNotFoundError))
+            self.health.failed(failure, exchange)
+            if isinstance(error, SessionNotFoundError) or (isinstance(failure, Transient) and exchange.status < 400):
+                self.retire()
             raise failure from None
         finally:
             exchange.is_over = True
             self._exchanges.discard(exchange)
             current_exchange.reset(token)
-        self._has_session, self._heard_at = exchange.has_session, time.monotonic()
+        self.health.answered(exchange)
         return outcome
 
-    def _learn_from(self, failure: ToolError, exchange: Exchange, *, is_session_gone: bool) -> None:
-        """Draw from a request's failure what follows for the next."""
-        if is_session_gone or (isinstance(failure, Transient) and exchange.status < 400):
-            self.retire()
-        elif exchange.call and casts_doubt(failure, exchange):
-            self.is_in_doubt = True
-        # A call that is held for longer than its timeout would rather be told.
-        if exchange.retry_after and exchange.retry_after <= self.config.entry.timeout:
-            self.not_before = max(self.not_before, time.monotonic() + exchange.retry_after)
-
     async def _on_notification(self, message: object) -> None:
-        """Handle a notification from the server: a change to its tools, the end of a visit, or a line to log."""
+        """Act on a notification from the server."""
         if isinstance(message, types.ToolListChangedNotification):
             self.list_changed.set()
+        elif isinstance(message, types.ProgressNotification):
+            self.health.progressed()
         elif isinstance(message, types.ElicitCompleteNotification):
             self._visit_ended.set()
         elif isinstance(message, types.LoggingMessageNotification):

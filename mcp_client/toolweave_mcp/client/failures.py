@@ -1,6 +1,5 @@
 """What a failed request means. Above all: may the server have acted on it?"""
 
-import re
 import shlex
 
 import httpx2
@@ -18,7 +17,6 @@ from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSign
 _MAX_CHARACTERS = 2000
 # With these codes, the server or something before it says that it lost track of the request.
 _LOST_CODES = (types.PARSE_ERROR, types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
-_ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
 
 
 class Rejected(ToolError):
@@ -50,16 +48,6 @@ async def as_tool_error(error: BaseException, exchange: Exchange, config: Connec
     if isinstance(failure, Transient):
         failure.retry_after = exchange.retry_after
     return failure
-
-
-def casts_doubt(failure: ToolError, exchange: Exchange) -> bool:
-    """Say whether a failure may be the connection's, and not only the request's.
-
-    Servers refuse a session that they have forgotten with almost any status, or with a plain error.
-    """
-    if isinstance(failure, Throttled):
-        return False
-    return isinstance(failure, TimedOut) or exchange.status >= 400 or bool(_ABOUT_SESSION.search(str(failure)))
 
 
 def _classify(error: BaseException, exchange: Exchange) -> tuple[type[ToolError], str]:

@@ -14,6 +14,7 @@ from toolweave_bridge.values.encoding import decode, encode
 from toolweave_mcp.client.exchange import Exchange
 from toolweave_mcp.client.raw_messages import (
     TOO_LARGE,
+    Found,
     MessageCap,
     as_json,
     lost_answer,
@@ -23,7 +24,7 @@ from toolweave_mcp.client.raw_messages import (
 )
 
 # A longer message is left to the SDK, since reading it twice would cost too much.
-_MENDED_BYTES = 1 << 16
+_MENDED_BYTES, _EDGE_BYTES = 1 << 16, 200
 _ERROR_SECONDS = 2.0
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _MARKUP = re.compile(r"<(script|style)\b.*?(?:</\1>|\Z)|<[^<>]*>", re.DOTALL | re.IGNORECASE)
@@ -83,16 +84,25 @@ class Body(httpx2.AsyncByteStream):
         return piece
 
     def _as_answer(self, body: bytes) -> bytes:
-        """Give a body as a proper answer to its request, whatever id it has."""
+        """Give a body as a proper answer to its request. If it is none, the request may still have had its effect."""
         if self._request_id is None or _is_proper(body, self._request_id):
             return body
-        for message in messages_in(body):
-            if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
-                message.id = self._request_id
-                return as_json(message)
+        if answer := self._answer_among(messages_in(body)):
+            return as_json(answer)
         is_text = body.lstrip()[:1].isascii() and b"\0" not in body and not self._encoding
         shown = words_in(body[:_MENDED_BYTES]) if is_text else f"its encoding is {self._encoding or 'not named'}"
         return as_json(lost_answer(self._request_id, f"its answer is no MCP message: {shown or 'it is empty'}"))
+
+    def _answer_among(self, found: list[Found]) -> types.JSONRPCMessage | None:
+        """Give the answer that names the body's request, or else one that names none. An error must be a sure one."""
+        for ids in (self._request_id, str(self._request_id)), (None, 0):
+            for message, is_sure in found:
+                is_answer = isinstance(message, types.JSONRPCResponse) or (
+                    isinstance(message, types.JSONRPCError) and is_sure
+                )
+                if is_answer and getattr(message, "id", None) in ids:
+                    return message.model_copy(update={"id": self._request_id})
+        return None
 
     async def _events(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         pieces: list[bytes] = []
@@ -122,7 +132,12 @@ class Body(httpx2.AsyncByteStream):
         kind = b"bare" if is_bare else dict(fields).get(b"event", b"message")
         if not data or kind == b"endpoint" or (kind == b"message" and _is_proper(data)):
             return event + b"\n\n"
-        messages = messages_in(data)
+        found = messages_in(data)
+        messages = [message for message, is_sure in found if is_sure]
+        if self._request_id is not None:
+            # The SDK would take any answer on this stream for that of the request.
+            messages = [one for one in messages if isinstance(one, types.JSONRPCRequest | types.JSONRPCNotification)]
+            messages += filter(None, [self._answer_among(found)])
         if not messages and self._exchange:
             self._exchange.words = words_in(data[:_MENDED_BYTES])
         kept = b"".join(b"%s: %s\n" % field for field in fields if field[0] in (b"id", b"retry"))
@@ -130,9 +145,9 @@ class Body(httpx2.AsyncByteStream):
 
 
 def _is_proper(json: bytes, request_id: int | None = None) -> bool:
-    """Say whether JSON is a result that the SDK takes as it is. A long object is presumed to be."""
+    """Say whether JSON is a result that the SDK takes as it is. Of a long one, only the ends are looked at."""
     if len(json) > _MENDED_BYTES:
-        return json.startswith(b"{")
+        return json.startswith(b"{") and b'"jsonrpc"' in json[:_EDGE_BYTES] + json[-_EDGE_BYTES:]
     with suppress(ValueError, RecursionError):
         match decode(json):
             case {"jsonrpc": "2.0", "id": int(number), "result": dict(), **others}:
@@ -142,7 +157,7 @@ def _is_proper(json: bytes, request_id: int | None = None) -> bool:
 
 def words_in(body: bytes) -> str:
     """Give what a body says in one line: a JSON-RPC error's words, other JSON as it is, or a page without its tags."""
-    for message in messages_in(body):
+    for message, _ in messages_in(body):
         if isinstance(message, types.JSONRPCError):
             return words_of(message.error)
     with suppress(ValueError, RecursionError):

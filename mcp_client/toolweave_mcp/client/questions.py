@@ -51,8 +51,6 @@ async def _visits_before(
     except MCPError as error:
         match error.data if error.code == types.URL_ELICITATION_REQUIRED and not exchange.has_task else None:
             case {"elicitations": [*asked]} if asked and all(isinstance(one, dict) and one.get("url") for one in asked):
-                # Whatever its status, this refusal is no sign of a broken connection.
-                exchange.status = 200
                 return [
                     types.ElicitRequestURLParams(message=str(one.get("message") or error.message), url=str(one["url"]))
                     for one in asked[:_MAX_VISITS]

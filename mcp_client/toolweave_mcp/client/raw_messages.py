@@ -2,8 +2,8 @@
 
 import json
 import re
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 from mcp import types
 
@@ -19,14 +19,22 @@ TOO_LARGE = "its answer took over 64 MiB, or held over 3 million objects and arr
 # Escapes that are whole, and then half a surrogate pair, which Node writes when it cuts a text short.
 _ESCAPES = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 # A string, and then what Python writes for a number that is not finite.
-_CONSTANTS = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?Infinity|NaN)')
+_CONSTANTS = re.compile(rb'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|(-?Infinity|NaN)', re.DOTALL)
 
 _OBJECT_START = re.compile(r'\{\s*"')
 # Each try may read to the end of the text.
 _MAX_OBJECTS_TRIED = 8
-_ANSWER_MEMBERS = {"id", "result", "error"}
+_MAX_BATCH = 100
+# Each result that we ask for has one of these.
+_RESULT_MEMBERS = frozenset(
+    {"content", "structuredContent", "contents", "tools", "resources", "resourceTemplates"}
+    | {"protocolVersion", "resultType", "task", "taskId"}
+)
 _SERVERS_METHODS = ("notifications/", "elicitation/", "roots/", "ping")
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+
+# How an object stands in its text. A log quotes one as in `Sent: {...}`.
+_Setting = Literal["alone", "after noise", "quoted"]
 
 
 class MessageCap:
@@ -54,58 +62,76 @@ def repaired(text: bytes) -> bytes:
     return text
 
 
-def messages_in(text: bytes) -> list[types.JSONRPCMessage]:
-    """Read the messages in a line, an event or a body. There may be a batch, or other output around them."""
+class Found(NamedTuple):
+    """A message in a server's output."""
+
+    message: types.JSONRPCMessage
+    # If not, it may be only what the server's log says of some other exchange, and a proper answer may follow.
+    is_sure: bool
+
+
+def messages_in(text: bytes) -> list[Found]:
+    """Find the messages in a line, an event or a body. There may be a batch, or other output around them."""
     try:
         try:
             value = decode(text)
         except ValueError:
-            value = _decode_amid_noise(repaired(text).decode(errors="replace"))
+            loose = repaired(text).decode(errors="replace")
+            try:
+                value = decode(loose)
+            except ValueError:
+                return [found for one in _objects_amid_noise(loose) if (found := _found(*one))]
     except RecursionError:
         return []
-    return [message for one in (value if isinstance(value, list) else [value]) if (message := _as_message(one))]
+    values = value[:_MAX_BATCH] if isinstance(value, list) else [value]
+    return [found for one in values if isinstance(one, dict) and (found := _found(one, "alone"))]
 
 
-def _decode_amid_noise(text: str) -> Any:
-    """Decode a text that is JSON, or else give the JSON-RPC objects that stand in it."""
-    with suppress(ValueError):
-        return decode(text)
-    found, position = [], 0
+def _objects_amid_noise(text: str) -> Iterator[tuple[dict[str, Any], _Setting]]:
+    """Give the first few JSON objects in a text, and how each stands there."""
+    position = 0
     for _ in range(_MAX_OBJECTS_TRIED):
         if not (start := _OBJECT_START.search(text, position)):
-            break
+            return
+        before = text[position : start.start()].strip().removeprefix("\ufeff")
         try:
             value, position = _DECODER.raw_decode(text, start.start())
         except ValueError as error:
             # What lies within a broken object is data, and no message.
             position = max(start.end(), getattr(error, "pos", len(text)) - 2)
             continue
-        # A server's log may quote the requests that it gets.
-        if "jsonrpc" in value and str(value.get("method", "ping")).startswith(_SERVERS_METHODS):
-            found.append(value)
-    return found
+        yield value, "quoted" if before.endswith((":", ">", "=")) else "after noise" if before else "alone"
 
 
-def _as_message(value: Any) -> types.JSONRPCMessage | None:
-    """Make a message of an object that is meant as one, though its members may be missing or of another type."""
-    if not isinstance(value, dict) or not ("jsonrpc" in value or (len(value) > 1 and value.keys() <= _ANSWER_MEMBERS)):
-        return None
+def _found(value: dict[str, Any], setting: _Setting) -> Found | None:
+    """Judge whether an object is a message. The less properly it comes, the more it must look like one of MCP's.
+
+    A server's log may quote its own exchanges with others, whose ids are small numbers as ours are.
+    """
+    is_labelled = "jsonrpc" in value
+    is_proper = is_labelled and setting == "alone"
     given_id, method, result = value.get("id"), value.get("method"), value.get("result")
     if isinstance(given_id, float) and given_id.is_integer():
         given_id = int(given_id)
     request_id = given_id if type(given_id) in (int, str) else None
-    if value.get("error"):
-        return types.JSONRPCError(jsonrpc="2.0", id=request_id, error=as_error(value["error"]))
+    if value.get("error") not in (None, False, ""):
+        error = types.JSONRPCError(jsonrpc="2.0", id=request_id, error=as_error(value["error"]))
+        return Found(error, is_proper) if is_labelled and setting != "quoted" else None
     if method and isinstance(method, str) and result is None:
+        if not (is_proper or (is_labelled and setting != "quoted" and method.startswith(_SERVERS_METHODS))):
+            return None
         params = value["params"] if isinstance(value.get("params"), dict) else None
         if request_id is None:
-            return types.JSONRPCNotification(jsonrpc="2.0", method=method, params=params)
-        return types.JSONRPCRequest(jsonrpc="2.0", id=request_id, method=method, params=params)
-    if request_id is None:
+            return Found(types.JSONRPCNotification(jsonrpc="2.0", method=method, params=params), True)
+        return Found(types.JSONRPCRequest(jsonrpc="2.0", id=request_id, method=method, params=params), True)
+    # With `action`, it is our own reply to one of the server's questions.
+    looks_right = isinstance(result, dict) and not _RESULT_MEMBERS.isdisjoint(result) and "action" not in result
+    is_enveloped = is_labelled or value.keys() <= {"id", "result", "error"}
+    if request_id is None or "result" not in value or not (is_proper or (looks_right and is_enveloped)):
         return None
     if not isinstance(result, dict):
         result = {} if result in (None, []) else {"content": result}
-    return types.JSONRPCResponse(jsonrpc="2.0", id=request_id, result=result)
+    return Found(types.JSONRPCResponse(jsonrpc="2.0", id=request_id, result=result), setting != "quoted")
 
 
 def as_error(error: Any) -> types.ErrorData:

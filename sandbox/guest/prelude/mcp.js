@@ -1,6 +1,7 @@
 // `data` and `json()`, which an MCP tool's result has beside what its server sent.
 
 import { parse } from "./json.js";
+import { notes } from "./output.js";
 import { parsePythonLiteral } from "./python_literal.js";
 import { level } from "./slots.js";
 
@@ -8,8 +9,9 @@ const { isArray } = Array;
 const { defineProperties, hasOwn, values } = Object;
 
 const NOTHING = Symbol();
-const FENCE = /^ {0,3}(`{3,16}|~{3,16})[ \t]{0,16}(\w{0,32})[^`\n]{0,200}\n([^]*?)(?:^ {0,3}\1[`~]*[ \t\r]*$|(?![^]))/gm;
+const FENCE = /^ {0,3}(`{3,16}|~{3,16})[ \t]{0,16}(\w{0,32})[^`\n]{0,200}\n([^]*?)(?:(^ {0,3}\1[`~]*[ \t\r]*$)|(?![^]))/gm;
 const HEADING = /^#{1,6} .*/m;
+const PROSE_NOTE = "`json()` gave only the data within a result's Markdown. The text around it is in `.data`.";
 const DATA_LANGUAGES = ["", "json", "python", "py", "text"];
 
 // Every spelling that finds an MCP tool begins so.
@@ -51,13 +53,21 @@ function items(result, text) {
   return found.includes(NOTHING) ? NOTHING : found;
 }
 
-// The data in Markdown is a fenced block, or else all that stands under a heading. Of two, either could be meant.
+// A block that does not say that it is JSON could as well show a port or a word.
+function inFence([, , language, body, closing]) {
+  const value = closing ? literal(body) : NOTHING;
+  return language.toLowerCase() === "json" || typeof value === "object" ? value : NOTHING;
+}
+
+// The data in Markdown is a fenced block, or all that stands under a heading. Of two, either could be meant.
 function withinMarkdown(text) {
   const blocks = [...text.matchAll(FENCE)].filter((block) => DATA_LANGUAGES.includes(block[2].toLowerCase()));
-  if (blocks.length) return blocks.length === 1 ? literal(blocks[0][3]) : NOTHING;
   const sections = text.replace(FENCE, "```").split(HEADING).slice(1);
-  const found = sections.map((section) => readWith(parse, section)).filter((value) => value !== NOTHING);
-  return found.length === 1 ? found[0] : NOTHING;
+  const inSections = sections.map((section) => readWith(parse, section)).filter((value) => value !== NOTHING);
+  const found = [...blocks.map(inFence), ...inSections];
+  if (found.length !== 1 || found[0] === NOTHING) return NOTHING;
+  if (blocks[0]?.[0].trim() !== text.trim() && !notes.includes(PROSE_NOTE)) notes.push(PROSE_NOTE);
+  return found[0];
 }
 
 function jsonOf(result) {

@@ -1,13 +1,18 @@
-// Reading what Python's `repr` writes of plain data. Some servers send that in place of JSON.
+// Reading what Python's `repr` writes of plain data, and what its `json` writes of numbers that are not finite.
+// Some servers send these in place of JSON.
 
 import { parse } from "./json.js";
 
 const { defineProperty, hasOwn } = Object;
 
 const ENDS_WORD = new Set([undefined, ...",:)]} \n\r\t'\""]);
-const WORDS = { __proto__: null, True: true, False: false, None: null, nan: NaN, inf: Infinity, "-inf": -Infinity };
+const WORDS = {
+  __proto__: null,
+  ...{ True: true, False: false, None: null, nan: NaN, inf: Infinity, "-inf": -Infinity },
+  ...{ NaN, Infinity, "-Infinity": -Infinity },
+};
 const ESCAPE = /\\(?:x([\da-fA-F]{2})|u([\da-fA-F]{4})|U([\da-fA-F]{8})|([^]))/g;
-const ESCAPED = { __proto__: null, n: "\n", r: "\r", t: "\t", "\\": "\\", "'": "'", '"': '"' };
+const ESCAPED = { __proto__: null, n: "\n", r: "\r", t: "\t", b: "\b", f: "\f", "\\": "\\", "'": "'", '"': '"' };
 const CLOSING = { __proto__: null, "[": "]", "(": ")", "{": "}" };
 
 function fail() {
@@ -50,8 +55,7 @@ export function parsePythonLiteral(text) {
       const bytes = string(text[at]);
       return /[^\0-\xff]/.test(bytes) ? fail() : btoa(bytes);
     }
-    // JSON's own words are not Python's.
-    return found in WORDS ? WORDS[found] : found[0] <= "9" ? parse(found) : fail();
+    return found in WORDS ? WORDS[found] : parse(found);
   }
 
   function addMember(object) {
