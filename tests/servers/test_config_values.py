@@ -85,10 +85,8 @@ def test_an_env_file_is_read_as_people_write_it(tmp_path, newline):
         (b'A=1\n\nKEY="hunter2\nB=2', "line 3 has an unclosed quote"),
         (b'KEY="hunter2\nB="2"', "line 1 has an unclosed quote"),
         (b"A=1\nKEY=hunter2${UNSET}", "line 2 uses the variable UNSET, which is not set"),
-        (b"KEY: hunter2", "line 1 is not like NAME=value"),
         ("KEY=\u201chunter2\u201d".encode(), "line 1 has a left double quotation mark"),
         ("\u200bKEY=hunter2".encode(), "line 1 has a zero width space"),
-        (b"```env\nKEY=hunter2\n```", "line 1 is a Markdown fence"),
         ("KEY=hunter2".encode("utf-16-le"), "it is not UTF-8"),
     ],
 )
@@ -96,6 +94,34 @@ def test_a_fault_in_an_env_file_is_named_without_its_text(tmp_path, content, cau
     (tmp_path / ".env").write_bytes(content)
     told = problem(command="x", envFile=".env")
     assert f".env: {cause}" in told and "hunter2" not in told
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("KEY: hunter2", "not like NAME=value"), ("set -a", "not like NAME=value"), ("```env", "a Markdown fence")],
+)
+def test_a_line_of_an_env_file_that_sets_nothing_is_named_and_spoils_no_other(tmp_path, line, cause):
+    (tmp_path / ".env").write_text(f"A=1\n\n{line}\nB=2")
+    with pytest.warns(UserWarning, match=rf"^In \.env, line 3 is {cause}, so it sets no variable$"):
+        assert expanded(command="x", envFile=".env").env == {"A": "1", "B": "2"}
+
+
+def test_a_default_comes_before_the_entrys_own_variable():
+    entry = expanded(command="x", args=["${PORT:-80}", "-c", "serve ${PORT:-80}"], env={"PORT": "90"})
+    assert entry.args == ["80", "-c", "serve 80"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"envFile": "a\0b"}, "no file can have that name"),
+        ({"env": {"A": "${file:a\0b}"}}, "no file can have that name"),
+        ({"args": ["a\0b"]}, "has a NUL character"),
+        ({"env": {f"A{n}": f"${{A{n + 1}}}" for n in range(2000)}}, "too long a chain"),
+    ],
+)
+def test_a_value_that_the_system_cannot_take_spoils_only_its_entry(entry, cause):
+    assert cause in problem(command="x", **entry)
 
 
 def test_a_headers_helper_runs_for_each_connection_and_its_headers_win(tmp_path):
@@ -109,7 +135,13 @@ def test_a_headers_helper_runs_for_each_connection_and_its_headers_win(tmp_path)
 
 @pytest.mark.parametrize(
     ("helper", "cause"),
-    [("echo hunter2; exit 3", "exited with 3"), ("echo hunter2", "JSON object"), ("echo '{\"A\": 1}'", "JSON object")],
+    [
+        ("echo hunter2; exit 3", "exited with 3"),
+        (r"printf 'hunter2\377'", "not text"),
+        ("echo hunter2\0", "NUL"),
+        ("echo hunter2", "JSON object"),
+        ("echo '{\"A\": 1}'", "JSON object"),
+    ],
 )
 def test_a_headers_helper_that_fails_is_named_without_its_output(helper, cause):
     with pytest.raises(UsageError, match=f"`headersHelper` .*{cause}") as raised:

@@ -14,6 +14,7 @@ from toolweave_mcp.config.dialects import servers_in
 from toolweave_mcp.config.entries import check_entry, matches
 from toolweave_mcp.config.reading import parse
 from toolweave_mcp.config.restrictions import patterns_after
+from toolweave_mcp.config.variables import host_variables
 from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.secrets import Secrets
 
@@ -154,6 +155,20 @@ RESTRICTED = {
         },
         "runs runs hidden",
     ),
+    "opencode: an agent that another file defines": (
+        {
+            "opencode.json": OPENCODE | {"default_agent": "safe"},
+            "~/.config/opencode/opencode.json": {"agent": {"safe": {"permission": {"db_add_row": "deny"}}}},
+        },
+        "runs hidden runs",
+    ),
+    "opencode: earlier names": (
+        {
+            "opencode.json": OPENCODE | {"mode": {"build": {"tools": {"db_add_row": False}}}},
+            "~/.config/opencode/config.json": {"permission": {"db_get_row": "ask"}},
+        },
+        "asks hidden runs",
+    ),
     "opencode: off in this project": (
         {"~/.config/opencode/opencode.json": OPENCODE, "opencode.jsonc": {"mcp": {"db": {"enabled": False}}}},
         "off",
@@ -188,6 +203,10 @@ RESTRICTED = {
         "hidden asks hidden",
     ),
     "gemini: earlier names": ({GEMINI: USUAL | {"excludeTools": ["db__add_row"]}}, "runs hidden runs"),
+    "gemini: a server's name with a space": (
+        {GEMINI: {"mcpServers": {"my db": DB}, "tools": {"exclude": ["mcp_my_db_add_row"]}}},
+        "runs hidden runs",
+    ),
     "gemini: policies": (
         {
             GEMINI: USUAL,
@@ -246,6 +265,13 @@ RESTRICTED = {
     ),
     "vscode: no servers": (
         {".vscode/mcp.json": {"servers": {"db": DB}}, ".vscode/settings.json": {"chat.mcp.access": "none"}},
+        "off",
+    ),
+    "vscode: a profile": (
+        {
+            "~/User/profiles/a/mcp.json": {"servers": {"db": DB}},
+            "~/User/profiles/a/settings.json": {"chat.mcp.access": "none"},
+        },
         "off",
     ),
     "pi: off in this project": (
@@ -319,6 +345,29 @@ def test_a_server_is_not_used_if_its_restrictions_are_unknown_or_cannot_hold(fil
     assert server.entry is None and cause in server.problem
 
 
+@pytest.mark.filterwarnings("ignore:.*a hook checks calls")
+@pytest.mark.parametrize(
+    ("matcher", "expected"),
+    [
+        ("mcp__a__(x|y)|mcp__db__add_row|mcp__b__(z)", "runs asks runs"),
+        ("^(Bash|mcp__(db|b)__(?:add|set)_row)$", "runs asks runs"),
+        ("^(Bash|mcp__other__add_row)$", "runs runs runs"),
+        ("mcp.*drop", "runs runs asks"),
+        ("db__add.*", "runs asks runs"),
+        ("mcp__db__x{0,1}(un)?add_row", "runs asks runs"),
+        ("mcp__db__(?!get).*", "asks asks asks"),
+        ("mcp__(d)(b)__(a)(d)(d)_row", "runs asks runs"),
+    ],
+)
+def test_a_hook_makes_every_tool_ask_that_its_matcher_finds(matcher, expected):
+    assert verdicts(saved(claude(hooks={"PreToolUse": [{"matcher": matcher}]}))) == expected
+
+
+def test_a_long_history_beside_claude_codes_switches_does_no_harm():
+    state = {"history": "x" * (17 << 20), "projects": {"HERE": {"disabledMcpServers": ["db"]}}}
+    assert verdicts(saved({".mcp.json": USUAL, "~/.claude.json": state})) == "off"
+
+
 def test_a_repositorys_settings_count_in_its_folders(project, monkeypatch):
     state = {"projects": {"HERE": USUAL}}
     path = saved({"~/.claude.json": state, CLAUDE: {"permissions": {"ask": ["mcp__db"]}}, ".git": "", "src/a": ""})
@@ -379,7 +428,9 @@ async def test_file_tools_cannot_touch_the_files_that_restrict_or_supply_a_serve
         ({GEMINI: {"mcpServers": {"db": DB | {"timeout": "20000"}}}}, 20, 60),
         ({"settings.json": {"context_servers": {"db": DB | {"timeout": 120}}}}, 120, 60),
         ({"settings.json": {"context_servers": {"db": DB | {"timeout": 90000}}}}, 90, 60),
+        ({"settings.json": {"context_servers": {"db": DB | {"timeout": 3600}}}}, 3600, 60),
         ({"settings.json": ZED | {"context_server_timeout": 30}}, 30, 60),
+        ({"settings.json": ZED | {"context_server_timeout": 7200}}, 7200, 60),
         ({"opencode.json": {"mcp": {"db": DB | {"timeout": 300000}}}}, 300, 300),
         (
             {"opencode.json": {"mcp": {"servers": {"db": DB | {"timeout": {"catalog": 9000, "execution": 500}}}}}},
@@ -402,6 +453,18 @@ def test_gemini_and_pi_expand_a_bare_name_inside_a_text(monkeypatch):
     pi = expanded(saved({".pi/mcp.json": {"db": DB | {"env": {"A": "$DB_USER:$$5", "B": "$!echo a"}}}}))
     assert pi.env == {"A": "ann:$5", "B": "!echo a"}
     assert expanded(saved({".mcp.json": {"db": entry}})).args == entry["args"]
+
+
+@pytest.mark.parametrize("name", [GEMINI, ".pi/mcp.json"])
+def test_a_dollar_within_a_password_is_no_variable(name):
+    path = saved({name: {"mcpServers": {"db": DB | {"env": {"PASSWORD": "pa$SW0RD"}}}}})
+    assert expanded(path).env == expanded(imported(path)).env == {"PASSWORD": "pa$SW0RD"}
+    assert host_variables(ServerPool(path).configured[0].entry, Path.cwd()) == {}
+
+
+def test_a_path_that_leads_somewhere_only_from_the_current_folder_is_kept(project):
+    entry = expanded(saved({"sub/.mcp.json": {"db": DB | {"envFile": ".env", "cwd": "sub"}}, ".env": "A=1"}))
+    assert (entry.env, entry.cwd) == ({"A": "1"}, str(project / "sub"))
 
 
 def test_a_projects_paths_hold_from_another_folder(project, monkeypatch):

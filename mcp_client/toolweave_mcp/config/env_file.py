@@ -16,6 +16,7 @@ from toolweave_mcp.config.reading import as_text, fence_in, lookalike_in, read_b
 def read_env_file(path: Path, on_host_variable: Callable[[str, bool], None]) -> dict[str, str]:
     """Read a file of `NAME=value` lines, or raise `UsageError` with the line at fault and none of its text.
 
+    A line that sets nothing, such as a shell's `set -a`, is passed over with a warning.
     `on_host_variable` gets each name that the file takes from the host, and whether it must be set.
     """
     text = as_text(read_bytes(path), path)
@@ -36,8 +37,13 @@ def read_env_file(path: Path, on_host_variable: Callable[[str, bool], None]) -> 
     for binding in parse_stream(StringIO(text, newline=None)):
         source = binding.original.string
         written = source.partition("=")[2].lstrip()
-        if fence_in(source.lstrip()[:3]):
-            raise UsageError(f"Cannot read {path}: {fence_in(text)}")
+        # A binding begins with the empty lines before it.
+        line = binding.original.line + source.removesuffix(source.lstrip()).count("\n")
+        is_fence = fence_in(source.lstrip()[:3])
+        if is_fence or (binding.error and not written.startswith(("'", '"'))):
+            cause = "a Markdown fence" if is_fence else "not like NAME=value"
+            warnings.warn(f"In {path}, line {line} is {cause}, so it sets no variable", stacklevel=1)
+            continue
         try:
             _check(binding, written)
             if binding.key and written.startswith("'"):
@@ -48,17 +54,13 @@ def read_env_file(path: Path, on_host_variable: Callable[[str, bool], None]) -> 
                     look_up(part) if isinstance(part, Variable) else part.resolve({}) for part in parts
                 )
         except UsageError as error:
-            # A binding begins with the empty lines before it.
-            line = binding.original.line + source.removesuffix(source.lstrip()).count("\n")
             raise UsageError(f"Cannot read {path}: line {line} {error}") from None
     return values
 
 
 def _check(binding: Binding, written: str) -> None:
-    """Refuse a line that would be skipped or misread. `written` is what follows its `=`."""
-    if binding.error and written.startswith(("'", '"')):
-        raise UsageError("has an unclosed quote, or text after the closing one")
+    """Refuse a line that would be misread. `written` is what follows its `=`."""
     if binding.error:
-        raise UsageError("is not like NAME=value")
+        raise UsageError("has an unclosed quote, or text after the closing one")
     if binding.key and (character := lookalike_in(binding.key + written[:1])):
         raise UsageError(f"has {character}. Type it again")

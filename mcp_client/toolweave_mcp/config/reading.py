@@ -11,21 +11,22 @@ from toolweave_bridge.errors import UsageError
 
 Members = dict[str, Any]
 
-_MAX_BYTES = 16 << 20
 # What a web page or a word processor puts in place of a space or a quote, or between two letters.
 _LOOKALIKE = re.compile("[\u00a0\u00ad\u2000-\u200f\u2018\u2019\u201c-\u201e\u202f\u2060\u3000\ufeff]")
 _ONLY_COMMENTS = re.compile(r"(?:\s|//[^\n]*|/\*.*?\*/)*+", re.DOTALL)
 
 
-def read_bytes(path: Path) -> bytes:
-    """Read a file of at most 16 MiB, or raise `UsageError`."""
+def read_bytes(path: Path, max_mebibytes: int = 16) -> bytes:
+    """Read a file of a bounded size, or raise `UsageError`."""
     try:
         with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
+            content = file.read((max_mebibytes << 20) + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}") from None
-    if len(content) > _MAX_BYTES:
-        raise UsageError(f"Cannot read {path}: it is larger than 16 MiB")
+    except ValueError:
+        raise UsageError(f"Cannot read {str(path)!r}: no file can have that name") from None
+    if len(content) > max_mebibytes << 20:
+        raise UsageError(f"Cannot read {path}: it is larger than {max_mebibytes} MiB")
     return content
 
 

@@ -14,6 +14,11 @@ Action = Literal["allow", "ask", "deny"]
 # A pattern of the server's own names for its tools, and what becomes of their calls.
 Rule = tuple[str, Action]
 
+# An innermost group of a regular expression, with what repeats it.
+_GROUP = re.compile(r"\((?:\?:)?([^()]*)\)([?*+{]?)")
+# Writing out each group's alternatives multiplies them.
+_MOST_GROUPS = 3
+
 
 class Restrictions:
     """Collects the restrictions on one server. Each only adds to the others, so no file can lift another's."""
@@ -51,7 +56,7 @@ class Restrictions:
         """Make the tools ask that a hook guards by name. `prefix` begins their names in its regular expression."""
         for hook in items(hooks):
             matcher = members(hook).get("matcher")
-            if isinstance(matcher, str) and "mcp_" in matcher:
+            if isinstance(matcher, str) and ("mcp" in matcher or "__" in matcher):
                 self.ask_in_place_of_hook(_matched_by(matcher, prefix), path)
 
     def ask_in_place_of_hook(self, patterns: list[str], path: Path | None) -> None:
@@ -134,8 +139,20 @@ def patterns_after(prefix: str, wildcard: str) -> list[str]:
 def _matched_by(expression: str, prefix: str) -> list[str]:
     """Give patterns that take in at least the tools whose names, after `prefix`, a regular expression finds."""
     wildcards = []
-    # Whatever a wildcard cannot say, such as a group, becomes `*`.
-    for choice in re.sub(r"\(.*\)[?*+]?", ".*", expression).split("|"):
-        plain = re.sub(r"\.[*+]|(?:\[.*?\]|\\.|\.)[?*+]?|.[?*+]|\{.*?\}", "*", choice.strip().strip("^$"))
-        wildcards.append(plain + ("" if choice.endswith("$") else "*"))
+    for choice in map(str.strip, _alternatives(expression)):
+        # Whatever a wildcard cannot say becomes `*`.
+        plain = re.sub(r"(?:\[.*?\]|\\.|.)(?:[?*+]+|\{.*?\})|\[.*?\]|\\.|\.", "*", choice.strip("^$"))
+        # Beside MCP tools, a matcher often names the client's own, such as `Bash`.
+        begins_anywhere = "__" in plain and not choice.startswith(("^", "mcp"))
+        wildcards.append(f"{'*' if begins_anywhere else ''}{plain}{'' if choice.endswith('$') else '*'}")
     return sorted({pattern for wildcard in wildcards for pattern in patterns_after(prefix, wildcard)})
+
+
+def _alternatives(expression: str) -> set[str]:
+    """Split a regular expression into ones with no group and no `|`, which together find at least as much."""
+    if not (group := _GROUP.search(expression)):
+        return set(expression.split("|"))
+    is_plain = not group[2] and not group[1].startswith("?") and expression.count("(") <= _MOST_GROUPS
+    before, after = expression[: group.start()], expression[group.end(1) + 1 :]
+    inner = group[1].split("|") if is_plain else ["." if group[2] else ".*"]
+    return {choice for one in inner for choice in _alternatives(before + one + after)}

@@ -93,6 +93,17 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
+def bare_reference(found: re.Match[str], name: str) -> str:
+    """Turn a `$NAME` that was found into our form. Within a word, as in `pa$Sword`, it stays unless it is set."""
+    is_within_word = found.string[found.start() - 1 : found.start()].isalnum()
+    return optional_bare_reference(name) if is_within_word else f"${{{name}}}"
+
+
+def optional_bare_reference(name: str) -> str:
+    """Give our form of a `$NAME` that stays as it is unless it is set."""
+    return f"${{{name}:-${name}}}"
+
+
 def _translate_tools(entry: Members) -> None:
     """Translate `tools`: Copilot's names, Claude Code's policies, or Codex's approval modes."""
     tools = entry.pop("tools", None)

@@ -47,19 +47,22 @@ class Expander:
 
     def entry(self, entry: ServerEntry) -> ServerEntry:
         """Give a copy of an entry with its values expanded."""
-        return _Expansion(entry, self).expanded()
+        try:
+            return _Expansion(entry, self).expanded()
+        except RecursionError:
+            raise UsageError("the variables in its `env` refer to each other in too long a chain") from None
 
 
 def host_variables(entry: ServerEntry, workspace: Path) -> dict[str, bool]:
     """Name the host's variables that an entry reads, each with whether it needs a value. They need not be set now."""
     survey = _Survey(entry, Expander(workspace, Secrets(), runs_commands=False))
-    with suppress(UsageError):
+    with suppress(UsageError, RecursionError):
         survey.expanded()
     return survey.host_variables
 
 
 class _Expansion:
-    """The expansion of one entry. A name is looked up in the host's environment, and then in the entry's own."""
+    """The expansion of one entry. A name is the host's variable, or else its default, or else the entry's own."""
 
     def __init__(self, entry: ServerEntry, expander: Expander) -> None:
         self._entry, self._expander, self._secrets = entry, expander, expander.secrets
@@ -86,6 +89,8 @@ class _Expansion:
         for before, argument in zip(["", *arguments], arguments, strict=False):
             self._secrets.note_argument(before, argument)
         program = self._path(command)
+        if any("\0" in text for text in (program, *arguments, *env, *env.values())):
+            raise UsageError("its `command`, `args` or `env` has a NUL character")
         if "/" not in program and (character := lookalike_in(program)):
             raise UsageError(f"its `command` has {character}. Type it again")
         return {"command": program, "args": arguments, "env": env, "cwd": entry.cwd and self._path(entry.cwd)}
@@ -163,12 +168,14 @@ class _Expansion:
         )
 
         def escaped(found: re.Match[str]) -> str:
-            name = found[2].partition(":-")[0]
-            if found[1] or name in os.environ or name in self._places or name.startswith(("env:", "file:", "input:")):
+            name = found[2]
+            is_ours = ":-" in name or name in self._places or name.startswith(("env:", "file:", "input:"))
+            if found[1] or is_ours or name in os.environ:
                 return found[0]
             if self._own_variable(name) is not None:
-                return f"${found[0]}" if is_script or (is_remote_header and name == found[2]) else found[0]
-            is_programs_own = name == found[2] and (is_script or _is_assigned(name, self._entry.args))
+                is_programs_own = is_script or is_remote_header
+            else:
+                is_programs_own = is_script or _is_assigned(name, self._entry.args)
             return f"${found[0]}" if is_programs_own else found[0]
 
         return self._path(_REFERENCE.sub(escaped, argument))
@@ -220,7 +227,10 @@ class _Expansion:
             # VS Code would prompt for it.
             name = input_variable(name.removeprefix("input:"))
         value = os.environ.get(name)
-        if value is not None or (value := self._own_variable(name)) is None:
+        if value is None and default == f"${name}":
+            # It is no variable, and may be a part of a password.
+            return default
+        if value is not None or has_default or (value := self._own_variable(name)) is None:
             self._note_host_variable(name, not has_default)
         if value is None and not has_default:
             return self._unset(name)
@@ -290,6 +300,8 @@ def _run(label: str, command: str, env: Mapping[str, str], cwd: str | None) -> s
         raise UsageError(f"{label} took over {_COMMAND_SECONDS} s") from None
     except OSError as error:
         raise UsageError(f"{label} cannot start in {cwd or 'this folder'}: {error.strerror}") from None
+    except ValueError:
+        raise UsageError(f"{label} has a NUL character, or prints what is not text") from None
     if done.returncode:
         raise UsageError(f"{label} exited with {done.returncode}")
     return done.stdout.strip()

@@ -13,6 +13,9 @@ from toolweave_mcp.config.reading import Members, members, parse_value, read_byt
 from toolweave_mcp.config.restrictions import Restrictions
 from toolweave_mcp.config.translation import as_number, translated, with_texts
 
+# Claude Code keeps its history beside its switches, and that can grow far beyond any list of servers.
+_SIDE_FILE_MEBIBYTES = 256
+
 
 @dataclass
 class ConfigFile:
@@ -36,7 +39,8 @@ class ConfigFile:
         """Give what another file of the same client holds, or raise `UsageError`."""
         if path not in self.side_files:
             try:
-                content = read_bytes(path) if os.path.isfile(path) else b""  # noqa: PTH113 (pathlib may raise)
+                is_there = os.path.isfile(path)  # noqa: PTH113 (pathlib may raise)
+                content = read_bytes(path, _SIDE_FILE_MEBIBYTES) if is_there else b""
                 # Editors let a setting be given twice, and take the last.
                 self.side_files[path] = parse_value(content, path, refuses_conflicts=False)
             except UsageError as error:
@@ -160,7 +164,9 @@ class Client:
         anchored: Members = with_texts(entry, filled)
         for key in ("cwd", "envFile"):
             if isinstance(path := anchored.get(key), str) and not path.startswith(("~", "$")):
-                anchored[key] = str(project / path)
+                # One that leads somewhere only from the current folder was written for it.
+                is_for_here = os.path.exists(path) and not os.path.exists(project / path)  # noqa: PTH110
+                anchored[key] = str((Path.cwd() if is_for_here else project) / path)
         arguments = anchored["args"] if isinstance(anchored.get("args"), list) else []
         words = [anchored.get("command"), *arguments, *str(anchored.get("headersHelper", "")).split()]
         relative = (word for word in words if isinstance(word, str) and word and not word.startswith("/"))

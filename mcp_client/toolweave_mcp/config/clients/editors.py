@@ -38,9 +38,10 @@ class VsCode(Client):
 
     def side_paths(self) -> list[Path]:
         folder = self.file.location.parent
-        if folder.name not in (".vscode", "User"):
+        is_users = folder.name == "User" or folder.parts[-3:-1] == ("User", "profiles")
+        if not is_users and folder.name != ".vscode":
             return []
-        user = folder if folder.name == "User" else platformdirs.user_config_path("Code") / "User"
+        user = folder if is_users else platformdirs.user_config_path("Code") / "User"
         return [user / "settings.json", *self.in_folders(".vscode/settings.json")]
 
     def restrict(self, restrictions: Restrictions, entry: Members, settings: Members, path: Path | None) -> None:
@@ -108,9 +109,10 @@ class Zed(Client):
         return self.project_around(".zed")
 
     def translate(self, given: Members) -> Members:
+        # An entry's own is in seconds too, but earlier versions had milliseconds.
+        entry = in_seconds(translated(given), least=5000)
         default = self.file.document.get("context_server_timeout")
-        # It is in seconds, but earlier versions had milliseconds.
-        return in_seconds(translated({"timeout": default} | given), least=1000)
+        return entry if default is None else {"timeout": default} | entry
 
     def side_paths(self) -> list[Path]:
         if self.file.location.parent.name not in (".zed", "zed"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from toolweave_mcp.config.clients.base import Client, in_seconds, user_folder
 from toolweave_mcp.config.reading import Members, items, members, names
 from toolweave_mcp.config.restrictions import Action, Restrictions, Rule, patterns_after
-from toolweave_mcp.config.translation import is_set, translated, with_texts
+from toolweave_mcp.config.translation import bare_reference, is_set, optional_bare_reference, translated, with_texts
 
 _SYSTEM_FOLDERS = (Path("/etc/gemini-cli"), Path("/Library/Application Support/GeminiCli"))
 _SWITCHES = "mcp-server-enablement.json"
@@ -59,7 +59,7 @@ class Gemini(Client):
             restrictions.add_all(_patterns_of(tool, name), "deny")
         for tool in names(members(settings, "tools").get("confirmationRequired")):
             restrictions.add_all(_patterns_of(tool, name), "ask")
-        restrictions.ask_in_place_of_hooks(members(settings, "hooks").get("BeforeTool"), f"mcp_{name}_", path)
+        restrictions.ask_in_place_of_hooks(members(settings, "hooks").get("BeforeTool"), _prefix_of(name), path)
         if settings is self.file.document:
             for folder in self._settings_folders():
                 self._add_policies(restrictions, folder / "policies")
@@ -91,13 +91,18 @@ class Gemini(Client):
         restrictions.add(rule for _, rule in sorted(ranked, key=lambda one: (one[0], one[1][1])))
 
 
+def _prefix_of(server: str) -> str:
+    """Give how the names of a server's tools begin, where Gemini has replaced what its model would refuse."""
+    return f"mcp_{re.sub(r'[^A-Za-z0-9_.:-]', '_', server)}_"
+
+
 def _patterns_of(tool: str, server: str) -> list[str]:
     """Give the patterns for a tool's name in the settings, which may lack the server's name or have it in two ways."""
     if "(" in tool:
         # Only the shell's tool takes arguments there.
         return []
     if tool.startswith("mcp_"):
-        return patterns_after(f"mcp_{server}_", tool)
+        return patterns_after(_prefix_of(server), tool) or patterns_after(f"mcp_{server}_", tool)
     return patterns_after(f"{server}__", tool) or patterns_after("", tool)
 
 
@@ -116,7 +121,7 @@ def _patterns_of_rule(rule: Members, server: str) -> list[str]:
 
 def _in_arguments(text: str) -> str:
     """Turn each `$NAME` into our form. One that is not set stays as it is, for the program to expand."""
-    return _VARIABLE.sub(lambda found: f"${{{found[1]}:-{found[0]}}}" if found[1] else found[0], text)
+    return _VARIABLE.sub(lambda found: optional_bare_reference(found[1]) if found[1] else found[0], text)
 
 
 def _in_values(text: str) -> str:
@@ -124,5 +129,5 @@ def _in_values(text: str) -> str:
     if text.startswith("!"):
         return text
     return _VARIABLE.sub(
-        lambda found: f"${{{found[1]}}}" if (found[1] or "").isupper() else _in_arguments(found[0]), text
+        lambda found: bare_reference(found, found[1]) if (found[1] or "").isupper() else _in_arguments(found[0]), text
     )

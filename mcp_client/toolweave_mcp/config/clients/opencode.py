@@ -72,15 +72,20 @@ class OpenCode(Client):
         if self.file.location.name not in _FILE_NAMES:
             return []
         folders = [self.file.location.parent, _user_folder(), *self.folders, *self.in_folders(".opencode")]
-        return [folder / name for folder in folders for name in _FILE_NAMES]
+        return [*(folder / name for folder in folders for name in _FILE_NAMES), _user_folder() / "config.json"]
 
     def restrict(self, restrictions: Restrictions, entry: Members, settings: Members, path: Path | None) -> None:
         self.adopt_entry(restrictions, entry, settings)
+        # One file may choose the agent that a session begins with, and another define it.
+        chosen = [str(one["default_agent"]) for one, _ in self._all_settings() if "default_agent" in one]
+        for agent in dict.fromkeys(chosen or ["build"]):
+            self._add_permissions(restrictions, agent, settings, path)
+
+    def _add_permissions(self, restrictions: Restrictions, agent: str, settings: Members, path: Path | None) -> None:
+        """Add a file's rules, and those that it has for an agent, which have the last word."""
         prefix = f"{simplified(restrictions.server)}_"
-        # The agent that a session begins with has the last word.
-        agent = str(settings.get("default_agent", "build"))
         rules: list[Rule] = []
-        for scope in (settings, members(settings, "agent", agent), members(settings, "agents", agent)):
+        for scope in (settings, *(members(settings, key, agent) for key in ("agent", "agents", "mode"))):
             for tool, resource, effect in _permissions_in(scope):
                 patterns, action = patterns_after(prefix, tool), _ACTIONS.get(str(effect), "deny")
                 if resource == "*":

@@ -8,7 +8,7 @@ from pathlib import Path
 from toolweave_mcp.config.clients.base import Client, user_folder
 from toolweave_mcp.config.reading import Members, members
 from toolweave_mcp.config.restrictions import Restrictions
-from toolweave_mcp.config.translation import translated, with_texts
+from toolweave_mcp.config.translation import bare_reference, translated, with_texts
 
 
 class Codex(Client):
@@ -69,7 +69,10 @@ def _from_pi(text: str) -> str:
     """Turn `$NAME` into our form, and `$$` and `$!` into a default that is the character itself."""
     if text.startswith("!"):
         return text
-    escape_or_name = r"\$\$\{|\$([$!])|\$([A-Za-z_]\w*)"
-    return re.sub(
-        escape_or_name, lambda found: f"${{{found[2] or ':-' + found[1]}}}" if found.lastindex else found[0], text
-    )
+
+    def in_our_form(found: re.Match[str]) -> str:
+        if found["name"]:
+            return bare_reference(found, found["name"])
+        return f"${{:-{found['escaped']}}}" if found["escaped"] else found[0]
+
+    return re.sub(r"\$\$\{|\$(?P<escaped>[$!])|\$(?P<name>[A-Za-z_]\w*)", in_our_form, text)
