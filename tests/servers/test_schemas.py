@@ -10,6 +10,7 @@ import pytest
 from npm import programs
 from servers.starting import config, plain
 from toolweave import Engine
+from toolweave_bridge.tools.provider_schemas import for_providers
 from toolweave_bridge.tools.schema_patterns import may_match
 from toolweave_bridge.tools.schema_repair import repaired
 from toolweave_bridge.tools.schema_validation import SchemaValidator
@@ -178,6 +179,12 @@ def test_references_that_multiply_a_fault_give_it_once():
     schema = record(x={"$ref": "#/$defs/d0"}) | {"$defs": links | {"d3": STRING}}
     with pytest.raises(InvalidArguments, match=r'^x: the value is not of type "string"$'):
         SchemaValidator(schema, is_foreign=True).check({"x": 1})
+
+
+def test_references_at_the_root_do_not_multiply_a_direct_declaration():
+    definitions = {name: record(x={"description": name * 100_000}) for name in "ab"}
+    schema = {"allOf": [{"$ref": f"#/$defs/{name}"} for name in "ab" * 500], "$defs": definitions}
+    assert len(json.dumps(for_providers(schema))) < 6_000_000
 
 
 PATTERNS = [

@@ -23,6 +23,8 @@ _MERGED_AT_ROOT = ("$ref", "allOf", *UNIONS)
 _REFUSED_AT_ROOT = (*_MERGED_AT_ROOT, "enum", "const", "not")
 # References let a small schema combine its parts in very many ways.
 _MOST_MERGED, _DEEPEST = 50_000, 16
+# A part that is merged once more counts as one for each so many of its characters.
+_CHARACTERS_PER_MERGE = 100
 _LONGEST_NOTE = 1000
 
 # What Python alone compiles, or warns about. The clients of the gateway may read a pattern as JavaScript.
@@ -132,11 +134,16 @@ class _Merger:
 
     def __init__(self, document: SchemaGraph) -> None:
         self._document, self._work_left = document, _MOST_MERGED
+        self._merged: set[int] = set()
 
     def members(self, part: object, depth: int) -> _Members:
         checkpoint()
         if not isinstance(part, Mapping) or depth > _DEEPEST or self._work_left < 0:
             return _Members()
+        if id(part) in self._merged:
+            # It is compared, quoted and perhaps copied each time, however much it holds.
+            self._work_left -= len(_as_json(part)) // _CHARACTERS_PER_MERGE
+        self._merged.add(id(part))
         found = _Members(dict(map_at(part, "properties")), dict.fromkeys(list_at(part, "required")))
         self._work_left -= 1 + len(found.properties) + len(found.required)
         if part.get("additionalProperties") is False and "patternProperties" not in part:

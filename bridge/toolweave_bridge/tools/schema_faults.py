@@ -223,9 +223,13 @@ def _expected(shapes: Sequence[Shape]) -> str:
 
 
 def _listed(values: Iterable[Any]) -> str:
-    texts = dict.fromkeys(json.dumps(one, ensure_ascii=False, default=str) for one in islice(values, _LONGEST_MESSAGE))
-    text = " or ".join(texts)
-    return text if len(text) <= _LONGEST_MESSAGE else text[:_LONGEST_MESSAGE] + "…"
+    """Spell the distinct values, as far as a message has room for them."""
+    texts: dict[str, None] = {}
+    for value in islice(values, _LONGEST_MESSAGE):
+        texts[json.dumps(value, ensure_ascii=False, default=str)] = None
+        if len(text := " or ".join(texts)) > _LONGEST_MESSAGE:
+            return text[:_LONGEST_MESSAGE] + "…"
+    return " or ".join(texts)
 
 
 def _member_schemas(schema: dict[str, Any], value: Any) -> Iterator[tuple[Any, Any]]:
