@@ -5,6 +5,7 @@ import random
 import signal
 import zlib
 from collections import Counter
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from scale.tools import wait
 from toolweave import Decision, Engine, Limits, Policy, StorageError, UsageError, tool
 from toolweave._core import stored_sessions
 from toolweave._storage.locations import sessions_in_database
+from toolweave._temporal.orphans import OrphanFinder
 from toolweave._temporal.workflow import RunWorkflow
 from toolweave.temporal import RUN_ACTIVITY, RunRequest, Runs, RunState, working
 
@@ -314,6 +316,30 @@ async def test_deleting_a_session_ends_its_workflows_and_no_others(shop, client,
         assert not any(event.HasField("workflow_execution_signaled_event_attributes") for event in history.events)
         await runs.decide("r", {call.id: Decision("approve")}, session=kept)
         assert ((await ended(client, kept, "r"))["status"], shop.paid) == ("completed", ["big"])
+
+
+@pytest.mark.parametrize("kind", ["postgres", "folder"])
+async def test_sessions_that_are_out_of_reach_are_not_taken_for_deleted(shop, client, postgres, tmp_path, caplog, kind):
+    place = postgres.new_database(lease=2) if kind == "postgres" else tmp_path / "sessions"
+    runs, session = Runs(client, sessions=place, task_queue=tmp_path.name), f"away-{kind}"
+    async with working(shop, client, sessions=place, task_queue=tmp_path.name):
+        await runs.submit("await tools.pay({to: 'big'})", session=session, run_id="r")
+        [call] = (await runs.result("r", session=session)).pending
+        with postgres.stopped() if kind == "postgres" else moved_away(place):
+            finding = asyncio.create_task(OrphanFinder(client, place, tmp_path.name).keep_waking(0.1))
+            await until(lambda: "Cannot look for deleted sessions' workflows" in caplog.text)
+            finding.cancel()
+        history = await client.get_workflow_handle(f"toolweave/{session}/r").fetch_history()
+        assert not any(event.HasField("workflow_execution_signaled_event_attributes") for event in history.events)
+        await runs.decide("r", {call.id: Decision("approve")}, session=session)
+        assert ((await ended(client, session, "r"))["status"], shop.paid) == ("completed", ["big"])
+
+
+@contextmanager
+def moved_away(folder):
+    away = folder.rename(folder.with_name("away"))
+    yield
+    away.rename(folder)
 
 
 async def test_a_deleted_runs_id_can_be_submitted_again_at_once(shop, client, postgres, tmp_path):

@@ -43,6 +43,7 @@ def fill(postgres, shared_database):
         "postgresql://{login}@{at}?target_session_attrs=prefer-standby",
         "postgresql://{login}@{folder}:{port}/{db}",
         "postgresql://{login}@localhost:{closed}/{db}?host={folder}&port={port}&keepalives_idle=5",
+        "postgresql://{login}@{at}?keepalives_idle=99999999",
         "postgresql://{login}@localhost:{port}/{db}?hostaddr=127.0.0.1",
         "postgresql://other:wrong@127.0.0.1:{port}/other?user=app&password={password}&dbname={db}",
     ],
@@ -119,7 +120,6 @@ async def test_a_service_gives_defaults_and_none_of_it_is_dropped(fill, tmp_path
         ("sslmode=require", "rejected SSL"),
         ("ssl=true", "rejected SSL"),
         ("requiressl=1", "rejected SSL"),
-        ("connect_timeout=soon", "`connect_timeout` must be a number"),
         ("port=1,2", "2 ports for 1 hosts"),
         ("target_session_attrs=standby", "None of the hosts match"),
         ("service=absent", "No service file"),
@@ -131,6 +131,12 @@ async def test_a_parameter_that_does_not_hold_is_an_error(fill, query, cause):
     with pytest.raises(StorageError, match=cause) as failure:
         await ask(fill("postgresql://{login}@{at}?" + query))
     assert not any(secret in str(failure.value) for secret in ("s3cret", "hunter2"))
+
+
+@pytest.mark.parametrize(("name", "value"), [("connect_timeout", "10s"), ("keepalives", "true")])
+async def test_a_tuning_parameter_that_is_no_number_is_ignored_with_a_warning(fill, name, value):
+    with pytest.warns(UserWarning, match=f"`{name}` must be a number"):
+        assert await ask(fill(f"postgresql://{{login}}@{{at}}?{name}={value}")) == "app"
 
 
 async def test_a_variable_that_guards_the_connection_is_not_dropped(fill, monkeypatch):

@@ -11,7 +11,7 @@ from toolweave._storage.files import RUNS_SUFFIX, SUFFIX, FileStorage
 from toolweave._storage.interface import Storage
 from toolweave._storage.memory import MemoryStorage
 from toolweave._storage.urls import DEFAULT_LEASE, is_url, read_url
-from toolweave_bridge.errors import UsageError
+from toolweave_bridge.errors import StorageError, UsageError
 
 StrPath = str | os.PathLike[str]
 
@@ -59,17 +59,28 @@ async def sessions_in_database(location: StrPath, which: str, bound: float | Non
 
 
 async def existing_journals(location: StrPath, wanted: Sequence[tuple[str, str]]) -> set[tuple[str, str]]:
-    """Give those of the journals that exist. Each is a session's id and a name."""
+    """Give those of the journals that exist, or raise `StorageError`. Each is a session's id and a name."""
     if is_url(location):
         require_extra("postgres")
         from toolweave._storage.postgres.storage import find_journals
 
         return await find_journals(read_url(location), wanted)
 
-    def exists(journal: tuple[str, str]) -> bool:
-        return os.access(storage_at(location, journal[0]).journal_location(journal[1]), os.F_OK)
+    try:
+        return await asyncio.to_thread(lambda: {journal for journal in wanted if _has_file(location, *journal)})
+    except OSError as error:
+        raise StorageError(f"Cannot read {error.filename}: {error.strerror}") from None
 
-    return await asyncio.to_thread(lambda: set(filter(exists, wanted)))
+
+def _has_file(folder: StrPath, session_id: str, journal: str) -> bool:
+    """Say whether a journal's file exists. Raise `OSError` if there is no telling, as when the folder is away."""
+    storage = storage_at(folder, session_id)
+    try:
+        Path(storage.journal_location(journal)).stat()
+    except FileNotFoundError:
+        Path(storage.location).parent.stat()
+        return False
+    return True
 
 
 async def ids_with_old_journals(location: StrPath, age: float) -> Collection[str]:

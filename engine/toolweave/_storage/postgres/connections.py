@@ -5,7 +5,7 @@ import socket
 import ssl
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlencode
 
@@ -164,7 +164,9 @@ async def _made_ready(connection: Connection, parameters: Parameters) -> Connect
     try:
         if connection.socket.family != socket.AF_UNIX:
             for option in parameters.socket_options:
-                connection.socket.setsockopt(*option)
+                # The system may lack the option, or refuse so large a value.
+                with suppress(OSError):
+                    connection.socket.setsockopt(*option)
         if not parameters.is_behind_pooler:
             status = await connection.execute(_SET_UP_IF_DIRECT.format(connection.get_server_pid()))
             connection.is_direct = status == "SELECT 1"

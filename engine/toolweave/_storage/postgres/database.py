@@ -135,7 +135,7 @@ def _cause_of(error: Exception) -> str:
     """Say what went wrong, with advice where the server's own words leave the cure unclear."""
     cause = str(error) or "it does not answer"
     if "unsupported startup parameter" in cause:
-        return f"{cause}. The pooler refuses it, so take it out of the URL, or set it with ALTER ROLE"
+        return f"{cause}. The pooler refuses it, so take it out of the URL or PGOPTIONS, or set it with ALTER ROLE"
     if "unrecognized configuration parameter" in cause:
         return f"{cause}. A URL takes libpq's parameters and the server's settings, and this is neither"
     return cause

@@ -211,8 +211,10 @@ def _pop_choice(left: dict[str, str], name: str, default: str, *others: str) -> 
 
 
 def _pop_integer(left: dict[str, str], name: str, default: int) -> int:
+    """Take out a parameter that only tunes the connection, which therefore works without it."""
     if not re.fullmatch(r"\s*-?[0-9]{1,9}(\.[0-9]*)?\s*", value := left.pop(name, str(default))):
-        raise ValueError(f"{_named(name)} must be a number")
+        warnings.warn(f"The database's {_named(name)} must be a number, so it is ignored", stacklevel=1)
+        return default
     return int(float(value))
 
 
