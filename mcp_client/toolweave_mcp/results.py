@@ -62,10 +62,10 @@ def text_of(result: Any) -> str:
 
 def text_in(block: dict[str, Any]) -> str | None:
     """Give a block's own text, which is all that a script's `.data` takes of it."""
-    match block:
-        case {"text": str(text)} | {"resource": {"text": str(text)}}:
-            return text
-    return None
+    if isinstance(text := block.get("text"), str):
+        return text
+    resource = block.get("resource")
+    return text if isinstance(resource, dict) and isinstance(text := resource.get("text"), str) else None
 
 
 def json_in(text: str) -> Any:

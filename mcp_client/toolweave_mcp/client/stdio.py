@@ -12,11 +12,14 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from mcp import types
 from mcp.shared.message import SessionMessage
 
+from toolweave_bridge.slicing import yield_to_loop
 from toolweave_mcp.client.process import ServerProcess
 from toolweave_mcp.client.raw_messages import TOO_LARGE, Found, MessageCap, as_json, lost_answer, messages_in, words_of
 from toolweave_mcp.connection_config import ConnectionConfig
 
 _EDGE_BYTES = 200
+# One read may bring a hundred thousand lines.
+_LINES_AT_ONCE = 200
 # SDKs put an answer's id before its result or after it.
 _ID = re.compile(rb'\A\{(?:"jsonrpc":"2.0",)?"id":(\d{1,18}),"(?!method)|"id":(\d{1,18})(?:,"jsonrpc":"2.0")?\}\Z')
 _NUMBER = re.compile(r"[0-9]{1,18}")
@@ -144,6 +147,8 @@ async def _lines(process: ServerProcess) -> AsyncIterator[tuple[bytes, bool]]:
                 line, pieces = b"".join(pieces), []
                 yield line, fits
                 cap = MessageCap()
+                if not number % _LINES_AT_ONCE:
+                    await yield_to_loop()
             pieces.append(piece)
             if not (fits := cap.admits(piece)):
                 pieces = [b"".join(pieces[:_EDGE_BYTES])[:_EDGE_BYTES], b"".join(pieces[-2:])[-_EDGE_BYTES:]]
