@@ -108,6 +108,9 @@ def _takes_text(schema: Mapping[str, Any]) -> bool:
 
 def left_out_of_data(result: dict[str, Any]) -> list[str]:
     """Name the kinds of content that a result has, and that its `.data` lacks."""
+    match result:
+        case {"content": [{"text": str()}]} if "structuredContent" not in result:
+            return []
     blocks, structure = blocks_of(result), result.get("structuredContent")
     members = list(structure.values()) if isinstance(structure, dict) else []
     if blocks in members:

@@ -130,7 +130,9 @@ class _Pipes:
 
 def _number_of(answer: _Answer) -> int:
     """Give the number of the request that an answer names, or 0. Some servers give it back as text."""
-    return int(str(answer.id)) if _NUMBER.fullmatch(str(answer.id)) else 0
+    if isinstance(answer.id, str):
+        return int(answer.id) if _NUMBER.fullmatch(answer.id) else 0
+    return answer.id or 0
 
 
 async def _lines(process: ServerProcess) -> AsyncIterator[tuple[bytes, bool]]:
