@@ -6,11 +6,8 @@ import { parse } from "./json.js";
 const { defineProperty, hasOwn } = Object;
 
 const ENDS_WORD = new Set([undefined, ...",:)]} \n\r\t'\""]);
-const WORDS = {
-  __proto__: null,
-  ...{ True: true, False: false, None: null, nan: NaN, inf: Infinity, "-inf": -Infinity },
-  ...{ NaN, Infinity, "-Infinity": -Infinity },
-};
+const NOT_FINITE = { nan: NaN, inf: Infinity, "-inf": -Infinity, NaN, Infinity, "-Infinity": -Infinity };
+const WORDS = { __proto__: null, True: true, False: false, None: null, ...NOT_FINITE };
 const ESCAPE = /\\(?:x([\da-fA-F]{2})|u([\da-fA-F]{4})|U([\da-fA-F]{8})|([^]))/g;
 const ESCAPED = { __proto__: null, n: "\n", r: "\r", t: "\t", b: "\b", f: "\f", "\\": "\\", "'": "'", '"': '"' };
 const CLOSING = { __proto__: null, "[": "]", "(": ")", "{": "}" };
