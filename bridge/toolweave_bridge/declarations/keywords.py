@@ -22,7 +22,7 @@ from toolweave_bridge.declarations.expression import (
 )
 from toolweave_bridge.declarations.text import literal, member_name, one_line, preview
 from toolweave_bridge.tools.schema_graph import Schema, list_at, map_at
-from toolweave_bridge.tools.schema_shapes import APPLYING_KEYWORDS
+from toolweave_bridge.tools.schema_shapes import APPLYING_KEYWORDS, kinds_in
 
 Translate = Callable[[object], TsType]
 
@@ -91,8 +91,7 @@ def _own_type(schema: Schema, member: Translate) -> TsType:
         return union(TsType(literal(value) or UNKNOWN.text, needs_members=value != {}) for value in values)
     if schema.get("enum") in ([], ()):
         return NEVER
-    declared = list_at(schema, "type") or [schema.get("type")]
-    kinds = dict.fromkeys(kind for kind in declared if isinstance(kind, str) and kind in (*_SCALARS, *_IMPLIED_BY))
+    kinds = dict.fromkeys(kind for kind in kinds_in(schema) if kind in (*_SCALARS, *_IMPLIED_BY))
     if not kinds:
         kinds = dict.fromkeys(kind for kind, hints in _IMPLIED_BY.items() if any(hint in schema for hint in hints))
     compound = {"object": _object, "array": _array}

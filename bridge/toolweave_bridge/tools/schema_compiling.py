@@ -9,8 +9,9 @@ import jsonschema_rs
 
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.tools.rounding import ROUNDED, is_large_double
-from toolweave_bridge.tools.schema_graph import list_at, with_parts
+from toolweave_bridge.tools.schema_graph import with_parts
 from toolweave_bridge.tools.schema_patterns import may_match
+from toolweave_bridge.tools.schema_shapes import kinds_in
 
 # Keywords of our own, which are added to a copy of the schema.
 _CHECKPOINT, _EXACT, LENIENT_PATTERN = "x-toolweave-checkpoint", "x-toolweave-exact", "x-toolweave-pattern"
@@ -51,7 +52,7 @@ def _checkpoint_keyword(schema: dict[str, Any], held_by: str) -> dict[str, Any]:
 
 def _exact_keyword(schema: dict[str, Any], held_by: str) -> dict[str, Any]:
     """Give the keyword that refuses large doubles, for a part that takes integers and no other numbers."""
-    kinds = list_at(schema, "type") or [schema.get("type")]
+    kinds = kinds_in(schema)
     return {_EXACT: True} if "integer" in kinds and "number" not in kinds else {}
 
 

@@ -39,9 +39,9 @@ async def list_tools(
     toolbox: Toolbox, limits: Limits, settings: prompts.ScriptSettings, *, takes_session: bool
 ) -> list[types.Tool]:
     """List `codemode`, `tool_search`, `collect` and the toolbox's direct tools."""
-    script, *direct = await prompts.definitions(toolbox, (), settings)
+    direct = await prompts.direct_definitions(toolbox, ())
     # Many clients show a model no server's instructions.
-    script["description"] = prompts.whole_description(toolbox, limits, settings)
+    script = prompts.script_definition(prompts.whole_description(toolbox, limits, settings))
     if takes_session:
         script["input_schema"]["properties"]["session"] = _SESSION_PARAMETER
     tools = [types.Tool(**script), *_FIXED_TOOLS]

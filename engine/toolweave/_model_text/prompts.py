@@ -88,22 +88,31 @@ async def definitions(toolbox: Toolbox, loaded: Sequence[str], settings: ScriptS
 
     Servers change this only by their direct tools, and by those that were `loaded`, so a provider's cache lasts.
     """
-    sources = toolbox.sources
+    direct = await direct_definitions(toolbox, loaded)
+    description = _paragraphs(_on_scripts(toolbox, settings), _declarations(toolbox), _on_models(toolbox))
+    return [script_definition(description), *direct]
+
+
+def script_definition(description: str) -> dict[str, Any]:
+    """Give the definition of `codemode`, with this description."""
+    return _definition(CODEMODE, description, _CODE_SCHEMA)
+
+
+async def direct_definitions(toolbox: Toolbox, loaded: Sequence[str]) -> list[dict[str, Any]]:
+    """Give the definitions of the tools that a model calls itself, once their servers have listed them."""
     await toolbox.wait_for_tools(
-        s for s in sources if "direct" in s.exposures or any(n.startswith(s.prefix) for n in loaded)
+        s for s in toolbox.sources if "direct" in s.exposures or any(n.startswith(s.prefix) for n in loaded)
     )
     tools = toolbox.catalog.tools
-    description = _paragraphs(_on_scripts(toolbox, settings), _declarations(toolbox), _on_models(toolbox))
     direct = {TOOL_SEARCH.name: TOOL_SEARCH} if _defers(toolbox) and TOOL_SEARCH.name not in tools else {}
     direct |= {name: tool for name, tool in tools.items() if tool.exposure == "direct"}
     direct |= {name: tools[name] for name in loaded if name in tools}
     schemas = await sliced(lambda: {name: backend_of(tool).direct_schema() for name, tool in direct.items()})
-    listed = [(CODEMODE, description, _CODE_SCHEMA)]
-    listed += [(name, direct[name].description, schema) for name, schema in schemas.items() if schema]
-    return [
-        {"name": name, "description": description, "input_schema": copy.deepcopy(schema)}
-        for name, description, schema in listed
-    ]
+    return [_definition(name, direct[name].description, schema) for name, schema in schemas.items() if schema]
+
+
+def _definition(name: str, description: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"name": name, "description": description, "input_schema": copy.deepcopy(schema)}
 
 
 async def instructions(toolbox: Toolbox, limits: Limits) -> str:

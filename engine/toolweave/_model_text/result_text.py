@@ -17,7 +17,7 @@ from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.context import Note
 from toolweave_bridge.tools.secrecy import masked_text
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import Tool, ToolBackend
 from toolweave_bridge.values.encoding import encode
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -194,10 +194,15 @@ def _heading(end: RunEnd, calls: Sequence[CallRecord], failed: Sequence[CallReco
     return f"Script {end.status}, {'and' if end.error else 'but'} {' and '.join(counts)}: {', '.join(named)}"
 
 
+def _backends_of(calls: Iterable[CallRecord], toolbox: Toolbox | None) -> dict[str, ToolBackend]:
+    """Give the backends of these calls' tools by name, without any tool that is not there now."""
+    names = {call.tool for call in calls}
+    return {name: backend for name in names if toolbox and (backend := toolbox.backend_named(name))}
+
+
 def _finished_writes(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
     finished = [call for call in calls if not call.read_only and (call.ran or call.status in ("ok", "reused"))]
-    backends = {name: toolbox.backend_named(name) for name in {call.tool for call in finished}} if toolbox else {}
-    reading = {name for name, backend in backends.items() if backend and backend.is_hinted_read}
+    reading = {name for name, backend in _backends_of(finished, toolbox).items() if backend.is_hinted_read}
     return [call for call in finished if call.tool not in reading]
 
 
@@ -207,9 +212,8 @@ def _has_reusable(calls: Sequence[CallRecord], toolbox: Toolbox) -> bool:
 
 def _failed_calls(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
     """List the failures that a model may miss. A script cannot have missed the error of a tool that always throws."""
-    erring = {call.tool for call in calls if call.status == "error"}
-    backends = {name: toolbox.backend_named(name) for name in erring} if toolbox else {}
-    throwing = {name for name, backend in backends.items() if backend and not backend.errors_are_results}
+    erring = _backends_of((call for call in calls if call.status == "error"), toolbox)
+    throwing = {name for name, backend in erring.items() if not backend.errors_are_results}
     failed = [c for c in calls if c.status in ("denied", "invalid") or (c.status == "error" and c.tool not in throwing)]
     checkpoint()
     # Each call's error is sought in it, so a long one is cut.

@@ -104,9 +104,8 @@ async def _run_once(config: ConnectionConfig, kind: str, mode: str, on_tools: On
             if process := connection.process:
                 unread = process.output_details if isinstance(failure, TimedOut) else ""
                 told = f"{failure}{unread}{process.exit_details}".strip()
-                failure.args = (
-                    f"{told}\n{proxy_advice(config.entry)}".strip() if not process.has_sent_message else told,
-                )
+                advice = "" if process.has_sent_message else proxy_advice(config.entry)
+                failure.args = (f"{told}\n{advice}".strip(),)
             raise failure from None
         config.log(logging.WARNING, f"the connection ended: {failure}")
     finally:

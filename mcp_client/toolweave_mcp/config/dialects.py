@@ -13,7 +13,7 @@ from toolweave_mcp.config.clients.editors import Cursor, VsCode, VsCodeSettings,
 from toolweave_mcp.config.clients.gemini import Gemini
 from toolweave_mcp.config.clients.opencode import OpenCode
 from toolweave_mcp.config.clients.terminals import Codex, Pi
-from toolweave_mcp.config.reading import Members, has_content, members, parse
+from toolweave_mcp.config.reading import Members, as_text, has_content, members, parse
 
 
 @dataclass
@@ -30,7 +30,7 @@ class FoundServers:
 
 def document_in(content: bytes, path: Path) -> Members:
     """Parse a file that should name servers, and warn if it has no content."""
-    if not has_content(content, path):
+    if not has_content(as_text(content, path)):
         warnings.warn(f"{path} has no content, so it names no servers", stacklevel=1)
     return parse(content, path)
 

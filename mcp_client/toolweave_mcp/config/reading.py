@@ -42,9 +42,9 @@ def as_text(content: bytes, path: Path) -> str:
         raise refusal from None
 
 
-def has_content(content: bytes, path: Path) -> bool:
-    """Say whether a file holds more than white space and JSON's comments."""
-    return not _ONLY_COMMENTS.fullmatch(as_text(content, path))
+def has_content(text: str) -> bool:
+    """Say whether a file's text holds more than white space and JSON's comments."""
+    return not _ONLY_COMMENTS.fullmatch(text)
 
 
 def parse(content: bytes, path: Path) -> Members:
@@ -57,9 +57,9 @@ def parse(content: bytes, path: Path) -> Members:
 
 def parse_value(content: bytes, path: Path, *, refuses_conflicts: bool) -> Any:
     """Parse a file's content as TOML, or as JSON with comments and trailing commas."""
-    if not has_content(content, path):
-        return {}
     text = as_text(content, path)
+    if not has_content(text):
+        return {}
     try:
         if path.suffix.lower() == ".toml":
             return tomllib.loads(text)
