@@ -1,9 +1,9 @@
 // `data` and `json()`, which an MCP tool's result has beside what its server sent.
 
 import { parse } from "./json.js";
+import { level } from "./levels.js";
 import { notes } from "./output.js";
 import { parsePythonLiteral } from "./python_literal.js";
-import { level } from "./slots.js";
 
 const { isArray } = Array;
 const { defineProperties, hasOwn, values } = Object;

@@ -2,6 +2,7 @@
 
 import { data, encode, launch, request, usesOf } from "native";
 import { tools } from "./host.js";
+import { undoLaterAmendments } from "./levels.js";
 import { hasPrinted, notes } from "./output.js";
 import { Slot } from "./slots.js";
 import { compileEither, unwrap } from "./source.js";
@@ -36,6 +37,7 @@ const indirectUses = (script) =>
   ["globalThis", "eval", "Function"].flatMap((name) => usesOf(script, name)).map(([line]) => [line]);
 
 export async function start(source) {
+  undoLaterAmendments();
   const { code, options } = unwrap(source);
   if (options !== undefined) await request("options", options, "the @options line");
   if (!code.trim()) throw new SyntaxError("The script is empty");
