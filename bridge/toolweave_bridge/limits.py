@@ -21,6 +21,7 @@ class Limits(BaseModel):
     calls: Annotated[int, Field(ge=0, le=1_000_000_000)] = 1000
     concurrent_calls: Annotated[int, Field(gt=0)] = 32
     transfer: Annotated[int, Field(ge=0, le=_MAX_COUNT)] = 256 * _MIB
+    store: Annotated[int, Field(ge=0, le=_MAX_COUNT)] = 256 * _MIB
     cost: Annotated[float, Field(ge=0)] = 5.0
     session_cost: Annotated[float, Field(ge=0)] = 50.0
     output_tokens: Annotated[int, Field(gt=0)] = 10_000

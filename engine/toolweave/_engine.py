@@ -18,6 +18,7 @@ from toolweave._arguments import (
 from toolweave._core import stored_sessions
 from toolweave._core.engine_state import EngineState, running_loop
 from toolweave._core.manager import RunManager
+from toolweave._core.modules import read_modules
 from toolweave._core.recorded import RecordedRuns
 from toolweave._core.registry import ToolRegistry, workspace_tools
 from toolweave._core.spec import call_job, check_run_id, run_id_of, script_job
@@ -65,6 +66,7 @@ class Engine:
         workspace: StrPath | None = None,
         shell: bool = False,
         timers: bool = False,
+        modules: Mapping[str, StrPath] | None = None,
         protect: Iterable[StrPath] = (),
         policy: Policy | None = None,
         approver: Approver | None = None,
@@ -90,6 +92,9 @@ class Engine:
             raise UsageError('`mcp_errors` is "resolve" or "throw"')
         rules = rules_of(policy) if policy else None
         server_pool = ServerPool(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
+        granted = read_modules(modules)
+        if granted.paths and not isinstance(protect, str | os.PathLike):
+            protect = [*protect, *granted.paths]
         own = [*tools, *workspace_tools(workspace, shell, protect, server_pool, rules)]
         self._state = EngineState(
             registry=ToolRegistry(own, server_pool, models, semantic, rules),
@@ -99,6 +104,7 @@ class Engine:
             approver=approver,
             has_timers=bool(timers),
             mcp_errors=mcp_errors,
+            modules=granted,
             max_workers=max_workers,
             required_walls=required_walls(require_walls),
             retain=retention_seconds(retain),
@@ -301,6 +307,7 @@ def run(
     workspace: StrPath | None = None,
     shell: bool = False,
     timers: bool = False,
+    modules: Mapping[str, StrPath] | None = None,
     protect: Iterable[StrPath] = (),
     policy: Policy | None = None,
     approver: Approver | None = None,
@@ -324,6 +331,7 @@ def run(
             workspace=workspace,
             shell=shell,
             timers=timers,
+            modules=modules,
             protect=protect,
             policy=policy,
             approver=approver,

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
 
+from toolweave._sessions.store import Placements
 from toolweave_bridge.charges import COST, INPUT_TOKENS, OUTPUT_TOKENS, Totals
 from toolweave_bridge.decisions import PendingCall
 from toolweave_bridge.records import CallRecord
@@ -97,6 +98,7 @@ class RunEnd:
     notes: list[str] = field(default_factory=list)
     # What the script gave to `store`, and the tools whose data that may hold.
     store_changes: dict[str, str | None] = field(default_factory=dict)
+    stored_outside: Placements = field(default_factory=dict)
     tainted_by: list[str] = field(default_factory=list)
     is_paused: bool = False
     # The script itself ended, and not by a deadline or anything else that a replay could not repeat.

@@ -16,6 +16,7 @@ START, STOP = b"+", b"-"
 MAX_VALUE_BYTES = 64 << 20
 # What is kept of a request that is made in a script's last step, and so never starts.
 LATE_REQUEST_BYTES = 4096
+MAX_BLOB_NAME_BYTES = 64
 
 
 class Event:
@@ -28,13 +29,14 @@ class Command:
     """The kinds of frame that the host sends to a worker."""
 
     PRELOAD = 16  # Load these events into a fresh VM, and into each later one.
-    BEGIN = 17  # Set the next script's limits on fuel and memory.
+    BEGIN = 17  # Set the next script's limits on fuel and memory. The id is 1 if it may FETCH.
     STEP = 18  # Run the VM on these events.
     ABANDON = 19  # Drop the script, which is waiting.
+    BLOB = 27  # What a FETCH asked for.
 
 
 class Notice:
-    """The kinds of frame that a worker sends to the host. Each step gives a SUMMARY first and DONE last.
+    """The kinds of frame that a worker sends to the host. After any FETCH, a step gives a SUMMARY first and DONE last.
 
     Only DONE follows the VALUE. The host keeps the value's memory reserved, so a later frame that had to wait for room
     could wait for good.
@@ -45,8 +47,9 @@ class Notice:
     REQUEST = 22  # One request that it made.
     UNREADABLE = 23  # The VM could not take the answer to this request.
     REPORT = 24  # Its error and its changes to the store, once it has returned or thrown.
-    VALUE = 25  # What it returned.
+    VALUE = 25  # What it returned, in as many bytes as the id says, and then the REPORT's attachments.
     DONE = 26  # The step is over.
+    FETCH = 28  # The script needs the blob of this name, and stands still until it has come.
 
 
 class State(IntEnum):

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from toolweave import Engine, Limits
-from toolweave_sandbox.host import execution
+from toolweave_sandbox.host import output as reading
 from toolweave_sandbox.host.supervision import SupervisorHandle
 from toolweave_sandbox.wire import ALLOTMENT, HEADER, MAX_VALUE_BYTES, Notice, State, frame
 
@@ -54,7 +54,7 @@ BROKEN = {
 @pytest.fixture
 async def run_on_liar(gate, monkeypatch):
     """Beside the liar's run, an honest one holds the only real worker. It and a later run must both succeed."""
-    monkeypatch.setattr(execution, "MAX_OUTPUT_CHARACTERS", 1000)
+    monkeypatch.setattr(reading, "MAX_OUTPUT_CHARACTERS", 1000)
 
     async def run(sent, **options):
         ours, theirs = socket.socketpair()

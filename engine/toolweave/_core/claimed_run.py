@@ -2,7 +2,6 @@
 
 import asyncio
 from functools import lru_cache
-from hashlib import sha256
 from typing import Self
 
 import msgspec
@@ -23,17 +22,19 @@ from toolweave._journal.writer import JournalWriter, clock_ms
 from toolweave._results import RunEnd, RunResult, RunStatus
 from toolweave._sessions.branch import SessionBranch
 from toolweave._sessions.state import Place, SessionState
+from toolweave._sessions.store import EMPTY_STORE
+from toolweave._storage.blobs import blob_name
 from toolweave._storage.claims import claim_within, require_claim
 from toolweave._storage.interface import ClaimedJournal
 from toolweave._storage.pieces import has_a_line
-from toolweave_bridge.errors import StorageError, UsageError
+from toolweave_bridge.errors import UsageError
 from toolweave_sandbox.paths import guest_fingerprint
 
 # Whoever only looks whether a run is claimed holds its lock for a moment.
 _MOMENT = 0.25
-# A longer list of tools is kept once for the session, under its hash, and not in each run's journal.
+# A longer list of tools or of stored values is kept once for the session, as a blob, and not in each run's journal.
 _INLINE_TOOL_LIST_BYTES = 1 << 14
-_TOOL_LIST_CLAIM_SECONDS = 30.0
+_INLINE_PLACEMENTS_BYTES = 1 << 10
 
 
 class ClaimedRun:
@@ -44,6 +45,7 @@ class ClaimedRun:
         self.session, self.run_id, self.history = session, run_id, history
         self.journal = JournalWriter(claim, history.hash if history else b"")
         self._start = history.start if history else None
+        self.start_data = history.start_data if history else None
 
     async def __aenter__(self) -> Self:
         return self
@@ -57,9 +59,9 @@ class ClaimedRun:
         return SessionBranch(self.session, place or self._began_at, self.run_id, self.journal.claim)
 
     async def begin(self, spec: RunSpec, tool_list: ToolList, reuse: str | None = None) -> bytes:
-        """Write the journal's first line, which holds all that a replay needs. Give the store that the script sees."""
-        session, job, store = self.session, spec.job, b"{}"
-        data = lines.StartData(
+        """Write the journal's first line, which holds all that a replay needs. Give the inline stored values."""
+        session, job, store, place = self.session, spec.job, EMPTY_STORE, self.session.place
+        data = self.start_data = lines.StartData(
             code=job.code,
             tool=job.tool,
             inputs=msgspec.Raw(job.inputs),
@@ -68,14 +70,20 @@ class ClaimedRun:
         )
         if job.code is not None:
             if len(tool_list.json) > _INLINE_TOOL_LIST_BYTES:
-                data.tools_in = await self._share_tool_list(tool_list.json)
+                data.tools_in = await self._keep(_tool_list_name(tool_list.json), tool_list.json)
             else:
                 data.tools = msgspec.Raw(tool_list.json)
             data.timers, data.names_like_mcp = spec.has_timers, list(tool_list.names_like_mcp)
             data.level, data.mcp_errors = lines.LEVEL, spec.mcp_errors
-            store = session.tree.store_at(session.leaf).json
-            data.store = msgspec.Raw(store)
-        place = session.place
+            store = session.tree.store_at(place.entry)
+            data.store, data.modules = msgspec.Raw(store.json), spec.modules.blobs
+            if len(store.outside_json) > _INLINE_PLACEMENTS_BYTES:
+                data.outside_in = await self._keep(store.outside_name, store.outside_json)
+            elif store.outside_json:
+                data.outside = msgspec.Raw(store.outside_json)
+            # Now, since the run may first import one after a pause, when the host grants another.
+            for name, source in spec.modules.likely_for(job.code).items():
+                await self._keep(name, source)
         self._start = lines.Start(
             version=lines.VERSION,
             run_id=spec.run_id,
@@ -93,7 +101,7 @@ class ClaimedRun:
         for rules in spec.rule_sets:
             self._start.policy, data.policy = rules.hash, msgspec.Raw(rules.json)
         self.journal.write(self._start, msgspec.json.encode(data))
-        return store
+        return store.json
 
     async def record_outcome(
         self, result: RunResult, end: RunEnd, *, for_good: bool = False, seconds: float | None = None
@@ -115,6 +123,7 @@ class ClaimedRun:
             output=result.output,
             value=lines.NOTHING if end.json is None else msgspec.Raw(end.json),
             store_changes=end.store_changes,
+            stored_outside=end.stored_outside,
             tainted_by=end.tainted_by if end.store_changes else [],
         )
         await journal.write_long(outcome, await codec.encode_outcome_data(data))
@@ -138,21 +147,12 @@ class ClaimedRun:
         assert self._start
         return Place(self._start.entry, self._start.position)
 
-    async def _share_tool_list(self, json: bytes) -> str:
-        """Store a long list of tools for the whole session if it is not there yet, and give its name."""
-        name = _tool_list_name(json)
-        if name in self.session.kept_tool_lists:
-            return name
-        # A burst of runs queues here.
-        async with self.journal.resting():
-            claim = await require_claim(self.session.storage, name, _TOOL_LIST_CLAIM_SECONDS)
-            try:
-                if not claim.size:
-                    claim.append([json, b"\n"])
-                    await claim.sync()
-            finally:
-                await claim.close()
-        self.session.kept_tool_lists.add(name)
+    async def _keep(self, name: str, json: bytes) -> str:
+        """Keep a blob for the whole session if it is not there yet, and give its name."""
+        if name not in self.session.blobs.kept:
+            # A burst of runs queues here.
+            async with self.journal.resting():
+                await self.session.blobs.keep(name, json)
         return name
 
 
@@ -204,12 +204,9 @@ async def recorded_tool_list(session: SessionState, data: lines.StartData) -> To
     """Give the list of tools that a run began with."""
     if not data.tools_in:
         return ToolList(bytes(data.tools), data.names_like_mcp)
-    json = (await session.storage.read_journal(data.tools_in) or b"").removesuffix(b"\n")
-    if _tool_list_name(json) != data.tools_in:
-        raise StorageError(f"{session.storage.journal_location(data.tools_in)} is missing or was changed")
-    return ToolList(json, data.names_like_mcp)
+    return ToolList(bytes(await session.blobs.read(data.tools_in)), data.names_like_mcp)
 
 
 @lru_cache(maxsize=64)
 def _tool_list_name(json: bytes) -> str:
-    return f"tools.{sha256(json).hexdigest()[:32]}"
+    return blob_name("tools", json)

@@ -14,9 +14,9 @@ from toolweave._journal import lines
 from toolweave._journal.history import History, RecordedOutcome, read_history
 from toolweave._results import RunStatus
 from toolweave._sessions.branch import taint_entry
-from toolweave._sessions.entries import RUN_TYPE, STORE_TYPE, custom
+from toolweave._sessions.entries import OUTSIDE_TYPE, RUN_TYPE, STORE_TYPE, custom
 from toolweave._sessions.state import Fields, Place, SessionState
-from toolweave._sessions.store import entry_data
+from toolweave._sessions.store import entry_data, outside_entry_data
 from toolweave._storage.interface import Extent
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.records import CallRecord
@@ -55,6 +55,8 @@ def entries_of(start: lines.Start, recorded: RecordedOutcome, data: lines.Outcom
         entries[recorded.hash[32:48]] = taint_entry(data.tainted_by)
     if data.store_changes:
         entries[recorded.hash[:16]] = custom(STORE_TYPE, entry_data(data.store_changes))
+    if data.stored_outside:
+        entries[recorded.hash[48:]] = custom(OUTSIDE_TYPE, outside_entry_data(data.stored_outside))
     return entries | {run_entry_id(recorded): custom(RUN_TYPE, summary)}
 
 
@@ -148,7 +150,7 @@ async def open_histories(session: SessionState) -> AsyncIterator[History | Stora
 
 
 async def run_journals(session: SessionState) -> dict[str, Extent]:
-    """List the journals of the session's runs. Other data is kept beside them, under names with a dot."""
+    """List the journals of the session's runs. Blobs and other data are kept beside them, under names with a dot."""
     return {name: extent for name, extent in (await session.storage.journals()).items() if "." not in name}
 
 

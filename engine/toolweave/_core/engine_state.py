@@ -2,11 +2,12 @@
 
 import asyncio
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from toolweave._core.claimed_run import ClaimedRun
+from toolweave._core.modules import Modules
 from toolweave._core.registry import ToolRegistry
 from toolweave._results import ErrorKind
 from toolweave._sessions.session import SessionAccess
@@ -64,6 +65,7 @@ class EngineState:
     approver: Approver | None
     has_timers: bool
     mcp_errors: McpErrors
+    modules: Modules
     # The seconds for which the journal of a finished run is kept, or None for ever.
     retain: float | None
     max_workers: int
@@ -73,6 +75,10 @@ class EngineState:
     @property
     def is_open(self) -> bool:
         return self.runtime is not None
+
+    @property
+    def module_names(self) -> Sequence[str]:
+        return list(self.modules.blobs)
 
     async def open(self) -> None:
         """Start the workers, and begin to connect to the servers."""

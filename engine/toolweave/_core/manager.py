@@ -68,6 +68,7 @@ class RunManager:
             is_dry_run=is_dry_run,
             has_timers=engine.has_timers,
             mcp_errors=engine.mcp_errors,
+            modules=engine.modules,
             session=session.state if session and not job.fault else None,
             principal=session.principal if session else None,
             toolbox=engine.toolbox_for(session),
@@ -135,7 +136,8 @@ class RunManager:
 
     async def inspect(self, job: Job) -> RunResult:
         """Compile a script and do not run it. The result's value is the places where it uses `tools`."""
-        spec = RunSpec(run_id="check", job=job, is_inspection=True, toolbox=empty_toolbox(), limits=Limits())
+        modules, toolbox = self._engine.modules, empty_toolbox()
+        spec = RunSpec(run_id="check", job=job, is_inspection=True, modules=modules, toolbox=toolbox, limits=Limits())
         return await _run_unrecorded(spec, Startup(self._engine.require_open(), spec.limits), ToolList())
 
     async def _start_in_session(

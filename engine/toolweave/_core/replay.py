@@ -267,8 +267,8 @@ class ReplayRunner(ResumeRunner):
             return None
         if end.status != line.status:
             return f"it {end.status}, and the run had {line.status}"
-        replayed = msgspec.Raw(end.json or b""), execution.output, end.store_changes
-        if replayed != (data.value, data.output, data.store_changes):
+        replayed = msgspec.Raw(end.json or b""), execution.output, end.store_changes, end.stored_outside
+        if replayed != (data.value, data.output, data.store_changes, data.stored_outside):
             return "its value, output or stored values differ"
         if len(self.pipeline.records) != len(self._history.calls):
             return "the calls that it made as it ended differ"

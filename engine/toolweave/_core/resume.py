@@ -10,6 +10,7 @@ import msgspec
 
 from toolweave._core.claimed_run import ClaimedRun, recorded_tool_list
 from toolweave._core.engine_state import EngineState, Runtime
+from toolweave._core.modules import Modules
 from toolweave._core.recorded import new_decisions, result_of
 from toolweave._core.registry import empty_toolbox
 from toolweave._core.reuse import recorded_reuse, reuse_run
@@ -80,6 +81,7 @@ async def next_attempt(
     first_rules = recorded_rules(bytes(first.policy)) if history.start.policy else None
     spec = msgspec.structs.replace(
         _recorded_spec(claimed.session, history, toolbox),
+        modules=Modules(first.modules, engine.modules.sources),
         limits=limits,
         rule_sets=[rules for rules in (new_rules, first_rules) if rules],
         hooks=engine.hooks,
@@ -134,6 +136,7 @@ def _recorded_spec(session: SessionState, history: History, toolbox: Toolbox) ->
         is_dry_run=start.dry_run,
         has_timers=data.timers,
         mcp_errors=data.mcp_errors,
+        modules=Modules(data.modules),
         older_level=data.level if data.level < lines.LEVEL else None,
         session=session,
         principal=data.principal,

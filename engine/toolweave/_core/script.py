@@ -1,10 +1,12 @@
 """The runner of a script: it passes the VM's requests to the pipeline and the services, and their answers back."""
 
+import asyncio
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
 from toolweave._core.engine_state import CLOSED, Runtime
+from toolweave._core.fetching import Fetches
 from toolweave._core.reuse import reuse_run
 from toolweave._core.runner import Attempt, Runner
 from toolweave._core.services import BadRequest, Options, ServiceRequests
@@ -13,7 +15,7 @@ from toolweave._journal.codec import as_data
 from toolweave._journal.writer import clock_ms
 from toolweave._model_text.result_text import Diagnosis, LatestResults, script_text
 from toolweave._results import ErrorKind, RunEnd, RunError
-from toolweave._sessions.store import check_store_changes
+from toolweave._sessions.store import Placements, check_store_changes, place_outside
 from toolweave_bridge.errors import StorageError, ToolweaveError
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.models import MODELS_PREFIX
@@ -73,6 +75,8 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         self._reused = attempt.reused
         self._worker: Worker | None = None
         self._services: ServiceRequests | None = None
+        self._fetches: Fetches | None = None
+        self._fetching: asyncio.Task[None] | None = None
         self._latest_results = LatestResults()
         # For the script's next step.
         self._answers: list[Answer] = []
@@ -119,6 +123,12 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         mode = b'"inspection"' if spec.is_inspection else b'"timers"' if spec.has_timers else b""
         names_like_mcp = encode(tools.names_like_mcp) if tools.names_like_mcp else b""
         level = encode(spec.older_level) if spec.older_level else b""
+        modules = encode(list(spec.modules.blobs)) if spec.modules.blobs else b""
+        start_data, history = self._start_data, self.attempt.history
+        has_outside = bool(start_data and (start_data.outside or start_data.outside_in))
+        # A script may catch the error of a full store, so it keeps the limit that it began with.
+        limit = history.start.limits.get("store", spec.limits.store) if history else spec.limits.store
+        store_settings = b'{"limit":%d,"hasOutside":%d}' % (limit, has_outside)
         program = Program(
             code=(spec.job.code or "").encode(),
             seed=reused.seed if reused else spec.seed,
@@ -127,12 +137,28 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             open_requests=spec.limits.calls + _SPARE_REQUESTS + (len(reused.writes) if reused else 0),
             transfer=spec.limits.transfer,
             # In the order of `Slot` in guest/prelude/slots.js.
-            data=(tools.json, self.attempt.store, spec.job.inputs, mode, names_like_mcp, level),
+            data=(
+                tools.json,
+                self.attempt.store,
+                spec.job.inputs,
+                mode,
+                names_like_mcp,
+                level,
+                store_settings,
+                modules,
+            ),
+            may_fetch=has_outside or bool(modules),
         )
         self.execution = Execution(worker, self.pipeline.memory.queued, self)
         self.execution.begin(program, self.first_clock)
         if self.journal:
             self.journal.flush()
+
+    @property
+    def _start_data(self) -> lines.StartData | None:
+        """What the run was given, as its journal has it."""
+        recorded = self.claimed or self.attempt.history
+        return recorded.start_data if recorded else None
 
     async def _reuse(self, run_id: str) -> RunError | None:
         """Take over the writes of the run that the script's `@options` name. Give the error if that fails."""
@@ -158,7 +184,20 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         end.tainted_by = sorted(self.attempt.branch.tainted_by)
         if self.spec.is_dry_run:
             end.store_changes = {}
+        elif vm_exit.attachments and self.spec.session and not end.error:
+            try:
+                end.stored_outside = await self._keep_outside(vm_exit.attachments)
+            except StorageError as error:
+                return RunEnd(RunError("aborted", str(error)))
         return end
+
+    async def _keep_outside(self, values: dict[str, memoryview]) -> Placements:
+        """Put large values into blobs, which must be safe before the outcome that names them. A replay keeps none."""
+        placements, blobs = await asyncio.to_thread(place_outside, values)
+        if self.claimed:
+            for name, json in blobs.items():
+                await self.claimed.session.blobs.keep(name, json)
+        return placements
 
     async def record_late_calls(self, requests: list[Request]) -> None:
         """Record the calls that the script made as it ended. They never start."""
@@ -175,6 +214,8 @@ class ScriptRunner(Runner[VmExit | _Restart]):
     def release(self) -> None:
         if self._services:
             self._services.cancel()
+        if self._fetching:
+            self._fetching.cancel()
         reusable = True
         if execution := self.execution:
             reusable = execution.close()
@@ -223,6 +264,20 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         if (record := self.records_by_request.get(request_id)) and record.status in ("ok", "reused"):
             record.status, record.error = "error", f"{record.tool} ran, but the VM cannot hold its result"
             self.pipeline.announce(record)
+
+    def needs_blob(self, name: str) -> None:
+        if self.execution and not self.ending.done():
+            self._fetching = asyncio.create_task(self._fetch(name, self.execution))
+
+    async def _fetch(self, name: str, execution: Execution) -> None:
+        self._fetches = self._fetches or Fetches(self.spec, self._start_data, self.pipeline.memory.queued)
+        try:
+            await self._fetches.serve(name, execution)
+        except StorageError as error:
+            # The script must not catch this, or a replay that finds the blob would go another way.
+            self.fail("aborted", str(error))
+        except LookupError:
+            self.fail("sandbox", "The script asked for a blob that its run does not have")
 
     def waiting(self) -> None:
         self._deliver()

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from toolweave._core.modules import NO_MODULES, Modules
 from toolweave._results import RunError
 from toolweave._sessions.state import SessionState
 from toolweave_bridge.catalog import CODEMODE
@@ -49,6 +50,7 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True):
     is_dry_run: bool = False
     has_timers: bool = False
     mcp_errors: McpErrors = "resolve"
+    modules: Modules = NO_MODULES
     # None unless an earlier release began the run, whose behaviour it then keeps.
     older_level: int | None = None
     # The script is only compiled, and its value is the places where it uses `tools`.

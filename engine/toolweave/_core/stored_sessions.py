@@ -10,6 +10,7 @@ from toolweave._core.claimed_run import recorded_tool_list
 from toolweave._core.commit import entries_of, find_history, is_finished, open_histories, run_entry_id, run_journals
 from toolweave._sessions.entries import EXPIRY_TYPE, custom
 from toolweave._sessions.state import SessionState
+from toolweave._sessions.store import blobs_named_in
 from toolweave._storage.interface import ClaimedJournal, Storage
 from toolweave._storage.locations import StrPath, storage_at
 from toolweave._storage.pieces import pieces_of
@@ -136,7 +137,7 @@ async def _copy_rest(original: Storage, name: str, copy: ClaimedJournal) -> None
 
 @dataclass(slots=True)
 class Finding:
-    """What `verify` says of one run."""
+    """What `verify` says of one run, or of a blob of stored values that is not sound."""
 
     run_id: str
     ok: bool
@@ -144,7 +145,7 @@ class Finding:
 
 
 async def verify(session: SessionState) -> list[Finding]:
-    """Check each run's journal against its hash chain and against the session's entries."""
+    """Check each run's journal against its hash chain and against the session's entries, and each stored value."""
     await session.refresh()
     findings = []
     for run_id in dict.fromkeys([*session.tree.runs, *await run_journals(session)]):
@@ -152,6 +153,11 @@ async def verify(session: SessionState) -> list[Finding]:
             findings.append(Finding(run_id, True, await _verify_run(session, run_id)))
         except StorageError as error:
             findings.append(Finding(run_id, False, str(error)))
+    for name in blobs_named_in(session.tree.entries):
+        try:
+            await session.blobs.read(name)
+        except StorageError as error:
+            findings.append(Finding(name, False, f"Stored values are lost: {error}"))
     return findings
 
 
@@ -165,6 +171,8 @@ async def _verify_run(session: SessionState, run_id: str) -> str:
             raise StorageError(f"{location} is missing or empty")
         return "expired" if known else "never began"
     await recorded_tool_list(session, history.start_data)
+    if history.start_data.outside_in:
+        await session.blobs.read(history.start_data.outside_in)
     last = next((recorded for recorded in history.outcomes if recorded.status.is_final), None)
     if last and await session.storage.read_journal(run_id, last.size, 1):
         raise StorageError(f"{location} goes on after the run's last outcome")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import msgspec
 
 from toolweave._journal.lines import NOTHING, VERSION, AnyLine, Line, OutcomeData
-from toolweave._sessions.store import check_store_changes
+from toolweave._sessions.store import Placements, check_store_changes
 from toolweave._storage.interface import Chunk
 from toolweave._storage.pieces import PIECE_BYTES
 from toolweave_bridge.errors import StorageError
@@ -130,6 +130,7 @@ class RawOutcomeData(msgspec.Struct, kw_only=True):
     output: list[msgspec.Raw]
     value: msgspec.Raw = NOTHING
     store_changes: dict[str, str | None] = msgspec.field(default_factory=dict, name="writes")
+    stored_outside: Placements = msgspec.field(default_factory=dict, name="outside")
     tainted_by: list[str] = msgspec.field(default_factory=list, name="sources")
 
 
@@ -154,7 +155,11 @@ async def encode_outcome_data(data: OutcomeData) -> list[bytes | memoryview]:
     parts += *await _encoded_items(data.output, pacer), b"]"
     if data.value:
         parts += b',"value":', memoryview(data.value)
-    for name, member in (b"writes", data.store_changes), (b"sources", data.tainted_by):
+    for name, member in (
+        (b"writes", data.store_changes),
+        (b"outside", data.stored_outside),
+        (b"sources", data.tainted_by),
+    ):
         if member:
             parts.append(b',"%b":%b' % (name, _encode(member)))
     return [*parts, b"}"]
@@ -170,6 +175,7 @@ async def decode_outcome_data(raw: RawOutcomeData) -> OutcomeData:
         output=output,
         value=raw.value,
         store_changes=raw.store_changes,
+        stored_outside=raw.stored_outside,
         tainted_by=raw.tainted_by,
     )
 

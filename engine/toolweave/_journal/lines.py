@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from toolweave._results import RunError, Usage
+from toolweave._sessions.store import Placements
+from toolweave._storage.blobs import BlobName
 from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.decisions import Action, Reason
 from toolweave_bridge.records import CallRecord, CallStatus
@@ -65,9 +67,13 @@ class StartData(msgspec.Struct, omit_defaults=True, kw_only=True):
     mcp_errors: Literal["resolve", "throw"] = "resolve"
     policy: msgspec.Raw = NOTHING
     store: msgspec.Raw = NOTHING
+    # The `Placements` of the stored values that are outside the session's lines.
+    outside: msgspec.Raw = NOTHING
     tools: msgspec.Raw = NOTHING
-    # In place of a long list of tools, the journal that holds it for every run of the session.
-    tools_in: str | None = None
+    # In place of a long list of either, the blob that holds it for every run of the session.
+    outside_in: BlobName | None = None
+    tools_in: BlobName | None = None
+    modules: dict[str, BlobName] = {}
     names_like_mcp: list[str] = []
 
 
@@ -226,6 +232,7 @@ class OutcomeData(msgspec.Struct, omit_defaults=True, kw_only=True):
     output: list[OutputItem]
     value: msgspec.Raw = NOTHING
     store_changes: dict[str, str | None] = msgspec.field(default_factory=dict, name="writes")
+    stored_outside: Placements = msgspec.field(default_factory=dict, name="outside")
     # The tools whose data those values may hold.
     tainted_by: list[str] = msgspec.field(default_factory=list, name="sources")
 

@@ -15,6 +15,7 @@ VERSION = 3
 # The `customType` of each kind of custom entry. Only the engine may add those that begin with `OWN_TYPE_PREFIX`.
 OWN_TYPE_PREFIX = "toolweave-"
 STORE_TYPE = "codemode-store"
+OUTSIDE_TYPE = "toolweave-store"
 RUN_TYPE = "toolweave-run"
 EXPIRY_TYPE = "toolweave-expired"
 REUSE_TYPE = "toolweave-reuse"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from toolweave._sessions.entries import CHARGE_TYPE, RUN_TYPE, STORE_TYPE, Entry
+from toolweave._sessions.entries import CHARGE_TYPE, OUTSIDE_TYPE, RUN_TYPE, STORE_TYPE, Entry
 from toolweave._sessions.projection import text_of
 from toolweave._sessions.tree import Tree
 
@@ -59,6 +59,8 @@ def _label(entry: Entry) -> str:
             return f"run {run} {status}, calls: {calls}"
         case {"data": {"set": dict(values), "delete": list(keys)}} if entry.is_custom(STORE_TYPE):
             return "store " + " ".join([*(f"+{key}" for key in values), *(f"-{key}" for key in keys)])
+        case {"data": {"set": dict(values)}} if entry.is_custom(OUTSIDE_TYPE):
+            return "store, outside the lines: " + " ".join(f"+{key}" for key in values)
         case {"data": {"amounts": dict(amounts)}} if entry.is_custom(CHARGE_TYPE):
             return "charge " + ", ".join(f"{name} {amount}" for name, amount in amounts.items())
         case {"summary": str(summary)}:

@@ -9,6 +9,7 @@ from toolweave._sessions.branch import taint_entry
 from toolweave._sessions.entries import OWN_TYPE_PREFIX, STORE_TYPE, now
 from toolweave._sessions.projection import Message
 from toolweave._sessions.state import Fields, SessionState
+from toolweave._sessions.store import blobs_named_in
 from toolweave._storage.locations import StrPath, storage_at
 from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.errors import UsageError
@@ -56,7 +57,7 @@ class Session:
     async def store(self) -> dict[str, Any]:
         """Give a copy of the values that scripts have stored on this branch."""
         await self._state.refresh()
-        return self._tree.store_at(self.leaf).values()
+        return await self._tree.store_at(self.leaf).values(self._state.blobs)
 
     async def context(self) -> list[Message]:
         """Give the messages that a model sees on this branch."""
@@ -163,19 +164,30 @@ class Session:
         return await self._add(lambda _: fields)
 
     async def fork(self, location: StrPath | None = None, *, id: str | None = None) -> "Session":
-        """Copy this branch into a new session of the same principal. Journals stay behind."""
+        """Copy this branch, with its stored values, into a new session of the same principal. Journals stay behind."""
         await self._state.refresh()
         state = SessionState(storage_at(location, id))
         header, storage = self._state.header, self._state.storage
         unended = [name for name in await storage.journals() if "." not in name and name not in self._tree.runs]
         parent_runs = header.parent_runs + unended
         members = {"parentSession": storage.location, "principal": header.principal, "parentRuns": parent_runs or None}
-        if not await state.create(id, members, [entry.line for entry in self._tree.path(self.leaf)]):
+        entries = self._tree.path(self.leaf)
+        lines, blobs = [entry.line for entry in entries], blobs_named_in(entries)
+        # A blob needs its session to exist, and an entry must never come before its blob.
+        if not await state.create(id, members, () if blobs else lines):
             raise UsageError(f"Cannot fork into {state.storage.location}: a session is there already")
+        if blobs:
+            try:
+                for name in blobs:
+                    await state.blobs.keep(name, await self._state.blobs.read(name))
+                await state.add_copies(lines)
+            except BaseException:
+                await state.storage.delete()
+                raise
         return Session(self._access._replace(state=state))
 
     async def delete(self) -> None:
-        """Remove the session and its journals for good."""
+        """Remove the session, its journals and its stored values for good."""
         await self._state.delete()
 
     def _context(self) -> list[Message]:

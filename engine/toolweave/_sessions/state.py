@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from toolweave._sessions.entries import VERSION, Header, entry_line, new_id, now
 from toolweave._sessions.tree import Tree
+from toolweave._storage.blobs import Blobs
 from toolweave._storage.interface import ClaimedJournal, Storage
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.values.encoding import encode
@@ -27,7 +28,7 @@ class SessionState:
     def __init__(self, storage: Storage) -> None:
         self.storage, self.tree = storage, Tree(storage.location)
         self.leaf: str | None = None
-        self.kept_tool_lists: set[str] = set()
+        self.blobs = Blobs(storage)
         self.expired_at: float | None = None
         # How many entries the session had when the leaf was last brought up to date.
         self._seen = 0
@@ -73,6 +74,10 @@ class SessionState:
         await self.storage.append(self.tree.add_lines, compose, durable=True)
         self.leaf, self._seen = self.tree.newest, len(self.tree.entries)
         return created
+
+    async def add_copies(self, lines: Sequence[bytes]) -> None:
+        """Add another session's entries, as they are, to a session that has none yet."""
+        await self.storage.append(self._on_lines, lambda: [] if self.tree.entries else lines, durable=True)
 
     async def refresh(self) -> None:
         """Take in what others have added."""

@@ -10,6 +10,7 @@ from toolweave._sessions.entries import (
     CHARGE_TYPE,
     EXPIRY_TYPE,
     LOADED_TYPE,
+    OUTSIDE_TYPE,
     REUSE_TYPE,
     RUN_TYPE,
     STORE_TYPE,
@@ -19,7 +20,7 @@ from toolweave._sessions.entries import (
     Header,
     read_entry,
 )
-from toolweave._sessions.store import EMPTY_STORE, Store, store_changes_of
+from toolweave._sessions.store import EMPTY_STORE, Store
 from toolweave_bridge.charges import Totals, add_amounts
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.values.encoding import to_valid_unicode
@@ -140,10 +141,10 @@ class Tree:
             if entry.id in self._stores:
                 store = self._stores[entry.id]
                 break
-            if entry.is_custom(STORE_TYPE):
+            if entry.is_custom(STORE_TYPE) or entry.is_custom(OUTSIDE_TYPE):
                 changes.append(entry)
         if changes:
-            store = store.updated(store_changes_of(entry.fields().get("data") for entry in reversed(changes)))
+            store = store.updated(reversed(changes))
         if entry_id is not None:
             self._stores[entry_id] = store
             if len(self._stores) > _CACHED_STORES:

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import shutil
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, OnL
 from toolweave_bridge.errors import StorageError
 
 SUFFIX, RUNS_SUFFIX = ".jsonl", ".runs"
+# Beside the sessions of a folder, for the documents that they share.
+SHARED_FOLDER = ".toolweave-shared"
 # The lock is held for microseconds, so only a frozen process keeps it this long.
 _LOCK_SECONDS = 30.0
 
@@ -135,6 +138,24 @@ class FileStorage:
 
     def journal_location(self, name: str) -> str:
         return f"{self.location}{RUNS_SUFFIX}/{name}{SUFFIX}"
+
+    async def read_shared(self, name: str) -> bytes | None:
+        path = self._path.with_name(SHARED_FOLDER) / name
+        with AsStorageError("read", str(path)), suppress(FileNotFoundError):
+            return path.read_bytes()
+        return None
+
+    async def write_shared(self, name: str, data: bytes) -> None:
+        folder = self._path.with_name(SHARED_FOLDER)
+        with AsStorageError("write to", str(folder)):
+            folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            file, partial = tempfile.mkstemp(dir=folder, prefix=".")
+            try:
+                disk.write_all(file, data)
+                Path(partial).replace(folder / name)
+            finally:
+                os.close(file)
+                Path(partial).unlink(missing_ok=True)
 
     async def _open_locked(self, flags: int, mode: int) -> LockedFile:
         deadline = time.monotonic() + _LOCK_SECONDS

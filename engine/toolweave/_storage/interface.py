@@ -99,3 +99,9 @@ class Storage(Protocol):
 
     def journal_location(self, name: str) -> str:
         """Say where a journal is, for a message."""
+
+    async def read_shared(self, name: str) -> bytes | None:
+        """Give a small document that all sessions of this location share, or None if there is none."""
+
+    async def write_shared(self, name: str, data: bytes) -> None:
+        """Replace such a document in one step. The last writer wins. `name` is letters, digits and dashes."""

@@ -40,6 +40,7 @@ class MemoryStorage:
         self._resident: dict[str, _Contents] = {}
         self._resident_bytes = 0
         self._numbers = count()
+        self._shared: dict[str, bytes] = {}
 
     async def read(self, on_lines: OnLines) -> None:
         """Do nothing, since its one session has already been given every line."""
@@ -98,6 +99,12 @@ class MemoryStorage:
 
     def journal_location(self, name: str) -> str:
         return f"the journal of run {name}"
+
+    async def read_shared(self, name: str) -> bytes | None:
+        return self._shared.get(name)
+
+    async def write_shared(self, name: str, data: bytes) -> None:
+        self._shared[name] = data
 
     def _append_to_journal(self, name: str, journal: _Contents, chunks: Chunks) -> None:
         """Append to a journal, and spill journals to files until what is in memory fits."""

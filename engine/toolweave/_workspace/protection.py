@@ -19,7 +19,7 @@ import msgspec
 
 from toolweave._sessions.entries import VERSION, Header
 from toolweave._storage.disk import TORN_SUFFIX
-from toolweave._storage.files import RUNS_SUFFIX, SUFFIX
+from toolweave._storage.files import RUNS_SUFFIX, SHARED_FOLDER, SUFFIX
 
 Identity = tuple[int, int]
 
@@ -113,7 +113,9 @@ def is_session_file(descriptor: int) -> bool:
 
 
 def lies_beside_session(folder: int, name: str) -> bool:
-    """Whether this name is that of a session's journals or torn lines."""
+    """Whether this name is that of a session's journals or torn lines, or of what a folder's sessions share."""
+    if fold_name(name) == SHARED_FOLDER:
+        return True
     owner, dot, extension = name.rpartition(".")
     if fold_name(dot + extension) not in (RUNS_SUFFIX, TORN_SUFFIX):
         return False

@@ -18,6 +18,12 @@ typedef struct __attribute__((packed)) {
 
 static Settings settings;
 
+/* The one way to the host in the middle of a step. ASK sends a blob's name and gives its size, and TAKE copies it here.
+ * The module imports nothing, so this stands in the table of functions, where the worker replaces it if the run has
+ * blobs to fetch. */
+enum { FETCH_ASK, FETCH_TAKE, NO_BLOB = -1 };
+static uint32_t fetch_nothing(uint32_t phase, uint8_t *bytes, uint32_t length) { return NO_BLOB; }
+
 static struct {
     uint32_t state;
     const uint32_t *peak_memory;
@@ -26,7 +32,9 @@ static struct {
     Buffer requests;    /* request frames */
     Buffer value;       /* JSON, once the script has returned */
     Buffer report;      /* JSON: the error, the store's writes and what else the ending has to say */
-} mailbox = {.peak_memory = &heap.peak};
+    Buffer attachments; /* a Buffer for each large value that the script stored */
+    uint32_t (*volatile fetch)(uint32_t phase, uint8_t *bytes, uint32_t length);
+} mailbox = {.peak_memory = &heap.peak, .fetch = fetch_nothing};
 
 /* Most batches fit here, which spares the worker a call to `reserve`. */
 static uint8_t standing_inbox[(256 << 10) + 1];

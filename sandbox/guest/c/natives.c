@@ -1,9 +1,5 @@
 /* The module "native", which only the prelude can import. */
 
-/* Without these caps, output would grow until the deadline. */
-#define MAX_OUTPUT_CHARACTERS (16u << 20)
-#define MAX_OUTPUT_ITEMS 100000
-
 /* JSON that the host sent ahead. It is decoded only if the script asks for it. */
 static Buffer data_slots[8];
 
@@ -16,24 +12,6 @@ NATIVE(native_data)
 {
     Buffer *slot = &data_slots[JS_VALUE_GET_INT(argv[0]) % countof(data_slots)];
     return slot->length ? json_decode((const char *)slot->data, slot->length - 1, INT_MAX) : JS_UNDEFINED;
-}
-
-/* emit(item, characters) */
-NATIVE(native_emit)
-{
-    static uint64_t characters, items;
-    Buffer line;
-    if (characters + JS_VALUE_GET_INT(argv[1]) > MAX_OUTPUT_CHARACTERS || items == MAX_OUTPUT_ITEMS)
-        halt(OVER_OUTPUT);
-    if (!bridge_encode(&line, argv[0], BRIDGE, "the output"))
-        return JS_EXCEPTION;
-    bool written = buffer_put(&line, '\n') && buffer_append(&mailbox.output, line.data, line.length);
-    buffer_free(&line);
-    if (!written)
-        return JS_EXCEPTION;
-    characters += JS_VALUE_GET_INT(argv[1]);
-    items++;
-    return JS_UNDEFINED;
 }
 
 /* compile(source): [its function, how it ends]. Nothing runs. */
@@ -66,30 +44,35 @@ NATIVE(native_class_name)
     return JS_AtomToString(ctx, runtime->class_array[JS_GetClassID(argv[0])].class_name);
 }
 
-/* register(start, conclude, toPortable, toError) */
+/* register(start, conclude, toPortable, toError, membersOf) */
 NATIVE(native_register)
 {
     start = js_dup(argv[0]);
     conclude = js_dup(argv[1]);
     to_portable = js_dup(argv[2]);
     to_error = js_dup(argv[3]);
+    members_of = js_dup(argv[4]);
     return JS_UNDEFINED;
 }
 
 static const JSCFunctionListEntry NATIVES[] = {
+    JS_CFUNC_DEF("attach", 1, native_attach),
     JS_CFUNC_DEF("className", 1, native_class_name),
     JS_CFUNC_DEF("compile", 1, native_compile),
     JS_CFUNC_DEF("data", 1, native_data),
-    JS_CFUNC_DEF("emit", 2, native_emit),
+    JS_CFUNC_DEF("emit", 3, native_emit),
     JS_CFUNC_DEF("encode", 3, native_encode),
     JS_CFUNC_DEF("exit", 0, native_exit),
+    JS_CFUNC_DEF("fetchJson", 1, native_fetch_json),
     JS_CFUNC_DEF("fillRandom", 1, native_fill_random),
     JS_CFUNC_DEF("fromUtf8", 2, native_from_utf8),
     JS_CFUNC_DEF("launch", 1, native_launch),
+    JS_CFUNC_DEF("loadModule", 3, native_load_module),
     JS_CFUNC_DEF("parse", 2, native_parse),
-    JS_CFUNC_DEF("register", 4, native_register),
+    JS_CFUNC_DEF("register", 5, native_register),
     JS_CFUNC_DEF("request", 3, native_request),
     JS_CFUNC_DEF("stringify", 4, native_stringify),
     JS_CFUNC_DEF("toUtf8", 1, native_to_utf8),
     JS_CFUNC_DEF("usesOf", 2, native_uses_of),
+    JS_CFUNC_DEF("utf8Length", 1, native_utf8_length),
 };

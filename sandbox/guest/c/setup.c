@@ -48,12 +48,6 @@ static JSModuleDef *load_prelude_file(JSContext *ctx, const char *name, void *op
     return JS_IsException(module) ? NULL : JS_VALUE_GET_PTR(module);
 }
 
-static char *refuse_import(JSContext *ctx, const char *base, const char *name, void *opaque)
-{
-    JS_ThrowReferenceError(ctx, "Cannot import %.100s: scripts have no modules. Use `tools` to reach the outside", name);
-    return NULL;
-}
-
 static void create_context(void)
 {
     JSMallocFunctions allocator = def_malloc_funcs;
@@ -92,7 +86,7 @@ EXPORT("setup") void *setup(void)
         buffer_print(&mailbox.report, JS_ToCString(context, error));
         buffer_print(&mailbox.report, JS_ToCString(context, JS_GetProperty(context, error, JS_ATOM_stack)));
     }
-    JS_SetModuleLoaderFunc(runtime, refuse_import, NULL, NULL);
+    JS_SetModuleLoaderFunc(runtime, name_import, load_import, NULL);
     JS_SetHostPromiseRejectionTracker(runtime, track_rejection, NULL);
     JS_RunGC(runtime);
     memset(mailbox.inbox.data, 0, mailbox.inbox.length);

@@ -2,12 +2,15 @@
 
 import { exit, register } from "native";
 import { api, describeNamespace, describeTool, searchTools } from "./discovery.js";
+import { file } from "./file.js";
 import { defineGlobals, defineLazyGlobal } from "./globals.js";
 import { allTools, inputs, readOutput, remaining, toError, tools } from "./host.js";
 import { image } from "./image.js";
 import { parse, stringify } from "./json.js";
+import { amend } from "./levels.js";
 import { guardLocales } from "./locale/methods.js";
 import { models } from "./models.js";
+import { membersOf } from "./modules.js";
 import { text } from "./output.js";
 import { toPortable } from "./portable.js";
 import { conclude } from "./report.js";
@@ -26,6 +29,7 @@ guardLocales();
 defineGlobals({ TextDecoder, TextEncoder, URL, URLSearchParams, console, crypto, structuredClone });
 defineGlobals({ exit, image, load, models, readOutput, remaining, store, text, tools });
 defineGlobals({ api, describeNamespace, describeTool, searchTools });
+amend(2, globalThis, { file });
 defineLazyGlobal("ALL_TOOLS", allTools);
 defineLazyGlobal("inputs", inputs);
-register(start, conclude, toPortable, toError);
+register(start, conclude, toPortable, toError, membersOf);

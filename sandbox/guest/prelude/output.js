@@ -8,8 +8,8 @@ export const notes = [];
 
 export const isPrimitive = (value) => Object(value) !== value;
 
-export function add(item, characters) {
-  emit(item, characters);
+export function add(item, characters, bytes) {
+  emit(item, characters, bytes);
   hasPrinted = true;
 }
 

@@ -3,9 +3,10 @@
 import { data, encode, launch, request, usesOf } from "native";
 import { tools } from "./host.js";
 import { undoLaterAmendments } from "./levels.js";
+import { compileWithImports } from "./modules.js";
 import { hasPrinted, notes } from "./output.js";
 import { Slot } from "./slots.js";
-import { compileEither, unwrap } from "./source.js";
+import { unwrap } from "./source.js";
 import { grantTimers } from "./web/timers.js";
 
 // A wrapper may expect to be handed what is global here.
@@ -41,7 +42,7 @@ export async function start(source) {
   const { code, options } = unwrap(source);
   if (options !== undefined) await request("options", options, "the @options line");
   if (!code.trim()) throw new SyntaxError("The script is empty");
-  const [script, ending] = compileEither(code);
+  const [script, ending] = compileWithImports(code);
   const mode = data(Slot.mode);
   if (mode === "inspection") return launch([...usesOf(script, "tools"), ...indirectUses(script)]);
   if (mode === "timers") grantTimers();

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 _READ_BYTES = 1 << 18
 _JOINED_BYTES = 1 << 20
@@ -24,6 +24,7 @@ class Channel:
         self._socket, self._scratch = connection, scratch
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[memoryview] = deque()
+        self._drained: asyncio.Event | None = None
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _JOINED_BYTES)
         self.resume_reading()
@@ -33,7 +34,7 @@ class Channel:
         """Make the buffer into which a channel reads. Channels on one event loop can share it."""
         return memoryview(bytearray(_READ_BYTES))
 
-    def send(self, parts: list[bytes], size: int) -> None:
+    def send(self, parts: Sequence[bytes | memoryview], size: int) -> None:
         """Send the parts in order, queueing what the socket cannot take yet. A small `size` joins them first."""
         if self.closed:
             return
@@ -43,6 +44,12 @@ class Channel:
         self._unsent.extend(map(memoryview, parts))
         if not is_backed_up and not self._write():
             self._loop.add_writer(self._socket, self._write_more)
+
+    async def drain(self) -> None:
+        """Wait until the socket has taken all that was sent, or is closed."""
+        if self._unsent:
+            self._drained = asyncio.Event()
+            await self._drained.wait()
 
     def pause_reading(self) -> None:
         self._loop.remove_reader(self._socket)
@@ -59,6 +66,7 @@ class Channel:
             self._loop.remove_writer(self._socket)
             self._socket.close()
             self._unsent.clear()
+            self._note_drained()
 
     def _write(self) -> bool:
         """Send what the socket takes, and say whether nothing is left."""
@@ -78,6 +86,11 @@ class Channel:
     def _write_more(self) -> None:
         if self._write() and not self.closed:
             self._loop.remove_writer(self._socket)
+            self._note_drained()
+
+    def _note_drained(self) -> None:
+        if self._drained:
+            self._drained.set()
 
     def _read(self) -> None:
         try:

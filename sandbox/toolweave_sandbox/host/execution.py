@@ -9,12 +9,15 @@ from typing import Protocol
 import msgspec
 
 from toolweave_sandbox.host.memory import Reservation, RunQuota
-from toolweave_sandbox.host.messages import Answer, ExitReport, OutputItem, Program, Request, VmExit
+from toolweave_sandbox.host.messages import Answer, ExitReport, Program, Request, VmExit
+from toolweave_sandbox.host.output import IMAGE_TYPES as IMAGE_TYPES
+from toolweave_sandbox.host.output import MAX_OUTPUT_FRAME_BYTES, OutputReader
 from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.wire import (
     ALLOTMENT,
     CLOCK,
     HEADER,
+    MAX_BLOB_NAME_BYTES,
     MAX_VALUE_BYTES,
     SETTINGS,
     Command,
@@ -26,20 +29,16 @@ from toolweave_sandbox.wire import (
     frame,
 )
 
-MAX_OUTPUT_CHARACTERS = 16 << 20
-MAX_OUTPUT_ITEMS = 100_000
-
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MAX_NAME_BYTES = 1500
 _MAX_FRAME_BYTES = {
     Notice.SUMMARY: ALLOTMENT.size,
-    # A character takes at most six bytes of JSON.
-    Notice.OUTPUT: 6 * MAX_OUTPUT_CHARACTERS + 64 * MAX_OUTPUT_ITEMS,
+    Notice.OUTPUT: MAX_OUTPUT_FRAME_BYTES,
     Notice.REQUEST: _MAX_NAME_BYTES + 1 + MAX_VALUE_BYTES,
     Notice.UNREADABLE: 0,
-    Notice.REPORT: 16 << 20,
+    Notice.REPORT: 32 << 20,
     Notice.VALUE: MAX_VALUE_BYTES,
     Notice.DONE: 0,
+    Notice.FETCH: MAX_BLOB_NAME_BYTES,
 }
 # Smaller frames are bounded well enough by their count, and never wait behind another run's large ones.
 _UNRESERVED_BYTES = 1 << 14
@@ -49,18 +48,7 @@ _SALVAGE_SECONDS = 0.04
 _BURST_SECONDS = 0.01
 _PAUSE_SECONDS = 0.001
 
-_read_item = msgspec.json.Decoder(OutputItem).decode
 _read_report = msgspec.json.Decoder(ExitReport).decode
-
-
-def _size_of(item: OutputItem) -> int:
-    """Give the characters that an item counts against the limit on output, or raise if it is malformed."""
-    if item.type == "image":
-        if item.data is not None and item.mime_type in IMAGE_TYPES and item.text is None:
-            return len(item.data)
-    elif item.text is not None and item.data is None and item.mime_type is None:
-        return len(item.text)
-    raise ProtocolError(f"a malformed {item.type} item")
 
 
 class Listener(Protocol):
@@ -71,6 +59,9 @@ class Listener(Protocol):
 
     def could_not_read(self, request_id: int) -> None:
         """The VM could not take an answer: it was too deep, too large for its memory, or had a key twice."""
+
+    def needs_blob(self, name: str) -> None:
+        """The script stands still in its step, until `Execution.give_blob`."""
 
     def waiting(self) -> None:
         """The step is over, and the script needs answers."""
@@ -89,7 +80,8 @@ class Execution:
 
     1. The host sends one STEP frame, which holds a batch of events. The first batch has the code (`begin`), and each
        later one has answers to earlier requests (`deliver`). Each also sets the script's clock.
-    2. The worker runs the VM on that batch, and sends nothing until the script waits or ends.
+    2. The worker runs the VM on that batch, until the script waits or ends. Meanwhile it sends only a FETCH, if the
+       script loads a large value or a module. The listener is told `needs_blob`, and calls `give_blob`.
     3. The worker sends a SUMMARY, the step's OUTPUT, and a REQUEST for each request that the script made. `_receive`
        reads them, and passes each request to `Listener.requested`. If the script has ended, its REPORT and VALUE
        follow, and that step's requests never start: they go into `VmExit.late_requests`.
@@ -101,7 +93,8 @@ class Execution:
 
     def __init__(self, worker: Worker, quota: RunQuota, listener: Listener) -> None:
         # What the script has printed and used so far.
-        self.output: list[OutputItem] = []
+        self._output = OutputReader()
+        self.output = self._output.items
         self.fuel = self.peak_memory = 0
         # True from sending a STEP until reading its DONE.
         self.in_step = False
@@ -109,11 +102,11 @@ class Execution:
         # None once it is to be told nothing more.
         self._listener: Listener | None = listener
         self._frames = FrameReader()
-        self._steps = self._output_characters = self._max_open_requests = 0
+        self._steps = self._max_open_requests = self._max_attached_bytes = 0
         self._last_request_id = -1
         # Made at the last step's SUMMARY, and filled in by the frames after it.
         self._exit: VmExit | None = None
-        self._has_ended = self._is_broken = False
+        self._has_ended = self._is_broken = self._is_fetching = False
         # For the frame that is being read, and for all frames so far.
         self._reservation: Reservation | None = None
         self._reservations: list[Reservation] = []
@@ -124,11 +117,12 @@ class Execution:
 
     def begin(self, program: Program, clock_ms: float) -> None:
         """Start the first step, which gives the VM its limits, its data and the code."""
-        commands = [frame(Command.BEGIN, 0, ALLOTMENT.pack(program.fuel, program.memory))]
+        commands = [frame(Command.BEGIN, program.may_fetch, ALLOTMENT.pack(program.fuel, program.memory))]
         if (preloaded := program.data[0]) != self._worker.preloaded:
             self._worker.preloaded = preloaded
             commands.insert(0, frame(Command.PRELOAD, 0, frame(Event.DATA, 0, preloaded)))
         self._max_open_requests = program.open_requests
+        self._max_attached_bytes = program.memory
         settings = SETTINGS.pack(program.seed, program.memory, program.open_requests, program.transfer)
         events = [
             frame(Event.SETTINGS, 0, settings),
@@ -145,6 +139,12 @@ class Execution:
             kind = Event.ANSWER if answer.ok else Event.REJECTION
             events += HEADER.pack(kind, answer.id, len(answer.json)), answer.json
         self._send_step([], events)
+
+    async def give_blob(self, blob: bytes | memoryview) -> None:
+        """Answer the FETCH that the script waits on, and return once the blob has left this process."""
+        self._is_fetching = False
+        self._channel.send([HEADER.pack(Command.BLOB, 0, len(blob)), blob], len(blob))
+        await self._channel.drain()
 
     async def salvage(self) -> None:
         """Stop a script that is still computing, and briefly wait for its output."""
@@ -184,7 +184,8 @@ class Execution:
         try:
             while header := self._frames.header():
                 kind, number, length = header
-                if length > _MAX_FRAME_BYTES.get(kind, -1) or not self.in_step:
+                attached = self._max_attached_bytes if kind == Notice.VALUE else 0
+                if length > _MAX_FRAME_BYTES.get(kind, -1) + attached or not self.in_step:
                     raise ProtocolError(f"a frame of kind {kind} and {length} bytes")
                 if kind == Notice.REQUEST and perf_counter() > until:
                     self._channel.pause_reading()
@@ -231,17 +232,19 @@ class Execution:
         elif kind == Notice.DONE:
             self._finish_step()
         elif kind == Notice.OUTPUT:
-            self._take_output(payload)
+            self._output.read(payload)
+        elif kind == Notice.FETCH:
+            self._take_fetch(payload)
         elif kind == Notice.UNREADABLE:
             if self._listener:
                 self._listener.could_not_read(number)
-        elif not self._exit or self._exit.value is not None:
+        elif not self._exit or self._exit.value is not None or self._exit.attachments:
             raise ProtocolError("a report or value is out of place")
         elif kind == Notice.REPORT:
             self._exit.report = _read_report(payload)
         else:
             # The value keeps its reservation until `close`.
-            self._exit.value = payload
+            self._take_value(self._exit, number, payload)
             return
         if reservation:
             reservation.release()
@@ -262,22 +265,37 @@ class Execution:
         elif reservation:
             reservation.release()
 
-    def _take_output(self, lines: bytearray) -> None:
-        if len(self.output) + lines.count(b"\n") > MAX_OUTPUT_ITEMS:
-            raise ProtocolError("too many items of output")
-        items = list(map(_read_item, lines.split(b"\n")[:-1]))
-        self._output_characters += sum(map(_size_of, items))
-        if self._output_characters > MAX_OUTPUT_CHARACTERS:
-            raise ProtocolError("too much output")
-        self.output += items
+    def _take_fetch(self, name: bytearray) -> None:
+        if self._is_fetching or self._exit:
+            raise ProtocolError("a fetch is out of place")
+        self._is_fetching = True
+        if self._listener:
+            self._listener.needs_blob(name.decode())
+
+    def _take_value(self, vm_exit: VmExit, size: int, payload: bytearray) -> None:
+        """Part the returned value, which is the first `size` bytes, from the attachments that the report lists."""
+        sizes = [length for _, length in vm_exit.report.attached]
+        if not sizes and len(payload) <= MAX_VALUE_BYTES:
+            vm_exit.value = payload
+            return
+        if size + sum(sizes) != len(payload) or not all(0 < one <= MAX_VALUE_BYTES for one in (size or 1, *sizes)):
+            raise ProtocolError("a value or its attachments have the wrong size")
+        if payload.find(b"\n", size) >= 0:
+            raise ProtocolError("an attachment has a line break")
+        vm_exit.value, view = payload[:size] or None, memoryview(payload)
+        for key, length in vm_exit.report.attached:
+            vm_exit.attachments[key] = view[size : size + length]
+            size += length
 
     def _finish_step(self) -> None:
+        # A BLOB may still be on its way, which the worker would take for a command.
+        self._is_broken = self._is_broken or self._is_fetching
         self.in_step = False
         self._has_ended = self._exit is not None
         if self._salvaged:
             self._salvaged.set()
         elif self._listener and self._exit:
-            self._is_broken = self._exit.state in (State.TRAPPED, State.STOPPED)
+            self._is_broken |= self._exit.state in (State.TRAPPED, State.STOPPED)
             self._listener.ended(self._exit)
         elif self._listener:
             self._listener.waiting()

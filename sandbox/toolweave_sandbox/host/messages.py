@@ -24,6 +24,8 @@ class Program:
     transfer: int
     # JSON for each `Slot` of the prelude, or nothing. The first seldom changes, so a worker loads it ahead while idle.
     data: tuple[bytes, ...]
+    # Whether it has blobs to fetch.
+    may_fetch: bool = False
 
 
 class Request(msgspec.Struct):
@@ -46,12 +48,16 @@ class Answer(msgspec.Struct, gc=False):
 
 @dataclass(slots=True)
 class OutputItem:
-    """Something that a script printed: `text` for text and console items, `data` and `mime_type` for an image."""
+    """Something that a script printed or handed over.
 
-    type: Literal["text", "console", "image"]
+    Text and console items have `text`. An image has `mime_type` and base64 `data`, and a file has those and a `name`.
+    """
+
+    type: Literal["text", "console", "image", "file"]
     text: str | None = None
     data: str | None = None
     mime_type: str | None = None
+    name: str | None = None
 
 
 class Thrown(msgspec.Struct):
@@ -67,6 +73,8 @@ class ExitReport(msgspec.Struct):
     error: Thrown | None = None
     # JSON text by key, or None for a deletion.
     store_changes: dict[str, str | None] = msgspec.field(default_factory=dict, name="writes")
+    # The key and the size in bytes of each large value that it stored.
+    attached: list[tuple[str, int]] = []
     unhandled: list[Thrown] = []
     notes: list[str] = []
 
@@ -77,6 +85,8 @@ class VmExit:
 
     state: State
     value: bytearray | None = None
+    # The JSON of the large values that it stored, by key.
+    attachments: dict[str, memoryview] = field(default_factory=dict)
     report: ExitReport = field(default_factory=ExitReport)
     # Made in the last step, so never started. Their JSON may be cut short.
     late_requests: list[Request] = field(default_factory=list)

@@ -1,19 +1,19 @@
 """One QuickJS instance, driven through the mailbox in its memory.
 
-The mailbox is a C struct with the script's state and five buffers, or boxes: the inbox, which takes a step's events,
-and `OUTPUT`, `REQUESTS`, `VALUE` and `REPORT`, which the step fills.
+The mailbox is a C struct with the script's state and six buffers, or boxes: the inbox, which takes a step's events,
+and `OUTPUT`, `REQUESTS`, `VALUE`, `REPORT` and the attachments, which the step fills.
 """
 
 import ctypes
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import wasmtime
 from wasmtime import _ffi  # For the unchecked calls, which cost far less than its public ones.
 
-from toolweave_sandbox.wire import ProtocolError, State
+from toolweave_sandbox.wire import MAX_BLOB_NAME_BYTES, ProtocolError, State
 
 _WORD = struct.Struct("<I")
 _BUFFER = struct.Struct("<III")  # address, length, capacity
@@ -25,6 +25,9 @@ OUTPUT = 20
 REQUESTS = 32
 VALUE = 44
 REPORT = 56
+_ATTACHMENTS = 68
+_FETCH = 80
+_FETCH_ASK = 0
 
 _STACK_TOP = 2 << 20
 _ADDRESS_SPACE = 1 << 32
@@ -56,7 +59,7 @@ class Vm:
         self._context = self._store._context()  # noqa: SLF001 (the unchecked calls take the raw store)
         exports: Any = wasmtime.Instance(self._store, module, []).exports(self._store)
         self._step, self._reserve = _raw(exports["step"]), _raw(exports["reserve"])
-        self._memory = exports["memory"]
+        self._memory, self._exports = exports["memory"], exports
         self._size: int = self._memory.data_len(self._store)
         self._base = ctypes.addressof(self._memory.data_ptr(self._store).contents)
         self._bytes = memoryview((ctypes.c_ubyte * _ADDRESS_SPACE).from_address(self._base)).cast("B")
@@ -82,6 +85,23 @@ class Vm:
         self._store.set_fuel(fuel)
         self._store.set_limits(memory_size=memory + _MEMORY_OVERHEAD)
 
+    def allow_fetching(self, fetch: Callable[[bytes], bytes]) -> None:
+        """Give the guest its only function: one that gets a blob by its name. See guest/c/mailbox.c."""
+        blob = b""
+
+        def call(phase: int, address: int, length: int) -> int:
+            nonlocal blob
+            view = self._view(address % _ADDRESS_SPACE, length % _ADDRESS_SPACE)
+            if phase == _FETCH_ASK:
+                blob = fetch(bytes(view[:MAX_BLOB_NAME_BYTES]))
+            else:
+                view[:], blob = blob, b""
+            return len(blob)
+
+        word = wasmtime.ValType.i32
+        function = wasmtime.Func(self._store, wasmtime.FuncType([word(), word(), word()], [word()]), call)
+        self._exports["__indirect_function_table"].set(self._store, self._word(self._mailbox + _FETCH), function)
+
     def open_inbox(self, length: int) -> memoryview | State:
         """Give the place for the next batch of events, or the state in which the VM ended for lack of one."""
         _WORD.pack_into(self._bytes, self._mailbox + _INBOX + 4, length)
@@ -97,6 +117,10 @@ class Vm:
         """Give a view of what a box holds, without copying it."""
         address, length, _ = _BUFFER.unpack_from(self._bytes, self._mailbox + box)
         return self._view(address, length)
+
+    def attachments(self) -> list[memoryview]:
+        """Give a view of each large value that the script stored."""
+        return [self._view(address, length) for address, length, _ in _BUFFER.iter_unpack(self.read(_ATTACHMENTS))]
 
     def clear(self, box: int) -> None:
         _WORD.pack_into(self._bytes, self._mailbox + box + 4, 0)

@@ -65,11 +65,13 @@ class WorkerProcess:
             apply_process_walls(walls)
             self._warm()
             while header := self._incoming.read(HEADER.size):
-                kind, _, length = HEADER.unpack(header)
+                kind, number, length = HEADER.unpack(header)
                 if kind == Command.STEP:
                     self._step(length)
                 elif kind == Command.BEGIN:
                     self._vm.set_limits(*ALLOTMENT.unpack(self._incoming.read(length)))
+                    if number:
+                        self._vm.allow_fetching(self._fetch)
                 elif kind == Command.PRELOAD:
                     self._preload = self._incoming.read(length)
                     self._renew_vm()
@@ -117,6 +119,13 @@ class WorkerProcess:
             self._renew_vm()
             self._warm()
 
+    def _fetch(self, name: bytes) -> bytes:
+        """Get a blob from the host, in the middle of a step."""
+        with self._sending:
+            self._channel.sendall(frame(Notice.FETCH, 0, name))
+        _, _, length = HEADER.unpack(self._incoming.read(HEADER.size))
+        return self._incoming.read(length)
+
     def _await_answer(self) -> None:
         """Wait for the host's next command, without sleeping for as long as answers are quick.
 
@@ -145,8 +154,10 @@ class WorkerProcess:
         parts.append(b"".join(frame(kind, number, payload[:LATE_REQUEST_BYTES]) for kind, number, payload in late))
         if state in (State.RETURNED, State.THREW) and (report := vm.read(REPORT)):
             parts += HEADER.pack(Notice.REPORT, 0, len(report)), report
-        if value:
-            parts += HEADER.pack(Notice.VALUE, 0, len(value)), value
+        attachments = vm.attachments() if state is State.RETURNED else []
+        if value or attachments:
+            size = len(value) + sum(map(len, attachments))
+            parts += HEADER.pack(Notice.VALUE, len(value), size), value, *attachments
         return [*parts, _DONE]
 
     def _send(self, parts: list[bytes | memoryview]) -> None:

@@ -71,8 +71,19 @@ _EXISTING_JOURNALS = """
     JOIN toolweave.sessions s ON s.id = wanted.id
     JOIN toolweave.journals j ON j.session = s.key AND j.name = wanted.name
 """
+# A shared document is the one line of a row whose id no session can have. A table of its own would need a migration,
+# for which a host may lack the right.
+_SHARED_PREFIX = ".shared/"
+_WRITE_SHARED = """
+    WITH owner AS (
+        INSERT INTO toolweave.sessions (id, lines) VALUES ($1, 1)
+        ON CONFLICT (id) DO UPDATE SET modified = now() RETURNING key
+    )
+    INSERT INTO toolweave.lines SELECT key, 1, $2::bytea FROM owner
+    ON CONFLICT (session, number) DO UPDATE SET line = excluded.line
+"""
 _SESSIONS = {
-    "all": "SELECT id, modified FROM toolweave.sessions ORDER BY modified DESC LIMIT $1",
+    "all": "SELECT id, modified FROM toolweave.sessions WHERE id NOT LIKE '.%' ORDER BY modified DESC LIMIT $1",
     "unfinished": """
         SELECT id, modified FROM toolweave.sessions WHERE key IN (
             SELECT session FROM toolweave.journals
@@ -174,6 +185,13 @@ class PostgresStorage:
 
     def journal_location(self, name: str) -> str:
         return f"the journal {name} of {self.location}"
+
+    async def read_shared(self, name: str) -> bytes | None:
+        rows = await self._fetch(_READ, _SHARED_PREFIX + name, 0)
+        return rows[0][1] if rows else None
+
+    async def write_shared(self, name: str, data: bytes) -> None:
+        await self._fetch(_WRITE_SHARED, _SHARED_PREFIX + name, data)
 
     async def _fetch(self, statement: str, *arguments: object) -> list[Any]:
         return await database_at(self._url).fetch(statement, *arguments)
