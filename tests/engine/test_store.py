@@ -44,7 +44,7 @@ async def test_a_run_reads_the_store_as_it_began_and_the_later_write_wins(engine
 
 
 async def test_the_stores_limit_counts_earlier_runs(engine):
-    session = await engine.session()
+    session = await engine.session(limits=Limits(store=1 << 20))
     code = 'try { store(inputs.key, "x".repeat(250000)); return "kept" } catch (error) { return error.name }'
     outcomes = [(await engine.run(code, session=session, inputs={"key": key})).value for key in "abcde"]
     assert outcomes == ["kept"] * 4 + ["RangeError"]

@@ -47,6 +47,15 @@ BROKEN = {
     "value before the end": WAITING + frame(Notice.VALUE, 0, b"1"),
     "two values": RETURNED + frame(Notice.VALUE, 0, b"1") * 2,
     "bad report": RETURNED + report(writes=[1]),
+    "file in a folder": output({"type": "file", "name": "../a", "mime_type": "text/plain"}),
+    "file of dots": output({"type": "file", "name": "..", "mime_type": "text/plain"}),
+    "file with a header in its type": output({"type": "file", "name": "a", "mime_type": "a/b\r\nX: y"}),
+    "two files of one name": output(*({"type": "file", "name": name, "mime_type": "a/b"} for name in "aA")),
+    "file that is not base64": frame(Notice.OUTPUT, 0, b"<b>=\n"),
+    "file in tiny pieces": frame(Notice.OUTPUT, 0, b"AAAA\n" * 2),
+    "two fetches at once": frame(Notice.FETCH, 0, b"keys") * 2,
+    "attachment that is not there": RETURNED + report(attached=[["a", 5]]) + frame(Notice.VALUE, 1, b"1"),
+    "attachment of two lines": RETURNED + report(attached=[["a", 3]]) + frame(Notice.VALUE, 0, b"1\n2"),
     "frame between steps": WAITING + DONE + WAITING,
 }
 

@@ -31,21 +31,47 @@ NATIVE(native_fetch_json)
     return value;
 }
 
-/* attach(text): the worker sends its UTF-8 after the returned value. Gives how many bytes that is. */
-NATIVE(native_attach)
+static void *resize_bytes(JSRuntime *rt, void *opaque, void *bytes, size_t size)
 {
-    /* ASCII is not copied. Nothing is freed, since the VM is about to be discarded. */
-    size_t length;
-    const char *text = JS_ToCStringLen(ctx, &length, argv[0]);
-    Buffer attachment = {(uint8_t *)text, length, length};
-    return text && buffer_append(&mailbox.attachments, &attachment, sizeof attachment) ? js_uint32(length) : JS_EXCEPTION;
+    if (size)
+        return realloc(bytes, size);
+    free(bytes);
+    return NULL;
 }
 
-/* utf8Length(text) */
-NATIVE(native_utf8_length)
+/* encodeBytes(value, subject): as `encode`, but in UTF-8. As a string, one wide character would double its size. */
+NATIVE(native_encode_bytes)
+{
+    Buffer json;
+    const char *subject = JS_ToCString(ctx, argv[1]);
+    bool encoded = subject && bridge_encode(&json, argv[0], BRIDGE, subject);
+    JS_FreeCString(ctx, subject);
+    if (!encoded)
+        return JS_EXCEPTION;
+    /* Gives back what the buffer had in reserve, and keeps the zero byte that the decoder needs. */
+    uint8_t *data = json.length ? realloc(json.data, json.length + 1) : NULL;
+    if (!data) {
+        bool is_empty = !json.length;
+        buffer_free(&json);
+        return is_empty ? JS_UNDEFINED : JS_ThrowOutOfMemory(ctx);
+    }
+    data[json.length] = 0;
+    return JS_NewUint8Array(ctx, data, json.length, resize_bytes, NULL, false);
+}
+
+/* parseBytes(bytes): the bytes are some that `encodeBytes` gave. */
+NATIVE(native_parse_bytes)
 {
     size_t length;
-    const char *text = JS_ToCStringLen(ctx, &length, argv[0]);
-    JS_FreeCString(ctx, text);
-    return text ? js_uint32(length) : JS_EXCEPTION;
+    const uint8_t *json = JS_GetUint8Array(ctx, &length, argv[0]);
+    return json ? json_decode((const char *)json, length, INT_MAX) : JS_EXCEPTION;
+}
+
+/* attach(bytes): the worker sends them after the returned value, from where they lie. */
+NATIVE(native_attach)
+{
+    size_t length;
+    uint8_t *json = JS_GetUint8Array(ctx, &length, argv[0]);
+    Buffer attachment = {json, length, length};
+    return json && buffer_append(&mailbox.attachments, &attachment, sizeof attachment) ? js_uint32(length) : JS_EXCEPTION;
 }

@@ -28,15 +28,14 @@ const USAGE = "file() takes a name and text or bytes, or an MCP resource or audi
 const takenNames = new Set();
 let total = 0;
 
-function lookUp(table, word, offset) {
-  const words = table.split(/\s+/);
-  const at = words.findIndex((found, index) => found === word && index % 2 === (offset > 0 ? 0 : 1));
-  return at < 0 ? undefined : words[at + offset];
-}
+// The tables are text, which takes far less of each VM's memory than objects would.
+const pairsIn = (table) => Array.from(table.matchAll(/(\S+) (\S+)/g), ([, extension, type]) => ({ extension, type }));
 
+const isMimeType = (type) => typeof type === "string" && MIME_TYPE.test(type);
 const extensionOf = (name) => /\.([^.]+)$/.exec(name)?.[1].toLowerCase();
-const typeIn = (table, name) => lookUp(table, extensionOf(name), 1);
-const extensionFor = (type) => lookUp(`${TEXT_TYPES} ${BINARY_TYPES}`, type?.split(";")[0], -1);
+const typeIn = (table, name) => pairsIn(table).find(({ extension }) => extension === extensionOf(name))?.type;
+const extensionFor = (mimeType) =>
+  pairsIn(`${TEXT_TYPES} ${BINARY_TYPES}`).find(({ type }) => type === mimeType?.split(";")[0])?.extension;
 
 function faultOf(name) {
   const [character] = NOT_IN_A_NAME.exec(name) ?? [];
@@ -96,25 +95,29 @@ function nameOfBlock({ uri = "", mimeType }, kind) {
   } catch {
     // It stays encoded.
   }
-  if (uri.startsWith("data:") || name.length > 60 || faultOf(name)) name = kind === "audio" || kind === "image" ? kind : "resource";
+  const isUsable = !uri.startsWith("data:") && !faultOf(`${name} (1000).xlsx`) && !faultOf(name);
+  if (!isUsable) name = kind === "audio" || kind === "image" ? kind : "resource";
   const extension = !extensionOf(name) && extensionFor(mimeType);
   return extension ? `${name}.${extension}` : name;
 }
 
 function typeFrom(options) {
-  const { mimeType, mime_type = mimeType, type = mime_type, ...others } = typeof options === "string" ? { type: options } : (options ?? {});
-  if ("encoding" in others) throw new TypeError("file() has no `encoding`. For base64, pass Uint8Array.fromBase64(text)");
+  const given = typeof options === "string" ? { type: options } : (options ?? {});
+  const { mimeType, mime_type = mimeType, type = mime_type, ...others } = given;
+  if ("encoding" in others) throw new TypeError("file() has no `encoding`. For base64, use Uint8Array.fromBase64()");
   for (const key in others) throw new TypeError(`file() has no option \`${key}\`, only \`mimeType\``);
-  if (type === undefined || (typeof type === "string" && MIME_TYPE.test(type))) return type;
+  if (type === undefined || isMimeType(type)) return type;
   throw new TypeError('file() takes a `mimeType` such as "text/csv"');
 }
 
-export function file(first, second, options = undefined) {
+export function file(first, second, third) {
   const isNamed = typeof first === "string";
-  if (!isNamed && second !== undefined) throw new TypeError(`${USAGE}. The name comes first, as a string`);
+  if (!isNamed && typeof second === "string") throw new TypeError(`${USAGE}. The name comes first`);
+  // `blocks.forEach(file)` passes an index.
+  const options = isNamed ? third : typeof second === "number" ? undefined : second;
   const contents = contentsOf(isNamed ? second : first);
   if (!isNamed && !contents.uri && !first.type) throw new TypeError(`${USAGE}. Bytes need a name before them`);
-  const told = typeof contents.mimeType === "string" && MIME_TYPE.test(contents.mimeType) ? contents.mimeType : undefined;
+  const told = isMimeType(contents.mimeType) ? contents.mimeType : undefined;
   const name = freeName(isNamed ? first : nameOfBlock({ uri: contents.uri, mimeType: told }, first.type));
   const isText = typeof contents.data === "string";
   const fallback = isText ? "text/plain" : "application/octet-stream";
@@ -122,7 +125,7 @@ export function file(first, second, options = undefined) {
 
   const checkRoom = (size) => {
     if (total + size <= MAX_BYTES) return;
-    throw new RangeError(`${name} takes ${size} bytes or more, and a run's files may take 64 MiB (${MAX_BYTES - total} left)`);
+    throw new RangeError(`${name} is too large: a run's files may take 64 MiB, and ${MAX_BYTES - total} bytes are left`);
   };
   if (takenNames.size === MAX_FILES) throw new RangeError(`A run may hand over ${MAX_FILES} files. Join them`);
   checkRoom(contents.data.length);

@@ -1,13 +1,13 @@
 // `require` and `import`, of the modules that the host grants and no others.
 
-import { data, loadModule } from "native";
+import { data, fromUtf8, loadModule, toUtf8 } from "native";
 import { defineGlobals } from "./globals.js";
 import { Slot } from "./slots.js";
 import { compileEither } from "./source.js";
 
 const SHOWN_EXPORTS = 40;
 // An `import` statement, with its clause, its quote and the module's name.
-const IMPORT = /\bimport\b(?![.(])\s*(?:((?:[\w$\s,*]|\{[^{}]{0,4000}\}){1,200}?)\bfrom\s*)?(["'])([^"'\n]*)\2(?:[ \t]*;)?/g;
+const IMPORT = /^import\b\s*(?:((?:[\w$\s,*]|\{[^{}]*\}){1,200}?)\bfrom\s*)?(["'])([^"'\n]*)\2(?:[ \t]*;)?/;
 
 // What the script has loaded, by name.
 const loaded = { __proto__: null };
@@ -47,7 +47,7 @@ function require(specifier) {
     delete loaded[name];
     if (!(error instanceof Error) || error instanceof InternalError) throw error;
     const line = error.stack?.match(/\(module\):(\d+)/)?.[1];
-    throw new Error(`The module ${name} failed to load${line ? ` at its line ${line}` : ""}: ${error}`, { cause: error });
+    throw new Error(`The module ${name} failed to load${line ? ` at its line ${line}` : ""}: ${error}`);
   }
   return module.exports;
 }
@@ -77,24 +77,27 @@ function asDeclaration(clause, name) {
   if (/^type\s+[\w${*]/.test(bare)) return "";
   const [, first, whole, listed = ""] = /^([\w$]+)?[\s,]*(?:\*\s*as\s+([\w$]+)|\{(.*)\})?/s.exec(bare);
   const specifiers = listed.split(",").map((one) => one.trim());
-  const pairs = specifiers.filter((one) => one && !/^type\s+(?!as\s+[\w$]+$)/.test(one)).map((one) => one.split(/\s+as\s+/));
+  const values = specifiers.filter((one) => one && !/^type\s+(?!as\s+[\w$]+$)/.test(one));
+  const pairs = values.map((one) => one.split(/\s+as\s+/));
   if (first) pairs.push(["default", first]);
-  const members = `globalThis.require.members(${JSON.stringify(name)}, ${JSON.stringify(pairs.map(([key]) => key))})`;
+  const members = `globalThis.require.members(${JSON.stringify(name)},${JSON.stringify(pairs.map(([key]) => key))})`;
   const pattern = pairs.map(([key, alias = key]) => `${key}: ${alias}`).join(", ");
   return whole ? `const ${whole} = ${members}, {${pattern}} = ${whole};` : `const {${pattern}} = ${members};`;
 }
 
-const lineBreaksIn = (text) => text.replace(/[^\n]/g, "");
-
-// Gives the code with the `import` statement that is on this line made a declaration, or nothing if there is none.
-function withoutImportAt(code, line) {
-  for (const { 0: statement, 1: clause = "", 3: name, index } of code.matchAll(IMPORT)) {
-    const first = lineBreaksIn(code.slice(0, index)).length + 1;
-    if (first > line) return undefined;
-    if (first + lineBreaksIn(statement).length < line) continue;
-    const declaration = asDeclaration(clause, name) + lineBreaksIn(statement);
-    return code.slice(0, index) + declaration + code.slice(index + statement.length);
-  }
+// Gives the code with the `import` statement at which an error lies made a declaration, or nothing if there is none.
+function withoutImportAt(code, error) {
+  const [, line, column] = /codemode\.js:(\d+):(\d+)/.exec(error.stack) ?? [];
+  if (!line) return undefined;
+  const lines = code.split("\n", line);
+  // QuickJS counts columns in bytes.
+  const [before] = fromUtf8(toUtf8(lines.pop()).subarray(0, column - 1), true);
+  const at = lines.reduce((sum, earlier) => sum + earlier.length + 1, before.length);
+  const start = [...code.matchAll(/\bimport\b/g)].findLast(({ index }) => index <= at)?.index ?? code.length;
+  const [statement, clause = "", , name] = IMPORT.exec(code.slice(start)) ?? [];
+  if (!statement || start + statement.length <= at) return undefined;
+  const lineBreaks = statement.replace(/[^\n]/g, "");
+  return code.slice(0, start) + asDeclaration(clause, name) + lineBreaks + code.slice(start + statement.length);
 }
 
 // Compiles a script that may import, and defines `require` if there is anything to import. A script is a function's
@@ -106,8 +109,7 @@ export function compileWithImports(source) {
     try {
       return compileEither(code);
     } catch (error) {
-      const line = error instanceof SyntaxError && /codemode\.js:(\d+)/.exec(error.stack)?.[1];
-      code = line && withoutImportAt(code, Number(line));
+      code = error instanceof SyntaxError && withoutImportAt(code, error);
       if (!code) throw error;
     }
   }

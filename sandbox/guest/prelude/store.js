@@ -3,7 +3,7 @@
 // What fits the session's lines is inline, and comes with the script. The rest is outside: the host keeps it in blobs,
 // and it is fetched only when it is loaded.
 
-import { attach, data, encode, fetchJson, parse, utf8Length } from "native";
+import { attach, data, encodeBytes, fetchJson, fromUtf8, parse, parseBytes } from "native";
 import { level } from "./levels.js";
 import { Slot } from "./slots.js";
 
@@ -22,13 +22,14 @@ const writes = { __proto__: null };
 let inline;
 let inlineTotal = 0;
 
-// By key: its size in `bytes`, with the `number` of a value that the host has or the `json` of one that is new.
+// By key: its size in `bytes`, with the `number` of a value that the host has or the `utf8` of one that is new.
 let outside;
 let outsideBytes = 0;
 let outsideKeys = 0;
 let outsideKeyCharacters = 0;
 let limit;
 
+const textOf = (utf8) => fromUtf8(utf8, false)[0];
 const sizeOf = (key, json) => (json === undefined ? 0 : key.length + json.length);
 
 function open(key, caller) {
@@ -51,7 +52,9 @@ function openOutside() {
   const settings = data(Slot.storeSettings);
   const listed = settings.hasOutside ? fetchJson("keys") : [];
   const found = { __proto__: null };
-  for (let number = 0; number < listed.length; number++) found[listed[number][0]] = { bytes: listed[number][1], number };
+  for (let number = 0; number < listed.length; number++) {
+    found[listed[number][0]] = { bytes: listed[number][1], number, utf8: null };
+  }
   for (const key in found) countOutside(key, found[key], 1);
   limit = settings.limit;
   outside = found;
@@ -62,43 +65,49 @@ export function load(name) {
   if (key in inline) return parse(inline[key]);
   openOutside();
   const value = outside[key];
-  return value && (value.json === undefined ? fetchJson(`value ${value.number}`) : parse(value.json));
+  return value && (value.utf8 ? parseBytes(value.utf8) : fetchJson(`value ${value.number}`));
 }
 
 // The first release had nothing outside.
 function refuseAsAtFirst(json) {
   if (json.length > MAX_INLINE_VALUE) {
-    throw new RangeError(`This value takes ${json.length} characters as JSON, and store() keeps ${MAX_INLINE_VALUE} a key`);
+    const size = `This value takes ${json.length} characters as JSON`;
+    throw new RangeError(`${size}, and store() keeps ${MAX_INLINE_VALUE} a key`);
   }
   throw new RangeError(`The store keeps ${MAX_INLINE_TOTAL} characters in all. ${DELETE_ONE}`);
 }
 
 // Gives the entry for a value that does not fit inline.
-function outsideEntry(key, json) {
-  if (level() < 2) refuseAsAtFirst(json);
-  const bytes = json.length > MAX_VALUE_BYTES ? json.length : utf8Length(json);
+function outsideEntry(key, utf8) {
+  if (level() < 2) refuseAsAtFirst(textOf(utf8));
+  const bytes = utf8.length;
   if (bytes > MAX_VALUE_BYTES) {
     throw new RangeError(`This value takes ${bytes} bytes as JSON, and store() keeps 64 MiB a key. Split it over keys`);
   }
   const hasRoom = outsideKeys < MAX_OUTSIDE_KEYS && outsideKeyCharacters + key.length <= MAX_OUTSIDE_KEY_CHARACTERS;
   if (!hasRoom && !(key in outside)) {
-    throw new RangeError("The store has too many keys, or too long ones. Keep many values in one object, under one key");
+    throw new RangeError("The store has too many keys, or too long ones. Keep many values in one object");
   }
-  return { bytes, json };
+  return { bytes, utf8 };
 }
 
 export function store(name, value) {
   const key = open(name, "store");
-  const json = encode(value, "the value given to store()");
+  const utf8 = encodeBytes(value, "the value given to store()");
+  // A character takes at most three bytes.
+  const isLarge = utf8?.length > 3 * MAX_INLINE_VALUE;
+  const json = utf8 && !isLarge ? textOf(utf8) : undefined;
   openOutside();
   const inlineGrowth = sizeOf(key, json) - sizeOf(key, inline[key]);
-  const fits = !(json?.length > MAX_INLINE_VALUE) && (inlineGrowth <= 0 || inlineTotal + inlineGrowth <= MAX_INLINE_TOTAL);
-  const entry = fits ? undefined : outsideEntry(key, json);
+  const hasRoom = inlineGrowth <= 0 || inlineTotal + inlineGrowth <= MAX_INLINE_TOTAL;
+  const fits = hasRoom && !isLarge && !(json?.length > MAX_INLINE_VALUE);
+  const entry = fits ? undefined : outsideEntry(key, utf8);
   const before = outside[key];
   const growth = (entry?.bytes ?? sizeOf(key, json)) - (before?.bytes ?? sizeOf(key, inline[key]));
   const used = inlineTotal + outsideBytes;
   if (growth > 0 && used + growth > limit) {
-    throw new RangeError(`The store is full: it keeps ${limit} bytes, holds ${used}, and this needs ${growth} more. ${DELETE_ONE}`);
+    const cause = `its limit is ${limit} bytes, it holds ${used}, and this value needs ${growth} more`;
+    throw new RangeError(`The store is full: ${cause}. ${DELETE_ONE}`);
   }
 
   const text = fits ? json : undefined;
@@ -115,8 +124,8 @@ export function store(name, value) {
 export function storeReport() {
   const attached = [];
   for (const key in outside) {
-    const { json } = outside[key];
-    if (json !== undefined) attached[attached.length] = [key, attach(json)];
+    const { utf8 } = outside[key];
+    if (utf8) attached[attached.length] = [key, attach(utf8)];
   }
   return { writes, attached };
 }
