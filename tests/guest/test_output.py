@@ -4,6 +4,8 @@ from base64 import b64encode
 
 import pytest
 
+from toolweave import Limits
+
 IMAGES = {
     "image/png": b"\x89PNG\r\n\x1a\nrest",
     "image/jpeg": b"\xff\xd8\xff\xe0rest",
@@ -64,19 +66,20 @@ async def test_argument_limit(engine):
     assert result.calls == []
 
 
-async def test_store_value_limit(engine):
+async def test_the_longest_value_that_stays_in_the_sessions_lines(engine):
     session = await engine.session()
     code = """
         const longest = "x".repeat(256 * 1024 - 2);
         store("a", longest);
-        try { store("a", longest + "x") } catch (error) { return error.name }
+        store("b", longest + "x");
+        store("c", "→".repeat(longest.length));
     """
-    assert (await engine.run(code, session=session)).value == "RangeError"
-    assert await session.store() == {"a": "x" * (256 * 1024 - 2)}
+    assert (await engine.run(code, session=session)).ok
+    assert [list(entry["data"]["set"]) for entry in (await session.entries())[:2]] == [["a", "c"], ["b"]]
 
 
 async def test_store_total_limit_counts_earlier_runs_and_deletions(engine):
-    session = await engine.session()
+    session = await engine.session(limits=Limits(store=1 << 20))
     assert (await engine.run("for (const key of 'abcd') store(key, '\\n😀'.repeat(62000))", session=session)).ok
     code = """
         const value = "x".repeat(100000);

@@ -15,6 +15,7 @@ from toolweave._core.commit import (
     is_finished,
     missing_run_error,
 )
+from toolweave._core.modules import may_import
 from toolweave._core.spec import RunSpec, ToolList, check_run_id
 from toolweave._journal import codec, lines
 from toolweave._journal.history import History, RecordedOutcome
@@ -82,8 +83,9 @@ class ClaimedRun:
             elif store.outside_json:
                 data.outside = msgspec.Raw(store.outside_json)
             # Now, since the run may first import one after a pause, when the host grants another.
-            for name, source in spec.modules.likely_for(job.code).items():
-                await self._keep(name, source)
+            if spec.modules.sources and may_import(job.code):
+                for name, source in spec.modules.sources.items():
+                    await self._keep(name, source)
         self._start = lines.Start(
             version=lines.VERSION,
             run_id=spec.run_id,

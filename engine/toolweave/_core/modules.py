@@ -14,7 +14,6 @@ from toolweave_bridge.errors import UsageError
 _MAX_MODULE_BYTES = 8 << 20
 # As npm has them, with a scope or a path, and "node:" names.
 _NAME = re.compile(r"[\w@][\w@./:-]{0,213}", re.ASCII)
-_MAY_IMPORT = re.compile(r"\b(?:import|require)\b")
 
 
 class Modules(msgspec.Struct, frozen=True):
@@ -26,12 +25,13 @@ class Modules(msgspec.Struct, frozen=True):
     sources: dict[str, bytes] = {}
     paths: tuple[Path, ...] = ()
 
-    def likely_for(self, code: str) -> Mapping[str, bytes]:
-        """Give the sources that a script may come to import, by blob."""
-        return self.sources if self.sources and _MAY_IMPORT.search(code) else {}
-
 
 NO_MODULES = Modules()
+
+
+def may_import(code: str) -> bool:
+    """Say whether a script looks as if it imports. A wrong yes costs only a copy of each module in its session."""
+    return bool(re.search(r"\b(?:import|require)\b", code))
 
 
 def read_modules(granted: object) -> Modules:

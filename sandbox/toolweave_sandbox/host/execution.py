@@ -9,7 +9,7 @@ from typing import Protocol
 import msgspec
 
 from toolweave_sandbox.host.memory import Reservation, RunQuota
-from toolweave_sandbox.host.messages import Answer, ExitReport, Program, Request, VmExit
+from toolweave_sandbox.host.messages import Answer, ExitReport, OutputItem, Program, Request, VmExit
 from toolweave_sandbox.host.output import IMAGE_TYPES as IMAGE_TYPES
 from toolweave_sandbox.host.output import MAX_OUTPUT_FRAME_BYTES, OutputReader
 from toolweave_sandbox.host.pool import Worker
@@ -93,8 +93,7 @@ class Execution:
 
     def __init__(self, worker: Worker, quota: RunQuota, listener: Listener) -> None:
         # What the script has printed and used so far.
-        self._output = OutputReader()
-        self.output = self._output.items
+        self.output: list[OutputItem] = []
         self.fuel = self.peak_memory = 0
         # True from sending a STEP until reading its DONE.
         self.in_step = False
@@ -102,6 +101,7 @@ class Execution:
         # None once it is to be told nothing more.
         self._listener: Listener | None = listener
         self._frames = FrameReader()
+        self._output_reader: OutputReader | None = None
         self._steps = self._max_open_requests = self._max_attached_bytes = 0
         self._last_request_id = -1
         # Made at the last step's SUMMARY, and filled in by the frames after it.
@@ -232,7 +232,8 @@ class Execution:
         elif kind == Notice.DONE:
             self._finish_step()
         elif kind == Notice.OUTPUT:
-            self._output.read(payload)
+            self._output_reader = self._output_reader or OutputReader(self.output)
+            self._output_reader.read(payload)
         elif kind == Notice.FETCH:
             self._take_fetch(payload)
         elif kind == Notice.UNREADABLE:

@@ -27,10 +27,10 @@ _read_item = msgspec.json.Decoder(OutputItem).decode
 
 
 class OutputReader:
-    """Collects the items of one script from lines of output, as guest/c/output.c writes them."""
+    """Adds to one script's `items` from lines of output, as guest/c/output.c writes them."""
 
-    def __init__(self) -> None:
-        self.items: list[OutputItem] = []
+    def __init__(self, items: list[OutputItem]) -> None:
+        self._items = items
         self._characters = self._file_bytes = 0
         self._file_names: set[str] = set()
         # The base64 of the file whose item is still to come.
@@ -51,9 +51,9 @@ class OutputReader:
             self._complete_file(item)
         else:
             self._characters += _size_of(item)
-        if self._characters > MAX_OUTPUT_CHARACTERS or len(self.items) == MAX_OUTPUT_ITEMS:
+        if self._characters > MAX_OUTPUT_CHARACTERS or len(self._items) == MAX_OUTPUT_ITEMS:
             raise ProtocolError("too much output")
-        self.items.append(item)
+        self._items.append(item)
 
     def _add_piece(self, line: bytearray) -> None:
         padding = line.translate(None, _BASE64_DIGITS)
