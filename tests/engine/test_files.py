@@ -104,7 +104,7 @@ async def test_a_file_is_whole_or_absent_wherever_the_fuel_ends(engine):
 
 async def test_a_file_is_in_the_journal(engine, place):
     session = await engine.session(place[0], id=place[1])
-    ran = await engine.run('file("a.txt", "abc")', session=session)
+    ran = await engine.run('text(1); file(`"data":"`, "é".repeat(1e6)); file("b", ""); text(2)', session=session)
     assert (await engine.replay(ran.run_id, session=session)).output == ran.output
     assert (await engine.resume(ran.run_id, session=session)).output == ran.output
 

@@ -8,7 +8,9 @@ calls.
 import asyncio
 from binascii import hexlify
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import sha256
+from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import msgspec
@@ -152,7 +154,7 @@ async def encode_outcome_data(data: OutcomeData) -> list[bytes | memoryview]:
     pacer = Pacer()
     parts: list[bytes | memoryview] = [b'{"text":%b,"calls":[' % _encode(data.text)]
     parts += *await _encoded_items(data.calls, pacer), b'],"output":['
-    parts += *await _encoded_items(data.output, pacer), b"]"
+    parts += *await _encoded_output(data.output, pacer), b"]"
     if data.value:
         parts += b',"value":', memoryview(data.value)
     for name, member in (
@@ -192,6 +194,24 @@ async def _encoded_items(items: Sequence[object], pacer: Pacer) -> list[bytes | 
         if at and pacer.must_wait:
             await pacer.wait()
         parts += b",", memoryview(_encode(items[at : at + _BATCH]))[1:-1]
+    return parts[1:]
+
+
+async def _encoded_output(items: Sequence[OutputItem], pacer: Pacer) -> list[bytes | memoryview]:
+    """Encode as `_encoded_items` does, but a file's base64 a piece at a time. It needs no escapes."""
+    parts: list[bytes | memoryview] = []
+    for is_file, run in groupby(items, lambda item: item.type == "file"):
+        if not is_file:
+            parts += b",", *await _encoded_items(list(run), pacer)
+            continue
+        for item in run:
+            before, _, after = _encode(replace(item, data="")).partition(b'"data":"')
+            parts += b",", before, b'"data":"'
+            for at in range(0, len(data := item.data or ""), PIECE_BYTES):
+                if pacer.must_wait:
+                    await pacer.wait()
+                parts.append(data[at : at + PIECE_BYTES].encode())
+            parts.append(after)
     return parts[1:]
 
 
