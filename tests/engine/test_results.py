@@ -41,12 +41,12 @@ async def test_a_failure_keeps_the_output_and_names_finished_writes(engine):
     "items", ["['a'.repeat(5000)]", "Array(3000).keys()", "Array(3000).fill('')", "[1, 'b'.repeat(900), 2]"]
 )
 async def test_long_output_keeps_its_start_and_end(engine, items):
-    result = await engine.run(f"for (const item of {items}) text(item)", limits=Limits(output_tokens=100))
+    result = await engine.run(f"for (const item of {items}) text(item)", limits=Limits(output_tokens=150))
     whole = "\n".join(item.text for item in result.output)
-    start, end = result.text.removeprefix("Script completed\n").split("…[")
+    start, end = result.text.removeprefix("Script completed\n").rpartition("\n")[0].split("…[")
     end = end.partition(", cut]…")[2]
     assert whole.startswith(start) and whole.endswith(end)
-    assert 390 < len(result.text) <= 400 and len(end) > 100
+    assert 590 < len(result.text) <= 600 and len(end) > 100
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 10, 100])

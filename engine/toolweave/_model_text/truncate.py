@@ -1,9 +1,11 @@
 """Fitting a run's output into the tokens that a model is given.
 
 The items of output share the room. Text is cut to its start and its end. JSON is shortened by its structure, so that
-keys and counts survive, and what is left is still JSON.
+keys and counts survive, and what is left is still JSON. Output far past the room gets only a preview, since a model
+can do no more with a large part of it than with a small one.
 """
 
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from toolweave._model_text.attachments import MIN_BASE64, without_base64
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.values.encoding import NotJson
 from toolweave_bridge.values.memory import decode_untrusted
@@ -19,10 +22,20 @@ from toolweave_bridge.values.memory import decode_untrusted
 CHARACTERS_PER_TOKEN = 4
 # With less room than this for each item, it is better to show only the first and the last.
 _MIN_SHARE = 200
+# Output of more than so many times the room is far past it.
+_FAR = 1.5
+# The items that do not fit share a preview, if there are no more than so many.
+_PREVIEW_CHARACTERS, _PREVIEWED_ITEMS = 2000, 20
+_COUNTED_AT_ONCE = 1 << 20
 # Printed JSON is decoded outside the host's memory pools, at up to 24 times its size.
 _MAX_DECODED_CHARACTERS = 4 << 20
 # Of all the items together. It bounds the time and the memory that decoding takes.
 _MAX_DECODED_MEMBERS = 500_000
+
+_ON_BASE64 = (
+    "Long base64 is not shown. To hand it to the user, write `file(name, Uint8Array.fromBase64(base64))`, "
+    "or `file(block)` for an MCP resource. `image(block)` shows you an image."
+)
 
 _ALL = sys.maxsize
 _MAX_DEPTH = 50
@@ -42,30 +55,73 @@ class Item(msgspec.Struct, gc=False):
 def fit(heading: str, items: Sequence[Item], notes: str, tokens: int, run_id: str | None) -> str:
     """Join a heading, the output and the notes into at most so many tokens.
 
-    Notes are cut last, since an error matters more than the output before it. `run_id` names a run that is kept.
+    Notes are cut last, since an error matters more than the output before it. `run_id` names a run whose output
+    `readOutput` can give.
     """
     room = tokens * CHARACTERS_PER_TOKEN - len(heading) - 2
-    length = _joined_length([item.text for item in items])
-    notes = cut(notes, max(room - length, room * 3 // 4))
-    if length > room - len(notes) and run_id:
-        pointer = f'Output was cut. In a script, `await readOutput("{run_id}")` gives all of its {{value, output}}.'
-        if 2 * len(pointer) < room - len(notes):
-            notes = f"{notes}\n{pointer}".lstrip()
-    text = "\n".join(part for part in (heading, _body(items, room - len(notes)), notes) if part)
+    readable = [_readable(item) if len(item.text) >= MIN_BASE64 else item for item in items]
+    length = _joined_length([item.text for item in readable])
+    notes = cut(without_base64(notes) if len(notes) >= MIN_BASE64 else notes, max(room - length, room * 3 // 4))
+    is_far, advice = length > _FAR * room, []
+    if length > room - len(notes):
+        advice = _on_long_output(readable, length, run_id, is_far=is_far)
+    elif any(map(operator.is_not, items, readable)):
+        advice = [_ON_BASE64, *_on_reading(run_id)]
+    # Advice takes at most half of what the notes leave.
+    while 2 * _joined_length(advice) > max(room - len(notes), 0):
+        advice.pop()
+    notes = "\n".join(filter(None, [notes, " ".join(advice)]))
+    text = "\n".join(part for part in (heading, _body(readable, room - len(notes), is_far=is_far), notes) if part)
     return text[: tokens * CHARACTERS_PER_TOKEN]
 
 
-def _body(items: Sequence[Item], room: int) -> str:
+def _readable(item: Item) -> Item:
+    text = without_base64(item.text)
+    return item if text is item.text else Item(text)
+
+
+def _on_long_output(items: Sequence[Item], length: int, run_id: str | None, *, is_far: bool) -> list[str]:
+    """Give sentences on output that does not fit, the most important first."""
+    size = f"{length:,} characters"
+    if len(items) == 1 and (breaks := _count_breaks(items[0].text)):
+        size += f" in {breaks + 1:,} lines"
+    keeping = " `store(key, value)` keeps data for later scripts." if run_id else ""
+    return [
+        f"This is only a preview of {size}." if is_far else f"Output of {size} was cut.",
+        *_on_reading(run_id),
+        f"Return only what you need. `file(name, data)` hands the user all of it.{keeping}",
+    ]
+
+
+def _on_reading(run_id: str | None) -> list[str]:
+    return [f'In a script, `await readOutput("{run_id}")` gives the whole {{value, output}}.'] if run_id else []
+
+
+def _count_breaks(text: str) -> int:
+    """Count the line breaks of a text, but for one at its end."""
+    count = 0
+    for start in range(0, len(text), _COUNTED_AT_ONCE):
+        checkpoint()
+        count += text.count("\n", start, start + _COUNTED_AT_ONCE)
+    return count - text.endswith("\n")
+
+
+def _body(items: Sequence[Item], room: int, *, is_far: bool) -> str:
     texts = [item.text for item in items]
     if _joined_length(texts) <= room:
         return "\n".join(texts)
     share = _fair_share([len(text) + 1 for text in texts], room + 1) - 1
-    if share >= _MIN_SHARE or len(items) == 1:
-        members = _MAX_DECODED_MEMBERS // max(sum(len(text) > share for text in texts), 1)
-        return "\n".join(_truncated(item, share, members) for item in items)
-    # The last is the returned value, if there is one.
-    last = _truncated(items[-1], room // 2, _MAX_DECODED_MEMBERS)
-    return f"{_cut_lines(texts[:-1], room - len(last) - 1)}\n{last}"
+    long = max(sum(len(text) > share for text in texts), 1)
+    if len(items) == 1 or (share >= _MIN_SHARE and not (is_far and long > _PREVIEWED_ITEMS)):
+        each = min(share, max(_PREVIEW_CHARACTERS // long, _MIN_SHARE)) if is_far else share
+        members = _MAX_DECODED_MEMBERS // long
+        return "\n".join(_truncated(item, each, members) if len(item.text) > share else item.text for item in items)
+    # The last is the returned value, if there is one. It is often the summary of what was printed.
+    most = _PREVIEW_CHARACTERS if is_far else room
+    last = texts[-1]
+    if len(last) > room // 2:
+        last = _truncated(items[-1], min(most, room // 2), _MAX_DECODED_MEMBERS)
+    return f"{_cut_lines(texts[:-1], min(most, room - len(last) - 1))}\n{last}"
 
 
 def _fair_share(sizes: list[int], room: int) -> int:
