@@ -73,7 +73,8 @@ async def test_an_excerpt_shows_no_secret():
 
 async def test_the_example_in_the_instructions_runs(engine):
     (code,) = re.findall(r"```js\n(.*?)```", await engine.instructions(), re.DOTALL)
-    assert len((await engine.run(code)).value) == 2
+    result = await engine.run(code)
+    assert (result.value, [item.name for item in result.output]) == ('{"hits":[{"n":1}]}', ["data.json"])
 
 
 def test_a_service_takes_an_omitted_argument_as_none(monkeypatch):

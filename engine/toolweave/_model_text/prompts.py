@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from toolweave_bridge.catalog import CODEMODE, MCP_PREFIX
 from toolweave_bridge.declarations.render import declare_tools
+from toolweave_bridge.declarations.text import member_name
 from toolweave_bridge.discovery.overview import overview
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.limits import Limits
@@ -19,13 +20,19 @@ _DESCRIPTION = """\
 Run a JavaScript script that calls tools, and get back only what it returns or prints. Use it to chain calls, \
 run them in parallel, and reduce large results.
 
-The script is the body of an async function, in a sandbox with no files, network or modules, and %s.
+The script is the body of an async function, with no file system, network or Node APIs.
 - `await tools.name({...})` calls a tool, and throws if the call fails.%s Finished calls are not undone, and \
 those that nothing awaits are cancelled.
-- `return value`, `text(value)`, `console.log(...)` and `image(block)` give output.
-- `store(key, value)` and `load(key)` keep small JSON values between scripts.
-- An integer beyond 2^53 is a BigInt, such as `9007199254740993n`.
-- `await api(...)` gives TypeScript declarations for namespaces, tool names or a search, such as "merge a branch"."""
+- `return value`, `text(value)` and `image(block)` show you output. Keep it short.
+- `file(name, textOrBytes)` or `file(block)` hands the user a file. Use it for long lists and binary data.
+- `store(key, value)` and `load(key)` keep JSON, up to 64 MiB a value, for the session's later scripts, if this one \
+succeeds.
+- `await api(...)` declares namespaces, tools or the matches of a search, with the shapes that they gave before."""
+
+_BUILT_INS = """\
+Built in: `CSV.parse(text)` (objects by header, cells as strings), `CSV.stringify(rows)`, `crypto.subtle.digest`, \
+`Uint8Array.fromBase64`, `bytes.toHex()`, and `Intl` with any `timeZone` in en-US, en-GB, en-CA or sv-SE. %s \
+An integer beyond 2^53 is a BigInt. Local time is UTC. The clock stands still until you await a tool%s."""
 
 _RESOLVED_ERRORS = (
     " But an error that an MCP tool reports does not throw: it resolves with `isError`, so check that before you go on."
@@ -38,19 +45,22 @@ _NAMED_TOOLS = 20
 
 _ADVICE = """\
 When a task takes several tool calls, or a result may be large, write one `codemode` script. \
-Start independent calls together with `Promise.all`, and return only what you need."""
+Start independent calls together with `Promise.all`. A tool may cap what it gives, so look for a sign of that, \
+and fetch the rest in pages."""
 
 _EXAMPLE = """\
-For example, with a tool named `rows`:
+For example:
 ```js
-const pages = await Promise.all([10, 20].map(n => tools.rows({n})));
-return pages.flat().filter(row => row.id > 17).map(row => row.title);
+const %s = await tools.%s(%s);
+store("data", data); // for a later script
+file("data.json", JSON.stringify(data)); // for the user
+return JSON.stringify(data).slice(0, 300); // for you
 ```"""
 
 _MCP_ADVICE = """\
 Scripts reach %s as `tools.mcp__server__tool({...})`. First look up what you need, all at once: \
-`return api("server", "what you need")`. A result's `.data` is its structured content or text, \
-and `.json()` parses it."""
+`return api("server", "what you need")`. A result's `.data` is its structured content or text, `.json()` parses \
+that, even from Python's syntax or Markdown, and `.content` has its blocks."""
 
 _MODEL_OPERATIONS = {
     "classifier": """\
@@ -82,6 +92,9 @@ class ScriptSettings(Protocol):
     has_timers: bool
     mcp_errors: McpErrors
 
+    @property
+    def module_names(self) -> Sequence[str]: ...
+
 
 async def definitions(toolbox: Toolbox, loaded: Sequence[str], settings: ScriptSettings) -> list[dict[str, Any]]:
     """Give the tools to declare to a model.
@@ -89,7 +102,9 @@ async def definitions(toolbox: Toolbox, loaded: Sequence[str], settings: ScriptS
     Servers change this only by their direct tools, and by those that were `loaded`, so a provider's cache lasts.
     """
     direct = await direct_definitions(toolbox, loaded)
-    description = _paragraphs(_on_scripts(toolbox, settings), _declarations(toolbox), _on_models(toolbox))
+    description = _paragraphs(
+        _on_scripts(toolbox, settings), _on_built_ins(settings), _declarations(toolbox), _on_models(toolbox)
+    )
     return [script_definition(description), *direct]
 
 
@@ -118,7 +133,7 @@ def _definition(name: str, description: str, schema: dict[str, Any]) -> dict[str
 async def instructions(toolbox: Toolbox, limits: Limits) -> str:
     """Give the section of the system prompt that tells a model how to use scripts."""
     await toolbox.wait_for_tools(source for source in toolbox.sources if "direct" in source.exposures)
-    lines = ["# Scripts", _ADVICE, _EXAMPLE, _on_limits(limits), *_on_other_tools(toolbox)]
+    lines = ["# Scripts", _ADVICE, *_example(toolbox), _on_limits(limits), *_on_other_tools(toolbox)]
     if _server_names(toolbox):
         lines += [_MCP_ADVICE % "the MCP servers below", *(f"- {line}" for line in overview(toolbox))]
     return "\n".join(lines)
@@ -141,10 +156,16 @@ def whole_description(toolbox: Toolbox, limits: Limits, settings: ScriptSettings
     if own:
         on_own = f"Scripts also have {', '.join(own[:_NAMED_TOOLS])}{', …' if own[_NAMED_TOOLS:] else ''}. "
         on_own += "`api(name)` declares each, as is done below."
-    details = [_ADVICE, _EXAMPLE, *_on_other_tools(toolbox)]
+    details = [_ADVICE, *_example(toolbox), *_on_other_tools(toolbox)]
     details += (f"- {line}" for line in (overview(toolbox) if servers else ()))
     return _paragraphs(
-        *start, on_own, _on_limits(limits), "\n".join(details), _declarations(toolbox), _on_models(toolbox)
+        *start,
+        on_own,
+        _on_limits(limits),
+        _on_built_ins(settings),
+        "\n".join(details),
+        _declarations(toolbox),
+        _on_models(toolbox),
     )
 
 
@@ -153,10 +174,37 @@ def _paragraphs(*texts: str) -> str:
 
 
 def _on_scripts(toolbox: Toolbox, settings: ScriptSettings) -> str:
-    return _DESCRIPTION % (
-        "`setTimeout` to wait" if settings.has_timers else "no timers",
-        _on_errors(toolbox, settings),
+    return _DESCRIPTION % _on_errors(toolbox, settings)
+
+
+def _on_built_ins(settings: ScriptSettings) -> str:
+    modules = ", ".join(settings.module_names)
+    return _BUILT_INS % (
+        f"`import` or `require` gives these modules and no others: {modules}."
+        if modules
+        else "Nothing can be imported.",
+        " or a `setTimeout`" if settings.has_timers else ", and there are no timers",
     )
+
+
+def _example(toolbox: Toolbox) -> list[str]:
+    """Give an example with the tool that is simplest to call among those that read, or nothing if none does."""
+    reading = {name: tool for name, tool in toolbox.catalog.tools.items() if backend_of(tool).seems_to_read}
+    if not reading:
+        return []
+
+    def effort(name: str) -> tuple[bool, int, bool]:
+        tool = reading[name]
+        return not toolbox.is_own(tool), len(_required(tool)), bool(tool.input_schema.get("properties"))
+
+    tool = reading[name := min(reading, key=effort)]
+    arguments = ", ".join(f"{member_name(parameter[:100])}: …" for parameter in _required(tool)[:_NAMED_TOOLS])
+    return [_EXAMPLE % ("{data}" if backend_of(tool).kind == "mcp" else "data", name, f"{{{arguments}}}")]
+
+
+def _required(tool: Tool) -> list[str]:
+    required = tool.input_schema.get("required")
+    return list(map(str, required)) if isinstance(required, list) else []
 
 
 def _on_errors(toolbox: Toolbox, settings: ScriptSettings) -> str:
