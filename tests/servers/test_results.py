@@ -178,6 +178,26 @@ async def test_a_script_that_reads_no_data_is_told_nothing_of_it(engine):
     assert "leaves out" not in result.text
 
 
+@pytest.mark.parametrize(
+    ("code", "is_told"),
+    [
+        ("const data = await CALL; return data.content", False),
+        ("return [{data: 'a.json', b: 1}, await CALL] // .data", False),
+        ("const data = [1]; await CALL; return {data, n: [...data]}", False),
+        ("const {content, data: shown} = await CALL; return shown", True),
+        ("return CALL.then(({data}) => data)", True),
+        ("for (const {data} of [await CALL]) text(data)", True),
+        ("return `${(await CALL)?.data}`", True),
+        ("return (await CALL)['data']", True),
+    ],
+)
+async def test_only_reading_the_member_counts_as_reading_data(engine, code, is_told):
+    result = await engine.run(
+        code.replace("CALL", "tools.mcp__s__act(inputs)"), inputs={"result": {"content": [IMAGE]}}
+    )
+    assert (result.ok, "leaves out" in result.text) == (True, is_told)
+
+
 async def test_the_model_is_told_when_data_is_not_as_declared(engine):
     result = await engine.run("return (await tools.mcp__s__typed(inputs)).data.a", inputs={"result": texts('{"a":1}')})
     assert "mcp__s__typed sent no structured content" in result.text

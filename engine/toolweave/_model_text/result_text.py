@@ -1,16 +1,18 @@
 """What the model reads of a run: its output, and notes that let it correct a script in one turn."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 
-from toolweave._model_text.hints import hint_for, location_in
+from toolweave._model_text.attachments import describe_files
+from toolweave._model_text.call_hints import on_unawaited
+from toolweave._model_text.code_reading import Script, location_in
+from toolweave._model_text.hints import Failure, hint_for
 from toolweave._model_text.shapes import describe_sample
 from toolweave._model_text.truncate import Item, cut, fit
-from toolweave._results import RunEnd
+from toolweave._results import RunEnd, RunError
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord
 from toolweave_bridge.slicing import checkpoint
@@ -20,6 +22,7 @@ from toolweave_bridge.tools.secrecy import masked_text
 from toolweave_bridge.tools.tool import Tool, ToolBackend
 from toolweave_bridge.values.encoding import encode
 from toolweave_sandbox.host.messages import OutputItem
+from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 _SIGNATURES, _SIGNATURE_CHARACTERS = 3, 2000
 # Seeking more would hold up the event loop, so the line is left out.
@@ -50,6 +53,10 @@ class LatestResults:
         if len(self._samples) > _SAMPLED_TOOLS:
             del self._samples[next(iter(self._samples))]
 
+    @property
+    def tools(self) -> list[str]:
+        return list(self._samples)
+
     def describe(self, toolbox: Toolbox) -> list[str]:
         lines = [
             f"- {tool}: {describe_sample(sample, toolbox.backend_named(tool), is_cut=len(sample) == _SAMPLE_BYTES)}"
@@ -68,36 +75,48 @@ class Diagnosis:
     results: LatestResults = field(default_factory=LatestResults)
     result_notes: Iterable[Note] = ()
     secrets: Collection[str] = ()
+    has_timers: bool = False
+    module_names: Sequence[str] = ()
 
     def notes_on_results(self) -> list[str]:
         """Give what the tools' backends noted of their results, where the script may have read what a note is about."""
+        if not (most_general_first := sorted(self.result_notes, key=lambda note: bool(note.members))):
+            return []
+        may_read = cache(Script(self.code).may_read)
+        told = [note.text for note in most_general_first if not note.members or any(map(may_read, note.members))]
+        return told[:_LISTED_CALLS]
 
-        @cache
-        def is_read(members: tuple[str, ...]) -> bool:
-            return not members or bool(re.search(rf"\b({'|'.join(map(re.escape, members))})\b", self.code))
-
-        most_general_first = sorted(self.result_notes, key=lambda note: bool(note.members))
-        return [note.text for note in most_general_first if is_read(note.members)][:_LISTED_CALLS]
-
-    def notes_on_error(self, message: str, stack: str | None) -> Iterator[str]:
-        location = location_in(stack, self.code)
+    def notes_on_error(self, error: RunError) -> Iterator[str]:
+        location = location_in(error.stack, self.code)
         if location and not self._may_show_secret(location.before + location.after):
             yield location.excerpt
-        if stack:
-            yield stack
-        # A syntax error's stack has a location, and no function.
-        was_running = "(codemode.js:" in (stack or "")
-        if hint := hint_for(message, self.code, location, self.toolbox.catalog.has_exact_name, was_running=was_running):
+        if error.stack:
+            yield error.stack
+        failure = Failure(
+            error=error,
+            script=Script(self.code),
+            location=location,
+            catalog=self.toolbox.catalog,
+            has_timers=self.has_timers,
+            module_names=self.module_names,
+            answered_tools=self.results.tools,
+        )
+        # A hint may quote a call's arguments.
+        if (hint := hint_for(failure)) and not self._has_secret_value(hint):
             yield hint
-        if message.startswith(("TypeError", "SyntaxError")) and was_running:
-            if unawaited := next((call for call in self.calls if call.status == "cancelled"), None):
-                yield f"A call of {unawaited.tool} was still under way. Is an `await` missing before it?"
+        if error.message.startswith(("TypeError", "SyntaxError")) and failure.was_running:
             yield from self.results.describe(self.toolbox)
 
     def notes_on_silence(self) -> Iterator[str]:
         yield "The script gave no output. Use `return` or text() to see a value."
-        if not self.calls:
+        script = Script(self.code)
+        if not self.calls and script.has(r"\bfunction\b|=>") and script.has(r"\btools\b|\breturn\b"):
             yield "It called no tool. A function runs only if the script calls it."
+        yield from self.notes_on_empty_output()
+
+    def notes_on_empty_output(self) -> Iterator[str]:
+        if any(call.status == "cancelled" for call in self.calls) and (hint := on_unawaited(Script(self.code))):
+            yield hint
         yield from self.results.describe(self.toolbox)
 
     def declare_misused_tools(self) -> Iterator[str]:
@@ -113,9 +132,10 @@ class Diagnosis:
 
         A secret argument's value is known only once its call has been read, so its name counts too.
         """
-        if len(self.secrets) > _MAX_SOUGHT_SECRETS:
-            return True
-        return masked_text(line, self.secrets) != line or any(name in line for name in self.toolbox.secret_names)
+        return self._has_secret_value(line) or any(name in line for name in self.toolbox.secret_names)
+
+    def _has_secret_value(self, text: str) -> bool:
+        return len(self.secrets) > _MAX_SOUGHT_SECRETS or masked_text(text, self.secrets) != text
 
 
 def script_text(
@@ -134,17 +154,25 @@ def script_text(
     """
     calls = diagnosis.calls
     notes: list[str] = []
-    items = [Item(item.text if item.text is not None else f"[image: {item.mime_type}]") for item in output]
+    files = [item for item in output if item.type == "file"]
+    shown = [item for item in output if item.type != "file"]
+    items = [Item(item.text if item.text is not None else f"[image: {item.mime_type}]") for item in shown]
     if end.json is not None:
         items.append(_value_item(end))
     if error := end.error:
-        notes += f"Script error: {error.message}", *diagnosis.notes_on_error(error.message, error.stack)
+        notes += f"Script error: {error.message}", *diagnosis.notes_on_error(error)
+        if run_id and calls and Script(diagnosis.code).has(r"(?<![\w$.])store\("):
+            notes.append("A script that fails stores nothing.")
     elif end.is_paused:
         notes.append(_PAUSED)
-    elif not items:
+    elif not (items or files or end.store_changes):
         notes += diagnosis.notes_on_silence()
     elif len(items) == 1 and items[0].text.strip() in _EMPTY:
-        notes += diagnosis.results.describe(diagnosis.toolbox)
+        notes += diagnosis.notes_on_empty_output()
+    if end.store_changes and not (run_id and items):
+        notes.append(_on_store(end.store_changes, has_session=bool(run_id)))
+    if files:
+        notes += describe_files(files)
     failed = _failed_calls(end, calls, diagnosis.toolbox)
     notes += *_notes(end, calls, failed, diagnosis.toolbox), *diagnosis.notes_on_results()
     if unreached and not end.is_paused:
@@ -158,7 +186,8 @@ def script_text(
     if any("[object Promise]" in text for text in latest):
         notes.append("[object Promise] in output or arguments means that an `await` is missing.")
     notes += diagnosis.declare_misused_tools()
-    return fit(_heading(end, calls, failed), items, "\n".join(notes), tokens, run_id)
+    can_be_read = len(end.json or b"") + sum(len(item.text or "") for item in shown) < MAX_VALUE_BYTES
+    return fit(_heading(end, calls, failed), items, "\n".join(notes), tokens, run_id if can_be_read else None)
 
 
 def call_text(
@@ -177,6 +206,13 @@ def call_text(
     if end.is_paused:
         return fit("", [Item(_PAUSED)], notes, tokens, None)
     return fit("", [_value_item(end)], notes, tokens, run_id)
+
+
+def _on_store(keys: Collection[str], *, has_session: bool) -> str:
+    if not has_session:
+        return "This run has no session, so what it stored is not kept."
+    named = [encode(cut(key, 100)).decode() for key in islice(keys, _LISTED_CALLS)]
+    return f"Changed in the store: {', '.join(named + ['…'] * (len(keys) > len(named)))}"
 
 
 def _heading(end: RunEnd, calls: Sequence[CallRecord], failed: Sequence[CallRecord]) -> str:
