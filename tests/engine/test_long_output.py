@@ -23,7 +23,10 @@ async def test_a_little_past_the_budget_fills_it(engine):
     [
         ("return tools.rows({n: 949})", ['"user":{"login":"u0"}', "949 items in all"]),
         ("return (await tools.rows({n: 5000})).map(row => row.title).join('\\n')", ["5,000 lines", "issue 4999"]),
-        ("for (const row of await tools.rows({n: 949})) text(row); return 'done'", ["949 items", "\ndone\n"]),
+        (
+            "for (const row of await tools.rows({n: 949})) text(row); return 'a b '.repeat(600)",
+            ["949 items", "a b " * 600],
+        ),
         ("for (let n = 0; n < 99; n++) text(`${n} `.repeat(999))", ["98 items", "98 98"]),
     ],
 )

@@ -164,7 +164,7 @@ def _on_type_error(failure: Failure) -> str | None:
         return "An integer beyond 2^53 is a BigInt. `Number(value)` rounds it, and `String(value)` keeps its digits."
     if "not a function" in message:
         for name in dict.fromkeys(re.findall(rf"(?<![\w$.])({_OUR_FUNCTIONS})\(", line)):
-            if script.has(rf"\b(?:const|let|var) (?:[{{[][^=;]{{0,80}})?\b{name}\b|\b{name}(?:, ?\w+)*+\)? ?=>"):
+            if script.has(rf"\b(?:const|let|var) (?:[{{[][^=;]{{0,80}})?\b{name}\b|\b{name}(?:, ?\w+){{0,4}}+\)? ?=>"):
                 return f"Your variable `{name}` hides the function. Rename it, or call `globalThis.{name}(…)`."
     return substitutes.in_place_of_member(line) or call_hints.on_unawaited(script)
 

@@ -213,8 +213,8 @@ def _on_errors(toolbox: Toolbox, settings: ScriptSettings) -> str:
 
 def _on_limits(limits: Limits) -> str:
     return (
-        f"A script has {limits.timeout:g} s, {limits.calls:,} calls and {limits.output_tokens:,} tokens of output. "
-        "`await remaining()` tells what is left, so a long job can `store` its cursor and stop in time."
+        f"A script has {limits.timeout:g} s, {limits.calls:,} calls and {limits.output_tokens:,} tokens of output, "
+        f"and the store keeps {limits.store / (1 << 20):.4g} MiB. `await remaining()` tells what a script has left."
     )
 
 

@@ -266,9 +266,9 @@ def _needs_notes(end: RunEnd, calls: Sequence[CallRecord]) -> bool:
 
 
 def _value_item(end: RunEnd) -> Item:
-    if end.text is not None:
-        return Item(end.text)
-    return Item(end.value) if isinstance(end.value, str) else Item((end.json or b"").decode(), end.value)
+    if isinstance(text := end.value if end.text is None else end.text, str):
+        return Item(text, is_returned=True)
+    return Item((end.json or b"").decode(), end.value, is_returned=True)
 
 
 def _notes(

@@ -50,6 +50,7 @@ class Item(msgspec.Struct, gc=False):
     text: str
     # The list or object that it spells, if that is at hand.
     structure: Any = None
+    is_returned: bool = False
 
 
 def fit(heading: str, items: Sequence[Item], notes: str, tokens: int, run_id: str | None) -> str:
@@ -77,7 +78,7 @@ def fit(heading: str, items: Sequence[Item], notes: str, tokens: int, run_id: st
 
 def _readable(item: Item) -> Item:
     text = without_base64(item.text)
-    return item if text is item.text else Item(text)
+    return item if text is item.text else Item(text, is_returned=item.is_returned)
 
 
 def _on_long_output(items: Sequence[Item], length: int, run_id: str | None, *, is_far: bool) -> list[str]:
@@ -116,11 +117,10 @@ def _body(items: Sequence[Item], room: int, *, is_far: bool) -> str:
         each = min(share, max(_PREVIEW_CHARACTERS // long, _MIN_SHARE)) if is_far else share
         members = _MAX_DECODED_MEMBERS // long
         return "\n".join(_truncated(item, each, members) if len(item.text) > share else item.text for item in items)
-    # The last is the returned value, if there is one. It is often the summary of what was printed.
+    # The returned value comes last, and often sums up what was printed.
     most = _PREVIEW_CHARACTERS if is_far else room
-    last = texts[-1]
-    if len(last) > room // 2:
-        last = _truncated(items[-1], min(most, room // 2), _MAX_DECODED_MEMBERS)
+    is_kept = items[-1].is_returned and len(texts[-1]) <= room // 2
+    last = texts[-1] if is_kept else _truncated(items[-1], min(most, room) // 2, _MAX_DECODED_MEMBERS)
     return f"{_cut_lines(texts[:-1], min(most, room - len(last) - 1))}\n{last}"
 
 
