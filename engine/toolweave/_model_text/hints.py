@@ -21,14 +21,14 @@ _COMPARES_CLOCK = rf"{_CLOCK}[^;\n=]{{0,40}}[<>]|[^=][<>]=? ?\+?{_CLOCK}|= ?{_CL
 
 _PYTHON_NAMES = {"True", "False", "None", "len", "range", "sorted", "enumerate", "json", "asyncio", "str", "int"}
 _PYTHON = re.compile(
-    r"^[ \t]*(?:(?:async )?def \w+\(|from [\w.]+ import |import [\w.]+(?: as \w+|, ?\w+)*$|print\(|# |```py"
+    r"^[ \t]*+(?:(?:async )?def \w+\(|from [\w.]+ import |import [\w.]+(?: as \w+|, ?\w+)*$|print\(|# |```py"
     r"|(?:if|elif|else|for|while|with|try|except)\b[^{};\n]{0,200}:$)|\bf\"|[\w\])] for \w+ in |\blambda \w*:",
     re.MULTILINE,
 )
 _IS_PYTHON = "This looks like Python, and a script is JavaScript: `const x = await tools.name({a: 1}); return x`."
 _COMMANDS = "awk|cat|cd|cp|curl|echo|find|git|grep|ls|make|mkdir|mv|np[mx]|pip|pwd|pytest|python3?|rg|rm|sed|tail|wc"
 _SHELL = re.compile(
-    rf"^[ \t]*(?:\$ |#!.*sh$|```(?:ba)?sh|(?:{_COMMANDS})(?:$| +[^\s=(])|export \w+=|.*; (?:do|then)$)",
+    rf"^[ \t]*+(?:\$ |#!.*sh$|```(?:ba)?sh|(?:{_COMMANDS})(?:$| +[^\s=(])|export \w+=|.*; (?:do|then)$)",
     re.MULTILINE,
 )
 _TEMPLATE = (
