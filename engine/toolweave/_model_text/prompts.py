@@ -59,8 +59,8 @@ return JSON.stringify(data).slice(0, 300); // for you
 
 _MCP_ADVICE = """\
 Scripts reach %s as `tools.mcp__server__tool({...})`. First look up what you need, all at once: \
-`return api("server", "what you need")`. A result's `.data` is its structured content or text, `.json()` parses \
-that, even from Python's syntax or Markdown, and `.content` has its blocks."""
+`return api("server", "a need", "another need", "other server", "a need")`. A result's `.data` is its structured \
+content or text, `.json()` parses that, even from Python's syntax or Markdown, and `.content` has its blocks."""
 
 _MODEL_OPERATIONS = {
     "classifier": """\
