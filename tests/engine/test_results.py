@@ -37,6 +37,13 @@ async def test_a_failure_keeps_the_output_and_names_finished_writes(engine):
     assert all(part in result.text for part in ("so far", "oops", 'not undone:\n- note {"text":"a"}'))
 
 
+async def test_a_failure_that_repeats_is_listed_once(engine):
+    code = "for (const a of [...Array(30).fill(0), ...Array(12).keys()]) await tools.add({a}).catch(() => {})"
+    listed = [line for line in (await engine.run(code)).text.splitlines() if line.startswith("- ")]
+    assert listed[0].startswith('- add {"a":0}, 31 times: ') and listed[1].startswith('- add {"a":1}: ')
+    assert (len(listed), listed[-1]) == (11, "- and 2 more of add")
+
+
 @pytest.mark.parametrize(
     "items", ["['a'.repeat(5000)]", "Array(3000).keys()", "Array(3000).fill('')", "[1, 'b'.repeat(900), 2]"]
 )

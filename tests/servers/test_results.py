@@ -184,6 +184,7 @@ async def test_a_script_that_reads_no_data_is_told_nothing_of_it(engine):
         ("const data = await CALL; return data.content", False),
         ("return [{data: 'a.json', b: 1}, await CALL] // .data", False),
         ("const data = [1]; await CALL; return {data, n: [...data]}", False),
+        ("const r = await CALL; return [r.data, r.content.find(block => block.type == 'image').type]", False),
         ("const {content, data: shown} = await CALL; return shown", True),
         ("return CALL.then(({data}) => data)", True),
         ("for (const {data} of [await CALL]) text(data)", True),

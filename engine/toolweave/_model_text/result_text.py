@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
+from itertools import groupby, islice
 
 from toolweave._model_text.attachments import describe_files
 from toolweave._model_text.call_hints import on_unawaited
@@ -33,6 +33,8 @@ _LINE = 300
 _NAMED_TOOLS = 3
 # What reading a member that is not there tends to leave.
 _EMPTY = ("", "undefined", "{}", "[]")
+# A script that goes through an MCP result's blocks need not be told of them.
+_READS_BLOCKS, _POINTS_TO_BLOCKS = r"(?<!\.data)\.content\.(?:find|filter|map|flatMap|forEach)\(", "in `.content`."
 _PAUSED = "The run is paused until the host resumes it. Do not start it again."
 _REUSED = "These calls were not made again, and gave their earlier results:"
 _PLANNED = (
@@ -82,8 +84,11 @@ class Diagnosis:
         """Give what the tools' backends noted of their results, where the script may have read what a note is about."""
         if not (most_general_first := sorted(self.result_notes, key=lambda note: bool(note.members))):
             return []
-        may_read = cache(Script(self.code).may_read)
+        script = Script(self.code)
+        may_read = cache(script.may_read)
         told = [note.text for note in most_general_first if not note.members or any(map(may_read, note.members))]
+        if script.has(_READS_BLOCKS):
+            told = [text for text in told if not text.endswith(_POINTS_TO_BLOCKS)]
         return told[:_LISTED_CALLS]
 
     def notes_on_error(self, error: RunError) -> Iterator[str]:
@@ -295,6 +300,10 @@ def _notes(
     return notes + [f"Unhandled rejection: {cut(message, _LINE)}" for message in dict.fromkeys(end.unhandled)]
 
 
+def _failure_of(call: CallRecord) -> object:
+    return call.tool, call.error, call.arguments
+
+
 def _list_calls(
     heading: str,
     chosen: Sequence[CallRecord],
@@ -304,13 +313,19 @@ def _list_calls(
     most: int = _LISTED_CALLS,
 ) -> list[str]:
     """Give a heading with a line for each of the first calls and a count of the rest, or nothing if there are none."""
-    lines = []
-    for call in chosen[:most]:
+    lines: list[str] = []
+    listed = 0
+    # A script that polls or retries fails in the same way many times over.
+    for _, alike in islice(groupby(chosen, _failure_of if with_errors else id), most):
+        call, *repeats = alike
+        listed += 1 + len(repeats)
         line = f"- {call.tool} {cut(encode(call.arguments).decode(), _LINE if with_verdicts else 120)}"
+        if repeats:
+            line += f", {1 + len(repeats):,} times"
         if with_verdicts and call.verdict:
             line += f": {call.verdict} ({call.rule or 'default'})"
         lines.append(f"{line}: {cut(' '.join((call.error or '').split()), _LINE)}" if with_errors else line)
-    if rest := Counter(call.tool for call in chosen[most:]):
+    if rest := Counter(call.tool for call in chosen[listed:]):
         counts = [f"{count} more of {tool}" for tool, count in islice(rest.items(), _COUNTED_TOOLS)]
         if others := sum(islice(rest.values(), _COUNTED_TOOLS, None)):
             counts.append(f"{others} more of others")
