@@ -235,6 +235,8 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             results=self._latest_results,
             result_notes=self.pipeline.notes,
             secrets=self.pipeline.secrets,
+            has_timers=spec.has_timers,
+            module_names=list(spec.modules.blobs),
         )
         return script_text(
             end,
