@@ -10,7 +10,7 @@ from pathlib import Path
 from toolweave._workspace.access import Access, Refusal, printable
 from toolweave._workspace.output import LineOutput
 from toolweave._workspace.patterns import Glob, LinePattern
-from toolweave._workspace.text import BinaryFile, require_text
+from toolweave._workspace.text import BinaryFile, WrongEncoding, require_text
 from toolweave._workspace.walking import Walk, WalkEntry, note_skipped
 
 _BLOCK_LENGTH = 2**16
@@ -74,6 +74,8 @@ class _Searcher:
                 self.search_file(file, entry.path)
         except BinaryFile:
             pass
+        except WrongEncoding as error:
+            self.output.add_notice(f"Skipped ({error.cause})", entry.path)
         except (OSError, Refusal) as error:
             note_skipped(self.output, entry, error)
 

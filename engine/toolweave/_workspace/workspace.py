@@ -80,15 +80,25 @@ class Workspace:
 
     # The tools. A model reads their docstrings.
 
-    async def _read(self, path: str, offset: _Count = 1, limit: _Count | None = None) -> Any:
-        """Give a UTF-8 file's whole text, or `limit` lines from line `offset` (1 is the first). Lines may end in CRLF.
-        A PNG, JPEG, GIF or WebP file gives an image for `image()`.
+    async def _read(
+        self, path: str, offset: _Count = 1, limit: _Count | None = None, encoding: str | None = None
+    ) -> Any:
+        """Give a file's whole text, or `limit` lines from line `offset` (1 is the first). Lines may end in CRLF.
+        `encoding` is UTF-8 unless named, and "base64" gives the bytes. With none, a PNG, JPEG, GIF or WebP file gives
+        an image for `image()`.
         """
-        return await self._in_thread(self._file_threads, lambda access: read_file(access, path, offset or 1, limit))
+        return await self._in_thread(
+            self._file_threads, lambda access: read_file(access, path, offset or 1, limit, encoding)
+        )
 
-    async def _write(self, path: str, content: str) -> str:
-        """Create or replace a text file, and any folders it needs. Gives a confirmation."""
-        return await self._in_thread(self._file_threads, lambda access: write_file(access, path, content))
+    async def _write(self, path: str, content: str, encoding: str | None = None) -> str:
+        """Create or replace a file, and any folders it needs. `encoding` is UTF-8 unless named, and "base64" writes
+        bytes. Gives a confirmation.
+        """
+        return await self._in_thread(
+            self._file_threads,
+            lambda access: write_file(access, path, content, "utf-8" if encoding is None else encoding),
+        )
 
     async def _edit(
         self, path: str, edits: list[Edit] | None = None, oldText: str | None = None, newText: str | None = None

@@ -2,14 +2,16 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from toolweave._workspace.access import Access, Refusal
+from toolweave._workspace.encodings import BASE64, TextEncoding, decode_base64
 from toolweave._workspace.protection import fold_name, identity, is_session_content
-from toolweave._workspace.text import MAX_TEXT_BYTES, decode, read_bom, require_text
+from toolweave._workspace.text import MAX_TEXT_BYTES, decode, head_of, read_bom, require_text
 
 # Shared by every workspace in the process. A fixed set, so that nothing is kept for each file.
 _LOCKS = [threading.Lock() for _ in range(256)]
@@ -116,21 +118,31 @@ def _line_ending_at(text: str, position: int) -> str:
     return "\r\n" if newline > 0 and text[newline - 1] == "\r" else "\n"
 
 
-def write_file(access: Access, path: str, content: str) -> str:
-    """Create or replace a text file, and any folders that it needs."""
-    with (
-        access.locate(path, "write", writing=True) as real,
-        access.folder(real.parent, create=True) as folder,
-        _change_lock(folder, real.name),
-    ):
-        try:
-            with access.file_in(folder, real.name) as file:
-                # `read` hides the byte order mark, so a read followed by a write must not lose it.
-                bom, previous = read_bom(file), os.fstat(file.fileno())
-        except FileNotFoundError:
-            bom, previous = b"", None
-        _replace_contents(access, folder, real.name, bom + content.encode().removeprefix(bom), previous)
+def write_file(access: Access, path: str, content: str, encoding: str) -> str:
+    """Create or replace a file, and any folders that it needs."""
+    with access.locate(path, "write", writing=True) as real:
+        encode = _encoder_of(content, encoding)
+        with access.folder(real.parent, create=True) as folder, _change_lock(folder, real.name):
+            try:
+                with access.file_in(folder, real.name) as file:
+                    head, previous = head_of(file), os.fstat(file.fileno())
+            except FileNotFoundError:
+                head, previous = b"", None
+            _replace_contents(access, folder, real.name, encode(head), previous)
     return f"Wrote {access.name_of(path)}"
+
+
+def _encoder_of(content: str, encoding: str) -> Callable[[bytes], bytes]:
+    """Check the content, and give a function from the old file's first bytes to the new file's bytes.
+
+    `read` hides a byte order mark, so a read followed by a write must not lose it.
+    """
+    if encoding.lower() == BASE64:
+        data = decode_base64(content)
+        return lambda head: data
+    text_encoding = TextEncoding(encoding)
+    text_encoding.check_holds(content)
+    return partial(text_encoding.encode, content)
 
 
 @contextmanager
