@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from anthropic import AsyncAnthropic
+from saving import save_files
 from shop import orders, refund
 
 from toolweave import Engine
@@ -29,6 +30,7 @@ async def main(model: str, question: str) -> None:
             answers = []
             for call in calls:
                 result = await engine.call(call.name, call.input, session=session, call_id=call.id)
+                save_files(result)
                 answers.append(
                     {"type": "tool_result", "tool_use_id": call.id, "content": result.text, "is_error": not result.ok}
                 )

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from openai import AsyncOpenAI
+from saving import save_files
 from shop import orders, refund
 
 from toolweave import Engine
@@ -37,6 +38,7 @@ async def main(model: str, question: str) -> None:
             items += reply.output
             for call in calls:
                 result = await engine.call(call.name, json.loads(call.arguments), session=session, call_id=call.call_id)
+                save_files(result)
                 items.append({"type": "function_call_output", "call_id": call.call_id, "output": result.text})
 
 

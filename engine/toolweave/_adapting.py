@@ -2,12 +2,13 @@
 
 import base64
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from toolweave._core.recorded import RecordedRuns
 from toolweave._core.spec import run_id_of
 from toolweave._engine import Engine
+from toolweave._files import files_in
 from toolweave._results import RunResult, RunStatus
 from toolweave._sessions.session import Session, session_state
 from toolweave_bridge.decisions import Decision, PendingCall
@@ -53,4 +54,11 @@ class AdapterCall:
 
 def images_of(result: RunResult) -> list[tuple[bytes, str]]:
     """Give the bytes and media type of each image in a run's output."""
-    return [(base64.b64decode(item.data), item.mime_type) for item in result.output if item.data and item.mime_type]
+    images = (item for item in result.output if item.type == "image")
+    return [(base64.b64decode(image.data), image.mime_type) for image in images if image.data and image.mime_type]
+
+
+def files_for_application(result: RunResult) -> dict[str, Any] | None:
+    """Give a run's files as JSON, for the part of a framework's message that no model sees."""
+    files = files_in(result.output)
+    return {"files": list(map(asdict, files))} if files else None

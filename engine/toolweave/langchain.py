@@ -13,7 +13,7 @@ from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
-from toolweave._adapting import RUN_LOST, AdapterCall
+from toolweave._adapting import RUN_LOST, AdapterCall, files_for_application
 from toolweave._conversations import Conversations, session_id_of
 from toolweave._engine import Engine
 from toolweave._results import RunResult
@@ -27,6 +27,7 @@ from toolweave_bridge.tools.typed_validation import TypedValidator
 __all__ = ["from_langchain", "to_langchain"]
 
 _Runtime = ToolRuntime[Any, Any]
+_Content = str | list[dict[str, Any]]
 
 
 def from_langchain(tools: Iterable[BaseTool | Callable[..., Any]], *, read_only: Collection[str] = ()) -> list[Tool]:
@@ -85,22 +86,23 @@ async def to_langchain(
     conversations = Conversations(engine, sessions)
 
     def as_langchain_tool(definition: Mapping[str, Any]) -> BaseTool:
-        async def run_tool(runtime: _Runtime, **arguments: Any) -> str | list[dict[str, Any]]:
+        async def run_tool(runtime: _Runtime, **arguments: Any) -> tuple[_Content, dict[str, Any] | None]:
             owner = principal(runtime) if principal else None
             thread = runtime.config.get("configurable", {}).get("thread_id")
             name = os.urandom(16).hex() if thread is None else str(thread)
             session = await conversations.open(owner, session_id_of(owner, name), keep=thread is not None)
             model_call = AdapterCall(engine, session, f"{_asking_message_id(runtime)} {runtime.tool_call_id}", runtime)
             if _is_answered(runtime) and await model_call.pause_count() is None:
-                return RUN_LOST
-            result = await model_call.run(definition["name"], arguments)
-            return _content_of(await _ask_for_approvals(model_call, result))
+                return RUN_LOST, None
+            result = await _ask_for_approvals(model_call, await model_call.run(definition["name"], arguments))
+            return _content_of(result), files_for_application(result)
 
         return StructuredTool(
             name=definition["name"],
             description=definition["description"],
             args_schema=definition["input_schema"],
             coroutine=run_tool,
+            response_format="content_and_artifact",
         )
 
     script, *direct = await engine.definitions()
@@ -168,6 +170,6 @@ def _decision(given: Mapping[str, Any]) -> Decision:
     return Decision(action, by="the agent's user", reason=given.get("message"))
 
 
-def _content_of(result: RunResult) -> str | list[dict[str, Any]]:
-    images = [{"type": "image", "base64": i.data, "mime_type": i.mime_type} for i in result.output if i.data]
+def _content_of(result: RunResult) -> _Content:
+    images = [{"type": "image", "base64": i.data, "mime_type": i.mime_type} for i in result.output if i.type == "image"]
     return [{"type": "text", "text": result.text}, *images] if images else result.text

@@ -21,7 +21,7 @@ from pydantic_ai.tool_manager import ToolManager, ValidatedToolCall
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
-from toolweave._adapting import RUN_LOST, AdapterCall, images_of
+from toolweave._adapting import RUN_LOST, AdapterCall, files_for_application, images_of
 from toolweave._conversations import Conversations, session_id_of
 from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._sessions.session import Session
@@ -133,7 +133,9 @@ class CodeMode(WrapperToolset[Any]):
         except UsageError:
             if not shown:
                 raise
-            return f"A script that has begun cannot be changed, so it was stopped.\n{(await model_call.cancel()).text}"
+            stopped = await model_call.cancel()
+            text = f"A script that has begun cannot be changed, so it was stopped.\n{stopped.text}"
+            return ToolReturn(text, metadata=files_for_application(stopped))
         approved = [call.id for call in model_call.to_approve(result) if call.id in shown]
         if ctx.tool_call_approved and approved:
             result = await model_call.decide(
@@ -143,7 +145,7 @@ class CodeMode(WrapperToolset[Any]):
             _note_shown(ctx, [call.id for call in waiting])
             raise ApprovalRequired({"run_id": result.run_id, "calls": to_jsonable_python(waiting)})
         images = [BinaryContent(data, media_type=kind) for data, kind in images_of(result)]
-        return ToolReturn(result.text, content=images or None)
+        return ToolReturn(result.text, content=images or None, metadata=files_for_application(result))
 
     async def _session(self, ctx: RunContext[Any]) -> Session:
         assert self._shared.conversations
@@ -211,6 +213,7 @@ async def _end_denied_runs(ctx: RunContext[Any], engine: Engine, session: Sessio
                 cancelled = await model_call.cancel()
                 if cancelled.text not in str(part.content):
                     part.content = f"{part.content}\n{cancelled.text}"
+                    part.metadata = files_for_application(cancelled) or part.metadata
 
 
 def _last_response_index(ctx: RunContext[Any]) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-ARGUMENTS = {"code": "return `${(await tools.orders({})).length} orders`"}
+ARGUMENTS = {"code": "file('a.txt', 'kept'); return `${(await tools.orders({})).length} orders`"}
 
 
 def openai(request):
@@ -29,7 +29,7 @@ def anthropic(request):
 
 @pytest.mark.parametrize("provider", [openai, anthropic])
 @pytest.mark.slow
-def test_the_loop_runs_a_script(provider):
+def test_the_loop_runs_a_script(provider, tmp_path):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             reply = provider(json.loads(self.rfile.read(int(self.headers["content-length"]))))
@@ -43,5 +43,7 @@ def test_the_loop_runs_a_script(provider):
         name, url = provider.__name__, f"http://127.0.0.1:{server.server_port}"
         settings = {f"{name.upper()}_BASE_URL": url, f"{name.upper()}_API_KEY": "test", "NO_PROXY": "127.0.0.1"}
         command = [sys.executable, EXAMPLES / f"{name}_loop.py", "any", "How many?"]
-        assert "100 orders" in subprocess.check_output(command, env=os.environ | settings, text=True)
+        printed = subprocess.check_output(command, env=os.environ | settings | {"TMPDIR": str(tmp_path)}, text=True)
+        [file] = tmp_path.glob("*/a.txt")
+        assert "100 orders" in printed and f"Saved {file}" in printed and file.read_text() == "kept"
         server.shutdown()

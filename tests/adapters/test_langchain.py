@@ -174,3 +174,11 @@ async def test_text_does_not_become_nan():
 
     async with Engine(tools=from_langchain([refund])) as engine:
         assert (await engine.call("refund", {"amount": "NaN"})).calls[0].status == "invalid"
+
+
+async def test_a_file_is_the_artifact_and_no_part_of_the_content(tools):
+    call = {"name": "codemode", "args": {"code": "file('a.png', new Uint8Array([0, 1, 2])); throw 1"}, "id": "call_0"}
+    agent = create_agent(Scripted(messages=iter([AIMessage("", tool_calls=[call]), "done"])), tools)
+    message = (await agent.ainvoke({"messages": ["go"]}))["messages"][-2]
+    assert message.artifact == {"files": [{"name": "a.png", "mime_type": "image/png", "data": "AAEC"}]}
+    assert isinstance(message.content, str) and "AAEC" not in message.content

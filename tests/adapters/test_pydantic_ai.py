@@ -196,3 +196,13 @@ async def test_each_caller_keeps_its_context_variables():
 
 async def test_text_does_not_become_nan():
     assert "finite" in (await agent().run("await tools.who({share: 'NaN'})")).output
+
+
+@pytest.mark.parametrize("is_approved", [True, False])
+async def test_a_file_is_metadata_and_no_part_of_the_content(policy, is_approved):
+    one, account = agent(engine=Engine(policy=policy)), Account()
+    paused = await one.run("file('a.png', new Uint8Array([0, 1, 2])); await tools.pay({amount: 200})", deps=account)
+    done = await answer(one, paused, account, is_approved)
+    [part] = ModelMessagesTypeAdapter.validate_json(done.all_messages_json())[-2].parts
+    assert part.metadata == {"files": [{"name": "a.png", "mime_type": "image/png", "data": "AAEC"}]}
+    assert isinstance(part.content, str) and "AAEC" not in part.content

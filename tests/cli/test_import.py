@@ -10,17 +10,17 @@ from mcp import Client, StdioServerParameters
 
 from cli.terminal import run_in_terminal
 from servers.starting import config, plain
+from toolweave_mcp.client.process import CERTIFICATE_VARIABLES
 
-SERVE = ["serve", "--mcp-errors", "throw"]
+SERVE = ["serve", "--mcp-errors", "throw", "--timers"]
 DB = {"command": "example-db", "env": {"KEY": "${DB_KEY}", "BASE": "/srv", "DATA": "${BASE}/data"}}
 
 
 @pytest.fixture(autouse=True)
 def global_file(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    for name in list(
-        filter(re.compile("(?i)XDG_(DATA|STATE)|CLAUDE_CONFIG|CODEX|.*(PROXY|CERT|CA_BUNDLE)").match, os.environ)
-    ):
+    others = filter(re.compile("(?i)XDG_(DATA|STATE)|CLAUDE_CONFIG|CODEX|.*PROXY").match, os.environ)
+    for name in (*others, *CERTIFICATE_VARIABLES):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     return tmp_path / "config" / "toolweave" / "mcp.json"
@@ -63,10 +63,19 @@ def test_the_gateways_entry_is_in_the_clients_own_format(cli, tmp_path, monkeypa
     done = cli("mcp", "import", name, "--no-connect")
     entry = json.loads(entry_to_paste(done))[keys[0]][keys[1]]
     assert entry[keys[2]] == {"XDG_CONFIG_HOME": str(tmp_path / "config"), "DB_KEY": reference}
-    assert entry.get("args", entry["command"])[-3:] == SERVE
+    assert entry.get("args", entry["command"])[-4:] == SERVE
     assert "hunter2" not in done.stdout + done.stderr
     save(tmp_path / name, entry_to_paste(done))
     assert "it is Toolweave's gateway" in cli("mcp", "import", name, "--no-connect").stderr
+
+
+@pytest.mark.slow
+def test_the_gateways_entry_has_every_certificate_variable(cli, tmp_path, monkeypatch):
+    for name in CERTIFICATE_VARIABLES:
+        monkeypatch.setenv(name, "/etc/ours.pem")
+    save(tmp_path / ".mcp.json", config(db={"command": "x"}))
+    entry = json.loads(entry_to_paste(cli("mcp", "import", ".mcp.json", "--no-connect")))["mcpServers"]["toolweave"]
+    assert entry["env"].keys() == {"XDG_CONFIG_HOME", *CERTIFICATE_VARIABLES}
 
 
 @pytest.mark.slow

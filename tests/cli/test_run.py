@@ -25,6 +25,13 @@ def test_inputs_are_text_or_json(cli):
     assert json.loads(done.stdout)["value"] == {"a": "1=2", "b": [9007199254740993]}
 
 
+def test_a_script_imports_the_modules_that_it_is_granted(cli, tmp_path):
+    (tmp_path / "a=b.js").write_text("export const two = 2")
+    (tmp_path / "umd.js").write_text("module.exports = 3")
+    code = "import {two} from 'a'; return two * require('b')"
+    assert cli("run", "-e", code, "--module", "a=a=b.js", "--module", "b=umd.js").stdout == "6\n"
+
+
 def test_a_failed_script_exits_with_1(cli):
     done = cli("run", "-e", "for (;;);", "--limit", "fuel=1e7")
     assert done.returncode == 1
@@ -48,6 +55,9 @@ def test_strict_fails_on_a_caught_call(cli):
         (["-e", "1", "--input", "a:={"], "--input a is not JSON"),
         (["-e", "1", "--input", "a=1", "--input", "a:=2"], "given twice"),
         (["-e", "1", "--principal", "[]"], "must be a JSON object"),
+        (["-e", "1", "--module", "yaml"], "--module takes NAME=PATH"),
+        (["-e", "1", "--module", "yaml=absent.js"], "absent.js"),
+        (["-e", "1", "--module", "a=empty.py", "--module", "a=empty.py"], "--module a is given twice"),
         (["-e", "1", "--shell"], "--workspace"),
         (["-e", "1", "--tools", "raises.py"], "raises.py, line 2: ZeroDivisionError"),
         (["-e", "1", "--tools", "syntax.py"], "syntax.py, line 1"),

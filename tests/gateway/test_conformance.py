@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 # Each names scenarios, or single checks.
 EXCEPTIONS = {
-    "the gateway offers tools alone": [
+    "the gateway offers only tools and the files of runs": [
         *("*resources-*", "*prompts-*", "*-resource-not-found", "completion-*", "tasks-*", "sep-2640-*"),
         *("logging-*", "*-with-logging", "*-non-tool-request", "*-unsupported-methods"),
     ],

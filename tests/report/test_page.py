@@ -126,3 +126,28 @@ async def test_a_run_whose_journal_is_gone_is_still_listed(report, tmp_path):
         await engine.run("1", session=await engine.session(tmp_path / "chat.jsonl"), run_id="expired")
     shutil.rmtree(tmp_path / "chat.jsonl.runs")
     assert "expired" in await (await report()).locator("section h2").inner_text()
+
+
+async def test_a_large_stored_value_is_shown_by_its_size(report, tmp_path):
+    async with Engine() as engine:
+        session = await engine.session(tmp_path / "chat.jsonl")
+        await engine.run("store('log', 1)", session=session)
+        await engine.run("store('log', 'x'.repeat(3e6))", session=session)
+    assert await (await report()).locator(".line").all_text_contents() == ["log = 1", "log holds 3.0 MB"]
+
+
+async def test_a_file_is_downloaded_and_never_rendered(report, tmp_path):
+    name, content = "\"'><img src=x> é.html", markup("file") * 50_000
+    async with Engine() as engine:
+        session = await engine.session(tmp_path / "chat.jsonl")
+        await engine.run(
+            "file(inputs.name, inputs.content)", session=session, inputs={"name": name, "content": content}
+        )
+    page = await report()
+    link = page.locator("a[download]")
+    assert (await link.inner_text(), await page.locator("img, script").count()) == (name, 0)
+    assert (await link.get_attribute("href")).startswith("data:application/octet-stream;")
+    async with page.expect_download() as started:
+        await link.click()
+    download = await started.value
+    assert ((await download.path()).read_text(), download.suggested_filename[-6:]) == (content, "é.html")

@@ -1,6 +1,7 @@
 """Worker processes, on a real Temporal server and a real database."""
 
 import asyncio
+import base64
 import random
 import signal
 import zlib
@@ -224,6 +225,15 @@ async def test_what_goes_through_runs_may_be_over_temporals_limit(runs, shop, cl
         assert (await runs.result(run, session="j")).value == large
         failed = await runs.submit("throw new Error(inputs.large)", session="j", inputs={"large": large})
         assert [(await ended(client, "j", one))["status"] for one in (run, failed)] == ["completed", "failed"]
+
+
+async def test_a_file_over_temporals_limit_comes_through_runs(runs, shop, client, url, tmp_path):
+    code = "file('a.txt', 'x'.repeat(5e6)); return 1"
+    async with working(shop, client, sessions=url, task_queue=tmp_path.name):
+        state = await in_own_workflow(client, tmp_path.name, session="m", code=code, return_value=True)
+        for run in (state.run_id, await runs.submit(code, session="m")):
+            [file] = (await runs.result(run, session="m")).output
+            assert (state.value, file.name, base64.b64decode(file.data)) == (1, "a.txt", b"x" * 5_000_000)
 
 
 # As JSON, each ü takes 6 bytes. The last is also over gRPC's limit.

@@ -105,7 +105,7 @@ class Agent:
             self._is_running = False
             self._task = None
         result = _result_of(stop, loop, transcript)
-        transcript.emit("settled", **result.model_dump(mode="json"))
+        transcript.emit("settled", **result.model_dump(mode="json", exclude={"files"}))
         if self._settings.hooks.settled:
             try:
                 await call_hook(self._settings.hooks, "settled", result.model_copy(deep=True))
@@ -182,4 +182,5 @@ def _result_of(stop: StopAgent, loop: AgentLoop, transcript: Transcript) -> Agen
         input_tokens=transcript.input_tokens,
         output_tokens=transcript.output_tokens,
         cost=float(transcript.cost),
+        files=transcript.files,
     )

@@ -11,6 +11,7 @@ from toolweave._results import RunResult
 from toolweave._sessions.projection import Message
 from toolweave._sessions.session import Session
 from toolweave_bridge.errors import ToolError, UsageError, describe
+from toolweave_sandbox.host.messages import OutputItem
 
 Status = Literal["completed", "failed", "aborted", "paused", "limited"]
 
@@ -28,6 +29,8 @@ class AgentResult(BaseModel):
     input_tokens: int
     output_tokens: int
     cost: float
+    # What its scripts handed over. A script that waits for approval has its own in `paused`, until it ends.
+    files: list[OutputItem] = []
 
 
 @dataclass(slots=True, kw_only=True)

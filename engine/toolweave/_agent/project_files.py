@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from toolweave._files import is_among_saved_files
 from toolweave_bridge.errors import UsageError
 
 _NAME = "AGENTS.md"
@@ -9,14 +10,17 @@ _MAX_CHARACTERS = 256 << 10
 
 
 def project_section(folder: Path) -> str | None:
-    """Join the files from the repository's root down to the folder, so that the nearest has the last word."""
+    """Join the files from the repository's root down to the folder, so that the nearest has the last word.
+
+    One that a script handed over is left out.
+    """
     folder = folder.resolve()
     ancestors = [folder, *folder.parents]
     root = next((above for above in ancestors if (above / ".git").exists()), folder)
     texts = []
     for above in reversed(ancestors[: ancestors.index(root) + 1]):
         file = above / _NAME
-        if file.is_file() and (text := _read(file, root)):
+        if file.is_file() and not is_among_saved_files(file) and (text := _read(file, root)):
             texts.append(f"# Instructions from {file.relative_to(root)}\n{text}")
     return "\n\n".join(texts) or None
 

@@ -112,6 +112,8 @@ class CallRunner:
         usage = result.usage
         message = _message_of(call, result)
         self._transcript.count(usage.input_tokens, usage.output_tokens, as_decimal(usage.cost))
+        # Before the call counts as answered, so that a crash in between hands them over again and loses none.
+        self._transcript.hand_over(result)
         await self._transcript.add(message)
 
     async def _refuse(self, call: OpenCall, text: str) -> None:

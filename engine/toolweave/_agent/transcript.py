@@ -2,15 +2,19 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import asdict
 from decimal import Decimal
 from typing import Any, Literal
 
+from toolweave._files import files_in
+from toolweave._results import RunResult
 from toolweave._sessions.entries import CHARGE_TYPE, QUEUED_TYPE, Entry, custom
 from toolweave._sessions.projection import Message, project
 from toolweave._sessions.session import Session, message_entry, session_state
 from toolweave_bridge.charges import COST
 from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.values.checked import json_object
+from toolweave_sandbox.host.messages import OutputItem
 
 Listener = Callable[[dict[str, Any]], object]
 Queue = Literal["steer", "follow_up"]
@@ -27,6 +31,7 @@ class Transcript:
         self._listener = listener
         self.input_tokens = self.output_tokens = 0
         self.cost = Decimal(0)
+        self.files: list[OutputItem] = []
 
     def emit(self, kind: str, /, **members: Any) -> None:
         """Send an event to the listener. What that raises is only logged."""
@@ -35,6 +40,12 @@ class Transcript:
                 self._listener({"type": kind, **members})
         except Exception:
             _logger.exception("The agent's listener raised")
+
+    def hand_over(self, result: RunResult) -> None:
+        """Give the files of a call's run to the listener, and keep them for the agent's result."""
+        if files := files_in(result.output):
+            self.files += (item for item in result.output if item.type == "file")
+            self.emit("files", run_id=result.run_id, files=list(map(asdict, files)))
 
     def path(self) -> list[Entry]:
         """List the branch's entries, oldest first."""

@@ -10,11 +10,13 @@ import click
 
 from toolweave._cli.terminal import warn
 from toolweave._core import stored_sessions
+from toolweave._files import is_among_saved_files
 from toolweave._sessions.session import Session, SessionAccess
 from toolweave._sessions.state import SessionState
 from toolweave._sessions.summaries import summarise_folder
 from toolweave._storage.locations import sessions_in_database, storage_at
 from toolweave._storage.urls import is_url, read_url
+from toolweave_bridge.errors import UsageError
 from toolweave_bridge.values.checked import json_object
 
 
@@ -23,6 +25,10 @@ class Address:
     """Where a session is: `FILE`, `FOLDER#ID` or `URL#ID`. With no id, a folder or URL means all its sessions."""
 
     typed: str = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.is_database and is_among_saved_files(self.parts[0]):
+            raise UsageError(f"A script made what is in {self.typed}, so it is not taken for a session")
 
     @property
     def parts(self) -> tuple[str, str | None]:

@@ -13,6 +13,7 @@ from platformdirs import user_data_path
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.foreground import exit_soon
+from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import ExitCode
 from toolweave._extras import require_extra
@@ -38,6 +39,7 @@ _DEFAULT_MODELS = {
 @click.option("--max-cost", type=click.FloatRange(min=0), default=5.0, show_default=True, help="Dollars a prompt.")
 @click.option("--warm-cache", is_flag=True, help="Keep the provider's cache alive while tools run, where that pays.")
 @with_setup
+@output_option
 @click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
 def agent(
     setup: Setup,
@@ -46,6 +48,7 @@ def agent(
     context_window: int | None,
     address: Address | None,
     is_continued: bool,
+    output: Path | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -62,7 +65,7 @@ def agent(
         raise click.UsageError("The prompt is empty.")
     place = address or (_latest_session() if is_continued else _new_session())
     engine = setup.engine(can_pause=True)
-    printer = EventPrinter(place, setup.for_shell, as_json=as_json)
+    printer = EventPrinter(place, setup.for_shell(output), output, as_json=as_json)
 
     async def main() -> ExitCode:
         name, window = await _choose_model(model_name, place)
@@ -77,7 +80,7 @@ def agent(
             )
             printer.begin(is_interactive=is_interactive)
             status = await (input_loop.converse(is_continued) if is_interactive else input_loop.answer(prompt))
-        return exit_soon(status)
+        return exit_soon(ExitCode.FAILED if status is ExitCode.COMPLETED and printer.has_failed_to_save else status)
 
     sys.exit(asyncio.run(main()))
 

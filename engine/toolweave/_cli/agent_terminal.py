@@ -10,12 +10,16 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from toolweave._cli.address import Address
 from toolweave._cli.advice import advice_on
 from toolweave._cli.prompting import terminal_lock
+from toolweave._cli.saving import tell_where
 from toolweave._cli.terminal import ExitCode, one_line, say, warn
+from toolweave._files import HandedFile, files_in, save_files
 from toolweave._model_text.truncate import cut
 from toolweave._results import RunResult
 from toolweave._sessions.projection import text_of
@@ -123,9 +127,11 @@ class InputLoop:
 
 
 class EventPrinter:
-    """Prints an agent's events. Replies go to standard output, and the work to standard error."""
+    """Prints an agent's events. Replies go to standard output, the work to standard error, and files to `output`."""
 
-    def __init__(self, address: Address, setup_options: str, *, as_json: bool) -> None:
+    def __init__(self, address: Address, setup_options: str, output: Path | None, *, as_json: bool) -> None:
+        self.has_failed_to_save = False
+        self._output = output
         self._address = address
         self._setup_options = setup_options
         self._as_json = as_json
@@ -141,7 +147,14 @@ class EventPrinter:
             warn("Type while the model works to steer it, or begin with /later to wait for it. Ctrl-C stops it.")
 
     def show(self, event: dict[str, Any]) -> None:
-        if self._as_json:
+        if event["type"] == "settled" and event["paused"]:
+            # Whoever decides may want to see them first.
+            paused = RunResult.model_validate(event["paused"])
+            if files := files_in(paused.output):
+                self._save(paused.run_id, files)
+        if event["type"] == "files":
+            self._save(event["run_id"], [HandedFile(**file) for file in event["files"]])
+        elif self._as_json:
             say(encode(event).decode())
         elif event["type"] == "text":
             say(event["text"], end="")
@@ -152,6 +165,17 @@ class EventPrinter:
                 self._is_mid_line = False
             if text := self._describe(event):
                 warn(text)
+
+    def _save(self, run_id: str, files: list[HandedFile]) -> None:
+        """Save a run's files, and tell their paths."""
+        saved = save_files(run_id, files, self._output)
+        self.has_failed_to_save |= bool(saved.problems)
+        if self._as_json:
+            listed = [asdict(file) | {"path": saved.path_of(file.name)} for file in files]
+            say(encode({"type": "files", "run_id": run_id, "files": listed}).decode())
+        tell_where(saved)
+        if not saved.is_complete:
+            warn(f"To save them elsewhere: toolweave replay {run_id} --session {self._address.for_shell} --output DIR")
 
     def _describe(self, event: dict[str, Any]) -> str | None:
         match event:

@@ -7,12 +7,16 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, NoReturn
 
+from toolweave._cli.saving import tell_where
 from toolweave._cli.terminal import ExitCode, say, warn
 from toolweave._engine import Engine
+from toolweave._files import files_in, save_files
 from toolweave._results import RunResult
 from toolweave_bridge.records import Progress
+from toolweave_bridge.values.encoding import encode
 
 OnProgress = Callable[[Progress], object] | None
 Work = Callable[[OnProgress], Coroutine[Any, Any, RunResult]]
@@ -23,16 +27,16 @@ _EXIT_SECONDS = 2.0
 
 
 def run_in_foreground(
-    engine: Engine, work: Work, *, as_json: bool, strict: bool, advise: Adviser | None = None
+    engine: Engine, work: Work, *, as_json: bool, strict: bool, output: Path | None, advise: Adviser | None = None
 ) -> NoReturn:
     """Open the engine, do the work, print its result, and exit. With `strict`, a failed call fails the run."""
 
     async def main() -> ExitCode:
         result, interrupted = await _run_until_signal(engine, work)
-        show_result(result, as_json=as_json)
+        is_saved = show_result(result, as_json=as_json, output=output)
         if advise and (advice := advise(result)):
             warn(advice)
-        return exit_soon(ExitCode.INTERRUPTED if interrupted else _exit_code_of(result, strict))
+        return exit_soon(ExitCode.INTERRUPTED if interrupted else _exit_code_of(result, strict, is_saved))
 
     sys.exit(asyncio.run(main()))
 
@@ -59,15 +63,32 @@ def stop_on_signal() -> asyncio.Event:
     return stop
 
 
-def show_result(result: RunResult, *, as_json: bool) -> None:
-    say(result.model_dump_json() if as_json else result.text.removeprefix("Script completed\n"))
+def show_result(result: RunResult, *, as_json: bool, output: Path | None) -> bool:
+    """Save a run's files and print its result. Tell whether each file is where it was meant to go."""
+    text = result.text.removeprefix("Script completed\n")
+    if not (files := files_in(result.output)):
+        say(result.model_dump_json() if as_json else text)
+        return True
+    # First, so that a reader who closes the pipe early does not cost the files.
+    saved = save_files(result.run_id, files, output)
+    if as_json or not saved.is_complete:
+        shown = result.model_dump(mode="json")
+        for item in shown["output"]:
+            if item["type"] == "file":
+                item["path"] = saved.path_of(item["name"])
+        text = encode(shown).decode()
+    say(text)
+    tell_where(saved)
+    if not saved.is_complete:
+        warn("The result is printed as JSON, which holds each file as base64.")
+    return not saved.problems
 
 
-def _exit_code_of(result: RunResult, strict: bool) -> ExitCode:
+def _exit_code_of(result: RunResult, strict: bool, is_saved: bool) -> ExitCode:
     if result.status == "paused":
         return ExitCode.PAUSED
     failed_call = any(call.status not in ("ok", "reused", "planned") for call in result.calls)
-    return ExitCode.COMPLETED if result.ok and not (strict and failed_call) else ExitCode.FAILED
+    return ExitCode.COMPLETED if result.ok and is_saved and not (strict and failed_call) else ExitCode.FAILED
 
 
 async def _run_until_signal(engine: Engine, work: Work) -> tuple[RunResult, bool]:

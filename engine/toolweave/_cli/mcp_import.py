@@ -12,6 +12,7 @@ from toolweave._cli.prompting import read_line
 from toolweave._cli.terminal import one_line, say, warn
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.values.encoding import encode
+from toolweave_mcp.client.process import CERTIFICATE_VARIABLES
 from toolweave_mcp.config.clients.base import Client, ConfigFile
 from toolweave_mcp.config.dialects import document_in, servers_in
 from toolweave_mcp.config.editing import editing
@@ -24,10 +25,7 @@ from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.read_only_guess import read_only_patterns
 
 # They say where our files and the host's certificates are. A client may not pass them on, and they are no secrets.
-_PLACE_VARIABLES = (
-    *("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-)
+_PLACE_VARIABLES = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", *CERTIFICATE_VARIABLES)
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 
 
@@ -170,7 +168,7 @@ def _print_gateway_entry(client: Client, source: Path, target: Path) -> None:
     if target == PROJECT_FILE:
         say("The gateway has these servers only when it is started in this folder.")
     say(one_line(f"To use them through the gateway, put this in place of the imported servers in {source}:"))
-    say(client.gateway_entry([*_own_command(), "serve", "--mcp-errors", "throw"], places, variables))
+    say(client.gateway_entry([*_own_command(), "serve", "--mcp-errors", "throw", "--timers"], places, variables))
 
 
 def _variables_of(servers: Members) -> dict[str, bool]:

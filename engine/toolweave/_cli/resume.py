@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from functools import partial
+from pathlib import Path
 
 import click
 
@@ -11,6 +12,7 @@ from toolweave._cli.advice import advice_on
 from toolweave._cli.foreground import OnProgress, run_in_foreground, show_result
 from toolweave._cli.parameters import read_json, read_limits
 from toolweave._cli.prompting import operator_name
+from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import ExitCode, warn
 from toolweave._core.recorded import RecordedRuns
@@ -34,6 +36,7 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print the w
 @click.option("--resolve", metavar="CALL=JSON", multiple=True, help="This uncertain call happened, with this result.")
 @click.option("--reason", metavar="TEXT", help="Why you decided so, for the journal.")
 @with_setup
+@output_option
 @click.option("--strict", is_flag=True, help="Also fail if any call did.")
 @_json_option
 def resume(
@@ -45,6 +48,7 @@ def resume(
     deny: tuple[str, ...],
     resolve: tuple[str, ...],
     reason: str | None,
+    output: Path | None,
     strict: bool,
     as_json: bool,
 ) -> None:
@@ -75,9 +79,8 @@ def resume(
         limits = read_limits(setup.limits)
         return await engine.resume(run_id, session=session, decisions=decisions, limits=limits, progress=progress)
 
-    run_in_foreground(
-        engine, work, as_json=as_json, strict=strict, advise=partial(advice_on, address, setup_options=setup.for_shell)
-    )
+    advise = partial(advice_on, address, setup_options=setup.for_shell(output))
+    run_in_foreground(engine, work, as_json=as_json, strict=strict, output=output, advise=advise)
 
 
 def _split_resolution(pair: str, history: History) -> tuple[str, str]:
@@ -92,29 +95,32 @@ def _split_resolution(pair: str, history: History) -> tuple[str, str]:
 @click.command()
 @click.argument("run_id", metavar="RUN")
 @session_option(required=True)
+@output_option
 @_json_option
-def replay(run_id: str, address: Address, as_json: bool) -> None:
+def replay(run_id: str, address: Address, output: Path | None, as_json: bool) -> None:
     """Run a script again from its journal, with no tool executed. It exits as the run did, or with 1 if it diverges."""
     engine = Engine()
 
     async def work(_: OnProgress) -> RunResult:
         return await engine.replay(run_id, session=await address.existing())
 
-    run_in_foreground(engine, work, as_json=as_json, strict=False)
+    run_in_foreground(engine, work, as_json=as_json, strict=False, output=output)
 
 
 @click.command()
 @click.argument("run_id", metavar="RUN")
 @session_option(required=True)
+@output_option
 @_json_option
-def cancel(run_id: str, address: Address, as_json: bool) -> None:
+def cancel(run_id: str, address: Address, output: Path | None, as_json: bool) -> None:
     """End an unfinished run for good. Its finished writes stand."""
 
     async def work() -> RunResult:
         return await RecordedRuns(session_state(await address.existing())).cancel(run_id)
 
     result = asyncio.run(work())
-    show_result(result, as_json=as_json)
+    is_saved = show_result(result, as_json=as_json, output=output)
     if result.ok:
         warn(f"Run {run_id} had already completed.")
+    if result.ok or not is_saved:
         sys.exit(ExitCode.FAILED)

@@ -1,6 +1,7 @@
 """`toolweave run`."""
 
 from functools import partial
+from pathlib import Path
 
 import click
 
@@ -8,6 +9,7 @@ from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
 from toolweave._cli.foreground import OnProgress, run_in_foreground
 from toolweave._cli.parameters import read_inputs, read_script
+from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._core.spec import MAX_CODE_BYTES
 from toolweave._results import RunResult
@@ -22,6 +24,7 @@ from toolweave._results import RunResult
 @click.option("--reuse", metavar="RUN", help="Take this run's finished writes, and do not repeat them.")
 @click.option("--dry-run", is_flag=True, help="Execute reads, and only list the writes.")
 @with_setup
+@output_option
 @click.option("--strict", is_flag=True, help="Also fail if any call did.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 def run(
@@ -33,6 +36,7 @@ def run(
     at: str | None,
     reuse: str | None,
     dry_run: bool,
+    output: Path | None,
     strict: bool,
     as_json: bool,
 ) -> None:
@@ -56,5 +60,6 @@ def run(
         work,
         as_json=as_json,
         strict=strict,
-        advise=partial(advice_on, address, setup_options=setup.for_shell) if address else None,
+        output=output,
+        advise=partial(advice_on, address, setup_options=setup.for_shell(output)) if address else None,
     )

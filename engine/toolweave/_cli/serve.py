@@ -14,6 +14,7 @@ from click.core import ParameterSource
 
 from toolweave._cli.foreground import stop_on_signal
 from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
+from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import TerminalLogHandler, reserve_stdout, warn
 from toolweave._gateway.gateway import CommandLineGateway
@@ -24,6 +25,7 @@ _FOR_HTTP = ("host", "port", "tokens_file", "origins", "rate")
 
 @click.command()
 @with_setup
+@output_option
 @click.option("--sessions", "--session", metavar="LOCATION", help="Where conversations are kept.")
 @click.option("--wait", type=POSITIVE, default=45.0, help="Seconds until a run answers `running` (45).")
 @click.option("--max-runs", type=click.IntRange(1), default=64, help="Runs at once, a quarter for one principal (64).")
@@ -37,6 +39,7 @@ _FOR_HTTP = ("host", "port", "tokens_file", "origins", "rate")
 @click.option("--rate", type=POSITIVE, default=50.0, help="Requests a second for one principal (50).")
 def serve(
     setup: Setup,
+    output: Path | None,
     sessions: str | None,
     wait: float,
     max_runs: int,
@@ -50,6 +53,8 @@ def serve(
     source_of = click.get_current_context().get_parameter_source
     if not over_http and any(source_of(name) is ParameterSource.COMMANDLINE for name in _FOR_HTTP):
         raise click.UsageError("--host, --port, --tokens, --origin and --rate need --http.")
+    if over_http and output:
+        raise click.UsageError("Over HTTP a file is a resource that its client reads, so leave out --output.")
     if tokens_file and setup.principal is not None:
         raise click.UsageError("Tokens give the principals, so leave out --principal.")
     tokens = (_read_tokens(tokens_file) or {}) if tokens_file else None
@@ -57,7 +62,7 @@ def serve(
         protect=[tokens_file] if tokens_file else [], retain=retain and retain * DAY_SECONDS
     )
     gateway = CommandLineGateway(
-        engine, sessions=sessions, principal=setup.principal, wait=wait, max_runs=max_runs, drain=drain
+        engine, sessions=sessions, output=output, principal=setup.principal, wait=wait, max_runs=max_runs, drain=drain
     )
     logging.getLogger("toolweave").addHandler(TerminalLogHandler())
     asyncio.run(_over_http(gateway, tokens=tokens, **for_http) if over_http else _over_stdio(gateway))

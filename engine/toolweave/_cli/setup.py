@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolweave._cli.dialogs import approve_in_terminal, ask_in_terminal, deny_without_session
-from toolweave._cli.parameters import read_json, read_limits
+from toolweave._cli.parameters import read_json, read_limits, split_pairs
 from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import reserve_stdout
 from toolweave._engine import Engine
@@ -44,6 +44,7 @@ _OPTIONS = [
     click.option("--workspace", type=_FOLDER, help="Grant the file tools inside this folder."),
     click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
     click.option("--timers", is_flag=True, help="Let scripts wait, with setTimeout and setInterval."),
+    click.option("--module", "modules", metavar="NAME=PATH", multiple=True, help="Let scripts import this file."),
     click.option("--policy", "policy_file", type=_FILE, help="A TOML file that says what scripts may do."),
     click.option("--limit", "limits", metavar="NAME=VALUE", multiple=True, help="Set a limit, such as timeout=30."),
     click.option("--require-walls", is_flag=True, help="Refuse to start unless workers have every Linux wall."),
@@ -64,6 +65,7 @@ class Setup:
     workspace: Path | None
     shell: bool
     timers: bool
+    modules: tuple[str, ...]
     policy_file: Path | None
     limits: tuple[str, ...]
     require_walls: bool
@@ -73,15 +75,16 @@ class Setup:
     def principal(self) -> Any:
         return None if self.principal_json is None else read_json(self.principal_json, "--principal")
 
-    @property
-    def for_shell(self) -> str:
-        """The options that give another command the same tools and policy, quoted for a shell."""
+    def for_shell(self, output: Path | None) -> str:
+        """Spell, for a shell, the options that give another command the same tools, policy and folder for files."""
         values: dict[str, Sequence[object]] = {
             "--tools": self.tool_files,
             "--mcp": self.mcp_files,
             "--models": self.providers,
             "--workspace": [self.workspace] if self.workspace else [],
+            "--module": self.modules,
             "--policy": [self.policy_file] if self.policy_file else [],
+            "--output": [output] if output else [],
         }
         words: list[str] = []
         for option, given in values.items():
@@ -122,6 +125,7 @@ class Setup:
             workspace=self.workspace,
             shell=self.shell,
             timers=self.timers,
+            modules=split_pairs(self.modules, "--module", "NAME=PATH"),
             require_walls=self.require_walls,
             protect=[*protect, *code_files],
             limits=read_limits(self.limits),

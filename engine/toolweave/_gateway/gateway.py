@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -37,6 +38,7 @@ class Gateway:
         engine: Engine,
         *,
         sessions: StrPath | None = None,
+        output: StrPath | None = None,
         principal: Mapping[str, Any] | None = None,
         wait: float = 45.0,
         max_runs: int = 64,
@@ -45,6 +47,8 @@ class Gateway:
         if not isinstance(engine, Engine) or engine_state(engine).is_open:
             raise UsageError("A gateway takes an Engine that is not open")
         check_positive(wait=wait, max_runs=max_runs, drain=drain)
+        if not isinstance(output, str | os.PathLike | None) or "\0" in str(output):
+            raise UsageError(f"`output` takes the path of a folder, not {output!r}")
         self.sessions = platformdirs.user_state_path("toolweave") / "sessions" if sessions is None else sessions
         self._engine = engine
         self._drain_seconds = drain
@@ -54,7 +58,7 @@ class Gateway:
         if namesake and namesake.exposure == "direct":
             raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
         owner = None if principal is None else json_object(principal, "principal")
-        self._mcp_server = Handlers(engine, self._runs, wait, owner).make_server()
+        self._handlers = Handlers(engine, self._runs, wait, owner, output)
 
     async def serve_stdio(self) -> None:
         """Serve one conversation, until standard input closes."""
@@ -82,7 +86,8 @@ class Gateway:
             authentication = http.Authentication(TokenTable(tokens), listed_principal)
         with http.listen(host, port, is_authenticated=bool(authentication)) as listener:
             host = http.host_of(listener)
-            app = http.make_app(self._mcp_server, self._runs, host, authentication, list(origins), rate)
+            server = self._handlers.make_server(over_http=True)
+            app = http.make_app(server, self._runs, host, authentication, list(origins), rate)
             # The engine closes first, so that requests which still wait are told how their runs ended.
             async with http.serving(app, listener), self._opened():
                 yield f"http://{host}:{listener.getsockname()[1]}{PATH}"
@@ -108,8 +113,9 @@ class Gateway:
             await self._runs.drain(_ABORT_SECONDS)
 
     async def _serve_stdio(self, stdout: anyio.AsyncFile[str] | None) -> None:
+        server = self._handlers.make_server(over_http=False)
         async with self._opened(), stdio_server(stdout=stdout) as (reader, writer):
-            await self._mcp_server.run(reader, writer, self._mcp_server.create_initialization_options())
+            await server.run(reader, writer, server.create_initialization_options())
 
 
 class CommandLineGateway(Gateway):

@@ -13,11 +13,13 @@ from toolweave._conversations import Principal
 from toolweave._engine import Engine, engine_state
 from toolweave._gateway import elicitation
 from toolweave._gateway.background_run import BackgroundRun
+from toolweave._gateway.files import linked_files, recorded_file, run_and_name_of, saved_files
 from toolweave._gateway.results import text_result, tool_result
 from toolweave._gateway.run_table import NoSuchRun, RunTable
 from toolweave._gateway.tool_list import COLLECT, MAX_SESSION_CHARACTERS, is_listed, list_tools
 from toolweave._gateway.waiting import RequestContext, is_stateless, take_answers, wait_for_run
 from toolweave._results import RunResult
+from toolweave._storage.locations import StrPath
 from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.errors import ToolError, ToolweaveError
@@ -28,19 +30,30 @@ PRINCIPAL_KEY = "toolweave.principal"
 
 _Response = types.CallToolResult | types.InputRequiredResult
 
+_logger = logging.getLogger("toolweave.gateway")
+
 
 class Handlers:
-    """Answers `tools/list` and `tools/call`."""
+    """Answers `tools/list` and `tools/call`, and over HTTP the requests for resources."""
 
-    def __init__(self, engine: Engine, runs: RunTable, wait: float, principal: Principal) -> None:
+    def __init__(
+        self, engine: Engine, runs: RunTable, wait: float, principal: Principal, output: StrPath | None
+    ) -> None:
         self._engine = engine
         self._runs = runs
         self._wait = wait
+        self._output = output
         self._principal = principal
         self._stdio_conversation = secrets.token_hex(16)
 
-    def make_server(self) -> Server[Any]:
+    def make_server(self, *, over_http: bool) -> Server[Any]:
         keep_exporters_off_the_loop()
+        # A client may spend tokens on a server that has resources, and over stdio a file needs none.
+        resources: dict[str, Any] = {
+            "on_list_resources": _list_no_resources,
+            "on_list_resource_templates": _list_no_templates,
+            "on_read_resource": self._read_file,
+        }
         return Server(
             "toolweave",
             version=version("toolweave"),
@@ -49,6 +62,7 @@ class Handlers:
             on_call_tool=self._call_tool,
             # No argument travels in a header, so the SDK need not list the tools on each call.
             get_tool_input_schema=lambda name: None,
+            **(resources if over_http else {}),
         )
 
     def _principal_of(self, request: RequestContext) -> Principal:
@@ -74,8 +88,24 @@ class Handlers:
             return text_result(str(error), is_error=True)
         except ToolweaveError as error:
             # Its message may name the host's files.
-            logging.getLogger("toolweave.gateway").error("%s", error)
+            _logger.error("%s", error)
             return text_result("The gateway cannot go on with this run. Its log has the cause.", is_error=True)
+
+    async def _read_file(
+        self, request: RequestContext, params: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        """Give a file from its run's journal. Another principal's is refused just like one that never was."""
+        run_id, name = run_and_name_of(params.uri)
+        try:
+            history = await self._runs.history(self._principal_of(request), run_id)
+            file = await recorded_file(history, name) if history else None
+        except ToolweaveError as error:
+            _logger.error("%s", error)
+            raise MCPError(types.INTERNAL_ERROR, "The gateway cannot read this file. Its log has the cause.") from None
+        if not file:
+            raise MCPError(types.INVALID_PARAMS, f"There is no file {params.uri[:1000]!r}, or its run has expired")
+        contents = types.BlobResourceContents(uri=params.uri, mime_type=file.mime_type, blob=file.data)
+        return types.ReadResourceResult(contents=[contents])
 
     async def _respond(self, request: RequestContext, params: types.CallToolRequestParams) -> _Response:
         """Start the run that the request asks for, or find the one that it comes back to, and wait for it."""
@@ -119,7 +149,12 @@ class Handlers:
             result = await self._wait_for(run, request, params)
         if not isinstance(result, RunResult):
             return result
-        return await tool_result(result, toolbox, engine_state(self._engine).limits, unnamed_session)
+        files = (
+            linked_files(result, request.protocol_version)
+            if request.request
+            else await saved_files(result, self._output)
+        )
+        return await tool_result(result, toolbox, engine_state(self._engine).limits, unnamed_session, files)
 
     async def _wait_for(
         self, run: BackgroundRun | RunResult, request: RequestContext, params: types.CallToolRequestParams
@@ -151,3 +186,12 @@ class Handlers:
         session = await self._engine.session(principal=principal)
         result = await self._engine.call(TOOL_SEARCH.name, arguments, session=session)
         return text_result(result.text, is_error=not result.ok)
+
+
+async def _list_no_resources(request: RequestContext, params: object) -> types.ListResourcesResult:
+    """List nothing, since a file is known only by the link in its run's result."""
+    return types.ListResourcesResult(resources=[])
+
+
+async def _list_no_templates(request: RequestContext, params: object) -> types.ListResourceTemplatesResult:
+    return types.ListResourceTemplatesResult(resource_templates=[])

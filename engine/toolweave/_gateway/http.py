@@ -20,6 +20,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from toolweave._gateway.plain_answers import PlainResourcesMiddleware
 from toolweave._gateway.rate_limit import IDLE_SECONDS, PATH, RateLimitMiddleware
 from toolweave._gateway.run_table import RunTable
 from toolweave_bridge.errors import UsageError
@@ -86,6 +87,7 @@ def make_app(
     if auth and not auth.settings:
         app.user_middleware.append(Middleware(AuthenticationMiddleware, backend=BearerAuthBackend(auth.verifier)))
     app.user_middleware.append(Middleware(RateLimitMiddleware, rate=rate, principal_of=auth and auth.principal_of))
+    app.user_middleware.append(Middleware(PlainResourcesMiddleware))
     return app
 
 

@@ -1,5 +1,6 @@
 """A run's result as an MCP client gets it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,11 +24,15 @@ def text_result(text: str, *, is_error: bool = False) -> types.CallToolResult:
 
 
 async def tool_result(
-    result: RunResult, toolbox: Toolbox, limits: Limits, unnamed_session: str | None
+    result: RunResult,
+    toolbox: Toolbox,
+    limits: Limits,
+    unnamed_session: str | None,
+    files: Sequence[types.ContentBlock],
 ) -> types.CallToolResult:
     """Convert a run's result for the client, and tell the model how to go on.
 
-    `unnamed_session` is the name of a session that was made for this one call.
+    `unnamed_session` is the name of a session that was made for this one call. `files` tell where the run's files are.
     """
     meta = {"toolweave/run_id": result.run_id, "toolweave/status": result.status}
     if await _is_from_server(result, toolbox) and (whole := _server_result(result, limits)):
@@ -39,9 +44,9 @@ async def tool_result(
         text += f'\nGet its result with {COLLECT}({{"run_id": "{result.run_id}"}}){when}.'
     elif unnamed_session and result.run_id in text:
         text += f'\nFor that, pass "session": "{unnamed_session}".'
-    content: list[Any] = [types.TextContent(text=text)]
+    content: list[Any] = [types.TextContent(text=text), *files]
     for item in result.output:
-        if item.data and item.mime_type:
+        if item.type == "image" and item.data and item.mime_type:
             content.append(types.ImageContent(data=item.data, mime_type=item.mime_type))
     return types.CallToolResult(content=content, is_error=result.status == "failed", _meta=meta)
 

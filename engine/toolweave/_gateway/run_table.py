@@ -18,6 +18,7 @@ from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._gateway import elicitation
 from toolweave._gateway.background_run import BackgroundRun
 from toolweave._gateway.fair_queue import FairQueue, Ticket
+from toolweave._journal.history import History
 from toolweave._results import RunResult, RunStatus, still_running
 from toolweave._sessions.session import Session, access_of, session_state
 from toolweave._storage.urls import is_url
@@ -80,9 +81,7 @@ class RunTable:
             if digest_of(run.principal) != digest_of(principal):
                 raise not_found
             return run
-        parts = _RUN_ID.fullmatch(run_id)
-        session = await self._conversations.find(principal, parts[1]) if parts else None
-        if not session:
+        if not (session := await self._session_of(principal, run_id)):
             raise not_found
         recorded = RecordedRuns(session_state(session))
         deadline = asyncio.get_running_loop().time() + seconds
@@ -98,6 +97,13 @@ class RunTable:
             return await result_of(history)
         # Another request may have resumed it meanwhile.
         return self._active.get(run_id) or self._resume(BackgroundRun(run_id, principal, modes), session)
+
+    async def history(self, principal: Principal, run_id: str) -> History | None:
+        """Read the journal of one of this principal's runs, and resume nothing. Give None if there is none."""
+        if session := await self._session_of(principal, run_id):
+            with suppress(UsageError):
+                return await RecordedRuns(session_state(session)).history(run_id)
+        return None
 
     async def decide(
         self, principal: Principal, run_id: str, decisions: Mapping[str, Decision], seconds: float
@@ -125,6 +131,10 @@ class RunTable:
         self.is_draining = True
         if self._active:
             await asyncio.wait([run.task for run in self._active.values()], timeout=seconds)
+
+    async def _session_of(self, principal: Principal, run_id: str) -> Session | None:
+        parts = _RUN_ID.fullmatch(run_id)
+        return await self._conversations.find(principal, parts[1]) if parts else None
 
     def _resume(self, run: BackgroundRun, session: Session) -> BackgroundRun:
         async def work(engine: Engine, session: Session) -> RunResult:

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import jinja2
 
 from toolweave._core.recorded import RecordedRuns, result_of
+from toolweave._files import files_in
 from toolweave._journal.history import History
 from toolweave._model_text.truncate import cut
 from toolweave._results import RunResult
 from toolweave._sessions.outline import outline
 from toolweave._sessions.state import SessionState
+from toolweave._sessions.store import Placements
 from toolweave_bridge.errors import ToolweaveError
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.values.encoding import encode, to_valid_unicode
@@ -44,6 +46,7 @@ class _RunView:
     result: RunResult | None = None
     bars: list[_Bar] = field(default_factory=list)
     store_changes: dict[str, str | None] = field(default_factory=dict)
+    stored_outside: Placements = field(default_factory=dict)
     shown_bytes: int = 0
 
 
@@ -60,6 +63,7 @@ async def render(session: SessionState) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"json": _json, "cut": cut, "size": _size, "moment": _format_time, "count": "{:,}".format}
+    environment.filters["files"] = files_in
     environment.filters["tally"] = lambda bars: Counter(bar.call.status for bar in bars).most_common()
     page = environment.get_template("page.html").render(
         header=session.header,
@@ -81,12 +85,14 @@ async def _view_of(session: SessionState, run_id: str) -> _RunView:
     if await RecordedRuns(session).is_running(run_id):
         result.status = "running"
         result.text = ""
+    data = await history.outcome_data(history.outcome) if history.outcome else None
     return _RunView(
         id=run_id,
         history=history,
         result=result,
         bars=_bars_of(history, result.calls),
-        store_changes=(await history.outcome_data(history.outcome)).store_changes if history.outcome else {},
+        store_changes=data.store_changes if data else {},
+        stored_outside=data.stored_outside if data else {},
         shown_bytes=len(result.text.encode()),
     )
 

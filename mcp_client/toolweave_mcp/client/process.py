@@ -28,7 +28,7 @@ _BUFFER_BYTES = 1 << 20
 _WATCHDOG = 'read group || exit; read _; kill -s TERM -- "-$group" && sleep 1 && kill -s KILL -- "-$group"'
 
 # Which authorities to trust. They hold no secret, and without them nothing works behind a company's TLS proxy.
-_CERTIFICATE_VARIABLES = (
+CERTIFICATE_VARIABLES = (
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT"),
     *("NODE_EXTRA_CA_CERTS", "NODE_USE_SYSTEM_CA", "NPM_CONFIG_CAFILE", "npm_config_cafile", "DENO_CERT"),
     *("UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "GIT_SSL_CAINFO", "AWS_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"),
@@ -149,7 +149,7 @@ async def _start_process(config: ConnectionConfig) -> ServerProcess:
     process = ServerProcess(config)
     if entry.cwd and not Path(entry.cwd).is_dir():
         raise ToolError(f"its `cwd`, {entry.cwd}, is not a folder")
-    certificates = {name: os.environ[name] for name in _CERTIFICATE_VARIABLES if name in os.environ}
+    certificates = {name: os.environ[name] for name in CERTIFICATE_VARIABLES if name in os.environ}
     try:
         await asyncio.get_running_loop().subprocess_exec(
             lambda: process,

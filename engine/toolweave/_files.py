@@ -1,0 +1,161 @@
+"""The files that a script hands to the user: finding them in a run's output, and saving them in a folder.
+
+A script chooses each file's name and content. So the files of a run get a folder of their own, whose name tells the
+command line and the agent to take nothing in it for a session or for instructions.
+"""
+
+import base64
+import itertools
+import os
+import stat
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from toolweave._storage.disk import PRIVATE_FILE, PRIVATE_FOLDER, read_from, write_all
+from toolweave._storage.locations import StrPath
+from toolweave_bridge.values.encoding import to_valid_unicode
+from toolweave_sandbox.host.messages import OutputItem
+
+_FOLDER_SUFFIX = ".run-files"
+_LISTED_PATHS = 10
+# Two requests may collect one run at once, and the second must not find a file half written.
+_saving = threading.Lock()
+
+
+@dataclass(frozen=True, slots=True)
+class HandedFile:
+    """One file of a run's output. `data` is base64."""
+
+    name: str
+    mime_type: str
+    data: str = field(repr=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.data) // 4 * 3 - self.data[-2:].count("=")
+
+
+def files_in(output: Iterable[OutputItem]) -> list[HandedFile]:
+    return [
+        HandedFile(item.name or "", item.mime_type or "", item.data or "") for item in output if item.type == "file"
+    ]
+
+
+def is_among_saved_files(path: StrPath) -> bool:
+    """Tell whether a path leads to a folder of a run's files, or into one."""
+    return any(name.casefold().endswith(_FOLDER_SUFFIX) for name in Path(os.path.realpath(path)).parts)
+
+
+@dataclass(slots=True)
+class SavedFiles:
+    """What became of a run's files."""
+
+    # By each file's name.
+    paths: dict[str, Path] = field(default_factory=dict)
+    # Why a folder could not take them.
+    problems: list[str] = field(default_factory=list)
+    is_complete: bool = False
+
+    def path_of(self, name: str) -> str | None:
+        """Give a file's path as text that JSON can hold, or None if it was not saved."""
+        return to_valid_unicode(str(self.paths[name])) if name in self.paths else None
+
+    def describe(self) -> list[str]:
+        """Give a line for each problem, and for each of the first few paths."""
+        paths = list(self.paths.values())
+        lines = [*self.problems, *(f"Saved {path}" for path in paths[:_LISTED_PATHS])]
+        if rest := paths[_LISTED_PATHS:]:
+            folders = dict.fromkeys(str(path.parent) for path in rest)
+            lines.append(f"Saved {len(rest):,} more in {' and '.join(folders)}")
+        return list(map(to_valid_unicode, lines))
+
+
+def save_files(run_id: str, files: Sequence[HandedFile], output: StrPath | None) -> SavedFiles:
+    """Save a run's files in a folder of its own beneath `output`, which by default is in the user's data folder.
+
+    Saving them again writes nothing and gives the same paths. What `output` cannot take goes to the temporary folder,
+    since a run with no session has no other copy.
+    """
+    saved = SavedFiles()
+    chosen = user_data_path("toolweave") / "output" if output is None else Path(output)
+    with _saving:
+        for parent in (chosen, None):
+            for file in files:
+                if file.name in saved.paths:
+                    continue
+                try:
+                    saved.paths[file.name] = _save(file, Path(parent or tempfile.gettempdir()).absolute(), run_id)
+                except OSError as error:
+                    place = parent or "the temporary folder"
+                    saved.problems.append(f"Cannot save {file.name} in {place}: {error.strerror or error}")
+                    break
+            else:
+                saved.is_complete = True
+                break
+    return saved
+
+
+def _save(file: HandedFile, parent: Path, run_id: str) -> Path:
+    """Save one file in the run's folder. If something else has its place there, take the run's next folder."""
+    # A name that begins with a dot is hidden from the user, and other programs take it for their settings.
+    name = "_" + file.name[1:] if file.name.startswith(".") else file.name
+    data = base64.b64decode(file.data)
+    with suppress(FileExistsError):
+        parent.mkdir(parents=True)
+    folders = (
+        parent / f"{run_id}{f'.{number}' if number > 1 else ''}{_FOLDER_SUFFIX}" for number in itertools.count(1)
+    )
+    return next(folder / name for folder in folders if _put(folder, name, data))
+
+
+def _put(folder: Path, name: str, data: bytes) -> bool:
+    """Make a file unless its place is taken. Tell whether it now holds this data."""
+    with _own_folder(folder) as directory:
+        if directory is None:
+            return False
+        try:
+            descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE_FILE, dir_fd=directory)
+        except FileExistsError:
+            return _holds(directory, name, data)
+        try:
+            write_all(descriptor, data)
+        except BaseException:
+            os.unlink(name, dir_fd=directory)
+            raise
+        finally:
+            os.close(descriptor)
+    return True
+
+
+@contextmanager
+def _own_folder(folder: Path) -> Iterator[int | None]:
+    """Make or open a folder, and give its descriptor. Give None if a link, a file or another's folder has its name."""
+    try:
+        folder.mkdir(PRIVATE_FOLDER)
+    except FileExistsError:
+        status = folder.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+            yield None
+            return
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _holds(directory: int, name: str, data: bytes) -> bool:
+    status = os.stat(name, dir_fd=directory, follow_symlinks=False)
+    if not stat.S_ISREG(status.st_mode) or status.st_size != len(data):
+        return False
+    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+    try:
+        return read_from(descriptor, 0) == data
+    finally:
+        os.close(descriptor)
