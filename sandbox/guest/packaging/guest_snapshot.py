@@ -42,11 +42,10 @@ def _run_prelude(module: bytes, prelude: Path) -> tuple[bytes, int]:
 
     paths = sorted(prelude.rglob("*.js"))
     files = "".join(f"{path.relative_to(prelude.parent).as_posix()}\0{path.read_text('utf-8')}\0" for path in paths)
-    address, _, capacity = buffer(_INBOX)
-    if len(files.encode()) > capacity:
-        raise RuntimeError("The prelude has outgrown the standing inbox")
-    memory.write(store, files.encode(), address)
     memory.write(store, struct.pack("<I", len(files.encode())), mailbox + _INBOX + 4)
+    if len(files.encode()) > buffer(_INBOX)[2]:
+        exports["reserve"](store)
+    memory.write(store, files.encode(), buffer(_INBOX)[0])
     end = exports["setup"](store)
     address, length, _ = buffer(_REPORT)
     if length:
