@@ -11,6 +11,9 @@ from tempfile import TemporaryDirectory
 import platformdirs
 
 GUEST = Path(__file__).resolve().parent.parent
+# Memory holds the stack, the tables of c/tables.c, the static data and the heap, in that order. The tables get a
+# whole huge page, so that they do not move where the heap first has to grow.
+TABLES_START, DATA_START = 2 << 20, 4 << 20
 
 _QUICKJS = "quickjs-ng==0.17.0.2 --hash=sha256:43d2e48272208721a7aaea8e3f02d4b9318f12ef20cc4f5421b59d9a470706ef"
 QUICKJS_LIBRARIES = ("dtoa.c", "libregexp.c", "libunicode.c")
@@ -19,7 +22,7 @@ _FLAGS = (
     *("-DNDEBUG", "-D_GNU_SOURCE", "-funsigned-char", "-fwrapv", "-fno-strict-aliasing"),
     # The allocator is ours, so the compiler may assume nothing about these.
     *(f"-fno-builtin-{name}" for name in ("malloc", "calloc", "realloc", "free")),
-    "-Wl,-z,stack-size=2097152",
+    *(f"-Wl,-z,stack-size={TABLES_START}", f"-Wl,--global-base={DATA_START}"),
 )
 
 

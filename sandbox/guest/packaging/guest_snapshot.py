@@ -6,26 +6,34 @@ from pathlib import Path
 from typing import Any
 
 import wasmtime
+from guest_compiler import DATA_START, TABLES_START
+from guest_tables import pack_tables
 
 _PREAMBLE = 8
 _MEMORY_SECTION, _DATA_SECTION, _DATA_COUNT_SECTION = 5, 11, 12
 _I32_CONST, _END = b"\x41", b"\x0b"
-# The stack comes first in memory, and holds nothing between calls.
-_STACK_SIZE = 2 << 20
 # Offsets in c/mailbox.c.
 _INBOX, _REPORT = 8, 56
 
 
 def take_snapshot(module: bytes, prelude: Path) -> bytes:
-    """Return a module that starts where the prelude ended."""
+    """Return a module that starts where the prelude ended, and has its tables."""
     image, pages = _run_prelude(module, prelude)
+    tables = pack_tables()
+    if TABLES_START + len(tables) > DATA_START:
+        raise RuntimeError("The tables have outgrown their room")
+    # The stack holds nothing between calls.
     replaced = {
         _MEMORY_SECTION: b"\x01\x00" + _leb128(pages),
-        _DATA_COUNT_SECTION: b"\x01",
-        _DATA_SECTION: b"\x01\x00" + _I32_CONST + _leb128(_STACK_SIZE) + _END + _leb128(len(image)) + image,
+        _DATA_COUNT_SECTION: b"\x02",
+        _DATA_SECTION: b"\x02" + _segment(TABLES_START, tables) + _segment(DATA_START, image),
     }
     sections = ((kind, replaced.get(kind, body)) for kind, body in _sections(module))
     return module[:_PREAMBLE] + b"".join(bytes([kind]) + _leb128(len(body)) + body for kind, body in sections)
+
+
+def _segment(address: int, content: bytes) -> bytes:
+    return b"\x00" + _I32_CONST + _leb128(address) + _END + _leb128(len(content)) + content
 
 
 def _run_prelude(module: bytes, prelude: Path) -> tuple[bytes, int]:
@@ -50,7 +58,7 @@ def _run_prelude(module: bytes, prelude: Path) -> tuple[bytes, int]:
     address, length, _ = buffer(_REPORT)
     if length:
         raise RuntimeError(f"The prelude failed: {memory.read(store, address, address + length).decode()}")
-    return bytes(memory.read(store, _STACK_SIZE, end)), memory.size(store)
+    return bytes(memory.read(store, DATA_START, end)), memory.size(store)
 
 
 def _sections(module: bytes) -> Iterator[tuple[int, bytes]]:

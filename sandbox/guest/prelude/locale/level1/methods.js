@@ -1,4 +1,4 @@
-// The `toLocale…` methods and `localeCompare`. QuickJS ignores their arguments; these honour or refuse each one.
+// The `toLocale…` methods and `localeCompare` as a run of level 1 has them. They honour or refuse each argument.
 
 import { collate } from "./collation.js";
 import { formatDate } from "./dates.js";
