@@ -3,8 +3,10 @@
 import email.utils
 import logging
 import random
+import re
 import sqlite3
 import subprocess
+import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta, timezone
 from functools import partial
@@ -16,6 +18,7 @@ from toolweave._core.spec import RunSpec
 from toolweave._journal import lines
 
 PARSE = "text => Date.parse(text)"
+YEAR_0 = -62_167_219_200_000
 FORMS = [
     *("%Y-%m-%d %H:%M:%S.%f%z", "%Y-%m-%d %H:%M:%S %z", "%Y-%m-%dT%H:%M:%S%z", "%Y-%m-%d %H:%M", "%Y-%m-%d %H:%M:%SZ"),
     # PostgreSQL
@@ -32,7 +35,18 @@ FORMS = [
     *("%a %b %d %Y %H:%M:%S GMT%z (Some Time)", "%-m/%-d/%Y, %-I:%M:%S\u202f%p", "%-m/%-d/%y", "%Y-%-m-%-d"),
     *("%B %-d, %Y", "%-d %B %Y", "%B %Y", "%b. %-d, %Y", "%Y-%m", "%Y", " %Y-%m-%d\n", "%-I:%M %p %B %-d, %Y"),
 ]
-PIECES = [*"0011223456789--//::..,,  ++TZz()\0\u2212é", "00", "24", "60", "0000", "1234567", " PM", " GMT", " EST", "May"]
+PIECES = [
+    *"0011223456789--//::..,,  ++TZz()\0\u2212é",
+    "00",
+    "24",
+    "60",
+    "0000",
+    "1234567",
+    " PM",
+    " GMT",
+    " EST",
+    "May",
+]
 
 
 def some_moment(rng):
@@ -44,7 +58,13 @@ def written_by_programs(rng, count):
     with closing(sqlite3.connect(":memory:")) as database:
         for moment in (some_moment(rng) for _ in range(count)):
             plain, utc = moment.replace(tzinfo=None), moment.astimezone(UTC)
-            yield from (str(moment), str(plain), str(moment.date()), moment.ctime(), email.utils.format_datetime(moment))
+            yield from (
+                str(moment),
+                str(plain),
+                str(moment.date()),
+                moment.ctime(),
+                email.utils.format_datetime(moment),
+            )
             yield from (moment.isoformat(), plain.isoformat(timespec="minutes"), moment.isoformat(" ", "seconds"))
             yield email.utils.format_datetime(utc, usegmt=True)
             yield from database.execute("SELECT datetime(?1), strftime('%Y-%m-%d %H:%M:%f', ?1)", [str(utc)]).fetchone()
@@ -93,7 +113,10 @@ async def test_the_dates_of_git(engine, tmp_path):
 async def test_damaged_text_gives_the_date_of_node_or_none(engine, seed):
     rng = random.Random(seed)
     texts = [mutated(rng, text) for text in written_by_programs(rng, 600)]
-    assert [found for found in await differences(engine, PARSE, [[text] for text in texts]) if found[1] != "null"] == []
+    # The two forms in which we go beyond Node have their own tests.
+    texts = [text for text in texts if not re.search(r"\d\d:\d\d:\d\d,\d{3}| 00\d\d \d\d:\d\d:\d\d GMT", text)]
+    different = await differences(engine, PARSE, [[text] for text in texts])
+    assert [found for found in different if found[1] != "null"] == []
     assert len(texts) / 2 < len(await unread(engine, texts)) < len(texts) * 0.9
 
 
@@ -102,19 +125,27 @@ async def test_no_date_is_made_up(engine):
         *("foo 1", "Item 12", "1", "1.2.3", "", "Mar  1 10:00:00", "Thu 10:00", "Marble 1 2026", "01-02-03"),
         *("2026-02-30", "29 Feb 2025", "13/01/2026", "01.03.2026", "0001-01-01 00:00:00", "2026-03-01 25:00"),
         *("2026-03-01 10:00 CET", "2026-03-01 10:00 +0100 UTC", "2026-03-01 10:00:00 BC", "2026-03-01 (open"),
-        # Node does not read Python's logs either.
-        logging.Formatter().formatTime(logging.makeLogRecord({})),
         "2026-03-01" + " " * 200 + "x",
     ]
     assert await unread(engine, texts) == texts
 
 
+async def test_the_comma_in_the_logs_of_python(engine):
+    formatter = logging.Formatter()
+    formatter.converter = time.gmtime
+    text = formatter.formatTime(logging.makeLogRecord({"created": 1772359200, "msecs": 45}))
+    assert (await engine.run("Date.parse(inputs.text)", inputs={"text": text})).value == 1772359200045
+
+
 async def test_what_a_date_writes_reads_back(engine):
     rng = random.Random(3)
-    times = [1000 * rng.randint(-59_000_000_000, rng.choice([4_000_000_000, 8_640_000_000_000])) for _ in range(500)]
+    spans = [(0, 4e9), (-63e9, -58e9), (-864e10, 864e10)]
+    times = [1000 * int(rng.uniform(*span)) for span in spans for _ in range(200)]
     code = """const methods = ["toString", "toUTCString", "toISOString", "toLocaleString"];
         return inputs.times.map(time => methods.map(method => Date.parse(new Date(time)[method]())))"""
-    assert (await engine.run(code, inputs={"times": times})).value == [[time] * 4 for time in times]
+    # A negative year after a slash has never read back.
+    expected = [[at, at, at, at if at >= YEAR_0 else None] for at in times]
+    assert (await engine.run(code, inputs={"times": times})).value == expected
 
 
 async def test_a_run_of_an_earlier_release_keeps_its_dates_and_locales(engine, monkeypatch):
@@ -133,7 +164,13 @@ async def test_a_run_of_an_earlier_release_keeps_its_dates_and_locales(engine, m
         earlier.setattr(lines, "LEVEL", 1)
         earlier.setattr("toolweave._core.manager.RunSpec", partial(RunSpec, older_level=1))
         ran = await engine.run(code, session=session)
-    assert ran.value == ["2026-03-02T00:00:00.000Z", OLD, "undefined", *["RangeError"] * 3, "1,234.5"]
+    assert ran.value == [
+        "2026-03-02T00:00:00.000Z",
+        "2026-03-01T05:00:00.000Z",
+        "undefined",
+        *["RangeError"] * 3,
+        "1,234.5",
+    ]
     assert (await engine.replay(ran.run_id, session=session)).value == ran.value
     now = await engine.run(code)
     assert now.value == [None, "2026-03-01T15:00:00.000Z", "object", "01/01/1970", "¥1", -1, "1,234.5"]

@@ -13,7 +13,7 @@ import tzdata
 from guest.test_against_node import differences, some_of
 from npm.programs import node
 
-LOCALES = ["en-US", "en-GB", "en-CA", "sv-SE", "en", "sv", "EN-gb"]
+LOCALES = ["en-US", "en-GB", "en-CA", "sv-SE", "en", "sv", "EN-gb", "en-US-u-ca-gregory-nu-latn", "sv-u-ca-gregory"]
 ZONES = sorted(set(files("tzdata").joinpath("zones").read_text().split()) - {"Factory"})
 NAMED, NUMBERED, STYLES = ["long", "short", "narrow"], ["numeric", "2-digit"], ["full", "long", "medium", "short"]
 ZONE_NAMES = ["short", "long", "shortOffset", "longOffset"]
@@ -52,7 +52,7 @@ async def test_every_zone_has_the_offsets_of_node(engine, years):
 @pytest.mark.slow
 async def test_clocks_change_at_the_second(engine):
     function = """(timeZone, year) => {
-        const {format} = new Intl.DateTimeFormat("en", {timeZone, timeZoneName: "longOffset", era: "narrow", year: "numeric"});
+        const {format} = new Intl.DateTimeFormat("en", {timeZone, timeZoneName: "longOffset"});
         const offset = (second) => format(second * 1000).split("GMT")[1];
         return [0, 6].map((month) => {
             let [low, high] = [Date.UTC(year, month) / 1000, Date.UTC(year, month + 6) / 1000];
@@ -73,7 +73,12 @@ async def test_clocks_change_at_the_second(engine):
 async def test_every_zone_has_the_names_of_node(engine):
     rng = random.Random(2)
     cases = [
-        [rng.choice(LOCALES), rng.choice([zone, zone.upper()]), rng.choice(ZONE_NAMES[:2]), rng.randrange(-(10**9), YEAR_2050)]
+        [
+            rng.choice(LOCALES),
+            rng.choice([zone, zone.upper()]),
+            rng.choice(ZONE_NAMES[:2]),
+            rng.randrange(-(10**9), YEAR_2050),
+        ]
         for zone in ZONES
         for _ in range(8)
     ]
@@ -97,6 +102,7 @@ def has_a_gap(options):
     """Say whether the options ask for a field without one that it leans on. Only these may be refused."""
     needs = [({"era"}, "year"), ({"fractionalSecondDigits"}, "minute"), ({"hour", "second"}, "minute")]
     needs += [({"year", "day"}, "month"), ({"weekday", "year"}, "day"), ({"weekday", "month"}, "day")]
+    needs += [({"minute"}, "hour"), ({"second"}, "hour")]
     return any(given <= options.keys() and needed not in options for given, needed in needs)
 
 
@@ -138,7 +144,21 @@ def number_options(rng):
 
 
 def some_number(rng):
-    special = ["NaN", "Infinity", "-Infinity", "-0", "0", "999999", "999.5", "1e21", "5e-324", "1000", "1e6", "0.5", "2.5"]
+    special = [
+        "NaN",
+        "Infinity",
+        "-Infinity",
+        "-0",
+        "0",
+        "999999",
+        "999.5",
+        "1e21",
+        "5e-324",
+        "1000",
+        "1e6",
+        "0.5",
+        "2.5",
+    ]
     usual = round(rng.uniform(-1, 1) * 10 ** rng.randint(-3, rng.choice([4, 18])), rng.randint(0, 6))
     return rng.choice(
         [["Number", rng.choice(special)], ["BigInt", str(rng.randint(-(10**25), 10**25))], ["String", f"{usual:.20f}"]]
@@ -189,7 +209,8 @@ async def test_text_is_ordered_as_in_node(engine, letters):
     function = """(texts, locale, options) => {
         const collator = new Intl.Collator(locale, options);
         texts.sort(collator.compare);
-        return [texts, texts.map((text, at) => text.localeCompare(texts.at(at - 1), locale, options)), collator.resolvedOptions()];
+        const signs = texts.map((text, at) => text.localeCompare(texts.at(at - 1), locale, options));
+        return [texts, signs, collator.resolvedOptions()];
     }"""
     assert await differences(engine, function, cases) == []
 
@@ -205,6 +226,7 @@ async def test_text_is_ordered_as_in_node(engine, letters):
         ('new Intl.DateTimeFormat("en").format("2026-03-01")', ["Invalid time value", "new Date(text)"]),
         ('(1).toLocaleString("en", {style: "unit", unit: "byte"})', ["style", '"percent"']),
         ('(1).toLocaleString("en", {style: "percent", notation: "compact"})', ["notation", "decimals"]),
+        ("new Intl.DateTimeFormat().formatRange(0, 1)", ["format()"]),
         ('"ก".localeCompare("a", "en")', ["ก", "code point"]),
     ],
 )
@@ -215,13 +237,16 @@ async def test_what_is_not_honoured_is_refused_by_name(engine, code, words):
 
 
 async def test_without_arguments_the_methods_know_no_locale(engine):
-    code = '[(1234.5).toLocaleString(), new Date(0).toLocaleString(), "a".localeCompare("B"), [1000, 2].toLocaleString()]'
+    code = (
+        '[(1234.5).toLocaleString(), new Date(0).toLocaleString(), "a".localeCompare("B"), [1000, 2].toLocaleString()]'
+    )
     assert (await engine.run(code)).value == ["1234.5", "01/01/1970, 12:00:00 AM", 1, "1000,2"]
 
 
 async def test_options_that_change_between_calls_are_read_again(engine):
     code = """const options = {hour: "numeric"};
-        return ["Asia/Tokyo", "UTC"].map(timeZone => new Date(0).toLocaleString("en-GB", Object.assign(options, {timeZone})))"""
+        const hourIn = (timeZone) => new Date(0).toLocaleString("en-GB", Object.assign(options, {timeZone}));
+        return ["Asia/Tokyo", "UTC"].map(hourIn)"""
     assert (await engine.run(code)).value == ["09", "00"]
 
 

@@ -1,5 +1,7 @@
 /* `Date.parse` and `new Date(text)`. QuickJS misreads common forms, and V8 makes a date of almost anything. This reads
- * only text in which every part has a plain meaning, and gives what V8 gives for it. All else is NaN. */
+ * only text in which every part has a plain meaning, and gives what V8 gives for it. All else is NaN.
+ *
+ * It goes beyond V8 in two forms: the comma in Python's logs, and a Date's own text for a year before 100. */
 
 /* `Slot.level` in prelude/slots.js. */
 #define LEVEL_SLOT 5
@@ -15,10 +17,12 @@ typedef struct {
 
 static const char *const MONTH_WORDS[] = {"january", "february", "march",     "april",   "may",      "june",
                                           "july",    "august",   "september", "october", "november", "december"};
-static const char *const WEEKDAY_WORDS[] = {"sunday", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday"};
+static const char *const WEEKDAY_WORDS[] = {"sunday",   "monday", "tuesday", "wednesday",
+                                            "thursday", "friday", "saturday"};
 static const char *const HALF_DAY_WORDS[] = {"am", "pm"};
 /* Those of RFC 2822. Others, such as IST, mean several zones. */
-static const char *const ZONE_WORDS[] = {"z", "ut", "utc", "gmt", "edt", "est", "cdt", "cst", "mdt", "mst", "pdt", "pst"};
+static const char *const ZONE_WORDS[] = {"z",   "ut",  "utc", "gmt", "edt", "est",
+                                         "cdt", "cst", "mdt", "mst", "pdt", "pst"};
 static const int8_t ZONE_HOURS[] = {0, 0, 0, 0, -4, -5, -5, -6, -6, -7, -7, -8};
 
 static inline int date_peek(const DateReader *date, uint32_t ahead)
@@ -97,7 +101,7 @@ static bool read_fraction(DateReader *date)
         if (count < 3)
             date->millisecond += (c - '0') * (count == 0 ? 100 : count == 1 ? 10 : 1);
     date->at += count;
-    /* V8 drops the leading zeros of more than nine digits, and takes no fraction at all after 24:00:00. */
+    /* V8 drops the leading zeros of more than nine digits, and in ISO 8601 sees any digit that passes 24:00:00. */
     return count && (count <= 9 || date->millisecond >= 100) && (date->hour < 24 || count <= 3);
 }
 
@@ -105,20 +109,22 @@ static bool read_fraction(DateReader *date)
 static bool read_clock(DateReader *date, int width)
 {
     date->has_time = true;
-    if (!(date_number(date, width, 2, &date->hour) && date_take(date, ':') && date_number(date, width, 2, &date->minute)))
+    if (!(date_number(date, width, 2, &date->hour) && date_take(date, ':')))
+        return false;
+    if (!date_number(date, width, 2, &date->minute))
         return false;
     if (!date_take(date, ':'))
         return true;
     return date_number(date, width, 2, &date->second) && (!date_take(date, '.') || read_fraction(date));
 }
 
-/* +05:30 or +0530, and outside ISO 8601 also +05, +5 and +5:30. */
+/* +05:30 or +0530, and outside ISO 8601 also +05, +5, +530 and +5:30. */
 static bool read_offset(DateReader *date, bool is_iso)
 {
     int sign = date_peek(date, 0) == '-' ? -1 : 1, hours, minutes = 0;
     date->at++;
     int digits = date_number(date, is_iso ? 2 : 1, 4, &hours);
-    if (digits == 4) {
+    if (digits == 4 || (digits == 3 && !is_iso)) {
         minutes = hours % 100;
         hours /= 100;
     } else if (!digits || digits == 3 || (date_take(date, ':') ? !date_number(date, 2, 2, &minutes) : is_iso)) {
@@ -145,8 +151,9 @@ static bool read_iso(DateReader *date)
         return date_has_ended(date);
     if (!read_clock(date, 2))
         return false;
-    if (!(date_take(date, 'Z') || date_take(date, 'z')) && date_is_sign(date_peek(date, 0)) && !read_offset(date, true))
-        return false;
+    if (date_is_sign(date_peek(date, 0)))
+        return read_offset(date, true) && date_has_ended(date);
+    date->at += (date_peek(date, 0) | 32) == 'z';
     return date_has_ended(date);
 }
 
@@ -184,7 +191,11 @@ static bool read_time(DateReader *date)
 {
     if (!is_at_time(date))
         return true;
+    bool has_comma = date_peek(date, 2) == ':' && date_peek(date, 5) == ':' && date_peek(date, 8) == ',';
     if (!read_clock(date, 1))
+        return false;
+    /* Python's logs: 10:00:00,123 */
+    if (has_comma && date_take(date, ',') && !date_number(date, 3, 3, &date->millisecond))
         return false;
     int next = date_peek(date, 0);
     bool ends_well = next == END_OF_TEXT || date_is_space(next) || date_is_sign(next) || (next | 32) == 'z';
@@ -246,10 +257,11 @@ static bool read_after_year(DateReader *date)
         return date_number(date, 1, 2, &date->month) &&
                (date_take(date, mark) ? date_number(date, 1, 2, &date->day) : mark != '.' && date_has_ended(date));
     }
-    return date_separator(date) && read_month_name(date) && date_separator(date) && date_number(date, 1, 2, &date->day);
+    return date_separator(date) && read_month_name(date) && date_separator(date) &&
+           date_number(date, 1, 2, &date->day);
 }
 
-/* After "3": " Mar 2026", or the American "/1/2026" and "-1-2026". V8 takes 3.1.2026 for American, too, which it is not. */
+/* After "3": " Mar 2026", or the American "/1/2026" and "-1-2026". V8 wrongly takes 3.1.2026 for American too. */
 static bool read_after_number(DateReader *date, int number)
 {
     int mark = date_peek(date, 0);
@@ -308,6 +320,26 @@ static double time_value_of(const DateReader *date)
     return time_clip(days * 86400000 + clock - date->offset * 60000);
 }
 
+/* QuickJS's reading, if it is before the year 100 and a Date of that time writes just this text. */
+static double early_time_value(JSContext *ctx, JSValueConst text)
+{
+    /* toString, toUTCString, toLocaleString, toDateString and toLocaleDateString */
+    static const int FORMS[] = {0x13, 0x03, 0x33, 0x11, 0x31};
+    double value;
+    JS_ToFloat64Free(ctx, &value, stock_date_parse(ctx, JS_UNDEFINED, 1, &text));
+    if (!(value < days_from_year(100) * 86400000))
+        return NAN;
+    JSValue date = JS_NewDate(ctx, value);
+    bool is_own = false;
+    for (int form = 0; form < countof(FORMS) && !is_own && JS_IsObject(date); form++) {
+        JSValue written = get_date_string(ctx, date, 0, NULL, FORMS[form]);
+        is_own = JS_IsStrictEqual(ctx, written, text);
+        JS_FreeValue(ctx, written);
+    }
+    JS_FreeValue(ctx, date);
+    return is_own ? value : NAN;
+}
+
 static JSValue (js_Date_parse)(JSContext *ctx, JSValueConst self, int argc, JSValueConst *argv)
 {
     const Buffer *level = &data_slots[LEVEL_SLOT];
@@ -318,6 +350,8 @@ static JSValue (js_Date_parse)(JSContext *ctx, JSValueConst self, int argc, JSVa
         return text;
     DateReader iso = {JS_VALUE_GET_STRING(text), .month = 1, .day = 1}, other = iso;
     double value = read_iso(&iso) ? time_value_of(&iso) : read_other_form(&other) ? time_value_of(&other) : NAN;
+    if (isnan(value))
+        value = early_time_value(ctx, text);
     JS_FreeValue(ctx, text);
     return js_float64(value);
 }

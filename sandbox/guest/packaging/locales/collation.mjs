@@ -13,10 +13,19 @@ const CHARACTERS = [
   [0x3000, 0x3002],
   [0x1f1e6, 0x1f1ff], // emoji
   [0x1f300, 0x1faff],
-].flatMap(([first, last]) => range(first, last)).filter((character) => /[^\p{Cn}\p{M}]/u.test(character));
+]
+  .flatMap(([first, last]) => range(first, last))
+  .filter((character) => /[^\p{Cn}\p{M}]/u.test(character));
 const MARKS = range(0x300, 0x33f);
 // These sort as several characters. U+FFFF stands for an accent that follows all others.
-const LIGATURES = { ß: "s\uffffs", æ: "a\uffffe", Æ: "A\uffffE", œ: "o\uffffe", Œ: "O\uffffE", "…": "\u2024\u2024\u2024" };
+const LIGATURES = {
+  ß: "s\uffffs",
+  æ: "a\uffffe",
+  Æ: "A\uffffE",
+  œ: "o\uffffe",
+  Œ: "O\uffffE",
+  "…": "\u2024\u2024\u2024",
+};
 
 // Splits sorted text wherever the collator sees a difference.
 function groupsOf(sorted, { compare }) {
@@ -29,7 +38,9 @@ function groupsOf(sorted, { compare }) {
 }
 
 export function collationFacts(language) {
-  const [base, accent, variant] = ["base", "accent", "variant"].map((sensitivity) => new Intl.Collator(language, { sensitivity }));
+  const [base, accent, variant] = ["base", "accent", "variant"].map(
+    (sensitivity) => new Intl.Collator(language, { sensitivity }),
+  );
   const isPlain = (character) => character.normalize("NFD") === character;
   // Such as й, and å in Swedish.
   const isOwnLetter = (character) => {
@@ -37,8 +48,12 @@ export function collationFacts(language) {
     return parts.length === 2 && parts.join("").normalize() === character && base.compare(character, parts[0]) !== 0;
   };
   const ignored = CHARACTERS.filter((character) => !variant.compare(character, ""));
-  const sorted = CHARACTERS.filter((character) => base.compare(character, "") && (isPlain(character) || isOwnLetter(character)));
-  const marks = MARKS.map((mark) => `x${mark}`).filter((text) => accent.compare(text, "x")).sort(accent.compare);
+  const sorted = CHARACTERS.filter(
+    (character) => base.compare(character, "") && (isPlain(character) || isOwnLetter(character)),
+  );
+  const marks = MARKS.map((mark) => `x${mark}`)
+    .filter((text) => accent.compare(text, "x"))
+    .sort(accent.compare);
   const [letters, spellings] = [[], { ...LIGATURES }];
   for (const group of groupsOf(sorted.sort(variant.compare), base)) {
     // U+FFFF follows all else, so this tells a character that sorts as several, such as ½.
@@ -57,7 +72,9 @@ export function collationFacts(language) {
   }
   const loose = new Intl.Collator(language, { ignorePunctuation: true });
   // U+0001 comes before each letter, U+0002 before each of its variants, and U+0003 between equals.
-  const order = letters.map((accents) => accents.map((cases) => cases.map((same) => same.join("\x03")).join("")).join("\x02"));
+  const order = letters.map((accents) =>
+    accents.map((cases) => cases.map((same) => same.join("\x03")).join("")).join("\x02"),
+  );
   return [
     `collation/${language}`,
     {

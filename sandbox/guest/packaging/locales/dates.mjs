@@ -1,4 +1,4 @@
-// A locale's names of months and days, and its pattern for each choice of options. prelude/locale/patterns.js reads them.
+// A locale's names of months and days, and its pattern for each choice of options, for prelude/locale/patterns.js.
 
 const WIDTHS = ["long", "short", "narrow"];
 const NAMED = [null, ...WIDTHS];
@@ -16,9 +16,13 @@ const formatter = (locale, options) => {
 
 function namesOf(locale) {
   const part = (type, options, time) =>
-    formatter(locale, options).formatToParts(time).find((found) => found.type === type).value;
+    formatter(locale, options)
+      .formatToParts(time)
+      .find((found) => found.type === type).value;
   const inEachWidth = (type, times, others) =>
-    Object.fromEntries(WIDTHS.map((width) => [width, times.map((time) => part(type, { ...others, [type]: width }, time))]));
+    Object.fromEntries(
+      WIDTHS.map((width) => [width, times.map((time) => part(type, { ...others, [type]: width }, time))]),
+    );
   const months = Array.from({ length: 12 }, (_, month) => Date.UTC(2026, month));
   const week = Array.from({ length: 7 }, (_, day) => Date.UTC(2026, 2, 1 + day));
   return {
@@ -39,11 +43,13 @@ function patternOf(locale, names, options) {
     if (!width) throw new Error(`${locale} has another name, ${value}, for ${JSON.stringify(options)}`);
     return width;
   };
-  const pieces = formatter(locale, options).formatToParts(PROBE).map(({ type, value }) => {
-    if (type === "literal") return value;
-    const form = formOf(type, value);
-    return form === options[type] ? `{${type}}` : `{${type}:${form}}`;
-  });
+  const pieces = formatter(locale, options)
+    .formatToParts(PROBE)
+    .map(({ type, value }) => {
+      if (type === "literal") return value;
+      const form = formOf(type, value);
+      return form === options[type] ? `{${type}}` : `{${type}:${form}}`;
+    });
   // Where the locale has no pattern, Node tacks a field on, as in "2026 (day: 2)".
   return pieces.some((piece) => /[(├]/.test(piece)) ? null : pieces.join("");
 }
@@ -56,15 +62,26 @@ function grid(axes, patternFor) {
   );
   const all = combinations.map(patternFor);
   const patterns = [...new Set(all)];
-  return { axes, patterns, choices: all.map((pattern) => String.fromCharCode(35 + patterns.indexOf(pattern))).join("") };
+  return {
+    axes,
+    patterns,
+    choices: all.map((pattern) => String.fromCharCode(35 + patterns.indexOf(pattern))).join(""),
+  };
 }
 
 export function dateFacts(locale) {
   const names = namesOf(locale);
   const pattern = (options) => patternOf(locale, names, options);
   const joint = (options) => {
-    const [date, time] = [options.month ? { ...options, year: "numeric", day: "numeric" } : { ...options, day: "numeric" }, { hour: "numeric", minute: "numeric" }];
-    return pattern({ ...date, ...time })?.replace(pattern(date), "{date}").replace(pattern(time), "{time}") ?? null;
+    const [date, time] = [
+      options.month ? { ...options, year: "numeric", day: "numeric" } : { ...options, day: "numeric" },
+      { hour: "numeric", minute: "numeric" },
+    ];
+    return (
+      pattern({ ...date, ...time })
+        ?.replace(pattern(date), "{date}")
+        .replace(pattern(time), "{time}") ?? null
+    );
   };
   const time = {
     weekday: NAMED,

@@ -2,12 +2,15 @@
 
 const DAY = 86400;
 // Names change only within these years. Most of them end with 9999.
-const SPANS = [[1900, 2040], [9999, 10002]].map((years) => years.map((year) => Date.UTC(year, 0) / 1000));
+const SPANS = [
+  [1900, 2040],
+  [9999, 10002],
+].map((years) => years.map((year) => Date.UTC(year, 0) / 1000));
 
 // The seconds at which `describe` begins to give something else.
 function* changesOf(describe, [first, last]) {
   yield first;
-  for (let at = first, current = describe(at); at < last; ) {
+  for (let at = first, current = describe(at); at < last;) {
     let next = at + 6 * DAY;
     if (describe(next) !== current) {
       while (next - at > 1) {
@@ -51,7 +54,10 @@ export function zoneFacts(zones, locales) {
     return zone === "UTC" && formatter.format(0).endsWith("GMT") ? "Etc/Greenwich" : zone;
   };
   // "Factory" stands for a zone that nobody has set.
-  const links = zones.filter((zone) => zone !== "Factory").sort().map((zone) => [zone, resolved(zone)]);
+  const links = zones
+    .filter((zone) => zone !== "Factory")
+    .sort()
+    .map((zone) => [zone, resolved(zone)]);
   const numbers = new Map();
   const numberOf = (names) => numbers.get(names.join("|")) ?? numbers.set(names.join("|"), numbers.size).size - 1;
   const periods = [...new Set(links.map(([, zone]) => zone)), "+00:00"].map((zone) => [

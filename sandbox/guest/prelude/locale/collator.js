@@ -45,7 +45,10 @@ function clusterWeights(cluster, facts) {
   const first = letterWeights(base, facts);
   const weights = first ? [first] : [];
   for (const character of [...(first ? "" : (facts.spellings[base] ?? base)), ...marks]) {
-    const rank = character === "\uffff" && base !== character ? LAST_ACCENT : facts.marks.findIndex((same) => same.includes(character)) + 2;
+    const rank =
+      character === "\uffff" && base !== character
+        ? LAST_ACCENT
+        : facts.marks.findIndex((same) => same.includes(character)) + 2;
     if (facts.ignored.includes(character) || /\p{Cc}/u.test(character)) continue;
     const found = rank > 1 ? { letter: "", accent: fromCharCode(rank) } : letterWeights(character, facts);
     if (!found) {
@@ -62,7 +65,9 @@ function clusterWeights(cluster, facts) {
 // Gives a function from text to a key. Keys are in the same order by `<` as their texts are in the language.
 function keyMaker(facts, { numeric, sensitivity, caseFirst, ignorePunctuation }) {
   const known = new Map();
-  const [zero, lastPunctuation] = ["0", facts.lastPunctuation].map((character) => letterWeights(character, facts).letter);
+  const [zero, lastPunctuation] = ["0", facts.lastPunctuation].map(
+    (character) => letterWeights(character, facts).letter,
+  );
   const pieces = numeric ? /\d+|[^]\p{M}*/gu : /[^]\p{M}*/gu;
   const [hasAccents, hasForms] = [sensitivity === "accent" || sensitivity === "variant", sensitivity === "variant"];
 
@@ -71,7 +76,11 @@ function keyMaker(facts, { numeric, sensitivity, caseFirst, ignorePunctuation })
     if (numeric && piece[0] >= "0" && piece[0] <= "9") {
       const digits = piece.replace(/^0+(?=\d)/, "");
       const last = sensitivity === "case" || hasForms ? fromCharCode(caseFirst === "upper" ? 129 : 1) : "";
-      return [zero + fromCharCode(1 + (digits.length >> 15), 1 + (digits.length & 0x7fff)) + digits, hasAccents ? NO_ACCENT : "", last];
+      return [
+        zero + fromCharCode(1 + (digits.length >> 15), 1 + (digits.length & 0x7fff)) + digits,
+        hasAccents ? NO_ACCENT : "",
+        last,
+      ];
     }
     const weights = clusterWeights(piece, facts);
     const levels = ["", "", ""];
@@ -112,8 +121,16 @@ export function collator(locales, given) {
   const { sensitivity = "variant", ignorePunctuation = false, numeric = false, caseFirst = "false" } = options;
   const language = locale.slice(0, 2);
   // Regions share their language's order, and Node names none but this one.
-  const name = tag === "en-US" ? tag : language;
-  const settings = { locale: name, usage: "sort", sensitivity, ignorePunctuation, collation: "default", numeric, caseFirst };
+  const name = tag.startsWith("en-US") ? locale : language;
+  const settings = {
+    locale: name,
+    usage: "sort",
+    sensitivity,
+    ignorePunctuation,
+    collation: "default",
+    numeric,
+    caseFirst,
+  };
   const makeKey = keyMaker(fact(`collation/${language}`), settings);
   let [keys, kept] = [new Map(), 0];
 

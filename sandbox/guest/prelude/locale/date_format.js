@@ -9,7 +9,10 @@ const BuiltInDate = Date;
 const FAR = 8e15;
 
 function readers() {
-  const [named, numbered] = [["long", "short", "narrow"], ["numeric", "2-digit"]];
+  const [named, numbered] = [
+    ["long", "short", "narrow"],
+    ["numeric", "2-digit"],
+  ];
   const [name, number, style] = [oneOf(...named), oneOf(...numbered), oneOf("full", "long", "medium", "short")];
   return {
     calendar: oneOf("gregory"),
@@ -99,7 +102,9 @@ export function dateFormatter(locales, given, needed, usual) {
   const pieces = piecesFor(locale, options);
   const writers = pieces.map((piece) => writerOf(piece, { locale, zone, hourCycle, fractionalSecondDigits }));
   // Node keeps the narrow space before AM in the parts, and makes it a plain one in the text.
-  const textWriters = pieces.map(([type, form], at) => (type === "literal" ? form.replaceAll("\u202f", " ") : writers[at]));
+  const textWriters = pieces.map(([type, form], at) =>
+    type === "literal" ? form.replaceAll("\u202f", " ") : writers[at],
+  );
 
   function write(time, steps) {
     const instant = Math.floor(time / 1000);
@@ -116,6 +121,8 @@ export function dateFormatter(locales, given, needed, usual) {
 
   function resolved() {
     const forms = dateStyle || timeStyle ? {} : Object.fromEntries(pieces);
+    // Node takes the k of the Swedish "kl." for a field.
+    if (forms.hour && hourCycle === "h11" && textWriters.includes(" kl. ")) forms.hour = "numeric";
     const { weekday, era, year, month, day, hour, minute, second, timeZoneName } = forms;
     const clock = (options.hour || timeStyle) && { hourCycle, hour12: hourCycle < "h2" };
     const system = { locale: tag, calendar: "gregory", numberingSystem: "latn", timeZone: zone.name };

@@ -4,7 +4,8 @@
 const ZERO = { digits: "", point: 1 };
 
 function trimmed(digits, point) {
-  let [start, end] = [0, digits.length];
+  let start = 0;
+  let end = digits.length;
   while (digits[start] === "0") start++;
   while (end > start && digits[end - 1] === "0") end--;
   return start === end ? ZERO : { digits: digits.slice(start, end), point: point - start };
@@ -12,8 +13,11 @@ function trimmed(digits, point) {
 
 // The text is a finite number as JavaScript writes one. Its sign is passed over.
 export function toDecimal(text) {
-  const [, whole, fraction = "", exponent = 0] = /^[-+]?(\d*)(?:\.(\d*))?(?:e(.+))?$/i.exec(text);
-  return trimmed(whole + fraction, whole.length + Number(exponent));
+  const mark = text.indexOf("e");
+  const plain = text.slice(text[0] === "-" || text[0] === "+" ? 1 : 0, mark < 0 ? text.length : mark);
+  const point = plain.indexOf(".");
+  const exponent = mark < 0 ? 0 : Number(text.slice(mark + 1));
+  return trimmed(plain.replace(".", ""), (point < 0 ? plain.length : point) + exponent);
 }
 
 export const shifted = ({ digits, point }, places) => (digits ? { digits, point: point + places } : ZERO);
@@ -34,7 +38,7 @@ export function rounded(decimal, places, mode, isNegative) {
   if (count >= digits.length || !digits) return decimal;
   const kept = digits.slice(0, Math.max(count, 0));
   if (!roundsAway(mode, isNegative, kept.at(-1), count < 0 ? "01" : digits.slice(count))) return trimmed(kept, point);
-  const raised = `${BigInt(kept) + 1n}`;
+  const raised = `${kept.length < 16 ? Number(kept) + 1 : BigInt(kept) + 1n}`;
   return trimmed(raised, raised.length - places);
 }
 

@@ -8,11 +8,13 @@ import { numberFormatter } from "./number_format.js";
 import { readLocale, remembering, supportedLocales } from "./options.js";
 
 const { apply, defineProperty, getOwnPropertyDescriptor, getPrototypeOf, ownKeys } = Reflect;
-const { now, prototype: { getTime } } = Date;
+const {
+  now,
+  prototype: { getTime },
+} = Date;
 
 const collatorFor = remembering(collator);
 const numberFormatterFor = remembering(numberFormatter);
-const dateFormatters = (needed, usual) => remembering((locale, options) => dateFormatter(locale, options, needed, usual));
 
 function timeOf(date) {
   const time = date === undefined ? now() : Math.trunc(date);
@@ -55,6 +57,10 @@ function service(name, formatterFor, membersFor) {
   return defineHidden(Service, { supportedLocalesOf: (locales) => supportedLocales(locales) });
 }
 
+const refuseRange = () => {
+  throw new RangeError("Ranges are not available. Pass each end to format()");
+};
+
 // `format` is a getter, so that `rows.map(formatter.format)` works.
 const formatting = (formatterOf) => ({
   get format() {
@@ -63,6 +69,8 @@ const formatting = (formatterOf) => ({
   formatToParts(value) {
     return formatterOf(this).parts(value);
   },
+  formatRange: refuseRange,
+  formatRangeToParts: refuseRange,
 });
 
 const comparing = (formatterOf) => ({
@@ -76,54 +84,69 @@ function intlDateFormatter(locale, options) {
   return { text: (date) => text(timeOf(date)), parts: (date) => parts(timeOf(date)), resolved };
 }
 
-// With no locale and no options, a method stays as QuickJS has it.
-function honour(prototype, name, withArguments) {
-  const plain = prototype[name];
-  amend(2, prototype, {
-    [name](locale = undefined, options = undefined) {
-      return locale === undefined && options === undefined ? apply(plain, this, []) : withArguments(this, locale, options);
-    },
-  });
-}
-
-function honourDates(name, fields) {
-  const formatterFor = dateFormatters(fields, fields);
-  honour(Date.prototype, name, (date, locale, options) => {
+function dateMethod(name, fields) {
+  const formatterFor = remembering((locale, options) => dateFormatter(locale, options, fields, fields));
+  const write = (date, locale, options) => {
     const time = apply(getTime, date, []);
     return Number.isNaN(time) ? "Invalid Date" : formatterFor(locale, options).text(time);
-  });
+  };
+  return [Date.prototype, name, write];
 }
 
-function honourLocales() {
-  for (const { prototype } of [Number, BigInt]) {
-    const { valueOf } = prototype;
-    honour(prototype, "toLocaleString", (number, locale, options) =>
-      numberFormatterFor(locale, options).text(apply(valueOf, number, [])),
-    );
-  }
-  for (const prototype of [Array.prototype, getPrototypeOf(Uint8Array.prototype)]) {
-    honour(prototype, "toLocaleString", (items, locale, options) =>
-      Array.from(items, (item) => item?.toLocaleString(locale, options) ?? "").join(),
-    );
-  }
+function numberMethod({ prototype }) {
+  const { valueOf } = prototype;
+  const write = (number, locale, options) => numberFormatterFor(locale, options).text(apply(valueOf, number, []));
+  return [prototype, "toLocaleString", write];
+}
+
+const writeItems = (items, locale, options) =>
+  Array.from(items, (item) => item?.toLocaleString(locale, options) ?? "").join();
+
+// Each is [prototype, name, what the method does when it has arguments].
+const localeMethods = () => [
+  dateMethod("toLocaleString", "both"),
+  dateMethod("toLocaleDateString", "date"),
+  dateMethod("toLocaleTimeString", "time"),
+  numberMethod(Number),
+  numberMethod(BigInt),
+  [Array.prototype, "toLocaleString", writeItems],
+  [getPrototypeOf(Uint8Array.prototype), "toLocaleString", writeItems],
   // None of our locales has rules of its own for case.
-  honour(String.prototype, "toLocaleLowerCase", (text, locale) => readLocale(locale) && `${text}`.toLowerCase());
-  honour(String.prototype, "toLocaleUpperCase", (text, locale) => readLocale(locale) && `${text}`.toUpperCase());
-  honourDates("toLocaleString", "both");
-  honourDates("toLocaleDateString", "date");
-  honourDates("toLocaleTimeString", "time");
+  [String.prototype, "toLocaleLowerCase", (text, locale) => readLocale(locale) && `${text}`.toLowerCase()],
+  [String.prototype, "toLocaleUpperCase", (text, locale) => readLocale(locale) && `${text}`.toUpperCase()],
+];
+
+// With no locale and no options, a method stays as QuickJS has it.
+function replacement([prototype, name, withArguments]) {
+  const plain = prototype[name];
+  const members = {
+    [name](locale, options) {
+      if (locale === undefined && options === undefined) return apply(plain, this, []);
+      return withArguments(this, locale, options);
+    },
+  };
+  return [prototype, members, plain];
+}
+
+function compareReplacement() {
+  const plain = String.prototype.localeCompare;
+  const members = {
+    localeCompare(other, locale, options) {
+      if (locale === undefined && options === undefined) return plain.call(this, other);
+      return collatorFor(locale, options).compare(this, other);
+    },
+  };
+  return [String.prototype, members, plain];
 }
 
 export function defineIntl() {
-  const { localeCompare: plainCompare } = String.prototype;
+  // These take QuickJS's methods, before those of level 1 stand in their place.
+  const replacements = [...localeMethods().map(replacement), compareReplacement()];
   guardLocales();
-  honourLocales();
-  amend(2, String.prototype, {
-    localeCompare(other, locale = undefined, options = undefined) {
-      if (locale === undefined && options === undefined) return plainCompare.call(this, other);
-      return collatorFor(locale, options).compare(this, other);
-    },
-  });
+  for (const [prototype, members, { name, length }] of replacements) {
+    defineProperty(members[name], "length", { value: length });
+    amend(2, prototype, members);
+  }
   const Intl = defineHidden(tagged({}, "Intl"), {
     Collator: service("Collator", collatorFor, comparing),
     DateTimeFormat: service("DateTimeFormat", remembering(intlDateFormatter), formatting),

@@ -44,7 +44,12 @@ function resolveDigits(options, usualLeast, usualMost) {
     if (least > most) throw new RangeError(`maximum${kind}Digits is less than minimum${kind}Digits`);
     return { [`minimum${kind}Digits`]: least, [`maximum${kind}Digits`]: most };
   };
-  const { minimumFractionDigits: least, maximumFractionDigits: most, minimumSignificantDigits, maximumSignificantDigits } = options;
+  const {
+    minimumFractionDigits: least,
+    maximumFractionDigits: most,
+    minimumSignificantDigits,
+    maximumSignificantDigits,
+  } = options;
   if (minimumSignificantDigits || maximumSignificantDigits) {
     return range("Significant", minimumSignificantDigits ?? 1, maximumSignificantDigits ?? 21);
   }
@@ -56,10 +61,18 @@ function resolveDigits(options, usualLeast, usualMost) {
 
 // What `resolvedOptions()` gives.
 function resolve(tag, locale, options) {
-  const { style = "decimal", currency, currencyDisplay = "symbol", currencySign = "standard", notation = "standard" } = options;
+  const {
+    style = "decimal",
+    currency,
+    currencyDisplay = "symbol",
+    notation = "standard",
+    signDisplay = "auto",
+  } = options;
+  const currencySign = (signDisplay !== "never" && options.currencySign) || "standard";
   const [isMoney, isCompact] = [style === "currency", notation === "compact"];
   if (isMoney && !currency) throw new TypeError("The style currency needs a `currency`");
-  if (isCompact && style === "percent") throw refusal("notation", notation, "It is honoured for decimals and currencies");
+  if (isCompact && style === "percent")
+    throw refusal("notation", notation, "It is honoured for decimals and currencies");
   if (isCompact && isMoney && currencySign === "accounting") {
     throw refusal("currencySign", currencySign, 'It is honoured with notation: "standard"');
   }
@@ -67,9 +80,10 @@ function resolve(tag, locale, options) {
   const digits = resolveDigits(options, ...(isMoney && !isCompact ? [cents, cents] : [0, style === "percent" ? 0 : 3]));
   const { trailingZeroDisplay = "auto" } = options;
   // Node reports this priority only while zeros are kept.
-  const isMorePrecise = "minimumFractionDigits" in digits && "minimumSignificantDigits" in digits && trailingZeroDisplay === "auto";
+  const isMorePrecise =
+    "minimumFractionDigits" in digits && "minimumSignificantDigits" in digits && trailingZeroDisplay === "auto";
   return withoutUndefined({
-    locale: tag,
+    locale: tag.replace(/-u-ca-gregory$|-ca-gregory/, ""),
     numberingSystem: "latn",
     style,
     ...(isMoney && { currency, currencyDisplay, currencySign }),
@@ -78,7 +92,7 @@ function resolve(tag, locale, options) {
     useGrouping: options.useGrouping ?? (isCompact ? "min2" : "auto"),
     notation,
     compactDisplay: isCompact ? (options.compactDisplay ?? "short") : undefined,
-    signDisplay: options.signDisplay ?? "auto",
+    signDisplay,
     roundingIncrement: 1,
     roundingMode: options.roundingMode ?? "halfExpand",
     roundingPriority: isMorePrecise ? "morePrecision" : "auto",
@@ -92,10 +106,15 @@ function numericValue(value) {
   const primitive = typeof value === "object" && typeof value?.valueOf?.() === "bigint" ? value.valueOf() : value;
   if (typeof primitive === "bigint") return `${primitive}`;
   const number = Number(primitive);
-  return typeof primitive === "string" && number && Number.isFinite(number) && !/[box]/i.test(primitive) ? primitive.trim() : number;
+  const isDecimal = typeof primitive === "string" && number && Number.isFinite(number) && !/[box]/i.test(primitive);
+  return isDecimal ? primitive.trim().toLowerCase() : number;
 }
 
-function round(decimal, isNegative, { maximumFractionDigits = -Infinity, maximumSignificantDigits = -Infinity, roundingMode }) {
+function round(
+  decimal,
+  isNegative,
+  { maximumFractionDigits = -Infinity, maximumSignificantDigits = -Infinity, roundingMode },
+) {
   const places = Math.max(maximumFractionDigits, maximumSignificantDigits - decimal.point);
   return rounded(decimal, places, roundingMode, isNegative);
 }
@@ -116,7 +135,8 @@ function putDigits(put, decimal, thousands, settings, signs) {
   const isStripped = settings.trailingZeroDisplay === "stripIfInteger" && decimal.digits.length <= decimal.point;
   const leastFraction = isStripped ? 0 : (minimumFractionDigits ?? minimumSignificantDigits - decimal.point);
   const [whole, fraction] = spelled(decimal, settings.minimumIntegerDigits, leastFraction);
-  let at = useGrouping && whole.length > (useGrouping === "min2" ? 4 : 3) ? whole.length % 3 || 3 : whole.length;
+  const isSparing = useGrouping === "min2" || (useGrouping === "auto" && settings.notation === "compact");
+  let at = useGrouping && whole.length > (isSparing ? 4 : 3) ? whole.length % 3 || 3 : whole.length;
   put("integer", whole.slice(0, at));
   for (; at < whole.length; at += 3) {
     put("group", signs.group);

@@ -15,12 +15,14 @@ export function fact(key) {
   return facts.get(key);
 }
 
-// Gives [its usual spelling, the locale whose facts it has], or undefined.
+// Gives [its usual spelling, the locale whose facts it has], or undefined. A tag may spell out our calendar and digits.
 function findLocale(tag) {
-  const [, language, region] = /^(en|sv)(?:-([a-z]{2}))?$/.exec(`${tag}`.toLowerCase().replace(/^default$/, "en-us")) ?? [];
-  if (!region) return language && [language, language === "en" ? "en-US" : "sv-SE"];
+  const text = `${tag}`.toLowerCase().replace(/^default$/, "en-us");
+  const [, language, region, extension = ""] =
+    /^(en|sv)(?:-([a-z]{2}))?(-u-ca-gregory(?:-nu-latn)?|-u-nu-latn)?$/.exec(text) ?? [];
+  if (!region) return language && [language + extension, language === "en" ? "en-US" : "sv-SE"];
   const name = `${language}-${region.toUpperCase()}`;
-  return fact(`signs/${name}`) && [name, name];
+  return fact(`signs/${name}`) && [name + extension, name];
 }
 
 const listOf = (locales) => (Array.isArray(locales) ? locales : [locales ?? []].flat());
@@ -41,10 +43,12 @@ export function refusal(name, value, honoured) {
 }
 
 // Each reader takes an option's value and its name, and gives what it means or throws.
-export const oneOf = (...honoured) => (value, name) => {
-  if (honoured.includes(`${value}`)) return `${value}`;
-  throw refusal(name, value, `Use ${honoured.map((choice) => `"${choice}"`).join(", ")}, or leave it out`);
-};
+export const oneOf =
+  (...honoured) =>
+  (value, name) => {
+    if (honoured.includes(`${value}`)) return `${value}`;
+    throw refusal(name, value, `Use ${honoured.map((choice) => `"${choice}"`).join(", ")}, or leave it out`);
+  };
 
 export const between = (least, most) => (value, name) => {
   if (value >= least && value <= most) return Math.floor(value);

@@ -2,13 +2,16 @@
 
 import { fact, refusal } from "./options.js";
 
+const HAS_GAP = "These parts of a date cannot be shown together. Add those that lie between them";
+
 function choose(table, locale, options) {
   const { axes, patterns, choices } = fact(`${table}Patterns/${locale}`);
   let place = 0;
-  for (const [name, values] of Object.entries(axes)) place = place * values.length + values.indexOf(options[name] ?? null);
+  for (const [name, values] of Object.entries(axes))
+    place = place * values.length + values.indexOf(options[name] ?? null);
   const pattern = patterns[choices.charCodeAt(place) - 35];
   if (pattern) return pattern;
-  throw new RangeError("These parts of a date cannot be shown together. Add those that lie between them");
+  throw new RangeError(HAS_GAP);
 }
 
 function patternFor(locale, options) {
@@ -22,6 +25,7 @@ function patternFor(locale, options) {
   const clock = { ...options, fractionalSecondDigits: fractionalSecondDigits && 3 };
   if (!(hour || minute || second || fractionalSecondDigits || timeZoneName)) return choose("date", locale, options);
   if (!(era || year || month || day)) return choose("time", locale, clock);
+  if (!hour && (minute || second)) throw new RangeError(HAS_GAP);
   return choose("joint", locale, options)
     .replace("{date}", choose("date", locale, options))
     .replace("{time}", choose("time", locale, { ...clock, weekday: null }));

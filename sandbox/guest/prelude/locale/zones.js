@@ -14,7 +14,8 @@ export const twoDigits = (number) => (number < 10 ? `0${number}` : `${number}`);
 
 // How many of the sorted instants are at or before this one.
 function countUpTo(instants, instant) {
-  let [low, high] = [0, instants.length];
+  let low = 0;
+  let high = instants.length;
   while (low < high) {
     const middle = (low + high) >> 1;
     if (instants[middle] <= instant) low = middle + 1;
@@ -86,7 +87,8 @@ function offsetName(offset, isLong, locale) {
   const size = Math.abs(offset);
   const [hours, minutes, seconds] = [Math.floor(size / 3600), Math.floor(size / 60) % 60, size % 60];
   const sign = offset < 0 ? fact(`signs/${locale}`).minusSign : "+";
-  const rest = (isLong || minutes || seconds ? `:${twoDigits(minutes)}` : "") + (seconds ? `:${twoDigits(seconds)}` : "");
+  const rest =
+    (isLong || minutes || seconds ? `:${twoDigits(minutes)}` : "") + (seconds ? `:${twoDigits(seconds)}` : "");
   return `GMT${sign}${isLong ? twoDigits(hours) : hours}${rest}`;
 }
 
