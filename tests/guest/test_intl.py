@@ -191,8 +191,8 @@ async def test_every_currency(engine):
 @pytest.mark.parametrize(
     "letters",
     [
-        [*"aAbB019 _-.", "10", "007"],
-        [*"aAeEoOáàåäÄöÖøØæÆœéêôüÜyvwz", "e\u0301"],
+        [*"aAbB019 _-.", "10", "007", "⁰"],
+        [*"aAeEoOáàåäÄöÖøØæÆœéêôüÜṻộyvwz", "e\u0301"],
         [*"sSßdDđðlLłŁ'\u2019\"“ \xa0.…\u2013\u200b\0"],
         [*"иИйЙеёяαΑάσςאبệộơşğıİ中文王한글😀👍€→a"],
     ],

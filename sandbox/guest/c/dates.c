@@ -229,7 +229,7 @@ static bool read_month_name(DateReader *date)
     int month = date_word(date, MONTH_WORDS);
     if (month) {
         date->month = month;
-        date_take(date, '.');
+        date->at += date_peek(date, 0) == '.' && date_peek(date, 1) != '-';
     }
     return month;
 }

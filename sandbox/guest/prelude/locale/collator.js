@@ -39,8 +39,12 @@ function letterWeights(character, { order }) {
 function clusterWeights(cluster, facts) {
   let [base, ...marks] = cluster;
   // Such as å in Swedish, which is a letter of its own.
-  const joins = (mark) => (base + mark).normalize().length === 1 && facts.order.includes((base + mark).normalize());
-  const joined = marks.findIndex(joins);
+  const joined = marks.findIndex((mark, at) => {
+    const letter = (base + mark).normalize();
+    // An accent joins only if it may trade places with those before it.
+    const isFree = [letter, ...marks.toSpliced(at, 1)].join("").normalize("NFD") === cluster;
+    return letter.length === 1 && isFree && facts.order.includes(letter);
+  });
   if (joined >= 0) base = (base + marks.splice(joined, 1)).normalize();
   const first = letterWeights(base, facts);
   const weights = first ? [first] : [];
@@ -68,6 +72,8 @@ function keyMaker(facts, { numeric, sensitivity, caseFirst, ignorePunctuation })
   const [zero, lastPunctuation] = ["0", facts.lastPunctuation].map(
     (character) => letterWeights(character, facts).letter,
   );
+  // Whole numbers come just before the digits.
+  const number = fromCharCode(zero.charCodeAt(0) - 1);
   const pieces = numeric ? /\d+|[^]\p{M}*/gu : /[^]\p{M}*/gu;
   const [hasAccents, hasForms] = [sensitivity === "accent" || sensitivity === "variant", sensitivity === "variant"];
 
@@ -77,7 +83,7 @@ function keyMaker(facts, { numeric, sensitivity, caseFirst, ignorePunctuation })
       const digits = piece.replace(/^0+(?=\d)/, "");
       const last = sensitivity === "case" || hasForms ? fromCharCode(caseFirst === "upper" ? 129 : 1) : "";
       return [
-        zero + fromCharCode(1 + (digits.length >> 15), 1 + (digits.length & 0x7fff)) + digits,
+        number + fromCharCode(1 + (digits.length >> 15), 1 + (digits.length & 0x7fff)) + digits,
         hasAccents ? NO_ACCENT : "",
         last,
       ];
