@@ -5,6 +5,8 @@ import { fact, oneOf, readLocale, readOptions } from "./options.js";
 const { fromCharCode } = String;
 // A weight is one character of a sort key. The lowest parts the levels.
 const [NO_ACCENT, LAST_ACCENT, FIRST_HAN] = ["\x01", 100, 0x4000];
+// No word has more on one letter, and to try each of a long run would take quadratic time.
+const MOST_ACCENTS = 8;
 // Sorting compares each text many times, so keys are kept, until their texts come to this many characters.
 const MOST_KEPT = 1 << 21;
 
@@ -39,7 +41,7 @@ function letterWeights(character, { order }) {
 function clusterWeights(cluster, facts) {
   let [base, ...marks] = cluster;
   // Such as å in Swedish, which is a letter of its own.
-  const joined = marks.findIndex((mark, at) => {
+  const joined = marks.slice(0, MOST_ACCENTS).findIndex((mark, at) => {
     const letter = (base + mark).normalize();
     // An accent joins only if it may trade places with those before it.
     const isFree = [letter, ...marks.toSpliced(at, 1)].join("").normalize("NFD") === cluster;
