@@ -6,6 +6,7 @@
 #define EMSCRIPTEN
 #include "cutils.h"
 #include "libregexp.h"
+#include "quickjs.h"
 
 /* QuickJS uses these of ours in place of its own. */
 #include "copying.c"
@@ -14,6 +15,11 @@
 typedef int Comparison(const void *, const void *, void *);
 static void sort_any(void *items, size_t count, size_t size, Comparison *compare, void *state);
 #define rqsort(...) sort_any(__VA_ARGS__)
+/* QuickJS defines this one in the same file. Its first word tells the definition, which is renamed, from a call. */
+static JSCFunction js_Date_parse;
+#define js_Date_parse(first, ...) DATE_PARSE_##first, __VA_ARGS__)
+#define DATE_PARSE_JSContext stock_date_parse(JSContext
+#define DATE_PARSE_ctx (js_Date_parse)(ctx
 
 #include "quickjs.c"
 
@@ -45,7 +51,9 @@ static JSContext *context;
 #include "inspection.c"
 #include "random.c"
 #include "utf8.c"
+#include "tables.c"
 #include "natives.c"
+#include "dates.c"
 #include "step.c"
 #include "iterators.c"
 #include "setup.c"

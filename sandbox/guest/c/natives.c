@@ -69,6 +69,7 @@ static const JSCFunctionListEntry NATIVES[] = {
     JS_CFUNC_DEF("fromUtf8", 2, native_from_utf8),
     JS_CFUNC_DEF("launch", 1, native_launch),
     JS_CFUNC_DEF("loadModule", 3, native_load_module),
+    JS_CFUNC_DEF("lookUp", 1, native_look_up),
     JS_CFUNC_DEF("parse", 2, native_parse),
     JS_CFUNC_DEF("parseBytes", 1, native_parse_bytes),
     JS_CFUNC_DEF("register", 5, native_register),

@@ -8,7 +8,7 @@ import { allTools, inputs, readOutput, remaining, toError, tools } from "./host.
 import { image } from "./image.js";
 import { parse, stringify } from "./json.js";
 import { amend } from "./levels.js";
-import { guardLocales } from "./locale/methods.js";
+import { defineIntl } from "./locale/intl.js";
 import { models } from "./models.js";
 import { membersOf } from "./modules.js";
 import { text } from "./output.js";
@@ -25,7 +25,7 @@ import { URL } from "./web/url.js";
 
 JSON.parse = parse;
 JSON.stringify = stringify;
-guardLocales();
+defineIntl();
 defineGlobals({ TextDecoder, TextEncoder, URL, URLSearchParams, console, crypto, structuredClone });
 defineGlobals({ exit, image, load, models, readOutput, remaining, store, text, tools });
 defineGlobals({ api, describeNamespace, describeTool, searchTools });

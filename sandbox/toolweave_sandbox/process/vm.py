@@ -29,11 +29,12 @@ _ATTACHMENTS = 68
 _FETCH = 80
 _FETCH_ASK = 0
 
-_STACK_TOP = 2 << 20
+# Between these lie the guest's tables, which are only read, and by few scripts.
+_STACK_TOP, _DATA_START = 2 << 20, 4 << 20
 _ADDRESS_SPACE = 1 << 32
 # The guest's allocator enforces the limit on the heap. Wasmtime's cap backs it up, leaving room for the stack,
-# the static data and the guest's reserves.
-_MEMORY_OVERHEAD = 12 << 20
+# the tables, the static data and the guest's reserves.
+_MEMORY_OVERHEAD = 14 << 20
 
 _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
 _madvise = ctypes.CDLL(None).madvise
@@ -76,7 +77,8 @@ class Vm:
     def warm(self) -> Iterator[None]:
         """Take ahead the page faults that a typical script would cause, pausing after each piece."""
         piece = 128 << 10
-        for start in range(_STACK_TOP - piece // 2, self._size, piece):
+        self._advise(_STACK_TOP - piece // 2, piece // 2, _MADV_POPULATE_WRITE)
+        for start in range(_DATA_START, self._size, piece):
             self._advise(start, min(piece, self._size - start), _MADV_POPULATE_WRITE)
             yield
 
