@@ -145,19 +145,33 @@ static JSValue read_value(Decoder *decoder)
          : read_number(&decoder->at);
 }
 
+typedef struct {
+    size_t threshold, used;
+} CollectorPause;
+
+/* Decoding makes no cycles, so the collector would walk the new objects for nothing. */
+static CollectorPause pause_collector(void)
+{
+    js_trigger_gc(runtime, 0);
+    CollectorPause pause = {runtime->malloc_gc_threshold, runtime->malloc_state.malloc_size};
+    runtime->malloc_gc_threshold = SIZE_MAX;
+    return pause;
+}
+
+static void resume_collector(CollectorPause pause)
+{
+    runtime->malloc_gc_threshold = pause.threshold + (runtime->malloc_state.malloc_size - pause.used);
+    schedule_collector();
+}
+
 /* Decode UTF-8 text that a zero byte follows. */
 static JSValue json_decode(const char *text, uint32_t length, int max_depth)
 {
     Decoder decoder = {.at = (const uint8_t *)text, .depth_left = max_depth};
     forget_keys_if_full();
-    /* Decoding makes no cycles, so the collector would walk the new objects for nothing. */
-    js_trigger_gc(runtime, 0);
-    size_t threshold = runtime->malloc_gc_threshold;
-    runtime->malloc_gc_threshold = SIZE_MAX;
-    size_t used = runtime->malloc_state.malloc_size;
+    CollectorPause pause = pause_collector();
     JSValue value = read_value(&decoder);
-    runtime->malloc_gc_threshold = threshold + (runtime->malloc_state.malloc_size - used);
-    schedule_collector();
+    resume_collector(pause);
 
     if (!read_failed(value) && (peek(&decoder) || decoder.at != (const uint8_t *)text + length))
         set_value(context, &value, JS_UNINITIALIZED);

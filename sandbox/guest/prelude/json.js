@@ -22,11 +22,14 @@ function gapOf(space) {
   return kindOf(space) === "string" ? `${space}`.slice(0, 10) : undefined;
 }
 
-export function stringify(value, replacer, space) {
-  return native.stringify(
-    { "": value },
-    typeof replacer === "function" ? replacer : undefined,
-    isArray(replacer) ? listedKeys(replacer) : undefined,
-    space === undefined ? undefined : gapOf(space),
-  );
-}
+// A method, so that it is no constructor.
+export const { stringify } = {
+  stringify(value, replacer, space) {
+    return native.stringify(
+      { "": value },
+      typeof replacer === "function" ? replacer : undefined,
+      isArray(replacer) ? listedKeys(replacer) : undefined,
+      space === undefined ? undefined : gapOf(space),
+    );
+  },
+};

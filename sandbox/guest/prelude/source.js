@@ -1,6 +1,7 @@
 // From what a model sent to compiled code. What is removed leaves its lines, so that line numbers stay true.
 
 import { compile as compileNatively, usesOf } from "native";
+import { level } from "./levels.js";
 import { notes } from "./output.js";
 import { stripTypes } from "./typescript/strip.js";
 
@@ -61,7 +62,7 @@ function comparesWithAType(code, [script]) {
   const names = [...code.matchAll(TYPE_ARGUMENTS)].flatMap(([, types]) => types.match(/[\w$]+/g) ?? []);
   if ([...new Set(names)].some(isUnbound)) return true;
   const [suspect] = MEANT_AS_TYPE.exec(code) ?? [];
-  if (suspect && stripTypes(code).code !== code) notes.push(`JavaScript read ${suspect} as comparisons. Drop the type.`);
+  if (suspect && stripTypes(code, level()).code !== code) notes.push(`JavaScript read ${suspect} as comparisons. Drop the type.`);
   return false;
 }
 
@@ -75,7 +76,7 @@ export function compileEither(code) {
     if (!(error instanceof SyntaxError)) throw error;
     fault = error;
   }
-  const stripped = stripTypes(code);
+  const stripped = stripTypes(code, level());
   if (compiled && !stripped.isWhole) return compiled;
   // Even if types went only in part, this finds the real fault and not the first type.
   const fromTypeScript = compile(stripped.code);

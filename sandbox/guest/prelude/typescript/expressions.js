@@ -2,7 +2,7 @@
 
 import { classRest } from "./classes.js";
 import { arrow, functionRest } from "./functions.js";
-import { at, attempt, eat, erase, expect, fail, list, matchAt, moveTo, name, next, peek } from "./scanner.js";
+import { at, attempt, eat, erase, expect, fail, level, list, matchAt, moveTo, name, next, peek } from "./scanner.js";
 import { template, token } from "./scanner.js";
 import { type, typeArguments } from "./types.js";
 
@@ -92,6 +92,7 @@ const eatName = () => token.kind === "name" && next();
 // `a < b > c` compares, and `a<b>(c)` calls.
 function callTypeArguments() {
   typeArguments();
+  if (level > 1 && at("??", "||", "&&", "?.", ":")) return true;
   return at("(", "`", ")", ",", ";", "]", "}", "") || (token.beginsLine && !at(">", "="));
 }
 

@@ -23,9 +23,12 @@ export const MISMATCH = Symbol("mismatch");
 export let source, token, edits;
 // Where the token before this one ended.
 export let previousEnd;
+// The run's level. What an earlier release refused is refused again in its replay.
+export let level;
 
-export function open(text) {
+export function open(text, runLevel) {
   source = text;
+  level = runLevel;
   edits = [];
   moveTo(0);
 }

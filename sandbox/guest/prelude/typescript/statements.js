@@ -3,7 +3,7 @@
 import { classRest, enumeration } from "./classes.js";
 import { assignment, expression } from "./expressions.js";
 import { binding, functionRest } from "./functions.js";
-import { at, eat, erase, expect, fail, name, next, peek, skipGroup, token } from "./scanner.js";
+import { at, attempt, eat, erase, expect, fail, level, name, next, peek, skipGroup, token } from "./scanner.js";
 import { type, typeParameters } from "./types.js";
 
 const isBefore = (word, test) => at(word) && !peek().beginsLine && test(peek());
@@ -76,6 +76,7 @@ function skipThroughBlock() {
 
 function variables() {
   const startsBinding = (following) => isTypeName(following) || following.text === "{" || following.text === "[";
+  if (level > 1 && at("await")) attempt(() => next() && !token.beginsLine && isBefore("using", isTypeName));
   if (!(at("const", "var") || (at("let") && startsBinding(peek())) || isBefore("using", isTypeName))) return false;
   next();
   do binding();

@@ -5,9 +5,9 @@ import { MISMATCH, edited, open, token } from "./scanner.js";
 import { statement } from "./statements.js";
 
 // Unless `isWhole`, types were removed only up to a syntax error.
-export function stripTypes(source) {
+export function stripTypes(source, level = Infinity) {
   notArrows.clear();
-  open(source);
+  open(source, level);
   try {
     while (token.kind !== "end") statement();
     return { code: edited(), isWhole: true };

@@ -1,6 +1,6 @@
 // The grammar of types. What stands in brackets only has to balance, since it is all erased.
 
-import { at, attempt, eat, erase, expect, fail, list, name, next, peek, skipGroup, token } from "./scanner.js";
+import { at, attempt, eat, erase, expect, fail, level, list, name, next, peek, skipGroup, token } from "./scanner.js";
 
 const startsType = ({ kind, text }) => (kind === "mark" ? /^[([{<`-]/.test(text) : kind !== "end");
 const isModifier = (...words) => at(...words) && startsType(peek()) && !peek().beginsLine;
@@ -28,11 +28,37 @@ function union() {
   while (eat("|") || eat("&"));
 }
 
+// In `(): (A | B) => x` the arrow is the function's own. As for TypeScript, the first parameter tells the two apart.
+function startsParameters() {
+  let found = false;
+  attempt(() => {
+    next();
+    found = at(")", "...") || (pattern() && at(":", ",", "?", "=", ")"));
+  });
+  return found;
+}
+
+// A parameter's name, or the pattern in its place.
+function pattern() {
+  if (eat("[")) return list("]", () => at(",") || patternMember(false));
+  if (eat("{")) return list("}", () => patternMember(true));
+  return at("void", "null", "true", "false") ? fail() : name();
+}
+
+function patternMember(hasKey) {
+  eat("...");
+  // An index signature, as in `{[key: string]: T}`.
+  if (hasKey && attempt(() => eat("[") && name() && at(":"))) fail();
+  if (hasKey) skipGroup();
+  if (!hasKey || eat(":")) pattern();
+  if (eat("=")) while (!at(",", "]", "}")) skipGroup();
+}
+
 function operand() {
   while (isModifier("keyof", "typeof", "readonly", "unique", "infer", "abstract", "new", "asserts")) next();
   if (at("<")) typeParameters();
   if (at("(")) {
-    const holdsParameters = attempt(() => (skipGroup(), eat("=>")));
+    const holdsParameters = (level === 1 || startsParameters()) && attempt(() => (skipGroup(), eat("=>")));
     if (holdsParameters) return type();
     skipGroup();
   } else if (at("[", "{", "`")) {

@@ -1,6 +1,9 @@
 // A URL's host. Each function gives undefined for text that is not valid.
 
+import { level } from "../levels.js";
+import { nameToAscii } from "./idna.js";
 import { decode, encodeOpaque } from "./percent.js";
+import { toPunycode } from "./punycode.js";
 
 function ipv4Number(text) {
   if (/^0x[\da-f]*$/.test(text)) return parseInt(text.slice(2) || "0", 16);
@@ -32,43 +35,19 @@ function ipv6(text) {
   return `[${longest ? `${full.slice(0, longest.index)}::${full.slice(longest.index + longest[0].length)}` : full}]`;
 }
 
-// RFC 3492.
-function punycode(label) {
-  const points = Array.from(label, (character) => character.codePointAt(0));
-  const digit = (value) => "abcdefghijklmnopqrstuvwxyz0123456789"[value];
-  const basic = label.replace(/\P{ASCII}/gu, "");
-  let [result, done, last, delta, bias] = [basic && `${basic}-`, basic.length, 128, 0, 72];
-  for (const wanted of new Set(points.filter((point) => point > 127).sort((a, b) => a - b))) {
-    delta += (wanted - last) * (done + 1);
-    for (const point of points) {
-      if (point < wanted) delta++;
-      if (point !== wanted) continue;
-      let rest = delta;
-      for (let k = 36, threshold; rest >= (threshold = Math.min(Math.max(k - bias, 1), 26)); k += 36) {
-        result += digit(threshold + ((rest - threshold) % (36 - threshold)));
-        rest = Math.floor((rest - threshold) / (36 - threshold));
-      }
-      result += digit(rest);
-      delta = Math.floor(delta / (done === basic.length ? 700 : 2));
-      delta += Math.floor(delta / ++done);
-      for (bias = 0; delta > 455; bias += 36) delta = Math.floor(delta / 35);
-      bias += Math.floor((36 * delta) / (delta + 38));
-      delta = 0;
-    }
-    delta++;
-    last = wanted + 1;
-  }
-  return `xn--${result}`;
-}
-
-// Normalising stands in for the tables of UTS 46.
-function domain(text) {
+// How level 1 read a name. It gives the wrong host for a few, which a replay must get again.
+function normalisedName(text) {
   const visible = text.replace(/[\u00AD\u200B\u2060\uFEFF]|[\uFE00-\uFE0F]/g, "").normalize("NFKC");
   const mapped = Array.from(visible, (character) => character.toLowerCase()).join("").replaceAll("。", ".");
-  if (!mapped || /[\p{C}\p{Z}\uFFFD#%/:<>?@[\\\]^|]|(?:^|\.)\p{M}/u.test(mapped)) return;
-  const labels = mapped.split(".").map((label) => (/\P{ASCII}/u.test(label) ? punycode(label.normalize()) : label));
-  const numbered = labels.at(-1) ? labels : labels.slice(0, -1);
-  return /^(\d+|0x[\da-f]*)$/.test(numbered.at(-1)) ? ipv4(numbered) : labels.join(".");
+  if (/[\p{C}\p{Z}\uFFFD#%/:<>?@[\\\]^|]|(?:^|\.)\p{M}/u.test(mapped)) return;
+  return mapped.replace(/[^.]+/g, (label) => (/\P{ASCII}/u.test(label) ? toPunycode(label.normalize()) : label));
+}
+
+function domain(text) {
+  const name = level() > 1 ? nameToAscii(text) : normalisedName(text);
+  if (!name || /[^!-~]|[#%/:<>?@[\\\]^|]/.test(name)) return;
+  const labels = name.replace(/\.$/, "").split(".");
+  return /^(\d+|0x[\da-f]*)$/.test(labels.at(-1)) ? ipv4(labels) : name;
 }
 
 export function parseHost(text, isSpecial) {

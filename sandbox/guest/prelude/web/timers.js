@@ -2,6 +2,7 @@
 
 import { request } from "native";
 import { defineGlobals } from "../globals.js";
+import { level } from "../levels.js";
 
 const MAX_DELAY = 2 ** 31 - 1;
 
@@ -31,5 +32,15 @@ function clear(id) {
 }
 
 export function grantTimers() {
-  defineGlobals({ setTimeout: timer(false), setInterval: timer(true), clearTimeout: clear, clearInterval: clear });
+  const [once, repeatedly] = [timer(false), timer(true)];
+  if (level() === 1) {
+    return defineGlobals({ setTimeout: once, setInterval: repeatedly, clearTimeout: clear, clearInterval: clear });
+  }
+  // Each takes its name from its key.
+  defineGlobals({
+    setTimeout: (callback, delay, ...values) => once(callback, delay, ...values),
+    setInterval: (callback, delay, ...values) => repeatedly(callback, delay, ...values),
+    clearTimeout: (id) => clear(id),
+    clearInterval: (id) => clear(id),
+  });
 }
