@@ -18,6 +18,7 @@ SEEDS = [
     '[{"id": 1, "a": [true, null]}, {"id": -0, "a": {"__proto__": 1, "7": 2, "4294967294": 3}, "id": 2}]',
     "[0.1, 1e400, 5e-324, 123456789.123456789, 9007199254740993, 0.30000000000000004, 1E+2]",
     '{"a key that is longer than thirty-one bytes": "\\u00e9\\ud83d\\ude00\\ud800 é😀 \\n\\/ and on past a vector"}',
+    'id,,__proto__,7\r\n1,, "a ""b"",\n c" ,"Big" Joe\r\n,,,\n"",,é,a cell that is longer than a vector,\n"open',
 ]
 
 

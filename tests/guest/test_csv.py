@@ -115,6 +115,10 @@ async def test_a_slight_doubt_is_a_note(engine, text, note):
     assert note in result.text
 
 
+async def test_a_header_above_short_rows_is_not_taken_for_a_title(engine):
+    assert "skip" not in (await parse(engine, "a,b,c\n1,2\n3,4\n")).error.message
+
+
 async def test_arrays_may_be_ragged(engine):
     result = await parse(engine, "Title\na;b\n1,5;2\n3;4;5\n", "{header: false}")
     assert result.value == [["Title"], ["a", "b"], ["1,5", "2"], ["3", "4", "5"]]

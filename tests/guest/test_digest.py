@@ -25,7 +25,7 @@ CALLS = """
 const bytes = () => Uint8Array.from({length: 16}, (_, n) => n), detached = bytes();
 detached.buffer.transfer();
 const algorithms = ["sha-1", "Sha-384", {name: "SHA-512"}, {name: "sha-256", other: 1}, {name: ["SHA-1"]}, "MD5",
-  "SHA256", " SHA-1", "ſha-1", "constructor", {name: "AES-GCM"}, {}, [], null, undefined, 5];
+  "SHA256", " SHA-1", "\u017fha-1", "constructor", {name: "AES-GCM"}, {}, [], null, undefined, 5];
 const data = [bytes().buffer, new DataView(bytes().buffer, 3, 5), new Uint32Array(bytes().buffer, 4, 2), detached,
   detached.buffer, new Uint8Array(), new SharedArrayBuffer(2), new Uint8Array(new SharedArrayBuffer(2)), "abc", [1],
   null, undefined, 5];
@@ -35,7 +35,8 @@ const changed = bytes();
 promises.push(crypto.subtle.digest("SHA-1", changed));
 changed.fill(0);
 return Promise.all(promises.map(promise => promise.then(
-  digest => [digest.constructor.name, ...new Uint8Array(digest)].join(), error => error.constructor.name + error.name)));
+  digest => [digest.constructor.name, ...new Uint8Array(digest)].join(),
+  error => error.constructor.name + error.name)));
 """
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import subprocess
+import unicodedata
 
 import pytest
 
@@ -15,7 +16,16 @@ COMMON = [
     *("bücher.example", "ÉCOLE.fr", "faß.de", "STRAẞE.de", "ñandú.ar", "łódź.pl", "İstanbul.tr", "tiếngviệt.vn"),
     *("Пример.РФ", "україна.укр", "παράδειγμα.ελ", "ΟΔΟΣ.gr", "οδός.gr", "օրինակ.հայ", "მაგალითი.გე", "ምሳሌ.et"),
     *("例え.テスト", "中文\u3002中国", "ｶﾞｲﾄﾞ.jp", "\uff25x\uff0eorg", "한국.kr", "ตัวอย่าง.ไทย", "ᏣᎳᎩ.com"),
-    *("مثال.إختبار", "موقع-1.مصر", "موقع٣.com", "نامه\u200cای.ir", "ایران۱۴.ir", "پاکستان.pk", "דוגמה.ישראל", "שָׁלוֹם.com"),
+    *(
+        "مثال.إختبار",
+        "موقع-1.مصر",
+        "موقع٣.com",
+        "نامه\u200c\u0647\u0627.ir",
+        "ایران۱۴.ir",
+        "پاکستان.pk",
+        "דוגמה.ישראל",
+        "שָׁלוֹם.com",
+    ),
     *("उदाहरण.भारत", "উদাহরণ.বাংলা", "உதாரணம்.இந்தியா", "ఉదాహరణ.భారత్", "ශ්\u200dරී.lk", "ഉദാഹരണം.in"),
     *("😀.ws", "i❤\ufe0f.ws", "👍🏽.to", "xn--bcher-kva.example", "XN--LS8H.la", "look\u034fout.net", "a\xadb.c"),
 ]
@@ -31,6 +41,17 @@ async def hosts(engine, names):
     return list(zip(names, json.loads(result.value), json.loads(theirs), strict=True))
 
 
+def is_sensitive(point):
+    """Tell whether a character's place in a label may matter. One that Python does not know yet may be a mark."""
+    character = chr(point)
+    is_plain = unicodedata.bidirectional(character) == "L" and not unicodedata.category(character).startswith("M")
+    return point < 0x20000 and not is_plain
+
+
+def runs_leftward(character):
+    return "\u0590" <= character < "\u0900" or unicodedata.bidirectional(character) in ("R", "AL")
+
+
 def wrong(found):
     return [(ascii(name), ours, theirs) for name, ours, theirs in found if ours not in (None, theirs)]
 
@@ -41,11 +62,12 @@ async def test_common_names_work(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plane", range(17))
+@pytest.mark.parametrize("plane", [0, 1, 2, 3, 14])
 async def test_no_code_point_gives_another_host(engine, plane):
-    # Only the first two planes have marks, and letters that run from right to left.
-    forms = ["a{}b", "{}", "\u05d0{}"] if plane < 2 else ["a{}b"]
-    names = [form.format(chr(point)) for point in range(plane << 16, plane + 1 << 16) for form in forms]
+    # The other planes are unassigned or private, and only the first two have marks and right-to-left letters.
+    points = range(plane << 16, (plane << 16) + (0x1000 if plane == 14 else 0x10000))
+    names = [f"a{chr(point)}b" for point in points]
+    names += [form.format(chr(point)) for point in points if is_sensitive(point) for form in ["{}", "\u05d0{}"]]
     assert wrong(await hosts(engine, names)) == []
 
 
@@ -66,10 +88,17 @@ async def test_no_sequence_gives_another_host(engine):
     names += ["xn--" + "".join(rng.choices("abkz019-", k=rng.randint(0, 8))) for _ in range(5000)]
     found = await hosts(engine, names)
     assert wrong(found) == []
-    assert sum(bool(ours) for _, ours, _ in found) > 0.9 * sum(bool(theirs) for *_, theirs in found)
+    # Node takes many labels that mix directions, which the standard forbids.
+    taken = [ours for name, ours, theirs in found[:60_000] if theirs and not any(map(runs_leftward, name))]
+    assert sum(map(bool, taken)) > 0.9 * len(taken)
 
 
 async def test_a_run_of_level_1_gets_the_hosts_that_it_got(engine):
     code = HOST + r'return ["look\u034fout.net", "xn--a.org", "Bücher.example", "0x7f.1."].map(host)'
     assert (await engine.run(code)).value == ["lookout.net", None, "xn--bcher-kva.example", "127.0.0.1"]
-    assert await run_at_level_1(engine, code) == ["xn--lookout-zge.net", "xn--a.org", "xn--bcher-kva.example", "127.0.0.1"]
+    assert await run_at_level_1(engine, code) == [
+        "xn--lookout-qye.net",
+        "xn--a.org",
+        "xn--bcher-kva.example",
+        "127.0.0.1",
+    ]

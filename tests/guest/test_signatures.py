@@ -32,7 +32,8 @@ function walk(value, path, above) {
     const member = Object.getOwnPropertyDescriptor(value, key), name = key.description ?? key;
     if (name === "constructor" || name === "tools") continue;
     walk(member.value, [...path, name], [...above, value]);
-    for (const kind of ["get", "set"]) if (member[kind] && value !== globalThis) paths.push([...path, `${kind} ${name}`]);
+    if (value === globalThis) continue;
+    for (const kind of ["get", "set"]) if (member[kind]) paths.push([...path, `${kind} ${name}`]);
   }
 }
 for (const name in roots) walk(roots[name], [name], []);
@@ -55,7 +56,9 @@ async def test_every_function_looks_as_it_does_in_node(engine):
     shared = {".".join(path): (our, their) for (path, our), their in zip(ours, theirs, strict=True) if their}
     assert {"globalThis.crypto.subtle.digest", "globalThis.setTimeout", "TypedArray.prototype.sort"} < shared.keys()
     # Node writes a few of its own as plain functions, which makes them constructors. No browser does.
-    wanted = {path: [name, length, builds and name[0].isupper()] for path, (_, (name, length, builds)) in shared.items()}
+    wanted = {
+        path: [name, length, builds and name[0].isupper()] for path, (_, (name, length, builds)) in shared.items()
+    }
     assert {path: our for path, (our, _) in shared.items()} == wanted
 
 

@@ -39,6 +39,7 @@ export function matchSignatures() {
   const takingOne = [URL, URL.canParse, URL.parse, has, remove, forEach, "".localeCompare];
   for (const callable of takingOne) setLength(callable, 1);
   for (const { prototype } of [Array, getPrototypeOf(Uint8Array), BigInt, Date, Number, String]) {
-    for (const name of Object.getOwnPropertyNames(prototype)) if (name.startsWith("toLocale")) setLength(prototype[name], 0);
+    const names = Object.getOwnPropertyNames(prototype).filter((name) => name.startsWith("toLocale"));
+    for (const name of names) setLength(prototype[name], 0);
   }
 }

@@ -62,7 +62,9 @@ function comparesWithAType(code, [script]) {
   const names = [...code.matchAll(TYPE_ARGUMENTS)].flatMap(([, types]) => types.match(/[\w$]+/g) ?? []);
   if ([...new Set(names)].some(isUnbound)) return true;
   const [suspect] = MEANT_AS_TYPE.exec(code) ?? [];
-  if (suspect && stripTypes(code, level()).code !== code) notes.push(`JavaScript read ${suspect} as comparisons. Drop the type.`);
+  if (suspect && stripTypes(code, level()).code !== code) {
+    notes.push(`JavaScript read ${suspect} as comparisons. Drop the type.`);
+  }
   return false;
 }
 

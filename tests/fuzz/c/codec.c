@@ -1,4 +1,4 @@
-/* The guest's JSON codec under libFuzzer, held against QuickJS's own. */
+/* The guest's JSON codec under libFuzzer, held against QuickJS's own. Its CSV reader and digests get the same bytes. */
 
 /* QuickJS then gives each object a block of its own, which the sanitizer can watch. */
 #define __SANITIZE_ADDRESS__ 1
@@ -36,6 +36,9 @@ static void schedule_collector(void) {}
 #include "json_revive.c"
 #include "json_encode.c"
 #include "json_builtins.c"
+#include "digest.c"
+#include "csv.c"
+#include "csv_table.c"
 
 /* QuickJS rounds what we keep as a BigInt, so those are compared as it would have read them. */
 static const char CHECK[] =
@@ -53,7 +56,20 @@ static const char CHECK[] =
     "    && write(parse(write(ours))) === write(ours);\n"
     "}";
 
-static JSValue check, parse, stringify;
+/* Reading all rows at once must agree with reading each, and a wide string with a narrow one. */
+static const char CHECK_CSV[] =
+    "(text, bytes, record, rows, digest) => {\n"
+    "  digest(bytes, [20, 32, 48, 64][text.length % 4]);\n"
+    "  const dialect = [44, text.length % 2], each = [], [names, start, end] = record(text, 0, ...dialect);\n"
+    "  for (let next = [0, 0, 0]; !(next = record(text, next[2], ...dialect))[3] && next[0].length;) each.push(next[0]);\n"
+    "  const columns = names.map((name, i) => names.indexOf(name) === i && name || undefined);\n"
+    "  const [objects] = rows(text, end, ...dialect, columns, 1, names.length + 1, start, end);\n"
+    "  const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);\n"
+    "  return same(rows(text, 0, ...dialect)[0], each) && same(rows('\\u0100' + text, 1, ...dialect)[0], each)\n"
+    "    && objects.every((row, n) => columns.every((name, i) => !name || row[name] === each[n + 1][i]));\n"
+    "}";
+
+static JSValue check, parse, stringify, check_csv, csv_record, csv_rows, digest;
 
 int LLVMFuzzerInitialize(int *count, char ***arguments)
 {
@@ -62,6 +78,10 @@ int LLVMFuzzerInitialize(int *count, char ***arguments)
     check = JS_Eval(context, CHECK, strlen(CHECK), "check", JS_EVAL_TYPE_GLOBAL);
     parse = JS_NewCFunction(context, native_parse, "parse", 2);
     stringify = JS_NewCFunction(context, native_stringify, "stringify", 4);
+    check_csv = JS_Eval(context, CHECK_CSV, strlen(CHECK_CSV), "check", JS_EVAL_TYPE_GLOBAL);
+    csv_record = JS_NewCFunction(context, native_csv_record, "record", 4);
+    csv_rows = JS_NewCFunction(context, native_csv_rows, "rows", 9);
+    digest = JS_NewCFunction(context, native_digest, "digest", 2);
     return 0;
 }
 
@@ -100,13 +120,37 @@ static void compare(const char *bytes, size_t size)
     JS_FreeValue(context, text);
 }
 
+static void compare_csv(const uint8_t *data, size_t size)
+{
+    JSValue text = JS_NewStringLen(context, (const char *)data, size), bytes = JS_NewUint8ArrayCopy(context, data, size);
+    JSValueConst arguments[] = {text, bytes, csv_record, csv_rows, digest};
+    if (!js_same_value(context, JS_Call(context, check_csv, JS_UNDEFINED, countof(arguments), arguments), JS_TRUE))
+        abort();
+    JS_FreeValue(context, text);
+    JS_FreeValue(context, bytes);
+}
+
+/* With a limit, so that memory runs out somewhere on the way. */
+static void read_csv(const char *bytes, size_t size, size_t spare)
+{
+    JSValue text = JS_NewStringLen(context, bytes, size);
+    JSValueConst reading[] = {text, js_int32(0), js_int32(',')};
+    JS_SetMemoryLimit(runtime, runtime->malloc_state.malloc_size + spare);
+    JS_FreeValue(context, JS_Call(context, csv_rows, JS_UNDEFINED, countof(reading), reading));
+    JS_FreeValue(context, JS_GetException(context));
+    JS_SetMemoryLimit(runtime, 0);
+    JS_FreeValue(context, text);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     char *text = memcpy(calloc(size + 1, 1), data, size);
     compare(text, size);
+    compare_csv((const uint8_t *)text, size);
     size_t before = living_objects();
     cross_bridge(text, size, 1 + hash_string8(data, size, 0) % (64 + 16 * size));
     cross_bridge(text, size, 0);
+    read_csv(text, size, 1 + hash_string8(data, size, 0) % (64 + 16 * size));
     if (living_objects() > before)
         abort();
     free(text);

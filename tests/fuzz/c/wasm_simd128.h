@@ -17,6 +17,9 @@ __attribute__((no_sanitize("address"))) static v128_t wasm_v128_load(const void 
 
 static void wasm_v128_store(void *to, v128_t a) { memcpy(to, &a, sizeof a); }
 static v128_t wasm_i8x16_const_splat(int8_t a) { return EACH_LANE(a); }
+static v128_t wasm_i8x16_splat(int8_t a) { return EACH_LANE(a); }
+static v128_t wasm_i16x8_splat(int16_t a) { return EACH_LANE(a >> i % 2 * 8); }
+static v128_t wasm_i16x8_eq(v128_t a, v128_t b) { return EACH_LANE(-!memcmp(a.lane + (i & ~1), b.lane + (i & ~1), 2)); }
 static v128_t wasm_v128_or(v128_t a, v128_t b) { return EACH_LANE(a.lane[i] | b.lane[i]); }
 static v128_t wasm_i8x16_eq(v128_t a, v128_t b) { return EACH_LANE(-(a.lane[i] == b.lane[i])); }
 static v128_t wasm_i8x16_lt(v128_t a, v128_t b) { return EACH_LANE(-((int8_t)a.lane[i] < (int8_t)b.lane[i])); }

@@ -34,7 +34,8 @@ function narrow(candidates, test) {
 
 function likeliest(candidates, hasHeader) {
   if (candidates.length < 2) return candidates;
-  let left = narrow(candidates, ({ table, records }) => table.length > records.length / 2);
+  let left = narrow(candidates, ({ records }) => countOf(records, isSplit) > records.length / 2);
+  left = narrow(left, ({ table, records }) => table.length > records.length / 2);
   const fewestQuotes = Math.min(...left.map(quotesLeft));
   left = narrow(left, (candidate) => quotesLeft(candidate) === fewestQuotes);
   // Under a header, the right delimiter may be the one that shows a ragged row.
@@ -50,7 +51,10 @@ export function titleAdvice(text, start, delimiter) {
   const most = Math.max(2, ...table.map(filledCells));
   const lacksFirstName = (record) => most > 2 && !record.cells[0].trim() && filledCells(record) === most - 1;
   const header = records.find((record) => filledCells(record) === most || lacksFirstName(record));
-  return header && header !== records[0] ? skipAdvice(text, header) : undefined;
+  if (!header || header === records[0]) return undefined;
+  // Rows may also stop short of their header.
+  const isShortRow = filledCells(records[0]) > most && header.cells.some((cell) => /^\d/.test(cell));
+  return isShortRow ? undefined : skipAdvice(text, header);
 }
 
 export function skipAdvice(text, header) {

@@ -25,19 +25,15 @@ export function sample(text, position, dialect) {
   return records;
 }
 
-// Passes line breaks until it has `count` of them, or the next one lies at `end`. Gives how many, and where it is then.
-function passLines(text, count, end) {
-  const lineBreak = /\r\n?|\n/g;
-  let [passed, at] = [0, 0];
-  for (; passed < count && lineBreak.test(text) && lineBreak.lastIndex <= end; passed++) at = lineBreak.lastIndex;
-  return [passed, at];
+export function lineOf(text, position) {
+  const before = text.slice(0, position).replaceAll("\r\n", "\n");
+  return 1 + before.length - before.replaceAll("\n", "").replaceAll("\r", "").length;
 }
 
-export const lineOf = (text, position) => passLines(text, Infinity, position)[0] + 1;
-
 export function startAfterLines(text, count) {
-  const [passed, at] = passLines(text, count, text.length);
-  return passed < count ? text.length : at;
+  const lineBreak = /\r\n?|\n/g;
+  for (let passed = 0; passed < count; passed++) if (!lineBreak.test(text)) return text.length;
+  return lineBreak.lastIndex;
 }
 
 // The error for the text at a position. It shows the rest of that line.

@@ -8,6 +8,7 @@ import { DELIMITERS } from "./dialect.js";
 const { isArray } = Array;
 const { hasOwn, keys } = Object;
 
+const SIGNS = "-+=@－＋＝＠";
 // A spreadsheet reads a signed number as a number, and a sign alone as text.
 const FORMULA = /^(?![-+](?:\d[\d.,]*|\.\d+)?(?:(?<=\d)e[-+]?\d+)?%?$)(?:[\t\r]|\s*[-+=@－＋＝＠])/i;
 
@@ -18,10 +19,10 @@ function textOf(value, row) {
   return json.startsWith('"') || json === "null" ? (JSON.parse(json) ?? "") : json;
 }
 
-// Gives what matches a cell that needs quotes. Readers take off spaces that stand outside them.
+// Gives what matches a cell that needs quotes.
 function quoteTest(delimiters) {
   const escaped = delimiters.map((delimiter) => `\\u${delimiter.charCodeAt(0).toString(16).padStart(4, "0")}`);
-  return new RegExp(`["\\r\\n${escaped.join("")}]|^\\s|\\s$`);
+  return new RegExp(`["\\r\\n${escaped.join("")}]`);
 }
 
 function checkRows(rows) {
@@ -29,7 +30,8 @@ function checkRows(rows) {
   const kind = isArray(rows[0]) ? "Array" : "Object";
   const odd = rows.findIndex((row) => isPrimitive(row) || (isArray(row) ? "Array" : className(row)) !== kind);
   if (odd < 0) return;
-  throw new TypeError(`CSV.stringify() takes rows that are all objects or all arrays, but row ${odd} is ${kindOf(rows[odd])}`);
+  const fault = `row ${odd} is ${kindOf(rows[odd])}`;
+  throw new TypeError(`CSV.stringify() takes rows that are all objects or all arrays, but ${fault}`);
 }
 
 export function stringify(rows, options = {}) {
@@ -45,9 +47,11 @@ export function stringify(rows, options = {}) {
     let isEmpty = values.length > 0;
     const cells = Array.from(values, (value) => {
       let text = typeof value === "string" ? value : textOf(value, row);
-      if (escapeFormulas && typeof value !== "number" && FORMULA.test(text)) text = `'${text}`;
+      const mayBeFormula = typeof value !== "number" && (text.trim() !== text || SIGNS.includes(text[0]));
+      if (escapeFormulas && mayBeFormula && FORMULA.test(text)) text = `'${text}`;
       if (text) isEmpty = false;
-      return needsQuotes.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
+      // Readers take off spaces that stand outside quotes.
+      return text.trim() !== text || needsQuotes.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
     });
     // A reader would pass over the row otherwise.
     if (isEmpty) cells[0] = '""';

@@ -20,6 +20,11 @@ const IGNORED = lazily(
 const FOLDED = raw`(?![ßς\u200C\u200D])\p{Changes_When_NFKC_Casefolded}`;
 const MAPPED = lazily(FOLDED, "g");
 const INVALID = lazily(raw`${FOLDED}|(?![\u200C\u200D])[\p{C}\p{Z}\u2FF0-\u2FFF\u3002\u31EF\uFFFC\uFFFD]|^\p{M}|^xn--`);
+// Marks and composed letters from Unicode 14 on, which Node's parser does not normalise.
+const RECENT = lazily(
+  raw`[\u0C3C\u1715\u1AC1-\u1AFF\u1DFA\u{105C0}-\u{105FF}\u{11070}\u{11380}-\u{113FF}\u{11F00}-\u{11F5F}` +
+    raw`\u{16100}-\u{1613F}\u{16D40}-\u{16D7F}\u{1E08F}\u{1E2AE}\u{1E4EC}-\u{1E4EF}\u{1E5EE}\u{1E5EF}\u{1E6E3}-\u{1E6F5}]`,
+);
 
 // A joiner may follow an Indic virama, and a non-joiner may also part two Arabic letters that would join.
 const VIRAMA = raw`[\u094D\u09CD\u0A4D\u0ACD\u0B4D\u0BCD\u0C4D\u0CCD\u0D4D\u0DCA]`;
@@ -47,7 +52,7 @@ function mapCharacter(character) {
 }
 
 function isValid(label) {
-  if (INVALID().test(label) || STRAY_JOINER().test(label)) return false;
+  if (INVALID().test(label) || RECENT().test(label) || STRAY_JOINER().test(label)) return false;
   return !RIGHT_TO_LEFT().test(label) || SOUND_RIGHT_TO_LEFT().test(label);
 }
 
