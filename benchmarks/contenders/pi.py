@@ -28,14 +28,15 @@ def _read_json(path: Path) -> Any:
     return json.loads(path.read_text("utf-8"))
 
 
-def install() -> None:
-    wanted = _read_json(_BENCHMARKS / "package.json")["dependencies"][_PACKAGE]
-    if _INSTALLED.exists() and _read_json(_INSTALLED)["version"] == wanted:
+def install(package: str = _PACKAGE) -> None:
+    wanted = _read_json(_BENCHMARKS / "package.json")["dependencies"][package]
+    installed = _BENCHMARKS / "node_modules" / package / "package.json"
+    if installed.exists() and _read_json(installed)["version"] == wanted:
         return
     command = [program("npm"), "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--loglevel=error"]
     npm = subprocess.run(command, cwd=_BENCHMARKS, capture_output=True, text=True, timeout=300)
     if npm.returncode:
-        raise RuntimeError(f"npm could not install {_PACKAGE}: {npm.stderr.strip()[:500]}")
+        raise RuntimeError(f"npm could not install {package}: {npm.stderr.strip()[:500]}")
 
 
 @asynccontextmanager
