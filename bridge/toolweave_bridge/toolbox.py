@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from toolweave_bridge.catalog import AllowedTools, Catalog, UnknownTool, as_pattern, normalize_name
+from toolweave_bridge.learning.memory import ShapeMemory
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
 from toolweave_bridge.search.ranking import Embedder
 from toolweave_bridge.sources import ToolSource
@@ -55,11 +56,13 @@ class Toolbox:
         embedder: Embedder | None = None,
         models: "ModelOperations | None" = None,
         built_ins: Sequence[Tool] = (),
+        shapes: ShapeMemory | None = None,
     ) -> None:
         """`extras` gives tools that belong to no one source. `built_ins` can be called, and are in no catalog."""
         self._built_ins = {tool.name: tool for tool in built_ins}
         self.allowed_tools: AllowedTools = ()
         self.embedder, self._models = embedder, models
+        self.shapes = shapes or ShapeMemory()
         self._merged = _MergedCatalog(own, sources, extras, own)
 
     def narrowed(self, allowed_tools: AllowedTools) -> "Toolbox":

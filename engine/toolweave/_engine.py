@@ -263,7 +263,8 @@ class Engine:
         """Give the tools that best match a description, best first."""
         if not (isinstance(query, str) and isinstance(limit, int) and limit > 0):
             raise UsageError("`search` takes a query as text, and a `limit` of at least 1")
-        return list((await lookups.search(self._toolbox_for(session), to_valid_unicode(query), limit)).values())
+        matches = await lookups.search(self._toolbox_for(session), to_valid_unicode(query), limit)
+        return [match.tool for match in matches]
 
     async def servers(self, session: Session | None = None) -> list[ServerStatus]:
         """Connect to each MCP server that is not connected, and tell how they stand."""

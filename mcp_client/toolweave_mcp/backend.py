@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.tools.context import Note, RunningCall
-from toolweave_bridge.tools.tool import Namespace, Tool, ToolBackend
+from toolweave_bridge.tools.schema_graph import map_at
+from toolweave_bridge.tools.tool import Namespace, Payload, Tool, ToolBackend, is_vague
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.limiter import CallSlot
@@ -62,6 +63,7 @@ class McpBackend(ToolBackend):
     # A server could mark every argument.
     may_mark_secrets = False
     has_foreign_schema = True
+    parsed_kinds = ("json", "python", "markdown")
     shared_types = (
         "/** `data` is the structured content, else the text, and `json()` parses that. Both throw on `isError`. */\n"
         "type CallToolResult<T = any, Text = never> = "
@@ -135,6 +137,35 @@ class McpBackend(ToolBackend):
     @cached_property
     def _may_give_text(self) -> bool:
         return may_only_wrap_text(self.tool.output_schema or {})
+
+    @cached_property
+    def has_unknown_result(self) -> bool:
+        # An SDK makes a schema with one member for a function that returns text, a list or anything.
+        members = list(map_at(self.tool.output_schema or {}, "properties").values())
+        return is_vague(members[0] if len(members) == 1 else self.tool.output_schema)
+
+    def sample_of(self, json: bytes, size: int) -> bytes:
+        # Structured content that follows a long text would be cut off. In a string, these quotes would be escaped.
+        start = json.find(b'"structuredContent":') if len(json) > size else -1
+        if start < size // 2 or json.startswith(b"null", start + len(b'"structuredContent":')):
+            return json[:size]
+        return b"{" + json[start : start + size]
+
+    def payload_of(self, result: Any, *, is_cut: bool) -> Payload | None:
+        if not isinstance(result, dict) or result.get("isError"):
+            return None
+        texts = [text for text in map(text_in, blocks_of(result)) if text is not None]
+        if (structure := result.get("structuredContent")) is None:
+            return Payload(texts)
+        members = list(structure.values()) if isinstance(structure, dict) else []
+        # In a sample of a long result, the text and its copy cannot be compared.
+        is_long = is_cut or "content" not in result
+        wraps_text = members == ["\n".join(texts)] or (is_long and list(map(type, members)) == [str])
+        return Payload(members) if wraps_text else Payload(None, structure)
+
+    def observed_type(self, data_type: str, parsed_type: str | None) -> str:
+        # Of two methods of one name, TypeScript takes the first.
+        return f"{f'{{ json(): {parsed_type} }} & ' if parsed_type else ''}CallToolResult<{data_type}>"
 
     def describe_result(self, result: Any, shape_of: Callable[[Any], str]) -> str:
         if not isinstance(result, dict):

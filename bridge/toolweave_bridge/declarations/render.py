@@ -1,7 +1,8 @@
 """Declare the `tools` object of a script."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
+from typing import Any, NamedTuple
 
 from toolweave_bridge.declarations.aliases import Aliases
 from toolweave_bridge.declarations.expression import TsType
@@ -9,6 +10,25 @@ from toolweave_bridge.declarations.hidden_rules import hidden_rules
 from toolweave_bridge.declarations.text import comment, indent, member_name, one_line
 from toolweave_bridge.tools.schema_graph import SchemaGraph
 from toolweave_bridge.tools.tool import Tool, backend_of
+
+
+class Entry(NamedTuple):
+    """What is declared of one tool."""
+
+    tool: Tool
+    description: str
+    # The schemas.
+    arguments: Mapping[str, Any]
+    result: Mapping[str, Any] | None
+    # TypeScript for what its calls were seen to give. It takes the place of `result`.
+    observed: str | None = None
+    is_outlined: bool = False
+
+
+def entry_of(tool: Tool) -> Entry:
+    """Give the entry that declares all that a tool says of itself."""
+    description = tool.description if isinstance(tool.description, str) else ""
+    return Entry(tool, description, backend_of(tool).input_schema, tool.output_schema)
 
 
 def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
@@ -19,23 +39,38 @@ def declare_tools(tools: Mapping[str, Tool], *, ranked: bool = False) -> str:
     identifiers = list(tools)
     if not ranked:
         identifiers.sort(key=lambda identifier: (_heading(tools[identifier]), identifier))
-    inputs = {identifier: SchemaGraph(backend_of(tools[identifier]).input_schema) for identifier in identifiers}
-    outputs = {identifier: SchemaGraph(tools[identifier].output_schema) for identifier in identifiers}
+    entries = {identifier: entry_of(tools[identifier]) for identifier in identifiers}
+    return "\n".join([*shared_types_of(tools.values()), declare(entries)])
+
+
+def shared_types_of(tools: Iterable[Tool]) -> list[str]:
+    """Give the TypeScript that the declarations of these tools refer to, each piece once."""
+    return list(filter(None, dict.fromkeys(backend_of(tool).shared_types for tool in tools)))
+
+
+def declare(entries: Mapping[str, Entry], said: Collection[str] = ()) -> str:
+    """Give the TypeScript for these entries in their order, without the shared types.
+
+    A namespace's description is left out if it has been `said`.
+    """
+    inputs = {identifier: SchemaGraph(entry.arguments) for identifier, entry in entries.items()}
+    outputs = {name: SchemaGraph(None if entry.observed else entry.result) for name, entry in entries.items()}
     aliases = Aliases([*inputs.values(), *outputs.values()])
 
     members: list[str] = []
-    for heading, group in groupby(identifiers, key=lambda identifier: _heading(tools[identifier])):
+    for heading, group in groupby(entries, key=lambda identifier: _heading(entries[identifier].tool, said)):
         if heading:
             members.append(heading)
         for identifier in group:
-            tool, document = tools[identifier], inputs[identifier]
-            arguments = aliases.translate(document, hidden_rules(document) if _is_checked_as_written(tool) else {})
-            result = aliases.translate(outputs[identifier], {})
-            members += _description(tool)
-            members.append(_signature(identifier, arguments, backend_of(tool).result_type(result.commented())))
+            entry, document = entries[identifier], inputs[identifier]
+            arguments = aliases.translate(
+                document, hidden_rules(document) if _is_checked_as_written(entry.tool) else {}
+            )
+            result = backend_of(entry.tool).result_type(aliases.translate(outputs[identifier], {}).commented())
+            members += _description(entry.description)
+            members.append(_signature(identifier, arguments, entry.observed or result))
     body = "{\n" + indent("\n".join(members)) + "\n}" if members else "{}"
-    shared = filter(None, dict.fromkeys(backend_of(tool).shared_types for tool in tools.values()))
-    return "\n".join([*shared, *aliases.declarations(), f"declare const tools: {body};"])
+    return "\n".join([*aliases.declarations(), f"declare const tools: {body};"])
 
 
 def _is_checked_as_written(tool: Tool) -> bool:
@@ -43,17 +78,16 @@ def _is_checked_as_written(tool: Tool) -> bool:
     return not (backend.has_foreign_schema or backend.typed_validator)
 
 
-def _heading(tool: Tool) -> str:
+def _heading(tool: Tool, said: Collection[str] = ()) -> str:
     if tool.namespace is None:
         return ""
     name, description = one_line(tool.namespace.name), one_line(tool.namespace.description)
-    return f"// {name}: {description}" if description else f"// {name}"
+    return f"// {name}: {description}" if description and tool.namespace.description not in said else f"// {name}"
 
 
-def _description(tool: Tool) -> list[str]:
+def _description(description: str) -> list[str]:
     # Line breaks are kept, since descriptions hold lists and examples.
-    lines = tool.description.splitlines() if isinstance(tool.description, str) else []
-    filled = [text for line in lines if (text := one_line(line))]
+    filled = [text for line in description.splitlines() if (text := one_line(line))]
     return [comment(*filled)] if filled else []
 
 

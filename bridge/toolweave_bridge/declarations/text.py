@@ -21,6 +21,11 @@ def one_line(text: object) -> str:
     return _escape(" ".join(text.split())) if isinstance(text, str) else ""
 
 
+def first_sentence(description: str) -> str:
+    """Give the start of a description, up to the end of its first sentence or line."""
+    return re.split(r"(?<=[.!?])\s|(?<=。)|\n", description.strip()[:200], maxsplit=1)[0]
+
+
 def comment(*lines: str) -> str:
     """Make a block comment that none of its lines can close."""
     body = "\n * ".join(_escape(line) for line in lines).replace("*/", "*\\/")

@@ -3,13 +3,12 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from toolweave_bridge.catalog import Catalog, normalize_name
-from toolweave_bridge.declarations.render import declare_tools
-from toolweave_bridge.declarations.text import one_line
+from toolweave_bridge.declarations.render import Entry, declare, entry_of
+from toolweave_bridge.discovery.answer import Answer, Asker, unasked_entries
 from toolweave_bridge.discovery.lookups import (
     LookupFailed,
     NamespaceContents,
@@ -19,6 +18,7 @@ from toolweave_bridge.discovery.lookups import (
     search,
 )
 from toolweave_bridge.discovery.overview import overview
+from toolweave_bridge.search.ranking import Match
 from toolweave_bridge.slicing import checkpoint, sliced
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
@@ -27,8 +27,12 @@ _WHOLE_NAMESPACE_CHARACTERS = 6000
 _INSTRUCTIONS_CHARACTERS = 1500
 # A name that fits more tools than this is searched for instead.
 _MAX_SAME_NAME = 5
-# How many matches a search gives by default, and how many of them are declared in full.
-_HITS, _DECLARED_HITS = 6, 2
+# How many matches a search gives by default, and how many of them may be declared. The rest get a line each.
+_HITS, _DECLARED_HITS = 6, 3
+# After the best match, another is declared if it has this share of its score, and both fit in so many characters.
+_CLOSE_SHARE, _DECLARED_CHARACTERS = 0.7, 2500
+# Several words that are written as one identifier.
+_IDENTIFIER = re.compile(r"\S*(?:[^\W_][_.\-/]+\w|[a-z][A-Z])\S*")
 
 # For each catalog, the identifiers that each loose spelling may mean.
 _spelling_indexes: WeakKeyDictionary[Catalog, dict[str, list[str]]] = WeakKeyDictionary()
@@ -40,62 +44,132 @@ class Query(SearchOptions):
     query: Text | None = None
 
 
-async def api(toolbox: Toolbox, subjects: Sequence[str | Query]) -> str:
-    """Answer a script's `api()`, with a paragraph for each subject. With no subject, list the namespaces."""
-    parts = []
+async def api(asker: Asker, subjects: Sequence[str | Query]) -> str:
+    """Answer a script's `api()`. With no subject, list the namespaces."""
+    lookup = _Lookup(asker.toolbox)
     for subject in subjects or [Query()]:
         await asyncio.sleep(0)
         try:
-            if isinstance(subject, str):
-                parts.append(await _by_text(toolbox, subject))
-            else:
-                parts.append(await _by_query(toolbox, subject))
+            await (lookup.add_text(subject) if isinstance(subject, str) else lookup.add_query(subject))
         except LookupFailed as failure:
-            parts.append(_comment(str(failure)))
-    return "\n\n".join(parts)
+            lookup.answer.remarks.append(str(failure))
+    await lookup.leave_namespace()
+    return await lookup.answer.text(asker)
 
 
-async def _by_text(toolbox: Toolbox, text: str) -> str:
-    """Answer a text, which is tried as a namespace, then as a tool's name, and then as words to search for."""
-    if contents := await find_namespace(toolbox, text):
-        return await sliced(_declare_namespace, contents) or _names_only(contents)
-    await toolbox.find(text)
-    if not (named := await _tools_named(toolbox.catalog, text)):
-        await toolbox.wait_for_tools()
-        named = await _tools_named(toolbox.catalog, text)
-    if 0 < len(named) <= _MAX_SAME_NAME:
-        return await sliced(declare_tools, named)
-    return await _by_query(toolbox, Query(query=text))
+class _Lookup:
+    """Takes the subjects of one `api()` in turn. A namespace is the scope of the texts that follow it."""
 
+    def __init__(self, toolbox: Toolbox) -> None:
+        self.answer, self._toolbox = Answer(), toolbox
+        self._scope: NamespaceContents | None = None
+        # Whether something has been sought in the scope. If not, all of it is wanted.
+        self._is_narrowed = False
 
-async def _by_query(toolbox: Toolbox, asked: Query) -> str:
-    """Answer a query with its whole namespace if that is small, and otherwise with the best matches."""
-    if asked.namespace is not None:
-        if not (contents := await find_namespace(toolbox, asked.namespace)):
+    async def add_text(self, text: str) -> None:
+        """Try a text as a namespace, then as a tool's name, and then as words to search for."""
+        try:
+            contents = await find_namespace(self._toolbox, text)
+        except LookupFailed:
+            await self.leave_namespace()
+            raise
+        if contents:
+            await self.leave_namespace()
+            self._scope = contents
+        elif not await self._add_named(text) and not await self._search_scope(text):
+            await self._search(text, None, None)
+
+    async def add_query(self, asked: Query) -> None:
+        await self.leave_namespace()
+        contents = None
+        if asked.namespace is not None and not (contents := await find_namespace(self._toolbox, asked.namespace)):
             raise LookupFailed(f"There is no namespace {asked.namespace!r}. api() lists them.")
-        if declared := await sliced(_declare_namespace, contents):
-            return declared
-        if not asked.query:
-            return _names_only(contents)
-    if not asked.query:
-        await toolbox.wait_for_tools()
-        return _table_of_contents(toolbox)
-    hits = list((await search(toolbox, asked.query, asked.limit or _HITS, asked.namespace)).items())
-    best = dict(hits[:_DECLARED_HITS])
-    lines = [await sliced(declare_tools, best, ranked=True) if best else _comment(f"Nothing matches {asked.query!r}")]
-    lines += [_comment(f"{name}: {_first_sentence(tool.description)}") for name, tool in hits[_DECLARED_HITS:]]
-    missing = [source.namespace.name for source in toolbox.sources if not source.tools and source.state != "connected"]
-    if missing and asked.namespace is None:
-        lines.append(_comment(f"Not connected, so not searched: {', '.join(missing)}"))
-    return "\n".join(lines)
+        if not (asked.query or contents):
+            await self._toolbox.wait_for_tools()
+            self.answer.remarks += _table_of_contents(self._toolbox)
+        elif not (asked.query and await self._search(asked.query, asked.limit, contents)) and contents:
+            await self._add_namespace(contents)
+
+    async def leave_namespace(self) -> None:
+        """End the scope, and give all of it if nothing was found in it."""
+        if self._scope and not self._is_narrowed:
+            await self._add_namespace(self._scope)
+        self._scope, self._is_narrowed = None, False
+
+    async def _add_named(self, text: str) -> bool:
+        """Declare the tools that a text names. Outside the scope, only what is written as an identifier names one."""
+        toolbox, scope = self._toolbox, self._scope
+        named = await _tools_named(toolbox.catalog, text) if scope else {}
+        if scope and (named := {name: tool for name, tool in named.items() if name in scope.tools}):
+            self._is_narrowed = True
+            self.answer.preambles += _instructions(scope)
+        elif not scope or _IDENTIFIER.fullmatch(text):
+            await toolbox.find(text)
+            if not (named := await _tools_named(toolbox.catalog, text)):
+                await toolbox.wait_for_tools()
+                named = await _tools_named(toolbox.catalog, text)
+        if not 0 < len(named) <= _MAX_SAME_NAME:
+            return False
+        self.answer.add(await sliced(lambda: {name: entry_of(named[name]) for name in sorted(named)}))
+        return True
+
+    async def _search_scope(self, query: str) -> bool:
+        is_found = bool(self._scope) and await self._search(query, None, self._scope)
+        self._is_narrowed |= is_found
+        return is_found
+
+    async def _search(self, query: str, limit: int | None, within: NamespaceContents | None) -> bool:
+        """Add the best matches, and say whether there are any."""
+        toolbox, answer = self._toolbox, self.answer
+        matches = await search(toolbox, query, limit or _HITS, within.namespace.name if within else None)
+        answer.add(await sliced(_best_entries, matches))
+        answer.mentioned |= {match.identifier: match.tool for match in matches}
+        if not matches:
+            answer.remarks.append(f"Nothing{f' in {within.namespace.name}' if within else ''} matches {query!r}")
+        if within:
+            answer.preambles += _instructions(within)
+        elif missing := [one.namespace.name for one in toolbox.sources if not one.tools and one.state != "connected"]:
+            answer.remarks.append(f"Not connected, so not searched: {', '.join(missing)}")
+        return bool(matches)
+
+    async def _add_namespace(self, contents: NamespaceContents) -> None:
+        """Declare all of a namespace's tools, or list their names if that would be too long."""
+        self.answer.preambles += _instructions(contents)
+        if entries := await sliced(_all_entries, contents):
+            self.answer.add(entries)
+            return
+        name = contents.namespace.name
+        names = ", ".join(identifier.removeprefix(f"{name}__") for identifier in contents.tools)
+        self.answer.remarks.append(f"{name} has {len(contents.tools)} tools: {names}".removesuffix(": "))
+        if names:
+            self.answer.remarks.append(f'api("{name}", "a name, or words to search for", ...) declares some.')
 
 
-def _table_of_contents(toolbox: Toolbox) -> str:
+def _best_entries(matches: Sequence[Match]) -> dict[str, Entry]:
+    """Choose which matches to declare."""
+    close = (match for match in matches[:_DECLARED_HITS] if match.score >= _CLOSE_SHARE * matches[0].score)
+    chosen: dict[str, Entry] = {}
+    for identifier, entry in unasked_entries((match.identifier, match.tool) for match in close).items():
+        if not chosen or len(declare(chosen | {identifier: entry})) <= _DECLARED_CHARACTERS:
+            chosen[identifier] = entry
+    return chosen
+
+
+def _all_entries(contents: NamespaceContents) -> dict[str, Entry] | None:
+    """Give a brief entry for each of a namespace's tools, or None if they would be too long."""
+    # No declaration is shorter than this, so a long list need not be rendered to be found too long.
+    if sum(len(name) + 30 for name in contents.tools) > _WHOLE_NAMESPACE_CHARACTERS:
+        return None
+    entries = unasked_entries(sorted(contents.tools.items()), is_brief=True)
+    return entries if len(declare(entries)) <= _WHOLE_NAMESPACE_CHARACTERS else None
+
+
+def _table_of_contents(toolbox: Toolbox) -> list[str]:
     """List the namespaces, and the tools that are in none."""
     lines = overview(toolbox)
     if ungrouped := [name for name, tool in toolbox.catalog.tools.items() if not tool.namespace]:
         lines.append(f"Tools: {', '.join(ungrouped)}")
-    return "\n".join(map(_comment, lines)) or "// No tools"
+    return lines or ["No tools"]
 
 
 async def _tools_named(catalog: Catalog, text: str) -> dict[str, Tool]:
@@ -126,41 +200,8 @@ def _spellings(identifier: str, tool: Tool) -> set[str]:
     }
 
 
-def _declare_namespace(contents: NamespaceContents) -> str | None:
-    """Declare all of a namespace's tools, or give None if that would be too long."""
-    # No declaration is shorter than this, so a long list need not be rendered to be found too long.
-    if sum(len(name) + 30 for name in contents.tools) > _WHOLE_NAMESPACE_CHARACTERS:
-        return None
-    declared = declare_tools(_with_short_descriptions(contents.tools))
-    return "\n".join([*_instructions(contents), declared]) if len(declared) <= _WHOLE_NAMESPACE_CHARACTERS else None
-
-
-def _names_only(contents: NamespaceContents) -> str:
-    """List the names of a namespace's tools, for one that is too large to declare."""
-    name = contents.namespace.name
-    names = ", ".join(identifier.removeprefix(f"{name}__") for identifier in contents.tools)
-    hint = f'Ask for some by name, or api({{namespace: "{name}", query: "..."}}).'
-    return "\n".join(
-        [_comment(f"{name} has {len(contents.tools)} tools: {names}"), _comment(hint), *_instructions(contents)]
-    )
-
-
 def _instructions(contents: NamespaceContents) -> list[str]:
-    """Give a server's instructions as comments, or say where to get them if they are long."""
+    """Give the lines of a server's instructions, or say where to get them if they are long."""
     if len(contents.instructions) > _INSTRUCTIONS_CHARACTERS:
-        return [_comment(f'describeNamespace("{contents.namespace.name}") gives the server\'s instructions.')]
-    return [_comment(line) for line in contents.instructions.splitlines() if line.strip()]
-
-
-def _with_short_descriptions(tools: Mapping[str, Tool]) -> dict[str, Tool]:
-    return {name: replace(tool, description=_first_sentence(tool.description)) for name, tool in tools.items()}
-
-
-def _first_sentence(description: str) -> str:
-    whole = description.strip()
-    first = re.split(r"(?<=[.!?])\s|(?<=。)|\n", whole[:200], maxsplit=1)[0]
-    return first if first == whole else f"{first}…"
-
-
-def _comment(text: str) -> str:
-    return f"// {one_line(text)}"
+        return [f'describeNamespace("{contents.namespace.name}") gives the server\'s instructions.']
+    return [line for line in contents.instructions.splitlines() if line.strip()]

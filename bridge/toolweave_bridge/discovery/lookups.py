@@ -1,14 +1,15 @@
 """What a script may ask about its tools and models: `searchTools`, `describeTool` and the like."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
 
 from toolweave_bridge.catalog import MCP_PREFIX, normalize_name
-from toolweave_bridge.declarations.render import declare_tools
+from toolweave_bridge.declarations.render import entry_of
+from toolweave_bridge.discovery.answer import Answer, Asker
 from toolweave_bridge.errors import ToolError
-from toolweave_bridge.search.ranking import rank
+from toolweave_bridge.search.ranking import Match, rank
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.tool import Namespace, Tool
@@ -57,35 +58,39 @@ async def find_namespace(toolbox: Toolbox, name: str) -> NamespaceContents | Non
     return next((NamespaceContents(tool.namespace, "", tools) for tool in tools.values() if tool.namespace), None)
 
 
-async def search(toolbox: Toolbox, query: str, limit: int, namespace: str | None = None) -> dict[str, Tool]:
-    """Give the tools that best match a query, by identifier and best first."""
+async def search(toolbox: Toolbox, query: str, limit: int, namespace: str | None = None) -> list[Match]:
+    """Give the tools that best match a query, best first."""
     if namespace is None:
         await toolbox.wait_for_tools()
         return await rank(toolbox.catalog, toolbox.embedder, query, limit)
     contents = await find_namespace(toolbox, namespace)
-    return await rank(toolbox.catalog, toolbox.embedder, query, limit, contents.tools) if contents else {}
+    return await rank(toolbox.catalog, toolbox.embedder, query, limit, contents.tools) if contents else []
 
 
-async def search_tools(toolbox: Toolbox, query: str, options: SearchOptions | None) -> list[dict[str, str]]:
-    """Answer a script's `searchTools()` with the names and descriptions of the best matches."""
+async def search_tools(asker: Asker, query: str, options: SearchOptions | None) -> list[dict[str, str]]:
+    """Answer a script's `searchTools()` with the best matches: their names, descriptions and observed results."""
     options = options or SearchOptions()
-    found = await search(toolbox, query, options.limit or 8, options.namespace)
-    return [{"name": name, "description": tool.description} for name, tool in found.items()]
+    found = {name: tool for name, tool, _ in await search(asker.toolbox, query, options.limit or 8, options.namespace)}
+    described = {name: {"name": name, "description": tool.description} for name, tool in found.items()}
+    for name, observed in (await asker.show_shapes(found)).items():
+        described[name]["observed"] = observed
+    return list(described.values())
 
 
-async def describe_tool(toolbox: Toolbox, name: str) -> str | None:
-    """Answer a script's `describeTool()` with the tool's declaration, or None if there is no such tool."""
-    tool = await toolbox.find(name)
+async def describe_tool(asker: Asker, name: str) -> str | None:
+    """Answer a script's `describeTool()` with a declaration that stands alone, or None if there is no such tool."""
+    tool = await asker.toolbox.find(name)
     if isinstance(tool, Unavailable):
         raise LookupFailed(str(tool))
     if not isinstance(tool, Tool):
         return None
-    return await sliced(declare_tools, {toolbox.catalog.identifiers.get(tool.name, tool.name): tool})
+    identifier = asker.toolbox.catalog.identifiers.get(tool.name, tool.name)
+    return await Answer(declared={identifier: await sliced(entry_of, tool)}).text(replace(asker, told=set()))
 
 
-async def describe_namespace(toolbox: Toolbox, name: str) -> dict[str, Any] | None:
+async def describe_namespace(asker: Asker, name: str) -> dict[str, Any] | None:
     """Answer a script's `describeNamespace()`, or give None if there is no such namespace."""
-    if not (contents := await find_namespace(toolbox, name)):
+    if not (contents := await find_namespace(asker.toolbox, name)):
         return None
     described: dict[str, Any] = {"name": contents.namespace.name}
     if contents.namespace.description:
@@ -96,8 +101,8 @@ async def describe_namespace(toolbox: Toolbox, name: str) -> dict[str, Any] | No
     return described
 
 
-async def list_models(toolbox: Toolbox, kind: str, available: bool) -> list[dict[str, Any]]:
+async def list_models(asker: Asker, kind: str, available: bool) -> list[dict[str, Any]]:
     """List the models of a kind for a script: all of them, or only those that are `available` now."""
     if kind not in ("classifier", "image", "chat"):
         raise LookupFailed('The type of a model is "classifier", "image" or "chat"')
-    return toolbox.models_of(kind, available=available)
+    return asker.toolbox.models_of(kind, available=available)

@@ -1,23 +1,31 @@
 """The tool with which a model loads the declarations of deferred tools."""
 
-from toolweave_bridge.declarations.render import declare_tools
+from contextvars import ContextVar
+from functools import partial
+
+from toolweave_bridge.discovery.answer import Answer, Asker, unasked_entries
+from toolweave_bridge.discovery.lookups import search
+from toolweave_bridge.learning.memory import SharedDocuments
 from toolweave_bridge.pipeline.calls import call_state_of
-from toolweave_bridge.search.ranking import rank
+from toolweave_bridge.pipeline.shapes import show_harmless_shapes, show_shapes
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
+
+# A front end sets this if it cannot tell which conversation will read the answer. It leads to the saved shapes.
+outside_conversation: ContextVar[SharedDocuments | None] = ContextVar("outside_conversation", default=None)
 
 
 async def _search(query: str, ctx: Context, limit: int = 5) -> str:
     """Declare the best matches, and load those that are not direct tools yet into the branch."""
     pipeline = call_state_of(ctx).pipeline
-    toolbox = pipeline.toolbox
-    await toolbox.wait_for_tools()
-    found = await rank(toolbox.catalog, toolbox.embedder, query, int(limit))
-    await pipeline.policy.branch.load_tools([name for name, tool in found.items() if tool.exposure != "direct"])
+    toolbox, documents = pipeline.toolbox, outside_conversation.get()
+    found = [(name, tool) for name, tool, _ in await search(toolbox, query, int(limit))]
+    await pipeline.policy.branch.load_tools([name for name, tool in found if tool.exposure != "direct"])
     problems = [source.problem for source in toolbox.sources if source.problem and source.state != "disabled"]
-    declared = await sliced(declare_tools, found, ranked=True) if found else "No tool matches. Try other words."
-    return "\n".join([declared, *problems])
+    show = partial(show_harmless_shapes, pipeline, documents) if documents else partial(show_shapes, pipeline)
+    declared = await Answer(declared=await sliced(unasked_entries, found)).text(Asker(toolbox, show))
+    return "\n".join([declared or "No tool matches. Try other words.", *problems])
 
 
 TOOL_SEARCH = Tool(

@@ -1,7 +1,7 @@
 """What the pipeline needs of a journal: a place to record calls, and what earlier attempts and runs left behind."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple, Protocol
@@ -47,6 +47,9 @@ class CallRecorder(Protocol):
 
     def noted(self, record: CallRecord, note: Note) -> None:
         """The model is to be told this of the call's result."""
+
+    def shown(self, tools: Sequence[str]) -> None:
+        """A lookup gives shapes that were learned from these tools."""
 
     def ended(self, record: CallRecord, json: bytes | None, error: str | None, reused_from: str | None) -> None:
         """The call ended. `reused_from` is the id of the earlier call whose place it took."""

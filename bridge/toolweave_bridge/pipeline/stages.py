@@ -16,6 +16,7 @@ from toolweave_bridge.hooks import Call, run_hooks
 from toolweave_bridge.limits import LimitExceeded
 from toolweave_bridge.pipeline import authorization, recovery
 from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
+from toolweave_bridge.pipeline.shapes import leave_sample
 from toolweave_bridge.records import bounded_arguments
 from toolweave_bridge.slicing import sliced, sliced_once
 from toolweave_bridge.toolbox import Unavailable
@@ -51,6 +52,8 @@ async def run_stages(call: CallState) -> None:
     except Exception as error:
         call.fail("error", await call.mask(describe(error)))
     else:
+        if isinstance(call.found, ToolBackend) and call.found.has_unknown_result:
+            leave_sample(call, call.found, json)
         call.succeed(json, reported_error)
     finally:
         call.release()
@@ -73,6 +76,8 @@ async def _pass_through(call: CallState) -> bytes:
     if pipeline.hooks.before_call or pipeline.hooks.after_call or call.earlier:
         await _before_call(call, backend)
     await authorization.judge_call(call, backend)
+    if root_id := call.group.root_id:
+        pipeline.called_beneath.setdefault(root_id, set()).update(backend.names_for(call.validated))
     if digest and (reused := await recovery.reuse_write(call, backend, digest)):
         return reused
     if pipeline.is_dry_run and (planned := authorization.plan(call, backend)):

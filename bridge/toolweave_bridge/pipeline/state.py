@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from toolweave_bridge.charges import COST, Charge, Totals, add_amounts, amounts_of, as_decimal, first_over
 from toolweave_bridge.hooks import Hooks
+from toolweave_bridge.learning.memory import Learner, SharedDocuments
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.interfaces import NO_REUSABLE_WRITES, CallRecorder, ReusableWrites
@@ -233,6 +234,9 @@ class PipelineState:
     # The context variables of whoever started this attempt. Each piece of the host's code gets a copy.
     variables: contextvars.Context
     trace: "RunTrace | None" = None
+    # Where learned shapes are saved, and, once one is needed, whose they are.
+    documents: SharedDocuments | None = None
+    learner: Learner | None = None
 
     # How the pipeline tells the run that a limit ends it, and that a call waits for a decision.
     on_limit: Callable[[LimitExceeded], None]
@@ -246,6 +250,10 @@ class PipelineState:
     # Every call so far, at any depth and whatever its status, in the order in which they were made.
     records: list[CallRecord] = field(default_factory=list)
     notes: dict[Note, None] = field(default_factory=dict)
+    # By the id of an outermost call, the names of the tools that were called beneath it.
+    called_beneath: dict[str, set[str]] = field(default_factory=dict)
+    # The preambles that the run's lookups have given.
+    told: set[str] = field(default_factory=set)
     reusable: ReusableWrites = NO_REUSABLE_WRITES
     # The start of each secret argument's value so far.
     secrets: set[str] = field(default_factory=set)

@@ -1,27 +1,36 @@
 """Ranking a catalog's tools for a query: by their words, and by their meaning if there is an `Embedder`."""
 
 import asyncio
-import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
+from heapq import nlargest
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from toolweave_bridge.catalog import Catalog, normalize_name
+from toolweave_bridge.search.intent import Intents
 from toolweave_bridge.search.terms import Fields, fields_of, query_terms, terms
 from toolweave_bridge.slicing import checkpoint, sliced_once
 from toolweave_bridge.tools.tool import Tool
 
 # The weight of each field, in the order of `Fields`.
-_FIELD_WEIGHTS = (2.0, 1.0, 1.0, 0.3, 0.2)
+_FIELD_WEIGHTS = (2.0, 1.0, 1.0, 0.3, 0.2, 0.4, 0.2)
 # BM25's k1 and b.
 _SATURATION, _LENGTH_SHARE = 1.2, 0.75
 
 Scorer = Callable[[str], Sequence[float]]
 
 _SEMANTIC_SHARE = 0.65
+
+
+class Match(NamedTuple):
+    """A tool that a search found. Its score compares only with others of the same search."""
+
+    identifier: str
+    tool: Tool
+    score: float
 
 
 class LexicalIndex:
@@ -46,13 +55,21 @@ class LexicalIndex:
     def scores(self, query: str) -> list[float]:
         """Give a score for each document, in their order."""
         scores = [0.0] * self._count
-        for term in query_terms(query):
+        for choices in query_terms(query):
             checkpoint()
+            for number, score in self._best_of(choices).items():
+                scores[number] += score
+        return scores
+
+    def _best_of(self, choices: Mapping[str, float]) -> dict[int, float]:
+        """Score the documents for one word. Each counts only its best match among the word's terms."""
+        best: dict[int, float] = {}
+        for term, weight in choices.items():
             posting = self._postings.get(term, {})
             rarity = math.log(1 + (self._count - len(posting) + 0.5) / (len(posting) + 0.5))
             for number, frequency in posting.items():
-                scores[number] += rarity * frequency / (_SATURATION + frequency)
-        return scores
+                best[number] = max(best.get(number, 0.0), weight * rarity * frequency / (_SATURATION + frequency))
+        return best
 
 
 class Embedder(Protocol):
@@ -67,7 +84,7 @@ class _Index:
 
     def __init__(self, tools: Mapping[str, Tool], embedder: Embedder | None) -> None:
         documents = [fields_of(tool) for tool in tools.values()]
-        self._tools = tools
+        self._tools, self._intents = tools, Intents(documents)
         self._normal_names = [
             (normalize_name(name), normalize_name(d.name)) for name, d in zip(tools, documents, strict=True)
         ]
@@ -75,17 +92,21 @@ class _Index:
         if embedder:
             self._scorers.append((_SEMANTIC_SHARE, embedder.scorer(documents)))
 
-    def rank(self, query: str, limit: int, among: Collection[str]) -> list[str]:
-        # A tool's own name always finds it first.
-        name_sought = normalize_name(query)
-        totals = [2.0 if name_sought in names else 0.0 for names in self._normal_names]
+    def rank(self, query: str, limit: int, among: Collection[str]) -> list[Match]:
+        totals = [0.0] * len(self._tools)
         for share, scorer in self._scorers:
             scores = scorer(query)
             checkpoint()
             if (best := max(scores)) > 0:
                 totals = [total + share * score / best for total, score in zip(totals, scores, strict=True)]
+        self._intents.demote(totals, query)
+        # A tool's own name always finds it first.
+        name_sought = normalize_name(query)
+        totals = [total + 2 * (name_sought in names) for total, names in zip(totals, self._normal_names, strict=True)]
         scored = {name: total for name, total in zip(self._tools, totals, strict=True) if total > 0 and name in among}
-        return heapq.nlargest(limit, scored, key=scored.__getitem__)
+        return [
+            Match(name, self._tools[name], scored[name]) for name in nlargest(limit, scored, key=scored.__getitem__)
+        ]
 
 
 _indexes: WeakKeyDictionary[Catalog, Future[_Index]] = WeakKeyDictionary()
@@ -103,10 +124,9 @@ async def _index_of(catalog: Catalog, embedder: Embedder | None) -> _Index:
 
 async def rank(
     catalog: Catalog, embedder: Embedder | None, query: str, limit: int, among: Collection[str] | None = None
-) -> dict[str, Tool]:
-    """Give the tools that best match a query, by identifier and best first. `among` narrows the choice."""
+) -> list[Match]:
+    """Give the tools that best match a query, best first. `among` narrows the choice."""
     if not (catalog.tools and normalize_name(query)):
-        return {}
+        return []
     index = await _index_of(catalog, embedder)
-    names = await sliced_once(index.rank, query, limit, catalog.tools if among is None else among)
-    return {name: catalog.tools[name] for name in names}
+    return await sliced_once(index.rank, query, limit, catalog.tools if among is None else among)

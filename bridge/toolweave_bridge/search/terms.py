@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from toolweave_bridge.catalog import MCP_PREFIX
+from toolweave_bridge.declarations.text import first_sentence
+from toolweave_bridge.search.synonyms import synonyms
 from toolweave_bridge.tools.tool import Tool
 
 # How much is read of each field, and of a query.
@@ -24,6 +26,13 @@ _STOP_WORDS = frozenset(
         r"\w+", "a an and are as at be by for from in into is it its like of on or such that the their this to with"
     )
 )
+# These make a question of a query. A tool may still have one in its name, so they count a little.
+_FILLERS = frozenset(
+    re.findall(r"\w+", "about another can do does have how i me my out s some something there we what which you")
+)
+_FILLER_WEIGHT, _SYNONYM_WEIGHT = 0.2, 0.7
+# A query with more terms than this brings its own alternatives, so its synonyms count for less.
+_SHORT_QUERY_TERMS = 4
 
 
 class Fields(NamedTuple):
@@ -34,13 +43,18 @@ class Fields(NamedTuple):
     namespace: str
     namespace_description: str
     parameters: str
+    # The description's first sentence, which says what the tool is for. The rest is mostly about its options.
+    summary: str
+    results: str
 
 
 def fields_of(tool: Tool) -> Fields:
     namespace, about = (tool.namespace.name, tool.namespace.description) if tool.namespace else ("", "")
     name = tool.name.removeprefix(f"{namespace}__")
     parameters = " ".join(_parameter_texts(tool.input_schema, _SCHEMA_DEPTH))
-    texts = name, tool.description, namespace.removeprefix(MCP_PREFIX), about, parameters
+    results = " ".join(_parameter_texts(tool.output_schema, 1))
+    summary = first_sentence(str(tool.description))
+    texts = name, tool.description, namespace.removeprefix(MCP_PREFIX), about, parameters, summary, results
     return Fields(*(str(text)[:_MAX_CHARACTERS] for text in texts))
 
 
@@ -57,13 +71,29 @@ def terms(text: str) -> list[str]:
     return found + [term for word in re.findall(r"\b[A-Z][a-z]+[A-Z][a-z]+\b", text) for term in _terms_of(word)]
 
 
-def query_terms(query: str) -> list[str]:
-    """Give a query's terms, each once.
+def query_terms(query: str) -> list[dict[str, float]]:
+    """Give the terms that may match each of a query's words, with their weights: its own, and those of its synonyms.
 
     Neighbours are also tried as one word, since names run them together: `hacker news` finds `hackernews`.
     """
     joined = (term for first, second in pairwise(words(query)) for term in _terms_of(first + second))
-    return list(dict.fromkeys([*terms(query), *joined]))
+    own = dict.fromkeys([*terms(query), *joined])
+    weight = _SYNONYM_WEIGHT * _SHORT_QUERY_TERMS / max(_SHORT_QUERY_TERMS, len(terms(query)))
+    choices, taken = [], set(own)
+    for term in own:
+        # Each term stands for one word, or a tool would be paid twice for it.
+        others = [other for other in _synonyms_by_term().get(term, ()) if other not in taken]
+        taken.update(others)
+        choices.append({term: _FILLER_WEIGHT if term in _FILLERS else 1.0} | dict.fromkeys(others, weight))
+    return choices
+
+
+@cache
+def _synonyms_by_term() -> dict[str, list[str]]:
+    table: dict[str, list[str]] = {}
+    for sought, used in synonyms():
+        table.setdefault(_terms_of(sought)[0], []).extend(_terms_of(used))
+    return table
 
 
 @lru_cache(maxsize=1 << 15)

@@ -8,7 +8,7 @@ import asyncio
 import inspect
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -34,6 +34,20 @@ def as_identifier(name: str) -> str:
     return re.sub(r"^(?=\d)|[^A-Za-z0-9_$]", "_", name)
 
 
+def is_vague(schema: object) -> bool:
+    """Say whether a result's schema is absent, or tells no more than `str`, `dict`, `list` or `list[dict]` does."""
+    said = _telling_part(schema)
+    if isinstance(said, dict) and said.get("type") == "array":
+        return said.keys() <= {"type", "items"} and _telling_part(said.get("items")) in (None, {}, {"type": "object"})
+    return said in (None, {}, {"type": "string"}, {"type": "object"})
+
+
+def _telling_part(schema: object) -> object:
+    if not isinstance(schema, Mapping):
+        return schema
+    return {key: value for key, value in schema.items() if key not in ("title", "$schema") and value not in (True, {})}
+
+
 class AnswerLost(ToolError):
     """A backend sent the call and got no answer, so a write may have taken effect."""
 
@@ -51,6 +65,13 @@ class Spent(NamedTuple):
     input_tokens: int
     output_tokens: int
     cost: Decimal
+
+
+class Payload(NamedTuple):
+    """The data in a result: blocks of text, or else a JSON value."""
+
+    texts: Sequence[str] | None
+    value: Any = None
 
 
 class ToolBackend:
@@ -73,6 +94,8 @@ class ToolBackend:
     has_foreign_schema: ClassVar[bool] = False
     # TypeScript that `result_type` refers to. It is declared once for all such tools.
     shared_types: ClassVar[str] = ""
+    # The kinds of text, as `learning/texts.py` names them, that a method of the result parses for a script.
+    parsed_kinds: ClassVar[tuple[Literal["json", "python", "markdown"], ...]] = ()
     # Takes the place of the run's `concurrent_calls`.
     # A tool that calls another under the same limit may wait for itself.
     concurrency: ConcurrencyLimit | None = None
@@ -196,6 +219,25 @@ class ToolBackend:
     def content_of(self, result: Any) -> tuple[str, list[OutputItem]] | None:
         """Give the text and images that a model gets from a direct call, or None if it reads the result's JSON."""
         return None
+
+    # What is learned from results.
+
+    @cached_property
+    def has_unknown_result(self) -> bool:
+        """Whether the shape of its results is learned, since no schema tells it."""
+        return is_vague(self.tool.output_schema)
+
+    def sample_of(self, json: bytes, size: int) -> bytes:
+        """Give JSON, cut at `size`, from which `payload_of` can tell a result's data."""
+        return json[:size]
+
+    def payload_of(self, result: Any, *, is_cut: bool) -> Payload | None:
+        """Give the data in a result that was decoded from a sample, or None if it has none."""
+        return Payload([result]) if isinstance(result, str) else Payload(None, result)
+
+    def observed_type(self, data_type: str, parsed_type: str | None) -> str:
+        """Give the TypeScript type that a script receives, from that of the data, and of what its text parses to."""
+        return data_type
 
     @cached_property
     def _own_names(self) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from toolweave._storage.locations import StrPath
 from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.errors import StartError, UsageError, describe
+from toolweave_bridge.learning.memory import ShapeMemory
 from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.policy.review import warn_of_unmatched_patterns
 from toolweave_bridge.search.ranking import Embedder
@@ -47,6 +48,7 @@ class ToolRegistry:
         server_pool.on_listed = self._review_policy
         self._own, self._semantic = Catalog(tools), semantic
         self._embedder: Embedder | None = None
+        self._shapes = ShapeMemory()
         self._toolboxes: dict[str | None, Toolbox] = {}
         if taken := [name for name in self._own.identifiers.values() if name.startswith(server_pool.prefixes)]:
             raise UsageError(f"The name {taken[0]} belongs to an MCP server")
@@ -61,7 +63,8 @@ class ToolRegistry:
         self._review_policy()
 
     async def close(self) -> None:
-        await asyncio.gather(self.server_pool.close(), *([self._models.transport.close()] if self._models else ()))
+        models = [self._models.transport.close()] if self._models else ()
+        await asyncio.gather(self._shapes.close(), self.server_pool.close(), *models)
 
     def expect_more_tools(self) -> None:
         """Put off the warning about rules that match no tool, since an adapter will bring its own to `extended`."""
@@ -85,7 +88,9 @@ class ToolRegistry:
         key = digest_of(principal) if self.server_pool.is_personal and principal is not None else None
         if not (toolbox := self._toolboxes.pop(key, None)):
             servers = self.server_pool.servers_of(principal if key else None)
-            toolbox = Toolbox(self._own, servers, ResourceTools(servers), self._embedder, self._models, [TOOL_SEARCH])
+            toolbox = Toolbox(
+                self._own, servers, ResourceTools(servers), self._embedder, self._models, [TOOL_SEARCH], self._shapes
+            )
         self._toolboxes[key] = toolbox
         if len(self._toolboxes) > _REMEMBERED_PRINCIPALS:
             del self._toolboxes[next(iter(self._toolboxes))]

@@ -172,6 +172,7 @@ class Runner(ABC, Generic[Completion]):
             recorder=self.journal,
             approvals=ApprovalBatcher(spec.approver, spec.run_id, spec.principal, variables) if spec.approver else None,
             variables=variables,
+            documents=spec.session.storage if spec.session else None,
             on_limit=lambda exceeded: self.fail("budget", str(exceeded)),
             on_hold=self.pause_if_stuck,
             budget=Budget(spec.limits),

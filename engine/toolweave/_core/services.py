@@ -6,6 +6,7 @@ The run records each request and its answer in the journal, so a replay gets the
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
@@ -16,11 +17,13 @@ from toolweave._journal import codec
 from toolweave._journal.history import Outline
 from toolweave._journal.recovery import tools_heard_from
 from toolweave_bridge.discovery import lookups
+from toolweave_bridge.discovery.answer import Asker
 from toolweave_bridge.discovery.api import Query, api
 from toolweave_bridge.discovery.lookups import SearchOptions, Text
 from toolweave_bridge.errors import StorageError, ToolError, UsageError, describe
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.calls import OnReply
+from toolweave_bridge.pipeline.shapes import show_shapes
 from toolweave_bridge.pipeline.state import PipelineState
 from toolweave_bridge.records import Reply
 from toolweave_bridge.values.encoding import Json, encode, to_valid_unicode
@@ -119,11 +122,11 @@ async def _read_output(run: ServedRun, run_id: str) -> bytes:
     return b"".join(parts)
 
 
-def _in_toolbox(look_up: Callable[..., Awaitable[Any]]) -> Callable[[ServedRun, Any], Awaitable[Any]]:
-    """Make a handler of a function that takes the run's toolbox and then the script's arguments."""
+def _as_lookup(look_up: Callable[..., Awaitable[Any]]) -> Callable[[ServedRun, Any], Awaitable[Any]]:
+    """Make a handler of a function that takes the run as an `Asker`, and then the script's arguments."""
 
     async def handler(run: ServedRun, arguments: tuple[Any, ...]) -> Any:
-        return await look_up(run.spec.toolbox, *arguments)
+        return await look_up(Asker(run.spec.toolbox, partial(show_shapes, run.pipeline), run.pipeline.told), *arguments)
 
     return handler
 
@@ -137,13 +140,13 @@ SERVICES = {
     ),
     "readOutput": Service(_read_output, str, "runId"),
     "searchTools": Service(
-        _in_toolbox(lookups.search_tools), tuple[Text, SearchOptions | None], "query, {limit?, namespace?}?"
+        _as_lookup(lookups.search_tools), tuple[Text, SearchOptions | None], "query, {limit?, namespace?}?"
     ),
-    "describeTool": Service(_in_toolbox(lookups.describe_tool), tuple[Text], "name"),
-    "describeNamespace": Service(_in_toolbox(lookups.describe_namespace), tuple[Text], "name"),
-    "listModels": Service(_in_toolbox(lookups.list_models), tuple[Any, bool], "type"),
+    "describeTool": Service(_as_lookup(lookups.describe_tool), tuple[Text], "name"),
+    "describeNamespace": Service(_as_lookup(lookups.describe_namespace), tuple[Text], "name"),
+    "listModels": Service(_as_lookup(lookups.list_models), tuple[Any, bool], "type"),
     "api": Service(
-        _in_toolbox(api),
+        _as_lookup(api),
         tuple[Annotated[list[Text | Query], msgspec.Meta(max_length=50)]],
         "...(namespace | tool | query | {query?, namespace?, limit?})",
     ),

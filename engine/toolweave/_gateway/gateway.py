@@ -54,7 +54,7 @@ class Gateway:
         if namesake and namesake.exposure == "direct":
             raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
         owner = None if principal is None else json_object(principal, "principal")
-        self._mcp_server = Handlers(engine, self._runs, wait, owner).make_server()
+        self._mcp_server = Handlers(engine, self._conversations, self._runs, wait, owner).make_server()
 
     async def serve_stdio(self) -> None:
         """Serve one conversation, until standard input closes."""

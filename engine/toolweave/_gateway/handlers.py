@@ -9,7 +9,7 @@ from typing import Any
 from mcp import MCPError, types
 from mcp.server import Server
 
-from toolweave._conversations import Principal
+from toolweave._conversations import Conversations, Principal, session_id_of
 from toolweave._engine import Engine, engine_state
 from toolweave._gateway import elicitation
 from toolweave._gateway.background_run import BackgroundRun
@@ -18,8 +18,9 @@ from toolweave._gateway.run_table import NoSuchRun, RunTable
 from toolweave._gateway.tool_list import COLLECT, MAX_SESSION_CHARACTERS, is_listed, list_tools
 from toolweave._gateway.waiting import RequestContext, is_stateless, take_answers, wait_for_run
 from toolweave._results import RunResult
+from toolweave._storage.locations import storage_at
 from toolweave_bridge.catalog import CODEMODE
-from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
+from toolweave_bridge.discovery.tool_search import TOOL_SEARCH, outside_conversation
 from toolweave_bridge.errors import ToolError, ToolweaveError
 from toolweave_mcp.client.tracing import keep_exporters_off_the_loop
 
@@ -32,8 +33,11 @@ _Response = types.CallToolResult | types.InputRequiredResult
 class Handlers:
     """Answers `tools/list` and `tools/call`."""
 
-    def __init__(self, engine: Engine, runs: RunTable, wait: float, principal: Principal) -> None:
+    def __init__(
+        self, engine: Engine, conversations: Conversations, runs: RunTable, wait: float, principal: Principal
+    ) -> None:
         self._engine = engine
+        self._conversations = conversations
         self._runs = runs
         self._wait = wait
         self._principal = principal
@@ -93,7 +97,7 @@ class Handlers:
                 raise ToolError(f"{COLLECT} takes the `run_id` as text")
             run = await self._runs.find(principal, modes, run_id, self._wait)
         elif params.name == TOOL_SEARCH.name:
-            return await self._search(principal, arguments)
+            return await self._search(request, principal, arguments)
         elif await is_listed(toolbox, params.name):
             conversation = self._conversation_of(request, arguments.get("session") if params.name == CODEMODE else None)
             if not conversation:
@@ -146,8 +150,20 @@ class Handlers:
             return f"named {named}"
         return None if is_stateless(request) else f"connection {request.request.headers.get('mcp-session-id')}"
 
-    async def _search(self, principal: Principal, arguments: dict[str, Any]) -> types.CallToolResult:
-        # In a session of its own, so that nothing is loaded and the list of tools stays as it is.
-        session = await self._engine.session(principal=principal)
-        result = await self._engine.call(TOOL_SEARCH.name, arguments, session=session)
+    async def _search(
+        self, request: RequestContext, principal: Principal, arguments: dict[str, Any]
+    ) -> types.CallToolResult:
+        """Answer `tool_search`. A learned shape in its answer may taint the conversation."""
+        if request.request:
+            # Over HTTP, the model may go on in a session of any name.
+            session = await self._engine.session(principal=principal)
+            documents = storage_at(self._conversations.location, "search")
+        else:
+            session_id = session_id_of(principal, self._stdio_conversation)
+            session, documents = await self._conversations.open(principal, session_id), None
+        token = outside_conversation.set(documents)
+        try:
+            result = await self._engine.call(TOOL_SEARCH.name, arguments, session=session)
+        finally:
+            outside_conversation.reset(token)
         return text_result(result.text, is_error=not result.ok)

@@ -144,6 +144,8 @@ class History:
         self.totals: Totals = {}
         self.notes: dict[Note, None] = {}
         self.inherited_taint: list[str] = []
+        # The tools whose learned shapes the run was shown.
+        self.shown: set[str] = set()
         # Inherited writes that no `Reuse` line has confirmed yet.
         self._offered: list[PastWrite] = []
         self._storage, self._name = storage, name
@@ -250,6 +252,8 @@ class History:
                 add_amounts(self.totals, msgspec.json.decode(json, type=Totals))
             case lines.Noted():
                 self.notes[Note(line.text, line.members)] = None
+            case lines.Shown():
+                self.shown.update(line.tools)
             case lines.Bound():
                 record = self.calls[line.call].record
                 record.tool, record.read_only = line.tool, line.read_only
@@ -353,5 +357,5 @@ class Outline(History):
                     self._answered.add(tool)
                 if line.status not in ("cancelled", "uncertain"):
                     self._open_tools.pop(line.call, None)
-            case lines.Outcome() | lines.Reuse() | lines.Start():
+            case lines.Outcome() | lines.Reuse() | lines.Shown() | lines.Start():
                 super()._apply(read)

@@ -210,6 +210,12 @@ class Answer(Line):
     error: str | None = None
 
 
+class Shown(Line):
+    """A lookup gives shapes that were learned from these tools, so the run has received from them."""
+
+    tools: list[str]
+
+
 class Outcome(Line):
     """An attempt has ended. Data: an `OutcomeData`."""
 
@@ -237,6 +243,6 @@ class OutcomeData(msgspec.Struct, omit_defaults=True, kw_only=True):
     tainted_by: list[str] = msgspec.field(default_factory=list, name="sources")
 
 
-AnyLine = (Start | Resume | Inherited | Reuse | Step | Request | Answer | Outcome) | (
+AnyLine = (Start | Resume | Inherited | Reuse | Step | Request | Answer | Shown | Outcome) | (
     Call | Bound | Rewrite | Hold | Charged | Decided | Intent | Noted | Result
 )

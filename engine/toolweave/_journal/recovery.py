@@ -104,7 +104,7 @@ async def writes_for_reuse(history: History) -> list[PastWrite]:
 def tools_heard_from(history: History) -> list[str]:
     """Name the tools whose data the run may have received, in every spelling."""
     heard = history.answered_tools()
-    return sorted({*heard, *map(as_identifier, heard), *history.inherited_taint})
+    return sorted({*heard, *map(as_identifier, heard), *history.inherited_taint, *history.shown})
 
 
 def restore_budget(history: History, budget: Budget) -> None:

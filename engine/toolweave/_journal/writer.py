@@ -263,6 +263,9 @@ class JournalWriter:
     def noted(self, record: CallRecord, note: Note) -> None:
         self.write(lines.Noted(call=record.id, text=note.text, members=note.members))
 
+    def shown(self, tools: Sequence[str]) -> None:
+        self.write(lines.Shown(tools=list(tools)))
+
     async def intend(self, record: CallRecord, *, idempotent: bool, is_hinted_read: bool) -> None:
         self.has_intents = True
         line = lines.Intent(call=record.id, verdict=record.verdict, rule=record.rule)

@@ -1,0 +1,92 @@
+"""The text of a lookup: one block of declarations, however many subjects it has, with comments around it."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from toolweave_bridge.declarations.abridging import Repeats, outlined
+from toolweave_bridge.declarations.render import Entry, declare, entry_of, shared_types_of
+from toolweave_bridge.declarations.text import first_sentence, one_line
+from toolweave_bridge.slicing import sliced
+from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.tool import Tool
+
+# A longer declaration is outlined, unless its tool was asked for by name.
+_LONGEST_UNASKED = 2000
+_ON_OBSERVED = '"observed" marks what earlier calls gave. It is no promise: other arguments may give another shape.'
+
+
+@dataclass(slots=True)
+class Asker:
+    """Whoever looks tools up: one run."""
+
+    toolbox: Toolbox
+    # Gives the observed result types of those tools that have one. That counts as receiving from them.
+    show_shapes: Callable[[Mapping[str, Tool]], Awaitable[dict[str, str]]]
+    # The preambles that earlier answers have given it.
+    told: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class Answer:
+    """Gathers what a lookup has found."""
+
+    # Comments that go before the declarations, and after them.
+    preambles: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    # By identifier: the tools to declare, and those to mention in a line.
+    declared: dict[str, Entry] = field(default_factory=dict)
+    mentioned: dict[str, Tool] = field(default_factory=dict)
+
+    def add(self, entries: Mapping[str, Entry]) -> None:
+        """Declare these tools. Of two entries for one tool, the one that tells more stays."""
+        for identifier, entry in entries.items():
+            self.declared[identifier] = max(self.declared.get(identifier, entry), entry, key=_detail)
+
+    async def text(self, asker: Asker) -> str:
+        tools = {identifier: entry.tool for identifier, entry in self.declared.items()}
+        observed = await asker.show_shapes(tools)
+        preambles = [*map(as_comment, self.preambles), *shared_types_of(tools.values())]
+        preambles += [as_comment(_ON_OBSERVED)] if observed else []
+        lines = [preamble for preamble in dict.fromkeys(preambles) if preamble not in asker.told]
+        if tools:
+            lines.append(await sliced(self._declarations, observed))
+        remarks = [
+            f'Some arguments are only outlined. api("{identifier}") has them in full.'
+            for identifier, entry in self.declared.items()
+            if entry.is_outlined
+        ]
+        remarks += (f"{name}: {summary(tool)}" for name, tool in self.mentioned.items() if name not in tools)
+        asker.told.update(preambles)
+        return "\n".join([*lines, *map(as_comment, dict.fromkeys([*remarks, *self.remarks]))])
+
+    def _declarations(self, observed: Mapping[str, str]) -> str:
+        repeats, entries = Repeats(), {}
+        for name, entry in self.declared.items():
+            arguments, result = repeats.removed_from(entry.arguments), repeats.removed_from(entry.result)
+            entries[name] = entry._replace(arguments=arguments, result=result, observed=observed.get(name))
+        return declare(entries, said=self.preambles)
+
+
+def _detail(entry: Entry) -> tuple[bool, int]:
+    return not entry.is_outlined, len(entry.description)
+
+
+def unasked_entries(tools: Iterable[tuple[str, Tool]], *, is_brief: bool = False) -> dict[str, Entry]:
+    """Give the entries of tools that were found, and not named. A brief one has only its first sentence."""
+    entries = {}
+    for identifier, tool in tools:
+        entry = entry_of(tool)._replace(description=summary(tool)) if is_brief else entry_of(tool)
+        if len(declare({identifier: entry})) > _LONGEST_UNASKED and (outline := outlined(entry.arguments)):
+            entry = entry._replace(arguments=outline, is_outlined=True)
+        entries[identifier] = entry
+    return entries
+
+
+def summary(tool: Tool) -> str:
+    """Give a description's first sentence, with an ellipsis if there is more."""
+    first = first_sentence(tool.description)
+    return first if first == tool.description.strip() else f"{first}…"
+
+
+def as_comment(text: str) -> str:
+    return f"// {one_line(text)}"

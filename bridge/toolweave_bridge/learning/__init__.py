@@ -1,0 +1,1 @@
+"""Learning the shapes of results that no schema declares."""
