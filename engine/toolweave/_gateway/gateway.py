@@ -58,7 +58,7 @@ class Gateway:
         if namesake and namesake.exposure == "direct":
             raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
         owner = None if principal is None else json_object(principal, "principal")
-        self._handlers = Handlers(engine, self._runs, wait, owner, output)
+        self._handlers = Handlers(engine, self._conversations, self._runs, wait, owner, output)
 
     async def serve_stdio(self) -> None:
         """Serve one conversation, until standard input closes."""

@@ -23,6 +23,8 @@ _FLAGS = (
     # The allocator is ours, so the compiler may assume nothing about these.
     *(f"-fno-builtin-{name}" for name in ("malloc", "calloc", "realloc", "free")),
     *(f"-Wl,-z,stack-size={TABLES_START}", f"-Wl,--global-base={DATA_START}"),
+    # The host lends the guest its way to fetch stored values through this table, so that nothing is imported.
+    "-Wl,--export-table",
 )
 
 
