@@ -15,8 +15,8 @@ from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.limiter import CallSlot
 from toolweave_mcp.naming import plain_name
 from toolweave_mcp.results import blocks_of, failure_of, json_in, left_out_of_data, may_only_wrap_text, text_in, text_of
-from toolweave_sandbox.host.execution import IMAGE_TYPES
 from toolweave_sandbox.host.messages import OutputItem
+from toolweave_sandbox.host.output import IMAGE_TYPES
 
 if TYPE_CHECKING:
     from toolweave_mcp.client.connection import Connection

@@ -10,7 +10,6 @@ import msgspec
 
 from toolweave_sandbox.host.memory import Reservation, RunQuota
 from toolweave_sandbox.host.messages import Answer, ExitReport, OutputItem, Program, Request, VmExit
-from toolweave_sandbox.host.output import IMAGE_TYPES as IMAGE_TYPES
 from toolweave_sandbox.host.output import MAX_OUTPUT_FRAME_BYTES, OutputReader
 from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.wire import (
