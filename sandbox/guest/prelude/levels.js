@@ -19,9 +19,7 @@ export function amend(since, object, members) {
   }
 }
 
-export function undoLaterAmendments() {
-  const own = level();
-  if (own === Infinity) return;
+export function undoAmendmentsAfter(own) {
   for (const [since, object, key, before] of amendments.toReversed()) {
     if (since <= own) continue;
     if (before) defineProperty(object, key, before);

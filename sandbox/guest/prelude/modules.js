@@ -12,8 +12,6 @@ const IMPORT = /^import\b\s*(?:((?:[\w$\s,*]|\{[^{}]*\}){1,200}?)\bfrom\s*)?(["'
 // What the script has loaded, by name.
 const loaded = { __proto__: null };
 
-const grantedNames = () => data(Slot.modules) ?? [];
-
 // Only a parser can tell the two kinds apart.
 function evaluate(blob, file, module) {
   let body;
@@ -34,7 +32,7 @@ function evaluate(blob, file, module) {
 function require(specifier) {
   const name = `${specifier}`;
   if (name in loaded) return loaded[name].exports;
-  const granted = grantedNames();
+  const granted = data(Slot.modules) ?? [];
   if (!granted.includes(name)) {
     const what = granted.length ? `the only modules here are ${granted.join(", ")}` : "scripts have no modules";
     throw new ReferenceError(`Cannot import ${name.slice(0, 100)}: ${what}. Use \`tools\` to reach the outside`);
@@ -100,10 +98,9 @@ function withoutImportAt(code, error) {
   return code.slice(0, start) + asDeclaration(clause, name) + lineBreaks + code.slice(start + statement.length);
 }
 
-// Compiles a script that may import, and defines `require` if there is anything to import. A script is a function's
-// body, so an `import` statement is a syntax error. That tells it from the same words in a string.
+// Compiles a script that may import, and defines `require`. A script is a function's body, so an `import` statement is
+// a syntax error. That tells it from the same words in a string.
 export function compileWithImports(source) {
-  if (!grantedNames().length) return compileEither(source);
   defineGlobals({ require });
   for (let code = source; ; ) {
     try {

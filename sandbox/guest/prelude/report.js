@@ -2,7 +2,7 @@
 
 import { notes } from "./output.js";
 import { show } from "./showing.js";
-import { storeReport } from "./store.js";
+import { withWrites } from "./store.js";
 
 const MAX_MESSAGE = 16 * 1024;
 
@@ -20,5 +20,5 @@ function describe(thrown) {
 export function conclude(failed, error, rejections) {
   const unhandled = [];
   for (let index = 0; index < rejections.length; index++) unhandled[index] = describe(rejections[index]);
-  return failed ? { error: describe(error), unhandled, notes } : { ...storeReport(), unhandled, notes };
+  return failed ? { error: describe(error), unhandled, notes } : withWrites({ unhandled, notes });
 }

@@ -2,11 +2,11 @@
 
 import { data, encode, launch, request, usesOf } from "native";
 import { tools } from "./host.js";
-import { undoLaterAmendments } from "./levels.js";
+import { undoAmendmentsAfter } from "./levels.js";
 import { compileWithImports } from "./modules.js";
 import { hasPrinted, notes } from "./output.js";
 import { Slot } from "./slots.js";
-import { unwrap } from "./source.js";
+import { compileEither, unwrap } from "./source.js";
 import { grantTimers } from "./web/timers.js";
 
 // A wrapper may expect to be handed what is global here.
@@ -38,11 +38,12 @@ const indirectUses = (script) =>
   ["globalThis", "eval", "Function"].flatMap((name) => usesOf(script, name)).map(([line]) => [line]);
 
 export async function start(source) {
-  undoLaterAmendments();
+  const olderLevel = data(Slot.level);
+  if (olderLevel) undoAmendmentsAfter(olderLevel);
   const { code, options } = unwrap(source);
   if (options !== undefined) await request("options", options, "the @options line");
   if (!code.trim()) throw new SyntaxError("The script is empty");
-  const [script, ending] = compileWithImports(code);
+  const [script, ending] = data(Slot.modules) ? compileWithImports(code) : compileEither(code);
   const mode = data(Slot.mode);
   if (mode === "inspection") return launch([...usesOf(script, "tools"), ...indirectUses(script)]);
   if (mode === "timers") grantTimers();

@@ -120,12 +120,13 @@ export function store(name, value) {
   else delete outside[key];
 }
 
-// Gives the report's members for what was stored. The new values that are outside go to the host as attachments.
-export function storeReport() {
+// Adds what was stored to a report. The new values that are outside go to the host as attachments.
+export function withWrites(report) {
+  if (!outside) return report;
   const attached = [];
   for (const key in outside) {
     const { utf8 } = outside[key];
     if (utf8) attached[attached.length] = [key, attach(utf8)];
   }
-  return { writes, attached };
+  return { ...report, writes, attached };
 }

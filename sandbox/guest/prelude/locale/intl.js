@@ -69,8 +69,8 @@ const formatting = (formatterOf) => ({
   formatToParts(value) {
     return formatterOf(this).parts(value);
   },
-  formatRange: refuseRange,
-  formatRangeToParts: refuseRange,
+  formatRange: (_start, _end) => refuseRange(),
+  formatRangeToParts: (_start, _end) => refuseRange(),
 });
 
 const comparing = (formatterOf) => ({
