@@ -1,6 +1,6 @@
 """Shorter schemas for a lookup's answer. They leave detail out, and say nothing that is not so."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from toolweave_bridge.declarations.text import one_line
@@ -43,16 +43,16 @@ class Repeats:
         return copy
 
 
-def outlined(schema: Schema) -> Schema | None:
-    """Copy an input schema with only the keys of its optional arguments that are large objects, or lists of them.
+def outlined(schema: Schema, whole: Collection[str] = ()) -> Schema | None:
+    """Copy an object's schema with only the keys of its members that are large objects, or lists of them.
 
-    Give None if it has no such argument.
+    The members named in `whole` stay as they are. Give None if nothing is left out.
     """
-    document, members, required = SchemaGraph(schema), map_at(schema, "properties"), list_at(schema, "required")
+    document, members = SchemaGraph(schema), map_at(schema, "properties")
     outlines = {
         name: outline
         for name, member in members.items()
-        if name not in required and isinstance(member, Mapping) and (outline := _outline(document, member))
+        if name not in whole and isinstance(member, Mapping) and (outline := _outline(document, member))
     }
     return {**schema, "properties": {**members, **outlines}} if outlines else None
 

@@ -8,6 +8,7 @@ from toolweave_bridge.declarations.render import Entry, declare, entry_of, share
 from toolweave_bridge.declarations.text import first_sentence, one_line
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.schema_graph import list_at
 from toolweave_bridge.tools.tool import Tool
 
 # A longer declaration is outlined, unless its tool was asked for by name.
@@ -51,7 +52,7 @@ class Answer:
         if tools:
             lines.append(await sliced(self._declarations, observed))
         remarks = [
-            f'Some arguments are only outlined. api("{identifier}") has them in full.'
+            f'Some members are only outlined. api("{identifier}") has them in full.'
             for identifier, entry in self.declared.items()
             if entry.is_outlined
         ]
@@ -76,10 +77,30 @@ def unasked_entries(tools: Iterable[tuple[str, Tool]], *, is_brief: bool = False
     entries = {}
     for identifier, tool in tools:
         entry = entry_of(tool)._replace(description=summary(tool)) if is_brief else entry_of(tool)
-        if len(declare({identifier: entry})) > _LONGEST_UNASKED and (outline := outlined(entry.arguments)):
-            entry = entry._replace(arguments=outline, is_outlined=True)
-        entries[identifier] = entry
+        entries[identifier] = _shortened(identifier, entry)
     return entries
+
+
+def _shortened(identifier: str, entry: Entry) -> Entry:
+    """Outline the optional arguments of a long entry, and then its result if it is still long."""
+
+    def is_long() -> bool:
+        return len(declare({identifier: entry})) > _LONGEST_UNASKED
+
+    if is_long() and (arguments := outlined(entry.arguments, whole=list_at(entry.arguments, "required"))):
+        entry = entry._replace(arguments=arguments, is_outlined=True)
+    if entry.result and is_long() and (result := outlined(entry.result)):
+        entry = entry._replace(result=result, is_outlined=True)
+    return entry
+
+
+def fitting_entries(tools: Iterable[tuple[str, Tool]], characters: int) -> dict[str, Entry]:
+    """Give the entry of the first tool that was found, and of those after it that fit in so many characters."""
+    chosen: dict[str, Entry] = {}
+    for identifier, entry in unasked_entries(tools).items():
+        if not chosen or len(declare(chosen | {identifier: entry})) <= characters:
+            chosen[identifier] = entry
+    return chosen
 
 
 def summary(tool: Tool) -> str:

@@ -3,12 +3,12 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary
 
 from toolweave_bridge.catalog import Catalog, normalize_name
 from toolweave_bridge.declarations.render import Entry, declare, entry_of
-from toolweave_bridge.discovery.answer import Answer, Asker, unasked_entries
+from toolweave_bridge.discovery.answer import Answer, Asker, fitting_entries, unasked_entries
 from toolweave_bridge.discovery.lookups import (
     LookupFailed,
     NamespaceContents,
@@ -110,7 +110,9 @@ class _Lookup:
                 named = await _tools_named(toolbox.catalog, text)
         if not 0 < len(named) <= _MAX_SAME_NAME:
             return False
-        self.answer.add(await sliced(lambda: {name: entry_of(named[name]) for name in sorted(named)}))
+        # Words that happen to spell a name are no request for every detail.
+        entries_of = unasked_entries if " " in text.strip() else _whole_entries
+        self.answer.add(await sliced(entries_of, [(name, named[name]) for name in sorted(named)]))
         return True
 
     async def _search_scope(self, query: str) -> bool:
@@ -145,14 +147,14 @@ class _Lookup:
             self.answer.remarks.append(f'api("{name}", "a name, or words to search for", ...) declares some.')
 
 
+def _whole_entries(tools: Iterable[tuple[str, Tool]]) -> dict[str, Entry]:
+    return {identifier: entry_of(tool) for identifier, tool in tools}
+
+
 def _best_entries(matches: Sequence[Match]) -> dict[str, Entry]:
     """Choose which matches to declare."""
     close = (match for match in matches[:_DECLARED_HITS] if match.score >= _CLOSE_SHARE * matches[0].score)
-    chosen: dict[str, Entry] = {}
-    for identifier, entry in unasked_entries((match.identifier, match.tool) for match in close).items():
-        if not chosen or len(declare(chosen | {identifier: entry})) <= _DECLARED_CHARACTERS:
-            chosen[identifier] = entry
-    return chosen
+    return fitting_entries(((match.identifier, match.tool) for match in close), _DECLARED_CHARACTERS)
 
 
 def _all_entries(contents: NamespaceContents) -> dict[str, Entry] | None:

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from functools import partial
 
-from toolweave_bridge.discovery.answer import Answer, Asker, unasked_entries
+from toolweave_bridge.discovery.answer import Answer, Asker, fitting_entries
 from toolweave_bridge.discovery.lookups import search
 from toolweave_bridge.learning.memory import SharedDocuments
 from toolweave_bridge.pipeline.calls import call_state_of
@@ -12,7 +12,11 @@ from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
 
+# The room that each match adds to an answer. Those whose declarations no longer fit get a line each.
+_CHARACTERS_A_MATCH = 600
+
 # A front end sets this if it cannot tell which conversation will read the answer. It leads to the saved shapes.
+# It is not the run's `deps`, since the host's hooks read those.
 outside_conversation: ContextVar[SharedDocuments | None] = ContextVar("outside_conversation", default=None)
 
 
@@ -24,7 +28,8 @@ async def _search(query: str, ctx: Context, limit: int = 5) -> str:
     await pipeline.policy.branch.load_tools([name for name, tool in found if tool.exposure != "direct"])
     problems = [source.problem for source in toolbox.sources if source.problem and source.state != "disabled"]
     show = partial(show_harmless_shapes, pipeline, documents) if documents else partial(show_shapes, pipeline)
-    declared = await Answer(declared=await sliced(unasked_entries, found)).text(Asker(toolbox, show))
+    entries = await sliced(fitting_entries, found, _CHARACTERS_A_MATCH * int(limit))
+    declared = await Answer(declared=entries, mentioned=dict(found)).text(Asker(toolbox, show))
     return "\n".join([declared or "No tool matches. Try other words.", *problems])
 
 

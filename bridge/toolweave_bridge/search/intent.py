@@ -5,7 +5,7 @@ import re
 from toolweave_bridge.search.terms import Fields, words
 
 # What is left of a tool's score for each way in which it does not suit.
-_UNSUITED_SHARE = 0.6
+_UNSUITED_SHARE = 0.5
 
 _ASKS_TO_READ = re.compile(r"(what|which|who|when|where|list|show|get|read|view|see|find|look|fetch|describe)\b")
 _ASKS_TO_DELETE = re.compile(r"\b(delet|remov|eras|forg[eo]t|discard|drop|clear|clean|purg|rid\b)")

@@ -85,9 +85,7 @@ class _Index:
     def __init__(self, tools: Mapping[str, Tool], embedder: Embedder | None) -> None:
         documents = [fields_of(tool) for tool in tools.values()]
         self._tools, self._intents = tools, Intents(documents)
-        self._normal_names = [
-            (normalize_name(name), normalize_name(d.name)) for name, d in zip(tools, documents, strict=True)
-        ]
+        self._normal_names = [_normal_names(name, fields) for name, fields in zip(tools, documents, strict=True)]
         self._scorers: list[tuple[float, Scorer]] = [(1 - _SEMANTIC_SHARE, LexicalIndex(documents).scores)]
         if embedder:
             self._scorers.append((_SEMANTIC_SHARE, embedder.scorer(documents)))
@@ -107,6 +105,12 @@ class _Index:
         return [
             Match(name, self._tools[name], scored[name]) for name in nlargest(limit, scored, key=scored.__getitem__)
         ]
+
+
+def _normal_names(identifier: str, fields: Fields) -> tuple[str, ...]:
+    """Give a tool's names: with its namespace, without it, and without a second one, as in `mcp__git__git_log`."""
+    own = normalize_name(fields.name)
+    return normalize_name(identifier), own, own.removeprefix(normalize_name(fields.namespace))
 
 
 _indexes: WeakKeyDictionary[Catalog, Future[_Index]] = WeakKeyDictionary()

@@ -68,7 +68,8 @@ today now: current time
 date clock: time
 big large: size
 draw start: create
-put: insert
+put add: insert
+turn: convert
 enter: type fill input
 press tap: click
 scrape extract: read content
