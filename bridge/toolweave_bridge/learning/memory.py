@@ -187,7 +187,7 @@ class ShapeMemory:
                 await learner.documents.write_shared(learner.name, msgspec.json.encode(document))
 
     def _known_of(self, learner: Learner) -> _Known:
-        known = self._known[learner.name] = self._known.pop(learner.name, None) or _Known()
+        known = self._known[learner.name] = self._known.pop(learner.name, _Known())
         if len(self._known) > _MAX_PRINCIPALS:
             del self._known[next(iter(self._known))]
         return known
