@@ -8,8 +8,8 @@ from typing import Any
 from toolweave._core.recorded import RecordedRuns
 from toolweave._core.spec import run_id_of
 from toolweave._engine import Engine
-from toolweave._files import files_in
 from toolweave._results import RunResult, RunStatus
+from toolweave._run_files import files_in
 from toolweave._sessions.session import Session, session_state
 from toolweave_bridge.decisions import Decision, PendingCall
 from toolweave_bridge.errors import UsageError

@@ -31,7 +31,7 @@ class Inspection:
 
     error: RunError | None = None
     tools: list[NamedTool] = field(default_factory=list)
-    # Where it computes a name or passes `tools` on, and so may call any.
+    # Where it computes a name, passes `tools` on or loads a module, and so may call any.
     computed: list[int] = field(default_factory=list)
 
 

@@ -65,7 +65,8 @@ class McpBackend(ToolBackend):
     has_foreign_schema = True
     parsed_kinds = ("json", "python", "markdown")
     shared_types = (
-        "/** `data` is the structured content, else the text, and `json()` parses that. Both throw on `isError`. */\n"
+        "/** `data` is the structured content, or the text itself if that is absent or only wraps the text, as "
+        "`{content: string}` or `{result: string}` mostly does. `json()` parses it. Both throw on `isError`. */\n"
         "type CallToolResult<T = any, Text = never> = "
         "{ data: T | Text; json(): any; content: any[]; structuredContent?: T; isError?: boolean };"
     )

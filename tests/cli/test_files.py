@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from toolweave._files import HandedFile, save_files
+from toolweave._run_files import HandedFile, save_files
 
 POLICY = '[[rule]]\ntools = "write"\naction = "ask"'
 A = HandedFile("a.txt", "text/plain", base64.b64encode(b"new").decode())

@@ -57,6 +57,7 @@ def advice_in(result):
         ('require("dayjs")', "timeZone"),
         ("_.uniq([])", "groupBy"),
         ('yaml.load("a: 1")', "api("),
+        ("setImmediate(() => {})", "queueMicrotask"),
         ("uuidv4()", "randomUUID"),
         ('store.set("a", 1)', "load(key)"),
         ("commits.length", "load(key)"),
@@ -141,6 +142,32 @@ async def test_an_await_that_is_there_is_not_blamed(engine, code):
     result = await engine.run(code)
     assert "cancelled" in [call.status for call in result.calls]
     assert "TypeError" in result.text and "missing" not in result.text
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "const jobs = [1, 2].map(n => tools.rows({n})); for (const job of jobs) text((await job).a.b)",
+        "const p = tools.find(); const q = tools.find(); const all = [p, q]; (await Promise.all(all))[0].a.b",
+        "const retry = async one => one; const pending = tools.find(); (await retry(pending)).a.b",
+        "const p = tools.find(); (await (p)).a.b",
+    ],
+)
+async def test_a_promise_that_is_awaited_under_another_name_is_not_blamed(engine, code):
+    result = await engine.run(code)
+    assert "TypeError" in result.text and "missing" not in result.text
+
+
+async def test_an_invalid_date_gets_advice(engine):
+    assert "match its parts" in (await engine.run('new Date("01.03.2026").toISOString()')).text
+
+
+@pytest.mark.parametrize(("encoding", "written"), [("undefined", b"aGk="), ('"utf-8"', b"aGk="), ('"base64"', b"hi")])
+async def test_bytes_that_are_written_as_text_get_a_note(tmp_path, encoding, written):
+    async with Engine(workspace=tmp_path) as engine:
+        result = await engine.run(f'tools.write({{path: "a", content: Uint8Array.of(104, 105), encoding: {encoding}}})')
+    assert (tmp_path / "a").read_bytes() == written
+    assert ("as base64 text" in result.text) == (written != b"hi")
 
 
 async def test_a_member_of_the_promise_gets_brackets(engine):

@@ -150,6 +150,26 @@ async def test_a_lost_value_stops_the_run_until_it_is_back(engine, tmp_path, har
     assert (await engine.resume(result.run_id, session=session)).value == SEEN
 
 
+async def test_a_damaged_value_can_be_stored_again(engine, tmp_path):
+    await keep(engine, await engine.session(tmp_path, id="s"))
+    (blob,) = tmp_path.glob("*/value.*")
+    contents = blob.read_bytes()
+    blob.write_bytes(contents.replace(b"n", b"m"))
+    async with Engine() as later:
+        await keep(later, await later.session(tmp_path, id="s"))
+    assert blob.read_bytes() == contents
+
+
+async def test_a_lost_value_is_warned_of_in_a_copy_and_blocks_no_fork_once_it_is_deleted(engine, tmp_path):
+    session = await engine.session(tmp_path, id="s")
+    await keep(engine, session)
+    next(tmp_path.glob("*/value.*")).unlink()
+    with pytest.warns(UserWarning, match="lacks large stored values"):
+        await copy_session(session_state(session), storage_at(tmp_path, "copy"))
+    await engine.run('store("a", undefined); store("b", 1)', session=session)
+    assert await (await session.fork(tmp_path, id="fork")).store() == {"b": 1}
+
+
 async def test_a_blob_that_was_cut_off_is_completed_and_synced_before_the_outcome(engine, tmp_path, monkeypatch):
     session, write_all, writes = await engine.session(tmp_path, id="s"), disk.write_all, []
 

@@ -65,6 +65,7 @@ async def test_long_base64_is_not_read_out(engine, code, encoder, offset):
     [
         NOISE.hex(),
         str(7**2000),
+        "ACGTacgtNN" * 200,
         base64.b64encode(NOISE[:600]).decode() + " and more" * 99,
         "\n".join(f"/Users/Ann/Projects/{'very-long-folder/' * 4}File{number}" for number in range(99)),
     ],

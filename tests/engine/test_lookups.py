@@ -75,6 +75,7 @@ def mentioned(text):
         (["git", "commit"], ["git__git_commit"]),
         ([{"namespace": "git", "query": "commit"}], ["git__git_commit"]),
         (["git", "working tree", "log"], ["git__git_status", "git__git_log"]),
+        (["git", "log, commit"], ["git__git_log", "git__git_commit"]),
         (["log"], ["office__log"]),
         (["git", "log", "office", "log"], ["git__git_log", "office__log"]),
         (["git", "log", "write_file"], ["git__git_log", "office__write_file"]),

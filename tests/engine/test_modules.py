@@ -17,6 +17,8 @@ SOURCES = {
     "transpiled": "Object.defineProperty(exports, '__esModule', {value: true}); exports.default = 5",
     "dependent": "import {one} from 'es'; export const six = one + 5",
     "native": "globalThis.loads = (globalThis.loads ?? 0) + 1; exports.mine = true",
+    "class": "export default class Box { constructor(n) { this.n = n } static of(n) { return new this(n) } }",
+    "wide": "".join(f"export const A{number} = 1;" for number in range(50)) + "export function load() {}",
     "needy": "import fs from 'node:fs'; export default fs",
     "broken": "export const a = 1;\n\nconst = 2",
     "throwing": "export const a = 1;\nthrow new Error('no')",
@@ -59,6 +61,8 @@ async def engine(tmp_path_factory):
         ('const s = \'import a from "b"\'; import {one} from "es"; return [s, one]', ['import a from "b"', 1]),
         ('// import what we need\nconst é = "→→→→→→→→→"; import important from "es"; return important()', "main"),
         ('return [require("es").one, require("umd").three, require("@scope/function")()]', [1, 3, "é→"]),
+        ('const es = require("es"); return [es(), es.default(), es === require("es")]', ["main", "main", True]),
+        ('return [new (require("class"))(2).n, require("class").of(3).n]', [2, 3]),
         ('return [(await import("es")).default(), (await import("umd")).three]', ["main", 3]),
         ('import "native"; require("native"); return [(await import("native")).mine, loads]', [True, 1]),
     ],
@@ -77,6 +81,9 @@ async def test_each_way_to_import(engine, code, value):
         ('require("constructor")', "Cannot import constructor"),
         ('import {two} from "es"', "The module es has no export two. It has one"),
         ('require("needy")', "The module needy failed to load: ReferenceError: Cannot import node:fs"),
+        ('require("needy")', "must be one self-contained bundle"),
+        ('import {parse} from "wide"', "It has load, A0"),
+        ('import {parse} from "wide"', " and 11 more"),
         ('require("broken")', "The module broken failed to load at its line 3: SyntaxError"),
         ('try { require("throwing") } catch {} await import("throwing")', "at its line 2: Error: no"),
         ('require("waiting")', "awaits at its top level"),
@@ -91,6 +98,17 @@ async def test_a_failed_import_names_its_cause(engine, code, cause):
 async def test_lines_stay_true_after_an_import(engine):
     result = await engine.run('import {\n  one\n} from "es";\none.a.b')
     assert "4 | one.a.b" in result.text
+
+
+@pytest.mark.parametrize("fault", ["let x = ;", "null.a", "await tools.absent()"])
+@pytest.mark.parametrize(
+    "imports",
+    ['import a from "es";', 'const é = 1; import {one} from "es"; import "umd";', 'import {\n one } from "es";'],
+)
+async def test_columns_stay_true_after_an_import(engine, imports, fault):
+    blank = "".join(one if one == "\n" else " " * len(one.encode()) for one in imports)
+    found, expected = [(await engine.run(f"{start} {fault}")).error.stack for start in (imports, blank)]
+    assert found == expected and "codemode.js:" in found
 
 
 async def test_a_module_is_under_the_runs_limits_and_shares_nothing_with_the_next(engine):

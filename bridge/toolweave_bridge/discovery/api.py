@@ -33,6 +33,7 @@ _HITS, _DECLARED_HITS = 6, 3
 _CLOSE_SHARE, _DECLARED_CHARACTERS = 0.7, 2500
 # Several words that are written as one identifier.
 _IDENTIFIER = re.compile(r"\S*(?:[^\W_][_.\-/]+\w|[a-z][A-Z])\S*")
+_LIST = re.compile(r"[\w.-]++(?: [\w.-]++){0,2}(?:, [\w.-]++(?: [\w.-]++){0,2}){1,7}")
 
 # For each catalog, the identifiers that each loose spelling may mean.
 _spelling_indexes: WeakKeyDictionary[Catalog, dict[str, list[str]]] = WeakKeyDictionary()
@@ -47,7 +48,7 @@ class Query(SearchOptions):
 async def api(asker: Asker, subjects: Sequence[str | Query]) -> str:
     """Answer a script's `api()`. With no subject, list the namespaces."""
     lookup = _Lookup(asker.toolbox)
-    for subject in subjects or [Query()]:
+    for subject in [part for given in subjects for part in _parts_of(given)] or [Query()]:
         await asyncio.sleep(0)
         try:
             await (lookup.add_text(subject) if isinstance(subject, str) else lookup.add_query(subject))
@@ -55,6 +56,11 @@ async def api(asker: Asker, subjects: Sequence[str | Query]) -> str:
             lookup.answer.remarks.append(str(failure))
     await lookup.leave_namespace()
     return await lookup.answer.text(asker)
+
+
+def _parts_of(subject: str | Query) -> Sequence[str | Query]:
+    """Take a short list such as "status, add, commit" as that many subjects."""
+    return subject.split(", ") if isinstance(subject, str) and _LIST.fullmatch(subject) else [subject]
 
 
 class _Lookup:

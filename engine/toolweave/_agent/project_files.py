@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from toolweave._files import is_among_saved_files
+from toolweave._run_files import is_among_saved_files
 from toolweave_bridge.errors import UsageError
 
 _NAME = "AGENTS.md"

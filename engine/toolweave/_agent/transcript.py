@@ -6,8 +6,8 @@ from dataclasses import asdict
 from decimal import Decimal
 from typing import Any, Literal
 
-from toolweave._files import files_in
 from toolweave._results import RunResult
+from toolweave._run_files import files_in
 from toolweave._sessions.entries import CHARGE_TYPE, QUEUED_TYPE, Entry, custom
 from toolweave._sessions.projection import Message, project
 from toolweave._sessions.session import Session, message_entry, session_state

@@ -10,7 +10,7 @@ import click
 
 from toolweave._cli.terminal import warn
 from toolweave._core import stored_sessions
-from toolweave._files import is_among_saved_files
+from toolweave._run_files import is_among_saved_files
 from toolweave._sessions.session import Session, SessionAccess
 from toolweave._sessions.state import SessionState
 from toolweave._sessions.summaries import summarise_folder

@@ -19,9 +19,9 @@ from toolweave._cli.advice import advice_on
 from toolweave._cli.prompting import terminal_lock
 from toolweave._cli.saving import tell_where
 from toolweave._cli.terminal import ExitCode, one_line, say, warn
-from toolweave._files import HandedFile, files_in, save_files
 from toolweave._model_text.truncate import cut
 from toolweave._results import RunResult
+from toolweave._run_files import HandedFile, files_in, save_files
 from toolweave._sessions.projection import text_of
 from toolweave.agent import Agent, AgentResult
 from toolweave_bridge.catalog import CODEMODE

@@ -52,7 +52,8 @@ def _report(found: Inspection) -> Iterator[str]:
             parts = verdict["action"], verdict["if"], verdict["caps"] and f"up to {verdict['caps']}"
             yield one_line(f"  {' '.join(filter(None, parts))} ({verdict['rule'] or 'default'})")
     if found.computed:
-        yield f"It computes a name or passes `tools` on ({_lines(found.computed)}), so it may call any tool."
+        where = _lines(found.computed)
+        yield f"It computes a name, passes `tools` on or loads a module ({where}), so it may call any tool."
     yield "No syntax error. This is advice: the policy judges each call as it is made."
 
 

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 from toolweave._cli.saving import tell_where
 from toolweave._cli.terminal import ExitCode, say, warn
 from toolweave._engine import Engine
-from toolweave._files import files_in, save_files
 from toolweave._results import RunResult
+from toolweave._run_files import files_in, save_files
 from toolweave_bridge.records import Progress
 from toolweave_bridge.values.encoding import encode
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from toolweave._cli.terminal import one_line, warn
-from toolweave._files import SavedFiles
+from toolweave._run_files import SavedFiles
 
 output_option = click.option(
     "--output",

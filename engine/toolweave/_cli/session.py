@@ -170,7 +170,7 @@ def verify(address: Address, as_json: bool) -> None:
         say(encode(findings).decode())
     else:
         lines = [one_line(f"{'ok   ' if one.ok else 'FAULT'} {one.run_id}: {one.detail}") for one in findings]
-        say("\n".join([*lines, f"Runs: {len(findings):,}. Faults: {faults:,}."]))
+        say("\n".join([*lines, f"Runs: {sum('.' not in one.run_id for one in findings):,}. Faults: {faults:,}."]))
     sys.exit(ExitCode.FAILED if faults else ExitCode.COMPLETED)
 
 

@@ -94,6 +94,9 @@ async def copy_session(session: SessionState, target: Storage) -> None:
     await target.append(there.extend, missing_lines, durable=True)
     for name in names:
         await _copy_journal(session, target, name)
+    if lost := set(blobs_named_in(session.tree.entries)).difference(names):
+        where = session.storage.journal_location(min(lost))
+        warnings.warn(f"The copy lacks large stored values, as the original does: {where} is missing", stacklevel=1)
 
 
 async def _copy_journal(session: SessionState, target: Storage, name: str) -> None:

@@ -6,10 +6,10 @@ from urllib.parse import quote, unquote
 
 from mcp import types
 
-from toolweave._files import HandedFile, files_in, save_files
 from toolweave._gateway.tool_list import COLLECT
 from toolweave._journal.history import History
 from toolweave._results import RunResult
+from toolweave._run_files import HandedFile, files_in, save_files
 from toolweave._storage.locations import StrPath
 
 _URI = re.compile(r"toolweave://files/([^/]+)/([^/]+)")

@@ -75,8 +75,12 @@ def without_base64(text: str) -> str:
         ):
             start, searched_to = found.start(), _end_of_base64(text, found.start())
             sample = text[start : min(start + MIN_BASE64, searched_to)].replace("\\n", "")
-            # Hexadecimal, a number or a rule of dashes has at most one case.
-            if searched_to - start >= MIN_BASE64 and sample.lower() != sample != sample.upper():
+            # Hexadecimal, a number or a rule of dashes has at most one case, and a gene has only letters.
+            if (
+                searched_to - start >= MIN_BASE64
+                and sample.lower() != sample != sample.upper()
+                and not sample.isalpha()
+            ):
                 parts += text[kept_from : start + _SHOWN_BASE64], f"…[{searched_to - start:,} characters of base64]"
                 kept_from = searched_to
     return "".join([*parts, text[kept_from:]]) if parts else text

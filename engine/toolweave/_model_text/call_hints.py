@@ -71,9 +71,12 @@ def on_unawaited(script: Script) -> str | None:
             return f"Is an `await` missing? Write `(await {shown}){member[1]}`."
         assigned = re.search(r"\b(?:const|let|var) ([\w$]+)\s*=\s*$", before)
         if re.search(r"(?:[]}]\s*=|(?<!await )\(\w+ [^()]+ of|\.\.\.)\s*$", before) or (
-            assigned and _is_never_awaited(assigned[1], script)
+            assigned and _is_used_as_value(assigned[1], script) and _is_never_awaited(assigned[1], script)
         ):
             return f"Is an `await` missing? `{shown}` gives a promise."
+    # A promise from a list may be awaited under any name.
+    if script.has(r"\bawait[\s(]++[\w$]++(?!\s*+[.(])|\bPromise\.\w+\(\s*+[\w$]++\s*+\)"):
+        return None
     for name in re.findall(_MAPPED_TO_PROMISES, script.bare)[:20]:
         if _is_never_awaited(name, script):
             return (
@@ -82,9 +85,18 @@ def on_unawaited(script: Script) -> str | None:
     return None
 
 
+def _is_used_as_value(variable: str, script: Script) -> bool:
+    """Say whether the script reads a member of this variable, or takes it apart."""
+    name = rf"(?<![\w$]){re.escape(variable)}(?![\w$])"
+    reads_member = rf"(?<!\.){name}\s*+(?:\[|\??\.(?!then\b|catch\b|finally\b))"
+    return script.has(rf"{reads_member}|(?:\.\.\.|\bof |[]}}] ?= ?|\b(?:JSON|CSV|Object)\.\w+\(){name}")
+
+
 def _is_never_awaited(variable: str, script: Script) -> bool:
     name = rf"(?<![\w$]){re.escape(variable)}(?![\w$])"
-    return not script.has(rf"\bawait\s+{name}|(?:\bPromise\.\w+|\.push|for await ?)\([^;]{{0,200}}{name}|{name}\.then")
+    return not script.has(
+        rf"\bawait[\s(]+{name}|(?:\bPromise\.\w+|\.push|for await ?)\([^;]{{0,200}}{name}|{name}\.then"
+    )
 
 
 def _path_of(call: WrittenCall) -> list[str]:

@@ -35,6 +35,10 @@ _TEMPLATE = (
     "In a template string, `${…}` is JavaScript, a backtick ends it and a backslash escapes. For shell or Python "
     "text write \\${, \\` and \\\\, or join plain quoted lines."
 )
+_INVALID_DATE = (
+    "A date is invalid. Show the text that it came from: if `Date` does not read that form, match its parts and "
+    'pass them as "2026-03-01T10:00:00+01:00".'
+)
 _ONLY_CODE = "Send only the JavaScript, with no Markdown, tags or prose around it."
 
 # Syntax errors that the line shows. A pattern is sought in the line with "\0" at the fault.
@@ -99,6 +103,8 @@ def hint_for(failure: Failure) -> str | None:
         return substitutes.in_place_of_module(refused[1], failure.module_names, has_timers=failure.has_timers)
     if undefined := _UNDEFINED.match(message):
         return _on_undefined(undefined[1], failure)
+    if message.startswith(("RangeError: Date value is NaN", "RangeError: Invalid time value")):
+        return _INVALID_DATE
     if message.startswith("TypeError"):
         return _on_type_error(failure)
     if not (message.startswith("SyntaxError") and failure.location):

@@ -46,8 +46,8 @@ _NAMED_TOOLS = 20
 _ADVICE = """\
 When a task takes several tool calls, or a result may be large, write one `codemode` script. \
 Start independent calls together with `Promise.all`. A tool may cap what it gives, so look for a sign of that, \
-and fetch the rest in pages. Before you parse a format that you have not seen, show its start with `text`, so that \
-one turn mends a wrong guess."""
+and fetch the rest in pages. Try the whole job at once. Where you must guess a format, have that same script show its \
+start with `text`, so that one turn mends a wrong guess."""
 
 _EXAMPLE = """\
 For example:

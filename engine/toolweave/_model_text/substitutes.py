@@ -30,6 +30,9 @@ _IN_PLACE_OF = {
     ),
     "path": 'A path is plain text: `string.split("/").at(-1)` is its last part.',
     "module exports": "A script is the body of a function, so `return` its result.",
+    "setImmediate": (
+        "Define it first: `globalThis.setImmediate = (run, ...args) => queueMicrotask(() => run(...args))`."
+    ),
     "global self": "Use `globalThis`.",
     "Buffer buffer": (
         f"Bytes are a Uint8Array. {_TO_BYTES}, as does `Uint8Array.fromBase64(base64)`. "
@@ -70,7 +73,7 @@ _USES = {
     "servers": r"\.\w+\.\w+\(",
     **dict.fromkeys(["output", "open", "download", "display", "audio", "glob", "delay", "uuid", "sha256"], r"\("),
 }
-_WAITS = {"setTimeout", "setInterval", "setImmediate", "clearTimeout", "clearInterval", "sleep", "delay", "timers"}
+_WAITS = {"setTimeout", "setInterval", "clearTimeout", "clearInterval", "sleep", "delay", "timers"}
 
 # What a script seeks in a global that exists, and does not find.
 _IN_PLACE_OF_MEMBER = {

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jinja2
 
 from toolweave._core.recorded import RecordedRuns, result_of
-from toolweave._files import files_in
 from toolweave._journal.history import History
 from toolweave._model_text.truncate import cut
 from toolweave._results import RunResult
+from toolweave._run_files import files_in
 from toolweave._sessions.outline import outline
 from toolweave._sessions.state import SessionState
 from toolweave._sessions.store import Placements

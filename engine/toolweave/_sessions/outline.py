@@ -60,7 +60,7 @@ def _label(entry: Entry) -> str:
         case {"data": {"set": dict(values), "delete": list(keys)}} if entry.is_custom(STORE_TYPE):
             return "store " + " ".join([*(f"+{key}" for key in values), *(f"-{key}" for key in keys)])
         case {"data": {"set": dict(values)}} if entry.is_custom(OUTSIDE_TYPE):
-            return "store, outside the lines: " + " ".join(f"+{key}" for key in values)
+            return "store, moved outside the lines: " + " ".join(f"+{key}" for key in values)
         case {"data": {"amounts": dict(amounts)}} if entry.is_custom(CHARGE_TYPE):
             return "charge " + ", ".join(f"{name} {amount}" for name, amount in amounts.items())
         case {"summary": str(summary)}:

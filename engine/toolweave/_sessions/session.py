@@ -178,13 +178,20 @@ class Session:
             raise UsageError(f"Cannot fork into {state.storage.location}: a session is there already")
         if blobs:
             try:
-                for name in blobs:
-                    await state.blobs.keep(name, await self._state.blobs.read(name))
+                await self._copy_blobs(blobs, state)
                 await state.add_copies(lines)
             except BaseException:
                 await state.storage.delete()
                 raise
         return Session(self._access._replace(state=state))
+
+    async def _copy_blobs(self, names: list[str], target: SessionState) -> None:
+        """Copy these blobs. One that is lost fails the copy only if this branch's store still has its values."""
+        needed = self._tree.store_at(self.leaf).blob_names
+        present = await self._state.storage.journals()
+        for name in names:
+            if name in needed or name in present:
+                await target.blobs.keep(name, await self._state.blobs.read(name))
 
     async def delete(self) -> None:
         """Remove the session, its journals and its stored values for good."""

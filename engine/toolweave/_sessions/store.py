@@ -78,6 +78,11 @@ class Store:
                 raise StorageError(f"The stored value {key!r} is damaged: {error}") from None
         return values
 
+    @property
+    def blob_names(self) -> set[str]:
+        """The blobs that hold its values."""
+        return {placement.blob for placement in self._outside.values()}
+
     @cached_property
     def json(self) -> bytes:
         """The inline values as the VM takes them: an object of JSON texts."""

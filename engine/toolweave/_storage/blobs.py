@@ -39,11 +39,20 @@ class Blobs:
         """Return once the blob would survive a power cut. `json` has no line break."""
         if name in self.kept:
             return
-        claim, view = await require_claim(self._storage, name, _CLAIM_SECONDS), memoryview(json)
+        if not await self._complete(name, memoryview(json)):
+            # Its name says what it must hold, so a damaged one is simply written anew.
+            await self._storage.remove_journal(name)
+            if not await self._complete(name, memoryview(json)):
+                raise self._damaged(name)
+        self.kept.add(name)
+
+    async def _complete(self, name: str, view: memoryview) -> bool:
+        """Write what the blob lacks, and sync it. Give False if it holds other bytes."""
+        claim = await require_claim(self._storage, name, _CLAIM_SECONDS)
         try:
             there = (await self._contents(name, claim.size))[0]
             if there != view[: len(there)]:
-                raise self._damaged(name)
+                return False
             for at in range(len(there), len(view), PIECE_BYTES):
                 claim.append([view[at : at + PIECE_BYTES], b"\n"])
                 # What a database has not taken yet would pile up in memory.
@@ -51,7 +60,7 @@ class Blobs:
             await claim.sync()
         finally:
             await claim.close(is_finished=True)
-        self.kept.add(name)
+        return True
 
     async def read(self, name: str) -> bytearray:
         """Give a blob. Raise `StorageError` unless it is there and has its hash."""

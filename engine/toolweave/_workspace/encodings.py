@@ -25,6 +25,8 @@ _NOT_FOR_FILES = {
 }
 # These always have a byte order mark. Each is the first encoding beside it, unless the mark says otherwise.
 _ALWAYS_MARKED = {"utf-8-sig": ("utf-8",), "utf-16": ("utf-16-le", "utf-16-be"), "utf-32": ("utf-32-le", "utf-32-be")}
+# Windows and Excel call these by the older name, and add characters to them.
+_ON_WINDOWS = {"shift_jis": "cp932", "gb2312": "gbk", "euc_kr": "cp949", "big5": "cp950"}
 _MAX_NAME_LENGTH = 40
 
 
@@ -60,7 +62,8 @@ class TextEncoding:
             yield decoder.decode(b"", final=True).encode()
         except UnicodeDecodeError as error:
             line += error.object[: error.start].decode(codec, "replace").count("\n")
-            raise Refusal(f"line {line} is not {self._name} (byte 0x{error.object[error.start]:02X})") from None
+            advice = f'. Windows writes it as "{_ON_WINDOWS[codec]}"' if codec in _ON_WINDOWS else ""
+            raise Refusal(f"line {line} is not {self._name} (byte 0x{error.object[error.start]:02X}){advice}") from None
 
     def encode(self, text: str, head: bytes) -> bytes:
         """Encode text that replaces a file which begins with `head`. If that has this encoding's mark, it stays."""

@@ -71,6 +71,22 @@ static void create_context(void)
     script_name = JS_NewAtom(context, SCRIPT_NAME);
 }
 
+/* Leave room for small objects. Where the prelude happened to fill an arena, every script would make a new one, and
+ * might free and make it again and again. A block that is never freed keeps each spare arena. */
+static void leave_room_in_arenas(void)
+{
+    for (int size = 0; arena_block_sizes[size] <= 256; size++) {
+        int spare = 0;
+        struct list_head *link;
+        list_for_each(link, &runtime->arena_state.free_arena_list[size]) {
+            JSArena *arena = list_entry(link, JSArena, free_link);
+            spare += arena->n_blocks - arena->n_used_blocks;
+        }
+        if (spare * arena_block_sizes[size] < JS_ARENA_SIZE / 4 && arena_new(runtime, size))
+            js_arena_malloc(runtime, arena_block_sizes[size] - sizeof(JSMallocBlockHeader));
+    }
+}
+
 EXPORT("open_inbox") void open_inbox(void) { reset_inbox(); }
 
 /* Give the end of the memory in use. If the prelude failed, `report` says why. */
@@ -89,6 +105,7 @@ EXPORT("setup") void *setup(void)
     JS_SetModuleLoaderFunc(runtime, name_import, load_import, NULL);
     JS_SetHostPromiseRejectionTracker(runtime, track_rejection, NULL);
     JS_RunGC(runtime);
+    leave_room_in_arenas();
     memset(mailbox.inbox.data, 0, mailbox.inbox.length);
     reset_inbox();
     return heap.top;

@@ -2,6 +2,7 @@
 
 import { data, request } from "native";
 import { mayBeMcp, withData } from "./mcp.js";
+import { notes } from "./output.js";
 import { Slot } from "./slots.js";
 
 const { defineProperty } = Object;
@@ -30,10 +31,25 @@ function isHostsOwn(path) {
   return names.includes(name) || (!known().has(name) && names.map(loosened).includes(loosened(name)));
 }
 
+const MAY_WRITE_A_FILE = /write|create|save|put|upload/i;
+
+// Bytes travel as base64, and a tool that writes text cannot tell them from text.
+function noteBytes(path, args) {
+  const isBytes = args.content instanceof Uint8Array || args.content instanceof ArrayBuffer;
+  if (!isBytes || /base64/i.test(args.encoding) || !MAY_WRITE_A_FILE.test(path)) return;
+  const note =
+    `The bytes in \`content\` reached ${path} as base64 text, so it may have written that text. ` +
+    'Pass `encoding: "base64"` if it takes that, or hand the bytes to the user with file(name, bytes).';
+  if (!notes.includes(note)) notes.push(note);
+}
+
 // The host resolves names, so any member is callable, and `tools.a.b` asks for "a.b".
 function callable(path) {
   const subject = `the arguments of ${path}`;
-  const send = (args) => request(path, args ?? {}, subject);
+  const send = (args) => {
+    if (typeof args?.content === "object") noteBytes(path, args);
+    return request(path, args ?? {}, subject);
+  };
   const call = mayBeMcp(path) && !isHostsOwn(path) ? (args) => send(args).then(withData) : send;
   return new Proxy(call, { get: (_, key) => (isProbe(key) || key in call ? call[key] : callable(`${path}.${key}`)) });
 }

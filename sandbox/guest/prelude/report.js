@@ -1,5 +1,6 @@
 // What the host is told when a script ends.
 
+import { withWrittenColumns } from "./modules.js";
 import { notes } from "./output.js";
 import { show } from "./showing.js";
 import { withWrites } from "./store.js";
@@ -10,8 +11,8 @@ const scriptFrames = (stack) => stack.match(/^.*codemode\.js:.*/gm)?.join("\n") 
 
 function describe(thrown) {
   try {
-    const stack = typeof thrown?.stack === "string" ? scriptFrames(thrown.stack) : "";
-    return { message: show(thrown).slice(0, MAX_MESSAGE), stack: stack.slice(0, MAX_MESSAGE) };
+    const stack = typeof thrown?.stack === "string" ? scriptFrames(thrown.stack).slice(0, MAX_MESSAGE) : "";
+    return { message: show(thrown).slice(0, MAX_MESSAGE), stack: withWrittenColumns(stack) };
   } catch {
     return { message: "The script threw a value that cannot be read", stack: "" };
   }

@@ -35,7 +35,7 @@ function lastValue(value) {
 
 // Each of these could lead to `tools`.
 const indirectUses = (script) =>
-  ["globalThis", "eval", "Function"].flatMap((name) => usesOf(script, name)).map(([line]) => [line]);
+  ["globalThis", "eval", "Function", "require"].flatMap((name) => usesOf(script, name)).map(([line]) => [line]);
 
 export async function start(source) {
   const olderLevel = data(Slot.level);

@@ -1,5 +1,6 @@
 // `URL`.
 
+import { level } from "../levels.js";
 import { encodeFragment, encodeUserInfo } from "./percent.js";
 import { URLSearchParams, attach } from "./search_params.js";
 import { DEFAULT_PORTS, extendPath, isSpecial, parseUrl, queryFor, setHost, setPort } from "./url_parser.js";
@@ -34,7 +35,11 @@ export class URL {
   }
 
   #take(parts, input) {
-    if (!parts) throw new TypeError(`Invalid URL: ${`${input}`.slice(0, 200)}`);
+    if (!parts) {
+      const shown = `${input}`.slice(0, 200);
+      const isInternational = level() > 1 && /\/\/[^/?#]*[^\0-\x7f]/.test(shown);
+      throw new TypeError(`Invalid URL: ${shown}${isInternational ? ". Its host may need to be in punycode" : ""}`);
+    }
     this.#parts = parts;
     this.#setQuery(parts.query);
   }
