@@ -92,6 +92,10 @@ async def test_words_that_match_nothing_in_the_scope_are_sought_everywhere(engin
     assert {"office__navigate", "git__git_log"} <= set(declared(text))
 
 
+async def test_a_much_better_match_outside_the_scope_is_mentioned(engine):
+    assert "office__write_file" in mentioned(await api(engine, "git", "write a file or changes"))
+
+
 async def test_weaker_matches_get_a_line_each(engine):
     text = await api(engine, "git", "commit")
     assert set(mentioned(text)) == {"git__git_log", "git__git_diff", "git__git_diff_staged"}

@@ -27,8 +27,14 @@ async def weather():
     return {"degrees": 20}
 
 
+@tool(read_only=True)
+async def echo(value: dict):
+    return value
+
+
 @tool
 async def mail() -> str:
+    """Send mail."""
     return "sent"
 
 
@@ -45,7 +51,9 @@ async def snapshot(ctx: Context) -> None:
 
 
 def under(*rules):
-    return Engine(tools=[crm, report, weather, mail, confirm, snapshot], policy=Policy(default="allow", rules=rules))
+    return Engine(
+        tools=[crm, report, weather, echo, mail, confirm, snapshot], policy=Policy(default="allow", rules=rules)
+    )
 
 
 async def teach(engine):
@@ -68,6 +76,8 @@ async def engine():
         ('searchTools("customers")', "denied"),
         ('api("report")', "denied"),
         ('api("weather")', "sent"),
+        ('api("mail crm")', "sent"),
+        ('searchTools("mail crm")', "sent"),
         ("api()", "sent"),
     ],
 )
@@ -84,6 +94,14 @@ async def test_tool_search_taints(engine):
     session = await engine.session()
     assert "observed" in (await engine.call("tool_search", {"query": "customers"}, session=session)).text
     assert (await engine.run(MAIL, session=session)).value == "denied"
+
+
+async def test_guarded_data_gets_into_no_other_tools_shape():
+    async with under(NO_MAIL) as engine:
+        await engine.run("await tools.crm(); await tools.echo({value: {Ann: 1}})")
+        assert "Ann" not in (await engine.run('return api("echo")')).value
+        await engine.run("await tools.echo({value: {Bob: 1}})")
+        assert "Bob" in (await engine.run('return api("echo")')).value
 
 
 async def test_a_declaration_with_no_shape_does_not_taint():

@@ -109,7 +109,8 @@ async def test_the_shape_of_a_value(learn, results, expected):
         (f"### Result\n{json.dumps(ORDERS)}\n### Ran\n```js\nf()\n```", f"JSON inside Markdown, holding {ORDERS_TYPE}"),
         ("\n".join(map(json.dumps, ORDERS)), f"a line of JSON for each item, holding {ORDERS_TYPE}"),
         ("id,customer\n7001,Zebulon\n7002,Yolanda\n", "CSV with the columns id, customer"),
-        ('\ufeffWho;Net sum;#\r\n"Zebulon; Jr";1,5;x\r\n', "CSV with the columns Who, Net sum and others"),
+        ('\ufeffWho;Net sum;#\r\n"Zebulon; Jr";1,5;x\r\nYo;2;y', "CSV with the columns Who, Net sum and others"),
+        ("admin,hunter2,none\nbob,pw,1000\n", "CSV, perhaps with no header"),
         ("Zebulon,Oslo\nYolanda,Lima\n", "CSV, perhaps with no header"),
         ("Zebulon,7001\nYolanda,7002\n", "CSV, perhaps with no header"),
         ("Dear Zebulon, thanks.\nYours, Yolanda", "prose"),
@@ -126,7 +127,23 @@ async def test_a_shape_that_an_argument_chooses_says_so_and_does_not_pile_up(lea
     learned = await learn({"id": 1}, name="load_file", path="a")
     assert learned == "/** observed, may vary with `path` */ { id: number }"
     learned = await learn({"title": "x", "pages": 2}, name="load_file", path="b")
-    assert learned == "/** observed, may vary with `path` */ { [key: string]: unknown }"
+    assert learned == "/** observed, may vary with `path` */ { title: string; pages: number }"
+    learned = await learn({"title": "x", "pages": 2, "next": "a", "url": "b"}, name="load_file", path="b")
+    assert learned.endswith("{ title: string; pages: number; next?: string; url?: string }")
+
+
+@pytest.mark.parametrize("path", ["aapl", "MSFT,AAPL"])
+async def test_a_key_that_repeats_a_word_of_an_argument_is_not_kept(learn, path):
+    assert "AAPL" not in await learn({"AAPL": 1}, name="load_file", path=path)
+
+
+async def test_a_wide_record_keeps_its_varied_members(learn):
+    links = {f"{first}{second}_url": "" for first in "abcdefgh" for second in "abcdefgh"}
+    assert "default_branch: string" in await learn({"id": 1, **links, "default_branch": "main"})
+
+
+async def test_a_few_numbered_members_are_a_record(learn):
+    assert (await learn({"p50": 1, "p95": 2, "p99": 3})).endswith("{ p50: number; p95: number; p99: number }")
 
 
 @pytest.mark.parametrize(
@@ -244,7 +261,7 @@ async def test_no_flood_of_keys_or_depth_makes_a_shape_long(learn):
     names = [f"name_{first}{second}" for first in "abcdefghijklmnopqrstuvwxyz" for second in "abcdefghij"]
     for start in range(0, len(names), 30):
         learned = await learn({"id": "x"} | dict.fromkeys(names[start : start + 30], 1))
-    assert (learned.count("name_"), "[key: string]" in learned) == (39, True)
+    assert (learned.count("name_"), "[key: string]" in learned) == (63, True)
 
     wide = {"id": 1} | {name: {"id": "x"} | dict.fromkeys(names[:30], 1) for name in names[:7]}
     deep = 1

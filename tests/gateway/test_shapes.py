@@ -32,7 +32,7 @@ async def search(client, query):
 
 
 @pytest.mark.slow
-async def test_over_stdio_a_shape_taints_the_conversation(folder, era):
+async def test_over_stdio_only_a_scripts_lookup_taints_the_conversation(folder, era):
     arguments = [*SERVE[1:], "--mcp", "mcp.json", "--policy", "policy.toml", "--sessions", "sessions"]
     server = StdioServerParameters(command=SERVE[0], args=arguments, cwd=folder, env=dict(os.environ))
     async with Client(server, mode=era) as client:
@@ -40,8 +40,9 @@ async def test_over_stdio_a_shape_taints_the_conversation(folder, era):
     async with Client(server, mode=era) as client:
         listed = (await client.list_tools()).tools
         assert "degrees: number" in await search(client, "weather")
+        assert "customer: string" not in await search(client, "crm")
         assert "was sent" in text(await script(client, MAIL))
-        assert "customer: string" in await search(client, "crm")
+        assert "customer: string" in text(await script(client, 'return api("mcp__s__crm")'))
         assert "was denied" in text(await script(client, MAIL))
         assert [tool.name for tool in (await client.list_tools()).tools] == [tool.name for tool in listed]
 

@@ -1,6 +1,6 @@
 """The text of a lookup: one block of declarations, however many subjects it has, with comments around it."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from toolweave_bridge.declarations.abridging import Repeats, outlined
@@ -21,8 +21,9 @@ class Asker:
     """Whoever looks tools up: one run."""
 
     toolbox: Toolbox
-    # Gives the observed result types of those tools that have one. That counts as receiving from them.
-    show_shapes: Callable[[Mapping[str, Tool]], Awaitable[dict[str, str]]]
+    # Gives the observed result types of those tools that have one. That counts as receiving from them, so it
+    # also takes the names of the tools that were not asked for.
+    show_shapes: Callable[[Mapping[str, Tool], Collection[str]], Awaitable[dict[str, str]]]
     # The preambles that earlier answers have given it.
     told: set[str] = field(default_factory=set)
 
@@ -37,15 +38,18 @@ class Answer:
     # By identifier: the tools to declare, and those to mention in a line.
     declared: dict[str, Entry] = field(default_factory=dict)
     mentioned: dict[str, Tool] = field(default_factory=dict)
+    # The tools that were named, or were a search's best match.
+    asked: set[str] = field(default_factory=set)
 
-    def add(self, entries: Mapping[str, Entry]) -> None:
+    def add(self, entries: Mapping[str, Entry], *, are_ranked: bool = False) -> None:
         """Declare these tools. Of two entries for one tool, the one that tells more stays."""
+        self.asked.update(list(entries)[: 1 if are_ranked else None])
         for identifier, entry in entries.items():
             self.declared[identifier] = max(self.declared.get(identifier, entry), entry, key=_detail)
 
     async def text(self, asker: Asker) -> str:
         tools = {identifier: entry.tool for identifier, entry in self.declared.items()}
-        observed = await asker.show_shapes(tools)
+        observed = await asker.show_shapes(tools, tools.keys() - self.asked)
         preambles = [*map(as_comment, self.preambles), *shared_types_of(tools.values())]
         preambles += [as_comment(_ON_OBSERVED)] if observed else []
         lines = [preamble for preamble in dict.fromkeys(preambles) if preamble not in asker.told]

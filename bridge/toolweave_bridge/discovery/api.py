@@ -18,7 +18,7 @@ from toolweave_bridge.discovery.lookups import (
     search,
 )
 from toolweave_bridge.discovery.overview import overview
-from toolweave_bridge.search.ranking import Match
+from toolweave_bridge.search.ranking import Match, rank
 from toolweave_bridge.slicing import checkpoint, sliced
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
@@ -130,12 +130,15 @@ class _Lookup:
         """Add the best matches, and say whether there are any."""
         toolbox, answer = self._toolbox, self.answer
         matches = await search(toolbox, query, limit or _HITS, within.namespace.name if within else None)
-        answer.add(await sliced(_best_entries, matches))
+        answer.add(await sliced(_best_entries, matches), are_ranked=True)
         answer.mentioned |= {match.identifier: match.tool for match in matches}
         if not matches:
             answer.remarks.append(f"Nothing{f' in {within.namespace.name}' if within else ''} matches {query!r}")
         if within:
             answer.preambles += _instructions(within)
+            for best in await rank(toolbox.catalog, toolbox.embedder, query, 1) if matches else ():
+                if matches[0].score < _CLOSE_SHARE * best.score:
+                    answer.mentioned[best.identifier] = best.tool
         elif missing := [one.namespace.name for one in toolbox.sources if not one.tools and one.state != "connected"]:
             answer.remarks.append(f"Not connected, so not searched: {', '.join(missing)}")
         return bool(matches)

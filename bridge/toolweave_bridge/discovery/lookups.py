@@ -72,7 +72,7 @@ async def search_tools(asker: Asker, query: str, options: SearchOptions | None) 
     options = options or SearchOptions()
     found = {name: tool for name, tool, _ in await search(asker.toolbox, query, options.limit or 8, options.namespace)}
     described = {name: {"name": name, "description": tool.description} for name, tool in found.items()}
-    for name, observed in (await asker.show_shapes(found)).items():
+    for name, observed in (await asker.show_shapes(found, list(found)[1:])).items():
         described[name]["observed"] = observed
     return list(described.values())
 
@@ -85,7 +85,8 @@ async def describe_tool(asker: Asker, name: str) -> str | None:
     if not isinstance(tool, Tool):
         return None
     identifier = asker.toolbox.catalog.identifiers.get(tool.name, tool.name)
-    return await Answer(declared={identifier: await sliced(entry_of, tool)}).text(replace(asker, told=set()))
+    answer = Answer(declared={identifier: await sliced(entry_of, tool)}, asked={identifier})
+    return await answer.text(replace(asker, told=set()))
 
 
 async def describe_namespace(asker: Asker, name: str) -> dict[str, Any] | None:

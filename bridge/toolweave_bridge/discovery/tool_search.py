@@ -7,7 +7,7 @@ from toolweave_bridge.discovery.answer import Answer, Asker, fitting_entries
 from toolweave_bridge.discovery.lookups import search
 from toolweave_bridge.learning.memory import SharedDocuments
 from toolweave_bridge.pipeline.calls import call_state_of
-from toolweave_bridge.pipeline.shapes import show_harmless_shapes, show_shapes
+from toolweave_bridge.pipeline.shapes import show_shapes
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.context import Context
 from toolweave_bridge.tools.tool import Tool
@@ -15,8 +15,8 @@ from toolweave_bridge.tools.tool import Tool
 # The room that each match adds to an answer. Those whose declarations no longer fit get a line each.
 _CHARACTERS_A_MATCH = 600
 
-# A front end sets this if it cannot tell which conversation will read the answer. It leads to the saved shapes.
-# It is not the run's `deps`, since the host's hooks read those.
+# A front end sets this for a search that runs in no conversation, and so must show nothing that would taint one.
+# It leads to the saved shapes. It is not the run's `deps`, since the host's hooks read those.
 outside_conversation: ContextVar[SharedDocuments | None] = ContextVar("outside_conversation", default=None)
 
 
@@ -27,9 +27,13 @@ async def _search(query: str, ctx: Context, limit: int = 5) -> str:
     found = [(name, tool) for name, tool, _ in await search(toolbox, query, int(limit))]
     await pipeline.policy.branch.load_tools([name for name, tool in found if tool.exposure != "direct"])
     problems = [source.problem for source in toolbox.sources if source.problem and source.state != "disabled"]
-    show = partial(show_harmless_shapes, pipeline, documents) if documents else partial(show_shapes, pipeline)
     entries = await sliced(fitting_entries, found, _CHARACTERS_A_MATCH * int(limit))
-    declared = await Answer(declared=entries, mentioned=dict(found)).text(Asker(toolbox, show))
+    answer = Answer(declared=entries, mentioned=dict(found))
+    if documents:
+        pipeline.documents = documents
+    else:
+        answer.asked.update(list(entries)[:1])
+    declared = await answer.text(Asker(toolbox, partial(show_shapes, pipeline)))
     return "\n".join([declared or "No tool matches. Try other words.", *problems])
 
 

@@ -50,7 +50,7 @@ class SharedDocuments(Protocol):
     async def write_shared(self, name: str, data: bytes) -> None: ...
 
 
-class Learner(NamedTuple):
+class ShapeOwner(NamedTuple):
     """Whose shapes a run learns and is shown, and where they are saved."""
 
     # Of the principal's document.
@@ -58,7 +58,7 @@ class Learner(NamedTuple):
     documents: SharedDocuments | None
 
     @classmethod
-    def of(cls, principal: Mapping[str, Any] | None, documents: SharedDocuments | None) -> "Learner":
+    def of(cls, principal: Mapping[str, Any] | None, documents: SharedDocuments | None) -> "ShapeOwner":
         return cls(f"shapes-{digest_of(principal and dict(principal))[:32]}", documents)
 
 
@@ -86,33 +86,33 @@ class ShapeMemory:
 
     def __init__(self) -> None:
         self._known: dict[str, _Known] = {}
-        self._waiting: dict[tuple[Learner, ToolBackend], dict[bytes | int, Sample]] = {}
+        self._waiting: dict[tuple[ShapeOwner, ToolBackend], dict[bytes | int, Sample]] = {}
         self._waiting_bytes = 0
-        self._unsaved: set[Learner] = set()
+        self._unsaved: set[ShapeOwner] = set()
         self._delay = _EAGER_SECONDS
         self._task: asyncio.Task[None] | None = None
         self._changing, self._closing = asyncio.Lock(), asyncio.Event()
 
-    def wants(self, learner: Learner, backend: ToolBackend, json: bytes) -> bool:
+    def wants(self, owner: ShapeOwner, backend: ToolBackend, json: bytes) -> bool:
         """Say whether to take a sample of this result. Of a burst of calls, the first few and the odd ones do."""
-        samples = self._waiting.get((learner, backend), {})
+        samples = self._waiting.get((owner, backend), {})
         has_room = len(samples) < _MAX_SAMPLES and self._waiting_bytes < _MAX_WAITING_BYTES
         return has_room and _likeness(json, len(samples)) not in samples
 
-    def take(self, learner: Learner, backend: ToolBackend, json: bytes, sample: Sample) -> None:
+    def take(self, owner: ShapeOwner, backend: ToolBackend, json: bytes, sample: Sample) -> None:
         """Keep the sample of a result that it `wants`, until it is read."""
-        samples = self._waiting.setdefault((learner, backend), {})
+        samples = self._waiting.setdefault((owner, backend), {})
         samples[_likeness(json, len(samples))] = sample
         self._waiting_bytes += len(sample.json) + _BYTES_BESIDE_A_SAMPLE
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._keep_up(), context=contextvars.Context())
 
-    async def recall(self, learner: Learner, backends: Mapping[str, ToolBackend]) -> dict[str, Observed]:
+    async def recall(self, owner: ShapeOwner, backends: Mapping[str, ToolBackend]) -> dict[str, Observed]:
         """Give what has been observed of these tools, under the same keys."""
         await self._read_samples()
         with _logging_failure("read"):
-            await self._load(learner)
-        table = self._known_of(learner).table
+            await self._load(owner)
+        table = self._known_of(owner).table
         keys = await sliced(lambda: {name: _key_of(backend) for name, backend in backends.items()})
         return {name: _decode_observed(table[key]) for name, key in keys.items() if key in table}
 
@@ -139,15 +139,15 @@ class ShapeMemory:
 
     async def _read_samples(self) -> None:
         async with self._changing:
-            for learner, backend in list(self._waiting):
-                samples = self._waiting.pop((learner, backend)).values()
+            for owner, backend in list(self._waiting):
+                samples = self._waiting.pop((owner, backend)).values()
                 self._waiting_bytes -= sum(len(sample.json) + _BYTES_BESIDE_A_SAMPLE for sample in samples)
-                known = self._known_of(learner)
+                known = self._known_of(owner)
                 for sample in samples:
                     with _logging_failure("learned"):
                         await self._learn(known, backend, sample)
-                if learner.documents and learner.documents.location not in known.saved_for:
-                    self._unsaved.add(learner)
+                if owner.documents and owner.documents.location not in known.saved_for:
+                    self._unsaved.add(owner)
                 await asyncio.sleep(0)
 
     async def _learn(self, known: _Known, backend: ToolBackend, sample: Sample) -> None:
@@ -161,33 +161,33 @@ class ShapeMemory:
             known.table, self._delay = _trimmed(known.table), _EAGER_SECONDS
             known.saved_for.clear()
 
-    async def _load(self, learner: Learner) -> _Table | None:
+    async def _load(self, owner: ShapeOwner) -> _Table | None:
         """Take in what is saved, and give that. Give None if there is no place to save to."""
-        if not learner.documents:
+        if not owner.documents:
             return None
         async with asyncio.timeout(_STORAGE_SECONDS):
-            json = await learner.documents.read_shared(learner.name)
+            json = await owner.documents.read_shared(owner.name)
         if (saved := _table_in(json)) is not None:
             async with self._changing:
-                known = self._known_of(learner)
+                known = self._known_of(owner)
                 known.table = await sliced(_joined, saved, known.table)
         return saved
 
-    async def _save(self, learner: Learner) -> None:
-        saved, known = await self._load(learner), self._known_of(learner)
-        if not learner.documents or saved is None:
+    async def _save(self, owner: ShapeOwner) -> None:
+        saved, known = await self._load(owner), self._known_of(owner)
+        if not owner.documents or saved is None:
             return
         if len(known.saved_for) >= _REMEMBERED_SESSIONS:
             known.saved_for.clear()
         # Before the write, during which more may be learned. One that fails is tried again at the next change.
-        known.saved_for.add(learner.documents.location)
+        known.saved_for.add(owner.documents.location)
         if known.table != saved:
             document = _Document(_VERSION, {key: msgspec.Raw(json) for key, json in known.table.items()})
             async with asyncio.timeout(_STORAGE_SECONDS):
-                await learner.documents.write_shared(learner.name, msgspec.json.encode(document))
+                await owner.documents.write_shared(owner.name, msgspec.json.encode(document))
 
-    def _known_of(self, learner: Learner) -> _Known:
-        known = self._known[learner.name] = self._known.pop(learner.name, _Known())
+    def _known_of(self, owner: ShapeOwner) -> _Known:
+        known = self._known[owner.name] = self._known.pop(owner.name, _Known())
         if len(self._known) > _MAX_PRINCIPALS:
             del self._known[next(iter(self._known))]
         return known
@@ -233,7 +233,8 @@ def _joined(saved: _Table, own: _Table) -> _Table:
         if json != table[key]:
             with suppress(ValueError, RecursionError):
                 known = _decode_observed(table[key] or b"{}")
-                table[key] = encode(combined(_decode_observed(json), known))
+                # The tool is not at hand, and its argument may have chosen the saved shape.
+                table[key] = encode(combined(_decode_observed(json), known, may_vary=True))
     return _trimmed({key: json for key, json in table.items() if json not in (b"", b"{}")})
 
 
@@ -250,5 +251,8 @@ def _trimmed(table: _Table) -> _Table:
 def _logging_failure(verb: str) -> Iterator[None]:
     try:
         yield
+    except FileNotFoundError:
+        # The sessions' folder was removed, and its shapes go with it.
+        return
     except Exception as error:
         _logger.warning("The shapes of results could not be %s: %s", verb, describe(error))

@@ -27,17 +27,18 @@ _COMMON_WORDS = frozenset(
 )
 
 
-class Withheld(NamedTuple):
+class CallInputs(NamedTuple):
     """What one call was given. A key that repeats any of it is data."""
 
     arguments: Collection[str] = ()
     secrets: Collection[str] = ()
 
     def is_secret(self, key: str) -> bool:
-        return any(secret in key or (len(key) >= _SHORTEST_PART_OF_SECRET and key in secret) for secret in self.secrets)
+        key, secrets = key.casefold(), map(str.casefold, self.secrets)
+        return any(secret in key or (len(key) >= _SHORTEST_PART_OF_SECRET and key in secret) for secret in secrets)
 
     def is_argument(self, key: str) -> bool:
-        return key in self.arguments and not is_common(key)
+        return key.casefold() in self.arguments and not is_common(key)
 
 
 def is_name(key: str) -> bool:

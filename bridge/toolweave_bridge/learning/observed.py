@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from toolweave_bridge.declarations.text import comment
-from toolweave_bridge.learning.names import Withheld
+from toolweave_bridge.learning.names import CallInputs
 from toolweave_bridge.learning.shapes import (
     MAX_DEPTH,
     STRING,
@@ -47,7 +47,7 @@ class Sample(NamedTuple):
     """A result's JSON or the start of it, which waits to be learned from."""
 
     json: bytes
-    withheld: Withheld
+    given: CallInputs
     # The names, other than its own, of the tools whose data it may hold.
     sources: Collection[str]
 
@@ -72,10 +72,10 @@ def observe(backend: ToolBackend, sample: Sample) -> Observed | None:
         return None
     sources = tuple(sorted(sample.sources))
     if payload.texts is None:
-        return Observed(shape_of(payload.value, sample.withheld, is_cut=is_cut), sources=sources)
+        return Observed(shape_of(payload.value, sample.given, is_cut=is_cut), sources=sources)
     if not any(text.strip() for text in payload.texts):
         return None
-    kind, shape = kind_of(payload.texts, sample.withheld, is_cut=is_cut)
+    kind, shape = kind_of(payload.texts, sample.given, is_cut=is_cut)
     return Observed(texts={kind: shape}, sources=sources)
 
 

@@ -11,17 +11,20 @@ import msgspec
 from msgspec.structs import replace
 
 from toolweave_bridge.declarations.text import member_name
-from toolweave_bridge.learning.names import Withheld, is_column, is_common, is_name
+from toolweave_bridge.learning.names import CallInputs, is_column, is_common, is_name
 from toolweave_bridge.slicing import checkpoint
 
 Scalar = Literal["string", "number", "bigint", "boolean", "null"]
 
-MAX_DEPTH, MAX_MEMBERS = 8, 40
+MAX_DEPTH, MAX_MEMBERS = 8, 64
 # How many of an object's keys are looked at, and of an array's items.
 _READ_KEYS, _READ_ITEMS = 200, 12
 # More members than this that are all of one type are taken for a map. Records of texts alone are common.
 _MOST_ALIKE, _MOST_ALIKE_TEXTS = 8, 16
+# Such as `line1` and `line2`, or `p50`, `p95` and `p99`.
+_MOST_NUMBERED = 4
 _SCALARS: dict[type, Scalar] = {str: "string", int: "number", float: "number", bool: "boolean", type(None): "null"}
+_LAST_WORD = re.compile(r".*(?:[_ -]|(?=[A-Z]))(.+)")
 _DIGITS = re.compile(r"\d+")
 
 
@@ -48,16 +51,16 @@ UNKNOWN = Shape()
 STRING = Shape(("string",))
 
 
-def shape_of(value: Any, withheld: Withheld, *, is_cut: bool = False) -> Shape:
+def shape_of(value: Any, given: CallInputs, *, is_cut: bool = False) -> Shape:
     """Give a value's shape. If it `is_cut`, it was decoded from the start of longer JSON."""
-    return _Reader(withheld).read(value, MAX_DEPTH, is_cut, ())
+    return _Reader(given).read(value, MAX_DEPTH, is_cut, ())
 
 
 class _Reader:
     """Finds the shapes within one result."""
 
-    def __init__(self, withheld: Withheld) -> None:
-        self._withheld = withheld
+    def __init__(self, given: CallInputs) -> None:
+        self._given = given
 
     def read(self, value: Any, depth: int, is_cut: bool, columns: Collection[str]) -> Shape:
         """`columns` are the keys that several of the value's siblings have."""
@@ -82,15 +85,25 @@ class _Reader:
         names = [key for key in keys if self._may_keep(key, columns)]
         if not any(key in columns for key in names) and _is_map(value, keys, names):
             return Shape(members={}, others=self._read_all([value[key] for key in keys], depth, is_cut))
-        members = {key: self.read(value[key], depth, is_cut and key == keys[-1], ()) for key in names[:MAX_MEMBERS]}
+        members = {key: self.read(value[key], depth, is_cut and key == keys[-1], ()) for key in _most_varied(names)}
         if is_cut:
             return Shape(members=members, others=UNKNOWN)
         rest = [value[key] for key in keys if key not in members]
         return Shape(members=members, others=self._read_all(rest, depth, False) if rest else None)
 
     def _may_keep(self, key: str, columns: Collection[str]) -> bool:
-        is_fit = is_column(key) if key in columns else is_name(key) and not self._withheld.is_argument(key)
-        return is_fit and not self._withheld.is_secret(key)
+        is_fit = is_column(key) if key in columns else is_name(key) and not self._given.is_argument(key)
+        return is_fit and not self._given.is_secret(key)
+
+
+def _most_varied(names: Sequence[str]) -> Sequence[str]:
+    """Choose as many names as may be kept. Those with the commonest ending, such as `_url`, go first."""
+    if len(names) <= MAX_MEMBERS:
+        return names
+    endings = {name: _LAST_WORD.sub(r"\1", name) for name in names}
+    counts = Counter(endings.values())
+    kept = set(sorted(names, key=lambda name: max(counts[endings[name]], _MOST_ALIKE))[:MAX_MEMBERS])
+    return [name for name in names if name in kept]
 
 
 def _representatives(values: Sequence[Any]) -> list[Any]:
@@ -110,7 +123,7 @@ def _is_map(value: Mapping[str, Any], keys: Sequence[str], names: Sequence[str])
     kinds = {_SCALARS.get(type(one)) or type(one) for one in values}
     if len(keys) < 2 or len(kinds) != 1:
         return False
-    is_numbered = len({_DIGITS.sub("", name) for name in names}) == 1 < len(names)
+    is_numbered = len({_DIGITS.sub("", name) for name in names}) == 1 and len(names) > _MOST_NUMBERED
     if is_numbered or (len(names) < len(keys) and not any(map(is_common, names))):
         return True
     if kinds == {dict} and len(values) > 1:
@@ -128,7 +141,7 @@ def _overlap(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 def merged(first: Shape, second: Shape, *, may_vary: bool = False) -> Shape:
     """Give the shape of the values of both.
 
-    With `may_vary`, objects that have few keys in common are unrelated, and none of those keys is kept.
+    With `may_vary`, objects that have few keys in common are unrelated, and the second replaces the first.
     """
     if first == second:
         return first
@@ -157,10 +170,11 @@ def _merged_objects(first: Shape, second: Shape, may_vary: bool) -> Shape:
     ours, theirs = first.members or {}, second.members or {}
     others = merged_if_any(first.others, second.others, may_vary=may_vary)
     every = [*ours.values(), *theirs.values(), *filter(None, [others])]
-    if any(shape.others == UNKNOWN and not shape.members for shape in (first, second)):
+    if may_vary and (ours or first.others) and (theirs or second.others):
+        if 2 * len(ours.keys() & theirs.keys()) <= min(len(ours), len(theirs)):
+            return second
+    elif any(shape.others == UNKNOWN and not shape.members for shape in (first, second)):
         return Shape(members={}, others=UNKNOWN)
-    if may_vary and (ours or first.others) and (theirs or second.others) and not _overlap(ours, theirs):
-        return Shape(members={}, others=UNKNOWN if ours or theirs else others)
     if _are_maps(first, second, every):
         return Shape(members={}, others=merged_all(every))
     members = {

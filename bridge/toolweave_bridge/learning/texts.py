@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from toolweave_bridge.learning.names import Withheld, is_column, is_common
+from toolweave_bridge.learning.names import CallInputs, is_column, is_common
 from toolweave_bridge.learning.shapes import MAX_MEMBERS, STRING, UNKNOWN, Shape, shape_of
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.values.encoding import decode, decode_start, encode
@@ -44,15 +44,15 @@ class _Data(NamedTuple):
     is_cut: bool = False
 
 
-def kind_of(blocks: Sequence[str], withheld: Withheld, *, is_cut: bool) -> tuple[Kind, Shape]:
+def kind_of(blocks: Sequence[str], given: CallInputs, *, is_cut: bool) -> tuple[Kind, Shape]:
     """Give the kind of the text that these blocks make up, and the shape of its data. For CSV that is of a row."""
     text = "\n".join(blocks)
     data = _literal(text, is_cut) if text.lstrip().startswith(("{", "[", "(")) else None
     if data := data or _items(blocks, is_cut) or _json_lines(text) or _within_markdown(text, is_cut):
-        return data.kind, shape_of(data.value, withheld, is_cut=data.is_cut)
+        return data.kind, shape_of(data.value, given, is_cut=data.is_cut)
     rows = _table(text, is_cut)
     if rows and _has_header(rows):
-        names = [name for name in rows[0] if is_column(name) and not withheld.is_secret(name)][:MAX_MEMBERS]
+        names = [name for name in rows[0] if is_column(name) and not given.is_secret(name)][:MAX_MEMBERS]
         return "csv", Shape(members=dict.fromkeys(names, STRING), others=STRING if len(names) < len(rows[0]) else None)
     return "rows" if rows else "prose", UNKNOWN
 
@@ -134,6 +134,6 @@ def _has_header(rows: Sequence[Sequence[str]]) -> bool:
     if any(_NUMBER_OR_DATE.fullmatch(cell) or "@" in cell for cell in header):
         return False
     columns = ((name, [row[at] for row in body if row[at]]) for at, name in enumerate(header) if is_column(name))
-    heads_numbers = any(cells and all(map(_NUMBER_OR_DATE.fullmatch, cells)) for _, cells in columns)
+    heads_numbers = any(len(cells) > 1 and all(map(_NUMBER_OR_DATE.fullmatch, cells)) for _, cells in columns)
     is_repeated = any(cell == name for row in body for cell, name in zip(row, header, strict=True) if cell)
     return not is_repeated and (heads_numbers or 2 * sum(map(is_common, names)) >= len(header))

@@ -1,10 +1,11 @@
 """A run's part in learned shapes: its calls teach them, and being shown one counts as receiving from its tool."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from itertools import islice
 
-from toolweave_bridge.learning.memory import Learner, SharedDocuments
-from toolweave_bridge.learning.names import Withheld
+from toolweave_bridge.learning.memory import ShapeOwner
+from toolweave_bridge.learning.names import CallInputs
 from toolweave_bridge.learning.observed import MAX_SOURCES, Sample, declared_result
 from toolweave_bridge.pipeline.calls import CallState
 from toolweave_bridge.pipeline.state import PipelineState
@@ -23,56 +24,63 @@ def leave_sample(call: CallState, backend: ToolBackend, json: bytes) -> None:
     pipeline = call.pipeline
     if call.group.depth or call.reported_error or pipeline.is_dry_run or not (call.started and call.is_open):
         return
-    memory, learner = pipeline.toolbox.shapes, _learner_of(pipeline)
-    if not memory.wants(learner, backend, json) or not pipeline.toolbox.catalog.has_exact_name(backend.tool.name):
+    memory, owner = pipeline.toolbox.shapes, _owner_of(pipeline)
+    if not memory.wants(owner, backend, json) or not pipeline.toolbox.catalog.has_exact_name(backend.tool.name):
         return
     sources = {*backend.names_for(call.validated), *pipeline.called_beneath.get(call.id, ())}
     sources.difference_update(backend.names_for({}))
+    # Arguments can carry what the branch has received into a result's keys.
+    if call.arguments and (received := set(pipeline.policy.branch.tainted_by) - sources - set(backend.names_for({}))):
+        if not tainting_tools(pipeline.policy.rule_sets, [*sources, *backend.names_for({})]):
+            # A harmless tool's shape is not worth making it taint.
+            return
+        sources |= received
     if len(sources) <= MAX_SOURCES:
-        withheld = Withheld(_short_texts(call.arguments), (*pipeline.secrets, *islice(call.secrets, _COMPARED)))
-        memory.take(learner, backend, json, Sample(backend.sample_of(json, _SAMPLE_BYTES), withheld, sources))
+        given = CallInputs(_words_in(call.arguments), (*pipeline.secrets, *islice(call.secrets, _COMPARED)))
+        memory.take(owner, backend, json, Sample(backend.sample_of(json, _SAMPLE_BYTES), given, sources))
 
 
-def _short_texts(arguments: Mapping[str, object]) -> set[str]:
-    given = islice(arguments.values(), _COMPARED)
-    values = (item for value in given for item in (value[:_COMPARED] if isinstance(value, list) else [value]))
-    return {value for value in values if isinstance(value, str) and len(value) <= _COMPARED}
+def _words_in(arguments: Mapping[str, object]) -> set[str]:
+    """Give the first short texts among a call's arguments, at any depth, and their words, in lower case."""
+    words: set[str] = set()
+    waiting: list[object] = [arguments]
+    for value in islice(waiting, 4 * _COMPARED):
+        if isinstance(value, dict | list):
+            waiting += islice(value.values() if isinstance(value, dict) else value, _COMPARED)
+        elif isinstance(value, str) and len(value) <= _COMPARED:
+            words.update([value.casefold(), *re.split(r"[\s,;|]+", value.casefold())])
+    return words
 
 
-async def show_shapes(pipeline: PipelineState, tools: Mapping[str, Tool]) -> dict[str, str]:
-    """Give the observed result types of those tools that have one, and record that the branch receives from them."""
-    shown = await _recall(pipeline, _learner_of(pipeline), tools)
+async def show_shapes(pipeline: PipelineState, tools: Mapping[str, Tool], unasked: Collection[str]) -> dict[str, str]:
+    """Give the observed result types of those tools that have one, and record that the branch receives from them.
+
+    The shape of a tool in `unasked` is left out if it would taint the branch further.
+    """
+    policy = pipeline.policy
+    shown = {
+        name: (declared, sources)
+        for name, (declared, sources) in (await _recall(pipeline, tools)).items()
+        if name not in unasked or set(tainting_tools(policy.rule_sets, sources)) <= set(policy.branch.tainted_by)
+    }
     if sources := sorted({name for _, names in shown.values() for name in names}):
-        await pipeline.policy.taint(sources)
+        await policy.taint(sources)
         if pipeline.recorder:
             pipeline.recorder.shown(sources)
     return {identifier: declared for identifier, (declared, _) in shown.items()}
 
 
-async def show_harmless_shapes(
-    pipeline: PipelineState, documents: SharedDocuments, tools: Mapping[str, Tool]
-) -> dict[str, str]:
-    """Do as `show_shapes` for a reader whose branch is not known, and so leave out what would taint it."""
-    shown, rule_sets = (
-        await _recall(pipeline, Learner.of(pipeline.principal, documents), tools),
-        pipeline.policy.rule_sets,
-    )
-    return {name: declared for name, (declared, sources) in shown.items() if not tainting_tools(rule_sets, sources)}
-
-
-async def _recall(
-    pipeline: PipelineState, learner: Learner, tools: Mapping[str, Tool]
-) -> dict[str, tuple[str, list[str]]]:
+async def _recall(pipeline: PipelineState, tools: Mapping[str, Tool]) -> dict[str, tuple[str, list[str]]]:
     """Give each observed result type, with the names of the tools whose data it came from."""
     backends = {name: backend_of(tool) for name, tool in tools.items() if backend_of(tool).has_unknown_result}
-    found, room = {}, _SHOWN_CHARACTERS
-    for name, observed in (await pipeline.toolbox.shapes.recall(learner, backends) if backends else {}).items():
+    found, room, owner = {}, _SHOWN_CHARACTERS, _owner_of(pipeline)
+    for name, observed in (await pipeline.toolbox.shapes.recall(owner, backends) if backends else {}).items():
         backend = backends[name]
         if (declared := declared_result(backend, observed)) and len(declared) <= room:
             found[name], room = (declared, [*backend.names_for({}), *observed.sources]), room - len(declared)
     return found
 
 
-def _learner_of(pipeline: PipelineState) -> Learner:
-    pipeline.learner = pipeline.learner or Learner.of(pipeline.principal, pipeline.documents)
-    return pipeline.learner
+def _owner_of(pipeline: PipelineState) -> ShapeOwner:
+    pipeline.shape_owner = pipeline.shape_owner or ShapeOwner.of(pipeline.principal, pipeline.documents)
+    return pipeline.shape_owner

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from toolweave_bridge.charges import COST, Charge, Totals, add_amounts, amounts_of, as_decimal, first_over
 from toolweave_bridge.hooks import Hooks
-from toolweave_bridge.learning.memory import Learner, SharedDocuments
+from toolweave_bridge.learning.memory import ShapeOwner, SharedDocuments
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.interfaces import NO_REUSABLE_WRITES, CallRecorder, ReusableWrites
@@ -236,7 +236,7 @@ class PipelineState:
     trace: "RunTrace | None" = None
     # Where learned shapes are saved, and, once one is needed, whose they are.
     documents: SharedDocuments | None = None
-    learner: Learner | None = None
+    shape_owner: ShapeOwner | None = None
 
     # How the pipeline tells the run that a limit ends it, and that a call waits for a decision.
     on_limit: Callable[[LimitExceeded], None]

@@ -30,8 +30,9 @@ class Intents:
     def demote(self, scores: list[float], query: str) -> None:
         """Lower the scores of tools that are deprecated, that delete unasked, or that write for a query that reads."""
         plain = _plain(query)
-        deleting = () if _ASKS_TO_DELETE.search(plain) else self._deleting
-        writing = self._writing if _ASKS_TO_READ.match(plain) else ()
+        asks_to_delete = _ASKS_TO_DELETE.search(plain)
+        deleting = () if asks_to_delete else self._deleting
+        writing = self._writing if _ASKS_TO_READ.match(plain) and not asks_to_delete else ()
         for number in (*self._deprecated, *deleting, *writing):
             scores[number] *= _UNSUITED_SHARE
 

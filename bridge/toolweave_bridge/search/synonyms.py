@@ -57,7 +57,7 @@ open see inspect: read show
 remember memorize: memory store save add create
 recall know: memory knowledge search retrieve
 forget: memory knowledge
-drop clear: delete remove
+drop clear rid: delete remove
 web website webpage site: browser
 fact: knowledge observation
 changed changes compare: diff difference

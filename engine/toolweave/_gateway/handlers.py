@@ -9,7 +9,7 @@ from typing import Any
 from mcp import MCPError, types
 from mcp.server import Server
 
-from toolweave._conversations import Conversations, Principal, session_id_of
+from toolweave._conversations import Conversations, Principal
 from toolweave._engine import Engine, engine_state
 from toolweave._gateway import elicitation
 from toolweave._gateway.background_run import BackgroundRun
@@ -130,7 +130,7 @@ class Handlers:
                 raise ToolError(f"{COLLECT} takes the `run_id` as text")
             run = await self._runs.find(principal, modes, run_id, self._wait)
         elif params.name == TOOL_SEARCH.name:
-            return await self._search(request, principal, arguments)
+            return await self._search(principal, arguments)
         elif await is_listed(toolbox, params.name):
             conversation = self._conversation_of(request, arguments.get("session") if params.name == CODEMODE else None)
             if not conversation:
@@ -188,18 +188,10 @@ class Handlers:
             return f"named {named}"
         return None if is_stateless(request) else f"connection {request.request.headers.get('mcp-session-id')}"
 
-    async def _search(
-        self, request: RequestContext, principal: Principal, arguments: dict[str, Any]
-    ) -> types.CallToolResult:
-        """Answer `tool_search`. A learned shape in its answer may taint the conversation."""
-        if request.request:
-            # Over HTTP, the model may go on in a session of any name.
-            session = await self._engine.session(principal=principal)
-            documents = storage_at(self._conversations.location, "search")
-        else:
-            session_id = session_id_of(principal, self._stdio_conversation)
-            session, documents = await self._conversations.open(principal, session_id), None
-        token = outside_conversation.set(documents)
+    async def _search(self, principal: Principal, arguments: dict[str, Any]) -> types.CallToolResult:
+        # In a session of its own, so that nothing is loaded or counted, and the list of tools stays as it is.
+        session = await self._engine.session(principal=principal)
+        token = outside_conversation.set(storage_at(self._conversations.location, "search"))
         try:
             result = await self._engine.call(TOOL_SEARCH.name, arguments, session=session)
         finally:
