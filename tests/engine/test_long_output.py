@@ -69,7 +69,7 @@ async def test_long_base64_is_not_read_out(engine, code, encoder, offset):
         base64.b64encode(NOISE[:600]).decode() + " and more" * 99,
         "\n".join(f"/Users/Ann/Projects/{'very-long-folder/' * 4}File{number}" for number in range(99)),
     ],
-    ids=["hex", "digits", "short", "gene", "paths"],
+    ids=["hex", "digits", "gene", "short", "paths"],
 )
 async def test_other_long_words_are_read_out(engine, text):
     assert (await engine.run("return inputs.text", inputs={"text": text})).text == f"Script completed\n{text}"

@@ -27,7 +27,7 @@ VALUE = 44
 REPORT = 56
 _ATTACHMENTS = 68
 _FETCH = 80
-_FETCH_ASK = 0
+_FETCH_ASK, _NO_BLOB = 0, -1
 
 # Between these lie the guest's tables, which are only read, and by few scripts.
 _STACK_TOP, _DATA_START = 2 << 20, 4 << 20
@@ -69,6 +69,8 @@ class Vm:
         self._fuel_left_pointer = ctypes.byref(self._fuel_left)
         self._store.set_fuel(self._fuel)
         self._mailbox: int = exports["mailbox"](self._store)
+        self._fetch: Callable[[bytes], bytes] | None = None
+        self._can_fetch = False
         self._advise(self._size, _ADDRESS_SPACE - self._size, _MADV_HUGEPAGE)
 
     def close(self) -> None:
@@ -89,13 +91,22 @@ class Vm:
 
     def allow_fetching(self, fetch: Callable[[bytes], bytes]) -> None:
         """Give the guest its only function: one that gets a blob by its name. See guest/c/mailbox.c."""
-        blob = b""
+        self._fetch = fetch
+        self.prepare_fetching()
+
+    def prepare_fetching(self) -> None:
+        """Put that function in place, which is best done ahead of a script. It finds nothing until it is allowed."""
+        if self._can_fetch:
+            return
+        self._can_fetch, blob = True, b""
 
         def call(phase: int, address: int, length: int) -> int:
             nonlocal blob
+            if not self._fetch:
+                return _NO_BLOB
             view = self._view(address % _ADDRESS_SPACE, length % _ADDRESS_SPACE)
             if phase == _FETCH_ASK:
-                blob = fetch(bytes(view[:MAX_BLOB_NAME_BYTES]))
+                blob = self._fetch(bytes(view[:MAX_BLOB_NAME_BYTES]))
             else:
                 view[:], blob = blob, b""
             return len(blob)

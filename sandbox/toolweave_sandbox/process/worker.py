@@ -44,7 +44,7 @@ class WorkerProcess:
         self._arrivals.register(channel, select.POLLIN)
         self._preload = b""
         self._vm = Vm(engine, module)
-        self._in_step = self._has_quick_answers = False
+        self._in_step = self._has_quick_answers = self._last_run_could_fetch = False
         self._sending = threading.Lock()
 
     def run(self, supervisor_pipe: int, walls: Wall) -> NoReturn:
@@ -72,6 +72,7 @@ class WorkerProcess:
                     self._vm.set_limits(*ALLOTMENT.unpack(self._incoming.read(length)))
                     if number:
                         self._vm.allow_fetching(self._fetch)
+                    self._last_run_could_fetch = bool(number)
                 elif kind == Command.PRELOAD:
                     self._preload = self._incoming.read(length)
                     self._renew_vm()
@@ -89,6 +90,8 @@ class WorkerProcess:
         assert isinstance(inbox, memoryview)
         inbox[:] = self._preload
         self._vm.step()
+        if self._last_run_could_fetch:
+            self._vm.prepare_fetching()
 
     def _warm(self) -> None:
         """Touch the VM's pages ahead of the next script, until the host sends something."""
