@@ -442,5 +442,5 @@ async def test_1000_scripts_through_kills_a_freeze_and_a_restart(runs, fleet, po
     assert doubted
     for number in range(50):
         await stored_sessions.repair(cursor := await stored_sessions.open_existing(url, f"s{number}"))
-        assert len(cursor.tree.store_at(cursor.leaf).values()) == 20
+        assert len(await cursor.tree.store_at(cursor.leaf).values(cursor.blobs)) == 20
         assert all(finding.ok for finding in await stored_sessions.verify(cursor))
