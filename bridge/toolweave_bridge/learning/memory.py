@@ -20,7 +20,7 @@ from toolweave_bridge.errors import describe
 from toolweave_bridge.learning.observed import Observed, Sample, choosing_argument, combined, observe
 from toolweave_bridge.slicing import checkpoint, sliced
 from toolweave_bridge.tools.tool import ToolBackend
-from toolweave_bridge.values.encoding import digest_of, encode
+from toolweave_bridge.values.encoding import check_depth, digest_of, encode
 
 _VERSION = 1
 # Beyond these, what was used longest ago is forgotten.
@@ -220,6 +220,7 @@ def _table_in(json: bytes | None) -> _Table | None:
     try:
         if msgspec.json.decode(json, type=_Version).version > _VERSION:
             return None
+        check_depth(json)
         return {key: bytes(raw) for key, raw in msgspec.json.decode(json, type=_Document).tools.items()}
     except (ValueError, RecursionError):
         return {}
