@@ -19,7 +19,7 @@ from platformdirs import user_data_path
 
 from toolweave._storage.disk import PRIVATE_FILE, PRIVATE_FOLDER, read_from, write_all
 from toolweave._storage.locations import StrPath
-from toolweave_bridge.values.encoding import to_valid_unicode
+from toolweave_bridge.values.encoding import base64_size, to_valid_unicode
 from toolweave_sandbox.host.messages import OutputItem
 
 _FOLDER_SUFFIX = ".run-files"
@@ -38,7 +38,7 @@ class HandedFile:
 
     @property
     def size(self) -> int:
-        return len(self.data) // 4 * 3 - self.data[-2:].count("=")
+        return base64_size(self.data)
 
 
 def files_in(output: Iterable[OutputItem]) -> list[HandedFile]:

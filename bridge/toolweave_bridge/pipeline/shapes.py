@@ -27,11 +27,11 @@ def leave_sample(call: CallState, backend: ToolBackend, json: bytes) -> None:
     memory, owner = pipeline.toolbox.shapes, _owner_of(pipeline)
     if not memory.wants(owner, backend, json) or not pipeline.toolbox.catalog.has_exact_name(backend.tool.name):
         return
-    sources = {*backend.names_for(call.validated), *pipeline.called_beneath.get(call.id, ())}
-    sources.difference_update(backend.names_for({}))
+    own = set(backend.names_for({}))
+    sources = {*backend.names_for(call.validated), *pipeline.called_beneath.get(call.id, ())} - own
     # Arguments can carry what the branch has received into a result's keys.
-    if call.arguments and (received := set(pipeline.policy.branch.tainted_by) - sources - set(backend.names_for({}))):
-        if not tainting_tools(pipeline.policy.rule_sets, [*sources, *backend.names_for({})]):
+    if call.arguments and (received := set(pipeline.policy.branch.tainted_by) - sources - own):
+        if not tainting_tools(pipeline.policy.rule_sets, sources | own):
             # A harmless tool's shape is not worth making it taint.
             return
         sources |= received

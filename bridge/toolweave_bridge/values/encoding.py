@@ -184,6 +184,11 @@ def check_depth(json: bytes | bytearray) -> None:
     raise NotJson(TOO_DEEP)
 
 
+def base64_size(data: str) -> int:
+    """Count the bytes that padded base64 stands for, without decoding it."""
+    return len(data) // 4 * 3 - data[-2:].count("=")
+
+
 def digest_of(value: Any) -> str:
     """Hash a JSON value. The order of an object's members makes no difference."""
     return sha256(msgspec.json.encode(value, order="sorted")).hexdigest()

@@ -28,6 +28,7 @@ from toolweave._sessions.session import session_state
 from toolweave._sessions.summaries import Summary, summarise_database, summarise_folder
 from toolweave._sessions.tree import Tree
 from toolweave._storage.disk import AsStorageError
+from toolweave._storage.interface import is_run
 from toolweave._storage.locations import storage_at
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.values.encoding import decode, encode
@@ -170,7 +171,7 @@ def verify(address: Address, as_json: bool) -> None:
         say(encode(findings).decode())
     else:
         lines = [one_line(f"{'ok   ' if one.ok else 'FAULT'} {one.run_id}: {one.detail}") for one in findings]
-        say("\n".join([*lines, f"Runs: {sum('.' not in one.run_id for one in findings):,}. Faults: {faults:,}."]))
+        say("\n".join([*lines, f"Runs: {sum(is_run(one.run_id) for one in findings):,}. Faults: {faults:,}."]))
     sys.exit(ExitCode.FAILED if faults else ExitCode.COMPLETED)
 
 

@@ -17,7 +17,7 @@ from toolweave._sessions.branch import taint_entry
 from toolweave._sessions.entries import OUTSIDE_TYPE, RUN_TYPE, STORE_TYPE, custom
 from toolweave._sessions.state import Fields, Place, SessionState
 from toolweave._sessions.store import entry_data, outside_entry_data
-from toolweave._storage.interface import Extent
+from toolweave._storage.interface import Extent, is_run
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.values.encoding import encode
@@ -150,8 +150,8 @@ async def open_histories(session: SessionState) -> AsyncIterator[History | Stora
 
 
 async def run_journals(session: SessionState) -> dict[str, Extent]:
-    """List the journals of the session's runs. Blobs and other data are kept beside them, under names with a dot."""
-    return {name: extent for name, extent in (await session.storage.journals()).items() if "." not in name}
+    """List the journals of the session's runs."""
+    return {name: extent for name, extent in (await session.storage.journals()).items() if is_run(name)}
 
 
 def is_finished(session: SessionState, run_id: str, size: int) -> bool:

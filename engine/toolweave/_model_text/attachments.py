@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from toolweave_bridge.slicing import checkpoint
+from toolweave_bridge.values.encoding import base64_size
 from toolweave_sandbox.host.messages import OutputItem
 
 _NAMED_FILES, _PREVIEWED_FILES = 10, 3
@@ -38,8 +39,7 @@ def describe_files(files: Sequence[OutputItem]) -> list[str]:
 
 def _size_of(file: OutputItem) -> int:
     checkpoint()
-    data = file.data or ""
-    return len(data) // 4 * 3 - data[-2:].count("=")
+    return base64_size(file.data or "")
 
 
 def _first_lines(file: OutputItem) -> list[str]:

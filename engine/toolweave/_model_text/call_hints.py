@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from toolweave._model_text.code_reading import CodeLocation, Script, WrittenCall
+from toolweave._model_text.code_reading import CodeLocation, Script, WrittenCall, whole_name
 from toolweave_bridge.catalog import MCP_PREFIX, Catalog, normalize_name
 from toolweave_bridge.declarations.text import member_name
 from toolweave_bridge.slicing import checkpoint
@@ -87,13 +87,13 @@ def on_unawaited(script: Script) -> str | None:
 
 def _is_used_as_value(variable: str, script: Script) -> bool:
     """Say whether the script reads a member of this variable, or takes it apart."""
-    name = rf"(?<![\w$]){re.escape(variable)}(?![\w$])"
+    name = whole_name(variable)
     reads_member = rf"(?<!\.){name}\s*+(?:\[|\??\.(?!then\b|catch\b|finally\b))"
     return script.has(rf"{reads_member}|(?:\.\.\.|\bof |[]}}] ?= ?|\b(?:JSON|CSV|Object)\.\w+\(){name}")
 
 
 def _is_never_awaited(variable: str, script: Script) -> bool:
-    name = rf"(?<![\w$]){re.escape(variable)}(?![\w$])"
+    name = whole_name(variable)
     return not script.has(
         rf"\bawait[\s(]+{name}|(?:\bPromise\.\w+|\.push|for await ?)\([^;]{{0,200}}{name}|{name}\.then"
     )

@@ -52,6 +52,11 @@ def location_in(stack: str | None, code: str) -> CodeLocation | None:
     return CodeLocation(number, line[:column].decode(errors="ignore"), line[column:].decode(errors="ignore"))
 
 
+def whole_name(name: str) -> str:
+    """Give a pattern that matches this name, and no part of a longer one."""
+    return rf"(?<![\w$]){re.escape(name)}(?![\w$])"
+
+
 class WrittenCall(NamedTuple):
     """A call as a script spells it."""
 

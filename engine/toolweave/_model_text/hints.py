@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toolweave._model_text import call_hints, substitutes
-from toolweave._model_text.code_reading import CodeLocation, Script
+from toolweave._model_text.code_reading import CodeLocation, Script, whole_name
 from toolweave._results import RunError
 from toolweave_bridge.catalog import MCP_PREFIX, Catalog
 
@@ -147,7 +147,7 @@ def _on_undefined(name: str, failure: Failure) -> str | None:
 
 def _on_variable(name: str, failure: Failure) -> str | None:
     """Give advice on a name that the script never declares, and that does not look like a class."""
-    word = rf"(?<![\w$]){re.escape(name)}(?![\w$])"
+    word = whole_name(name)
     if name[0].isupper() or failure.script.has(rf"\b(?:const|let|var|function)\b[^=;\n]{{0,200}}{word}"):
         return None
     if failure.script.has(rf"await {word}[\w.]*\("):

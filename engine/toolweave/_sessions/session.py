@@ -10,6 +10,7 @@ from toolweave._sessions.entries import OWN_TYPE_PREFIX, STORE_TYPE, now
 from toolweave._sessions.projection import Message
 from toolweave._sessions.state import Fields, SessionState
 from toolweave._sessions.store import blobs_named_in
+from toolweave._storage.interface import is_run
 from toolweave._storage.locations import StrPath, storage_at
 from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.errors import UsageError
@@ -168,7 +169,7 @@ class Session:
         await self._state.refresh()
         state = SessionState(storage_at(location, id))
         header, storage = self._state.header, self._state.storage
-        unended = [name for name in await storage.journals() if "." not in name and name not in self._tree.runs]
+        unended = [name for name in await storage.journals() if is_run(name) and name not in self._tree.runs]
         parent_runs = header.parent_runs + unended
         members = {"parentSession": storage.location, "principal": header.principal, "parentRuns": parent_runs or None}
         entries = self._tree.path(self.leaf)

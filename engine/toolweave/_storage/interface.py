@@ -13,6 +13,11 @@ Chunks = Sequence[Chunk]
 EVERYTHING = 1 << 60
 
 
+def is_run(name: str) -> bool:
+    """Say whether a journal's name is a run's. Blobs and other data are kept beside those, under names with a dot."""
+    return "." not in name
+
+
 class Extent(NamedTuple):
     """A journal's size in bytes, and when it was last written, in seconds since 1970."""
 
