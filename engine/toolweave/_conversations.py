@@ -43,6 +43,10 @@ class Conversations:
         self._entries = 0
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
+    def id_of(self, principal: Principal, name: str) -> str:
+        """Derive a conversation's session id. Two principals never share one, whatever names they choose."""
+        return session_id_of(principal, name)
+
     async def check(self) -> None:
         """Raise if no session can be kept there, before a client finds out."""
         session = await self._engine.session(self.location, id=f"check-{os.urandom(8).hex()}")

@@ -14,7 +14,7 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from toolweave._adapting import RUN_LOST, AdapterCall, files_for_application
-from toolweave._conversations import Conversations, session_id_of
+from toolweave._conversations import Conversations
 from toolweave._engine import Engine
 from toolweave._results import RunResult
 from toolweave._storage.locations import StrPath
@@ -90,7 +90,7 @@ async def to_langchain(
             owner = principal(runtime) if principal else None
             thread = runtime.config.get("configurable", {}).get("thread_id")
             name = os.urandom(16).hex() if thread is None else str(thread)
-            session = await conversations.open(owner, session_id_of(owner, name), keep=thread is not None)
+            session = await conversations.open(owner, conversations.id_of(owner, name), keep=thread is not None)
             model_call = AdapterCall(engine, session, f"{_asking_message_id(runtime)} {runtime.tool_call_id}", runtime)
             if _is_answered(runtime) and await model_call.pause_count() is None:
                 return RUN_LOST, None

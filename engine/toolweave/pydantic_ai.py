@@ -22,7 +22,7 @@ from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
 from toolweave._adapting import RUN_LOST, AdapterCall, files_for_application, images_of
-from toolweave._conversations import Conversations, session_id_of
+from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._sessions.session import Session
 from toolweave._storage.locations import StrPath
@@ -148,9 +148,9 @@ class CodeMode(WrapperToolset[Any]):
         return ToolReturn(result.text, content=images or None, metadata=files_for_application(result))
 
     async def _session(self, ctx: RunContext[Any]) -> Session:
-        assert self._shared.conversations
-        principal = self.principal(ctx) if self.principal else None
-        return await self._shared.conversations.open(principal, session_id_of(principal, str(ctx.conversation_id)))
+        conversations, principal = self._shared.conversations, self.principal(ctx) if self.principal else None
+        assert conversations
+        return await conversations.open(principal, conversations.id_of(principal, str(ctx.conversation_id)))
 
     def _for_scripts(self, name: str, tool: ToolsetTool[Any], step: RunContext[Any], manager: ToolManager[Any]) -> Tool:
         """Wrap a pydantic-ai tool as one of ours."""
