@@ -26,6 +26,7 @@ _MODULES = {
     "serve": "serve",
     "worker": "worker",
     "agent": "agent",
+    "compile": "compile",
 }
 # These start their sandbox while the engine is being imported.
 _SHORT_LIVED = ("run", "check", "resume", "replay")

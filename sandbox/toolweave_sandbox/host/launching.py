@@ -27,8 +27,12 @@ os.register_at_fork(after_in_child=_launched_ahead.clear)
 
 
 def cache_folder() -> Path:
-    """Give the folder that holds the guest, compiled for this machine."""
-    return platformdirs.user_cache_path("toolweave") / "compiled"
+    """Give the folder that holds the guest, compiled for this machine. For a user with no home, it cannot be made."""
+    # By its version, platformdirs then raises or leaves the `~` in the path.
+    with suppress(RuntimeError):
+        if (folder := platformdirs.user_cache_path("toolweave")).is_absolute():
+            return folder / "compiled"
+    return Path(os.devnull, "toolweave", "compiled")
 
 
 def _package_folders() -> list[str]:
