@@ -1,23 +1,207 @@
-"""Calling a host's function that may be plain or async."""
+"""Calling the host's functions: on the event loop, in a new thread, or on the thread that waits for the run."""
 
+import asyncio
+import contextvars
 import inspect
-from collections.abc import Awaitable, Callable
+import logging
+import math
+import queue
+import signal
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 _Argument = TypeVar("_Argument")
-_Answer = TypeVar("_Answer")
+_Result = TypeVar("_Result")
+# What a function returned, or else what it raised.
+_Outcome = tuple[Any, BaseException | None]
+
+_logger = logging.getLogger("toolweave")
 
 
-async def call_back(callback: Callable[[_Argument], _Answer | Awaitable[_Answer]], argument: _Argument) -> _Answer:
+class WaitingThread:
+    """A thread that waits for a coroutine on an event loop elsewhere. Meanwhile it calls the functions sent to it.
+
+    The coroutine, and the tasks that it starts, find the thread through a context variable.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self.thread_id = loop, threading.get_ident()
+        # False once the coroutine has ended. Only the loop's thread uses it.
+        self.is_waiting = True
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._task: asyncio.Task[Any] | None = None
+        self._interruption: BaseException | None = None
+
+    # On the thread.
+
+    def wait(self, coroutine: Coroutine[Any, Any, _Result], *, takes_calls: bool) -> _Result:
+        """Run the coroutine in a copy of this thread's context, and give its result. A function may wait here again.
+
+        An interruption, such as Ctrl-C, cancels the first coroutine, and is raised once that has unwound.
+        """
+        ended: list[asyncio.Task[_Result]] = []
+
+        def start() -> None:
+            _waiting_thread.set(self if takes_calls else None)
+            task = self.loop.create_task(coroutine)
+            task.add_done_callback(on_end)
+            self._task = self._task or task
+
+        def on_end(task: asyncio.Task[_Result]) -> None:
+            self.is_waiting = self.is_waiting and task is not self._task
+            self._jobs.put(partial(ended.append, task))
+
+        self.loop.call_soon_threadsafe(start)
+        while not ended:
+            try:
+                self._jobs.get()()
+            except BaseException as error:
+                # A second one does not wait.
+                if self._interruption:
+                    raise
+                self._interrupt(error)
+        if self._interruption:
+            raise self._interruption
+        return ended[0].result()
+
+    def _interrupt(self, error: BaseException) -> None:
+        if not self._interruption:
+            self._interruption = error
+            self.loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+
+    def _attempt(self, function: Callable[[], object]) -> _Outcome:
+        """Call a function, unless the thread has been interrupted."""
+        if not self._interruption:
+            result, error = _outcome_of(function)
+            if not (error and _is_interruption(error)):
+                return result, error
+            self._interrupt(error)
+        return None, asyncio.CancelledError()
+
+    # On the event loop.
+
+    def send(self, function: Callable[[], object]) -> "asyncio.Future[_Outcome]":
+        """Have the thread call a function, after those that were sent before."""
+        outcome = self.loop.create_future()
+
+        def job() -> None:
+            self.loop.call_soon_threadsafe(outcome.set_result, self._attempt(function))
+
+        self._jobs.put(job)
+        return outcome
+
+
+_waiting_thread = contextvars.ContextVar[WaitingThread | None]("waiting_thread", default=None)
+
+
+def waiting_thread() -> WaitingThread | None:
+    """Give the thread that waits for the current task's run and takes its plain functions, if there is one."""
+    thread = _waiting_thread.get()
+    return thread if thread and thread.is_waiting and thread.loop is asyncio.get_running_loop() else None
+
+
+def wait_from_thread(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+    """Run a coroutine on the loop for a plain function that was called from there, and give its result."""
+    thread = _waiting_thread.get()
+    if thread and thread.loop is loop and thread.thread_id == threading.get_ident():
+        return thread.wait(coroutine, takes_calls=True)
+    return WaitingThread(loop).wait(coroutine, takes_calls=False)
+
+
+async def call_in_thread(function: Callable[[], _Result]) -> _Result:
+    """Call a plain function on the waiting thread, or else in a new one.
+
+    It cannot be stopped, so a cancellation is raised only once it has returned. Its caller keeps its slot till then.
+    """
+    outcome: asyncio.Future[_Outcome]
+    if thread := waiting_thread():
+        outcome = thread.send(partial(contextvars.copy_context().run, function))
+    else:
+        import anyio.to_thread
+
+        # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
+        limiter = anyio.CapacityLimiter(math.inf)
+        outcome = asyncio.create_task(
+            anyio.to_thread.run_sync(_outcome_of, function, abandon_on_cancel=True, limiter=limiter)
+        )
+    try:
+        result: _Result
+        result, error = await asyncio.shield(outcome)
+    except asyncio.CancelledError:
+        await asyncio.wait([outcome])
+        raise
+    if error:
+        raise error
+    return result
+
+
+async def call_back(callback: Callable[[_Argument], _Result | Awaitable[_Result]], argument: _Argument) -> _Result:
     """Call one of the host's callbacks, and give what it returns.
 
     A plain function runs in a thread, since it may wait for a person or a vault.
     """
     if inspect.iscoroutinefunction(callback):
         answer: Any = callback(argument)
+    elif waiting_thread():
+        answer = await call_in_thread(partial(callback, argument))
     else:
         import anyio.to_thread
 
         answer = await anyio.to_thread.run_sync(callback, argument, abandon_on_cancel=True)
-    result: _Answer = await answer if inspect.isawaitable(answer) else answer
+    result: _Result = await answer if inspect.isawaitable(answer) else answer
     return result
+
+
+async def call_short(callback: Callable[[_Argument], object], argument: _Argument) -> None:
+    """Call a function that is meant to be short. A plain one runs on the waiting thread, or else on the loop."""
+    if waiting_thread() and not inspect.iscoroutinefunction(callback):
+        variables = contextvars.copy_context()
+        returned = await call_in_thread(partial(variables.run, callback, argument))
+        # As if it had run in this task.
+        for variable, value in variables.items():
+            variable.set(value)
+    else:
+        returned = callback(argument)
+    if inspect.isawaitable(returned):
+        await returned
+
+
+def notify(
+    callback: Callable[[_Argument], object], argument: _Argument, variables: contextvars.Context, name: str
+) -> None:
+    """Call a plain function that nothing waits for, in a copy of `variables`. What it raises is logged."""
+
+    def log(error: BaseException | None) -> None:
+        if isinstance(error, Exception):
+            _logger.error("The %s callback raised", name, exc_info=error)
+
+    call = partial(variables.copy().run, callback, argument)
+    if (thread := variables.get(_waiting_thread)) and thread.is_waiting and thread.loop is asyncio.get_running_loop():
+        thread.send(call).add_done_callback(lambda outcome: log(outcome.result()[1]))
+        return
+    try:
+        call()
+    except Exception as error:
+        log(error)
+
+
+def _outcome_of(function: Callable[[], object]) -> _Outcome:
+    """Call a function and return what it raises, since a task that ends with SystemExit stops the event loop."""
+    try:
+        return function(), None
+    except BaseException as error:
+        return None, error
+
+
+def _is_interruption(error: BaseException) -> bool:
+    """Tell an exception that is meant for the thread's owner from the failure of the function that it ends.
+
+    Such are Ctrl-C, a greenlet's timeout, and what a signal's handler raises, as that of Celery's time limit does.
+    """
+    if not isinstance(error, Exception | SystemExit | asyncio.CancelledError):
+        return True
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -1,10 +1,10 @@
 """The host's own code around each call."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from toolweave_bridge.callbacks import call_short
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.tools.tool import Tool
 
@@ -21,6 +21,8 @@ class Call:
     deps: Any
     result: Any = None
     error: str | None = None
+    # What the tool raised, unless that was a `ToolError`.
+    exception: BaseException | None = None
 
 
 Hook = Callable[[Call], Any]
@@ -43,5 +45,4 @@ def _as_hook_tuple(hooks: Hook | Iterable[Hook]) -> tuple[Hook, ...]:
 async def run_hooks(hooks: tuple[Hook, ...], call: Call) -> None:
     """Call each hook in order, and await those that are async."""
     for hook in hooks:
-        if inspect.isawaitable(returned := hook(call)):
-            await returned
+        await call_short(hook, call)

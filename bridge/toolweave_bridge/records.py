@@ -9,6 +9,7 @@ import msgspec
 from toolweave_bridge.tools.secrecy import has_patterns, masked
 from toolweave_bridge.values.encoding import NotJson, check_depth, encode
 from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_sandbox.host.messages import OutputItem
 
 CallStatus = Literal["ok", "error", "invalid", "denied", "cancelled", "uncertain", "pending", "planned", "reused"]
 
@@ -49,6 +50,7 @@ class Progress:
 
 
 ProgressCallback = Callable[[Progress], object]
+OutputCallback = Callable[[OutputItem], object]
 
 
 # A struct, as are the other values that each call makes, since a NamedTuple is built in Python.

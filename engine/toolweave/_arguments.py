@@ -1,9 +1,11 @@
 """Checks of what a program passes to the engine. Each raises `UsageError`."""
 
+import inspect
 import math
 from collections.abc import Collection, Iterable, Mapping, Set
 from datetime import timedelta
 
+from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.tools.context import inside_tool
@@ -19,13 +21,26 @@ def check_decisions(decisions: object) -> None:
         raise UsageError("A tool cannot give a decision")
 
 
+def allowed_by(tools: Iterable[str] | None) -> AllowedTools:
+    """Check the `tools` of a session or a run, and give what they allow."""
+    patterns = tool_patterns(tools)
+    return () if patterns is None else (patterns,)
+
+
+def check_callbacks(**callbacks: object) -> None:
+    """Check that each of these is None or a plain function."""
+    for name, callback in callbacks.items():
+        if callback is not None and (not callable(callback) or inspect.iscoroutinefunction(callback)):
+            raise UsageError(f"`{name}` takes a plain function, since nothing awaits it")
+
+
 def tool_patterns(tools: Iterable[str] | None) -> tuple[str, ...] | None:
-    """Check a session's `tools`, and give them as a tuple."""
+    """Check the `tools` of a session or a run, and give them as a tuple."""
     if tools is None:
         return None
     patterns = tuple(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else None
     if patterns is None or not all(isinstance(pattern, str) for pattern in patterns):
-        raise UsageError("A session's `tools` is a list of names or glob patterns")
+        raise UsageError("The `tools` of a session or a run are a list of names or glob patterns")
     return patterns
 
 

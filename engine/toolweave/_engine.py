@@ -2,21 +2,21 @@
 
 import asyncio
 import copy
-import inspect
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from toolweave._arguments import (
+    allowed_by,
+    check_callbacks,
     check_decisions,
     required_walls,
     retention_seconds,
-    tool_patterns,
 )
 from toolweave._core import stored_sessions
-from toolweave._core.engine_state import EngineState, running_loop
+from toolweave._core.engine_state import EngineState
 from toolweave._core.manager import RunManager
 from toolweave._core.modules import read_modules
 from toolweave._core.recorded import RecordedRuns
@@ -24,7 +24,7 @@ from toolweave._core.registry import ToolRegistry, workspace_tools
 from toolweave._core.spec import call_job, check_run_id, run_id_of, script_job
 from toolweave._model_text import prompts
 from toolweave._results import RunResult
-from toolweave._sessions.session import Session, SessionAccess, access_of, session_state
+from toolweave._sessions.session import BaseSession, Session, SessionAccess, access_of, session_state
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.decisions import Approver, Decision
 from toolweave_bridge.discovery import lookups
@@ -32,9 +32,10 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.policy.policy import Policy, rules_of
-from toolweave_bridge.records import ProgressCallback
+from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.sources import ServerStatus, status_of
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.context import ToolSettings
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.checked import json_object, json_object_bytes
 from toolweave_bridge.values.encoding import to_valid_unicode
@@ -71,6 +72,9 @@ class Engine:
         policy: Policy | None = None,
         approver: Approver | None = None,
         hooks: Hooks | None = None,
+        encoder: Callable[[Any], Any] | None = None,
+        mask_errors: bool = False,
+        drop_undeclared: bool = False,
         limits: Limits | None = None,
         max_workers: int = 256,
         require_walls: bool | Collection[str] = False,
@@ -90,6 +94,7 @@ class Engine:
             raise UsageError("`approver` takes a function of one ApprovalRequest")
         if mcp_errors not in ("resolve", "throw"):
             raise UsageError('`mcp_errors` is "resolve" or "throw"')
+        check_callbacks(encoder=encoder)
         rules = rules_of(policy) if policy else None
         server_pool = ServerPool(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
         granted = read_modules(modules)
@@ -101,6 +106,7 @@ class Engine:
             limits=overridden(_DEFAULT_LIMITS, limits),
             rules=rules,
             hooks=hooks or Hooks(),
+            tool_settings=ToolSettings(encoder, bool(mask_errors), bool(drop_undeclared)),
             approver=approver,
             has_timers=bool(timers),
             mcp_errors=mcp_errors,
@@ -144,7 +150,7 @@ class Engine:
         `at` is the entry to go on from. `tools` narrows its tools to these names or glob patterns.
         """
         self._state.check_caller()
-        patterns, owner = tool_patterns(tools), None if principal is None else json_object(principal, "principal")
+        allowed, owner = allowed_by(tools), None if principal is None else json_object(principal, "principal")
         # Only to refuse bad limits now.
         self._state.limits_for(None, limits)
         state = await stored_sessions.open_own(location, id, owner)
@@ -153,13 +159,14 @@ class Engine:
             await stored_sessions.expire_journals_if_due(state, self._state.retain)
         if at is not None:
             state.move(at)
-        return Session(SessionAccess(state, owner, () if patterns is None else (patterns,), limits))
+        return Session(SessionAccess(state, owner, allowed, limits))
 
     async def run(
         self,
         code: str,
         *,
-        session: Session | None = None,
+        session: BaseSession | None = None,
+        tools: Iterable[str] | None = None,
         limits: Limits | None = None,
         inputs: Mapping[str, Any] | None = None,
         deps: Any = None,
@@ -167,6 +174,7 @@ class Engine:
         reuse: str | None = None,
         dry_run: bool = False,
         progress: ProgressCallback | None = None,
+        on_output: OutputCallback | None = None,
     ) -> RunResult:
         """Run a script. Its failure is a result; only the caller's mistakes raise."""
         if not isinstance(code, str):
@@ -176,14 +184,16 @@ class Engine:
         if reuse is not None and session is None:
             raise UsageError("`reuse` needs the `session` of the earlier run")
         job = script_job(code, b"{}" if inputs is None else json_object_bytes(inputs, "inputs"))
-        _check_progress(progress)
+        check_callbacks(progress=progress, on_output=on_output)
         return await RunManager(self._state).start(
             job,
             _optional(session),
             run_id=run_id,
+            allowed_tools=allowed_by(tools),
             limits=limits,
             deps=deps,
             progress=progress,
+            on_output=on_output,
             is_dry_run=bool(dry_run),
             reuse=reuse,
         )
@@ -193,26 +203,30 @@ class Engine:
         name: str,
         arguments: Mapping[str, Any] | None = None,
         *,
-        session: Session | None = None,
+        session: BaseSession | None = None,
+        tools: Iterable[str] | None = None,
         limits: Limits | None = None,
         deps: Any = None,
         call_id: str | None = None,
         dry_run: bool = False,
         progress: ProgressCallback | None = None,
+        on_output: OutputCallback | None = None,
     ) -> RunResult:
         """Run any call that a model made, `codemode` included. The model's mistakes are results."""
         if not isinstance(name, str) or not isinstance(call_id, str | None):
             raise UsageError("A call's name and id are strings")
         call_id = to_valid_unicode(call_id) if call_id else None
-        _check_progress(progress)
+        check_callbacks(progress=progress, on_output=on_output)
         return await RunManager(self._state).start(
             call_job(name, arguments),
             _optional(session),
             run_id=run_id_of(call_id) if call_id else None,
             call_id=call_id,
+            allowed_tools=allowed_by(tools),
             limits=limits,
             deps=deps,
             progress=progress,
+            on_output=on_output,
             is_dry_run=bool(dry_run),
         )
 
@@ -220,61 +234,66 @@ class Engine:
         self,
         run_id: str,
         *,
-        session: Session,
+        session: BaseSession,
         decisions: Mapping[str, Decision] | None = None,
         limits: Limits | None = None,
         deps: Any = None,
         progress: ProgressCallback | None = None,
+        on_output: OutputCallback | None = None,
     ) -> RunResult:
         """Go on with a run that paused, crashed or met a limit. One that cannot get further gives its result again."""
         access, decisions = access_of(session), {} if decisions is None else decisions
-        _check_progress(progress)
+        check_callbacks(progress=progress, on_output=on_output)
         check_decisions(decisions)
         return await RunManager(self._state).resume(
-            run_id, access, decisions=decisions, limits=limits, deps=deps, progress=progress
+            run_id, access, decisions=decisions, limits=limits, deps=deps, progress=progress, on_output=on_output
         )
 
-    async def replay(self, run_id: str, *, session: Session) -> RunResult:
+    async def replay(self, run_id: str, *, session: BaseSession) -> RunResult:
         """Run a script again from its journal. No tool executes, and nothing is stored."""
         return await RunManager(self._state).replay(run_id, session_state(session))
 
-    async def unfinished(self, session: Session) -> list[RunResult]:
+    async def unfinished(self, session: BaseSession) -> list[RunResult]:
         """Give the runs that paused or crashed, oldest first."""
         self._state.check_caller()
         return await RecordedRuns(session_state(session)).unfinished()
 
-    async def cancel(self, run_id: str, *, session: Session) -> RunResult:
+    async def cancel(self, run_id: str, *, session: BaseSession) -> RunResult:
         """End a run for good. Its finished writes stand."""
         return await RunManager(self._state).cancel(run_id, session_state(session))
 
-    async def definitions(self, session: Session | None = None) -> list[dict[str, Any]]:
+    async def definitions(
+        self, session: BaseSession | None = None, *, tools: Iterable[str] | None = None
+    ) -> list[dict[str, Any]]:
         """Give the tools to declare to a model, each with `name`, `description` and `input_schema`."""
-        toolbox, loaded = self._toolbox_for(session), []
+        toolbox, loaded = self._toolbox_for(session, tools), []
         if session:
             await (state := session_state(session)).refresh()
             loaded = state.tree.loaded_at(state.leaf)
         return await prompts.definitions(toolbox, loaded, self._state)
 
-    async def instructions(self, session: Session | None = None) -> str:
+    async def instructions(self, session: BaseSession | None = None, *, tools: Iterable[str] | None = None) -> str:
         """Give a section for the system prompt."""
-        return await prompts.instructions(self._toolbox_for(session), self._state.limits_for(_optional(session)))
+        return await prompts.instructions(self._toolbox_for(session, tools), self._state.limits_for(_optional(session)))
 
-    async def search(self, query: str, *, limit: int = 8, session: Session | None = None) -> list[Tool]:
+    async def search(
+        self, query: str, *, limit: int = 8, session: BaseSession | None = None, tools: Iterable[str] | None = None
+    ) -> list[Tool]:
         """Give the tools that best match a description, best first."""
         if not (isinstance(query, str) and isinstance(limit, int) and limit > 0):
             raise UsageError("`search` takes a query as text, and a `limit` of at least 1")
-        matches = await lookups.search(self._toolbox_for(session), to_valid_unicode(query), limit)
+        matches = await lookups.search(self._toolbox_for(session, tools), to_valid_unicode(query), limit)
         return [match.tool for match in matches]
 
-    async def servers(self, session: Session | None = None) -> list[ServerStatus]:
+    async def servers(self, session: BaseSession | None = None) -> list[ServerStatus]:
         """Connect to each MCP server that is not connected, and tell how they stand."""
         toolbox = self._toolbox_for(session)
         self._state.require_open()
         return await asyncio.gather(*map(status_of, toolbox.all_sources))
 
-    def _toolbox_for(self, session: Session | None) -> Toolbox:
+    def _toolbox_for(self, session: BaseSession | None, tools: Iterable[str] | None = None) -> Toolbox:
         self._state.check_caller()
-        return self._state.toolbox_for(_optional(session))
+        return self._state.toolbox_for(_optional(session), allowed_by(tools))
 
 
 def engine_state(engine: Engine) -> EngineState:
@@ -289,58 +308,5 @@ def engine_view(engine: Engine, *, tools: Iterable[Tool] = (), approver: Approve
     return view
 
 
-def _optional(session: Session | None) -> SessionAccess | None:
+def _optional(session: BaseSession | None) -> SessionAccess | None:
     return None if session is None else access_of(session)
-
-
-def _check_progress(progress: object) -> None:
-    if progress is not None and (not callable(progress) or inspect.iscoroutinefunction(progress)):
-        raise UsageError("`progress` takes a plain function, since calls do not wait for it")
-
-
-def run(
-    code: str,
-    *,
-    tools: Iterable[Tool] = (),
-    models: Iterable["Provider"] = (),
-    mcp: McpConfig = None,
-    mcp_errors: McpErrors = "resolve",
-    workspace: StrPath | None = None,
-    shell: bool = False,
-    timers: bool = False,
-    modules: Mapping[str, StrPath] | None = None,
-    protect: Iterable[StrPath] = (),
-    policy: Policy | None = None,
-    approver: Approver | None = None,
-    hooks: Hooks | None = None,
-    limits: Limits | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    deps: Any = None,
-    dry_run: bool = False,
-) -> RunResult:
-    """Run one script on an engine of its own, and block until it ends."""
-    if running_loop():
-        raise UsageError("toolweave.run blocks. In async code, use `async with Engine(...)` and `await engine.run`")
-    results = []
-
-    async def once() -> None:
-        engine = Engine(
-            tools=tools,
-            models=models,
-            mcp=mcp,
-            mcp_errors=mcp_errors,
-            workspace=workspace,
-            shell=shell,
-            timers=timers,
-            modules=modules,
-            protect=protect,
-            policy=policy,
-            approver=approver,
-            hooks=hooks,
-        )
-        async with engine:
-            # Not returned, since asyncio takes the repr of a task's result, which is slow for a large one.
-            results.append(await engine.run(code, limits=limits, inputs=inputs, deps=deps, dry_run=dry_run))
-
-    asyncio.run(once())
-    return results[0]

@@ -1,6 +1,7 @@
 """What `toolweave` itself offers."""
 
-from toolweave._engine import Engine, run
+from toolweave._blocking import run
+from toolweave._engine import Engine
 from toolweave._results import RunError, RunResult, Usage
 from toolweave._sessions.session import Session
 from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall

@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import dataclasses
-import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
+from toolweave_bridge.callbacks import notify
 from toolweave_bridge.charges import COST, Charge, Totals, add_amounts, amounts_of, as_decimal, first_over
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.learning.memory import ShapeOwner, SharedDocuments
@@ -22,14 +22,12 @@ from toolweave_bridge.policy.policy import RuleSet, tainting_tools
 from toolweave_bridge.records import CallRecord, Progress, ProgressCallback
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.toolbox import Toolbox
-from toolweave_bridge.tools.context import Note
+from toolweave_bridge.tools.context import Note, ToolSettings
 from toolweave_bridge.tools.tool import ConcurrencyLimit
 from toolweave_bridge.values.memory import RunMemory
 
 if TYPE_CHECKING:
     from toolweave_bridge.telemetry.spans import RunTrace
-
-_logger = logging.getLogger("toolweave")
 
 
 class Budget:
@@ -223,6 +221,7 @@ class PipelineState:
     run_id: str
     toolbox: Toolbox
     hooks: Hooks
+    tool_settings: ToolSettings
     principal: Mapping[str, Any] | None
     deps: Any
     is_dry_run: bool
@@ -277,7 +276,4 @@ class PipelineState:
         if self.progress:
             call = dataclasses.replace(record)
             progress = Progress(run_id=self.run_id, call=call, done=done, total=total, message=message)
-            try:
-                self.variables.copy().run(self.progress, progress)
-            except Exception:
-                _logger.exception("The progress callback raised")
+            notify(self.progress, progress, self.variables, "progress")

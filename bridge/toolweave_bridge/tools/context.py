@@ -22,6 +22,14 @@ class Note(NamedTuple):
     members: tuple[str, ...] = ()
 
 
+class ToolSettings(NamedTuple):
+    """How an engine treats what its tools return and raise."""
+
+    encoder: Callable[[Any], Any] | None = None
+    mask_errors: bool = False
+    drop_undeclared: bool = False
+
+
 class RunningCall(Protocol):
     """What the pipeline lets a backend know and do while its tool runs."""
 

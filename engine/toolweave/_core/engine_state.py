@@ -11,12 +11,14 @@ from toolweave._core.modules import Modules
 from toolweave._core.registry import ToolRegistry
 from toolweave._results import ErrorKind
 from toolweave._sessions.session import SessionAccess
+from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.decisions import Approver
 from toolweave_bridge.errors import StartError, UsageError
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.context import ToolSettings
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.memory import HostMemory
 from toolweave_mcp.results import McpErrors
@@ -62,6 +64,7 @@ class EngineState:
     limits: Limits
     rules: RuleSet | None
     hooks: Hooks
+    tool_settings: ToolSettings
     approver: Approver | None
     has_timers: bool
     mcp_errors: McpErrors
@@ -127,11 +130,11 @@ class EngineState:
                 "or hand the work to that one with asyncio.run_coroutine_threadsafe"
             )
 
-    def toolbox_for(self, session: SessionAccess | None) -> Toolbox:
-        """Give the tools that a run in this session may use."""
+    def toolbox_for(self, session: SessionAccess | None, of_run: AllowedTools = ()) -> Toolbox:
+        """Give the tools that a run may use: those that both its session and its own `tools` allow."""
         if not session:
-            return self.registry.toolbox_of(None)
-        return self.registry.toolbox_of(session.principal).narrowed(session.allowed_tools)
+            return self.registry.toolbox_of(None).narrowed(of_run)
+        return self.registry.toolbox_of(session.principal).narrowed((*session.allowed_tools, *of_run))
 
     def limits_for(self, session: SessionAccess | None, of_run: Limits | None = None) -> Limits:
         """Give the engine's limits, overridden by the session's and then by the run's."""

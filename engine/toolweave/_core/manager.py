@@ -26,11 +26,12 @@ from toolweave._results import RunEnd, RunError, RunResult, RunStatus, still_run
 from toolweave._sessions.session import SessionAccess
 from toolweave._sessions.state import SessionState
 from toolweave._storage.interface import ClaimLost
+from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.policy.policy import tainting_tools
-from toolweave_bridge.records import ProgressCallback
+from toolweave_bridge.records import OutputCallback, ProgressCallback
 
 # The list of tools is fixed as a script starts. A false match only makes it wait for servers that are connecting.
 _LISTS_TOOLS = re.compile(r"ALL_TOOLS|\btools\b(?![.\[])")
@@ -53,9 +54,11 @@ class RunManager:
         *,
         run_id: str | None = None,
         call_id: str | None = None,
+        allowed_tools: AllowedTools = (),
         limits: Limits | None = None,
         deps: Any = None,
         progress: ProgressCallback | None = None,
+        on_output: OutputCallback | None = None,
         is_dry_run: bool = False,
         reuse: str | None = None,
     ) -> RunResult:
@@ -71,12 +74,14 @@ class RunManager:
             modules=engine.modules,
             session=session.state if session and not job.fault else None,
             principal=session.principal if session else None,
-            toolbox=engine.toolbox_for(session),
+            toolbox=engine.toolbox_for(session, allowed_tools),
             limits=engine.limits_for(session, limits),
             rule_sets=[engine.rules] if engine.rules else (),
             hooks=engine.hooks,
+            tool_settings=engine.tool_settings,
             approver=engine.approver,
             progress=progress,
+            on_output=on_output,
             deps=deps,
         )
         if job.fault:
@@ -96,11 +101,17 @@ class RunManager:
         limits: Limits | None = None,
         deps: Any = None,
         progress: ProgressCallback | None = None,
+        on_output: OutputCallback | None = None,
     ) -> RunResult:
         """Go on with a run that paused, crashed or met a limit. One that cannot get further gives its result again."""
         runtime = self._engine.require_open()
         options = ResumeOptions(
-            allowed_tools=session.allowed_tools, limits=limits, deps=deps, progress=progress, decisions=decisions
+            allowed_tools=session.allowed_tools,
+            limits=limits,
+            deps=deps,
+            progress=progress,
+            on_output=on_output,
+            decisions=decisions,
         )
         while True:
             claimed, history = await claim_begun_run(session.state, run_id)
@@ -175,6 +186,7 @@ class RunManager:
             limits=own_limits,
             deps=spec.deps,
             progress=spec.progress,
+            on_output=spec.on_output,
             waited=startup.waited,
         )
         return await self._go_on(startup.runtime, claimed, history, options)

@@ -28,7 +28,7 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
 from toolweave_bridge.policy.policy import recorded_rules, tainting_tools
-from toolweave_bridge.records import ProgressCallback
+from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import decode
@@ -47,6 +47,7 @@ class ResumeOptions:
     limits: Limits | None
     deps: Any
     progress: ProgressCallback | None
+    on_output: OutputCallback | None
     decisions: Mapping[str, Decision] = field(default_factory=dict)
     # The seconds spent waiting for the run's claim.
     waited: float = 0.0
@@ -85,8 +86,10 @@ async def next_attempt(
         limits=limits,
         rule_sets=[rules for rules in (new_rules, first_rules) if rules],
         hooks=engine.hooks,
+        tool_settings=engine.tool_settings,
         approver=engine.approver,
         progress=options.progress,
+        on_output=options.on_output,
         deps=options.deps,
     )
     branch, reused = claimed.branch(), recorded_reuse(history)
@@ -109,6 +112,7 @@ async def next_attempt(
         claimed=claimed,
         reused=reused,
         history=history,
+        earlier_output=await _earlier_output(history) if options.on_output else 0,
         past_writes=past_writes,
         open_requests=deque(await open_requests(history)),
     )
@@ -143,6 +147,11 @@ def _recorded_spec(session: SessionState, history: History, toolbox: Toolbox) ->
         toolbox=toolbox,
         limits=history.limits,
     )
+
+
+async def _earlier_output(history: History) -> int:
+    """Count the items of output that the run's latest result had."""
+    return len((await history.outcome_data(history.outcomes[-1])).output) if history.outcomes else 0
 
 
 def _may_get_further(history: History, limits: Limits, *, has_approver: bool) -> bool:

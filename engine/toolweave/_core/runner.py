@@ -22,6 +22,7 @@ from toolweave._core.spec import RunSpec, ToolList
 from toolweave._journal.history import History
 from toolweave._journal.recovery import OpenRequest, restore_budget
 from toolweave._results import ErrorKind, RunEnd, RunError, RunResult, Usage, spending
+from toolweave_bridge.callbacks import notify
 from toolweave_bridge.charges import COST
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
@@ -123,6 +124,8 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True):
     # What earlier attempts left: their journal, the writes that must not repeat, and the requests to go on with.
     history: History | None = None
     past_writes: Sequence[PastWrite] = ()
+    # How many items of output a caller has already had. The script prints them again as it is replayed.
+    earlier_output: int = 0
     # The run takes them out, so that their JSON does not stay in memory.
     open_requests: deque[OpenRequest] | None = None
 
@@ -142,6 +145,7 @@ class Runner(ABC, Generic[Completion]):
         self.limits = spec.limits
         self.usage = Usage()
         self.output: list[OutputItem] = []
+        self._announced_output = attempt.earlier_output
         self.loop = asyncio.get_running_loop()
         # The moment from which the run's time counts. It moves on by the time for which the clock was stopped.
         self.began = self.loop.time() - attempt.waited
@@ -164,6 +168,7 @@ class Runner(ABC, Generic[Completion]):
             run_id=spec.run_id,
             toolbox=spec.toolbox,
             hooks=spec.hooks,
+            tool_settings=spec.tool_settings,
             principal=spec.principal,
             deps=spec.deps,
             is_dry_run=spec.is_dry_run,
@@ -218,6 +223,7 @@ class Runner(ABC, Generic[Completion]):
             self.calls.close()
             self._review_clock()
             self.release()
+            self.announce_output(self.output)
             for task in self.pipeline.tasks:
                 self.runtime.stragglers.add(task)
                 task.add_done_callback(self.runtime.stragglers.discard)
@@ -250,6 +256,13 @@ class Runner(ABC, Generic[Completion]):
     def is_replaying(self) -> bool:
         """Whether it has yet to come as far as its journal. If it ends meanwhile, that outcome is not recorded."""
         return False
+
+    def announce_output(self, output: list[OutputItem]) -> None:
+        """Show the `on_output` callback a copy of each item of the output so far that it has not seen."""
+        if callback := self.spec.on_output:
+            for item in output[self._announced_output :]:
+                self._announced_output += 1
+                notify(callback, replace(item), self.pipeline.variables, "on_output")
 
     # What a subclass provides.
 

@@ -24,7 +24,7 @@ from toolweave_bridge.records import CallRecord, Reply
 from toolweave_bridge.values.encoding import Json, NotJson, encode
 from toolweave_bridge.values.memory import RunMemory, TooLargeToDecode
 from toolweave_sandbox.host.execution import Execution
-from toolweave_sandbox.host.messages import Answer, Program, Request, VmExit
+from toolweave_sandbox.host.messages import Answer, OutputItem, Program, Request, VmExit
 from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.host.supervision import SandboxUnavailable
 from toolweave_sandbox.wire import State
@@ -261,6 +261,9 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             if not len(self.records_by_request) % 1000:
                 # The deadline allows for recording the calls so far.
                 self.set_deadline(self.limits.timeout)
+
+    def printed(self, output: list[OutputItem]) -> None:
+        self.announce_output(output)
 
     def could_not_read(self, request_id: int) -> None:
         if (record := self.records_by_request.get(request_id)) and record.status in ("ok", "reused"):

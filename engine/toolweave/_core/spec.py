@@ -17,8 +17,9 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.policy.policy import RuleSet
-from toolweave_bridge.records import ProgressCallback
+from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.context import ToolSettings
 from toolweave_bridge.values.encoding import NotJson, check_depth, encode, to_valid_unicode
 from toolweave_mcp.results import McpErrors
 from toolweave_sandbox.wire import MAX_VALUE_BYTES
@@ -26,7 +27,7 @@ from toolweave_sandbox.wire import MAX_VALUE_BYTES
 MAX_CODE_BYTES = 1 << 20
 
 _RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_NO_HOOKS = Hooks()
+_NO_HOOKS, _DEFAULT_TOOL_SETTINGS = Hooks(), ToolSettings()
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,8 +66,10 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     # The host's own code and objects.
     hooks: Hooks = _NO_HOOKS
+    tool_settings: ToolSettings = _DEFAULT_TOOL_SETTINGS
     approver: Approver | None = None
     progress: ProgressCallback | None = None
+    on_output: OutputCallback | None = None
     deps: Any = None
 
 

@@ -35,8 +35,8 @@ class SessionAccess(NamedTuple):
     limits: Limits | None = None
 
 
-class Session:
-    """A conversation's branching history, with its runs and stored values. `Engine.session` makes one."""
+class BaseSession:
+    """What `Session` and `BlockingSession` share. An engine's methods take either."""
 
     def __init__(self, access: SessionAccess) -> None:
         self._access = access
@@ -54,6 +54,10 @@ class Session:
     def leaf(self) -> str | None:
         """The entry that the next one goes beneath, or None before the first."""
         return self._state.leaf
+
+
+class Session(BaseSession):
+    """A conversation's branching history, with its runs and stored values. `Engine.session` makes one."""
 
     async def store(self) -> dict[str, Any]:
         """Give a copy of the values that scripts have stored on this branch."""
@@ -213,12 +217,12 @@ class Session:
 
 def access_of(session: object) -> SessionAccess:
     """Give the inside of a session, or raise `UsageError` if a caller passed something else."""
-    if not isinstance(session, Session):
+    if not isinstance(session, BaseSession):
         raise UsageError(f"`session` takes what `await engine.session()` gives, not a {type(session).__name__}")
     return session._access  # noqa: SLF001 (a public member would be promised for good)
 
 
-def session_state(session: Session) -> SessionState:
+def session_state(session: BaseSession) -> SessionState:
     """Give a session's tree and storage."""
     return access_of(session).state
 

@@ -56,6 +56,9 @@ class Listener(Protocol):
     def requested(self, request: Request) -> None:
         """The script made a request. Its answer goes into a later `Execution.deliver`."""
 
+    def printed(self, output: list[OutputItem]) -> None:
+        """The step added to the script's output, all of which is given."""
+
     def could_not_read(self, request_id: int) -> None:
         """The VM could not take an answer: it was too deep, too large for its memory, or had a key twice."""
 
@@ -233,6 +236,8 @@ class Execution:
         elif kind == Notice.OUTPUT:
             self._output_reader = self._output_reader or OutputReader(self.output)
             self._output_reader.read(payload)
+            if self._listener:
+                self._listener.printed(self.output)
         elif kind == Notice.FETCH:
             self._take_fetch(payload)
         elif kind == Notice.UNREADABLE:
