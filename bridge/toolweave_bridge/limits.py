@@ -1,6 +1,6 @@
 """The limits of a run, and what a script is told when it exceeds one."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, SupportsFloat, overload
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -25,6 +25,28 @@ class Limits(BaseModel):
     cost: Annotated[float, Field(ge=0)] = 5.0
     session_cost: Annotated[float, Field(ge=0)] = 50.0
     output_tokens: Annotated[int, Field(gt=0)] = 10_000
+
+    # Any number is taken, since `fuel=1e9` and `cost=Decimal(2)` work.
+    @overload
+    def __init__(
+        self,
+        /,
+        *,
+        timeout: SupportsFloat = ...,
+        fuel: SupportsFloat = ...,
+        memory: SupportsFloat = ...,
+        calls: SupportsFloat = ...,
+        concurrent_calls: SupportsFloat = ...,
+        transfer: SupportsFloat = ...,
+        store: SupportsFloat = ...,
+        cost: SupportsFloat = ...,
+        session_cost: SupportsFloat = ...,
+        output_tokens: SupportsFloat = ...,
+    ) -> None: ...
+
+    # For `Limits(**mapping)`, whatever its values' type. A type checker assumes that it may hold the required name.
+    @overload
+    def __init__(self, /, *, _unpacked_mapping: object, **fields: object) -> None: ...
 
     def __init__(self, /, **fields: Any) -> None:
         if unknown := fields.keys() - Limits.model_fields.keys():

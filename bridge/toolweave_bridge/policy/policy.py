@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, LiteralString, Protocol, Self, get_args, overload
 
 from toolweave_bridge.catalog import as_pattern
 from toolweave_bridge.errors import UsageError
@@ -20,8 +20,11 @@ if TYPE_CHECKING:
     from toolweave_bridge.policy.conditions import Expression
 
 RuleAction = Literal["allow", "ask", "deny"]
+RuleKey = Literal[
+    "name", "tools", "writes", "after", "when", "action", "reason", "expires", "max_calls", "max_sum", "per"
+]
 
-_KEYS = ("name", "tools", "writes", "after", "when", "action", "reason", "expires", "max_calls", "max_sum", "per")
+_KEYS = get_args(RuleKey)
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 _MAX_BYTES = 1 << 20
@@ -146,7 +149,7 @@ class _BadPolicy(UsageError):
 class RuleSet:
     """A policy's rules, checked and ready to judge calls. It is the inside of a `Policy`."""
 
-    def __init__(self, default: RuleAction, rules: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, default: RuleAction, rules: Iterable[object]) -> None:
         written = json_object({"default": default, "rules": rules}, "policy")
         self.rules: list[Rule] = []
         # The file that it was read from.
@@ -177,13 +180,36 @@ class RuleSet:
         ]
 
 
+class _RuleLiteral(Protocol):
+    """A rule that is written in the call. mypy takes the type of its keys from here, and so finds a misspelt one."""
+
+    def keys(self) -> Iterable[RuleKey]: ...
+
+
+class _AnyMapping(Protocol):
+    """A rule that was made elsewhere. Unlike `Mapping[str, Any]`, this suggests no type for a literal's keys."""
+
+    def items(self) -> object: ...
+
+
 class Policy:
     """Rules that allow a call, deny it, or ask for approval. The first rule that matches a call decides.
 
     Each is a dictionary with the keys of a `[[rule]]` in TOML.
     """
 
-    def __init__(self, *, default: RuleAction = "allow", rules: Iterable[Mapping[str, Any]] = ()) -> None:
+    if TYPE_CHECKING:
+        # For pyright, which lets any literal pass as `_AnyMapping`. One with an unknown key matches the second of
+        # these, and pyright then holds the call to the `__init__` of the class that it gives.
+        @overload
+        def __new__(cls, *, default: str = ..., rules: Iterable[Mapping[RuleKey, Any]] = ...) -> Self: ...
+        @overload
+        def __new__(cls, *, default: str = ..., rules: Iterable[Mapping[LiteralString, Any]]) -> "_StrictPolicy": ...
+        @overload
+        def __new__(cls, *args: Any, **kwargs: Any) -> Self: ...
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __init__(self, *, default: RuleAction = "allow", rules: Iterable[_RuleLiteral | _AnyMapping] = ()) -> None:
         self._rule_set = RuleSet(default, rules)
 
     @classmethod
@@ -209,6 +235,12 @@ class Policy:
             raise UsageError(f"Cannot read {file}: {error}") from None
         rules_of(policy).path = file.absolute()
         return policy
+
+
+if TYPE_CHECKING:
+
+    class _StrictPolicy(Policy):
+        def __init__(self, *, default: RuleAction = ..., rules: Iterable[Mapping[RuleKey, Any]]) -> None: ...
 
 
 def rules_of(policy: Policy) -> RuleSet:
