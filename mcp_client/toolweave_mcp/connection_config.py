@@ -9,6 +9,7 @@ from toolweave_bridge.errors import ToolError
 from toolweave_bridge.tools.tool import AnswerLost
 from toolweave_mcp.callbacks import Answerer, CredentialSource
 from toolweave_mcp.config.entries import ServerEntry
+from toolweave_mcp.config.objects import ServerObject
 from toolweave_mcp.secrets import Secrets
 
 logger = logging.getLogger("toolweave.mcp")
@@ -47,6 +48,7 @@ class ConnectionConfig:
     # With its variables expanded.
     entry: ServerEntry
     secrets: Secrets
+    server_object: ServerObject | None = None
     principal: Mapping[str, Any] | None = None
     credentials: CredentialSource | None = None
     on_question: Answerer | None = None

@@ -18,6 +18,7 @@ from toolweave_mcp.config.variables import Expander
 from toolweave_mcp.connection_config import ConnectionConfig
 from toolweave_mcp.limiter import CallLimiter
 from toolweave_mcp.naming import namespace_of
+from toolweave_mcp.sdk import sdk_problem
 from toolweave_mcp.secrets import Secrets
 from toolweave_mcp.server import Server
 
@@ -42,6 +43,7 @@ class ServerPool:
         self._workspace = None if workspace is None else Path(workspace).absolute()
         self._credentials, self.on_question = credentials, on_question
         self.configured, self.files = load(config, self._workspace or Path.cwd())
+        self._check_sdk()
         # `files` are kept from the workspace tools.
         if self._workspace:
             self.files.append(self._workspace / PROJECT_FILE.parent)
@@ -54,13 +56,25 @@ class ServerPool:
         self._limiters: dict[str, CallLimiter] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
+    def _check_sdk(self) -> None:
+        """If the SDK cannot be used, refuse servers that the host named, and switch off those of the usual files.
+
+        The usual files serve every environment, so they must not keep Python tools from working in this one.
+        """
+        enabled = [one for one in self.configured if one.entry]
+        if enabled and (problem := sdk_problem()):
+            if any(one.scope in ("file", "program") for one in enabled):
+                raise UsageError(problem)
+            for one in enabled:
+                one.entry, one.problem = None, problem
+
     def open(self) -> None:
         """Begin to connect the shared servers in the background, and warn of those that cannot be used."""
         self.is_open = True
+        for problem in dict.fromkeys(one.problem for one in self.configured if one.problem):
+            warnings.warn(problem, stacklevel=1)
         for one in self.configured:
-            if one.problem:
-                warnings.warn(one.problem, stacklevel=1)
-            elif not self._takes_credentials(one):
+            if not (one.problem or self._takes_credentials(one)):
                 self._shared[one.name].start()
 
     @asynccontextmanager
@@ -116,6 +130,7 @@ class ServerPool:
             name=configured.name,
             entry=Expander(self._workspace or Path.cwd(), secrets, runs_commands=True).entry(configured.entry),
             secrets=secrets,
+            server_object=configured.server_object,
             principal=principal,
             credentials=self._credentials if self._takes_credentials(configured) else None,
             on_question=self.on_question,

@@ -190,7 +190,7 @@ class Server:
         if connect_done is not self._connect_done:
             return
         if (earlier := self._connection) and earlier is not connection:
-            connection.is_restart, connection.health.not_before = bool(earlier.process), earlier.health.not_before
+            connection.is_restart, connection.health.not_before = not self.entry.url, earlier.health.not_before
         self._connection = connection
         self._state = "connected"
         self.problem = None

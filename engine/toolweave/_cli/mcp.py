@@ -10,7 +10,6 @@ from typing import Any
 
 import click
 
-from toolweave._cli.mcp_import import import_file
 from toolweave._cli.parameters import split_pairs
 from toolweave._cli.prompting import read_line
 from toolweave._cli.server_log import log_servers_to_file
@@ -28,6 +27,7 @@ from toolweave_mcp.config.reading import parse, read_bytes
 from toolweave_mcp.connection_config import ConnectionConfig
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.pool import ServerPool
+from toolweave_mcp.sdk import require_sdk
 from toolweave_mcp.secrets import Secrets
 
 mcp_files = click.option(
@@ -48,8 +48,12 @@ file_to_change = click.option(
 
 
 @click.group()
-def mcp() -> None:
+@click.pass_context
+def mcp(context: click.Context) -> None:
     """Manage MCP servers."""
+    # Without the SDK, it must still be possible to be rid of a server.
+    if context.invoked_subcommand not in ("remove", "trust"):
+        require_sdk()
     log_servers_to_file()
 
 
@@ -183,6 +187,8 @@ def import_servers(file: Path, accept: bool, no_connect: bool, path: Path) -> No
 
     It proposes which of their tools are read-only, and prints the entry that starts the gateway in that client.
     """
+    from toolweave._cli.mcp_import import import_file
+
     skipped = import_file(file, path, accept=accept, connect=not no_connect)
     sys.exit(ExitCode.FAILED if skipped else ExitCode.COMPLETED)
 

@@ -6,7 +6,7 @@ import json
 import logging
 import signal
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import click
@@ -17,8 +17,11 @@ from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import TerminalLogHandler, reserve_stdout, warn
-from toolweave._gateway.gateway import CommandLineGateway
 from toolweave_bridge.errors import UsageError
+from toolweave_mcp.sdk import require_sdk
+
+if TYPE_CHECKING:
+    from toolweave._gateway.gateway import CommandLineGateway
 
 _FOR_HTTP = ("host", "port", "tokens_file", "origins", "rate")
 
@@ -50,6 +53,9 @@ def serve(
     **for_http: Any,
 ) -> None:
     """Serve the tools to MCP clients, behind codemode, tool_search and collect."""
+    require_sdk()
+    from toolweave._gateway.gateway import CommandLineGateway
+
     source_of = click.get_current_context().get_parameter_source
     if not over_http and any(source_of(name) is ParameterSource.COMMANDLINE for name in _FOR_HTTP):
         raise click.UsageError("--host, --port, --tokens, --origin and --rate need --http.")
@@ -68,14 +74,14 @@ def serve(
     asyncio.run(_over_http(gateway, tokens=tokens, **for_http) if over_http else _over_stdio(gateway))
 
 
-async def _over_http(gateway: CommandLineGateway, **options: Any) -> None:
+async def _over_http(gateway: "CommandLineGateway", **options: Any) -> None:
     stop = stop_on_signal()
     async with gateway.serving_http(**options) as url:
         warn(f"Serving {url}")
         await stop.wait()
 
 
-async def _over_stdio(gateway: CommandLineGateway) -> None:
+async def _over_stdio(gateway: "CommandLineGateway") -> None:
     # The thread that reads standard input cannot be stopped. Journals hold all that was done.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     await gateway.serve_stdio_to(anyio.wrap_file(io.TextIOWrapper(reserve_stdout(), encoding="utf-8")))

@@ -53,7 +53,7 @@ class Connection:
         self.process: ServerProcess | None = None
         self.is_usable = True
         self.health = Health(config.entry.timeout)
-        # Its process has taken the place of another, and no call has been told so yet.
+        # Its server was started anew for it, and no call has been told so yet.
         self.is_restart = False
         self.list_changed = asyncio.Event()
         self._exchanges: set[Exchange] = set()

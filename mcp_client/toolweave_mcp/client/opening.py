@@ -13,6 +13,7 @@ from toolweave_mcp.client.connection import STATELESS, Connection
 from toolweave_mcp.client.exchange import Exchange, current_exchange
 from toolweave_mcp.client.failures import Rejected, as_tool_error, innermost
 from toolweave_mcp.client.http import sse_transport, streamable_transport
+from toolweave_mcp.client.in_process import in_process_transport
 from toolweave_mcp.client.process import proxy_advice, server_process
 from toolweave_mcp.client.stdio import stdio_transport
 from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, TimedOut, Transient
@@ -32,7 +33,9 @@ async def run_connection(config: ConnectionConfig, on_tools: OnTools) -> None:
     """
     entry = config.entry
     rejections = []
-    if entry.command:
+    if config.server_object is not None:
+        kinds = ["in process"]
+    elif entry.command:
         kinds = ["stdio"]
     elif entry.type:
         kinds = [entry.type]
@@ -57,7 +60,7 @@ async def run_connection(config: ConnectionConfig, on_tools: OnTools) -> None:
 async def _run_with_retries(config: ConnectionConfig, kind: str, mode: str, on_tools: OnTools) -> None:
     """Connect in one way. Over HTTP, try again after a failure that may pass."""
     patience = config.entry.startup_timeout
-    for pause in _RETRY_PAUSES if kind != "stdio" else ():
+    for pause in _RETRY_PAUSES if config.entry.url else ():
         try:
             return await _run_once(config, kind, mode, on_tools)
         except Transient as failure:
@@ -78,6 +81,8 @@ async def _run_once(config: ConnectionConfig, kind: str, mode: str, on_tools: On
             if kind == "stdio":
                 connection.process = await stack.enter_async_context(server_process(config))
                 transport = stdio_transport(connection.process, config, connection.retire)
+            elif kind == "in process":
+                transport = in_process_transport(config, connection.retire, connection.list_changed.set)
             elif kind == "sse":
                 transport = sse_transport(config, connection.retire)
             else:

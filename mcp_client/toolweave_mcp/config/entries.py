@@ -12,6 +12,10 @@ from toolweave_bridge.errors import UsageError, describe_invalid
 from toolweave_bridge.tools.tool import Exposure
 
 _PERIODS = {"s": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+_WAYS_IN = (
+    *("command", "args", "env", "pass_env", "env_file", "cwd"),
+    *("url", "headers", "headers_helper", "oauth", "auth", "type"),
+)
 
 # People write ports and switches without quotes.
 Text = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, int | float) else value)]
@@ -102,14 +106,17 @@ class ServerEntry(_Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self._check_way_in()
+        self.rate_window()
+        return self
+
+    def _check_way_in(self) -> None:
         if self.command and self.url:
             raise ValueError("it needs a `command` or a `url`, and not both")
         if not (self.command or self.url):
             raise ValueError("it needs a `command` or a `url`")
         if self.type and (self.type == "stdio") != bool(self.command):
             raise ValueError(f"the type {self.type} needs a `{'command' if self.url else 'url'}`")
-        self.rate_window()
-        return self
 
     def rate_window(self) -> tuple[int, float] | None:
         """Give `rate` as a number of calls and the seconds in which they may start, or None if there is no limit."""
@@ -142,6 +149,14 @@ class ServerEntry(_Settings):
         return selects(tool, self.ask)
 
 
+class ObjectEntry(ServerEntry):
+    """The settings of a server object in this process, which is neither started nor reached by an address."""
+
+    def _check_way_in(self) -> None:
+        if given := [name for name in _WAYS_IN if name in self.model_fields_set]:
+            raise ValueError(f"a server object runs in this process, so it takes no `{to_camel(given[0])}`")
+
+
 def matches(tool: str, patterns: list[str]) -> bool:
     return any(tool == pattern or fnmatchcase(tool, pattern) for pattern in patterns)
 
@@ -162,11 +177,11 @@ def simplified(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
 
 
-def check_entry(given: object) -> ServerEntry:
+def check_entry(given: object, kind: type[ServerEntry] = ServerEntry) -> ServerEntry:
     """Validate an entry, or raise `UsageError`. The message holds no value, since any may be a secret."""
     if not isinstance(given, dict):
         raise UsageError("it must be an object with a `command` or a `url`")
     try:
-        return ServerEntry.model_validate(given)
+        return kind.model_validate(given)
     except ValidationError as error:
         raise UsageError(describe_invalid(error).replace("Value error, ", "")) from None

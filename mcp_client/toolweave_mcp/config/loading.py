@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +12,8 @@ from toolweave_bridge.values.checked import json_object
 from toolweave_mcp.config import trust
 from toolweave_mcp.config.clients.base import ConfigFile
 from toolweave_mcp.config.dialects import document_in, servers_in
-from toolweave_mcp.config.entries import ServerEntry, check_entry
+from toolweave_mcp.config.entries import ObjectEntry, ServerEntry, check_entry
+from toolweave_mcp.config.objects import ServerObject, is_server_object, without_objects
 from toolweave_mcp.config.places import PROJECT_FILE, global_file
 from toolweave_mcp.config.reading import read_bytes
 from toolweave_mcp.config.restrictions import united
@@ -20,7 +21,7 @@ from toolweave_mcp.config.variables import Expander
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.secrets import Secrets
 
-_One = str | os.PathLike[str] | Mapping[str, Any] | bool
+_One = str | os.PathLike[str] | Mapping[str, Any] | ServerObject | bool
 McpConfig = _One | Sequence[_One] | None
 Scope = Literal["global", "project", "file", "program"]
 
@@ -38,22 +39,40 @@ class ConfiguredServer:
     written: Any
     entry: ServerEntry | None = None
     problem: str | None = None
+    # The server itself, if it runs in this process.
+    server_object: ServerObject | None = None
+
+
+@dataclass(slots=True)
+class _Document:
+    """One file or dictionary that names servers."""
+
+    scope: Scope
+    path: Path | None
+    content: dict[str, Any]
+    # What was taken out of a dictionary, by the names of their entries.
+    objects: dict[str, ServerObject] = field(default_factory=dict)
 
 
 def load(config: McpConfig, workspace: Path) -> tuple[list[ConfiguredServer], list[Path]]:
     """Give the servers, and every file that has a say in them. A later entry replaces an earlier one of its name."""
     found: dict[str, ConfiguredServer] = {}
     files = []
-    for scope, path, document in _documents(config):
-        file = ConfigFile(document, path, workspace=None if workspace == Path.cwd() else workspace)
+    for document in _documents(config):
+        path = document.path
+        file = ConfigFile(document.content, path, workspace=None if workspace == Path.cwd() else workspace)
         servers = servers_in(file)
         files += [path, *file.side_files] if path else []
         for name, written in servers.entries.items():
-            earlier = found.get(name)
-            if earlier and isinstance(earlier.written, dict) and _is_override(written):
+            earlier, server_object = found.get(name), document.objects.get(name)
+            if earlier and server_object is not None and earlier.server_object not in (None, server_object):
+                raise UsageError(
+                    f"Two server objects in `mcp` are named {name!r}. Name them in a dictionary, as {{NAME: server}}"
+                )
+            if earlier and server_object is None and isinstance(earlier.written, dict) and _is_override(written):
                 earlier.written = _overridden(earlier.written, written, path)
             else:
-                found[name] = ConfiguredServer(name, scope, path, written)
+                found[name] = ConfiguredServer(name, document.scope, path, written, server_object=server_object)
             if problem := servers.problems.get(name):
                 found[name].problem = _cannot_be_used(found[name], problem)
     owners: dict[str, str] = {}
@@ -77,7 +96,7 @@ def _checked(server: ConfiguredServer, expander: Expander) -> ServerEntry | None
     """Validate a server's entry and its variables, running no command. Give None for one that is switched off."""
     if isinstance(server.written, dict) and server.written.get("enabled") is False:
         return None
-    entry = check_entry(server.written)
+    entry = check_entry(server.written, ServerEntry if server.server_object is None else ObjectEntry)
     if entry.auth and server.scope not in ("global", "program"):
         raise UsageError(f"`auth` is allowed only in {global_file()}, so that no other file can redirect a token")
     if not entry.enabled:
@@ -112,8 +131,8 @@ def _is_override(written: object) -> bool:
     return isinstance(written, dict) and not written.keys() & {"command", "url", "type"}
 
 
-def _documents(config: object) -> list[tuple[Scope, Path | None, dict[str, Any]]]:
-    """Read each document that `mcp` names, and give it with its scope and its file."""
+def _documents(config: object) -> list[_Document]:
+    """Read each document that `mcp` names."""
     match config:
         case None | False:
             return []
@@ -122,20 +141,25 @@ def _documents(config: object) -> list[tuple[Scope, Path | None, dict[str, Any]]
         case str() | os.PathLike():
             path = Path(config).expanduser()
             scope: Scope = "global" if path.absolute() == global_file() else "file"
-            return [(scope, path, document_in(read_bytes(path), path))]
+            return [_Document(scope, path, document_in(read_bytes(path), path))]
         case Mapping():
-            return [("program", None, json_object(config, "mcp"))]
+            rest, objects = without_objects(config)
+            return [_Document("program", None, json_object(rest, "mcp"), objects)]
         case list() | tuple():
             return [document for item in config for document in _documents(item)]
-    raise UsageError("`mcp` takes the path of a file, a dictionary, a list of these, or True for the usual files")
+        case _ if is_server_object(config):
+            return _documents({"server": config})
+    raise UsageError(
+        "`mcp` takes the path of a file, a dictionary, a server object, a list of these, or True for the usual files"
+    )
 
 
-def _usual_documents() -> list[tuple[Scope, Path | None, dict[str, Any]]]:
+def _usual_documents() -> list[_Document]:
     """Read the user's own file, and the project's if the user has trusted it."""
     documents = _documents(global_file()) if global_file().exists() else []
     if PROJECT_FILE.exists():
         content = read_bytes(PROJECT_FILE)
         if trust.is_trusted(PROJECT_FILE, content):
-            return [*documents, ("project", PROJECT_FILE, document_in(content, PROJECT_FILE))]
+            return [*documents, _Document("project", PROJECT_FILE, document_in(content, PROJECT_FILE))]
         warnings.warn(f"{PROJECT_FILE} is ignored until you read it and run `toolweave mcp trust`", stacklevel=1)
     return documents

@@ -75,7 +75,11 @@ class _Expansion:
     def expanded(self) -> ServerEntry:
         entry = self._entry
         roots = [self._path(root) for root in entry.roots]
-        values = self._for_process(entry.command) if entry.command else self._for_http(entry.url or "")
+        values: dict[str, object] = {}
+        if entry.command:
+            values = self._for_process(entry.command)
+        elif entry.url:
+            values = self._for_http(entry.url)
         return entry.model_copy(update={"roots": roots, **values})
 
     def _for_process(self, command: str) -> dict[str, object]:
