@@ -128,7 +128,7 @@ class TypedValidator(Validator):
         try:
             return self._in_first_fitting_mode(arguments, is_large, is_finite=True)
         except ValidationError as error:
-            if not _is_about_infinity(error) or _may_spell_infinity(arguments):
+            if not _is_about_infinity(error) or may_spell_infinity(arguments):
                 raise
         # The infinity is not the caller's, so the tool's own default or validator made it on purpose.
         return self._in_first_fitting_mode(arguments, is_large, is_finite=False)
@@ -164,7 +164,8 @@ class TypedValidator(Validator):
         )
         try:
             if not is_json:
-                return validator.validate_python(arguments, **self._options)
+                given = _copied(arguments) if self._may_edit_input else arguments
+                return validator.validate_python(given, **self._options)
             json = encode(arguments)
             checkpoint()
             return validator.validate_json(json, **self._options)
@@ -185,6 +186,12 @@ class TypedValidator(Validator):
     @cached_property
     def _runs_own_code(self) -> bool:
         return any(map(runs_own_code, reachable(self._schema, {})))
+
+    @cached_property
+    def _may_edit_input(self) -> bool:
+        """Whether a validator is given the arguments as they were sent. Its edits would be validated again."""
+        kinds = ("function-before", "function-wrap", "function-plain")
+        return any(node.get("type") in kinds and runs_own_code(node) for node in reachable(self._schema, {}))
 
     @cached_property
     def _depends_on_mode(self) -> bool:
@@ -309,6 +316,13 @@ def _as_bytes(text: Any) -> Any:
     return text.encode() if isinstance(text, str) else text
 
 
+def _copied(json: Any) -> Any:
+    checkpoint()
+    if isinstance(json, dict):
+        return {key: _copied(member) if isinstance(member, dict | list) else member for key, member in json.items()}
+    return [_copied(item) if isinstance(item, dict | list) else item for item in json]
+
+
 def _has_at_most(members: int, arguments: dict[str, Any]) -> bool:
     """Say whether the arguments have at most so many members and items, at all depths together."""
     return all(count <= members for count in accumulate(map(len, containers_in(arguments))))
@@ -330,7 +344,7 @@ def _is_about_infinity(error: ValidationError) -> bool:
     return any(fault["type"] == "finite_number" for fault in first_faults(error))
 
 
-def _may_spell_infinity(arguments: dict[str, Any]) -> bool:
+def may_spell_infinity(arguments: dict[str, Any]) -> bool:
     """Say whether any key or value could be read as NaN or an infinity."""
     for container in containers_in(arguments):
         for value in chain(container, container.values() if isinstance(container, dict) else ()):
