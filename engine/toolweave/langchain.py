@@ -2,27 +2,24 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
-from langchain_core.messages import AIMessage, ToolCall
+from langchain_core.messages import AIMessage
 from langchain_core.tools import BaseTool, StructuredTool
-from langchain_core.utils.function_calling import convert_to_openai_function
-from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode, ToolRuntime
-from langgraph.types import Command, interrupt
-from pydantic import BaseModel
+from langgraph.types import interrupt
 
-from toolweave._adapting import RUN_LOST, AdapterCall, files_for_application
+from toolweave._adapting import RUN_LOST, AdapterCall
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine
+from toolweave._framework_tools import Collector, side_outputs
+from toolweave._langchain.arguments import current_runtime
+from toolweave._langchain.tools import for_scripts
 from toolweave._results import RunResult
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.decisions import Decision, PendingCall
-from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.tool import Tool, python_backend
-from toolweave_bridge.tools.typed_validation import TypedValidator
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.tools.tool import Tool
 
 __all__ = ["from_langchain", "to_langchain"]
 
@@ -35,45 +32,7 @@ def from_langchain(tools: Iterable[BaseTool | Callable[..., Any]], *, read_only:
     node = ToolNode(list(tools))
     if unknown := set(read_only) - node.tools_by_name.keys():
         raise UsageError(f"`read_only` names {min(unknown)!r}, which is none of these tools")
-    return [_for_scripts(tool, node, tool.name in read_only) for tool in node.tools_by_name.values()]
-
-
-def _for_scripts(tool: BaseTool, node: ToolNode, read_only: bool) -> Tool:
-    """Wrap a LangChain tool as one of ours."""
-    # An error that it handled would pass for a write that succeeded.
-    tool = tool.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
-
-    async def handler(_context: Context, **arguments: Any) -> Any:
-        call = ToolCall(name=tool.name, args=arguments, id=_context.call_id)
-        runtime = _context.deps
-        if isinstance(runtime, ToolRuntime):
-            runtime = replace(runtime, tool_call_id=_context.call_id)
-            call = node._inject_tool_args(call, runtime)  # noqa: SLF001 (LangGraph has no public way to inject)
-        try:
-            result = await tool.ainvoke(call["args"], getattr(runtime, "config", None))
-        except GraphBubbleUp:
-            raise ToolError(f"{tool.name} interrupts, which in a script only the policy can do") from None
-        if isinstance(result, Command):
-            raise ToolError(f"{tool.name} gave a Command, which a script cannot carry out. Give it to the agent")
-        return result
-
-    model = tool.tool_call_schema
-    schema = convert_to_openai_function(tool)["parameters"]
-    # A tool of one string has a model of its own `_run` method.
-    is_typed = tool.args_schema is not None and isinstance(model, type) and issubclass(model, BaseModel)
-    return Tool(
-        name=tool.name,
-        description=tool.description,
-        input_schema=schema,
-        handler=handler,
-        read_only=read_only,
-        _make_backend=python_backend(_validator_of(cast(type[BaseModel], model)) if is_typed else None),
-    )
-
-
-def _validator_of(model: type[BaseModel]) -> TypedValidator:
-    """Build a validator that works as the tool's does, so that the policy sees the values that the tool will."""
-    return TypedValidator(model.__pydantic_core_schema__, extra="forbid")
+    return [for_scripts(tool, node, tool.name in read_only) for tool in node.tools_by_name.values()]
 
 
 async def to_langchain(
@@ -83,7 +42,7 @@ async def to_langchain(
     principal: Callable[[_Runtime], Mapping[str, Any] | None] | None = None,
 ) -> list[BaseTool]:
     """Give `codemode` and the engine's direct tools, for an agent. Each thread has its own session."""
-    conversations = Conversations(engine, sessions)
+    conversations, collector = Conversations(engine, sessions), Collector()
 
     def as_langchain_tool(definition: Mapping[str, Any]) -> BaseTool:
         async def run_tool(runtime: _Runtime, **arguments: Any) -> tuple[_Content, dict[str, Any] | None]:
@@ -94,8 +53,13 @@ async def to_langchain(
             model_call = AdapterCall(engine, session, f"{_asking_message_id(runtime)} {runtime.tool_call_id}", runtime)
             if _is_answered(runtime) and await model_call.pause_count() is None:
                 return RUN_LOST, None
-            result = await _ask_for_approvals(model_call, await model_call.run(definition["name"], arguments))
-            return _content_of(result), files_for_application(result)
+            token = current_runtime.set(runtime)
+            try:
+                with collector.collect(model_call) as outputs:
+                    result = await _ask_for_approvals(model_call, await model_call.run(definition["name"], arguments))
+            finally:
+                current_runtime.reset(token)
+            return _content_of(result), outputs.for_application(result)
 
         return StructuredTool(
             name=definition["name"],
@@ -137,7 +101,7 @@ async def _ask_for_approvals(model_call: AdapterCall, result: RunResult) -> RunR
     if model_call.to_approve(result):
         earlier = (await model_call.pause_count() or 0) - 1
     while waiting := model_call.to_approve(result):
-        given = _decisions_in(interrupt(_request_for(waiting)))
+        given = _decisions_in(interrupt(_request_for(waiting) | side_outputs().artifacts_so_far()))
         if any("id" in one for one in given):
             named = {one.get("id"): one for one in given}
             if decisions := {call.id: _decision(named[call.id]) for call in waiting if call.id in named}:

@@ -1,38 +1,36 @@
 """A pydantic-ai toolset whose tools are called from scripts. It needs the `pydantic-ai` extra."""
 
 import asyncio
+import warnings
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from pydantic_ai import (
     ApprovalRequired,
-    BinaryContent,
     ModelRequest,
     ModelResponse,
     RunContext,
-    ToolCallPart,
     ToolDefinition,
     ToolReturn,
     ToolReturnPart,
 )
-from pydantic_ai.tool_manager import ToolManager, ValidatedToolCall
+from pydantic_ai.tool_manager import ToolManager
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
-from toolweave._adapting import RUN_LOST, AdapterCall, files_for_application, images_of
+from toolweave._adapting import RUN_LOST, AdapterCall
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state, engine_view
+from toolweave._framework_tools import Collector, SideOutputs
+from toolweave._pydantic_ai.names import possible_names
+from toolweave._pydantic_ai.tools import StepTools, tool_return_of
+from toolweave._pydantic_ai.turns import Turns
 from toolweave._sessions.session import Session
 from toolweave._storage.locations import StrPath
-from toolweave_bridge.callbacks import call_back
 from toolweave_bridge.decisions import Decision
-from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.tools.context import Context
-from toolweave_bridge.tools.tool import Tool, python_backend
-from toolweave_bridge.tools.typed_validation import TypedValidator
-from toolweave_bridge.values.encoding import encode
+from toolweave_bridge.errors import UsageError
 
 __all__ = ["CodeMode"]
 
@@ -48,7 +46,9 @@ class _SharedState:
         self.users = 0
         self.lock = asyncio.Lock()
         self.exit_stack = AsyncExitStack()
-        self.sequential_lock = asyncio.Lock()
+        self.collector = Collector()
+        # The names in `read_only` that have matched a tool or had their warning.
+        self.checked_names: set[str] = set()
 
 
 @dataclass(kw_only=True)
@@ -56,6 +56,7 @@ class _ScriptTool(ToolsetTool[Any]):
     """`codemode` or a direct tool, with the view of the engine that has this step's wrapped tools."""
 
     view: Engine
+    turns: Turns
 
 
 @dataclass
@@ -96,6 +97,7 @@ class CodeMode(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         wrapped = await self.wrapped.get_tools(ctx)
+        await self._check_read_only(ctx, wrapped)
         definitions = [tool.tool_def for tool in wrapped.values()]
         # The agent prepares only the tools that it sees. One that it would hide must not be left to scripts.
         if ctx.root_capability:
@@ -103,11 +105,11 @@ class CodeMode(WrapperToolset[Any]):
         kept = {one.name: wrapped[one.name] for one in definitions if one.kind != "function"}
         inner = {one.name: replace(wrapped[one.name], tool_def=one) for one in definitions if one.name not in kept}
         manager = ToolManager(toolset=self.wrapped, root_capability=ctx.root_capability, ctx=ctx, tools=inner)
-        view = engine_view(
-            self.engine, tools=[self._for_scripts(name, tool, ctx, manager) for name, tool in inner.items()]
-        )
+        step = StepTools(ctx, manager)
+        tools = [step.for_scripts(tool, read_only=name in self.read_only) for name, tool in inner.items()]
+        view = engine_view(self.engine, tools=tools)
         session = await self._session(ctx)
-        await _end_denied_runs(ctx, view, session)
+        await _end_denied_runs(ctx, view, session, self._shared.collector)
         script, *direct = await view.definitions(session)
         script["description"] += "\n\n" + await view.instructions(session)
         for one in (script, *direct):
@@ -115,7 +117,7 @@ class CodeMode(WrapperToolset[Any]):
                 name=one["name"], description=one["description"], parameters_json_schema=one["input_schema"]
             )
             kept[one["name"]] = _ScriptTool(
-                toolset=self, tool_def=definition, max_retries=1, args_validator=_UNCHECKED, view=view
+                toolset=self, tool_def=definition, max_retries=1, args_validator=_UNCHECKED, view=view, turns=step.turns
             )
         return kept
 
@@ -125,72 +127,57 @@ class CodeMode(WrapperToolset[Any]):
         if not isinstance(tool, _ScriptTool):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
         model_call = _adapter_call_of(ctx, tool.view, await self._session(ctx))
-        shown = _shown_call_ids(ctx)
-        if shown and await model_call.pause_count() is None:
-            return RUN_LOST
-        try:
-            result = await model_call.run(name, tool_args)
-        except UsageError:
-            if not shown:
-                raise
-            stopped = await model_call.cancel()
-            text = f"A script that has begun cannot be changed, so it was stopped.\n{stopped.text}"
-            return ToolReturn(text, metadata=files_for_application(stopped))
-        approved = [call.id for call in model_call.to_approve(result) if call.id in shown]
-        if ctx.tool_call_approved and approved:
-            result = await model_call.decide(
-                result, dict.fromkeys(approved, Decision("approve", by="the agent's user"))
-            )
-        if waiting := model_call.to_approve(result):
-            _note_shown(ctx, [call.id for call in waiting])
-            raise ApprovalRequired({"run_id": result.run_id, "calls": to_jsonable_python(waiting)})
-        images = [BinaryContent(data, media_type=kind) for data, kind in images_of(result)]
-        return ToolReturn(result.text, content=images or None, metadata=files_for_application(result))
+        with self._shared.collector.collect(model_call) as outputs:
+            return await _serve(model_call, name, tool_args, ctx, tool.turns, outputs)
+
+    async def _check_read_only(self, ctx: RunContext[Any], offered: Collection[str]) -> None:
+        """Warn once of each name in `read_only` that matches no tool."""
+        unchecked = set(self.read_only) - self._shared.checked_names
+        self._shared.checked_names |= unchecked
+        if unmatched := unchecked.difference(offered):
+            for name in sorted(unmatched - await possible_names(self.wrapped, ctx)):
+                warnings.warn(f"`read_only` names {name!r}, which is none of the toolset's tools", stacklevel=1)
 
     async def _session(self, ctx: RunContext[Any]) -> Session:
         conversations, principal = self._shared.conversations, self.principal(ctx) if self.principal else None
         assert conversations
         return await conversations.open(principal, conversations.id_of(principal, str(ctx.conversation_id)))
 
-    def _for_scripts(self, name: str, tool: ToolsetTool[Any], step: RunContext[Any], manager: ToolManager[Any]) -> Tool:
-        """Wrap a pydantic-ai tool as one of ours."""
-        definition = tool.tool_def
 
-        async def handler(_context: Context, **arguments: Any) -> Any:
-            ctx = replace(step, tool_name=name, tool_call_id=_context.call_id, tool_call_approved=False)
-            try:
-                if check := tool.args_validator_func:
-                    await call_back(lambda given: check(ctx, **given), arguments)
-                async with self._shared.sequential_lock if definition.sequential else nullcontext():
-                    part = ToolCallPart(name, to_jsonable_python(arguments, serialize_unknown=True), _context.call_id)
-                    call = ValidatedToolCall(call=part, tool=tool, ctx=ctx, args_valid=True, validated_args=arguments)
-                    result = await manager.execute_tool_call(call, wrap_validation_errors=False)
-            except ApprovalRequired:
-                raise ToolError(f"{name} wants approval, which in a script only the policy can ask for") from None
-            return result.return_value if isinstance(result, ToolReturn) else result
-
-        return Tool(
-            name=name,
-            description=definition.description or "",
-            input_schema=definition.parameters_json_schema,
-            output_schema=definition.return_schema,
-            handler=handler,
-            read_only=name in self.read_only,
-            _make_backend=python_backend(_validator_of(tool.args_validator, step.validation_context)),
-        )
-
-
-def _validator_of(given: Any, context: Any) -> TypedValidator:
-    """Build a validator that works as pydantic-ai's does, so that the policy sees the values that the tool will."""
-    # A plugin such as Logfire wraps the validator.
-    core = getattr(given, "_schema_validator", given)
-    if isinstance(core, SchemaValidator):
-        # Pickling is the only way in which a validator tells its schema.
-        schema, config = cast(Any, core.__reduce__())[1][:2]
-        return TypedValidator(schema, config=config, modes=("json",), context=context)
-    return TypedValidator(
-        core_schema.no_info_plain_validator_function(lambda value: given.validate_json(encode(value), context=context))
-    )
+async def _serve(
+    model_call: AdapterCall,
+    name: str,
+    arguments: dict[str, Any],
+    ctx: RunContext[Any],
+    turns: Turns,
+    outputs: SideOutputs,
+) -> str | ToolReturn:
+    """Start or resume the run of a model's call. Raise `ApprovalRequired` if it pauses."""
+    shown = _shown_call_ids(ctx)
+    if shown and await model_call.pause_count() is None:
+        return RUN_LOST
+    try:
+        result = await model_call.run(name, arguments)
+    except UsageError:
+        if not shown:
+            raise
+        stopped = await model_call.cancel()
+        text = f"A script that has begun cannot be changed, so it was stopped.\n{stopped.text}"
+        return ToolReturn(text, metadata=outputs.for_application(stopped))
+    approved = [call.id for call in model_call.to_approve(result) if call.id in shown]
+    if ctx.tool_call_approved and approved:
+        result = await model_call.decide(result, dict.fromkeys(approved, Decision("approve", by="the agent's user")))
+    if turns.exceeded:
+        if result.status == "paused":
+            result = await model_call.cancel()
+        # No message will tell which writes stand.
+        turns.exceeded.add_note(result.text)
+        raise turns.exceeded
+    if waiting := model_call.to_approve(result):
+        _note_shown(ctx, [call.id for call in waiting])
+        calls = to_jsonable_python(waiting)
+        raise ApprovalRequired({"run_id": result.run_id, "calls": calls, **outputs.artifacts_so_far()})
+    return tool_return_of(result, outputs)
 
 
 def _adapter_call_of(ctx: RunContext[Any], engine: Engine, session: Session) -> AdapterCall:
@@ -199,7 +186,7 @@ def _adapter_call_of(ctx: RunContext[Any], engine: Engine, session: Session) -> 
     return AdapterCall(engine, session, f"{asked_at:%FT%T.%f} {ctx.tool_call_id}", ctx.deps)
 
 
-async def _end_denied_runs(ctx: RunContext[Any], engine: Engine, session: Session) -> None:
+async def _end_denied_runs(ctx: RunContext[Any], engine: Engine, session: Session, collector: Collector) -> None:
     """Cancel the runs whose approval was denied, and add their results to what the model is told.
 
     A denial never reaches `call_tool`. The model must still learn which writes stand, or it may repeat them.
@@ -209,11 +196,11 @@ async def _end_denied_runs(ctx: RunContext[Any], engine: Engine, session: Sessio
     for part in request.parts:
         if isinstance(part, ToolReturnPart) and part.outcome == "denied":
             model_call = _adapter_call_of(replace(ctx, tool_call_id=part.tool_call_id), engine, session)
-            with suppress(UsageError):
+            with suppress(UsageError), collector.collect(model_call) as outputs:
                 cancelled = await model_call.cancel()
                 if cancelled.text not in str(part.content):
                     part.content = f"{part.content}\n{cancelled.text}"
-                    part.metadata = files_for_application(cancelled) or part.metadata
+                    part.metadata = outputs.for_application(cancelled) or part.metadata
 
 
 def _last_response_index(ctx: RunContext[Any]) -> int:

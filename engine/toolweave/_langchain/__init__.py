@@ -1,0 +1,1 @@
+"""LangChain's tools as ours."""
