@@ -15,6 +15,7 @@ from langchain_core.tools import (
     InjectedToolCallId,
     StructuredTool,
     Tool,
+    ToolException,
     convert_runnable_to_tool,
     tool,
 )
@@ -330,6 +331,16 @@ async def test_a_runtime_given_as_deps_is_injected_too():
 async def test_an_argument_that_nothing_injects_is_named():
     async with Engine(tools=from_langchain([injected])) as engine:
         assert "needs `user` to be injected" in (await engine.call("injected", {"n": 1})).text
+
+
+@pytest.mark.parametrize(("kind", "is_told"), [(ToolException, True), (KeyError, False)])
+async def test_only_an_error_for_the_model_is_told_when_errors_are_masked(kind, is_told):
+    @tool
+    def fail():
+        """Fail."""
+        raise kind("declined")
+
+    assert ("declined" in (await in_script(fail, {}, mask_errors=True)).content) is is_told
 
 
 async def test_a_tool_keeps_its_own_state():

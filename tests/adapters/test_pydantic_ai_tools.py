@@ -146,7 +146,8 @@ async def test_an_error_for_the_model_reaches_the_script(error, told):
         raise error or await asyncio.Event().wait()
 
     one = Tool(fail, timeout=None if error else 0.01)
-    assert told in (await scripted([one], "return tools.fail().catch(e => e.message)").run("go")).output
+    agent = scripted([one], "return tools.fail().catch(e => e.message)", mask_errors=True)
+    assert told in (await agent.run("go")).output
 
 
 @dataclass
