@@ -109,6 +109,12 @@ def test_a_user_with_no_home_gets_a_cache_that_cannot_be_made(monkeypatch):
         launching.cache_folder().mkdir(parents=True)
 
 
+def test_the_supervisor_needs_no_temporary_folder():
+    # Nothing is writable in some containers, and then `gettempdir` raises.
+    code = "import tempfile; del tempfile.gettempdir; import toolweave_sandbox.process.supervisor"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_compiler_that_is_killed_is_named_as_the_cause(cache, monkeypatch):
     monkeypatch.setattr(wasmtime.Module, "serialize", lambda _: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(module.GuestUnavailable, match="killed by signal 9"):

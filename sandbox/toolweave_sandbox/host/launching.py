@@ -11,10 +11,11 @@ from pathlib import Path
 import platformdirs
 
 from toolweave_sandbox.host.forking import withhold
+from toolweave_sandbox.paths import user_folder
 
 # Isolated mode ignores the working directory, where a script may have written a module. The supervisor has no site
 # folders either, and is told where the host found its packages, so that both use the same guest.
-_PACKAGES = ("toolweave_sandbox", "wasmtime", "multiprocess", "dill", "pyseccomp", "py_landlock")
+_PACKAGES = ("toolweave_sandbox", "wasmtime", "pyseccomp", "py_landlock")
 _PROGRAM = "import sys; sys.path += sys.argv[3:]; from toolweave_sandbox.process.supervisor import main; main()"
 
 
@@ -27,12 +28,8 @@ os.register_at_fork(after_in_child=_launched_ahead.clear)
 
 
 def cache_folder() -> Path:
-    """Give the folder that holds the guest, compiled for this machine. For a user with no home, it cannot be made."""
-    # By its version, platformdirs then raises or leaves the `~` in the path.
-    with suppress(RuntimeError):
-        if (folder := platformdirs.user_cache_path("toolweave")).is_absolute():
-            return folder / "compiled"
-    return Path(os.devnull, "toolweave", "compiled")
+    """Give the folder that holds the guest, compiled for this machine."""
+    return user_folder(platformdirs.user_cache_path) / "compiled"
 
 
 def _package_folders() -> list[str]:

@@ -6,6 +6,7 @@ cache, and a compilation that is not kept.
 
 import fcntl
 import hashlib
+import multiprocessing
 import os
 import platform
 import stat
@@ -16,7 +17,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-import multiprocess
 import wasmtime
 from wasmtime import _ffi
 
@@ -192,7 +192,7 @@ def _compile_into(file: BinaryIO, *, is_portable: bool) -> None:
         file.write(machine_code)
         file.flush()
 
-    compiler = multiprocess.get_context("fork").Process(target=write)
+    compiler = multiprocessing.get_context("fork").Process(target=write)
     compiler.start()
     compiler.join()
     status = compiler.exitcode

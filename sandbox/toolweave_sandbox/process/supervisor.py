@@ -4,6 +4,7 @@ It has no threads, so forking is safe, and it was started with an empty environm
 """
 
 import gc
+import multiprocessing
 import os
 import select
 import socket
@@ -12,8 +13,6 @@ import time
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
-
-import multiprocess
 
 from toolweave_sandbox.process.module import load_guest
 from toolweave_sandbox.process.walls import find_walls
@@ -53,7 +52,7 @@ class Supervisor:
                     self._fork(*self._to_fork.popitem(last=False))
                 self._reap()
         finally:
-            workers = multiprocess.active_children()
+            workers = multiprocessing.active_children()
             for worker in workers:
                 worker.kill()
             for worker in workers:
@@ -83,7 +82,7 @@ class Supervisor:
         return True
 
     def _fork(self, number: int, channel: int) -> None:
-        worker = multiprocess.get_context("fork").Process(target=self._become_worker, args=(channel,))
+        worker = multiprocessing.get_context("fork").Process(target=self._become_worker, args=(channel,))
         try:
             worker.start()
             self._workers[number] = worker
