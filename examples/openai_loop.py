@@ -14,12 +14,22 @@ from shop import orders, refund
 
 from toolweave import Engine
 
+MAX_TURNS = 20
+
+
+def arguments_of(text: str) -> Any:
+    """Decode a call's arguments. A small model may send broken JSON, and the engine then tells it what is wanted."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
 
 async def main(model: str, question: str) -> None:
     async with Engine(tools=[orders, refund]) as engine, AsyncOpenAI() as client:
         session = await engine.session()
         items: list[Any] = [{"role": "user", "content": question}]
-        while True:
+        for _ in range(MAX_TURNS):
             tools: list[Any] = [
                 {
                     "type": "function",
@@ -37,9 +47,11 @@ async def main(model: str, question: str) -> None:
                 return
             items += reply.output
             for call in calls:
-                result = await engine.call(call.name, json.loads(call.arguments), session=session, call_id=call.call_id)
+                arguments = arguments_of(call.arguments)
+                result = await engine.call(call.name, arguments, session=session, call_id=call.call_id)
                 save_files(result)
                 items.append({"type": "function_call_output", "call_id": call.call_id, "output": result.text})
+        print(f"The model had not finished after {MAX_TURNS} turns.")
 
 
 asyncio.run(main(*sys.argv[1:]))

@@ -10,10 +10,10 @@ from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.settings import ModelSettings
 
+from toolweave._agent.local_servers import LLAMA_CPP, is_local, served_window
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.models.pricing import Price, TokenCounts, cost_of
 
-LLAMA_CPP = "llama.cpp"
 _UNKNOWN_WINDOW = 32_768
 _RESERVE_TOKENS = 16_384
 _KEEP_TOKENS = 20_000
@@ -53,16 +53,41 @@ class ChatClient:
         self.provider, _, self.id = name.partition(":")
         self.settings: ModelSettings = {"cache": True, **(self.model.settings or {}), **(spec.settings or {})}
         self.given_window = spec.context_window
-        self.window = int(spec.context_window or self.model.context_window or _UNKNOWN_WINDOW)
-        self.reserve_tokens = int(spec.reserve_tokens or min(_RESERVE_TOKENS, self.window // 4))
-        self.keep_tokens = int(spec.keep_tokens or min(_KEEP_TOKENS, self.window // 4))
-        if self.reserve_tokens + self.keep_tokens >= self.window:
+        self._spec = spec
+        self._set_window(
+            int(spec.context_window or self.model.context_window or _UNKNOWN_WINDOW),
+            spec.reserve_tokens,
+            spec.keep_tokens,
+        )
+        if not self._has_room:
             raise UsageError(f"`reserve_tokens` and `keep_tokens` of {name} leave no room in its window")
         retention = self.model.resolve_cache_retention(self.settings) or self.model.profile.get(
             "default_cache_retention"
         )
         self.cache_seconds = spec.cache_seconds or (retention.total_seconds() if retention else None)
         self._price = spec.price or (Price() if self.provider == LLAMA_CPP else None)
+
+    def _set_window(self, window: int, reserve_tokens: int | None = None, keep_tokens: int | None = None) -> None:
+        self.window = window
+        self.reserve_tokens = int(reserve_tokens or min(_RESERVE_TOKENS, window // 4))
+        self.keep_tokens = int(keep_tokens or min(_KEEP_TOKENS, window // 4))
+
+    @property
+    def _has_room(self) -> bool:
+        return self.reserve_tokens + self.keep_tokens < self.window
+
+    async def update_window(self) -> None:
+        """Take a local server's window, unless a smaller one was given. The server may have restarted with another."""
+        if not (served := await served_window(self.model)):
+            return
+        given = int(self.given_window or served)
+        if given > served:
+            warnings.warn(f"The server gives {self.name} a window of {served:,} tokens, not {given:,}", stacklevel=1)
+        self._set_window(min(given, served), self._spec.reserve_tokens, self._spec.keep_tokens)
+        if not self._has_room:
+            fault = f"`reserve_tokens` and `keep_tokens` leave no room in the {served:,} tokens of {self.name}"
+            warnings.warn(f"{fault}, so their defaults apply", stacklevel=1)
+            self._set_window(served)
 
     @property
     def name(self) -> str:
@@ -76,7 +101,7 @@ class ChatClient:
         return [key for key in found if isinstance(key, str) and len(key) >= _SHORTEST_KEY]
 
     def cost_of(self, tokens: TokenCounts) -> Decimal:
-        """Give what these tokens cost. If the price is not known, warn and give zero."""
+        """Give what these tokens cost. If the price is not known, give zero, and warn unless the model is local."""
         if self._price:
             return cost_of(tokens, self._price)
         usage = RequestUsage(
@@ -92,7 +117,8 @@ class ChatClient:
         try:
             return response.cost().total_price
         except (LookupError, ValueError):
-            warnings.warn(f"The price of {self.name} is not known, so no limit on cost counts it", stacklevel=1)
+            if not is_local(model):
+                warnings.warn(f"The price of {self.name} is not known, so no limit on cost counts it", stacklevel=1)
             return Decimal(0)
 
     def bill(self, usage: RequestUsage) -> tuple[TokenCounts, Decimal]:

@@ -1,13 +1,16 @@
 """One run of the agent: the order of input, requests, calls and hooks."""
 
+import warnings
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from toolweave._agent.cache_warming import kept_warm
+from toolweave._agent.chat import ChatClient
 from toolweave._agent.compaction import Compaction, context_tokens
 from toolweave._agent.hooks import AgentHooks, Status, Turn, call_hook
+from toolweave._agent.local_servers import OLLAMA, is_local
 from toolweave._agent.messages import calls_of, has_failed, message_text, pair_results
 from toolweave._agent.requests import ChatPrompt, ChatRequest
 from toolweave._agent.routing import ModelSelector, Reason
@@ -147,6 +150,7 @@ class AgentLoop:
         if context_tokens(transcript) > chat.window - chat.reserve_tokens and await self._compact(chat.keep_tokens):
             self._check_cost()
             await transcript.deliver("steer")
+        _warn_of_silent_cuts(chat, transcript)
         turn = self._turn_for_hook()
         if self._settings.hooks.context:
             await call_hook(self._settings.hooks, "context", turn)
@@ -219,6 +223,17 @@ class AgentLoop:
     def _turn_for_hook(self) -> Turn:
         return Turn(
             messages=self._context(), session=self._session, number=self.turns, continuations=self._continuations
+        )
+
+
+def _warn_of_silent_cuts(chat: ChatClient, transcript: Transcript) -> None:
+    """Warn if compaction left too little room in Ollama, which cuts a prompt where other servers refuse it."""
+    is_ollama = chat.model.system == OLLAMA and is_local(chat.model)
+    if is_ollama and context_tokens(transcript) > chat.window - chat.reserve_tokens:
+        warnings.warn(
+            f"The prompt leaves little or no room in the {chat.window:,} tokens of {chat.name}, and Ollama drops what "
+            "does not fit. Start it with a larger OLLAMA_CONTEXT_LENGTH",
+            stacklevel=1,
         )
 
 

@@ -22,6 +22,7 @@ from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models import ModelRequestParameters, StreamedResponse
 
 from toolweave._agent.chat import ChatClient
+from toolweave._agent.local_servers import is_local
 from toolweave._agent.messages import for_model, from_model
 from toolweave._sessions.projection import Message
 from toolweave_bridge.errors import describe
@@ -106,6 +107,8 @@ class ChatRequest:
         elif error:
             what = next((text for kind, text in _FAULTS.items() if isinstance(error, kind)), "failed")
             what += f": {error if isinstance(error, exceptions.AgentRunError) else describe(error)}"
+            if self._has_wrong_address:
+                what += ". The server's address usually ends in /v1"
         elif response.finish_reason == "content_filter":
             what = f"refused the request: {(response.provider_details or {}).get('refusal') or 'it gave no reason'}"
         elif response.finish_reason == "error" or response.state != "complete" or self._lacks_finish_reason:
@@ -116,6 +119,13 @@ class ChatRequest:
             return None
         # Providers quote a key that they refuse.
         return masked_text(f"{self.chat.name} {what}", self.chat.keys)[:_MAX_ERROR_CHARACTERS]
+
+    @property
+    def _has_wrong_address(self) -> bool:
+        """Whether a local server found nothing at an address that lacks the usual path."""
+        model = self.chat.model
+        is_missing = isinstance(self.error, exceptions.ModelHTTPError) and self.error.status_code == 404
+        return is_missing and is_local(model) and not str(model.base_url).rstrip("/").endswith("/v1")
 
     @property
     def _lacks_finish_reason(self) -> bool:

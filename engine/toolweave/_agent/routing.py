@@ -72,6 +72,11 @@ class ModelSelector:
 
         A `direct` request is outside the conversation, and neither sees the router's state nor changes it.
         """
+        chat = await self._route(transcript, reason)
+        await chat.update_window()
+        return chat
+
+    async def _route(self, transcript: Transcript, reason: Reason) -> ChatClient:
         if not self._router:
             return self._chats[""]
         messages = [message for _, message in transcript.context()]
