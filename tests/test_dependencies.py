@@ -13,6 +13,7 @@ SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = [ROOT / folder for folder in SETTINGS["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]]
 # The modules that are not named after what installs them.
 DISTRIBUTIONS = {
+    "agents": "openai-agents",
     "dotenv": "python-dotenv",
     "opentelemetry": "opentelemetry-api",
     "pydantic_ai": "pydantic-ai-slim",
@@ -21,9 +22,10 @@ DISTRIBUTIONS = {
 # The files and folders that may import what each extra installs.
 EXTRAS = {
     "agent": ["toolweave/_agent", "toolweave/agent.py"],
-    "langchain": ["toolweave/langchain.py"],
+    "langchain": ["toolweave/_langchain", "toolweave/langchain.py"],
+    "openai-agents": ["toolweave/_openai_agents", "toolweave/openai_agents.py"],
     "postgres": ["toolweave/_storage/postgres"],
-    "pydantic-ai": ["toolweave/pydantic_ai.py"],
+    "pydantic-ai": ["toolweave/_pydantic_ai", "toolweave/pydantic_ai.py"],
     "semantic": ["toolweave_bridge/search/semantic.py"],
     "temporal": ["toolweave/_cli/worker.py", "toolweave/_temporal", "toolweave/temporal.py"],
 }
