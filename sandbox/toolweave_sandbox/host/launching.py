@@ -56,8 +56,9 @@ def launch() -> Launched:
     """Start a supervisor, or give one that was started early. It may not be ready yet."""
     if _launched_ahead:
         return _launched_ahead.pop()
-    control, theirs = map(withhold, socket.socketpair())
-    control.setblocking(False)
+    control, theirs = socket.socketpair()
+    # Only our end, since gevent starts a program by an ordinary fork.
+    withhold(control).setblocking(False)
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-IS", "-c", _PROGRAM, str(theirs.fileno()), cache_folder(), *_package_folders()],
