@@ -28,9 +28,8 @@ class WaitingThread:
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self.thread_id = loop, threading.get_ident()
-        # False once the coroutine has ended. Only the loop's thread uses it.
-        self.is_waiting = True
+        self._loop, self.thread_id = loop, threading.get_ident()
+        self._is_waiting = True
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._task: asyncio.Task[Any] | None = None
         self._interruption: BaseException | None = None
@@ -38,23 +37,22 @@ class WaitingThread:
     # On the thread.
 
     def wait(self, coroutine: Coroutine[Any, Any, _Result], *, takes_calls: bool) -> _Result:
-        """Run the coroutine in a copy of this thread's context, and give its result. A function may wait here again.
+        """Run the coroutine in a copy of this thread's context, and give its result.
 
-        An interruption, such as Ctrl-C, cancels the first coroutine, and is raised once that has unwound.
+        An interruption, such as Ctrl-C, cancels the coroutine, and is raised once that has unwound.
         """
         ended: list[asyncio.Task[_Result]] = []
 
         def start() -> None:
             _waiting_thread.set(self if takes_calls else None)
-            task = self.loop.create_task(coroutine)
-            task.add_done_callback(on_end)
-            self._task = self._task or task
+            self._task = self._loop.create_task(coroutine)
+            self._task.add_done_callback(on_end)
 
         def on_end(task: asyncio.Task[_Result]) -> None:
-            self.is_waiting = self.is_waiting and task is not self._task
+            self._is_waiting = False
             self._jobs.put(partial(ended.append, task))
 
-        self.loop.call_soon_threadsafe(start)
+        self._loop.call_soon_threadsafe(start)
         while not ended:
             try:
                 self._jobs.get()()
@@ -70,7 +68,7 @@ class WaitingThread:
     def _interrupt(self, error: BaseException) -> None:
         if not self._interruption:
             self._interruption = error
-            self.loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
 
     def _attempt(self, function: Callable[[], object]) -> _Outcome:
         """Call a function, unless the thread has been interrupted."""
@@ -83,12 +81,17 @@ class WaitingThread:
 
     # On the event loop.
 
+    @property
+    def takes_calls_from_here(self) -> bool:
+        """Whether it still waits, and for this loop. A copy of the context may outlive it, or reach another loop."""
+        return self._is_waiting and self._loop is asyncio.get_running_loop()
+
     def send(self, function: Callable[[], object]) -> "asyncio.Future[_Outcome]":
         """Have the thread call a function, after those that were sent before."""
-        outcome = self.loop.create_future()
+        outcome = self._loop.create_future()
 
         def job() -> None:
-            self.loop.call_soon_threadsafe(outcome.set_result, self._attempt(function))
+            self._loop.call_soon_threadsafe(outcome.set_result, self._attempt(function))
 
         self._jobs.put(job)
         return outcome
@@ -100,15 +103,13 @@ _waiting_thread = contextvars.ContextVar[WaitingThread | None]("waiting_thread",
 def waiting_thread() -> WaitingThread | None:
     """Give the thread that waits for the current task's run and takes its plain functions, if there is one."""
     thread = _waiting_thread.get()
-    return thread if thread and thread.is_waiting and thread.loop is asyncio.get_running_loop() else None
+    return thread if thread and thread.takes_calls_from_here else None
 
 
 def wait_from_thread(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, _Result]) -> _Result:
     """Run a coroutine on the loop for a plain function that was called from there, and give its result."""
     thread = _waiting_thread.get()
-    if thread and thread.loop is loop and thread.thread_id == threading.get_ident():
-        return thread.wait(coroutine, takes_calls=True)
-    return WaitingThread(loop).wait(coroutine, takes_calls=False)
+    return WaitingThread(loop).wait(coroutine, takes_calls=bool(thread and thread.thread_id == threading.get_ident()))
 
 
 async def call_in_thread(function: Callable[[], _Result]) -> _Result:
@@ -141,12 +142,10 @@ async def call_in_thread(function: Callable[[], _Result]) -> _Result:
 async def call_back(callback: Callable[[_Argument], _Result | Awaitable[_Result]], argument: _Argument) -> _Result:
     """Call one of the host's callbacks, and give what it returns.
 
-    A plain function runs in a thread, since it may wait for a person or a vault.
+    A plain function runs in a new thread, since it may wait for a person or a vault.
     """
     if inspect.iscoroutinefunction(callback):
         answer: Any = callback(argument)
-    elif waiting_thread():
-        answer = await call_in_thread(partial(callback, argument))
     else:
         import anyio.to_thread
 
@@ -178,8 +177,8 @@ def notify(
         if isinstance(error, Exception):
             _logger.error("The %s callback raised", name, exc_info=error)
 
-    call = partial(variables.copy().run, callback, argument)
-    if (thread := variables.get(_waiting_thread)) and thread.is_waiting and thread.loop is asyncio.get_running_loop():
+    call = partial(variables.copy().run, partial(callback, argument))
+    if (thread := variables.get(_waiting_thread)) and thread.takes_calls_from_here:
         thread.send(call).add_done_callback(lambda outcome: log(outcome.result()[1]))
         return
     try:

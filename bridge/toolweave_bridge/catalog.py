@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache, partial
 
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.tools.handler import Method
 from toolweave_bridge.tools.tool import Tool, as_identifier, backend_of
 from toolweave_bridge.values.encoding import encode
 
@@ -70,6 +71,8 @@ class Catalog:
         for tool in self.all:
             if not isinstance(tool, Tool):
                 raise UsageError(f"{tool!r} is not a Tool. Decorate a function with @tool")
+            if isinstance(tool.handler, Method):
+                raise UsageError(f"{tool.name} is a method, so take it from an instance of its class")
             if tool.name == CODEMODE:
                 raise UsageError(f"The name {CODEMODE!r} is taken by the tool that runs scripts")
             if by_name.setdefault(tool.name, tool) is not tool:

@@ -23,7 +23,7 @@ class ApiBackend(ToolBackend):
     kind = "api"
     dry_run_result = b'{"status":204}'
     errors_are_results = True
-    concurrency = ConcurrencyLimit("api", 2)
+    slot_limit = ConcurrencyLimit("api", 2)
 
     def __init__(self, api, tool):
         super().__init__(tool)

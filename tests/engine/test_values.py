@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import io
 import json
 import pathlib
 import tracemalloc
@@ -81,7 +82,7 @@ REFUSALS = {
     "object": (lambda: {"rows": [1, object()]}, "rows[1]"),
     "nan": (lambda: {"mean": float("nan")}, "mean: nan"),
     "infinity in a model": (lambda: [Reading(level=float("inf"))], "[0].level"),
-    "generator": (lambda: Point(n for n in ()), "x: a generator"),
+    "file": (lambda: Point(io.StringIO()), "x: a StringIO"),
     "key": (lambda: {"a": {(1, 2): 3}}, "a: a tuple"),
     "circle": (circle, "self: a circular"),
     "deep": (lambda: nested(201), "deep"),

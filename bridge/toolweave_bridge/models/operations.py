@@ -49,7 +49,7 @@ class ModelBackend(PythonBackend):
 
     kind = "model"
     errors_are_results = True
-    concurrency = ConcurrencyLimit("models", 4)
+    slot_limit = ConcurrencyLimit("models", 4)
 
     def __init__(self, tool: Tool, validator: Validator, estimate: Callable[[Mapping[str, Any]], Decimal]) -> None:
         super().__init__(tool, validator)

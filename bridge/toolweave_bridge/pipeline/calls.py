@@ -26,9 +26,9 @@ from toolweave_bridge.pipeline.state import PipelineState
 from toolweave_bridge.policy.judging import Verdict
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, Reply, bounded_arguments
 from toolweave_bridge.slicing import sliced, yield_to_loop
-from toolweave_bridge.tools.context import Context, Note, running_call
+from toolweave_bridge.tools.context import Context, Note, ToolSettings, running_call
 from toolweave_bridge.tools.secrecy import masked_text, names_holding
-from toolweave_bridge.tools.tool import Tool, ToolBackend, backend_of
+from toolweave_bridge.tools.tool import ConcurrencyLimit, Tool, ToolBackend, backend_of
 from toolweave_bridge.values.encoding import Json, NotJson, decode, encode, to_valid_unicode
 from toolweave_sandbox.host.memory import Reservation
 
@@ -85,6 +85,8 @@ class CallState(msgspec.Struct, eq=False):
     # The id of the earlier call whose place this one takes.
     reused_from: str | None = None
     is_planned: bool = False
+    # The limits under which it has a turn.
+    turns: Sequence[ConcurrencyLimit] = ()
     # When the tool began to run, or 0 if it has not.
     started: float = 0.0
     result: Any = None
@@ -149,7 +151,7 @@ class CallState(msgspec.Struct, eq=False):
             slots.release()
 
     def _slots_to_wait_for(self) -> FastSemaphore:
-        limit = self.found.concurrency if isinstance(self.found, ToolBackend) else None
+        limit = self.found.slot_limit if isinstance(self.found, ToolBackend) else None
         return self.pipeline.slots_under(limit) if limit else self.group.slots
 
     def _take_offered_slot(self) -> bool:
@@ -182,6 +184,14 @@ class CallState(msgspec.Struct, eq=False):
     @property
     def deps(self) -> Any:
         return self.pipeline.deps
+
+    @property
+    def settings(self) -> ToolSettings:
+        return self.pipeline.tool_settings
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self.pipeline.loop
 
     async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
         if not self._children:
@@ -353,6 +363,8 @@ class CallGroup:
     # The tasks of the calls above, and the values of their secret arguments.
     callers: tuple["asyncio.Task[None] | None", ...] = ()
     secrets: Collection[str] = ()
+    # By the name of a limit, the id of the nearest call above that has a turn under it.
+    turn_holders: Mapping[str, str] | None = None
 
     # The calls that have not ended, in order, and those of them that wait for a decision.
     open: dict[CallState, None] = field(default_factory=dict)
@@ -468,6 +480,7 @@ class CallGroup:
             is_retried=self.is_retried or bool(earlier and earlier.in_doubt and earlier.decision),
             callers=(*self.callers, parent.task),
             secrets=parent.secrets,
+            turn_holders={**(self.turn_holders or {}), **{limit.name: parent.id for limit in parent.turns}},
         )
 
     def suspend(self) -> None:

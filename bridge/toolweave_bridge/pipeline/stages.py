@@ -11,24 +11,27 @@ import time
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from toolweave_bridge.errors import describe
 from toolweave_bridge.hooks import Call, run_hooks
 from toolweave_bridge.limits import LimitExceeded
-from toolweave_bridge.pipeline import authorization, recovery
+from toolweave_bridge.pipeline import authorization, failures, recovery
 from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
 from toolweave_bridge.pipeline.shapes import leave_sample
+from toolweave_bridge.pipeline.turns import Turn, Turns
 from toolweave_bridge.records import bounded_arguments
 from toolweave_bridge.slicing import sliced, sliced_once
 from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.rounding import LARGE_DOUBLE_MARK
 from toolweave_bridge.tools.secrecy import remember_prefixes, secret_values
-from toolweave_bridge.tools.tool import AnswerLost, Tool, ToolBackend, backend_of
+from toolweave_bridge.tools.tool import AnswerLost, ConcurrencyLimit, Tool, ToolBackend, backend_of
 from toolweave_bridge.tools.validation import InvalidArguments, is_large
-from toolweave_bridge.values.encoding import MAX_DEPTH, NotJson, check_depth, decode, encode, encode_result
+from toolweave_bridge.values.encoding import MAX_DEPTH, NotJson, check_depth, decode, encode
 from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_bridge.values.results import encode_result
 
 # JSON of this length is too short to be deep or heavy.
 _SHORT_BYTES = 2 * MAX_DEPTH
+
+_Admission = AbstractAsyncContextManager[Any]
 
 _logger = logging.getLogger("toolweave")
 
@@ -50,7 +53,7 @@ async def run_stages(call: CallState) -> None:
     except LimitExceeded as exceeded:
         await _end_run(call, exceeded)
     except Exception as error:
-        call.fail("error", await call.mask(describe(error)))
+        call.fail("error", await call.mask(await failures.report(call, error)))
     else:
         if isinstance(call.found, ToolBackend) and call.found.has_unknown_result:
             leave_sample(call, call.found, json)
@@ -86,9 +89,11 @@ async def _pass_through(call: CallState) -> bytes:
         await authorization.obtain_approval(call, backend, call.verdict)
 
     try:
-        admission = backend.admit()
-        admitted = await _admit(call, admission) if admission else None
+        admission = turn = None
         try:
+            if limits := backend.turn_limits():
+                turn = await _take_turn(call, limits)
+            admission, admitted = await _admit(call, needed) if (needed := backend.admit()) else (None, None)
             await _charge(call, backend)
             if pipeline.recorder and not backend.tool.read_only:
                 # On disk before the write, so that no crash can lead to its being repeated.
@@ -97,6 +102,8 @@ async def _pass_through(call: CallState) -> bytes:
                 )
             await _execute(call, backend, admitted)
         finally:
+            if turn:
+                turn.end()
             if admission:
                 await _end_admission(call, admission)
         await _account_for_result(call, backend)
@@ -183,7 +190,7 @@ def _invalid(call: CallState, error: Exception) -> CallFailed:
 
 
 async def _before_call(call: CallState, backend: ToolBackend) -> None:
-    """Run the `before_call` hooks, and validate the arguments again as they leave them.
+    """Run the `before_call` hooks, and validate the arguments again if they changed them.
 
     If a person was shown the arguments in an earlier attempt, hooks may still deny the call, but those arguments hold.
     """
@@ -205,14 +212,19 @@ async def _before_call(call: CallState, backend: ToolBackend) -> None:
         await _check_arguments(call, backend, are_large=is_large(final), may_be_rounded=False)
 
 
-async def _run_before_hooks(call: CallState, backend: ToolBackend, for_hooks: Call, shown: bytes | None) -> bytes:
-    """Give the final arguments as JSON."""
+async def _run_before_hooks(
+    call: CallState, backend: ToolBackend, for_hooks: Call, shown: bytes | None
+) -> bytes | None:
+    """Give the final arguments as JSON, or None if they are those that were validated."""
     given = encode(for_hooks.arguments)
+    # A copy, since the validated arguments may share their parts with these.
+    for_hooks.arguments = decode(given)
     try:
         await run_hooks(call.pipeline.hooks.before_call, for_hooks)
         json = encode(for_hooks.arguments)
     except Exception as error:
-        raise CallFailed("denied", f"{for_hooks.tool.name} was denied: {describe(error)}") from None
+        cause = await failures.of_hook(call, error)
+        raise CallFailed("denied", f"{for_hooks.tool.name} was denied: {cause}") from None
     if shown:
         for_hooks.arguments = decode(shown)
         return shown
@@ -220,16 +232,27 @@ async def _run_before_hooks(call: CallState, backend: ToolBackend, for_hooks: Ca
         call.record.arguments = bounded_arguments(json, backend.secret_names.union(call.passed_secrets))
         if call.pipeline.recorder:
             call.pipeline.recorder.rewritten(call.record, json)
-    return json
+    return None if json == given else json
 
 
-async def _admit(call: CallState, admission: AbstractAsyncContextManager[Any]) -> Any:
-    """Wait for what the backend needs for the call, such as a connection, and give it."""
+async def _take_turn(call: CallState, limits: tuple[ConcurrencyLimit, ...]) -> Turn:
+    """Wait until the call may execute under each of these limits."""
+    turns = call.pipeline.turns = call.pipeline.turns or Turns()
+    turn = turns.ask(limits, call.group.turn_holders or {})
+    if not turn.has_begun:
+        with call.pipeline.waits.in_queue(call.record.id):
+            await turn.wait()
+    call.turns = limits
+    return turn
+
+
+async def _admit(call: CallState, admission: _Admission) -> tuple[_Admission, Any]:
+    """Wait for what the backend needs for the call, such as a connection. Give the admission, and that."""
     with call.pipeline.waits.in_queue(call.record.id):
-        return await admission.__aenter__()
+        return admission, await admission.__aenter__()
 
 
-async def _end_admission(call: CallState, admission: AbstractAsyncContextManager[Any]) -> None:
+async def _end_admission(call: CallState, admission: _Admission) -> None:
     """Give back what the backend held for the call."""
     try:
         await admission.__aexit__(None, None, None)
@@ -268,7 +291,7 @@ async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None
     except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
-        raise CallFailed("error", describe(error)) from None
+        raise CallFailed("error", await failures.report(call, error)) from None
     finally:
         if timer:
             timer.cancel()
@@ -288,16 +311,18 @@ async def _account_for_result(call: CallState, backend: ToolBackend) -> None:
     call.record.ran = call.is_open and not call.reported_error
 
 
-async def _take_result(call: CallState, backend: ToolBackend) -> bytes:
-    """Give `call.result` as JSON, and drop the Python value."""
+async def _take_result(call: CallState, backend: ToolBackend, *, is_own: bool = True) -> bytes:
+    """Give `call.result` as JSON, and drop the Python value. It `is_own` unless a hook has had it."""
     result, call.result = call.result, None
     try:
-        json = await encode_result(result)
+        json = await encode_result(result, call.settings.encoder)
         if not call.group.serves_script:
             # Not sliced, since a write that is stopped here counts as uncertain.
             check_depth(json)
+        if is_own and backend.declared:
+            json = await backend.declared.enforce(backend.tool.name, json, drop=call.settings.drop_undeclared)
     except Exception as error:
-        cause = str(error) if isinstance(error, NotJson) else describe(error)
+        cause = await failures.of_result(call, error)
         raise CallFailed("error", f"{backend.tool.name} ran, but its result cannot be sent: {cause}") from None
     return json
 
@@ -315,7 +340,7 @@ async def _after_call(call: CallState, backend: ToolBackend, for_hooks: Call, js
     call.result = for_hooks.result
     if call.reported_error:
         call.reported_error = backend.error_after_hooks(call.result, call.reported_error)
-    return await _take_result(call, backend)
+    return await _take_result(call, backend, is_own=False)
 
 
 async def _after_failure(call: CallState, failure: CallFailed) -> None:
@@ -329,7 +354,7 @@ async def _run_after_hooks(call: CallState, for_hooks: Call) -> None:
     try:
         await run_hooks(call.pipeline.hooks.after_call, for_hooks)
     except Exception as error:
-        message = f"{for_hooks.tool.name} ran, but its result was withheld: {describe(error)}"
+        message = f"{for_hooks.tool.name} ran, but its result was withheld: {await failures.of_hook(call, error)}"
         raise CallFailed("denied", message) from None
 
 

@@ -18,7 +18,9 @@ from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.interfaces import NO_REUSABLE_WRITES, CallRecorder, ReusableWrites
 from toolweave_bridge.pipeline.semaphore import FastSemaphore
+from toolweave_bridge.pipeline.turns import Turns
 from toolweave_bridge.policy.policy import RuleSet, tainting_tools
+from toolweave_bridge.principals import Requester
 from toolweave_bridge.records import CallRecord, Progress, ProgressCallback
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.toolbox import Toolbox
@@ -223,6 +225,8 @@ class PipelineState:
     hooks: Hooks
     tool_settings: ToolSettings
     principal: Mapping[str, Any] | None
+    # None if all of the principal says who it is, and the run began with it.
+    requester: Requester | None = None
     deps: Any
     is_dry_run: bool
     # Whether a script's call throws when its result reports a failure.
@@ -257,6 +261,9 @@ class PipelineState:
     # The start of each secret argument's value so far.
     secrets: set[str] = field(default_factory=set)
     pacer: Pacer = field(default_factory=Pacer)
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    # Made when a call first needs one.
+    turns: Turns | None = None
     tasks: set["asyncio.Task[None]"] = field(default_factory=set)
     # A limit that has been exceeded ends the run only once the tasks in `must_finish` have.
     exceeded: LimitExceeded | None = None

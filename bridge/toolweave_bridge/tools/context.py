@@ -1,14 +1,23 @@
 """What a running tool knows about its call."""
 
+import asyncio
 import inspect
 import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, get_args
+from types import NoneType, UnionType
+from typing import Annotated, Any, Generic, NamedTuple, Protocol, Union, get_args, get_origin
 
-_CONTEXT_AS_TEXT = re.compile(r"(toolweave\.)?Context( \| None)?")
+from typing_extensions import TypeVar
+
+from toolweave_bridge.callbacks import wait_from_thread
+from toolweave_bridge.errors import UsageError
+
+Deps = TypeVar("Deps", default=Any)
+
+_CONTEXT_AS_TEXT = re.compile(r"(toolweave\.)?Context(\[.+\])?( \| None)?")
 
 # Set while a Python tool runs, since no tool may give a decision.
 inside_tool: ContextVar[bool] = ContextVar("inside_tool", default=False)
@@ -45,6 +54,16 @@ class RunningCall(Protocol):
     @property
     def deps(self) -> Any: ...
 
+    @property
+    def settings(self) -> ToolSettings: ...
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop: ...
+
+    @property
+    def is_open(self) -> bool:
+        """Whether anything still waits for the call's result."""
+
     async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """Call another tool through the pipeline, as a child of this call."""
 
@@ -61,30 +80,46 @@ class RunningCall(Protocol):
         """Mark the call as waiting for a person's answer, which may stop the run's clock."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Context:
-    """Given to a tool that has a parameter annotated with this class."""
+# With no slots, since `Context[Deps](...)` sets an attribute, which a frozen class with slots answers with a TypeError.
+@dataclass(frozen=True, kw_only=True)
+class Context(Generic[Deps]):
+    """Given to a tool that has a parameter annotated with this class. A test may make one to call a tool with."""
 
-    call_id: str
-    principal: Mapping[str, Any] | None
-    deps: Any
-    _call: RunningCall = field(repr=False)
+    call_id: str = "test"
+    principal: Mapping[str, Any] | None = None
+    deps: Deps = None  # type: ignore[assignment]
+    _call: RunningCall | None = field(default=None, repr=False)
 
     async def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
         """Call another tool through the pipeline. Return its JSON result, or raise `ToolError`."""
-        return await self._call.call_tool(name, arguments or {})
+        return await running_call(self).call_tool(name, arguments or {})
+
+    def call_blocking(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
+        """Do as `call`, from a plain function."""
+        loop = running_call(self).loop
+        with suppress(RuntimeError):
+            if asyncio.get_running_loop() is loop:
+                raise UsageError("`call_blocking` would stop the event loop. In an async tool, use `await ctx.call`")
+        return wait_from_thread(loop, self.call(name, arguments))
 
 
-def running_call(context: Context) -> RunningCall:
+def running_call(context: Context[Any]) -> RunningCall:
     """Give the call behind a context. Toolweave's own tools need more of it than users get."""
-    return context._call  # noqa: SLF001 (a public member would be promised for good)
+    if call := context._call:  # noqa: SLF001 (a public member would be promised for good)
+        return call
+    raise UsageError("This Context was made by hand, so it cannot call tools. Run the tool with `engine.call`")
 
 
 def is_context(annotation: Any) -> bool:
-    """Say whether an annotation asks for a `Context`."""
+    """Say whether an annotation asks for a `Context`: as itself, as `Context[Deps]`, or as either or None."""
     if isinstance(annotation, str):
         return bool(_CONTEXT_AS_TEXT.fullmatch(annotation))
-    return annotation is Context or get_args(annotation) in ((Context, type(None)), (type(None), Context))
+    origin, members = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return is_context(members[0])
+    if origin in (Union, UnionType):
+        return all(is_context(member) for member in members if member is not NoneType)
+    return (origin or annotation) is Context
 
 
 def context_parameter(handler: Callable[..., Any]) -> str | None:

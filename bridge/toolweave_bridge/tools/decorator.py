@@ -1,16 +1,28 @@
 """`@tool`, which makes a tool of a function from its signature and docstring."""
 
 import inspect
-from collections.abc import Callable, Collection
-from typing import Annotated, Any, TypedDict, Unpack, overload
+import sys
+import threading
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Collection, Generator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import GenericAlias
+from typing import Annotated, Any, NamedTuple, TypedDict, Unpack, get_args, get_origin, is_typeddict, overload
 
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model, model_validator
+from pydantic.alias_generators import to_snake
 from pydantic.json_schema import GenerateJsonSchema
 
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.tools.context import is_context
-from toolweave_bridge.tools.tool import Exposure, Namespace, Tool, python_backend
+from toolweave_bridge.tools.declared_members import declared_members
+from toolweave_bridge.tools.handler import Method, underlying
+from toolweave_bridge.tools.tool import Exposure, Namespace, PythonBackend, Tool
 from toolweave_bridge.tools.typed_validation import TypedValidator
+
+# A script gets a list for each of these.
+_STREAMS = (Iterator, Generator, AsyncIterator, AsyncIterable, AsyncGenerator)
+_PYDANTIC_LOCK = threading.RLock()
 
 
 class _ToolSchema(GenerateJsonSchema):
@@ -31,24 +43,81 @@ class _ToolSchema(GenerateJsonSchema):
         return described
 
 
-def _read_signature(function: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, Any], dict[str, Any] | None]:
-    """Return the model of a function's arguments, its JSON Schema, and the schema of the result if declared."""
+class _Signature(NamedTuple):
+    """What a function's signature tells."""
+
+    arguments: type[BaseModel]
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any] | None
+
+
+def _read_signature(function: Callable[..., Any], name: str) -> _Signature:
     try:
-        signature = inspect.signature(function, eval_str=True)
-        model = _arguments_model(signature)
-        input_schema = model.model_json_schema(schema_generator=_ToolSchema)
-    except (NameError, PydanticUserError, UsageError) as error:
+        signature, fixed = _evaluated_signature(function), _fixed_keywords(function)
+        with _typed_dicts_allowed():
+            model = _arguments_model([one for one in signature.parameters.values() if one.name not in fixed], fixed)
+            input_schema = model.model_json_schema(schema_generator=_ToolSchema)
+            output_schema = _result_schema(signature.return_annotation)
+    except (NameError, ValueError, PydanticUserError) as error:
         cause = str(error).splitlines()[0].partition(". Set `arbitrary")[0]
-        raise UsageError(f"Cannot make a tool of {function.__name__}: {cause}") from error
+        raise UsageError(f"Cannot make a tool of {name}: {cause}") from error
     del input_schema["title"]
-    return model, input_schema, _result_schema(signature.return_annotation)
+    return _Signature(model, input_schema, output_schema)
 
 
-def _arguments_model(signature: inspect.Signature) -> type[BaseModel]:
+def _evaluated_signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Give a signature with types in place of text. A `Context` or the result may name a type that is not at hand."""
+    with suppress(NameError):
+        return inspect.signature(function, eval_str=True)
+    signature, names = inspect.signature(function), getattr(inspect.unwrap(underlying(function)), "__globals__", {})
+
+    def evaluated(annotation: Any) -> Any:
+        return eval(annotation, names) if isinstance(annotation, str) and not is_context(annotation) else annotation
+
+    parameters = [one.replace(annotation=evaluated(one.annotation)) for one in signature.parameters.values()]
+    result = signature.empty
+    with suppress(NameError):
+        result = evaluated(signature.return_annotation)
+    return inspect.Signature(parameters, return_annotation=result)
+
+
+def _fixed_keywords(function: Callable[..., Any]) -> set[str]:
+    """Name the arguments that a partial gives. Python lets a caller override those, and a script must not."""
+    return {*function.keywords, *_fixed_keywords(function.func)} if isinstance(function, partial) else set()
+
+
+@contextmanager
+def _typed_dicts_allowed() -> Iterator[None]:
+    """Let pydantic take a `typing.TypedDict`, at any depth.
+
+    It refuses one on Python 3.11, where such a class does not tell its bases, and has no public way to allow it.
+    """
+    if sys.version_info >= (3, 12):
+        yield
+        return
+    from pydantic._internal import _decorators, _generate_schema
+
+    schemas, classes = vars(_generate_schema), vars(_decorators)
+    with _PYDANTIC_LOCK:
+        is_supported, get_bases = schemas.get("_SUPPORTS_TYPEDDICT"), classes.get("get_bases")
+        if get_bases:
+            schemas["_SUPPORTS_TYPEDDICT"] = True
+            classes["get_bases"] = lambda kind: () if _hides_its_bases(kind) else get_bases(kind)
+        try:
+            yield
+        finally:
+            schemas["_SUPPORTS_TYPEDDICT"], classes["get_bases"] = is_supported, get_bases
+
+
+def _hides_its_bases(kind: type) -> bool:
+    return is_typeddict(kind) and not hasattr(kind, "__orig_bases__")
+
+
+def _arguments_model(parameters: list[inspect.Parameter], fixed: set[str]) -> type[BaseModel]:
     """Make a pydantic model with a field for each parameter that a caller passes."""
     fields: dict[str, Any] = {}
     takes_any_keyword = False
-    for index, parameter in enumerate(signature.parameters.values()):
+    for index, parameter in enumerate(parameters):
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
             raise UsageError(f"its parameter `{parameter.name}` cannot be passed by name")
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -59,18 +128,49 @@ def _arguments_model(signature: inspect.Signature) -> type[BaseModel]:
             # Aliased, since names such as `json`, `copy` or `_id` cannot be a model's fields.
             alias = Field(validation_alias=parameter.name, serialization_alias=parameter.name)
             fields[f"argument_{index}"] = (Annotated[annotation, alias], default)
+
+    def refuse_fixed(model: BaseModel) -> BaseModel:
+        if given := fixed.intersection(model.model_extra or ()):
+            raise ValueError(f"{min(given)} cannot be given")
+        return model
+
+    checks: dict[str, Any] = (
+        {"fixed": model_validator(mode="after")(refuse_fixed)} if takes_any_keyword and fixed else {}
+    )
     config = ConfigDict(extra="allow" if takes_any_keyword else "forbid", val_json_bytes="base64")
-    return create_model("Arguments", __config__=config, **fields)
+    return create_model("Arguments", __config__=config, __validators__=checks, **fields)
 
 
 def _result_schema(annotation: Any) -> dict[str, Any] | None:
     if annotation is inspect.Signature.empty:
         return None
+    if (get_origin(annotation) or annotation) in _STREAMS:
+        annotation = GenericAlias(list, get_args(annotation)[:1] or Any)
     try:
         return TypeAdapter(annotation).json_schema(mode="serialization", schema_generator=_ToolSchema) or None
     except PydanticUserError:
         # The result's schema only informs the model, so a type without one costs nothing else.
         return None
+
+
+def _is_method(function: Any) -> bool:
+    """Say whether a function stands in a class's body and takes the instance or the class."""
+    if isinstance(function, classmethod):
+        return True
+    if not inspect.isfunction(function) or next(iter(inspect.signature(function).parameters), None) != "self":
+        return False
+    owner = function.__qualname__.rpartition(".")[0]
+    return bool(owner) and not owner.endswith("<locals>")
+
+
+def _name_and_description(function: Any) -> tuple[str, str]:
+    """Give a function's name and docstring. A partial has those of its function, and an object those of its class."""
+    while isinstance(function, partial) and not hasattr(function, "__name__"):
+        function = function.func
+    if hasattr(function, "__name__"):
+        return function.__name__, inspect.getdoc(function) or ""
+    kind = type(function)
+    return to_snake(kind.__name__), inspect.cleandoc(kind.__call__.__doc__ or kind.__doc__ or "")
 
 
 class _Options(TypedDict, total=False):
@@ -83,6 +183,7 @@ class _Options(TypedDict, total=False):
     namespace: Namespace
     cost: float
     secret: Collection[str]
+    concurrency: int
 
 
 @overload
@@ -92,23 +193,29 @@ def tool(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Tool]: .
 def tool(
     function: Callable[..., Any] | None = None, /, **options: Unpack[_Options]
 ) -> Tool | Callable[[Callable[..., Any]], Tool]:
-    """Make a `Tool` of a function, from its name, docstring and annotations."""
+    """Make a `Tool` of a function, method, partial or callable object, from its name, docstring and annotations."""
     if unknown := options.keys() - _Options.__annotations__.keys():
         raise UsageError(f"@tool has no option {min(unknown)!r}; it takes {', '.join(_Options.__annotations__)}")
     if function is None:
         return lambda decorated: tool(decorated, **options)
-    if not inspect.isroutine(function):
+    if not (callable(function) or inspect.isroutine(function)) or isinstance(function, type | Tool):
         raise UsageError(f"@tool takes a function, and its options by keyword, but got {function!r}")
-    model, input_schema, output_schema = _read_signature(function)
-    if absent := [name for name in options.get("secret", ()) if f"{name!r}" not in repr(input_schema)]:
-        raise UsageError(
-            f"`secret` takes a list of the names of arguments, and {function.__name__} has no {absent[0]!r}"
-        )
-    settings: _Options = {"name": function.__name__, "description": inspect.getdoc(function) or "", **options}
+    handler: Callable[..., Any] = function.__func__ if isinstance(function, staticmethod) else function
+    name, description = _name_and_description(handler)
+    # A method's signature is read as if from an instance.
+    method = Method(handler) if _is_method(handler) else None
+    signature = _read_signature((method and method.bound_to(object(), object)) or handler, name)
+    if absent := [secret for secret in options.get("secret", ()) if f"{secret!r}" not in repr(signature.input_schema)]:
+        raise UsageError(f"`secret` takes a list of the names of arguments, and {name} has no {absent[0]!r}")
+    settings: _Options = {"name": name, "description": description, **options}
     return Tool(
-        input_schema=input_schema,
-        output_schema=output_schema,
-        handler=function,
-        _make_backend=python_backend(TypedValidator.of_parameters(model)),
+        input_schema=signature.input_schema,
+        output_schema=signature.output_schema,
+        handler=method or handler,
+        _make_backend=partial(
+            PythonBackend,
+            typed_validator=TypedValidator.of_parameters(signature.arguments),
+            declared=declared_members(signature.output_schema),
+        ),
         **settings,
     )

@@ -4,20 +4,21 @@
 which kind a tool is in order to run it.
 """
 
-import asyncio
-import inspect
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
+from toolweave_bridge.callbacks import waiting_thread
 from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import ToolError, UsageError
-from toolweave_bridge.tools.context import Context, RunningCall, context_parameter, inside_tool
+from toolweave_bridge.tools.context import RunningCall
+from toolweave_bridge.tools.declared_members import DeclaredMembers
+from toolweave_bridge.tools.handler import Handler, Method
 from toolweave_bridge.tools.secrecy import marked_secret
 from toolweave_bridge.tools.validation import Validator
 from toolweave_sandbox.host.messages import OutputItem
@@ -59,6 +60,9 @@ class ConcurrencyLimit(NamedTuple):
     calls: int
 
 
+_ONE_THREAD = ConcurrencyLimit("the waiting thread", 1)
+
+
 class Spent(NamedTuple):
     """What a call really used, when that is known only from its result."""
 
@@ -96,9 +100,10 @@ class ToolBackend:
     shared_types: ClassVar[str] = ""
     # The kinds of text, as `learning/texts.py` names them, that a method of the result parses for a script.
     parsed_kinds: ClassVar[tuple[Literal["json", "python", "markdown"], ...]] = ()
-    # Takes the place of the run's `concurrent_calls`.
-    # A tool that calls another under the same limit may wait for itself.
-    concurrency: ConcurrencyLimit | None = None
+    # Takes the place of the run's `concurrent_calls`. It is for a kind of tool that calls no other.
+    slot_limit: ConcurrencyLimit | None = None
+    # The members that its results may have, if its owner declared them.
+    declared: DeclaredMembers | None = None
     # The tool's owner says that it only reads, and the host has not confirmed that. It is believed only in that a call
     # is not reused, and is not reported as uncertain.
     is_hinted_read = False
@@ -139,6 +144,10 @@ class ToolBackend:
     def estimate_cost(self, arguments: Mapping[str, Any]) -> Decimal | None:
         """Give the US dollars to charge before the call, or None if the tool is free."""
         return as_decimal(self.tool.cost) if self.tool.cost else None
+
+    def turn_limits(self) -> tuple[ConcurrencyLimit, ...]:
+        """Give the limits under which the call needs a turn, once it is ready to execute."""
+        return self._own_turn_limits
 
     def admit(self) -> AbstractAsyncContextManager[Any] | None:
         """Give what the call must hold while it runs, such as a connection, or None if it needs nothing.
@@ -240,67 +249,53 @@ class ToolBackend:
         return data_type
 
     @cached_property
+    def _own_turn_limits(self) -> tuple[ConcurrencyLimit, ...]:
+        owners = {"tool": self.tool, "namespace": self.tool.namespace}
+        limited = ((kind, one) for kind, one in owners.items() if one)
+        return tuple(
+            ConcurrencyLimit(f"{kind} {one.name}", one.concurrency) for kind, one in limited if one.concurrency
+        )
+
+    @cached_property
     def _own_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([self.tool.name, as_identifier(self.tool.name)]))
 
 
 class PythonBackend(ToolBackend):
-    """Runs a tool's `handler`: on the event loop if it is async, and otherwise in a thread."""
+    """Runs a tool's `handler`."""
 
     kind = "python"
 
+    def __init__(
+        self, tool: "Tool", typed_validator: Validator | None = None, declared: DeclaredMembers | None = None
+    ) -> None:
+        super().__init__(tool, typed_validator)
+        # A copy of the tool may have been given another schema.
+        self.declared = declared if declared and declared.schema is tool.output_schema else None
+
+    def turn_limits(self) -> tuple[ConcurrencyLimit, ...]:
+        if not self._handler.is_async and waiting_thread():
+            return (*self._own_turn_limits, _ONE_THREAD)
+        return self._own_turn_limits
+
     async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: None) -> Any:
-        if self._context_parameter:
-            context = Context(call_id=call.id, principal=call.principal, deps=call.deps, _call=call)
-            arguments = {**arguments, self._context_parameter: context}
-        token = inside_tool.set(True)
-        try:
-            return await (self.tool.handler(**arguments) if self._is_async else self._invoke_in_thread(arguments))
-        finally:
-            # A coroutine that is collected unfinished ends in another context.
-            with suppress(ValueError):
-                inside_tool.reset(token)
-
-    async def _invoke_in_thread(self, arguments: dict[str, Any]) -> Any:
-        import anyio.to_thread
-
-        # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
-        limiter = anyio.CapacityLimiter(math.inf)
-        thread = asyncio.create_task(
-            anyio.to_thread.run_sync(self._result_or_error, arguments, abandon_on_cancel=True, limiter=limiter)
-        )
-        try:
-            result, error = await asyncio.shield(thread)
-        except asyncio.CancelledError:
-            # The call has ended, but its thread cannot be stopped, so it keeps its slot.
-            await asyncio.wait([thread])
-            raise
-        if error:
-            raise error
-        return await result if inspect.isawaitable(result) else result
-
-    def _result_or_error(self, arguments: dict[str, Any]) -> tuple[Any, BaseException | None]:
-        """Call the handler and return what it raises, since a task that ends with SystemExit stops the event loop."""
-        try:
-            return self.tool.handler(**arguments), None
-        except BaseException as error:
-            return None, error
+        return await self._handler.invoke(arguments, call)
 
     @cached_property
-    def _context_parameter(self) -> str | None:
-        return context_parameter(self.tool.handler)
-
-    @cached_property
-    def _is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.tool.handler)
+    def _handler(self) -> Handler:
+        return Handler(self.tool.handler)
 
 
 @dataclass(frozen=True)
 class Namespace:
-    """A heading for related tools. It never changes their names."""
+    """A heading for related tools. It never changes their names. They share its `concurrency`."""
 
     name: str
     description: str = ""
+    concurrency: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        _check_concurrency(self.concurrency, self.name)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -319,6 +314,7 @@ class Tool:
     namespace: Namespace | None = None
     cost: float = 0.0
     secret: Collection[str] = ()
+    concurrency: int | None = None
     # A factory, so that a copy made by `dataclasses.replace` gets a backend of the same kind for its own fields.
     _make_backend: Callable[["Tool"], ToolBackend] = field(default=PythonBackend, repr=False)
 
@@ -339,6 +335,17 @@ class Tool:
             raise UsageError(f"The cost of {self.name} must be a number of US dollars, at least 0")
         if isinstance(self.secret, str) or not isinstance(self.secret, Collection):
             raise UsageError(f"`secret` of {self.name} takes a list of the names of arguments")
+        _check_concurrency(self.concurrency, self.name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the handler as any function is called, with no validation, hooks or policy."""
+        return self.handler(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool":
+        """Give a method's tool for one instance of its class. Any other tool is an ordinary attribute."""
+        if not isinstance(self.handler, Method) or (bound := self.handler.bound_to(instance, owner)) is None:
+            return self
+        return replace(self, handler=bound)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the backend out of a copy, since it belongs to the original."""
@@ -347,6 +354,11 @@ class Tool:
     @cached_property
     def _backend(self) -> ToolBackend:
         return self._make_backend(self)
+
+
+def _check_concurrency(concurrency: object, name: str) -> None:
+    if concurrency is not None and not (type(concurrency) is int and concurrency > 0):
+        raise UsageError(f"The concurrency of {name} must be a whole number, at least 1")
 
 
 def backend_of(tool: Tool) -> ToolBackend:

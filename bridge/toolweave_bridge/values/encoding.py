@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections import deque
-from collections.abc import Mapping, Set, ValuesView
+from collections.abc import Callable, Mapping, Set, ValuesView
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -16,6 +16,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_jsonable_pyt
 
 from toolweave_bridge.errors import at_path
 from toolweave_bridge.slicing import LONG_JSON_BYTES, checkpoint, sliced, yield_to_loop
+from toolweave_bridge.values.arrays import from_numpy_or_pandas
 from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 MAX_DEPTH = 200
@@ -26,10 +27,16 @@ _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 Json = bytes | bytearray
 Path = tuple[int | str, ...]
+# Gives a simpler value for one that msgspec does not know.
+Convert = Callable[[Any], Any]
 
 
 class NotJson(ValueError):
     """JSON cannot hold the value."""
+
+
+class UnknownType(NotJson):
+    """There is no rule for values of this type."""
 
 
 @cache
@@ -38,11 +45,15 @@ def _is_loose(model: type[BaseModel]) -> bool:
     return bool(re.search("'type': '(bytes|any)'|'extra_behavior': 'allow'", repr(model.__pydantic_core_schema__)))
 
 
-def _simplify(value: Any) -> Any:
-    """Convert one value that msgspec does not know."""
+def simplify(value: Any) -> Any:
+    """Convert one value that msgspec does not know. Raise `UnknownType` if we do not know it either."""
     if isinstance(value, BaseModel):
         # In JSON mode pydantic reads bytes as UTF-8 text, and writes an untyped infinity as null.
-        return value.model_dump(mode="python" if _is_loose(type(value)) else "json", by_alias=True)
+        if not _is_loose(type(value)):
+            # It fails on a member of an arbitrary type, which the other mode leaves to us.
+            with suppress(PydanticSerializationError):
+                return value.model_dump(mode="json", by_alias=True)
+        return value.model_dump(by_alias=True)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, deque | range | Set | ValuesView):
@@ -50,62 +61,66 @@ def _simplify(value: Any) -> Any:
     for base in (str, int, float):
         if isinstance(value, base):
             return base(value)
+    if (plain := from_numpy_or_pandas(value)) is not NotImplemented:
+        return plain
     if not hasattr(value, "__next__"):
-        try:
+        with suppress(PydanticSerializationError):
             return to_jsonable_python(value)
-        except PydanticSerializationError:
-            pass
-    raise NotJson(f"a {type(value).__name__} is not JSON")
+    raise UnknownType(f"a {type(value).__name__} is not JSON")
 
 
-_to_json = msgspec.json.Encoder(enc_hook=_simplify).encode
-_to_msgpack = msgspec.msgpack.Encoder(enc_hook=_simplify).encode
 _NON_FINITE_IN_MSGPACK = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 _FAILURES = (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError)
 
+_to_json, _to_msgpack = msgspec.json.encode, msgspec.msgpack.encode
 decode = msgspec.json.Decoder().decode
 
 
-def encode(value: Any) -> bytes:
-    """Give a value as JSON. Raise `NotJson` for what JSON cannot hold."""
-    json = _encode_unchecked(value)
-    return json if json and _is_exact(json, value) else _to_json(_checked(value, (), set()))
+def encode(value: Any, convert: Convert = simplify) -> bytes:
+    """Give a value as JSON. Raise `NotJson` for what JSON cannot hold. `convert` may see a value several times."""
+    json = _encode_unchecked(value, convert)
+    return json if json and _is_exact(json, value, convert) else _encode_checked(value, convert)
 
 
-async def encode_result(result: Any) -> bytes:
+async def encode_in_slices(result: Any, convert: Convert) -> bytes:
     """Encode a tool's result, and refuse one past the limit. The event loop has turns while a large one is checked."""
     # This first pass is one step, so that no other task changes the result half way through.
-    json = _encode_unchecked(result)
+    json = _encode_unchecked(result, convert)
     if json and len(json) > LONG_JSON_BYTES:
-        _check_length(json)
+        check_length(json)
         await yield_to_loop()
-    if json and _is_exact(json, result):
+    if json and _is_exact(json, result, convert):
         return json
     del json
-    json = await sliced(lambda: _to_json(_checked(result, (), set())))
-    _check_length(json)
+    json = await sliced(_encode_checked, result, convert)
+    check_length(json)
     return json
 
 
-def _check_length(json: bytes) -> None:
+def check_length(json: bytes) -> None:
+    """Raise `NotJson` if this is more than one result may take."""
     if len(json) > MAX_VALUE_BYTES:
         raise NotJson(f"it takes {len(json):,} bytes, and one result may take 64 MiB")
 
 
-def _encode_unchecked(value: Any) -> bytes | None:
+def _encode_unchecked(value: Any, convert: Convert) -> bytes | None:
     try:
-        return _to_json(value)
+        return _to_json(value, enc_hook=convert)
     except _FAILURES:
         return None
 
 
-def _is_exact(json: bytes, value: Any) -> bool:
+def _is_exact(json: bytes, value: Any, convert: Convert) -> bool:
     """Say whether the value is sure to hold no NaN or infinity, which msgspec writes as null."""
     try:
         # MessagePack keeps them, and is far quicker than a walk in Python.
-        return b"null" not in json or not _NON_FINITE_IN_MSGPACK.search(_to_msgpack(value))
+        return b"null" not in json or not _NON_FINITE_IN_MSGPACK.search(_to_msgpack(value, enc_hook=convert))
     except _FAILURES:
         return False
+
+
+def _encode_checked(value: Any, convert: Convert) -> bytes:
+    return _to_json(_checked(value, (), set(), convert), enc_hook=convert)
 
 
 def to_valid_unicode(text: str) -> str:
@@ -113,7 +128,7 @@ def to_valid_unicode(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _checked(value: Any, path: Path, ancestors: set[int]) -> Any:
+def _checked(value: Any, path: Path, ancestors: set[int], convert: Convert) -> Any:
     """Copy a value with its text made valid, and raise at its first fault. This is the slow way."""
     checkpoint()
     if type(value) is str:
@@ -128,40 +143,44 @@ def _checked(value: Any, path: Path, ancestors: set[int]) -> Any:
         raise NotJson(TOO_DEEP)
     ancestors.add(id(value))
     try:
-        members = _members(value, path)
+        members = _members(value, path, convert)
         if isinstance(members, dict):
             return {
-                _checked_key(key, path): _checked(item, (*path, str(key)), ancestors) for key, item in members.items()
+                _checked_key(key, path, convert): _checked(item, (*path, str(key)), ancestors, convert)
+                for key, item in members.items()
             }
         if isinstance(members, list):
-            return [_checked(item, (*path, index), ancestors) for index, item in enumerate(members)]
-        return members
+            return [_checked(item, (*path, index), ancestors, convert) for index, item in enumerate(members)]
+        return members if type(members) in (int, type(value)) else _checked(members, path, ancestors, convert)
     finally:
         ancestors.discard(id(value))
 
 
-def _members(value: Any, path: Path) -> Any:
-    """Give a container's members as a dict or list, and anything else as plain data."""
+def _members(value: Any, path: Path, convert: Convert) -> Any:
+    """Give a container's members as a dict or list, and anything else as a simpler value."""
     try:
         if isinstance(value, Mapping):
             return dict(value)
         if isinstance(value, list | tuple | deque | Set):
             return list(value)
-        if isinstance(value, BaseModel):
-            return _simplify(value)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        _to_json(value)
-        return msgspec.to_builtins(value, enc_hook=_simplify)
+        unknown: list[Any] = []
+        _to_json(value, enc_hook=unknown.append)
+        if unknown and unknown[0] is value:
+            # Only one level, so that a fault further in is told with its path.
+            return convert(value)
+        _to_json(value, enc_hook=convert)
+        return msgspec.to_builtins(value, enc_hook=convert)
     except _FAILURES as error:
         raise NotJson(at_path(path, str(error))) from None
 
 
-def _checked_key(key: Any, path: Path) -> Any:
+def _checked_key(key: Any, path: Path, convert: Convert) -> Any:
     if isinstance(key, str):
         return to_valid_unicode(key)
     try:
-        _to_json({key: None})
+        _to_json({key: None}, enc_hook=convert)
     except _FAILURES:
         raise NotJson(at_path(path, f"a {type(key).__name__} cannot be a key in JSON")) from None
     return key

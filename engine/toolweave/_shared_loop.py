@@ -1,0 +1,98 @@
+"""The event loop that serves all of a process's blocking callers, in a thread of its own."""
+
+import asyncio
+import contextvars
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from toolweave._core.engine_state import running_loop
+from toolweave_bridge.callbacks import WaitingThread
+from toolweave_bridge.errors import UsageError
+
+_Result = TypeVar("_Result")
+
+# By process, since no thread outlives a fork. A child must not close its parent's loop, so that stays here.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+class _Executor(ThreadPoolExecutor):
+    """The loop's threads. Once the main thread has ended, a pool takes no work, so the loop then does it itself."""
+
+    def submit(self, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        with suppress(RuntimeError):
+            return super().submit(function, *args, **kwargs)
+        future: Future[_Result] = Future()
+        try:
+            future.set_result(function(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def wait_for(work: Callable[[], Coroutine[Any, Any, _Result]], *, takes_calls: bool) -> _Result:
+    """Do the work on the shared loop, and give its result. With `takes_calls`, its plain tools run in this thread."""
+    loop = _loops.get(os.getpid()) or _start_loop()
+    if running_loop() is loop:
+        raise UsageError("An async tool or hook cannot block on a run. Use `await ctx.call`, or make it a plain `def`")
+    return WaitingThread(loop).wait(work(), takes_calls=takes_calls)
+
+
+def is_under_gevent() -> bool:
+    """Say whether gevent has made threads into greenlets."""
+    return bool((monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"))
+
+
+def _start_loop() -> asyncio.AbstractEventLoop:
+    # Not by the application's policy, since gevent cannot make a loop such as uvloop take turns.
+    made = asyncio.SelectorEventLoop()
+    # With no lock, which a fork could leave held.
+    if (loop := _loops.setdefault(os.getpid(), made)) is made:
+        loop.set_default_executor(_Executor(thread_name_prefix="toolweave"))
+        threading.Thread(target=contextvars.Context().run, args=(_serve, loop), name="toolweave", daemon=True).start()
+    else:
+        made.close()
+    return loop
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    if is_under_gevent():
+        _hide_from_other_greenlets(loop)
+        # A greenlet does outlive a fork, and the child would serve its parent's sockets.
+        os.register_at_fork(after_in_child=partial(sys.modules["gevent"].kill, sys.modules["greenlet"].getcurrent()))
+    while True:
+        try:
+            loop.run_forever()
+        except (KeyboardInterrupt, SystemExit):
+            # A task may raise these through the loop, and every caller would then wait for ever.
+            logging.getLogger("toolweave").exception("A task tried to stop the event loop")
+
+
+def _hide_from_other_greenlets(loop: asyncio.AbstractEventLoop) -> None:
+    """Have the loop count as running only while its own greenlet does.
+
+    asyncio notes the running loop for each real thread. Django, for one, refuses to query while it sees one.
+    """
+    greenlet = sys.modules["greenlet"]
+    own, elsewhere = greenlet.getcurrent(), running_loop()
+    set_running_loop = asyncio.events._set_running_loop  # noqa: SLF001 (asyncio exports it for event loops to use)
+
+    def on_switch(event: str, greenlets: tuple[object, object]) -> None:
+        nonlocal elsewhere
+        origin, target = greenlets
+        if target is own:
+            elsewhere = running_loop()
+            set_running_loop(loop)
+        elif origin is own:
+            set_running_loop(elsewhere)
+        if earlier:
+            earlier(event, greenlets)
+
+    earlier = greenlet.settrace(on_switch)
+    set_running_loop(None)
