@@ -2,12 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from datetime import timedelta
+from types import EllipsisType
 
 from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.principals import WHOLE_PRINCIPAL, Identity, Principal
 from toolweave_bridge.tools.context import inside_tool
 from toolweave_sandbox.host.pool import wall_names
 from toolweave_sandbox.wire import Wall
@@ -42,6 +44,24 @@ def tool_patterns(tools: Iterable[str] | None) -> tuple[str, ...] | None:
     if patterns is None or not all(isinstance(pattern, str) for pattern in patterns):
         raise UsageError("The `tools` of a session or a run are a list of names or glob patterns")
     return patterns
+
+
+def identity_by(members: Iterable[str] | None) -> Identity:
+    """Check `identity`, the names of the members of a principal that say who it is."""
+    if members is None:
+        return WHOLE_PRINCIPAL
+    names = tuple(members) if isinstance(members, Iterable) and not isinstance(members, str | Mapping) else ()
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise UsageError(f'`identity` takes the names of a principal\'s members, such as ["user"], not {members!r}')
+    return Identity(tuple(dict.fromkeys(names)))
+
+
+def owner_filter(principal: Principal | EllipsisType, identity: Identity) -> Callable[[Principal], bool] | None:
+    """Give a test of whether a session's owner is this principal, or None if the caller has left it out."""
+    if principal is ...:
+        return None
+    key = identity.key_of(identity.checked(principal))
+    return lambda owner: identity.key_of(owner) == key
 
 
 def required_walls(named: bool | Collection[str]) -> Wall:

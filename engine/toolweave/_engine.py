@@ -6,22 +6,28 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
 
 from toolweave._arguments import (
     allowed_by,
     check_callbacks,
     check_decisions,
+    identity_by,
+    owner_filter,
     required_walls,
     retention_seconds,
 )
-from toolweave._core import stored_sessions
+from toolweave._core import overview, stored_sessions
 from toolweave._core.engine_state import EngineState
 from toolweave._core.manager import RunManager
 from toolweave._core.modules import read_modules
+from toolweave._core.overview import SessionSummary, WaitingCall
 from toolweave._core.recorded import RecordedRuns
 from toolweave._core.registry import ToolRegistry, workspace_tools
 from toolweave._core.spec import call_job, check_run_id, run_id_of, script_job
+from toolweave._core.stored_sessions import Finding
+from toolweave._inspection import ScriptCheck, check_script
 from toolweave._model_text import prompts
 from toolweave._results import RunResult
 from toolweave._sessions.session import BaseSession, Session, SessionAccess, access_of, session_state
@@ -37,7 +43,7 @@ from toolweave_bridge.sources import ServerStatus, status_of
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.context import ToolSettings
 from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.values.checked import json_object, json_object_bytes
+from toolweave_bridge.values.checked import json_object_bytes
 from toolweave_bridge.values.encoding import to_valid_unicode
 from toolweave_mcp.callbacks import Answerer, CredentialSource
 from toolweave_mcp.config.loading import McpConfig
@@ -70,6 +76,7 @@ class Engine:
         modules: Mapping[str, StrPath] | None = None,
         protect: Iterable[StrPath] = (),
         policy: Policy | None = None,
+        identity: Iterable[str] | None = None,
         approver: Approver | None = None,
         hooks: Hooks | None = None,
         encoder: Callable[[Any], Any] | None = None,
@@ -105,6 +112,7 @@ class Engine:
             registry=ToolRegistry(own, server_pool, models, semantic, rules),
             limits=overridden(_DEFAULT_LIMITS, limits),
             rules=rules,
+            identity=identity_by(identity),
             hooks=hooks or Hooks(),
             tool_settings=ToolSettings(encoder, bool(mask_errors), bool(drop_undeclared)),
             approver=approver,
@@ -150,16 +158,47 @@ class Engine:
         `at` is the entry to go on from. `tools` narrows its tools to these names or glob patterns.
         """
         self._state.check_caller()
-        allowed, owner = allowed_by(tools), None if principal is None else json_object(principal, "principal")
+        allowed, owner = allowed_by(tools), self._state.identity.checked(principal)
         # Only to refuse bad limits now.
         self._state.limits_for(None, limits)
-        state = await stored_sessions.open_own(location, id, owner)
+        state = await stored_sessions.open_own(location, id, owner, self._state.identity)
         await stored_sessions.repair(state)
         if self._state.retain is not None:
             await stored_sessions.expire_journals_if_due(state, self._state.retain)
         if at is not None:
             state.move(at)
         return Session(SessionAccess(state, owner, allowed, limits))
+
+    async def sessions(
+        self, location: StrPath, *, principal: Mapping[str, Any] | EllipsisType | None = ..., limit: int | None = 100
+    ) -> list[SessionSummary]:
+        """List the newest sessions of a folder or database: everyone's, or with `principal` those that it can open."""
+        self._state.check_caller()
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise UsageError("`limit` is a whole number of at least 1, or None for all sessions")
+        identity = self._state.identity
+        return await overview.session_summaries(location, limit, owner_filter(principal, identity), identity)
+
+    async def waiting(
+        self, location: StrPath, *, principal: Mapping[str, Any] | EllipsisType | None = ...
+    ) -> list[WaitingCall]:
+        """List the calls that wait for a decision in a folder or database, oldest first: everyone's, or one's."""
+        self._state.check_caller()
+        identity = self._state.identity
+        return await overview.waiting_calls(location, owner_filter(principal, identity), identity)
+
+    async def verify(self, session: BaseSession) -> list[Finding]:
+        """Check each run's journal against its hashes and the session, and that no stored value is lost."""
+        self._state.check_caller()
+        return await stored_sessions.verify(session_state(session))
+
+    async def check(
+        self, code: str, *, session: BaseSession | None = None, tools: Iterable[str] | None = None
+    ) -> ScriptCheck:
+        """Find the tools that a script names and the policy's possible verdicts on each, without running it."""
+        if not isinstance(code, str):
+            raise UsageError(f"A script is a str, not a {type(code).__name__}")
+        return await check_script(self._state, code, self._toolbox_for(session, tools))
 
     async def run(
         self,

@@ -1,7 +1,10 @@
 """What `toolweave` itself offers."""
 
-from toolweave._blocking import run
+from toolweave._blocking import BlockingEngine, BlockingSession, run
+from toolweave._core.overview import SessionSummary, WaitingCall
+from toolweave._core.stored_sessions import Finding
 from toolweave._engine import Engine
+from toolweave._inspection import CheckedTool, ScriptCheck
 from toolweave._results import RunError, RunResult, Usage
 from toolweave._sessions.session import Session
 from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall
@@ -19,12 +22,16 @@ from toolweave_sandbox.host.messages import OutputItem
 
 __all__ = [
     "ApprovalRequest",
+    "BlockingEngine",
+    "BlockingSession",
     "Call",
     "CallRecord",
+    "CheckedTool",
     "Context",
     "CredentialRequest",
     "Decision",
     "Engine",
+    "Finding",
     "Hooks",
     "Limits",
     "Namespace",
@@ -35,8 +42,10 @@ __all__ = [
     "Question",
     "RunError",
     "RunResult",
+    "ScriptCheck",
     "ServerStatus",
     "Session",
+    "SessionSummary",
     "StartError",
     "StorageError",
     "Tool",
@@ -44,6 +53,7 @@ __all__ = [
     "ToolweaveError",
     "Usage",
     "UsageError",
+    "WaitingCall",
     "run",
     "tool",
 ]

@@ -55,17 +55,17 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     # With no lock, which a fork could leave held.
     if (loop := _loops.setdefault(os.getpid(), made)) is made:
         loop.set_default_executor(_Executor(thread_name_prefix="toolweave"))
-        threading.Thread(target=contextvars.Context().run, args=(_serve, loop), name="toolweave", daemon=True).start()
+        if is_under_gevent():
+            _start_greenlet(loop)
+        else:
+            serve = partial(contextvars.Context().run, _serve, loop)
+            threading.Thread(target=serve, name="toolweave", daemon=True).start()
     else:
         made.close()
     return loop
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    if is_under_gevent():
-        _hide_from_other_greenlets(loop)
-        # A greenlet does outlive a fork, and the child would serve its parent's sockets.
-        os.register_at_fork(after_in_child=partial(sys.modules["gevent"].kill, sys.modules["greenlet"].getcurrent()))
     while True:
         try:
             loop.run_forever()
@@ -74,25 +74,26 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
             logging.getLogger("toolweave").exception("A task tried to stop the event loop")
 
 
-def _hide_from_other_greenlets(loop: asyncio.AbstractEventLoop) -> None:
-    """Have the loop count as running only while its own greenlet does.
+def _start_greenlet(loop: asyncio.AbstractEventLoop) -> None:
+    """Serve the loop in a greenlet, and have it count as running only while that does.
 
     asyncio notes the running loop for each real thread. Django, for one, refuses to query while it sees one.
     """
-    greenlet = sys.modules["greenlet"]
-    own, elsewhere = greenlet.getcurrent(), running_loop()
-    set_running_loop = asyncio.events._set_running_loop  # noqa: SLF001 (asyncio exports it for event loops to use)
+    own = sys.modules["gevent"].spawn(_serve, loop)
+    # A greenlet does outlive a fork, and the child would serve its parent's sockets.
+    os.register_at_fork(after_in_child=partial(own.kill, block=False))
+    # asyncio exports this for event loops to use.
+    from asyncio import _set_running_loop as set_running_loop
+
+    # The running loop of the side that is switched out.
+    aside: asyncio.AbstractEventLoop | None = None
 
     def on_switch(event: str, greenlets: tuple[object, object]) -> None:
-        nonlocal elsewhere
-        origin, target = greenlets
-        if target is own:
-            elsewhere = running_loop()
-            set_running_loop(loop)
-        elif origin is own:
-            set_running_loop(elsewhere)
+        nonlocal aside
+        if own in greenlets:
+            coming, aside = aside, running_loop()
+            set_running_loop(coming)
         if earlier:
             earlier(event, greenlets)
 
-    earlier = greenlet.settrace(on_switch)
-    set_running_loop(None)
+    earlier = sys.modules["greenlet"].settrace(on_switch)

@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 
 
-def run_in_terminal(*arguments, typed=b"", **options):
+def run_in_terminal(*arguments, typed=b"", on_shown=lambda shown: None, **options):
     """Give the finished process, with what the terminal showed as its `stderr`."""
     keyboard, terminal = pty.openpty()
     os.write(keyboard, typed)
@@ -18,6 +18,7 @@ def run_in_terminal(*arguments, typed=b"", **options):
         with suppress(OSError):
             while chunk := os.read(keyboard, 4096):
                 shown += chunk
+                on_shown(shown)
         printed = process.stdout.read()
     os.close(keyboard)
     return subprocess.CompletedProcess(command, process.returncode, printed, shown)

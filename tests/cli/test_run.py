@@ -121,6 +121,35 @@ def test_a_terminal_shows_the_call_tree():
     assert b"\x1b[31337m" not in drawn
 
 
+def test_a_terminal_shows_output_while_the_script_runs(tmp_path):
+    # The tool returns only once the terminal has shown what the script printed before it.
+    (tmp_path / "tools.py").write_text(
+        "import os, time, toolweave\n"
+        "@toolweave.tool\n"
+        "def wait():\n"
+        "    while not os.path.exists('seen'): time.sleep(0.01)\n"
+    )
+    script = r"text('old\n'.repeat(9) + 'new\n'.repeat(7)); console.log('\x1b[31337m[bold]x'); await tools.wait()"
+    done = run_in_terminal(
+        *("run", "-e", script, "--tools", "tools.py", "--limit", "timeout=30"),
+        on_shown=lambda shown: rb"\u001b[31337m[bold]x" in shown and (tmp_path / "seen").touch(),
+        cwd=tmp_path,
+        env={**os.environ, "TERM": "xterm"},
+    )
+    assert done.returncode == 0 and done.stdout.count(b"old") == 9
+    assert b"new" in done.stderr and b"\x1b[31337m" not in done.stderr
+
+
+def test_a_tools_exception_goes_to_standard_error_with_one_traceback(cli):
+    script = (
+        r"for (const n of [1, 2, 3]) await tools.fail({message: `\x1b[2J\nError: ${n}`}).catch(e => text(e.message))"
+    )
+    done = cli("run", "-e", script, "--tools", FIXTURES, "--mask-errors")
+    assert done.stdout == "fail failed\n" * 3
+    assert done.stderr.count("Traceback") == 1 and done.stderr.count(r"\u001b[2J") == 3
+    assert [line[:11] for line in done.stderr.splitlines() if line[0] != " "] == ["fail failed"] * 3
+
+
 def test_tools_shows_declarations(cli):
     assert "add(args: " in cli("tools", "--tools", FIXTURES).stdout
     found = json.loads(cli("tools", "integers", "--tools", FIXTURES, "--json").stdout)

@@ -23,7 +23,7 @@ from ports import free_port
 from scale import servers
 from scale.fleet import POLICY, Fleet
 from scale.tools import wait
-from toolweave import Decision, Engine, Limits, Policy, StorageError, UsageError, tool
+from toolweave import Context, Decision, Engine, Limits, Policy, StorageError, UsageError, tool
 from toolweave._core import stored_sessions
 from toolweave._storage.locations import sessions_in_database
 from toolweave._temporal.orphans import OrphanFinder
@@ -225,6 +225,20 @@ async def test_what_goes_through_runs_may_be_over_temporals_limit(runs, shop, cl
         assert (await runs.result(run, session="j")).value == large
         failed = await runs.submit("throw new Error(inputs.large)", session="j", inputs={"large": large})
         assert [(await ended(client, "j", one))["status"] for one in (run, failed)] == ["completed", "failed"]
+
+
+async def test_a_worker_runs_a_script_with_the_role_that_submitted_it(client, url, tmp_path):
+    @tool(read_only=True)
+    async def role(ctx: Context) -> str:
+        return ctx.principal["role"]
+
+    runs = Runs(client, sessions=url, task_queue=tmp_path.name, identity=["user"])
+    async with Engine(tools=[role]) as engine, working(engine, client, sessions=url, task_queue=tmp_path.name):
+        for name in ("admin", "viewer"):
+            run = await runs.submit("return tools.role({})", session="r", principal={"user": "ann", "role": name})
+            assert (await runs.result(run, session="r")).value == name
+    with pytest.raises(UsageError, match="another principal"):
+        await runs.submit("1", session="r", principal={"user": "bob", "role": "viewer"})
 
 
 async def test_a_file_over_temporals_limit_comes_through_runs(runs, shop, client, url, tmp_path):

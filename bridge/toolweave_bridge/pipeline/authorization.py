@@ -10,6 +10,7 @@ from toolweave_bridge.decisions import Decision, PendingCall, as_time, denial_me
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
 from toolweave_bridge.policy.judging import Verdict, has_rules_for, judge
+from toolweave_bridge.principals import Principal
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.tools.tool import Spent, ToolBackend
@@ -36,7 +37,20 @@ async def judge_call(call: CallState, backend: ToolBackend) -> None:
 
 
 async def _verdict_on(call: CallState, backend: ToolBackend) -> Verdict:
-    policy, principal, lock = call.pipeline.policy, call.pipeline.principal, call.group.check_lock
+    """Judge a call. If the principal has changed since the run began, the stricter verdict of the two counts."""
+    verdict, requester = await _verdict_for(call.pipeline.principal, call, backend), call.pipeline.requester
+    if not requester or requester.began_as is None:
+        return verdict
+    verdicts = verdict, await _verdict_for(requester.began_as, call, backend)
+    strictest = max(verdicts, key=lambda one: (one.action == "deny", one.action == "ask"))
+    # Of two charges to one cap, the later counts.
+    charges = sorted((charge for one in verdicts for charge in one.charges), key=lambda charge: charge.amount)
+    expires = min((one.expires for one in verdicts if one.expires), default=None)
+    return strictest._replace(expires=expires, charges=tuple(charges))
+
+
+async def _verdict_for(principal: Principal, call: CallState, backend: ToolBackend) -> Verdict:
+    policy, lock = call.pipeline.policy, call.group.check_lock
     if policy.tracks_taint:
         await policy.branch.refresh_taint()
         call.stop_if_ended()

@@ -82,5 +82,7 @@ async def _recall(pipeline: PipelineState, tools: Mapping[str, Tool]) -> dict[st
 
 
 def _owner_of(pipeline: PipelineState) -> ShapeOwner:
-    pipeline.shape_owner = pipeline.shape_owner or ShapeOwner.of(pipeline.principal, pipeline.documents)
+    if not pipeline.shape_owner:
+        who = pipeline.requester.who if pipeline.requester else pipeline.principal
+        pipeline.shape_owner = ShapeOwner.of(who, pipeline.documents)
     return pipeline.shape_owner

@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -13,11 +12,11 @@ from toolweave._core import stored_sessions
 from toolweave._run_files import is_among_saved_files
 from toolweave._sessions.session import Session, SessionAccess
 from toolweave._sessions.state import SessionState
-from toolweave._sessions.summaries import summarise_folder
+from toolweave._sessions.summaries import list_folder
 from toolweave._storage.locations import sessions_in_database, storage_at
 from toolweave._storage.urls import is_url, read_url
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.values.checked import json_object
+from toolweave_bridge.principals import WHOLE_PRINCIPAL, Identity, Principal
 
 
 @dataclass(frozen=True)
@@ -65,19 +64,21 @@ class Address:
     def with_id(self, session_id: str) -> "Address":
         return Address(f"{self.typed}#{session_id}")
 
-    async def each(self, *, only_unfinished: bool = False) -> list["Address"]:
-        """Give the address of each session that this one stands for. Only a database heeds `only_unfinished`."""
+    def member(self, name: str) -> "Address":
+        """Give the address of one of this place's sessions, by its file's name or its id in a database."""
+        return self.with_id(name) if self.is_database else Address(str(Path(self.typed, name)))
+
+    async def each(self) -> list["Address"]:
+        """Give the address of each session that this one stands for."""
         if not self.is_many:
             return [self]
         if self.is_database:
-            found = await sessions_in_database(self.typed, "unfinished" if only_unfinished else "all")
-            return list(map(self.with_id, found))
-        folder = Path(self.typed)
-        summaries = await summarise_folder(folder)
+            return list(map(self.with_id, await sessions_in_database(self.typed, "all")))
+        summaries = [listed.summary for listed in await list_folder(Path(self.typed)) if listed.summary]
         for summary in summaries:
             if summary.error:
                 warn(f"Warning: {summary.error}")
-        return [Address(str(folder / summary.file)) for summary in summaries if not summary.error]
+        return [self.member(summary.file) for summary in summaries if not summary.error]
 
     async def read(self) -> SessionState:
         """Open the session as it is, and write nothing."""
@@ -91,19 +92,24 @@ class Address:
         """Open and repair a session that exists, as its owner. `at` is the entry to branch from."""
         return await _as_operator(await self.read(), at, None)
 
-    async def for_run(self, at: str | None, principal: Any, *, create: bool) -> Session:
-        """Open the session for a new run. With no `principal`, the run is that of the session's owner."""
-        if principal is not None:
-            principal = json_object(principal, "--principal")
+    async def for_run(
+        self, at: str | None, principal: Principal, *, create: bool, identity: Identity = WHOLE_PRINCIPAL
+    ) -> Session:
+        """Open the session for a new run. With no `principal`, the run is that of the session's owner.
+
+        A `principal` that has the owner's identity is the owner's from now on.
+        """
         session = await (stored_sessions.open_any(*self.parts, principal) if create else self.read())
+        if principal is not None:
+            await stored_sessions.admit(session, principal, identity)
         return await _as_operator(session, at, principal)
 
 
-async def _as_operator(session: SessionState, at: str | None, principal: Any) -> Session:
+async def _as_operator(session: SessionState, at: str | None, principal: Principal) -> Session:
     await stored_sessions.repair(session)
     if at is not None:
         session.move(at)
-    return Session(SessionAccess(session, session.header.principal if principal is None else principal))
+    return Session(SessionAccess(session, session.principal if principal is None else principal))
 
 
 def session_option(*, required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:

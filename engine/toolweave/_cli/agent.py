@@ -72,7 +72,7 @@ def agent(
         model = ChatModel(name, context_window=context_window or window)
         # Check the key before a session is made, so that a missing one leaves no session for --continue to find.
         ChatClient(model)
-        session = await place.for_run(None, setup.principal, create=not is_continued)
+        session = await place.for_run(None, setup.principal, create=not is_continued, identity=setup.identity)
         async with engine:
             project = setup.workspace or Path.cwd()
             input_loop = InputLoop(

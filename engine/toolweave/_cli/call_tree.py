@@ -1,11 +1,11 @@
-"""A run's calls as a tree, drawn as they happen."""
+"""A run's calls as a tree, drawn with its latest output as they happen."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 from rich.tree import Tree
@@ -14,8 +14,12 @@ from toolweave._cli.prompting import terminal_lock
 from toolweave._cli.terminal import one_line
 from toolweave_bridge.records import CallRecord, Progress
 from toolweave_bridge.values.encoding import encode
+from toolweave_sandbox.host.messages import OutputItem
 
 _ROWS = 16
+_OUTPUT_LINES = 8
+# More than a terminal is wide.
+_LINE_LENGTH = 500
 _STYLES = {
     "ok": "green",
     "reused": "green",
@@ -27,18 +31,26 @@ _STYLES = {
 
 
 @contextmanager
-def live_calls() -> Iterator[Callable[[Progress], None]]:
-    """Keep a tree of calls drawn on standard error while the block lasts. Give the callback that updates it."""
+def live_run() -> Iterator[tuple[Callable[[Progress], None], Callable[[OutputItem], None]]]:
+    """Keep a run's calls and latest output drawn on standard error. Give its `progress` and `on_output`."""
     calls: dict[str, CallRecord] = {}
+    output: deque[Text] = deque(maxlen=_OUTPUT_LINES)
     began = time.monotonic()
 
     def on_progress(progress: Progress) -> None:
         calls[progress.call.id] = progress.call
 
-    def draw() -> Tree:
+    def on_output(item: OutputItem) -> None:
+        text = f"[{item.name or item.type}]" if item.text is None else item.text
+        lines = text.rstrip().rsplit("\n", _OUTPUT_LINES)[-_OUTPUT_LINES:]
+        output.extend([_line((one_line(line[:_LINE_LENGTH].rstrip().expandtabs()), "")) for line in lines])
+
+    def draw() -> Group:
         listed = list(calls.values())
         counts = ", ".join(f"{count:,} {status}" for status, count in Counter(c.status for c in listed).items())
-        return call_tree(f"{time.monotonic() - began:.1f} s, calls: {counts or 'none'}", listed, _ROWS)
+        title = f"{time.monotonic() - began:.1f} s, calls: {counts or 'none'}"
+        # The output comes first, since a terminal with few lines cuts off the end.
+        return Group(*output, call_tree(title, listed, _ROWS))
 
     with Live(console=Console(stderr=True), get_renderable=draw, refresh_per_second=8) as live:
 
@@ -52,7 +64,9 @@ def live_calls() -> Iterator[Callable[[Progress], None]]:
                 live.start()
 
         terminal_lock.clear_display = cleared
-        yield on_progress
+        yield on_progress, on_output
+        # The result, which is printed next, has all of it.
+        output.clear()
         live.transient = not calls
 
 

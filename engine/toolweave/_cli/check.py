@@ -10,8 +10,7 @@ from toolweave._cli.parameters import read_script
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import ExitCode, one_line, say
 from toolweave._core.spec import MAX_CODE_BYTES
-from toolweave._engine import engine_state
-from toolweave._inspection import Inspection, NamedTool, inspect_script
+from toolweave._inspection import ScriptCheck
 from toolweave_bridge.values.encoding import encode
 
 
@@ -28,20 +27,16 @@ def check(setup: Setup, file: str | None, code: str | None, as_json: bool) -> No
     script = read_script(file, code, MAX_CODE_BYTES)
     engine = setup.engine()
 
-    async def work() -> Inspection:
+    async def work() -> ScriptCheck:
         async with engine:
-            return await inspect_script(engine_state(engine), script)
+            return await engine.check(script, session=await engine.session(principal=setup.principal))
 
     found = asyncio.run(work())
     say(encode(found).decode() if as_json else "\n".join(_report(found)))
-    sys.exit(ExitCode.FAILED if found.error or any(map(_cannot_run, found.tools)) else ExitCode.COMPLETED)
+    sys.exit(ExitCode.COMPLETED if found.ok else ExitCode.FAILED)
 
 
-def _cannot_run(tool: NamedTool) -> bool:
-    return bool(tool.problem) or {verdict["action"] for verdict in tool.verdicts} == {"deny"}
-
-
-def _report(found: Inspection) -> Iterator[str]:
+def _report(found: ScriptCheck) -> Iterator[str]:
     if found.error:
         yield f"{found.error.message}\n{found.error.stack or ''}".rstrip()
         return

@@ -5,21 +5,28 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypedDict
 
 from toolweave._cli.saving import tell_where
 from toolweave._cli.terminal import ExitCode, say, warn
 from toolweave._engine import Engine
 from toolweave._results import RunResult
 from toolweave._run_files import files_in, save_files
-from toolweave_bridge.records import Progress
+from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.values.encoding import encode
 
-OnProgress = Callable[[Progress], object] | None
-Work = Callable[[OnProgress], Coroutine[Any, Any, RunResult]]
+
+class Display(TypedDict, total=False):
+    """The arguments that show a run as it goes on."""
+
+    progress: ProgressCallback
+    on_output: OutputCallback
+
+
+Work = Callable[[Display], Coroutine[Any, Any, RunResult]]
 Adviser = Callable[[RunResult], str | None]
 
 # A tool that ignores its cancellation would otherwise keep the process alive for good.
@@ -95,10 +102,10 @@ async def _run_until_signal(engine: Engine, work: Work) -> tuple[RunResult, bool
     """Give the run's result, and whether a signal stopped it."""
     loop = asyncio.get_running_loop()
     signalled: asyncio.Future[Any] = loop.create_future()
-    with _progress_display() as on_progress:
+    with _display() as display:
         # Closing the engine aborts the run, whose result still tells which writes happened.
         async with engine:
-            running = loop.create_task(work(on_progress))
+            running = loop.create_task(work(display))
             for number in (signal.SIGINT, signal.SIGTERM):
                 loop.add_signal_handler(number, signalled.cancel)
             await asyncio.wait([running, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -107,10 +114,13 @@ async def _run_until_signal(engine: Engine, work: Work) -> tuple[RunResult, bool
         return await running, signalled.done()
 
 
-def _progress_display() -> AbstractContextManager[OnProgress]:
-    """Draw the run's calls while the block lasts, if standard error is a terminal."""
+@contextmanager
+def _display() -> Iterator[Display]:
+    """Draw the run while the block lasts, if standard error is a terminal."""
     if not sys.stderr.isatty():
-        return nullcontext()
-    from toolweave._cli.call_tree import live_calls
+        yield {}
+        return
+    from toolweave._cli.call_tree import live_run
 
-    return live_calls()
+    with live_run() as (progress, on_output):
+        yield {"progress": progress, "on_output": on_output}

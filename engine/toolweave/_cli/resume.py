@@ -9,7 +9,7 @@ import click
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
-from toolweave._cli.foreground import OnProgress, run_in_foreground, show_result
+from toolweave._cli.foreground import Display, run_in_foreground, show_result
 from toolweave._cli.parameters import read_json, read_limits
 from toolweave._cli.prompting import operator_name
 from toolweave._cli.saving import output_option
@@ -58,7 +58,7 @@ def resume(
     engine = setup.engine(can_pause=True)
     decide = partial(Decision, by=operator_name(), reason=reason)
 
-    async def work(progress: OnProgress) -> RunResult:
+    async def work(display: Display) -> RunResult:
         session = await address.existing()
         history = await RecordedRuns(session_state(session)).history(run_id)
         # `all` leaves out the calls that are named.
@@ -77,7 +77,7 @@ def resume(
         if len(decisions) < len(chosen):
             raise UsageError("A call is given more than one decision")
         limits = read_limits(setup.limits)
-        return await engine.resume(run_id, session=session, decisions=decisions, limits=limits, progress=progress)
+        return await engine.resume(run_id, session=session, decisions=decisions, limits=limits, **display)
 
     advise = partial(advice_on, address, setup_options=setup.for_shell(output))
     run_in_foreground(engine, work, as_json=as_json, strict=strict, output=output, advise=advise)
@@ -101,7 +101,7 @@ def replay(run_id: str, address: Address, output: Path | None, as_json: bool) ->
     """Run a script again from its journal, with no tool executed. It exits as the run did, or with 1 if it diverges."""
     engine = Engine()
 
-    async def work(_: OnProgress) -> RunResult:
+    async def work(_: Display) -> RunResult:
         return await engine.replay(run_id, session=await address.existing())
 
     run_in_foreground(engine, work, as_json=as_json, strict=False, output=output)

@@ -7,7 +7,7 @@ import click
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
-from toolweave._cli.foreground import OnProgress, run_in_foreground
+from toolweave._cli.foreground import Display, run_in_foreground
 from toolweave._cli.parameters import read_inputs, read_script
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
@@ -47,13 +47,14 @@ def run(
     inputs = read_inputs(pairs)
     engine = setup.engine(can_pause=address is not None)
 
-    async def work(progress: OnProgress) -> RunResult:
+    async def work(display: Display) -> RunResult:
         session = None
         if address:
-            session = await address.for_run(at, setup.principal, create=at is None and reuse is None)
+            may_create = at is None and reuse is None
+            session = await address.for_run(at, setup.principal, create=may_create, identity=setup.identity)
         elif setup.principal is not None:
             session = await engine.session(principal=setup.principal)
-        return await engine.run(script, session=session, inputs=inputs, reuse=reuse, dry_run=dry_run, progress=progress)
+        return await engine.run(script, session=session, inputs=inputs, reuse=reuse, dry_run=dry_run, **display)
 
     run_in_foreground(
         engine,

@@ -17,7 +17,7 @@ from toolweave._cli.address import Address
 from toolweave._cli.advice import advice_on
 from toolweave._cli.call_tree import call_tree
 from toolweave._cli.terminal import ExitCode, one_line, reserve_stdout, say, warn
-from toolweave._core import stored_sessions
+from toolweave._core import overview, stored_sessions
 from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.stored_sessions import copy_session
 from toolweave._journal.history import History
@@ -25,7 +25,7 @@ from toolweave._journal.lines import Decided
 from toolweave._results import RunResult
 from toolweave._sessions.outline import outline
 from toolweave._sessions.session import session_state
-from toolweave._sessions.summaries import Summary, summarise_database, summarise_folder
+from toolweave._sessions.summaries import Summary
 from toolweave._sessions.tree import Tree
 from toolweave._storage.disk import AsStorageError
 from toolweave._storage.interface import is_run
@@ -51,8 +51,8 @@ def list_sessions(place: Address, top: int | None, as_json: bool) -> None:
     """List the sessions in a folder or database, newest first."""
     if not place.is_many:
         raise click.UsageError(f"{place.shown} is neither a folder nor a database.")
-    listing = summarise_database(place.typed, top or 100) if place.is_database else summarise_folder(Path(place.typed))
-    summaries = asyncio.run(listing)[:top]
+    found = asyncio.run(overview.list_sessions(place.typed, top or (100 if place.is_database else None)))
+    summaries = [listed.summary for listed in found if listed.summary]
     if as_json:
         say(encode(summaries).decode())
     elif summaries:
@@ -108,8 +108,10 @@ def pending(address: Address, as_json: bool) -> None:
     """List the runs that paused or crashed, and the calls that wait. SESSION may be a whole folder or database."""
 
     async def work() -> list[tuple[Address, RunResult]]:
-        sessions = await address.each(only_unfinished=True)
-        return [(one, run) for one in sessions for run in await RecordedRuns(await one.read()).unfinished()]
+        if not address.is_many:
+            return [(address, run) for run in await RecordedRuns(await address.read()).unfinished()]
+        runs = overview.unfinished_runs(address.typed)
+        return [(address.member(run.name), await result_of(run.history)) async for run in runs]
 
     found = asyncio.run(work())
     if as_json:
@@ -227,7 +229,7 @@ async def _copy_each(source: Address, target: Address) -> None:
 
 def _branch_lines(tree: Tree) -> Iterator[str]:
     assert tree.header
-    owner = f" of {encode(tree.header.principal).decode()}" if tree.header.principal is not None else ""
+    owner = f" of {encode(tree.principals[-1]).decode()}" if tree.principals[-1] is not None else ""
     yield one_line(f"Session {tree.header.id}{owner}")
     for line in outline(tree):
         mark = " ← leaf" if line.is_leaf else ""

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from toolweave._arguments import identity_by
 from toolweave._cli.dialogs import approve_in_terminal, ask_in_terminal, deny_without_session
 from toolweave._cli.parameters import read_json, read_limits, split_pairs
 from toolweave._cli.server_log import log_servers_to_file
-from toolweave._cli.terminal import reserve_stdout
+from toolweave._cli.terminal import log_tools_to_terminal, reserve_stdout
 from toolweave._engine import Engine
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.policy.policy import Policy
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.principals import Identity
 from toolweave_mcp.results import McpErrors
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _PROVIDERS = {"typesafe": "SystemOne", "openai": "OpenAIDecisions", "openrouter": "OpenRouter", "llama.cpp": "LlamaCpp"}
 
 _OPTIONS = [
-    click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A Python file of @tool functions."),
+    click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A Python file of tools and hooks."),
     click.option("--mcp", "mcp_files", type=_FILE, multiple=True, help="An MCP configuration, in place of the usual."),
     click.option("--no-mcp", is_flag=True, help="Use no MCP server."),
     click.option(
@@ -49,6 +50,9 @@ _OPTIONS = [
     click.option("--limit", "limits", metavar="NAME=VALUE", multiple=True, help="Set a limit, such as timeout=30."),
     click.option("--require-walls", is_flag=True, help="Refuse to start unless workers have every Linux wall."),
     click.option("--principal", "principal_json", metavar="JSON", help="Whose session it is."),
+    click.option("--identity", "members", metavar="MEMBER", multiple=True, help="This member says who a principal is."),
+    click.option("--mask-errors", is_flag=True, help="Tell a script only that a tool failed, and not what it raised."),
+    click.option("--drop-undeclared", is_flag=True, help="Leave out of a result what its type does not declare."),
 ]
 
 
@@ -70,10 +74,19 @@ class Setup:
     limits: tuple[str, ...]
     require_walls: bool
     principal_json: str | None
+    members: tuple[str, ...]
+    mask_errors: bool
+    drop_undeclared: bool
 
     @property
-    def principal(self) -> Any:
-        return None if self.principal_json is None else read_json(self.principal_json, "--principal")
+    def identity(self) -> Identity:
+        """The members that --identity names. It may be repeated, or given several with commas between them."""
+        return identity_by([name.strip() for given in self.members for name in given.split(",")] or None)
+
+    @property
+    def principal(self) -> dict[str, Any] | None:
+        given = None if self.principal_json is None else read_json(self.principal_json, "--principal")
+        return self.identity.checked(given, "--principal")
 
     def for_shell(self, output: Path | None) -> str:
         """Spell, for a shell, the options that give another command the same tools, policy and folder for files."""
@@ -84,6 +97,7 @@ class Setup:
             "--workspace": [self.workspace] if self.workspace else [],
             "--module": self.modules,
             "--policy": [self.policy_file] if self.policy_file else [],
+            "--identity": self.members,
             "--output": [output] if output else [],
         }
         words: list[str] = []
@@ -96,6 +110,10 @@ class Setup:
             words += ["--mcp-errors", "throw"]
         if self.shell:
             words.append("--shell")
+        if self.mask_errors:
+            words.append("--mask-errors")
+        if self.drop_undeclared:
+            words.append("--drop-undeclared")
         return shlex.join(words)
 
     def engine(self, *, can_pause: bool = False, **options: Any) -> Engine:
@@ -110,17 +128,22 @@ class Setup:
         if self.shell and not self.workspace:
             raise click.UsageError("--shell needs a --workspace to run in.")
         reserve_stdout()
-        loaded, code_files = self._load_tool_files()
+        providers, code_files = [], []
+        if self.tool_files:
+            from toolweave._cli.tools_file import load_tools_files
+
+            defined = load_tools_files(self.tool_files, self.workspace)
+            providers, code_files, options = defined.providers, defined.code, defined.engine_options() | options
         log_servers_to_file()
+        log_tools_to_terminal()
         return Engine(
-            tools=[item for item in loaded if isinstance(item, Tool)],
-            models=[
-                *(item for item in loaded if not isinstance(item, Tool)),
-                *map(_make_provider, dict.fromkeys(self.providers)),
-            ],
+            models=[*providers, *map(_make_provider, dict.fromkeys(self.providers))],
             mcp=not self.no_mcp and (self.mcp_files or True),
             mcp_errors=self.mcp_errors,
             policy=Policy.load(self.policy_file) if self.policy_file else None,
+            identity=self.identity.members or None,
+            mask_errors=self.mask_errors,
+            drop_undeclared=self.drop_undeclared,
             semantic=self.semantic,
             workspace=self.workspace,
             shell=self.shell,
@@ -131,15 +154,6 @@ class Setup:
             limits=read_limits(self.limits),
             **options,
         )
-
-    def _load_tool_files(self) -> tuple[list["Tool | Provider"], list[Path]]:
-        """Give the tools and providers of the --tools files, and the paths of their Python code."""
-        if not self.tool_files:
-            return [], []
-        from toolweave._cli.tools_file import code_paths, load_tools_file
-
-        loaded = [item for path in self.tool_files for item in load_tools_file(path, self.workspace)]
-        return loaded, [path for file in self.tool_files for path in code_paths(file)]
 
 
 def _make_provider(name: str) -> "Provider":

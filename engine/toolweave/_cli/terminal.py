@@ -11,6 +11,7 @@ from typing import BinaryIO
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
 # In a label, a line break or a change of direction could also forge its neighbours.
 _CONTROLS_IN_LABELS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_TOOL_LOGGER = "toolweave.tools"
 
 
 class ExitCode(IntEnum):
@@ -58,5 +59,32 @@ class TerminalLogHandler(logging.Handler):
     """Writes each log message to standard error as one line, with no traceback."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        cause = f": {record.exc_info[1]}" if record.exc_info else ""
-        warn(one_line(record.getMessage() + cause))
+        if record.name != _TOOL_LOGGER:
+            warn(_as_line(record))
+
+
+class _ToolLogHandler(logging.Handler):
+    """Writes the exceptions of tools to standard error. A script may cause thousands, so repeats get one line each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[tuple[object, object]] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        tool = record.args[0] if isinstance(record.args, tuple) and record.args else None
+        if (kind := (tool, record.exc_info and record.exc_info[0])) in self._seen:
+            warn(_as_line(record))
+            return
+        self._seen.add(kind)
+        # Indented, so that an exception's text cannot pass for a line of ours.
+        warn("\n  ".join(map(one_line, self.format(record).split("\n"))))
+
+
+@cache
+def log_tools_to_terminal() -> None:
+    """Write what tools raise to standard error, with control characters escaped."""
+    logging.getLogger(_TOOL_LOGGER).addHandler(_ToolLogHandler())
+
+
+def _as_line(record: logging.LogRecord) -> str:
+    return one_line(record.getMessage() + (f": {record.exc_info[1]}" if record.exc_info else ""))

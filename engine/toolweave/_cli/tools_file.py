@@ -1,32 +1,148 @@
-"""Load the tools of a Python file."""
+"""Load what `--tools` files define: tools, model providers, hooks and an encoder."""
 
+import inspect
 import sys
 import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
+from typing import Any, TypeGuard
 
+from toolweave._blocking import BlockingEngine
+from toolweave._engine import Engine
 from toolweave_bridge.errors import UsageError, describe
+from toolweave_bridge.hooks import Hooks
+from toolweave_bridge.limits import Limits
 from toolweave_bridge.models.provider import Provider
+from toolweave_bridge.policy.policy import Policy
 from toolweave_bridge.tools.tool import Tool
 
+# A file that is also a program may have these for its own use, so they get a warning and are not applied.
+_ADVICE_BY_CLASS: dict[type, str] = {
+    Policy: "Put the rules in a TOML file, and pass --policy",
+    Limits: "Pass --limit NAME=VALUE",
+    Engine: "The command makes its own engine, from its options",
+    BlockingEngine: "The command makes its own engine, from its options",
+}
+_ADVICE_BY_NAME = {
+    "approver": "Calls are approved on the terminal, or with `toolweave resume`",
+    "before_call": "Put it in a Hooks(before_call=...)",
+    "after_call": "Put it in a Hooks(after_call=...)",
+    "encoder": "An encoder must be a function",
+}
 
-def load_tools_file(path: Path, workspace: Path | None) -> list[Tool | Provider]:
-    """Run the file, and give each `Tool` and `Provider` that it names, alone or in a list."""
-    members = _run_file(path.resolve()).values()
-    if workspace and path.resolve().is_relative_to(workspace.resolve()):
-        # A script could write a module there, for a tool to import later.
-        sys.path.remove(str(path.resolve().parent))
-    candidates: list[object] = []
-    for member in members:
-        candidates += member if isinstance(member, list | tuple) else [member]
-    tools = list(dict.fromkeys(item for item in candidates if isinstance(item, Tool | Provider)))
-    if not tools:
+
+@dataclass(slots=True)
+class Definitions:
+    """What the files give the engine, and the paths of their Python code."""
+
+    tools: list[Tool] = field(default_factory=list)
+    providers: list[Provider] = field(default_factory=list)
+    hooks: list[Hooks] = field(default_factory=list)
+    encoder: Callable[[Any], Any] | None = None
+    code: list[Path] = field(default_factory=list)
+
+    def engine_options(self) -> dict[str, Any]:
+        """Give the arguments of `Engine` that only these files set. All the hooks run, in the order of their files."""
+        before = [hook for hooks in self.hooks for hook in hooks.before_call]
+        after = [hook for hooks in self.hooks for hook in hooks.after_call]
+        return {"tools": self.tools, "hooks": Hooks(before_call=before, after_call=after), "encoder": self.encoder}
+
+
+def load_tools_files(paths: Sequence[Path], workspace: Path | None) -> Definitions:
+    """Run the files, and give what their global variables hold, alone or in a list. Warn of what is not used."""
+    found = Definitions()
+    for path in paths:
+        variables = dict(_run_file(path.resolve()))
+        if workspace and path.resolve().is_relative_to(workspace.resolve()):
+            # A script could write a module there, for a tool to import later.
+            sys.path.remove(str(path.resolve().parent))
+        _add_definitions(found, path, variables)
+    found.code = [code for path in paths for code in _code_paths(path)]
+    return found
+
+
+def _add_definitions(found: Definitions, path: Path, variables: Mapping[str, object]) -> None:
+    items = list({id(item): item for value in variables.values() for item in _items_of(value)}.values())
+    tools = [item for item in items if isinstance(item, Tool)]
+    # A file that picks among an object's methods has chosen not to grant the others.
+    picked = {id(_object_of(tool)) for tool in tools}
+    members = {kind: _tool_members(kind) for kind in set(map(type, items))}
+    methods = [getattr(item, name) for item in items if id(item) not in picked for name in members[type(item)]]
+    tools = list(dict.fromkeys([*tools, *methods]))
+    providers = [item for item in items if isinstance(item, Provider)]
+    hooks = [item for item in items if isinstance(item, Hooks)]
+    encoder = named if _is_function(named := variables.get("encoder")) else None
+
+    used = [*tools, *providers, *hooks, encoder]
+    for name, value in variables.items():
+        if advice := _advice_on(name, value, used):
+            warnings.warn(f"`{name}` in {path.name} is not used. {advice}", stacklevel=1)
+    if not any(used):
         raise UsageError(f"{path} has no tools. Decorate its functions with @tool, from toolweave")
-    return tools
+    if encoder and found.encoder not in (None, encoder):
+        raise UsageError(f"{path} has an `encoder`, and so has an earlier --tools file. An engine takes only one")
+    found.tools += tools
+    found.providers += providers
+    # Two files may import the same hooks.
+    found.hooks += [one for one in hooks if one not in found.hooks]
+    found.encoder = encoder or found.encoder
 
 
-def code_paths(path: Path) -> list[Path]:
+def _advice_on(name: str, value: object, used: Sequence[object]) -> str | None:
+    """Say what to do about a variable that looks meant for the engine and that it does not get. Else give None."""
+    if name.startswith("__") or any(value is one for one in used):
+        return None
+    for kind, advice in _ADVICE_BY_CLASS.items():
+        if any(isinstance(item, kind) for item in _items_of(value)):
+            return advice
+    if name in _ADVICE_BY_NAME and callable(value):
+        hooks = (hook for one in used if isinstance(one, Hooks) for hook in (*one.before_call, *one.after_call))
+        return None if any(value is hook for hook in hooks) else _ADVICE_BY_NAME[name]
+    if isinstance(value, type) and _tool_members(value):
+        objects = [_object_of(one) for one in used if isinstance(one, Tool)]
+        is_granted = any(one is value or isinstance(one, value) for one in objects)
+        has_methods = any(getattr(value, member) not in used for member in _tool_members(value))
+        return "Its tools need an instance in a global variable" if has_methods and not is_granted else None
+    if any(isinstance(item, Tool | Provider | Hooks) and item not in used for item in _nested_in(value)):
+        return "Put its items in one list"
+    return None
+
+
+def _items_of(value: object) -> Sequence[object]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _nested_in(value: object) -> Iterator[object]:
+    """Give what a dictionary or a set holds, and what the collections in a list do."""
+    for item in _items_of(value):
+        if isinstance(item, dict):
+            for member in item.values():
+                yield from _items_of(member)
+        elif isinstance(item, list | tuple | set | frozenset):
+            yield from item
+
+
+def _tool_members(kind: type) -> list[str]:
+    """Name the tools in a class's body and in those of its bases. No code of the class runs."""
+    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    return [name for name, member in members.items() if issubclass(type(member), Tool)]
+
+
+def _object_of(tool: Tool) -> object:
+    """Give the object whose method a tool is, or None."""
+    return getattr(tool.handler, "__self__", None)
+
+
+def _is_function(value: object) -> TypeGuard[Callable[[Any], Any]]:
+    return inspect.isroutine(value) or isinstance(value, partial)
+
+
+def _code_paths(path: Path) -> list[Path]:
     """List what Python would execute at the next start: the file, the neighbours it imported, and their bytecode."""
     folder = path.resolve().parent
     files = (getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if _is_in(name, folder))

@@ -17,6 +17,7 @@ from toolweave_bridge.errors import StartError, UsageError
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.policy.policy import RuleSet
+from toolweave_bridge.principals import Identity, Principal, Requester
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.context import ToolSettings
 from toolweave_bridge.tools.tool import Tool
@@ -63,6 +64,7 @@ class EngineState:
     registry: ToolRegistry
     limits: Limits
     rules: RuleSet | None
+    identity: Identity
     hooks: Hooks
     tool_settings: ToolSettings
     approver: Approver | None
@@ -135,6 +137,11 @@ class EngineState:
         if not session:
             return self.registry.toolbox_of(None).narrowed(of_run)
         return self.registry.toolbox_of(session.principal).narrowed((*session.allowed_tools, *of_run))
+
+    def requester_of(self, principal: Principal, began_as: Principal = None) -> Requester | None:
+        """Give what a run needs to know beside its principal, or None if that says it all."""
+        is_needed = self.identity.members or began_as is not None
+        return Requester(self.identity.of(principal), began_as) if is_needed else None
 
     def limits_for(self, session: SessionAccess | None, of_run: Limits | None = None) -> Limits:
         """Give the engine's limits, overridden by the session's and then by the run's."""

@@ -74,6 +74,7 @@ class RunManager:
             modules=engine.modules,
             session=session.state if session and not job.fault else None,
             principal=session.principal if session else None,
+            requester=engine.requester_of(session.principal) if session else None,
             toolbox=engine.toolbox_for(session, allowed_tools),
             limits=engine.limits_for(session, limits),
             rule_sets=[engine.rules] if engine.rules else (),
@@ -106,6 +107,7 @@ class RunManager:
         """Go on with a run that paused, crashed or met a limit. One that cannot get further gives its result again."""
         runtime = self._engine.require_open()
         options = ResumeOptions(
+            principal=session.principal,
             allowed_tools=session.allowed_tools,
             limits=limits,
             deps=deps,
@@ -182,6 +184,7 @@ class RunManager:
         # Its result may now reach another branch.
         await claimed.branch(claimed.session.place).taint(tainting_tools(spec.rule_sets, tools_heard_from(history)))
         options = ResumeOptions(
+            principal=spec.principal,
             allowed_tools=spec.toolbox.allowed_tools,
             limits=own_limits,
             deps=spec.deps,

@@ -88,7 +88,7 @@ class RecordedRuns:
                 run_id=run_id,
                 job=job,
                 is_dry_run=is_dry_run,
-                principal=session.header.principal,
+                principal=session.principal,
                 # Allowed no tool, should anyone run it from its journal.
                 toolbox=empty_toolbox().narrowed(((),)),
                 limits=limits,

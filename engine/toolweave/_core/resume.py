@@ -28,6 +28,7 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
 from toolweave_bridge.policy.policy import recorded_rules, tainting_tools
+from toolweave_bridge.principals import Principal, is_equal
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.tool import Tool
@@ -43,6 +44,7 @@ _NAMED_TOOL = re.compile(r"""\btools\s*[.\[]\W?([\w$]+)""")
 class ResumeOptions:
     """What the caller brings to a later attempt. All else comes from the journal."""
 
+    principal: Principal
     allowed_tools: AllowedTools
     limits: Limits | None
     deps: Any
@@ -63,9 +65,10 @@ async def next_attempt(
     if lower := [name for name in _REPLAYED_LIMITS if getattr(limits, name) < getattr(history.limits, name)]:
         raise UsageError(f"Run {claimed.run_id} cannot go on with less {' or '.join(lower)} than it had")
 
-    # A run may never use more tools than it could at first, nor more than its session allows now.
     first = history.start_data
-    toolbox = engine.registry.toolbox_of(first.principal).narrowed((*first.allowed_tools, *options.allowed_tools))
+    principal = _principal_now(claimed.session, first.principal, options.principal)
+    # A run may never use more tools than it could at first, nor more than its session allows now.
+    toolbox = engine.registry.toolbox_of(principal).narrowed((*first.allowed_tools, *options.allowed_tools))
     tool_list, past_writes = await recorded_tool_list(claimed.session, first), await writes_for_resume(history)
     startup = Startup(runtime, limits, options.waited)
     startup.claimed = claimed
@@ -83,6 +86,8 @@ async def next_attempt(
     spec = msgspec.structs.replace(
         _recorded_spec(claimed.session, history, toolbox),
         modules=Modules(first.modules, engine.modules.sources),
+        principal=principal,
+        requester=engine.requester_of(principal, None if principal is first.principal else first.principal),
         limits=limits,
         rule_sets=[rules for rules in (new_rules, first_rules) if rules],
         hooks=engine.hooks,
@@ -128,6 +133,15 @@ async def replay_attempt(session: SessionState, history: History) -> Attempt:
         history=history,
         past_writes=await writes_for_resume(history),
     )
+
+
+def _principal_now(session: SessionState, first: Principal, callers: Principal) -> Principal:
+    """Give the principal that a run goes on with: the caller's, if both that and its first are the session owner's.
+
+    An operator may start a run in anyone's session for someone else, and such a run keeps its principal.
+    """
+    has_changed = not is_equal(first, callers) and session.has_had(first) and session.has_had(callers)
+    return callers if has_changed else first
 
 
 def _recorded_spec(session: SessionState, history: History, toolbox: Toolbox) -> RunSpec:

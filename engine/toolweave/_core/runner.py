@@ -170,6 +170,7 @@ class Runner(ABC, Generic[Completion]):
             hooks=spec.hooks,
             tool_settings=spec.tool_settings,
             principal=spec.principal,
+            requester=spec.requester,
             deps=spec.deps,
             is_dry_run=spec.is_dry_run,
             throws_reported_errors=spec.mcp_errors == "throw",

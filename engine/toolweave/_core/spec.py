@@ -17,6 +17,7 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.policy.policy import RuleSet
+from toolweave_bridge.principals import Requester
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.context import ToolSettings
@@ -59,6 +60,7 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     session: SessionState | None = None
     principal: Mapping[str, Any] | None = None
+    requester: Requester | None = None
     toolbox: Toolbox
     limits: Limits
     # The rules of each policy that it is under.

@@ -2,9 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from toolweave._core.claimed_run import recorded_tool_list
 from toolweave._core.commit import entries_of, find_history, is_finished, open_histories, run_entry_id, run_journals
@@ -15,25 +14,33 @@ from toolweave._storage.interface import ClaimedJournal, Storage
 from toolweave._storage.locations import StrPath, storage_at
 from toolweave._storage.pieces import pieces_of
 from toolweave_bridge.errors import StorageError, UsageError
-from toolweave_bridge.values.encoding import decode, digest_of, encode
+from toolweave_bridge.principals import Identity, Principal
+from toolweave_bridge.slicing import Pacer
+from toolweave_bridge.values.encoding import decode, encode
 
 _EXPIRY_INTERVAL_SECONDS = 60.0
 
 
 async def open_own(
-    location: StrPath | None, session_id: str | None, principal: Mapping[str, Any] | None
+    location: StrPath | None, session_id: str | None, principal: Principal, identity: Identity
 ) -> SessionState:
     """Open or make a principal's session. Raise `UsageError` if it is someone else's."""
     session = await open_any(location, session_id, principal)
-    # By their JSON, in which true is not 1.
-    if digest_of(session.header.principal) != digest_of(principal):
+    if not await admit(session, principal, identity):
         raise UsageError(f"{session.storage.location} belongs to another principal")
     return session
 
 
-async def open_any(
-    location: StrPath | None, session_id: str | None, principal: Mapping[str, Any] | None
-) -> SessionState:
+async def admit(session: SessionState, principal: Principal, identity: Identity) -> bool:
+    """Say whether a session is this principal's. If it is, record any change in the principal, such as a new role."""
+    if not identity.is_same(session.header.principal, principal):
+        return False
+    if identity.members:
+        await session.record_principal(principal)
+    return True
+
+
+async def open_any(location: StrPath | None, session_id: str | None, principal: Principal) -> SessionState:
     """Open a session, whoever it belongs to. If there is none, make one that belongs to `principal`."""
     session = SessionState(storage_at(location, session_id))
     if not await session.open():
@@ -138,7 +145,7 @@ async def _copy_rest(original: Storage, name: str, copy: ClaimedJournal) -> None
         await copy.sync()
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Finding:
     """What `verify` says of one run, or of a blob of stored values that is not sound."""
 
@@ -150,13 +157,17 @@ class Finding:
 async def verify(session: SessionState) -> list[Finding]:
     """Check each run's journal against its hash chain and against the session's entries, and each stored value."""
     await session.refresh()
-    findings = []
+    findings, pacer = [], Pacer()
     for run_id in dict.fromkeys([*session.tree.runs, *await run_journals(session)]):
+        if pacer.must_wait:
+            await pacer.wait()
         try:
             findings.append(Finding(run_id, True, await _verify_run(session, run_id)))
         except StorageError as error:
             findings.append(Finding(run_id, False, str(error)))
     for name in blobs_named_in(session.tree.entries):
+        if pacer.must_wait:
+            await pacer.wait()
         try:
             await session.blobs.read(name)
         except StorageError as error:

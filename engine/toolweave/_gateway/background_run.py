@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from mcp import types
 
-from toolweave._conversations import Principal
 from toolweave._results import RunResult
+from toolweave_bridge.principals import Principal
 from toolweave_bridge.records import Progress
 
 # After so long with no answer, an approval pauses its run and a server's question is declined.
@@ -25,6 +25,7 @@ class Elicitation:
     # An answer counts only under this key, so it cannot be taken for the answer to a later question.
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     is_shown: bool = False
+    is_approval: bool = False
 
     @property
     def needs_showing(self) -> bool:
@@ -48,6 +49,7 @@ class BackgroundRun:
         # The calls under way, each with whether a tool made it.
         self.is_nested: dict[str, bool] = {}
         self.is_cancelled = False
+        self.may_ask_approval = True
         self._waiters: set[asyncio.Future[None]] = set()
 
     def on_progress(self, progress: Progress) -> None:
@@ -61,11 +63,22 @@ class BackgroundRun:
             self.is_nested.pop(progress.call.id, None)
             self.calls_ended += 1
 
-    async def ask(self, params: types.ElicitRequestParams) -> types.ElicitResult:
+    @property
+    def has_open_question(self) -> bool:
+        return any(not one.answer.done() for one in self.elicitations)
+
+    def withdraw_approvals(self) -> None:
+        """Dismiss the open forms for approval and ask no more, so that the run pauses at such calls."""
+        self.may_ask_approval = False
+        for one in self.elicitations:
+            if one.is_approval and not one.answer.done():
+                one.answer.set_result(DISMISSED)
+
+    async def ask(self, params: types.ElicitRequestParams, *, is_approval: bool = False) -> types.ElicitResult:
         """Ask the client's user, through a request that waits for this run. Give `DISMISSED` if no answer comes."""
         if params.mode not in self.modes:
             return DISMISSED
-        elicitation = Elicitation(params, asyncio.get_running_loop().create_future())
+        elicitation = Elicitation(params, asyncio.get_running_loop().create_future(), is_approval=is_approval)
         self.elicitations.append(elicitation)
         self.wake()
         try:

@@ -7,10 +7,10 @@ from typing import Any
 
 from mcp import types
 
-from toolweave._conversations import Principal
 from toolweave._gateway.background_run import BackgroundRun
 from toolweave._results import RunResult
 from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall
+from toolweave_bridge.principals import Principal
 from toolweave_bridge.values.encoding import digest_of, encode
 from toolweave_mcp.callbacks import Question
 
@@ -37,7 +37,7 @@ async def approve(run: BackgroundRun, request: ApprovalRequest) -> dict[str, Dec
     decisions: dict[str, Decision] = {}
     for start in range(0, len(request.calls), _CALLS_PER_FORM):
         calls = _calls_by_checkbox(request.calls[start:])
-        answer = await run.ask(_form(calls))
+        answer = await run.ask(_form(calls), is_approval=True)
         if not (decided := _decisions(calls, answer, request.principal)):
             break
         decisions |= decided

@@ -24,7 +24,6 @@ from toolweave._gateway.tokens import TokenTable, identity_of, listed_principal
 from toolweave._gateway.tool_list import COLLECT
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.values.checked import json_object
 
 # For the runs that closing the engine aborted to end.
 _ABORT_SECONDS = 2.0
@@ -57,7 +56,7 @@ class Gateway:
         namesake = engine_state(engine).registry.toolbox_of(None).catalog.tools.get(COLLECT)
         if namesake and namesake.exposure == "direct":
             raise UsageError(f"The gateway has its own `{COLLECT}`, so give your direct tool another name")
-        owner = None if principal is None else json_object(principal, "principal")
+        owner = self._conversations.identity.checked(principal)
         self._handlers = Handlers(engine, self._conversations, self._runs, wait, owner, output)
 
     async def serve_stdio(self) -> None:
@@ -83,7 +82,7 @@ class Gateway:
             raise UsageError("Pass `tokens`, or a `verifier` and perhaps its `auth` settings")
         authentication = http.Authentication(verifier, principal_of, auth) if verifier else None
         if tokens is not None:
-            authentication = http.Authentication(TokenTable(tokens), listed_principal)
+            authentication = http.Authentication(TokenTable(tokens, self._conversations.identity), listed_principal)
         with http.listen(host, port, is_authenticated=bool(authentication)) as listener:
             host = http.host_of(listener)
             server = self._handlers.make_server(over_http=True)

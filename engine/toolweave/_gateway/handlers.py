@@ -9,7 +9,7 @@ from typing import Any
 from mcp import MCPError, types
 from mcp.server import Server
 
-from toolweave._conversations import Conversations, Principal
+from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state
 from toolweave._gateway import elicitation
 from toolweave._gateway.background_run import BackgroundRun
@@ -23,6 +23,7 @@ from toolweave._storage.locations import StrPath, storage_at
 from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH, outside_conversation
 from toolweave_bridge.errors import ToolError, ToolweaveError
+from toolweave_bridge.principals import Principal
 from toolweave_mcp.client.tracing import keep_exporters_off_the_loop
 
 # Where the HTTP layer leaves the principal, in the ASGI scope.
@@ -136,7 +137,8 @@ class Handlers:
             if not conversation:
                 unnamed_session = secrets.token_hex(8)
                 conversation = f"named {unnamed_session}"
-            run = self._runs.start(principal, modes, conversation, params.name, arguments, keep=not unnamed_session)
+            keep = not unnamed_session
+            run = await self._runs.start(principal, modes, conversation, params.name, arguments, keep=keep)
         else:
             raise MCPError(types.INVALID_PARAMS, f"Unknown tool {params.name[:100]!r}. A script may reach it")
 

@@ -86,7 +86,7 @@ def make_app(
     )
     if auth and not auth.settings:
         app.user_middleware.append(Middleware(AuthenticationMiddleware, backend=BearerAuthBackend(auth.verifier)))
-    app.user_middleware.append(Middleware(RateLimitMiddleware, rate=rate, principal_of=auth and auth.principal_of))
+    app.user_middleware.append(Middleware(RateLimitMiddleware, rate, auth and auth.principal_of, runs.identity))
     app.user_middleware.append(Middleware(PlainResourcesMiddleware))
     return app
 

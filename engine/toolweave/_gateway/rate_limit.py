@@ -1,5 +1,6 @@
 """Limits on what each principal may send over HTTP. They apply after authentication, and before the SDK."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -12,7 +13,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolweave._gateway.handlers import PRINCIPAL_KEY
-from toolweave_bridge.values.encoding import digest_of
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.principals import Identity
 
 PATH = "/mcp"
 IDLE_SECONDS = 1800.0
@@ -38,11 +40,16 @@ class RateLimitMiddleware:
     """Notes each request's principal, and answers 429 if it has too many requests or MCP sessions."""
 
     def __init__(
-        self, app: ASGIApp, rate: float, principal_of: Callable[[AccessToken], Mapping[str, Any]] | None
+        self,
+        app: ASGIApp,
+        rate: float,
+        principal_of: Callable[[AccessToken], Mapping[str, Any]] | None,
+        identity: Identity,
     ) -> None:
         self._app = app
         self._rate = rate
         self._principal_of = principal_of
+        self._identity = identity
         self._quotas: dict[str, _Quota] = {}
         self._last_sweep = time.monotonic()
 
@@ -53,6 +60,13 @@ class RateLimitMiddleware:
             await self._app(scope, receive, send)
             return
         scope[PRINCIPAL_KEY] = self._principal_of(token) if self._principal_of and token else None
+        if self._identity.members:
+            try:
+                scope[PRINCIPAL_KEY] = self._identity.checked(scope[PRINCIPAL_KEY], "principal_of")
+            except UsageError as error:
+                logging.getLogger("toolweave.gateway").error("%s", error)
+                await JSONResponse({"error": "The token does not say who its bearer is"}, 403)(scope, receive, send)
+                return
         quota = self._quota_of(scope[PRINCIPAL_KEY])
         headers = Headers(scope=scope)
         if refusal := self._check_quota(quota, headers):
@@ -100,4 +114,4 @@ class RateLimitMiddleware:
                 for key, quota in self._quotas.items()
                 if quota.open_requests or now - quota.last_seen < IDLE_SECONDS
             }
-        return self._quotas.setdefault(digest_of(principal), _Quota())
+        return self._quotas.setdefault(self._identity.key_of(principal), _Quota())

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from toolweave._conversations import ID_LENGTH, Conversations, Principal, session_id_of
+from toolweave._conversations import ID_LENGTH, ConversationId, Conversations
 from toolweave._core.manager import RunManager
 from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.spec import call_job
@@ -24,7 +24,7 @@ from toolweave._sessions.session import Session, access_of, session_state
 from toolweave._storage.urls import is_url
 from toolweave_bridge.decisions import ApprovalRequest, Decision
 from toolweave_bridge.errors import ToolError, ToolweaveError, UsageError
-from toolweave_bridge.values.encoding import digest_of
+from toolweave_bridge.principals import Principal, is_equal
 from toolweave_mcp.callbacks import Question
 
 # It begins with its session's id, so that any gateway finds the run from this alone.
@@ -51,14 +51,16 @@ class RunTable:
         self.is_shared = is_url(conversations.location)
         self._engine = engine
         self._conversations = conversations
+        self.identity = conversations.identity
         self._queue = FairQueue(max_runs)
         self._active: dict[str, BackgroundRun] = {}
 
-    def start(
+    async def start(
         self, principal: Principal, modes: frozenset[str], conversation: str, name: str, arguments: Any, *, keep: bool
     ) -> BackgroundRun:
         """Start a call of the tool `name` in the background. `keep` says that the conversation is likely to go on."""
-        session_id = session_id_of(principal, conversation)
+        named = self._conversations.id_of(principal, conversation)
+        session_id = await self._conversations.locate(named) if keep else named.current
         run = BackgroundRun(f"{session_id}-{secrets.token_hex(6)}", principal, modes)
 
         async def work(engine: Engine, session: Session) -> RunResult:
@@ -66,7 +68,8 @@ class RunTable:
             job = call_job(name, arguments)
             return await manager.start(job, access_of(session), run_id=run.run_id, progress=run.on_progress)
 
-        return self._spawn(run, partial(self._conversations.open, principal, session_id, keep=keep), work)
+        open_session = partial(self._conversations.open, principal, ConversationId(session_id), keep=keep)
+        return self._spawn(run, open_session, work)
 
     async def find(
         self, principal: Principal, modes: frozenset[str], run_id: str, seconds: float
@@ -77,14 +80,23 @@ class RunTable:
         never was.
         """
         not_found = NoSuchRun(f"There is no run {run_id[:64]!r}")
+        deadline = asyncio.get_running_loop().time() + seconds
         if run := self._active.get(run_id):
-            if digest_of(run.principal) != digest_of(principal):
+            if not self.identity.is_same(run.principal, principal):
                 raise not_found
-            return run
+            if is_equal(run.principal, principal):
+                return run
+            # No approval may let it go on with the old principal. It pauses, and is resumed with the new one.
+            run.withdraw_approvals()
+            while not run.task.done():
+                if run.has_open_question:
+                    return run
+                if asyncio.get_running_loop().time() >= deadline:
+                    return still_running(run_id)
+                await run.wait_for_change(deadline - asyncio.get_running_loop().time())
         if not (session := await self._session_of(principal, run_id)):
             raise not_found
         recorded = RecordedRuns(session_state(session))
-        deadline = asyncio.get_running_loop().time() + seconds
         while await recorded.is_running(run_id) and run_id not in self._active:
             if asyncio.get_running_loop().time() >= deadline:
                 return still_running(run_id)
@@ -148,19 +160,20 @@ class RunTable:
         A run keeps its place while its form is open. Half of a principal's places may go to that, and further runs
         pause without asking.
         """
+        if not run.may_ask_approval:
+            return {}
         if elicitation.ANY_GATEWAY in run.modes:
             # A run cannot pause inside a tool, so only such calls are asked about from here.
             request = replace(request, calls=[call for call in request.calls if run.is_nested.get(call.id)])
-        open_forms = sum(
-            1 for other in self._active.values() if other.elicitations and other.principal == run.principal
-        )
+        asking = (other for other in self._active.values() if other.elicitations)
+        open_forms = sum(self.identity.is_same(other.principal, run.principal) for other in asking)
         return await elicitation.approve(run, request) if 2 * open_forms < self._queue.share else {}
 
     def _spawn(self, run: BackgroundRun, open_session: _OpenSession, work: _Work) -> BackgroundRun:
         """Add a run to the table and the queue, and give it its task."""
         if self.is_draining:
             raise ToolError("The gateway is shutting down, and started nothing. Try again shortly.")
-        owner = digest_of(run.principal)
+        owner = self.identity.key_of(run.principal)
         # Taken now, so that a run which is still waiting at shutdown is recorded, and can be collected.
         engine = engine_view(self._engine, approver=partial(self._approve, run) if "form" in run.modes else None)
         ticket = self._queue.take(owner)

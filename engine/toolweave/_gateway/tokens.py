@@ -8,8 +8,8 @@ from typing import Any
 from mcp.server.auth.provider import AccessToken
 
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.principals import Identity
 from toolweave_bridge.values.checked import json_object
-from toolweave_bridge.values.encoding import digest_of
 
 _HASHED = re.compile(r"sha256:([0-9a-fA-F]{64})")
 _TOKEN = re.compile(r"[\w.~+/=-]{16,}", re.ASCII)
@@ -18,9 +18,10 @@ _TOKEN = re.compile(r"[\w.~+/=-]{16,}", re.ASCII)
 class TokenTable:
     """Verifies tokens against a fixed list. It looks them up by hash, so its timing tells nothing of a token."""
 
-    def __init__(self, principals: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(self, principals: Mapping[str, Mapping[str, Any]], identity: Identity) -> None:
         if not (isinstance(principals, Mapping) and principals):
             raise UsageError('The tokens must map each token to its principal: {"TOKEN": {"user": "ann"}}')
+        self._identity = identity
         self._principals: dict[str, dict[str, Any]] = {}
         for number, (token, principal) in enumerate(principals.items(), 1):
             hashed = _HASHED.fullmatch(str(token))
@@ -29,12 +30,13 @@ class TokenTable:
             key = hashed[1].lower() if hashed else _hash(token)
             if key in self._principals:
                 raise UsageError(f"Token {number} is listed twice")
-            self._principals[key] = json_object(principal, f"the principal of token {number}")
+            self._principals[key] = json_object(principal, name := f"the principal of token {number}")
+            identity.checked(principal, name)
 
     async def verify_token(self, token: str) -> AccessToken | None:
         if (principal := self._principals.get(_hash(token))) is None:
             return None
-        return AccessToken(token=token, client_id=digest_of(principal), scopes=[], claims=principal)
+        return AccessToken(token=token, client_id=self._identity.key_of(principal), scopes=[], claims=principal)
 
 
 def _hash(token: str) -> str:

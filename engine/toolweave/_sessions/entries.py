@@ -23,6 +23,7 @@ LOADED_TYPE = "toolweave-tools"
 TAINT_TYPE = "toolweave-source"
 CHARGE_TYPE = "toolweave-charge"
 QUEUED_TYPE = "toolweave-queued"
+PRINCIPAL_TYPE = "toolweave-principal"
 
 
 class Header(msgspec.Struct):

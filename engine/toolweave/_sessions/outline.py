@@ -1,10 +1,11 @@
 """A session's branches, a line for each entry."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from toolweave._sessions.entries import CHARGE_TYPE, OUTSIDE_TYPE, RUN_TYPE, STORE_TYPE, Entry
+from toolweave._sessions.entries import CHARGE_TYPE, OUTSIDE_TYPE, PRINCIPAL_TYPE, RUN_TYPE, STORE_TYPE, Entry
 from toolweave._sessions.projection import text_of
 from toolweave._sessions.tree import Tree
 
@@ -63,6 +64,8 @@ def _label(entry: Entry) -> str:
             return "store, moved outside the lines: " + " ".join(f"+{key}" for key in values)
         case {"data": {"amounts": dict(amounts)}} if entry.is_custom(CHARGE_TYPE):
             return "charge " + ", ".join(f"{name} {amount}" for name, amount in amounts.items())
+        case {"data": {"principal": dict(principal)}} if entry.is_custom(PRINCIPAL_TYPE):
+            return f"principal {json.dumps(principal, ensure_ascii=False)}"
         case {"summary": str(summary)}:
             return f"{entry.type}: {_gist(summary)}"
     detail = next((fields[name] for name in ("customType", "targetId", "name", "modelId") if name in fields), "")

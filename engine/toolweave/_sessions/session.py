@@ -188,6 +188,8 @@ class Session(BaseSession):
             except BaseException:
                 await state.storage.delete()
                 raise
+        # The change may be on another branch.
+        await state.record_principal(self._state.principal)
         return Session(self._access._replace(state=state))
 
     async def _copy_blobs(self, names: list[str], target: SessionState) -> None:

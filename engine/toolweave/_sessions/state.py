@@ -1,15 +1,17 @@
 """An open session's place in its tree, and the one way in which entries are added."""
 
+import asyncio
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolweave._sessions.entries import VERSION, Header, entry_line, new_id, now
+from toolweave._sessions.entries import PRINCIPAL_TYPE, VERSION, Header, custom, entry_line, new_id, now
 from toolweave._sessions.tree import Tree
 from toolweave._storage.blobs import Blobs
 from toolweave._storage.interface import ClaimedJournal, Storage
 from toolweave_bridge.errors import StorageError, UsageError
+from toolweave_bridge.principals import Principal, is_equal
 from toolweave_bridge.values.encoding import encode
 
 Fields = Mapping[str, Any]
@@ -44,6 +46,11 @@ class SessionState:
         return self.tree.header
 
     @property
+    def principal(self) -> dict[str, Any] | None:
+        """The owner's principal, as it was last recorded. The header has the first."""
+        return self.tree.principals[-1]
+
+    @property
     def place(self) -> Place:
         """Where something that begins now, at the leaf, begins."""
         return Place(self.leaf, self._seen)
@@ -56,6 +63,14 @@ class SessionState:
     async def open(self) -> bool:
         """Read the session, put the leaf at its newest entry, and say whether it exists."""
         await self.storage.read(self.tree.add_lines)
+        self.leaf, self._seen = self.tree.newest, len(self.tree.entries)
+        return self.tree.header is not None
+
+    async def open_in_thread(self) -> bool:
+        """Do as `open`, and leave the event loop free while the lines are decoded."""
+        lines: list[bytes] = []
+        await self.storage.read(lines.extend)
+        await asyncio.to_thread(self.tree.add_lines, lines)
         self.leaf, self._seen = self.tree.newest, len(self.tree.entries)
         return self.tree.header is not None
 
@@ -142,6 +157,15 @@ class SessionState:
             return [entry_line(new_id(), self.tree.newest, fields)] if (fields := build()) else []
 
         await self.storage.append(self._on_lines, compose, durable=True, claim=claim)
+
+    async def record_principal(self, principal: Principal) -> None:
+        """Record that the owner now has this principal, unless that is what the session says already."""
+        if not is_equal(principal, self.principal):
+            await self.add_fact(custom(PRINCIPAL_TYPE, {"principal": principal}))
+
+    def has_had(self, principal: Principal) -> bool:
+        """Say whether this is the owner's principal, or ever was."""
+        return any(is_equal(principal, recorded) for recorded in self.tree.principals)
 
     def defer_commit(self, began: Place, entries: Mapping[str, Fields]) -> None:
         """Leave entries to be committed before the session is next read or added to."""

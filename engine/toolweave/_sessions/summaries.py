@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -15,15 +17,18 @@ from platformdirs import user_cache_path
 from toolweave._sessions.projection import message_of, text_of
 from toolweave._sessions.tree import NotASession, Tree
 from toolweave._storage.disk import PRIVATE_FOLDER, AsStorageError
-from toolweave._storage.files import SUFFIX, FileStorage
-from toolweave._storage.interface import Storage
-from toolweave._storage.locations import sessions_in_database, storage_at
+from toolweave._storage.files import SUFFIX, FileStorage, journals_in
+from toolweave._storage.interface import is_run
+from toolweave._storage.locations import headers_in_database, sessions_in_database, storage_at
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.values.encoding import to_valid_unicode
+from toolweave_bridge.principals import Principal
+from toolweave_bridge.values.encoding import digest_of, to_valid_unicode
 
-# Each holds a whole session in memory.
-_READERS = 4
+# Is given the principal in a session's header, and says whether the session is asked for.
+OwnerFilter = Callable[[Principal], bool]
+
 _TITLE_CHARACTERS = 60
+_CACHE_VERSION = 2
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -32,6 +37,7 @@ class Summary(msgspec.Struct, kw_only=True):
     file: str
     modified: str
     id: str | None = None
+    # As its owner last opened it.
     principal: dict[str, Any] | None = None
     entries: int = 0
     runs: int = 0
@@ -39,91 +45,183 @@ class Summary(msgspec.Struct, kw_only=True):
     error: str | None = None
 
 
-class _CachedSummary(msgspec.Struct):
-    """A file's summary in the cache. `stamp` is the size and modification time that the file then had."""
+class Listed(msgspec.Struct, kw_only=True):
+    """A session's summary, with what a search among sessions needs to know of it."""
 
-    stamp: tuple[int, int]
     # None for a file of some other kind.
     summary: Summary | None
+    # The principal in its header.
+    owner: dict[str, Any] | None = None
+    # A digest of the runs that it shows as finished, with the size of each one's journal.
+    finished: str = ""
+    # The size and modification time that its file had.
+    stamp: tuple[int, int] = (0, 0)
 
 
-async def summarise_folder(folder: Path) -> list[Summary]:
-    """Summarise the sessions in a folder, newest first."""
-    cache = user_cache_path("toolweave") / "sessions" / sha256(bytes(folder.resolve())).hexdigest()
-    cached = _load_cache(cache)
-    readers = asyncio.Semaphore(_READERS)
+async def list_folder(folder: Path, most: int | None = None, wanted: OwnerFilter | None = None) -> list[Listed]:
+    """Summarise the `most` newest of the wanted sessions in a folder, newest first."""
+    return await asyncio.to_thread(lambda: [listed for _, listed in _read_folder(folder, most, wanted)])
 
-    async def load_summary(path: Path, status: os.stat_result) -> _CachedSummary:
-        name = to_valid_unicode(path.name)
-        stamp = (status.st_size, status.st_mtime_ns)
-        earlier = cached.get(name)
-        if earlier and earlier.stamp == stamp and not (earlier.summary and earlier.summary.error):
-            return earlier
-        async with readers:
-            summary = await asyncio.to_thread(lambda: asyncio.run(_summarise(FileStorage(path), name, status.st_mtime)))
-        return _CachedSummary(stamp, summary)
 
-    files = _candidates(folder)
-    found = await asyncio.gather(*(load_summary(path, status) for path, status in files.items()))
-    current = {to_valid_unicode(path.name): one for path, one in zip(files, found, strict=True)}
+async def files_with_open_runs(folder: Path, wanted: OwnerFilter | None) -> list[Path]:
+    """List the wanted sessions of a folder that are damaged, or have a journal that they do not show as finished."""
+
+    def search() -> list[Path]:
+        return [path for path, listed in _read_folder(folder, None, wanted) if _may_have_open_runs(path, listed)]
+
+    return await asyncio.to_thread(search)
+
+
+async def list_database(url: str, most: int | None = None, wanted: OwnerFilter | None = None) -> list[Listed]:
+    """Summarise the `most` newest of the wanted sessions in a database, newest first."""
+    found = []
+    for name, modified in (await ids_in_database(url, "all", wanted, most)).items():
+        lines: list[bytes] = []
+        await storage_at(url, name).read(lines.extend)
+        found.append(await asyncio.to_thread(_summarise, name, modified, lines))
+    return [listed for listed in found if listed.summary]
+
+
+async def ids_in_database(url: str, which: str, wanted: OwnerFilter | None, most: int | None) -> dict[str, float]:
+    """Give when each wanted session was modified, by its id. `which` is `all` or `unfinished`."""
+    if not wanted:
+        return await sessions_in_database(url, which, most)
+    rows = await headers_in_database(url, which)
+    kept = ((name, modified) for name, modified, header in rows if _is_wanted(header, wanted))
+    return await asyncio.to_thread(dict, islice(kept, most))
+
+
+def _read_folder(folder: Path, most: int | None, wanted: OwnerFilter | None) -> list[tuple[Path, Listed]]:
+    """Read the sessions of a folder, or take them from the cache, newest first. It blocks."""
+    key = sha256(bytes(folder.resolve())).hexdigest()
+    cache = user_cache_path("toolweave") / "sessions" / f"{key}.{_CACHE_VERSION}"
+    cached, files = _load_cache(cache), _candidates(folder)
+    current = {
+        name: earlier
+        for path, stamp in files
+        if (earlier := cached.get(name := to_valid_unicode(path.name)))
+        and earlier.stamp == stamp
+        and not (earlier.summary and earlier.summary.error)
+    }
+
+    def each() -> Iterator[tuple[Path, Listed]]:
+        for path, stamp in files:
+            name = to_valid_unicode(path.name)
+            if listed := current.get(name):
+                if wanted and not wanted(listed.owner):
+                    continue
+            elif wanted and not _is_wanted(_first_line(path), wanted):
+                continue
+            else:
+                listed = current[name] = _read_file(path, name, stamp)
+            if listed.summary:
+                yield path, listed
+
+    found = list(islice(each(), most))
     if current != cached:
         _save_cache(cache, current)
-    return [one.summary for one in sorted(found, key=lambda one: -one.stamp[1]) if one.summary]
+    return found
 
 
-async def summarise_database(url: str, most: int) -> list[Summary]:
-    """Summarise the `most` newest sessions in a database, newest first."""
-    newest = await sessions_in_database(url, "all", most)
-    summaries = [await _summarise(storage_at(url, name), name, modified) for name, modified in newest.items()]
-    return [summary for summary in summaries if summary]
+def _candidates(folder: Path) -> list[tuple[Path, tuple[int, int]]]:
+    """List the files that may be sessions, newest first, each with its size and modification time."""
+    files = []
+    with AsStorageError("list", str(folder)), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                if entry.name.endswith(SUFFIX) and entry.is_file():
+                    status = entry.stat()
+                    files.append((folder / entry.name, (status.st_size, status.st_mtime_ns)))
+    return sorted(files, key=lambda file: -file[1][1])
 
 
-def _candidates(folder: Path) -> dict[Path, os.stat_result]:
-    files = {}
-    with AsStorageError("list", str(folder)):
-        for path in folder.iterdir():
-            with suppress(FileNotFoundError):
-                if path.suffix == SUFFIX and path.is_file():
-                    files[path] = path.stat()
-    return files
+def _first_line(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return next(filter(bytes.strip, file), b"")
+    return b""
 
 
-async def _summarise(storage: Storage, name: str, modified: float) -> Summary | None:
-    """Read one session and summarise it. Give None if it is no session."""
-    summary = Summary(file=name, modified=datetime.fromtimestamp(modified, UTC).isoformat(timespec="seconds"))
+def _is_wanted(header: bytes, wanted: OwnerFilter) -> bool:
+    """Say whether a session's first line names a wanted owner. One that cannot be read is nobody's."""
+    tree = Tree("")
+    with suppress(StorageError):
+        tree.add_lines([header])
+    return bool(tree.header and wanted(tree.header.principal))
+
+
+def _read_file(path: Path, name: str, stamp: tuple[int, int]) -> Listed:
+    """Summarise a file. It takes no lock, so a last line that is not whole is passed over."""
+    modified = stamp[1] / 1e9
+    try:
+        *lines, last = path.read_bytes().split(b"\n")
+    except FileNotFoundError:
+        return Listed(summary=None)
+    except OSError as error:
+        return Listed(summary=_new_summary(name, modified, f"Cannot read {name}: {error.strerror}"))
+    listed = _summarise(name, modified, lines, last)
+    listed.stamp = stamp
+    return listed
+
+
+def _summarise(name: str, modified: float, lines: Sequence[bytes], unended: bytes = b"") -> Listed:
     tree = Tree(name)
     try:
-        await storage.read(tree.add_lines)
+        tree.add_lines(lines)
     except NotASession:
-        return None
+        return Listed(summary=None)
     except StorageError as error:
-        return msgspec.structs.replace(summary, error=to_valid_unicode(str(error)))
-    if not tree.header:
-        return None
-    summary.id, summary.principal = tree.header.id, tree.header.principal
-    summary.title = _title(tree)
+        return Listed(summary=_new_summary(name, modified, to_valid_unicode(str(error))))
+    with suppress(StorageError):
+        tree.add_lines([unended])
+    if not (header := tree.header):
+        return Listed(summary=None)
+    summary = _new_summary(name, modified)
+    summary.id, summary.principal, summary.title = header.id, tree.principals[-1], _title(tree)
     summary.entries, summary.runs = len(tree.entries), len(tree.runs)
-    return summary
+    finished = (
+        (run_id, last.journal.bytes)
+        for run_id, (*_, last) in tree.runs.items()
+        if not last.unfinished and last.session == header.identity and run_id not in tree.expired
+    )
+    return Listed(summary=summary, owner=header.principal, finished=_digest_of_sizes(finished))
+
+
+def _new_summary(name: str, modified: float, error: str | None = None) -> Summary:
+    return Summary(file=name, modified=datetime.fromtimestamp(modified, UTC).isoformat(timespec="seconds"), error=error)
+
+
+def _may_have_open_runs(path: Path, listed: Listed) -> bool:
+    """Compare the journals on disk with those that the session shows as finished. A crash changes only the former."""
+    try:
+        journals = journals_in(FileStorage(path).journal_folder)
+    except StorageError:
+        return True
+    sizes = ((name, extent.size) for name, extent in journals.items() if extent.size and is_run(name))
+    return _digest_of_sizes(sizes) != listed.finished
+
+
+def _digest_of_sizes(sizes: Iterable[tuple[str, int]]) -> str:
+    return digest_of([(to_valid_unicode(name), size) for name, size in sorted(sizes)])[:16]
 
 
 def _title(tree: Tree) -> str:
     """Give the name that Pi gave the session, or else how its first question begins."""
     names = (entry.fields().get("name") for entry in reversed(tree.entries) if entry.type == "session_info")
     messages = (message for entry in tree.entries if (message := message_of(entry)))
-    questions = (text_of(message["content"]) for message in messages if message.get("role") == "user")
+    questions = (text_of(message.get("content")) for message in messages if message.get("role") == "user")
     title = str(next(names, None) or next(questions, ""))
     one_line = " ".join(title[:1000].split())
     return to_valid_unicode(one_line[:_TITLE_CHARACTERS])
 
 
-def _load_cache(cache: Path) -> dict[str, _CachedSummary]:
+def _load_cache(cache: Path) -> dict[str, Listed]:
     try:
-        return msgspec.json.decode(cache.read_bytes(), type=dict[str, _CachedSummary])
+        return msgspec.json.decode(cache.read_bytes(), type=dict[str, Listed])
     except (OSError, ValueError):
         return {}
 
 
-def _save_cache(cache: Path, cached: dict[str, _CachedSummary]) -> None:
+def _save_cache(cache: Path, cached: dict[str, Listed]) -> None:
     """Write the cache, if that can be done. Without it, the next list is only slower."""
     with suppress(OSError):
         cache.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)

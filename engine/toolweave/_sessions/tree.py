@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -11,6 +12,7 @@ from toolweave._sessions.entries import (
     EXPIRY_TYPE,
     LOADED_TYPE,
     OUTSIDE_TYPE,
+    PRINCIPAL_TYPE,
     REUSE_TYPE,
     RUN_TYPE,
     STORE_TYPE,
@@ -53,6 +55,10 @@ class _RunEntry(msgspec.Struct):
     data: RunEntryData
 
 
+class _PrincipalEntry(msgspec.Struct):
+    data: dict[str, dict[str, Any]]
+
+
 _read_run = msgspec.json.Decoder(_RunEntry).decode
 
 
@@ -65,6 +71,8 @@ class Tree:
         # As they are stored. The entries share their bytes.
         self.lines: list[bytes] = []
         self.by_id: dict[str, Entry] = {}
+        # The owner's principal as the header has it, and then as it became, on whichever branch that was recorded.
+        self.principals: list[dict[str, Any] | None] = []
         # Each run's outcomes, in order.
         self.runs: dict[str, list[RunEntryData]] = {}
         self.expired: set[str] = set()
@@ -101,6 +109,8 @@ class Tree:
                 if header:
                     raise StorageError(f"{self._location} is damaged: line {number}: {error}") from None
                 raise NotASession(f"{self._location} is not a session: line {number}: {error}") from None
+        if header and not self.header:
+            self.principals.append(header.principal)
         self.header = header
         self.lines += lines
         self.by_id |= new
@@ -187,6 +197,8 @@ class Tree:
                 self.tainted_by[entry.id] = named.union(self.tainted_by.get(entry.id, ()))
             elif entry.is_custom(CHARGE_TYPE):
                 add_amounts(self.totals, msgspec.convert(entry.fields()["data"]["amounts"], Totals))
+            elif entry.is_custom(PRINCIPAL_TYPE):
+                self.principals.append(msgspec.json.decode(entry.line, type=_PrincipalEntry).data["principal"])
             elif entry.is_custom(REUSE_TYPE):
                 data = entry.fields()["data"]
                 self.successors[data["runId"]] = str(data["by"])

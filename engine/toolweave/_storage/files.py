@@ -31,7 +31,7 @@ class FileStorage:
         # Resolved, so that every spelling of the file has the same journals.
         self.location = os.path.realpath(path)
         self._path = Path(self.location)
-        self._journal_folder = Path(self.location + RUNS_SUFFIX)
+        self.journal_folder = Path(self.location + RUNS_SUFFIX)
         # How many of the file's bytes have been passed on.
         self._size = 0
         self._inode: int | None = None
@@ -73,7 +73,7 @@ class FileStorage:
             try:
                 self._read_new(file.fileno(), on_lines)
                 if lines := compose():
-                    if not self._size and self._journal_folder.exists():
+                    if not self._size and self.journal_folder.exists():
                         self._set_journals_aside()
                     self._write(file.fileno(), lines)
                     on_lines(lines)
@@ -86,32 +86,21 @@ class FileStorage:
     async def delete(self) -> None:
         with AsStorageError("delete", self.location):
             with suppress(FileNotFoundError):
-                await asyncio.to_thread(shutil.rmtree, self._journal_folder)
+                await asyncio.to_thread(shutil.rmtree, self.journal_folder)
             Path(self.location + TORN_SUFFIX).unlink(missing_ok=True)
             self._path.unlink(missing_ok=True)
 
     async def journals(self) -> dict[str, Extent]:
-        found = {}
-        with (
-            AsStorageError("list", str(self._journal_folder)),
-            suppress(FileNotFoundError),
-            os.scandir(self._journal_folder) as files,
-        ):
-            for file in files:
-                if file.name.endswith(SUFFIX) and not file.name.startswith("."):
-                    with suppress(FileNotFoundError):
-                        status = file.stat()
-                        found[file.name.removesuffix(SUFFIX)] = Extent(status.st_size, status.st_mtime)
-        return found
+        return journals_in(self.journal_folder)
 
     async def claim(self, name: str) -> ClaimedJournal | None:
         path = self.journal_location(name)
-        folders = (str(self._journal_folder), str(self._path.parent))
+        folders = (str(self.journal_folder), str(self._path.parent))
         with AsStorageError("open", path):
             try:
                 return journal_file.claim(path, folders)
             except FileNotFoundError:
-                self._journal_folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
+                self.journal_folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
                 return journal_file.claim(path, folders)
 
     async def revoke(self, name: str) -> None:
@@ -169,7 +158,7 @@ class FileStorage:
 
     def _set_journals_aside(self) -> None:
         """Rename the folder of journals that an earlier session left, whose file was removed by hand."""
-        aside = self._journal_folder.rename(f"{self.location}.{os.urandom(4).hex()}{SUFFIX}{RUNS_SUFFIX}")
+        aside = self.journal_folder.rename(f"{self.location}.{os.urandom(4).hex()}{SUFFIX}{RUNS_SUFFIX}")
         warnings.warn(f"The journals of an earlier session at {self.location} were moved to {aside}", stacklevel=1)
 
     def _read_new(self, file: int, on_lines: OnLines) -> None:
@@ -204,6 +193,18 @@ class FileStorage:
             data = b"\n" + data
         self._size = disk.append_whole(file, [data], self._size)
         self._lacks_line_break = False
+
+
+def journals_in(folder: Path) -> dict[str, Extent]:
+    """List the journals in a session's folder of them, by name."""
+    found = {}
+    with AsStorageError("list", str(folder)), suppress(FileNotFoundError), os.scandir(folder) as files:
+        for file in files:
+            if file.name.endswith(SUFFIX) and not file.name.startswith("."):
+                with suppress(FileNotFoundError):
+                    status = file.stat()
+                    found[file.name.removesuffix(SUFFIX)] = Extent(status.st_size, status.st_mtime)
+    return found
 
 
 def _is_json(line: bytes) -> bool:

@@ -58,6 +58,15 @@ async def sessions_in_database(location: StrPath, which: str, bound: float | Non
     return await find_sessions(url, which, bound)
 
 
+async def headers_in_database(location: StrPath, which: str) -> list[tuple[str, float, bytes]]:
+    """Give each session's id, time of modification and first line. `find_headers` describes `which`."""
+    url = read_url(location)
+    require_extra("postgres")
+    from toolweave._storage.postgres.storage import find_headers
+
+    return await find_headers(url, which)
+
+
 async def existing_journals(location: StrPath, wanted: Sequence[tuple[str, str]]) -> set[tuple[str, str]]:
     """Give those of the journals that exist, or raise `StorageError`. Each is a session's id and a name."""
     if is_url(location):

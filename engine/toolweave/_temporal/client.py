@@ -11,7 +11,7 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from toolweave._arguments import check_decisions, tool_patterns
+from toolweave._arguments import check_decisions, identity_by, tool_patterns
 from toolweave._core import stored_sessions
 from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.spec import check_run_id, new_run_id, script_job
@@ -36,12 +36,15 @@ _LONGEST_POLL_SECONDS = 1.0
 class Runs:
     """A client of the workers that share `sessions`. Each method is safe to repeat after a failure."""
 
-    def __init__(self, client: Client, *, sessions: StrPath, task_queue: str = TASK_QUEUE) -> None:
+    def __init__(
+        self, client: Client, *, sessions: StrPath, task_queue: str = TASK_QUEUE, identity: Iterable[str] | None = None
+    ) -> None:
         if not (isinstance(client, Client) and sessions):
             raise UsageError("Runs takes a Temporal Client, and where the `sessions` are")
         self._client = client
         self._sessions = sessions
         self._task_queue = task_queue
+        self._identity = identity_by(identity)
         self._lease = lease_at(sessions)
 
     async def submit(
@@ -69,8 +72,8 @@ class Runs:
             tools=tool_patterns(tools),
             dry_run=bool(dry_run),
         )
-        owner = None if principal is None else json_object(principal, "principal")
-        stored = await stored_sessions.open_own(self._sessions, session, owner)
+        owner = self._identity.checked(principal)
+        stored = await stored_sessions.open_own(self._sessions, session, owner, self._identity)
         await submissions.save(stored, run_id, submission, 2 * self._lease)
         try:
             await self._start(session, run_id, wakes=False)

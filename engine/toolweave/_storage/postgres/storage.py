@@ -107,6 +107,15 @@ async def find_sessions(url: DatabaseUrl, which: str, bound: float | None = None
     return {row[0]: row[1].timestamp() for row in await database_at(url).fetch(_SESSIONS[which], bound)}
 
 
+async def find_headers(url: DatabaseUrl, which: str) -> list[tuple[str, float, bytes]]:
+    """Give the id, the time of modification and the first line of `all` or the `unfinished` sessions, newest first."""
+    statement = f"""
+        SELECT id, found.modified, line FROM ({_SESSIONS[which]}) AS found JOIN toolweave.sessions s USING (id)
+        JOIN toolweave.lines ON session = s.key AND number = 1 ORDER BY found.modified DESC
+    """
+    return [(row[0], row[1].timestamp(), row[2]) for row in await database_at(url).fetch(statement, None)]
+
+
 async def find_journals(url: DatabaseUrl, wanted: Sequence[tuple[str, str]]) -> set[tuple[str, str]]:
     """Give those of the journals that exist. Each is a session's id and a name."""
     ids, names = [session_id for session_id, _ in wanted], [name for _, name in wanted]
