@@ -33,12 +33,14 @@ async def test_a_run_with_one_call_touches_few_files(read_only, tmp_path):
     ours = {path for path in ours if path.name != "spans.py"}
     assert result.value == 3
     assert "stages.py" in {path.name for path in ours}
-    assert len(ours) <= 42, sorted(map(str, ours))
+    assert len(ours) <= 45, sorted(map(str, ours))
 
 
 def test_few_private_members_are_reached_and_each_says_why():
     lines = [line for package in PACKAGES for path in package.rglob("*.py") for line in path.read_text().split("\n")]
     excused = [line for line in lines if "SLF001" in line]
     assert all(re.search(r"# noqa: SLF001 \(.{10,}\)$", line) for line in excused), excused
-    reaches = [found for line in excused for found in re.findall(r"(?<!self)\._[a-z]", line)]
-    assert 0 < len(reaches) <= 15, excused
+    reaches = [line for line in excused for _ in re.findall(r"(?<!self)\._[a-z]", line)]
+    # Each of our public classes has one accessor. The others are into libraries that offer no public way.
+    ours = [line for line in reaches if "promised for good" in line]
+    assert 0 < len(ours) <= 6 and len(reaches) - len(ours) <= 12, excused

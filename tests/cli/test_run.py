@@ -136,7 +136,7 @@ def test_a_terminal_shows_output_while_the_script_runs(tmp_path):
         cwd=tmp_path,
         env={**os.environ, "TERM": "xterm"},
     )
-    assert done.returncode == 0 and done.stdout.count(b"old") == 9
+    assert done.returncode == 0 and done.stdout.count(b"old\n") == 9
     assert b"new" in done.stderr and b"\x1b[31337m" not in done.stderr
 
 

@@ -28,9 +28,8 @@ def test_run_blocks_for_one_script():
     assert toolweave.run(code, tools=TOOLS, inputs={"a": 1, "b": 2}, limits=Limits(calls=5)).value == [3, 4]
 
 
-async def test_run_refuses_to_block_an_event_loop():
-    with pytest.raises(UsageError, match="async with"):
-        toolweave.run("return 1")
+async def test_run_works_inside_an_event_loop():
+    assert toolweave.run("return 1").value == 1
 
 
 async def test_an_engine_grants_nothing_and_runs_only_while_open():
