@@ -1,7 +1,6 @@
 """A user's type checker finds the mistakes on the lines marked `# wrong`, and nothing else."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import get_args
 
 import pytest
 
+from npm.programs import MODULES, node
 from toolweave import Limits
 from toolweave_bridge.policy.policy import RuleKey
 
@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, TypedDict, assert_type
 
-from toolweave import Context, Engine, Limits, Policy, tool
+from toolweave import BlockingEngine, Context, Engine, Limits, Policy, tool
 """
 PROGRAMS = {
     "limits": f"""
@@ -97,13 +97,16 @@ class Orders:
         return [days]
 
 async def use() -> None:
-    assert_type(add(1, b=2), int)
-    assert_type(await greet("Ann"), str)
-    assert_type(Orders().late(3), list[int])
-    add(1, "2")  # wrong
-    await greet(nam="Ann")  # wrong
-    Orders().late("3")  # wrong
-    Engine(tools=[add, greet, Orders().late])
+    print(add(1, b=2), await greet("Ann"), Orders().late(3))
+    # With a type for each signature, this would be no list[Tool], and programs that pass it on would stop checking.
+    tools = [add]
+    tools += [greet, Orders().late]
+    Engine(tools=tools)
+    Engine(tools=[Orders])  # wrong
+    with BlockingEngine(tools=tools) as engine:
+        assert_type(engine.run("", session=engine.session()).ok, bool)
+        engine.run("", sesion=None)  # wrong
+    BlockingEngine(tool=tools)  # wrong
 """,
 }
 
@@ -119,9 +122,7 @@ def mypy(folder):
 
 
 def pyright(folder):
-    if not shutil.which("pyright"):
-        pytest.skip("pyright is not installed")
-    command = ["pyright", "--outputjson", "--pythonpath", sys.executable, "."]
+    command = [node(), MODULES / "pyright" / "index.js", "--outputjson", "--pythonpath", sys.executable, "."]
     found = json.loads(subprocess.run(command, cwd=folder, capture_output=True).stdout)["generalDiagnostics"]
     errors = (one for one in found if one["severity"] == "error")
     return [(one["file"], one["range"]["start"]["line"] + 1, one["message"]) for one in errors]
