@@ -125,9 +125,7 @@ async def call_in_thread(function: Callable[[], _Result]) -> _Result:
 
         # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
         limiter = anyio.CapacityLimiter(math.inf)
-        outcome = asyncio.create_task(
-            anyio.to_thread.run_sync(_outcome_of, function, abandon_on_cancel=True, limiter=limiter)
-        )
+        outcome = asyncio.Task(anyio.to_thread.run_sync(_outcome_of, function, abandon_on_cancel=True, limiter=limiter))
     try:
         result: _Result
         result, error = await asyncio.shield(outcome)

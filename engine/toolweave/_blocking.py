@@ -147,7 +147,7 @@ class BlockingEngine:
                 raise UsageError("This engine was closed")
             if not engine_state(engine).is_open:
                 # In an empty context, since what it starts outlives this caller and serves others.
-                await asyncio.create_task(engine.__aenter__(), context=contextvars.Context())
+                await asyncio.Task(engine.__aenter__(), context=contextvars.Context())
                 atexit.register(self.close)
         return engine
 

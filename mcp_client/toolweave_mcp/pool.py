@@ -117,7 +117,7 @@ class ServerPool:
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run a connection's task until it ends or the pool closes."""
         # In a context of its own, since it outlives whichever call made it connect.
-        task = asyncio.create_task(work, context=contextvars.Context())
+        task = asyncio.Task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 

@@ -105,7 +105,7 @@ class ShapeMemory:
         samples[_likeness(json, len(samples))] = sample
         self._waiting_bytes += len(sample.json) + _BYTES_BESIDE_A_SAMPLE
         if not self._task or self._task.done():
-            self._task = asyncio.create_task(self._keep_up(), context=contextvars.Context())
+            self._task = asyncio.Task(self._keep_up(), context=contextvars.Context())
 
     async def recall(self, owner: ShapeOwner, backends: Mapping[str, ToolBackend]) -> dict[str, Observed]:
         """Give what has been observed of these tools, under the same keys."""

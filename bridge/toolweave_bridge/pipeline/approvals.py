@@ -38,7 +38,7 @@ class ApprovalBatcher:
         decided: asyncio.Future[Decision | None] = asyncio.get_running_loop().create_future()
         self._waiting.append((call, decided))
         if not self._task or self._task.done() or self._task.cancelling():
-            self._task = asyncio.create_task(self._send_batches(), context=self._variables.copy())
+            self._task = asyncio.Task(self._send_batches(), context=self._variables.copy())
         self._callers += 1
         try:
             return await decided

@@ -164,7 +164,7 @@ class CallState(msgspec.Struct, eq=False):
 
     def _create_task(self, slots: FastSemaphore | None) -> None:
         variables = self.pipeline.variables.copy() if self._variables is None else self._variables
-        self._slots, self.task = slots, asyncio.create_task(self.group.run_stages(self), context=variables)
+        self._slots, self.task = slots, asyncio.Task(self.group.run_stages(self), context=variables)
         self.pipeline.tasks.add(self.task)
 
     # What the backend may use: the `RunningCall` protocol.

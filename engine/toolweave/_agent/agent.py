@@ -146,7 +146,7 @@ class Agent:
         """Run the loop in a task that `abort` can cancel, and give how it ended."""
         if self._is_aborted:
             return StopAgent("aborted", _ABORTED)
-        self._task = asyncio.create_task(loop.run())
+        self._task = asyncio.Task(loop.run())
         try:
             await self._task
         except StopAgent as stop:

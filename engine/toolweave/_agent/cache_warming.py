@@ -23,7 +23,7 @@ async def kept_warm(
 ) -> AsyncIterator[None]:
     """Keep the cache of `request` alive while the block lasts."""
     done = asyncio.Event()
-    warming = asyncio.create_task(_warm(request, transcript, can_spend, done))
+    warming = asyncio.Task(_warm(request, transcript, can_spend, done))
     try:
         yield
     except BaseException:

@@ -73,9 +73,9 @@ class InputLoop:
 
     async def _run_and_steer(self, prompt: str | None) -> None:
         """Run the agent, and queue the lines that are typed meanwhile as its messages."""
-        running = asyncio.create_task(self._run(prompt))
+        running = asyncio.Task(self._run(prompt))
         while not running.done():
-            typed = asyncio.create_task(self._typed.get())
+            typed = asyncio.Task(self._typed.get())
             await asyncio.wait([running, typed], return_when=asyncio.FIRST_COMPLETED)
             # Cancelling fails if a line has come.
             if not typed.cancel() and (line := typed.result()):
@@ -85,7 +85,7 @@ class InputLoop:
                     await self._agent.steer(line)
                 # It came too late for the run to see it.
                 if running.done() and running.result().status == "completed":
-                    running = asyncio.create_task(self._run(None))
+                    running = asyncio.Task(self._run(None))
         await running
 
     def _read_input(self) -> None:

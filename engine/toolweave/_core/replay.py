@@ -185,7 +185,7 @@ class ResumeRunner(ScriptRunner):
             self._at_end_of_journal()
             super().waiting()
         elif not self.ending.done():
-            self._stepping = asyncio.create_task(self._replay_step())
+            self._stepping = asyncio.Task(self._replay_step())
 
     def ended(self, vm_exit: VmExit) -> None:
         if self.is_replaying and vm_exit.state in (State.RETURNED, State.THREW):

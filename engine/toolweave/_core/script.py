@@ -272,7 +272,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
 
     def needs_blob(self, name: str) -> None:
         if self.execution and not self.ending.done():
-            self._fetching = asyncio.create_task(self._fetch(name, self.execution))
+            self._fetching = asyncio.Task(self._fetch(name, self.execution))
 
     async def _fetch(self, name: str, execution: Execution) -> None:
         self._fetches = self._fetches or Fetches(self.spec, self._start_data, self.pipeline.memory.queued)

@@ -178,7 +178,7 @@ class ServiceRequests:
             except Exception as error:
                 return _as_rejection(error)
         answering = self._answer(name, service, json, on_reply)
-        task = asyncio.create_task(answering, context=self._run.pipeline.variables.copy())
+        task = asyncio.Task(answering, context=self._run.pipeline.variables.copy())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return None

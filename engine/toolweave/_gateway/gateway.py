@@ -101,7 +101,7 @@ class Gateway:
         server_pool.on_question = own_answerer or self._runs.forward_question
         try:
             async with self._engine:
-                sweeping = asyncio.create_task(self._conversations.keep_expiring_journals())
+                sweeping = asyncio.Task(self._conversations.keep_expiring_journals())
                 try:
                     yield
                 finally:

@@ -104,7 +104,7 @@ async def serving(app: Starlette, listener: socket.socket) -> AsyncIterator["asy
     # Longer than clients and proxies keep a connection, or one may send a call just as it is closed.
     config.timeout_keep_alive = 120
     server = _Server(config)
-    task = asyncio.create_task(server.serve([listener]))
+    task = asyncio.Task(server.serve([listener]))
     try:
         yield task
     finally:

@@ -185,7 +185,7 @@ class RunTable:
                 _logger.error("Run %s failed: %s", run.run_id, error)
 
         self._active[run.run_id] = run
-        run.task = asyncio.create_task(self._run(engine, run, ticket, open_session, work))
+        run.task = asyncio.Task(self._run(engine, run, ticket, open_session, work))
         run.task.add_done_callback(on_done)
         return run
 

@@ -77,7 +77,7 @@ class JournalWriter:
         if self._writing:
             return
         if self._queued_bytes > PIECE_BYTES or self._is_far_ahead:
-            self._writing = asyncio.create_task(self._write_queue())
+            self._writing = asyncio.Task(self._write_queue())
         else:
             self._encode_queue()
             self._append_encoded()
@@ -181,7 +181,7 @@ class JournalWriter:
         await self.drain()
         size = self.size
         while self._synced_size < size and not self.failure:
-            self._syncing = self._syncing or asyncio.create_task(self._sync_once())
+            self._syncing = self._syncing or asyncio.Task(self._sync_once())
             await asyncio.shield(self._syncing)
         self.check()
 

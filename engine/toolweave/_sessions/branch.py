@@ -42,7 +42,7 @@ class SessionBranch(Branch):
         reserved: asyncio.Future[Charge | None] = asyncio.get_running_loop().create_future()
         self._waiting.append((charges, reserved))
         if not self._reserving or self._reserving.done():
-            self._reserving = asyncio.create_task(self._reserve_all())
+            self._reserving = asyncio.Task(self._reserve_all())
         return await reserved
 
     async def refresh_taint(self) -> None:

@@ -114,7 +114,7 @@ class Activities:
         # Heartbeats hand the session's identity from one try to the next. If the session is deleted in between, a
         # request with `code` would make another, and repeat its writes there.
         identities = list(activity.info().heartbeat_details)
-        heartbeats = asyncio.create_task(_send_heartbeats(identities))
+        heartbeats = asyncio.Task(_send_heartbeats(identities))
         is_open = False
         try:
             check_run_id(run_id)

@@ -50,8 +50,8 @@ async def working(
         sticky_queue_schedule_to_start_timeout=_STICKY_WAIT,
         graceful_shutdown_timeout=timedelta(seconds=drain),
     )
-    sweeping = asyncio.create_task(conversations.keep_expiring_journals())
-    waking = asyncio.create_task(OrphanFinder(client, sessions, task_queue).keep_waking(lease_at(sessions)))
+    sweeping = asyncio.Task(conversations.keep_expiring_journals())
+    waking = asyncio.Task(OrphanFinder(client, sessions, task_queue).keep_waking(lease_at(sessions)))
     try:
         async with worker:
             yield

@@ -130,7 +130,7 @@ class Connection:
 
     def spawn(self, work: Coroutine[Any, Any, Outcome]) -> "asyncio.Task[Outcome]":
         """Run work in the background until it ends or the connection does. It is no call's, so it has no context."""
-        task = asyncio.create_task(work, context=contextvars.Context())
+        task = asyncio.Task(work, context=contextvars.Context())
         self._background.add(task)
         task.add_done_callback(self._background.discard)
         return task

@@ -62,7 +62,7 @@ async def in_process_transport(
             return None
 
         # A task of its own, so that closing the engine ends its lifespan in the ordinary way, and does not cancel it.
-        serving = asyncio.create_task(serve(), context=contextvars.Context())
+        serving = asyncio.Task(serve(), context=contextvars.Context())
         try:
             yield incoming, _ToServer(to_server, open_requests)
         except Exception:
@@ -162,7 +162,7 @@ class _ToClient(_Sender):
             stand_in = lost_answer(message.id, "its answer could not be read" if fits else TOO_LARGE)
             await self._stream.send(SessionMessage(arrived[0] if arrived else stand_in))
         elif arrived:
-            await asyncio.create_task(self._stream.send(SessionMessage(arrived[0])), context=self._context_of(item))
+            await asyncio.Task(self._stream.send(SessionMessage(arrived[0])), context=self._context_of(item))
 
     def _context_of(self, item: SessionMessage) -> contextvars.Context:
         about = item.metadata.related_request_id if isinstance(item.metadata, ServerMessageMetadata) else None

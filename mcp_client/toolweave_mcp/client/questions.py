@@ -95,7 +95,7 @@ async def answer(
         with ExitStack() as waiting:
             for exchange in exchanges:
                 waiting.enter_context(exchange.waiting_for_user())
-            given = await asyncio.create_task(call_back(config.on_question, question), context=variables.copy())
+            given = await asyncio.Task(call_back(config.on_question, question), context=variables.copy())
         if given is None:
             return types.ElicitResult(action="decline")
         content = (_defaults(question) | dict(given)) if is_form else None

@@ -142,7 +142,7 @@ class Task:
                 while not self.has_ended:
                     await self._look(timeout)
 
-        looking = asyncio.create_task(keep_looking())
+        looking = asyncio.Task(keep_looking())
         try:
             result = await self._send("tasks/result")
         finally:

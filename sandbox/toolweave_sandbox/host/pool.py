@@ -110,7 +110,7 @@ class WorkerPool:
         if not self._starting:
             if self._supervisor and self._supervisor.alive:
                 return self._supervisor
-            self._starting = asyncio.create_task(self._replace_supervisor())
+            self._starting = asyncio.Task(self._replace_supervisor())
         # One replacement serves every waiter, and outlives any that gives up.
         starting = self._starting
         await asyncio.wait([starting])

@@ -59,7 +59,7 @@ class Database:
         self._is_set_up = False
         self._owner = os.getpid()
         self._setting_up = asyncio.Lock()
-        self._renewer = asyncio.create_task(self._keep_leases(), context=contextvars.Context())
+        self._renewer = asyncio.Task(self._keep_leases(), context=contextvars.Context())
 
     async def fetch(self, statement: str, *arguments: object, patience: float | None = None) -> list[Any]:
         """Run a statement and give its rows. It may be sent twice, so that must be safe.

@@ -50,7 +50,7 @@ class PostgresJournal:
         self._unsent.append(data)
         self.size += len(data)
         if not self._sending:
-            self._sending = asyncio.create_task(self._send_all())
+            self._sending = asyncio.Task(self._send_all())
 
     async def sync(self) -> None:
         while self._sending:
