@@ -13,7 +13,6 @@ from django.conf import settings
 from django.core.management import execute_from_command_line
 from django.core.wsgi import get_wsgi_application
 from django.db import connection, models, transaction
-from django.forms import model_to_dict
 from django.http import HttpRequest, JsonResponse
 from django.urls import path
 from django.views.decorators.http import require_POST
@@ -54,8 +53,13 @@ def transfer(source: int, target: int, cents: Annotated[int, Field(gt=0)]) -> No
                 raise ToolError(f"There is no account {account}")
 
 
+def to_json(account: Account) -> dict[str, int]:
+    """Give the fields that scripts may see."""
+    return {"id": account.pk, "cents": account.cents}
+
+
 # One for the whole process. It opens on first use, so a server may fork its workers after importing this.
-engine = BlockingEngine(tools=[accounts, transfer], encoder=model_to_dict, mask_errors=True, limits=Limits(timeout=4))
+engine = BlockingEngine(tools=[accounts, transfer], encoder=to_json, mask_errors=True, limits=Limits(timeout=4))
 
 
 @require_POST

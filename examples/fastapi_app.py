@@ -171,7 +171,7 @@ async def decide(answer: Answer, manager: Manager) -> dict[str, Any]:
     [waiting] = found
     if waiting.principal and waiting.principal["user"] == manager["user"]:
         raise HTTPException(403, "Someone else must decide your own calls")
-    session = await engine.session(CHATS, id=waiting.session_id, principal=waiting.principal)
+    session = await engine.session(CHATS, id=waiting.session_id, as_owner=True)
     decisions = {answer.call_id: Decision(answer.action, by=manager["user"])}
     async with new_db_session() as db:
         return summary(await engine.resume(waiting.run_id, session=session, decisions=decisions, deps=db))

@@ -7,6 +7,7 @@ import logging
 import math
 import queue
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
@@ -45,7 +46,7 @@ class WaitingThread:
 
         def start() -> None:
             _waiting_thread.set(self if takes_calls else None)
-            self._task = self._loop.create_task(coroutine)
+            self._task = asyncio.Task(coroutine, loop=self._loop)
             self._task.add_done_callback(on_end)
 
         def on_end(task: asyncio.Task[_Result]) -> None:
@@ -74,9 +75,9 @@ class WaitingThread:
         """Call a function, unless the thread has been interrupted."""
         if not self._interruption:
             result, error = _outcome_of(function)
-            if not (error and _is_interruption(error)):
+            if not (interruption := error and _interruption_in(error)):
                 return result, error
-            self._interrupt(error)
+            self._interrupt(interruption)
         return None, asyncio.CancelledError()
 
     # On the event loop.
@@ -110,6 +111,12 @@ def wait_from_thread(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, 
     """Run a coroutine on the loop for a plain function that was called from there, and give its result."""
     thread = _waiting_thread.get()
     return WaitingThread(loop).wait(coroutine, takes_calls=bool(thread and thread.thread_id == threading.get_ident()))
+
+
+def raise_if_interruption(error: Exception) -> None:
+    """Raise a caught exception again if it is meant for a waiting thread, and this is that thread."""
+    if (thread := _waiting_thread.get()) and thread.thread_id == threading.get_ident() and _interruption_in(error):
+        raise error
 
 
 async def call_in_thread(function: Callable[[], _Result]) -> _Result:
@@ -193,12 +200,20 @@ def _outcome_of(function: Callable[[], object]) -> _Outcome:
         return None, error
 
 
-def _is_interruption(error: BaseException) -> bool:
-    """Tell an exception that is meant for the thread's owner from the failure of the function that it ends.
+def _interruption_in(error: BaseException) -> BaseException | None:
+    """Find an exception that is meant for the thread's owner, in this one or among those that led to it.
 
     Such are Ctrl-C, a greenlet's timeout, and what a signal's handler raises, as that of Celery's time limit does.
     """
     if not isinstance(error, Exception | SystemExit | asyncio.CancelledError):
-        return True
+        return error
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+    # An exception that the thread's owner is handling was raised before the run began.
+    seen = {id(sys.exception())}
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(cause.__traceback__)):
+            return cause
+        seen.add(id(cause))
+        cause = cause.__cause__ or cause.__context__
+    return None

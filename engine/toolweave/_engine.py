@@ -150,18 +150,26 @@ class Engine:
         id: str | None = None,
         at: str | None = None,
         principal: Mapping[str, Any] | None = None,
+        as_owner: bool = False,
         tools: Iterable[str] | None = None,
         limits: Limits | None = None,
     ) -> Session:
         """Open or make a session: in a file, in a folder under its `id`, or in memory.
 
-        `at` is the entry to go on from. `tools` narrows its tools to these names or glob patterns.
+        `at` is the entry to go on from. `tools` narrows its tools to these names or glob patterns. `as_owner` opens
+        anyone's stored session, with the latest principal that it has recorded.
         """
         self._state.check_caller()
         allowed, owner = allowed_by(tools), self._state.identity.checked(principal)
         # Only to refuse bad limits now.
         self._state.limits_for(None, limits)
-        state = await stored_sessions.open_own(location, id, owner, self._state.identity)
+        if not as_owner:
+            state = await stored_sessions.open_own(location, id, owner, self._state.identity)
+        elif location is None or principal is not None:
+            raise UsageError("`as_owner` needs the location of a stored session, and takes no `principal`")
+        else:
+            state = await stored_sessions.open_existing(location, id)
+            owner = state.principal
         await stored_sessions.repair(state)
         if self._state.retain is not None:
             await stored_sessions.expire_journals_if_due(state, self._state.retain)
@@ -176,16 +184,14 @@ class Engine:
         self._state.check_caller()
         if limit is not None and (type(limit) is not int or limit < 1):
             raise UsageError("`limit` is a whole number of at least 1, or None for all sessions")
-        identity = self._state.identity
-        return await overview.session_summaries(location, limit, owner_filter(principal, identity), identity)
+        return await overview.session_summaries(location, limit, owner_filter(principal, self._state.identity))
 
     async def waiting(
         self, location: StrPath, *, principal: Mapping[str, Any] | EllipsisType | None = ...
     ) -> list[WaitingCall]:
         """List the calls that wait for a decision in a folder or database, oldest first: everyone's, or one's."""
         self._state.check_caller()
-        identity = self._state.identity
-        return await overview.waiting_calls(location, owner_filter(principal, identity), identity)
+        return await overview.waiting_calls(location, owner_filter(principal, self._state.identity))
 
     async def verify(self, session: BaseSession) -> list[Finding]:
         """Check each run's journal against its hashes and the session, and that no stored value is lost."""

@@ -10,6 +10,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
+from selectors import BaseSelector
 from typing import Any, TypeVar
 
 from toolweave._core.engine_state import running_loop
@@ -51,12 +53,13 @@ def is_under_gevent() -> bool:
 
 def _start_loop() -> asyncio.AbstractEventLoop:
     # Not by the application's policy, since gevent cannot make a loop such as uvloop take turns.
-    made = asyncio.SelectorEventLoop()
+    selector = import_module("gevent.selectors").GeventSelector() if is_under_gevent() else None
+    made = asyncio.SelectorEventLoop(selector)
     # With no lock, which a fork could leave held.
     if (loop := _loops.setdefault(os.getpid(), made)) is made:
         loop.set_default_executor(_Executor(thread_name_prefix="toolweave"))
-        if is_under_gevent():
-            _start_greenlet(loop)
+        if selector is not None:
+            _start_greenlet(loop, selector)
         else:
             serve = partial(contextvars.Context().run, _serve, loop)
             threading.Thread(target=serve, name="toolweave", daemon=True).start()
@@ -74,14 +77,20 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
             logging.getLogger("toolweave").exception("A task tried to stop the event loop")
 
 
-def _start_greenlet(loop: asyncio.AbstractEventLoop) -> None:
+def _start_greenlet(loop: asyncio.AbstractEventLoop, selector: BaseSelector) -> None:
     """Serve the loop in a greenlet, and have it count as running only while that does.
 
     asyncio notes the running loop for each real thread. Django, for one, refuses to query while it sees one.
     """
     own = sys.modules["gevent"].spawn(_serve, loop)
-    # A greenlet does outlive a fork, and the child would serve its parent's sockets.
-    os.register_at_fork(after_in_child=partial(own.kill, block=False))
+
+    def stop_in_child() -> None:
+        """Stop serving the parent's sockets. A greenlet does outlive a fork, and gevent would watch them for ever."""
+        own.kill(block=False)
+        for descriptor in list(selector.get_map()):
+            selector.unregister(descriptor)
+
+    os.register_at_fork(after_in_child=stop_in_child)
     # asyncio exports this for event loops to use.
     from asyncio import _set_running_loop as set_running_loop
 

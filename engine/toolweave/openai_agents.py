@@ -62,6 +62,8 @@ async def to_openai_agents(
     for option, function in {"principal": principal, "conversation": conversation}.items():
         if not (function is None or callable(function)):
             raise UsageError(f"`{option}` takes a function of the SDK's ToolContext")
+    if not conversation:
+        _check_rules_need_no_name(engine)
     script, *direct = await engine.definitions()
     script["description"] += "\n\n" + await engine.instructions()
     adapter = _Adapter(engine, Conversations(engine, sessions), principal, conversation)
@@ -140,7 +142,10 @@ class _Adapter:
 
     def _conversation_of(self, ctx: _Context) -> str:
         name = self._conversation(ctx) if self._conversation else None
-        return self._name_of_run(ctx, os.urandom(16).hex()) if name is None else str(name)
+        if name is not None:
+            return str(name)
+        _check_rules_need_no_name(self._engine)
+        return self._name_of_run(ctx, os.urandom(16).hex())
 
     def _name_of_run(self, ctx: _Context, default: str) -> str:
         """Give the conversation that this run of the agent is, for as long as it lasts. The first name holds."""
@@ -148,6 +153,16 @@ class _Adapter:
             self._run_names[key] = default
             weakref.finalize(ctx.usage, self._run_names.pop, key)
         return self._run_names[key]
+
+
+def _check_rules_need_no_name(engine: Engine) -> None:
+    """Raise `UsageError` if a rule goes by a session's past, which a conversation with no name can lose.
+
+    The SDK keeps nothing that tells which run a `RunState` continues, unless it was one of our pauses that ended it.
+    """
+    policy = engine_state(engine).rules
+    if rule := next((one for one in (policy.rules if policy else ()) if one.after or one.is_per_session), None):
+        raise UsageError(f"The policy's {rule.label!r} goes by earlier scripts, so `conversation` must give a name")
 
 
 class _Paused(Exception):

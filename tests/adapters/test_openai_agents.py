@@ -443,6 +443,24 @@ async def test_with_no_conversation_the_store_belongs_to_the_run(chat):
     assert "is undefined" in await chat.send(load)
 
 
+@pytest.mark.parametrize(
+    "rule", [{"after": "pay", "action": "deny"}, {"max_calls": 1, "per": "session", "action": "allow"}]
+)
+async def test_a_rule_about_earlier_scripts_needs_a_named_conversation(rule):
+    async with Engine(tools=from_openai_agents([pay]), policy=Policy(rules=[{"tools": "pay", **rule}])) as engine:
+        with pytest.raises(UsageError, match="`conversation` must give a name"):
+            await to_openai_agents(engine)
+        own = replace(pay, needs_approval=True)
+        chat = Chat([own, *await to_openai_agents(engine, conversation=lambda ctx: ctx.context.thread)])
+        with pytest.raises(UserError, match="`conversation` must give a name"):
+            await chat.send("1")
+        chat.account.thread = "one"
+        direct = [function_call("pay", {"amount": 2}, call_id="own")]
+        assert await chat.send("await tools.pay({amount: 1})", direct, "await tools.pay({amount: 3})") == [2]
+        await chat.decide("approve")
+    assert chat.account.paid == [1, 2]
+
+
 async def test_a_repeated_call_id_is_a_new_call(tools):
     chat = Chat(tools)
     chat.account.thread = "one"

@@ -68,13 +68,12 @@ def test_hooks_apply_to_a_resumed_run(run, cli, tmp_path):
 @pytest.mark.parametrize(
     ("variables", "names"),
     [
-        ("orders = Orders([7])", ["late", "erase"]),
-        ("services = [orders := Orders([7])]", ["late", "erase"]),
+        ("orders = Orders([7])\ngranted = [orders.late, orders.erase]", ["late", "erase"]),
         ("orders = Orders([7])\ngranted = [orders.late]", ["late"]),
-        ("class Ours(Orders):\n    erase = None\nours = Ours([7])", ["late"]),
+        ("class Ours(Orders):\n    erase = None\nlate = Ours([7]).late", ["late"]),
     ],
 )
-def test_an_objects_methods_are_tools(run, variables, names):
+def test_the_methods_that_a_file_names_are_tools(run, variables, names):
     done = run("return [ALL_TOOLS.map(one => one.name), await tools.late({})]", HEAD + ORDERS + variables)
     assert (set(done.result["value"][0]), done.result["value"][1], done.stderr) == ({"echo", *names}, [7], "")
 
@@ -89,7 +88,9 @@ def test_an_objects_methods_are_tools(run, variables, names):
         ("def before_call(call): ...", "Put it in a Hooks"),
         ("more = {'other': tool(lambda: 1, name='other')}", "one list"),
         ("more = [[Hooks()]]", "one list"),
-        (ORDERS, "`Orders` in tools0.py is not used. Its tools need an instance"),
+        (ORDERS + "orders = Orders([])", "`Orders` in tools0.py is not used. List the methods to grant"),
+        (ORDERS + "_orders = [Orders([])]\ndel Orders", "`_orders` in tools0.py is not used. List the methods"),
+        ("def encoder(text): ...", "Pass --encoder encoder"),
         ("by_name = {'echo': echo}\nfrom json import encoder", None),
         ("def before_call(call): ...\nhooks = Hooks(before_call=before_call)", None),
     ],
@@ -100,12 +101,14 @@ def test_what_is_not_used_gets_a_warning(run, variables, warning):
     assert warning in done.stderr if warning else not done.stderr
 
 
-def test_a_function_named_encoder_is_the_engines(run):
+def test_the_encoder_is_the_function_that_the_option_names(run):
     source = "from toolweave import tool\nclass Row: ...\n@tool\ndef row(): return [Row()]\n"
-    encoder = "def encoder(value): return {'kind': type(value).__name__}"
-    assert run("return tools.row({})", source, encoder).result["value"] == [{"kind": "Row"}]
-    twice = run("1", source + encoder, encoder)
-    assert (twice.returncode, "takes only one" in twice.stderr) == (2, True)
+    encoder, options = "def encoder(value): return {'kind': type(value).__name__}", ["--encoder", "encoder"]
+    assert run("return tools.row({})", source, encoder, options=options).result["value"] == [{"kind": "Row"}]
+    assert "a Row is not JSON" in run("return tools.row({})", source + encoder).result["text"]
+    for sources, cause in (([source + encoder, encoder], "only one"), ([source], "none of them"), ([], "none of them")):
+        done = run("1", *sources, options=options)
+        assert (done.returncode, cause in done.stderr) == (2, True)
 
 
 def test_errors_are_masked_and_undeclared_members_dropped_on_request(run):

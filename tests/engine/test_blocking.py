@@ -263,6 +263,35 @@ def test_a_signal_stops_the_run_and_reaches_the_caller(engine, handler, raised, 
     assert engine.run("return 1").ok
 
 
+@pytest.fixture
+def pass_time_limit():
+    before = signal.signal(signal.SIGUSR1, raise_time_limit)
+    yield lambda *_: signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("place", ["the encoder", "the encoder of a stream", "a tool that wraps errors"])
+def test_a_time_limit_is_not_taken_for_a_failed_call(pass_time_limit, place):
+    def work(*_):
+        if place == "a tool that wraps errors":
+            try:
+                pass_time_limit()
+            except Exception as error:
+                raise toolweave.ToolError("failed") from error
+        return [object()] if place == "the encoder" else iter([object()])
+
+    with BlockingEngine(tools=[do], encoder=pass_time_limit) as engine, pytest.raises(TimeLimit):
+        engine.run("await tools.do().catch(() => {})", deps=work)
+
+
+def test_a_run_that_cleans_up_after_a_time_limit_is_not_stopped_by_it(engine, pass_time_limit):
+    try:
+        pass_time_limit()
+    except TimeLimit:
+        result = engine.run("await tools.do()", deps=lambda *_: 1 / 0)
+    assert "ZeroDivisionError" in result.error.message
+
+
 FORKING = """
     import os, sys, warnings
     from toolweave import BlockingEngine, tool
@@ -294,6 +323,29 @@ PATCH = """
 @pytest.mark.parametrize("first", ["", PATCH], ids=["threads", "gevent"])
 def test_an_engine_that_is_never_closed_serves_forked_children_and_exits_quietly(first, tmp_path):
     assert run_program(first + FORKING, tmp_path) == "[0, 0]\n"
+
+
+def test_under_gevent_a_forked_child_stops_watching_its_parents_sockets(tmp_path):
+    program = """
+    import os, warnings, gevent
+    from toolweave import BlockingEngine
+
+    warnings.simplefilter("ignore", DeprecationWarning)
+    engine = BlockingEngine()
+    engine.run("")
+    if not (child := os.fork()):
+        gevent.sleep(0.1)
+        loop = gevent.get_hub().loop
+        before = loop.iteration
+        gevent.sleep(1)
+        print(loop.iteration - before, flush=True)
+        os._exit(0)
+    # The parent leaves a worker's sockets open, closes others, and leaves an answer unread.
+    engine.run("")
+    engine.close()
+    os.waitpid(child, 0)
+    """
+    assert int(run_program(PATCH + program, tmp_path)) < 100
 
 
 def test_a_thread_that_outlasts_the_main_one_can_go_on(tmp_path):

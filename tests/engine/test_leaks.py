@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypedDict
 
+import pydantic
 import pytest
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -135,6 +136,20 @@ class Mapped:
         self.userName, self.password_hash = "ann", "x"
 
 
+class Located(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+    place: Mapped
+
+
+@pydantic.dataclasses.dataclass
+class Aliased:
+    last_name: str = Field(serialization_alias="lastName")
+
+
+class Family(BaseModel):
+    head: Aliased
+
+
 ANN, SHOWN = Stored(name="ann"), {"userName": "ann"}
 LEAKS = {
     "a subclass": (Public, ANN, SHOWN),
@@ -146,6 +161,14 @@ LEAKS = {
     "a tuple": (tuple[int, Public], (1, ANN), [1, SHOWN]),
     "a generator": (Iterator[Public], [ANN], [SHOWN]),
     "a recursive type": (Team, {"teams": [{"lead": ANN}]}, {"teams": [{"lead": SHOWN}]}),
+    "a type in quotes": (list["Public"], [ANN], [SHOWN]),
+    "a model with an arbitrary member": (Located, {"place": 1, "password_hash": "x"}, {"place": 1}),
+    "a model beside an arbitrary type": (tuple[Public, Mapped], (ANN, 1), [SHOWN, 1]),
+    "aliases": (
+        tuple[Aliased, Family, Public],
+        (Aliased("a"), Family(head=Aliased("b")), ANN),
+        [{"last_name": "a"}, {"head": {"lastName": "b"}}, SHOWN],
+    ),
     "a tagged union": (Cat | Admin, {"kind": "cat", "password_hash": "x"}, {"kind": "cat"}),
 }
 DECLARED = {
@@ -184,6 +207,35 @@ async def test_undeclared_members_are_warned_of_once_or_dropped(name):
 async def test_members_that_the_type_allows_stay(name, drops):
     sent, warned = await call_twice(*DECLARED[name], drop_undeclared=drops)
     assert ("password_hash" in repr(sent), warned) == (True, [])
+
+
+@tool
+def early() -> "Later":
+    return {"name": "ann", "password_hash": "x"}
+
+
+class Later(BaseModel):
+    name: str
+
+
+async def test_a_type_may_be_defined_after_its_tool():
+    async with Engine(tools=[early], drop_undeclared=True) as engine:
+        assert (await engine.call("early")).value == {"name": "ann"}
+
+
+async def test_a_type_that_is_never_defined_gets_a_warning_if_members_should_be_dropped():
+    assert (await call_twice("OnlyForCheckers", ANN))[1] == []
+    _, [warning] = await call_twice("OnlyForCheckers", ANN, drop_undeclared=True)
+    assert "Nothing is dropped from the results of user" in warning and "OnlyForCheckers" in warning
+
+
+@pytest.mark.filterwarnings("error")
+async def test_where_warnings_are_errors_no_leaking_call_succeeds():
+    def user() -> Public:
+        return ANN
+
+    async with Engine(tools=[tool(user)]) as engine:
+        assert [(await engine.call("user")).ok for _ in range(2)] == [False, False]
 
 
 async def test_dropping_reaches_the_end_of_a_long_result():

@@ -61,7 +61,7 @@ async def test_sessions_are_listed_newest_first_for_everyone_or_for_one(engine, 
     assert (newest.principal, newest.title, newest.runs, newest.error) == (DEMOTED, "About a", 2, None)
     for other in (engine, Engine()):
         for one in await other.sessions(location):
-            await other.session(location, id=one.id, principal=one.principal)
+            assert (await other.session(location, id=one.id, as_owner=True)).principal == one.principal
 
 
 async def test_a_waiting_call_is_enough_to_resume_its_run(engine, location):
@@ -78,7 +78,7 @@ async def test_a_waiting_call_is_enough_to_resume_its_run(engine, location):
     assert await engine.waiting(location, principal=BOB) == waiting[2:]
     assert await engine.waiting(location, principal=None) == []
     for done, one in enumerate(waiting, 1):
-        session = await engine.session(location, id=one.session_id, principal=one.principal)
+        session = await engine.session(location, id=one.session_id, as_owner=True)
         result = await engine.resume(one.run_id, session=session, decisions={one.call.id: Decision("approve")})
         assert [left.call.id for left in await engine.waiting(location)] == [left.call.id for left in waiting[done:]]
     assert result.value == [3]
@@ -150,6 +150,9 @@ async def test_other_files_and_a_torn_line_are_passed_over(engine, tmp_path):
         (lambda engine: engine.waiting(__file__), "not a folder"),
         (lambda engine: engine.sessions(".", limit=0), "limit"),
         (lambda engine: engine.sessions(".", principal="ann"), "JSON object"),
+        (lambda engine: engine.session(as_owner=True), "needs the location"),
+        (lambda engine: engine.session(".", id="a", as_owner=True, principal=ANN), "takes no `principal`"),
+        (lambda engine: engine.session(".", id="never-made", as_owner=True), "There is no session"),
         (lambda engine: engine.verify("chat.jsonl"), "session"),
         (lambda engine: engine.check(b"1"), "str"),
         (lambda engine: Engine().check("1"), "not open"),

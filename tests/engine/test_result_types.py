@@ -13,6 +13,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
+import sqlmodel
 from pydantic import BaseModel, ConfigDict
 
 from toolweave import Context, Engine, Limits, ToolError, tool
@@ -216,3 +217,27 @@ async def test_an_endless_generator_is_stopped_and_closed(sent, item):
     message = await sent(endless, limits=Limits(timeout=0.3 if item == 1 else 60))
     assert ("`timeout` limit" if item == 1 else "its first 68 items pass the 64 MiB") in message
     assert await asyncio.to_thread(closed.wait, 5)
+
+
+class Hero(sqlmodel.SQLModel, table=True):
+    id: int | None = sqlmodel.Field(default=None, primary_key=True)
+    name: str
+
+
+async def test_a_sqlmodel_row_is_loaded_again_after_a_commit(sent, tmp_path):
+    database = sqlmodel.create_engine(f"sqlite:///{tmp_path}/heroes.db")
+    Hero.metadata.create_all(database)
+
+    def add():
+        session.add(hero := Hero(name="ann"))
+        session.commit()
+        return [hero]
+
+    def add_and_close():
+        with session:
+            return add()
+
+    with sqlmodel.Session(database) as session:
+        assert await sent(add) == [{"id": 1, "name": "ann"}]
+        assert "is not bound to a Session" in await sent(add_and_close)
+    database.dispose()

@@ -127,6 +127,19 @@ async def test_an_approval_does_not_outweigh_a_demotion(tmp_path):
     assert (paused.status, retried.calls[0].status) == ("paused", "denied")
 
 
+@pytest.mark.parametrize("identity", [["user"], None])
+async def test_an_inbox_that_was_listed_before_a_demotion_does_not_undo_it(engine, tmp_path, identity):
+    code = "await tools.confirm({}); await tools.erase({}).catch(() => {}); return tools.role({})"
+    await engine.run(code, session=await engine.session(tmp_path, id="s", principal=ADMIN))
+    async with Engine(tools=TOOLS, policy=POLICY, identity=identity) as inbox:
+        [waiting] = await inbox.waiting(tmp_path)
+        await engine.session(tmp_path, id="s", principal=VIEWER)
+        session = await inbox.session(tmp_path, id=waiting.session_id, as_owner=True)
+        result = await inbox.resume(waiting.run_id, session=session, decisions={waiting.call.id: Decision("approve")})
+        assert [one.principal for one in await inbox.sessions(tmp_path)] == [VIEWER]
+    assert (result.value, result.calls[1].status) == ("viewer", "denied")
+
+
 async def test_a_cap_counts_each_call_once_across_roles(engine, tmp_path):
     code = "await tools.pay({}); await tools.confirm({}); await tools.pay({}); await tools.pay({})"
     paused = await engine.run(code, session=await engine.session(tmp_path, id="s", principal=ADMIN))

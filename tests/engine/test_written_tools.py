@@ -276,3 +276,30 @@ def test_a_bad_concurrency_is_refused(wrong):
         Namespace("db", concurrency=wrong)
     with pytest.raises(UsageError, match="concurrency of x"):
         Tool(name="x", handler=print, concurrency=wrong)
+
+
+async def test_a_cached_method_is_a_method():
+    class Rates:
+        @tool
+        @functools.cache  # noqa: B019
+        def rate(self, currency: str) -> str:
+            return currency.upper()
+
+    async with Engine(tools=[Rates().rate]) as engine:
+        assert (await engine.call("rate", {"currency": "eur"})).value == "EUR"
+
+
+def test_a_partial_of_a_tool_is_refused_with_advice():
+    with pytest.raises(UsageError, match="partial of its `handler`"):
+        tool(functools.partial(tool(lambda a, b: a, name="first"), a=1))
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="Python 3.12 brought eager tasks")
+def test_an_application_may_start_its_tasks_eagerly(tmp_path):
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        async with asyncio.timeout(60), Engine(tools=[tool(lambda: 1, name="one")]) as engine:
+            session = await engine.session(tmp_path, id="chat")
+            return await engine.run("return Promise.all([tools.one(), tools.one()])", session=session)
+
+    assert asyncio.run(main()).value == [1, 1]

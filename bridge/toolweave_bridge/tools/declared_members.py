@@ -5,9 +5,11 @@ A function that is declared to return `Public` may return a subclass, a row or a
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from toolweave_bridge.errors import describe
 from toolweave_bridge.slicing import checkpoint, sliced
 from toolweave_bridge.values.encoding import decode_start, encode
 from toolweave_bridge.values.memory import decode_in_slices
@@ -42,16 +44,35 @@ _Place = tuple[dict[str, Any], str]
 
 
 class DeclaredMembers:
-    """Holds a tool's results to its output schema."""
+    """Holds a tool's results to its return type."""
 
-    def __init__(self, schema: Mapping[str, Any]) -> None:
-        self.schema = schema
-        self._definitions, self._shapes = schema.get("$defs", {}), dict[str, _Shape]()
-        self._shape = self._add(_Shape(), schema)
+    def __init__(self, output_schema: object, read_type: Callable[[], Mapping[str, Any] | None]) -> None:
+        """`read_type` gives the type's schema. It is called for the first result, when more names are defined."""
+        self.output_schema, self._read_type = output_schema, read_type
+        self._definitions: Mapping[str, Any] = {}
+        self._shapes: dict[str, _Shape] = {}
         self._has_warned = False
+
+    @cached_property
+    def _shape(self) -> _Shape | str | None:
+        """The type's shape, or why it cannot be read, or None if it declares no object's members."""
+        try:
+            schema = self._read_type()
+        except Exception as error:
+            return describe(error).splitlines()[0]
+        if not (schema and has_members(schema)):
+            return None
+        self._definitions = schema.get("$defs", {})
+        return self._add(_Shape(), schema)
 
     async def enforce(self, tool: str, json: bytes, *, drop: bool) -> bytes:
         """Give the result without its undeclared members, or else as it is, with a warning about the first ones."""
+        if not isinstance(self._shape, _Shape):
+            if drop and self._shape and not self._has_warned:
+                self._warn(
+                    f"Nothing is dropped from the results of {tool}, whose return type is unknown: {self._shape}"
+                )
+            return json
         if drop:
             value = await decode_in_slices(json)
             places = await sliced(_undeclared, self._shape, value)
@@ -59,14 +80,17 @@ class DeclaredMembers:
                 del holder[name]
             return encode(value) if places else json
         if not self._has_warned and (places := _undeclared(self._shape, decode_start(json[:_WATCHED_BYTES]))):
-            self._has_warned = True
             names = ", ".join(repr(name[:80]) for name in list(dict.fromkeys(name for _, name in places))[:8])
-            warnings.warn(
+            self._warn(
                 f"{tool} returned members that its return type does not declare, and scripts can read them: {names}. "
-                "Declare them, or pass drop_undeclared=True to the engine",
-                stacklevel=1,
+                "Declare them, or pass drop_undeclared=True to the engine"
             )
         return json
+
+    def _warn(self, message: str) -> None:
+        # In this order, so that where warnings are errors every such call fails.
+        warnings.warn(message, stacklevel=1)
+        self._has_warned = True
 
     def _add(self, shape: _Shape, schema: Any) -> _Shape:
         """Add what a schema allows to a shape, and give that."""
@@ -104,9 +128,9 @@ class DeclaredMembers:
         )
 
 
-def declared_members(schema: Mapping[str, Any] | None) -> DeclaredMembers | None:
-    """Give what checks results against this schema, or None if it declares no object's members."""
-    return DeclaredMembers(schema) if schema and "'properties'" in repr(schema) else None
+def has_members(schema: Mapping[str, Any]) -> bool:
+    """Say whether a schema declares the members of some object."""
+    return "'properties'" in repr(schema)
 
 
 def _undeclared(shape: _Shape, value: Any) -> list[_Place]:

@@ -6,8 +6,19 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Collection, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import GenericAlias
-from typing import Annotated, Any, NamedTuple, TypedDict, Unpack, get_args, get_origin, is_typeddict, overload
+from types import GenericAlias, SimpleNamespace
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    TypedDict,
+    Unpack,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+    overload,
+)
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model, model_validator
 from pydantic.alias_generators import to_snake
@@ -15,7 +26,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.tools.context import is_context
-from toolweave_bridge.tools.declared_members import declared_members
+from toolweave_bridge.tools.declared_members import DeclaredMembers, has_members
 from toolweave_bridge.tools.handler import Method, underlying
 from toolweave_bridge.tools.tool import Exposure, Namespace, PythonBackend, Tool
 from toolweave_bridge.tools.typed_validation import TypedValidator
@@ -40,6 +51,24 @@ class _ToolSchema(GenerateJsonSchema):
         described = super().dict_schema(schema)
         if self.mode == "validation" and schema.get("keys_schema", {}).get("type") == "int":
             described["propertyNames"] = {"pattern": "^-?[0-9]+$"}
+        return described
+
+
+class _MemberSchema(_ToolSchema):
+    """The generator of a schema that only says which members a result may have. No model reads it."""
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
+        """Allow anything in place of a type that has no schema, such as a NumPy array."""
+        return {}
+
+    def dataclass_args_schema(self, schema: Any) -> dict[str, Any]:
+        """Allow a field under its own name too. A dataclass is sent with aliases only inside a pydantic model."""
+        described = super().dataclass_args_schema(schema)
+        members = described["properties"]
+        for field in schema["fields"]:
+            if (alias := field.get("serialization_alias")) in members:
+                members.setdefault(field["name"], members[alias])
+                described["required"] = [name for name in described.get("required", ()) if name != alias]
         return described
 
 
@@ -69,7 +98,7 @@ def _evaluated_signature(function: Callable[..., Any]) -> inspect.Signature:
     """Give a signature with types in place of text. A `Context` or the result may name a type that is not at hand."""
     with suppress(NameError):
         return inspect.signature(function, eval_str=True)
-    signature, names = inspect.signature(function), getattr(inspect.unwrap(underlying(function)), "__globals__", {})
+    signature, names = inspect.signature(function), _globals_of(function)
 
     def evaluated(annotation: Any) -> Any:
         return eval(annotation, names) if isinstance(annotation, str) and not is_context(annotation) else annotation
@@ -79,6 +108,10 @@ def _evaluated_signature(function: Callable[..., Any]) -> inspect.Signature:
     with suppress(NameError):
         result = evaluated(signature.return_annotation)
     return inspect.Signature(parameters, return_annotation=result)
+
+
+def _globals_of(function: Callable[..., Any]) -> dict[str, Any]:
+    return getattr(inspect.unwrap(underlying(function)), "__globals__", {})
 
 
 def _fixed_keywords(function: Callable[..., Any]) -> set[str]:
@@ -144,19 +177,42 @@ def _arguments_model(parameters: list[inspect.Parameter], fixed: set[str]) -> ty
 def _result_schema(annotation: Any) -> dict[str, Any] | None:
     if annotation is inspect.Signature.empty:
         return None
-    if (get_origin(annotation) or annotation) in _STREAMS:
-        annotation = GenericAlias(list, get_args(annotation)[:1] or Any)
     try:
-        return TypeAdapter(annotation).json_schema(mode="serialization", schema_generator=_ToolSchema) or None
+        return TypeAdapter(_as_sent(annotation)).json_schema(mode="serialization", schema_generator=_ToolSchema) or None
     except PydanticUserError:
         # The result's schema only informs the model, so a type without one costs nothing else.
         return None
+
+
+def _as_sent(annotation: Any) -> Any:
+    """Give the type that a script gets for a return type."""
+    is_stream = (get_origin(annotation) or annotation) in _STREAMS
+    return GenericAlias(list, get_args(annotation)[:1] or Any) if is_stream else annotation
+
+
+def _member_schema(function: Callable[..., Any]) -> dict[str, Any] | None:
+    """Give a schema of the members that a function's return type declares. Raise `NameError` if a type is unknown."""
+    annotation = inspect.signature(function).return_annotation
+    if annotation is inspect.Signature.empty:
+        return None
+    result = get_type_hints(SimpleNamespace(__annotations__={"it": annotation}), _globals_of(function), {}, True)["it"]
+    config = ConfigDict(arbitrary_types_allowed=True)
+    with _typed_dicts_allowed():
+        # In a list, since pydantic takes no settings for a model or dataclass by itself.
+        listed: Any = GenericAlias(list, _as_sent(result))
+        adapter = TypeAdapter(listed, config=config)
+        adapter.rebuild(raise_errors=True, _types_namespace=_globals_of(function))
+        schema = adapter.json_schema(mode="serialization", schema_generator=_MemberSchema)
+    return {"$defs": schema.get("$defs", {}), **schema["items"]}
 
 
 def _is_method(function: Any) -> bool:
     """Say whether a function stands in a class's body and takes the instance or the class."""
     if isinstance(function, classmethod):
         return True
+    if hasattr(function, "cache_clear") and not inspect.ismethod(function):
+        # What `functools.cache` makes is no function, but binds like one.
+        function = inspect.unwrap(function)
     if not inspect.isfunction(function) or next(iter(inspect.signature(function).parameters), None) != "self":
         return False
     owner = function.__qualname__.rpartition(".")[0]
@@ -200,13 +256,19 @@ def tool(
         return lambda decorated: tool(decorated, **options)
     if not (callable(function) or inspect.isroutine(function)) or isinstance(function, type | Tool):
         raise UsageError(f"@tool takes a function, and its options by keyword, but got {function!r}")
+    if isinstance(function, partial) and isinstance(function.func, Tool):
+        raise UsageError(f"{function.func.name} is a tool already. Make the partial of its `handler`")
     handler: Callable[..., Any] = function.__func__ if isinstance(function, staticmethod) else function
     name, description = _name_and_description(handler)
     # A method's signature is read as if from an instance.
     method = Method(handler) if _is_method(handler) else None
-    signature = _read_signature((method and method.bound_to(object(), object)) or handler, name)
+    called = (method and method.bound_to(object(), object)) or handler
+    signature = _read_signature(called, name)
     if absent := [secret for secret in options.get("secret", ()) if f"{secret!r}" not in repr(signature.input_schema)]:
         raise UsageError(f"`secret` takes a list of the names of arguments, and {name} has no {absent[0]!r}")
+    declared = None
+    if signature.output_schema is None or has_members(signature.output_schema):
+        declared = DeclaredMembers(signature.output_schema, partial(_member_schema, called))
     settings: _Options = {"name": name, "description": description, **options}
     return Tool(
         input_schema=signature.input_schema,
@@ -215,7 +277,7 @@ def tool(
         _make_backend=partial(
             PythonBackend,
             typed_validator=TypedValidator.of_parameters(signature.arguments),
-            declared=declared_members(signature.output_schema),
+            declared=declared,
         ),
         **settings,
     )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from toolweave_bridge.callbacks import call_in_thread
+from toolweave_bridge.callbacks import call_in_thread, raise_if_interruption
 from toolweave_bridge.tools.context import Context, RunningCall, context_parameter, inside_tool
 from toolweave_bridge.values.results import encode_at_once, encode_stream, encode_stream_on_loop, is_stream
 
@@ -49,10 +49,14 @@ class Handler:
             return None
         result = self._function(**arguments)
         if is_stream(result):
-            return encode_stream(result, call.settings.encoder, lambda: call.is_open)
-        if inspect.isawaitable(result) or isinstance(result, AsyncIterator):
+            encoded = encode_stream(result, call.settings.encoder, lambda: call.is_open)
+        elif inspect.isawaitable(result) or isinstance(result, AsyncIterator):
             return result
-        return encode_at_once(result, call.settings.encoder)
+        else:
+            encoded = encode_at_once(result, call.settings.encoder)
+        if isinstance(encoded.outcome, Exception):
+            raise_if_interruption(encoded.outcome)
+        return encoded
 
 
 class Method:

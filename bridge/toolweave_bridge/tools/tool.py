@@ -271,7 +271,7 @@ class PythonBackend(ToolBackend):
     ) -> None:
         super().__init__(tool, typed_validator)
         # A copy of the tool may have been given another schema.
-        self.declared = declared if declared and declared.schema is tool.output_schema else None
+        self.declared = declared if declared and declared.output_schema is tool.output_schema else None
 
     def turn_limits(self) -> tuple[ConcurrencyLimit, ...]:
         if not self._handler.is_async and waiting_thread():

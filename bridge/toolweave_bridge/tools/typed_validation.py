@@ -31,6 +31,7 @@ from toolweave_bridge.tools.core_schemas import (
     runs_own_code,
     secret_fields,
 )
+from toolweave_bridge.tools.fresh_validator import fresh_validator
 from toolweave_bridge.tools.rounding import ROUNDED, with_fractions
 from toolweave_bridge.tools.typed_faults import PathNames, nearest_faults
 from toolweave_bridge.tools.validation import InvalidArguments, Validator, containers_in
@@ -231,7 +232,7 @@ class _Rewriter:
     def build(self, schema: Node, config: Any) -> SchemaValidator:
         rewritten = self._rewrite(schema, config)
         self._definitions += rewritten.get("definitions", ())
-        return SchemaValidator(rewritten, config, _use_prebuilt=False)
+        return fresh_validator(rewritten, config)
 
     def _rewrite(self, original: Node, config: Mapping[str, Any]) -> Node:
         kind = original.get("type")
@@ -262,7 +263,7 @@ class _Rewriter:
         @cache
         def validator() -> SchemaValidator:
             whole = core_schema.definitions_schema(union, list(self._definitions))
-            return SchemaValidator(whole, config, _use_prebuilt=False)
+            return fresh_validator(dict(whole), config)
 
         def union_of(value: Any) -> Any:
             return _union_cache.get().validate(validator(), value)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Set, ValuesView
 from contextlib import suppress
@@ -45,9 +46,18 @@ def _is_loose(model: type[BaseModel]) -> bool:
     return bool(re.search("'type': '(bytes|any)'|'extra_behavior': 'allow'", repr(model.__pydantic_core_schema__)))
 
 
+@cache
+def _is_table(model: type[BaseModel]) -> bool:
+    return "sqlalchemy" in sys.modules and hasattr(model, "__mapper__")
+
+
 def simplify(value: Any) -> Any:
     """Convert one value that msgspec does not know. Raise `UnknownType` if we do not know it either."""
     if isinstance(value, BaseModel):
+        if _is_table(type(value)):
+            # A commit empties a SQLModel row until something reads it, and `model_dump` does not count.
+            for name in list(sys.modules["sqlalchemy"].inspect(value).expired_attributes):
+                getattr(value, name)
         # In JSON mode pydantic reads bytes as UTF-8 text, and writes an untyped infinity as null.
         if not _is_loose(type(value)):
             # It fails on a member of an arbitrary type, which the other mode leaves to us.

@@ -54,7 +54,7 @@ def resume(
 ) -> None:
     """Go on with a run that paused, crashed or met a limit. Grant it the tools that it had."""
     if setup.principal is not None:
-        raise click.UsageError("A resumed run keeps its principal, so leave out --principal.")
+        raise click.UsageError("A resumed run takes its principal from its session, so leave out --principal.")
     engine = setup.engine(can_pause=True)
     decide = partial(Decision, by=operator_name(), reason=reason)
 

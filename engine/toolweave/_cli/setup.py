@@ -51,6 +51,7 @@ _OPTIONS = [
     click.option("--require-walls", is_flag=True, help="Refuse to start unless workers have every Linux wall."),
     click.option("--principal", "principal_json", metavar="JSON", help="Whose session it is."),
     click.option("--identity", "members", metavar="MEMBER", multiple=True, help="This member says who a principal is."),
+    click.option("--encoder", metavar="NAME", help="This function of a --tools file turns other results into JSON."),
     click.option("--mask-errors", is_flag=True, help="Tell a script only that a tool failed, and not what it raised."),
     click.option("--drop-undeclared", is_flag=True, help="Leave out of a result what its type does not declare."),
 ]
@@ -75,6 +76,7 @@ class Setup:
     require_walls: bool
     principal_json: str | None
     members: tuple[str, ...]
+    encoder: str | None
     mask_errors: bool
     drop_undeclared: bool
 
@@ -98,6 +100,7 @@ class Setup:
             "--module": self.modules,
             "--policy": [self.policy_file] if self.policy_file else [],
             "--identity": self.members,
+            "--encoder": [self.encoder] if self.encoder else [],
             "--output": [output] if output else [],
         }
         words: list[str] = []
@@ -129,10 +132,10 @@ class Setup:
             raise click.UsageError("--shell needs a --workspace to run in.")
         reserve_stdout()
         providers, code_files = [], []
-        if self.tool_files:
+        if self.tool_files or self.encoder is not None:
             from toolweave._cli.tools_file import load_tools_files
 
-            defined = load_tools_files(self.tool_files, self.workspace)
+            defined = load_tools_files(self.tool_files, self.workspace, self.encoder)
             providers, code_files, options = defined.providers, defined.code, defined.engine_options() | options
         log_servers_to_file()
         log_tools_to_terminal()

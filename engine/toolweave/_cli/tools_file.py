@@ -1,16 +1,14 @@
 """Load what `--tools` files define: tools, model providers, hooks and an encoder."""
 
-import inspect
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from toolweave._blocking import BlockingEngine
 from toolweave._engine import Engine
@@ -32,7 +30,7 @@ _ADVICE_BY_NAME = {
     "approver": "Calls are approved on the terminal, or with `toolweave resume`",
     "before_call": "Put it in a Hooks(before_call=...)",
     "after_call": "Put it in a Hooks(after_call=...)",
-    "encoder": "An encoder must be a function",
+    "encoder": "Pass --encoder encoder",
 }
 
 
@@ -53,30 +51,30 @@ class Definitions:
         return {"tools": self.tools, "hooks": Hooks(before_call=before, after_call=after), "encoder": self.encoder}
 
 
-def load_tools_files(paths: Sequence[Path], workspace: Path | None) -> Definitions:
-    """Run the files, and give what their global variables hold, alone or in a list. Warn of what is not used."""
+def load_tools_files(paths: Sequence[Path], workspace: Path | None, encoder: str | None) -> Definitions:
+    """Run the files, and give what their global variables hold, alone or in a list. Warn of what is not used.
+
+    `encoder` is the name of a function in one of them.
+    """
     found = Definitions()
     for path in paths:
         variables = dict(_run_file(path.resolve()))
         if workspace and path.resolve().is_relative_to(workspace.resolve()):
             # A script could write a module there, for a tool to import later.
             sys.path.remove(str(path.resolve().parent))
-        _add_definitions(found, path, variables)
+        _add_definitions(found, path, variables, encoder)
+    if encoder is not None and not found.encoder:
+        raise UsageError(f"--encoder names a function in a --tools file, and none of them has one called {encoder!r}")
     found.code = [code for path in paths for code in _code_paths(path)]
     return found
 
 
-def _add_definitions(found: Definitions, path: Path, variables: Mapping[str, object]) -> None:
+def _add_definitions(found: Definitions, path: Path, variables: Mapping[str, object], encoder_name: str | None) -> None:
     items = list({id(item): item for value in variables.values() for item in _items_of(value)}.values())
     tools = [item for item in items if isinstance(item, Tool)]
-    # A file that picks among an object's methods has chosen not to grant the others.
-    picked = {id(_object_of(tool)) for tool in tools}
-    members = {kind: _tool_members(kind) for kind in set(map(type, items))}
-    methods = [getattr(item, name) for item in items if id(item) not in picked for name in members[type(item)]]
-    tools = list(dict.fromkeys([*tools, *methods]))
     providers = [item for item in items if isinstance(item, Provider)]
     hooks = [item for item in items if isinstance(item, Hooks)]
-    encoder = named if _is_function(named := variables.get("encoder")) else None
+    encoder = named if encoder_name and callable(named := variables.get(encoder_name)) else None
 
     used = [*tools, *providers, *hooks, encoder]
     for name, value in variables.items():
@@ -85,7 +83,9 @@ def _add_definitions(found: Definitions, path: Path, variables: Mapping[str, obj
     if not any(used):
         raise UsageError(f"{path} has no tools. Decorate its functions with @tool, from toolweave")
     if encoder and found.encoder not in (None, encoder):
-        raise UsageError(f"{path} has an `encoder`, and so has an earlier --tools file. An engine takes only one")
+        raise UsageError(
+            f"{path} has a function {encoder_name!r}, and so has an earlier --tools file. An engine takes only one"
+        )
     found.tools += tools
     found.providers += providers
     # Two files may import the same hooks.
@@ -103,11 +103,12 @@ def _advice_on(name: str, value: object, used: Sequence[object]) -> str | None:
     if name in _ADVICE_BY_NAME and callable(value):
         hooks = (hook for one in used if isinstance(one, Hooks) for hook in (*one.before_call, *one.after_call))
         return None if any(value is hook for hook in hooks) else _ADVICE_BY_NAME[name]
-    if isinstance(value, type) and _tool_members(value):
-        objects = [_object_of(one) for one in used if isinstance(one, Tool)]
-        is_granted = any(one is value or isinstance(one, value) for one in objects)
-        has_methods = any(getattr(value, member) not in used for member in _tool_members(value))
-        return "Its tools need an instance in a global variable" if has_methods and not is_granted else None
+    for item in _items_of(value):
+        kind = item if isinstance(item, type) else type(item)
+        if members := [member for member in _tool_members(kind) if getattr(kind, member) not in used]:
+            objects = [_object_of(one) for one in used if isinstance(one, Tool)]
+            if not any(one is kind or isinstance(one, kind) for one in objects):
+                return f"List the methods to grant, as in tools = [{kind.__name__}().{members[0]}]"
     if any(isinstance(item, Tool | Provider | Hooks) and item not in used for item in _nested_in(value)):
         return "Put its items in one list"
     return None
@@ -136,10 +137,6 @@ def _tool_members(kind: type) -> list[str]:
 def _object_of(tool: Tool) -> object:
     """Give the object whose method a tool is, or None."""
     return getattr(tool.handler, "__self__", None)
-
-
-def _is_function(value: object) -> TypeGuard[Callable[[Any], Any]]:
-    return inspect.isroutine(value) or isinstance(value, partial)
 
 
 def _code_paths(path: Path) -> list[Path]:

@@ -20,12 +20,11 @@ from toolweave._storage.locations import StrPath, storage_at
 from toolweave._storage.urls import is_url
 from toolweave_bridge.decisions import PendingCall
 from toolweave_bridge.errors import StorageError, UsageError
-from toolweave_bridge.principals import Identity
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SessionSummary:
-    """A stored session. `id` and `principal` open it, unless `error` says why it cannot be read."""
+    """A stored session. `principal` is the latest that it has recorded, and `error` says why it cannot be read."""
 
     id: str
     principal: dict[str, Any] | None
@@ -63,16 +62,14 @@ async def list_sessions(location: StrPath, most: int | None, wanted: OwnerFilter
     return await summaries.list_folder(folder, most, wanted) if folder else []
 
 
-async def session_summaries(
-    location: StrPath, most: int | None, wanted: OwnerFilter | None, identity: Identity
-) -> list[SessionSummary]:
-    """Do as `list_sessions`, for a program that has this `identity`."""
+async def session_summaries(location: StrPath, most: int | None, wanted: OwnerFilter | None) -> list[SessionSummary]:
+    """Do as `list_sessions`, in the form that a program gets."""
 
     def convert(found: list[Listed]) -> list[SessionSummary]:
         return [
             SessionSummary(
                 id=_id_of(location, summary.file),
-                principal=_principal_that_opens(identity, listed.owner, summary.principal),
+                principal=summary.principal,
                 modified=datetime.fromisoformat(summary.modified),
                 title=summary.title,
                 entries=summary.entries,
@@ -111,7 +108,7 @@ async def unfinished_runs(location: StrPath, wanted: OwnerFilter | None = None) 
             warnings.warn(str(error), stacklevel=1)
 
 
-async def waiting_calls(location: StrPath, wanted: OwnerFilter | None, identity: Identity) -> list[WaitingCall]:
+async def waiting_calls(location: StrPath, wanted: OwnerFilter | None) -> list[WaitingCall]:
     """List the calls that wait for a decision in the wanted sessions, oldest first."""
     waiting: list[WaitingCall] = []
     async for name, session, history in unfinished_runs(location, wanted):
@@ -123,7 +120,7 @@ async def waiting_calls(location: StrPath, wanted: OwnerFilter | None, identity:
         waiting += (
             WaitingCall(
                 session_id=_id_of(location, name),
-                principal=_principal_that_opens(identity, session.header.principal, session.principal),
+                principal=session.principal,
                 run_id=history.start.run_id,
                 call=call,
                 since=datetime.fromtimestamp(history.calls[call.id].time / 1000, UTC),
@@ -151,10 +148,3 @@ async def _folder_at(location: object) -> Path | None:
 
 def _id_of(location: StrPath, name: str) -> str:
     return name if is_url(location) else name.removesuffix(SUFFIX)
-
-
-def _principal_that_opens(
-    identity: Identity, owner: dict[str, Any] | None, latest: dict[str, Any] | None
-) -> dict[str, Any] | None:
-    """Give a session's latest principal, unless an engine with this `identity` would take that for someone else."""
-    return latest if latest == owner or identity.is_same(owner, latest) else owner
