@@ -77,11 +77,29 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
             logging.getLogger("toolweave").exception("A task tried to stop the event loop")
 
 
+class _GreenletChildWatcher:
+    """Tells a loop that a process has ended. From Python 3.14 asyncio's own may use `waitid`, which blocks gevent."""
+
+    def add_child_handler(self, pid: int, callback: Callable[..., object], *args: object) -> None:
+        loop = asyncio.get_running_loop()
+
+        def wait() -> None:
+            # What asyncio reports if other code has taken the status.
+            code = 255
+            with suppress(ChildProcessError):
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            loop.call_soon_threadsafe(callback, pid, code, *args)
+
+        sys.modules["gevent"].spawn(wait)
+
+
 def _start_greenlet(loop: asyncio.AbstractEventLoop, selector: BaseSelector) -> None:
     """Serve the loop in a greenlet, and have it count as running only while that does.
 
     asyncio notes the running loop for each real thread. Django, for one, refuses to query while it sees one.
     """
+    if hasattr(loop, "_watcher"):
+        loop._watcher = _GreenletChildWatcher()  # noqa: SLF001 (Python 3.14 took away the public way to set it)
     own = sys.modules["gevent"].spawn(_serve, loop)
 
     def stop_in_child() -> None:
