@@ -172,8 +172,19 @@ class _Search:
     def _in_array(self, first: list[_Shape], rest: _Shape, value: list[Any]) -> list[_Place]:
         places = [place for shape, item in zip(first, value, strict=False) for place in self.within(shape, item)]
         if rest.objects or rest.arrays:
-            places += (place for item in value[len(first) :] for place in self.within(rest, item))
+            # Most results are flat rows, and this passes over the sound ones several times quicker.
+            flat = _flat_members(rest)
+            for item in value[len(first) :]:
+                checkpoint()
+                if type(item) is not dict or not flat.issuperset(item):
+                    places += self.within(rest, item)
         return places
+
+
+def _flat_members(shape: _Shape) -> frozenset[str]:
+    """Name the members of a shape's only object that hold no object or array."""
+    members = shape.objects[0].members if len(shape.objects) == 1 else {}
+    return frozenset(name for name, member in members.items() if not (member.objects or member.arrays))
 
 
 def _fits(declared: _Object, value: dict[str, Any]) -> bool:

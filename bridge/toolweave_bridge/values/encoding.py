@@ -41,29 +41,26 @@ class UnknownType(NotJson):
 
 
 @cache
-def _is_loose(model: type[BaseModel]) -> bool:
-    """Say whether a model may hold bytes or untyped values."""
-    return bool(re.search("'type': '(bytes|any)'|'extra_behavior': 'allow'", repr(model.__pydantic_core_schema__)))
-
-
-@cache
-def _is_table(model: type[BaseModel]) -> bool:
-    return "sqlalchemy" in sys.modules and hasattr(model, "__mapper__")
+def _traits_of(model: type[BaseModel]) -> tuple[bool, bool]:
+    """Say whether a model may hold bytes or untyped values, and whether it is a SQLModel table."""
+    is_loose = re.search("'type': '(bytes|any)'|'extra_behavior': 'allow'", repr(model.__pydantic_core_schema__))
+    return bool(is_loose), "sqlalchemy" in sys.modules and hasattr(model, "__mapper__")
 
 
 def simplify(value: Any) -> Any:
     """Convert one value that msgspec does not know. Raise `UnknownType` if we do not know it either."""
     if isinstance(value, BaseModel):
-        if _is_table(type(value)):
-            # A commit empties a SQLModel row until something reads it, and `model_dump` does not count.
+        is_loose, is_table = _traits_of(type(value))
+        if is_table:
+            # A commit empties a row until something reads it, and `model_dump` does not count.
             for name in list(sys.modules["sqlalchemy"].inspect(value).expired_attributes):
                 getattr(value, name)
-        # In JSON mode pydantic reads bytes as UTF-8 text, and writes an untyped infinity as null.
-        if not _is_loose(type(value)):
-            # It fails on a member of an arbitrary type, which the other mode leaves to us.
-            with suppress(PydanticSerializationError):
-                return value.model_dump(mode="json", by_alias=True)
-        return value.model_dump(by_alias=True)
+        try:
+            # In JSON mode pydantic reads bytes as UTF-8 text, and writes an untyped infinity as null.
+            return value.model_dump(mode="python" if is_loose else "json", by_alias=True)
+        except PydanticSerializationError:
+            # That mode also fails on a member of an arbitrary type, which the other leaves to us.
+            return value.model_dump(by_alias=True)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, deque | range | Set | ValuesView):
