@@ -1,10 +1,10 @@
 """A supervisor that meets what macOS is documented or reported to do differently. It is no substitute for a Mac."""
 
+import multiprocessing.connection  # noqa: F401
 import os
 import resource
 import sys
 
-import multiprocess.connection  # noqa: F401
 import wasmtime
 from wasmtime import _ffi
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 from toolweave_bridge.callbacks import waiting_thread
@@ -364,11 +364,6 @@ def _check_concurrency(concurrency: object, name: str) -> None:
 def backend_of(tool: Tool) -> ToolBackend:
     """Give the backend that runs a tool."""
     return tool._backend  # noqa: SLF001 (a public member would be promised for good)
-
-
-def python_backend(validator: Validator | None) -> Callable[[Tool], ToolBackend]:
-    """Give the `_make_backend` of a Python tool whose arguments this validator checks, and not its input schema."""
-    return partial(PythonBackend, typed_validator=validator)
 
 
 def no_handler(**arguments: object) -> None:

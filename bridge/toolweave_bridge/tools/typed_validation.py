@@ -158,7 +158,7 @@ class TypedValidator(Validator):
         counts_members = is_large and not is_json
         key = (is_large, counts_members, is_finite)
         if not (validator := self._built.get(key)):
-            rewriter = _Rewriter(self._branching_unions, self._takes_base64, self._options.get("extra"), *key)
+            rewriter = _Rewriter(self._branching_unions, self._takes_base64, *key)
             validator = self._built[key] = rewriter.build(self._schema, self._config)
         token = (
             _union_cache.set(_UnionCache(is_json, self._options, self._path_names)) if self._branching_unions else None
@@ -219,8 +219,6 @@ class _Rewriter:
 
     branching_unions: Collection[int]
     takes_base64: bool
-    # What the caller says of unknown members, over what each model does.
-    extra: str | None
     # Whether it stops at a collection's first wrong item, and has checkpoints.
     fails_fast: bool
     # Whether it refuses an object with far too many members in one fault.
@@ -249,12 +247,9 @@ class _Rewriter:
             node.setdefault("allow_inf_nan", config.get("allow_inf_nan", False))
         if kind in _COLLECTIONS and self.fails_fast:
             _make_fail_fast(node)
-        if kind in FIELD_SETS and self.counts_members and self._forbids_extras(node, config):
+        if kind in FIELD_SETS and self.counts_members and _forbids_extras(node, config):
             return _with_member_count(node)
         return self._with_cache(node, config) if id(original) in self.branching_unions else node
-
-    def _forbids_extras(self, node: Node, config: Mapping[str, Any]) -> bool:
-        return (self.extra or node.get("extra_behavior") or config.get("extra_fields_behavior")) == "forbid"
 
     def _with_cache(self, union: Node, config: Any) -> Node:
         """Give a node that validates a value against the union once, however many branches above it ask."""
@@ -311,6 +306,10 @@ class _UnionCache:
 
 
 _union_cache: ContextVar[_UnionCache] = ContextVar("validation")
+
+
+def _forbids_extras(node: Node, config: Mapping[str, Any]) -> bool:
+    return (node.get("extra_behavior") or config.get("extra_fields_behavior")) == "forbid"
 
 
 def _as_bytes(text: Any) -> Any:
