@@ -144,6 +144,11 @@ async def call_in_thread(function: Callable[[], _Result]) -> _Result:
     return result
 
 
+async def awaited(returned: Any) -> Any:
+    """Give the result of a function that may be plain or async, from what calling it returned."""
+    return await returned if inspect.isawaitable(returned) else returned
+
+
 async def call_back(callback: Callable[[_Argument], _Result | Awaitable[_Result]], argument: _Argument) -> _Result:
     """Call one of the host's callbacks, and give what it returns.
 
@@ -155,7 +160,7 @@ async def call_back(callback: Callable[[_Argument], _Result | Awaitable[_Result]
         import anyio.to_thread
 
         answer = await anyio.to_thread.run_sync(callback, argument, abandon_on_cancel=True)
-    result: _Result = await answer if inspect.isawaitable(answer) else answer
+    result: _Result = await awaited(answer)
     return result
 
 
@@ -169,8 +174,7 @@ async def call_short(callback: Callable[[_Argument], object], argument: _Argumen
             variable.set(value)
     else:
         returned = callback(argument)
-    if inspect.isawaitable(returned):
-        await returned
+    await awaited(returned)
 
 
 def notify(

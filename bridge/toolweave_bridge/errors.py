@@ -35,10 +35,16 @@ class StartError(ToolweaveError):
     """The sandbox could not start on this machine."""
 
 
+def ungrouped(error: BaseException) -> BaseException:
+    """Take an exception out of any groups that hold nothing else."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
 def describe(error: BaseException) -> str:
     """Word an exception for a script or a model."""
-    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        return describe(error.exceptions[0])
+    error = ungrouped(error)
     if isinstance(error, ToolError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from types import EllipsisType
@@ -45,6 +45,7 @@ from toolweave_bridge.tools.context import ToolSettings
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.checked import json_object_bytes
 from toolweave_bridge.values.encoding import to_valid_unicode
+from toolweave_bridge.values.results import Encoder
 from toolweave_mcp.callbacks import Answerer, CredentialSource
 from toolweave_mcp.config.loading import McpConfig
 from toolweave_mcp.pool import ServerPool
@@ -79,7 +80,7 @@ class Engine:
         identity: Iterable[str] | None = None,
         approver: Approver | None = None,
         hooks: Hooks | None = None,
-        encoder: Callable[[Any], Any] | None = None,
+        encoder: Encoder | None = None,
         mask_errors: bool = False,
         drop_undeclared: bool = False,
         limits: Limits | None = None,

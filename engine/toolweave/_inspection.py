@@ -8,13 +8,13 @@ from typing import Any
 from toolweave._core.engine_state import EngineState
 from toolweave._core.manager import RunManager
 from toolweave._core.spec import script_job
+from toolweave._model_text.code_reading import location_in
 from toolweave._results import RunError
 from toolweave_bridge.policy.review import possible_verdicts
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
 
 _FUNCTION_METHODS = ("call", "apply", "bind")
-_LINE = re.compile(r"codemode\.js:(\d+)")
 _IMPORT = re.compile(r"""(?:^|;)\s*import\b\s*[\w${*"']""")
 
 
@@ -77,9 +77,9 @@ async def check_script(engine: EngineState, code: str, toolbox: Toolbox) -> Scri
 
 def _explained(error: RunError | None, code: str, engine: EngineState) -> RunError | None:
     """Add the cause to a syntax error at an `import`, which is a statement only where modules are granted."""
-    if not error or engine.module_names or not (place := _LINE.search(error.stack or "")):
+    if not error or engine.module_names or not (place := location_in(error.stack, code)):
         return error
-    if not any(_IMPORT.search(line) for line in code.split("\n")[int(place[1]) - 1 :][:1]):
+    if not _IMPORT.search(place.before + place.after):
         return error
     cause = "No module is granted, so a script cannot import one. Grant it with --module, or Engine(modules=)"
     return replace(error, message=f"{error.message}. {cause}")

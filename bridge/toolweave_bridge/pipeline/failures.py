@@ -3,7 +3,7 @@
 import logging
 import traceback
 
-from toolweave_bridge.errors import ToolError, describe
+from toolweave_bridge.errors import ToolError, describe, ungrouped
 from toolweave_bridge.pipeline.calls import CallState
 from toolweave_bridge.values.encoding import NotJson
 from toolweave_bridge.values.results import ConversionFailed
@@ -44,9 +44,7 @@ async def _shown(call: CallState, error: BaseException) -> str | None:
 
 
 def _is_for_script(error: BaseException) -> bool:
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return isinstance(error, ToolError)
+    return isinstance(ungrouped(error), ToolError)
 
 
 async def _log(call: CallState, message: str, error: BaseException) -> None:

@@ -14,6 +14,7 @@ from typing_extensions import TypeVar
 
 from toolweave_bridge.callbacks import wait_from_thread
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.values.results import Encoder
 
 Deps = TypeVar("Deps", default=Any)
 
@@ -34,7 +35,7 @@ class Note(NamedTuple):
 class ToolSettings(NamedTuple):
     """How an engine treats what its tools return and raise."""
 
-    encoder: Callable[[Any], Any] | None = None
+    encoder: Encoder | None = None
     mask_errors: bool = False
     drop_undeclared: bool = False
 

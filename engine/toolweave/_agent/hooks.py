@@ -1,6 +1,5 @@
 """The host's own code around the loop, and how a run of it ends."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from pydantic import BaseModel
 from toolweave._results import RunResult
 from toolweave._sessions.projection import Message
 from toolweave._sessions.session import Session
+from toolweave_bridge.callbacks import awaited
 from toolweave_bridge.errors import ToolError, UsageError, describe
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -61,7 +61,6 @@ class AgentHooks:
 async def call_hook(hooks: AgentHooks, name: str, argument: object) -> Any:
     """Call a hook, plain or async, and turn what it raises into `ToolError`."""
     try:
-        answer = getattr(hooks, name)(argument)
-        return await answer if inspect.isawaitable(answer) else answer
+        return await awaited(getattr(hooks, name)(argument))
     except Exception as error:
         raise ToolError(f"The {name} hook failed: {describe(error)}") from error

@@ -1,6 +1,5 @@
 """Virtual models: a router picks the physical model for each request."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from toolweave._agent.messages import has_failed
 from toolweave._agent.transcript import Transcript
 from toolweave._sessions.entries import custom
 from toolweave._sessions.projection import Message, selected_model
+from toolweave_bridge.callbacks import awaited
 from toolweave_bridge.errors import ToolError, UsageError, describe
 from toolweave_bridge.values.checked import json_bytes
 
@@ -84,8 +84,7 @@ class ModelSelector:
         route = Route(reason=reason, messages=messages, previous=self._previous(messages), state=state)
         before = json_bytes(state, "state")
         try:
-            answer = self._router.route(route)
-            key = await answer if inspect.isawaitable(answer) else answer
+            key = await awaited(self._router.route(route))
             is_changed = json_bytes(route.state, "state") != before
         except Exception as error:
             raise ToolError(f"The router {self._router.name} failed: {describe(error)}") from error

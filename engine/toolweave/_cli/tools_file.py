@@ -3,7 +3,7 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -18,6 +18,7 @@ from toolweave_bridge.limits import Limits
 from toolweave_bridge.models.provider import Provider
 from toolweave_bridge.policy.policy import Policy
 from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.values.results import Encoder
 
 # A file that is also a program may have these for its own use, so they get a warning and are not applied.
 _ADVICE_BY_CLASS: dict[type, str] = {
@@ -41,7 +42,7 @@ class Definitions:
     tools: list[Tool] = field(default_factory=list)
     providers: list[Provider] = field(default_factory=list)
     hooks: list[Hooks] = field(default_factory=list)
-    encoder: Callable[[Any], Any] | None = None
+    encoder: Encoder | None = None
     code: list[Path] = field(default_factory=list)
 
     def engine_options(self) -> dict[str, Any]:

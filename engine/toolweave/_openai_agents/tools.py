@@ -43,7 +43,7 @@ from pydantic.fields import FieldInfo
 from toolweave._framework_tools import Checked, FrameworkBackend, side_outputs
 from toolweave._openai_agents.asking import forget_nested_run, nested_run
 from toolweave._openai_agents.halting import halt
-from toolweave_bridge.callbacks import call_back
+from toolweave_bridge.callbacks import awaited, call_back
 from toolweave_bridge.decisions import ApprovalRequest, Decision
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.tools.context import Context
@@ -136,7 +136,7 @@ class _Wrapper:
 
     async def _call_guarded(self, ctx: ToolContext[Any], arguments: dict[str, Any]) -> Any:
         tool, agent = self.tool, cast(Agent[Any], ctx.agent)
-        if not await _awaited(tool.is_enabled(ctx, agent) if callable(tool.is_enabled) else tool.is_enabled):
+        if not await awaited(tool.is_enabled(ctx, agent) if callable(tool.is_enabled) else tool.is_enabled):
             raise ToolError(f"{tool.name} is not enabled now")
         for before in tool.tool_input_guardrails or ():
             verdict = await before.run(ToolInputGuardrailData(ctx, agent))
@@ -154,7 +154,7 @@ class _Wrapper:
                 raise AnswerLost(f"A guardrail withheld the result ({verdict.behavior['message']})")
         if extract := tool.custom_data_extractor:
             item = ItemHelpers.tool_call_output_item(cast(ResponseFunctionToolCall, ctx.tool_call), result)
-            data = await _awaited(extract(FunctionToolCustomDataContext(ctx, tool, result, item)))
+            data = await awaited(extract(FunctionToolCustomDataContext(ctx, tool, result, item)))
             side_outputs().add_artifact(ctx.tool_call_id, tool.qualified_name, data)
         return _as_blocks(result)
 
@@ -169,7 +169,7 @@ class _Wrapper:
             error = ToolTimeoutError(tool.name, tool.timeout_seconds)
             if tool.timeout_behavior == "raise_exception":
                 raise error from None
-            message = await _awaited(tool.timeout_error_function(ctx, error)) if tool.timeout_error_function else error
+            message = await awaited(tool.timeout_error_function(ctx, error)) if tool.timeout_error_function else error
             raise AnswerLost(str(message).removesuffix(".")) from None
 
     async def _call_function(self, ctx: ToolContext[Any], arguments: dict[str, Any]) -> Any:
@@ -218,10 +218,6 @@ class _Wrapper:
 def _log(tool: FunctionTool, error: Exception) -> None:
     """Log an error that the pipeline will see only as a `ToolError`."""
     logging.getLogger("toolweave.tools").error("%s failed", tool.qualified_name, exc_info=error)
-
-
-async def _awaited(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
 
 
 def _input_schema(signature: FuncSchema, tool: FunctionTool) -> dict[str, Any]:
