@@ -1,6 +1,7 @@
 """Listing sessions and waiting calls, checking a script and verifying a session, from Python."""
 
 import asyncio
+import pwd
 import shutil
 
 import pytest
@@ -129,6 +130,15 @@ async def test_damage_hides_nothing_else(engine, location):
         session = await engine.session(location, id="journal", principal=ANN)
     [finding] = await engine.verify(session)
     assert (finding.ok, "is damaged" in finding.detail) == (False, True)
+
+
+async def test_a_user_with_no_home_can_list_a_folder(engine, tmp_path, monkeypatch):
+    await paying(engine, tmp_path, "s", ANN, 1)
+    monkeypatch.delenv("HOME")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert [one.id for one in await engine.sessions(tmp_path)] == ["s"]
+    assert [one.session_id for one in await engine.waiting(tmp_path)] == ["s"]
 
 
 async def test_other_files_and_a_torn_line_are_passed_over(engine, tmp_path):

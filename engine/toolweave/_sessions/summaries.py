@@ -12,7 +12,6 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 import msgspec
-from platformdirs import user_cache_path
 
 from toolweave._sessions.projection import message_of, text_of
 from toolweave._sessions.tree import NotASession, Tree
@@ -23,6 +22,7 @@ from toolweave._storage.locations import headers_in_database, sessions_in_databa
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.principals import Principal
 from toolweave_bridge.values.encoding import digest_of, to_valid_unicode
+from toolweave_sandbox.host.launching import user_cache
 
 # Is given the principal in a session's header, and says whether the session is asked for.
 OwnerFilter = Callable[[Principal], bool]
@@ -94,7 +94,7 @@ async def ids_in_database(url: str, which: str, wanted: OwnerFilter | None, most
 def _read_folder(folder: Path, most: int | None, wanted: OwnerFilter | None) -> list[tuple[Path, Listed]]:
     """Read the sessions of a folder, or take them from the cache, newest first. It blocks."""
     key = sha256(bytes(folder.resolve())).hexdigest()
-    cache = user_cache_path("toolweave") / "sessions" / f"{key}.{_CACHE_VERSION}"
+    cache = user_cache() / "sessions" / f"{key}.{_CACHE_VERSION}"
     cached, files = _load_cache(cache), _candidates(folder)
     current = {
         name: earlier

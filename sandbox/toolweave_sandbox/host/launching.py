@@ -11,7 +11,6 @@ from pathlib import Path
 import platformdirs
 
 from toolweave_sandbox.host.forking import withhold
-from toolweave_sandbox.paths import user_folder
 
 # Isolated mode ignores the working directory, where a script may have written a module. The supervisor has no site
 # folders either, and is told where the host found its packages, so that both use the same guest.
@@ -27,9 +26,18 @@ _launched_ahead: list[Launched] = []
 os.register_at_fork(after_in_child=_launched_ahead.clear)
 
 
+def user_cache() -> Path:
+    """Give our folder in the user's cache. For a user with no home, give one that cannot be made."""
+    # By its version, platformdirs then raises or leaves the `~` in the path.
+    with suppress(RuntimeError):
+        if not str(folder := platformdirs.user_cache_path("toolweave")).startswith("~"):
+            return folder
+    return Path(os.devnull, "toolweave")
+
+
 def cache_folder() -> Path:
     """Give the folder that holds the guest, compiled for this machine."""
-    return user_folder(platformdirs.user_cache_path) / "compiled"
+    return user_cache() / "compiled"
 
 
 def _package_folders() -> list[str]:
