@@ -5,7 +5,7 @@ import tracemalloc
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from acceptance import TOOLS
+from acceptance import SERVERS, TOOLS
 from reporting import describe_machine, figure, print_table
 from toolweave import Engine, Limits, RunResult, Session
 from workloads import load_workloads
@@ -35,7 +35,7 @@ async def measure(engine: Engine, session: Session, scripts: list[str]) -> list[
 
 async def main(folder: str) -> None:
     rows = []
-    async with Engine(tools=TOOLS, limits=_LIMITS) as engine:
+    async with Engine(tools=TOOLS, mcp=SERVERS, limits=_LIMITS) as engine:
         for name, workload in load_workloads().items():
             if workload.size:
                 larger = workload.script.replace(f" {workload.size}", f" {10 * workload.size}", 1)

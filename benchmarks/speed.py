@@ -8,8 +8,8 @@ import asyncio
 import json
 import sys
 from contextlib import AsyncExitStack
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from chart import draw
@@ -18,9 +18,16 @@ from reporting import describe_machine, figure, print_table
 from rounds import Timing, measure
 from workloads import BUNDLED, Workload, load_workloads
 
-OURS, PI = "toolweave", "pi"
-# Imported on demand, so that a missing peer costs only its own column.
-MODULES = {OURS: "ours", PI: "pi", "quickjs-rs": "wasm_quickjs", "monty": "monty", "native": "native_quickjs"}
+OURS, UNRECORDED, PI, MONTY = "toolweave", "no-session", "pi", "monty"
+# The function that starts each. It is imported on demand, so that a missing peer costs only its own column.
+STARTS = {
+    OURS: "ours:start",
+    PI: "pi:start",
+    "quickjs-rs": "wasm_quickjs:start",
+    "native": "native_quickjs:start",
+    UNRECORDED: "ours:start_unrecorded",
+    MONTY: "monty:start",
+}
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
@@ -29,7 +36,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
         "choices", nargs="*", metavar="FILE.toml|WORKLOAD", help="another file of workloads, and which of them to run"
     )
     parser.add_argument("--rounds", type=int, default=9, metavar="N", help="turns for each engine (default: 9)")
-    parser.add_argument("--engines", default=",".join(MODULES), metavar="A,B", help="default: %(default)s")
+    parser.add_argument("--engines", default=",".join(STARTS), metavar="A,B", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the ratios")
     options = parser.parse_intermixed_args()
@@ -42,7 +49,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
         workloads = load_workloads(files[0])
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {files[0]}: {error}")
-    for kind, chosen, known in (("workload", names, workloads), ("engine", options.engines, MODULES)):
+    for kind, chosen, known in (("workload", names, workloads), ("engine", options.engines, STARTS)):
         if unknown := [name for name in chosen if name not in known]:
             parser.error(f"there is no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
     if options.rounds < 1:
@@ -57,7 +64,7 @@ async def compare(engines: list[str], workloads: list[Workload], rounds: int) ->
     async with AsyncExitStack() as stack:
         for name in dict.fromkeys(engines):
             try:
-                contenders[name] = await stack.enter_async_context(import_module(f"contenders.{MODULES[name]}").start())
+                contenders[name] = await stack.enter_async_context(resolve_name(f"contenders.{STARTS[name]}")())
             except Exception as error:
                 problems.append(f"{name} could not start: {type(error).__name__}: {error}")
         for workload in workloads:
@@ -77,13 +84,15 @@ async def compare(engines: list[str], workloads: list[Workload], rounds: int) ->
 
 def summarise(workload: Workload, timings: dict[str, Timing]) -> dict[str, Any]:
     medians = {name: timing.median_ms for name, timing in timings.items() if timing.median_ms is not None}
-    ratios = {name: ms / medians[OURS] for name, ms in medians.items() if name != OURS and OURS in medians}
+    # Monty keeps no record, so it is compared with a run that keeps none.
+    baselines = {name: UNRECORDED if name == MONTY else OURS for name in medians if name not in (OURS, UNRECORDED)}
+    ratios = {name: medians[name] / medians[ours] for name, ours in baselines.items() if ours in medians}
+    goals = {PI: workload.goal, MONTY: workload.monty_goal}
     return {
         "median_ms": medians,
         "runs": {name: len(timings[name].seconds) for name in medians},
         "ratios": ratios,
-        "goal": workload.goal,
-        "goal_met": ratios[PI] >= workload.goal if PI in ratios and workload.goal else None,
+        "goals": {name: goal for name, goal in goals.items() if goal and name in ratios},
     }
 
 
@@ -94,18 +103,19 @@ def print_report(report: dict[str, Any]) -> None:
         ratio = f" ({figure(result['ratios'][engine])}x)" if engine in result["ratios"] else ""
         return figure(result["median_ms"][engine]) + ratio
 
-    def goal_cell(result: dict[str, Any]) -> str:
-        verdict = {True: " met", False: " MISSED", None: ""}[result["goal_met"]]
-        return f"{result['goal']}x{verdict}" if result["goal"] else "-"
+    def goal_cell(result: dict[str, Any], peer: str) -> str:
+        goal = result["goals"].get(peer)
+        return f"{goal}x {'met' if result['ratios'][peer] >= goal else 'MISSED'}" if goal else "-"
 
     print(f"{report['machine']}; {report['rounds']} rounds")
     for engine, version in report["engines"].items():
         print(f"  {engine}: {version}")
-    print("\nMedian milliseconds, and in brackets the peer's time over Toolweave's.\n")
+    print("\nMedian milliseconds, and in brackets the peer's time over Toolweave's. Monty's is over no-session's.\n")
     print_table(
-        ["workload", *report["engines"], "goal against pi"],
+        ["workload", *report["engines"], "goal against pi", "against monty"],
         [
-            [name, *(time_cell(result, engine) for engine in report["engines"]), goal_cell(result)]
+            [name, *(time_cell(result, engine) for engine in report["engines"])]
+            + [goal_cell(result, peer) for peer in (PI, MONTY)]
             for name, result in report["workloads"].items()
         ],
     )

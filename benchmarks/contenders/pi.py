@@ -1,4 +1,4 @@
-"""Pi's codemode library, in one Node process that times its own runs."""
+"""Pi's codemode library and its MCP client, in one Node process that times its own runs."""
 
 import asyncio
 import json
@@ -9,10 +9,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+from acceptance import BARE_SERVER
 from contenders.base import MEMORY_BYTES, TIMEOUT_SECONDS, Contender
 from workloads import Workload
 
-_PACKAGE = "@earendil-works/pi-codemode"
+_PACKAGE, _MCP_PACKAGE = "@earendil-works/pi-codemode", "@earendil-works/pi-mcp"
 _BENCHMARKS = Path(__file__).parent.parent
 _INSTALLED = _BENCHMARKS / "node_modules" / _PACKAGE / "package.json"
 _LONGEST_REPLY = 64 * 2**20
@@ -42,10 +43,12 @@ def install(package: str = _PACKAGE) -> None:
 @asynccontextmanager
 async def start() -> AsyncIterator[Contender]:
     install()
+    install(_MCP_PACKAGE)
     node = await asyncio.create_subprocess_exec(
         program("node"),
         Path(__file__).with_name("pi_runner.mjs"),
         json.dumps({"timeoutMs": TIMEOUT_SECONDS * 1000, "memoryLimitBytes": MEMORY_BYTES}),
+        BARE_SERVER,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         limit=_LONGEST_REPLY,

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
+from inspect import iscoroutine
 
 import msgspec
 from quickjs_rs import Runtime
@@ -18,7 +19,8 @@ _TOOLS = ", ".join(
 
 
 async def _call_tool(name: str, arguments: str) -> str:
-    return msgspec.json.encode(await FUNCTIONS[name](**msgspec.json.decode(arguments))).decode()
+    result = FUNCTIONS[name](**msgspec.json.decode(arguments))
+    return msgspec.json.encode(await result if iscoroutine(result) else result).decode()
 
 
 @asynccontextmanager
@@ -31,4 +33,4 @@ async def start() -> AsyncIterator[Contender]:
                 source = f"JSON.stringify(await (async tools => {{{workload.script}\n}})({{{_TOOLS}}}) ?? null)"
                 return msgspec.json.decode(await context.eval_async(source))
 
-        yield Contender(version("quickjs-rs"), timed(evaluate))
+        yield Contender(version("quickjs-rs"), timed(evaluate), lambda workload: not workload.calls_servers)
