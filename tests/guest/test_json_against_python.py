@@ -1,6 +1,7 @@
 """Values keep their meaning between Python's `json` and the guest, in both directions."""
 
 import json
+import random
 
 import pytest
 
@@ -77,3 +78,11 @@ async def test_nesting_limit(engine):
     nest = "let value = 0; for (let i = 0; i < inputs.depth; i++) value = [value]; return value"
     assert json.dumps(await value_of(engine, nest, depth=200)) == "[" * 200 + "0" + "]" * 200
     assert "200 levels" in (await engine.run(nest, inputs={"depth": 201})).error.message
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_strings_that_are_dense_with_quotes(engine, seed):
+    chance = random.Random(seed)
+    alphabets = ['"', '"a', '"aaaa', '"""aaaaaaaaaaaa\\', '"""aaaaaaaaaaaa\né', '"""aaaaaaaaaaaa😀']
+    values = ["".join(chance.choices(chance.choice(alphabets), k=chance.randrange(150))) for _ in range(3000)]
+    assert await value_of(engine, "return inputs.values", values=values) == values

@@ -1,4 +1,4 @@
-"""Our sort, our short copies and our shortcut for regular expressions, against Node."""
+"""The functions of ours that take the place of QuickJS's, against Node."""
 
 import json
 import subprocess
@@ -22,6 +22,7 @@ for (let n = 0; n < 4000; n++) {
   const expression = new RegExp(pattern, pick(["", "g", "y", "i", "m", "gu", "s"]));
   expression.lastIndex = below(75);
   const match = expression.exec(text);
+  found.push([expression.test(text), new RegExp(pattern).test(text.padEnd(2000).slice(1))]);
   found.push([match && [match.index, ...match], expression.lastIndex, text.replace(new RegExp(pattern, "g"), "-")]);
 }
 for (let n = 0; n < 300; n++) {
@@ -31,6 +32,37 @@ for (let n = 0; n < 300; n++) {
   const text = some(n, () => pick([..."abcdefgh"])).join("");
   found.push([text.slice(below(n + 1)), text].join("") + text, [...new Uint8Array(some(n, i => i)).slice(1)]);
 }
+for (let n = 0; n < 20000; n++) {
+  const x = pick([1, -1]) * (below(1e9) + pick([0, 0.5, 0.125, below(1e9) / 1e9])) * Number(`1e${below(24) - 16}`);
+  found.push([`${x}`, x.toFixed(below(21)), (below(2000) / 8).toFixed(below(3))]);
+  found.push((1 - 1 / 2 ** below(50)).toFixed(below(9)));
+}
+const parts = [0, -7, -(2 ** 31), 2 ** 31, -0, 1.5, NaN, "", "a", "é", "Ā", "x".repeat(250), null, [1], 5n];
+for (let n = 0; n < 3000; n++) {
+  const [a, b, c] = some(3, () => pick(parts));
+  const letters = [..."ab,,é\0", n % 3 ? "b" : pick(["Ā", "Ĭ", "😀"])];
+  const text = some(below(60), () => pick(letters)).join("").repeat(pick([1, 1, 40])).slice(below(3));
+  const sought = pick([...letters, "Ĭ", "a,", ""]);
+  found.push([`${a}-${b}${c}`, "".concat(a, b), text.indexOf(sought, below(70))]);
+  found.push(text.split(sought || ",").slice(0, 9));
+}
+for (let n = 0; n < 2000; n++) {
+  const entries = some(below(12), () => [pick([..."abcdefghijk", "1", "length"]), n]);
+  const made = Object.fromEntries(entries);
+  if (!below(3)) delete made[pick([..."abc"])];
+  if (!below(5)) Object.freeze(made);
+  found.push([made, {...made, a: 1, z: 2}, Reflect.defineProperty(made, "z", {value: 1, enumerable: true}), made]);
+}
+class Closed extends Array { constructor() { super(); Object.preventExtensions(this) } }
+try { Closed.from([1]) } catch (error) { found.push(error.name) }
+const counting = /a/, seen = [];
+counting.lastIndex = {valueOf: () => seen.push("lastIndex")};
+counting.test("a");
+const {exec} = RegExp.prototype;
+RegExp.prototype.exec = () => (seen.push("exec"), null);
+const fooled = /a/.test("a");
+RegExp.prototype.exec = exec;
+found.push([seen, fooled]);
 return JSON.stringify(found);
 """
 
@@ -57,3 +89,12 @@ async def test_careless_comparisons_sort_as_they_do_on_pi(engine):
         ["b", "c", "a"].sort((a, b) => a > b ? 1 : 0),
         [{k: 1, id: "x"}, {k: 1, id: "y"}].sort((a, b) => a.k > b.k ? 1 : -1).map(row => row.id)]"""
     assert (await engine.run(code)).value == [[1, 2, 3], ["a", "b", "c"], ["x", "y"]]
+
+
+async def test_a_result_is_resolved_as_any_value_is(engine):
+    code = """
+        const plain = await tools.echo({value: {then: 1}});
+        Array.prototype.then = (resolve) => resolve("adopted");
+        const adopted = await tools.echo({value: []});
+        return {plain, adopted}"""
+    assert (await engine.run(code)).value == {"plain": {"then": 1}, "adopted": "adopted"}

@@ -11,15 +11,16 @@
 GUARDED(js_iterator_helper_next)
 GUARDED(js_iterator_wrap_next)
 
-static JSCFunctionType *next_method_of(JSClassID class_id)
+/* Give the place where a built-in method keeps its C function. */
+static JSCFunctionType *method_of(JSClassID class_id, const char *name)
 {
-    JSValue method = JS_GetProperty(context, context->class_proto[class_id], JS_ATOM_next);
+    JSValue method = JS_GetPropertyStr(context, context->class_proto[class_id], name);
     JS_FreeValue(context, method);  /* the prototype still holds it */
     return &JS_VALUE_GET_OBJ(method)->u.cfunc.c_function;
 }
 
 static void guard_iterators(void)
 {
-    next_method_of(JS_CLASS_ITERATOR_HELPER)->iterator_next = guarded_js_iterator_helper_next;
-    next_method_of(JS_CLASS_ITERATOR_WRAP)->iterator_next = guarded_js_iterator_wrap_next;
+    method_of(JS_CLASS_ITERATOR_HELPER, "next")->iterator_next = guarded_js_iterator_helper_next;
+    method_of(JS_CLASS_ITERATOR_WRAP, "next")->iterator_next = guarded_js_iterator_wrap_next;
 }

@@ -2,28 +2,43 @@
 
 #define NATIVE(name) static JSValue name(JSContext *ctx, JSValueConst self, int argc, JSValueConst *argv)
 
-/* Takes the buffer. Empty text gives undefined. */
-static JSValue take_as_string(Buffer *text)
+static bool is_ascii(const uint8_t *bytes, uint32_t length)
 {
     v128_t seen = wasm_i8x16_const_splat(0);
     uint32_t i = 0, tail = 0;
-    for (; i + VECTOR <= text->length; i += VECTOR)
-        seen = wasm_v128_or(seen, wasm_v128_load(text->data + i));
-    for (; i < text->length; i++)
-        tail |= text->data[i];
-    bool is_ascii = !wasm_i8x16_bitmask(seen) && tail < 0x80;
+    for (; i + VECTOR <= length; i += VECTOR)
+        seen = wasm_v128_or(seen, wasm_v128_load(bytes + i));
+    for (; i < length; i++)
+        tail |= bytes[i];
+    return !wasm_i8x16_bitmask(seen) && tail < 0x80;
+}
+
+/* Takes the buffer. Empty text gives undefined. */
+static JSValue take_as_string(Buffer *text)
+{
     JSValue string = !text->length ? JS_UNDEFINED
-                   : is_ascii ? js_new_string8_len(context, (const char *)text->data, text->length)
+                   : is_ascii(text->data, text->length) ? js_new_string8_len(context, (const char *)text->data, text->length)
                    : JS_NewStringLen(context, (const char *)text->data, text->length);
     buffer_free(text);
     return string;
+}
+
+/* Do as JS_ToCStringLen, which looks at an ASCII string a byte at a time before it gives that string's own bytes. */
+static const char *to_utf8(size_t *length, JSValueConst value)
+{
+    JSString *string = JS_VALUE_GET_TAG(value) == JS_TAG_STRING ? JS_VALUE_GET_STRING(value) : NULL;
+    if (!string || string->is_wide_char || string->kind != JS_STRING_KIND_NORMAL || !is_ascii(str8(string), string->len))
+        return JS_ToCStringLen(context, length, value);
+    js_dup(value);
+    *length = string->len;
+    return (const char *)str8(string);
 }
 
 /* parse(text, reviver) */
 NATIVE(native_parse)
 {
     size_t length;
-    const char *text = JS_ToCStringLen(ctx, &length, argv[0]);
+    const char *text = to_utf8(&length, argv[0]);
     JSValue value = !text ? JS_EXCEPTION
                   : JS_IsFunction(ctx, argv[1]) ? json_revive(text, length, argv[1])
                   : json_decode(text, length, INT_MAX);

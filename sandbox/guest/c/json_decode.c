@@ -10,6 +10,7 @@ typedef struct {
     const uint8_t *at;
     Buffer members;     /* the values of every open container */
     int depth_left;
+    KeyNode *within;    /* the innermost kept key whose value is being read, or the root */
 } Decoder;
 
 static JSValue read_value(Decoder *decoder);
@@ -92,19 +93,22 @@ static no_inline JSValue read_other_members(Decoder *decoder, JSValue object)
 
 static inline JSValue read_object(Decoder *decoder)
 {
-    KeyNode *last = &keys.root;
+    KeyNode *last = &keys.root, *within = decoder->within, **guess = &within->inner_guess;
     if (!accept(decoder, '}')) {
         do {
             if (!accept(decoder, '"'))
                 return JS_UNINITIALIZED;
-            KeyNode *key = next_key(last, decoder->at);
+            KeyNode *key = next_key(last, guess, decoder->at);
             if (!key)
                 return read_other_members(decoder, build_object(last, take_members(decoder, last->depth)));
             decoder->at += key->length + 1;
+            decoder->within = key;
             JSValue failure = accept(decoder, ':') ? read_member(decoder) : JS_UNINITIALIZED;
+            decoder->within = within;
             if (!JS_IsUndefined(failure))
                 return failure;
             last = key;
+            guess = &key->guess;
         } while (accept(decoder, ','));
         if (!accept(decoder, '}'))
             return JS_UNINITIALIZED;
@@ -167,7 +171,7 @@ static void resume_collector(CollectorPause pause)
 /* Decode UTF-8 text that a zero byte follows. */
 static JSValue json_decode(const char *text, uint32_t length, int max_depth)
 {
-    Decoder decoder = {.at = (const uint8_t *)text, .depth_left = max_depth};
+    Decoder decoder = {.at = (const uint8_t *)text, .depth_left = max_depth, .within = &keys.root};
     forget_keys_if_full();
     CollectorPause pause = pause_collector();
     JSValue value = read_value(&decoder);

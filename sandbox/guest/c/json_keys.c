@@ -12,7 +12,8 @@ typedef struct KeyNode {
     uint8_t length, depth;
     JSAtom atom;
     JSShape *shape;
-    struct KeyNode *parent, *guess, *same_hash;
+    /* The guesses are of the next key, and of the first key of an object in this one's value. */
+    struct KeyNode *parent, *guess, *inner_guess, *same_hash;
 } KeyNode;
 
 static struct {
@@ -51,7 +52,7 @@ static no_inline KeyNode *find_key(KeyNode *parent, const uint8_t *text)
     KeyNode **bucket = &keys.by_hash[hash_string8(text, length, (uintptr_t)parent >> 2) % countof(keys.by_hash)];
     for (KeyNode *node = *bucket; node; node = node->same_hash)
         if (node->parent == parent && key_matches(node, text))
-            return parent->guess = node;
+            return node;
     if (keys.count == MAX_KEY_NODES)
         return NULL;
     JSAtom atom = JS_NewAtomLen(context, (const char *)text, length);
@@ -60,13 +61,13 @@ static no_inline KeyNode *find_key(KeyNode *parent, const uint8_t *text)
     KeyNode *node = &keys.nodes[keys.count++];
     *node = (KeyNode){.length = length, .depth = parent->depth + 1, .atom = atom, .parent = parent, .same_hash = *bucket};
     memcpy(node->text, text, length + 1);
-    return parent->guess = *bucket = node;
+    return *bucket = node;
 }
 
 /* Step to the key that starts at `text`. Give NULL for one that is not kept: long, escaped or one too many. */
-static inline KeyNode *next_key(KeyNode *parent, const uint8_t *text)
+static inline KeyNode *next_key(KeyNode *parent, KeyNode **guess, const uint8_t *text)
 {
-    return parent->guess && key_matches(parent->guess, text) ? parent->guess : find_key(parent, text);
+    return *guess && key_matches(*guess, text) ? *guess : (*guess = find_key(parent, text));
 }
 
 static no_inline JSValue build_object_by_keys(KeyNode *last, JSValue *values)
@@ -109,6 +110,6 @@ static void forget_keys_if_full(void)
         js_free_shape_null(runtime, node->shape);
     }
     keys.count = 0;
-    keys.root.guess = NULL;
+    keys.root.inner_guess = NULL;
     memset(keys.by_hash, 0, sizeof keys.by_hash);
 }

@@ -51,6 +51,17 @@ static inline int32_t read_special(const uint8_t **cursor)
     return *(*cursor)++ == '\\' ? read_escape(cursor) : -1;
 }
 
+/* JSON within a string, as MCP servers send it, has an escaped quote every few bytes. If the next 16 bytes have no other
+ * special ones, give a bit for each of their backslashes, and otherwise 0. The last may escape the byte after them. */
+static inline uint32_t escaped_quotes(const uint8_t *at)
+{
+    v128_t bytes = wasm_v128_load(at);
+    uint32_t backslashes = wasm_i8x16_bitmask(wasm_i8x16_eq(bytes, wasm_i8x16_const_splat('\\')));
+    uint32_t before_quotes = wasm_i8x16_bitmask(wasm_i8x16_eq(wasm_v128_load(at + 1), wasm_i8x16_const_splat('"')));
+    bool are_all = !(backslashes & ~before_quotes) && special_bytes(bytes) == ((backslashes | backslashes << 1) & 0xffff);
+    return are_all ? backslashes : 0;
+}
+
 /* Measure first and then fill, so that the string is allocated once, at its size and width. */
 static no_inline JSValue read_mixed_string(const uint8_t **cursor)
 {
@@ -60,6 +71,11 @@ static no_inline JSValue read_mixed_string(const uint8_t **cursor)
         length += stop - at;
         if (*(at = stop) == '"')
             break;
+        if (escaped_quotes(at)) {
+            for (uint32_t quotes; (quotes = escaped_quotes(at)); at += VECTOR + (quotes >> 15))
+                length += VECTOR + (quotes >> 15) - __builtin_popcount(quotes);
+            continue;
+        }
         int32_t character = read_special(&at);
         if (character < 0)
             return JS_UNINITIALIZED;
@@ -70,7 +86,7 @@ static no_inline JSValue read_mixed_string(const uint8_t **cursor)
     JSString *string = js_alloc_string(context, length, wide);
     if (!string)
         return JS_EXCEPTION;
-    uint8_t *bytes = str8(string);
+    uint8_t *bytes = str8(string), *end = bytes + length;
     uint16_t *units = str16(string);
     for (const uint8_t *at = *cursor;;) {
         const uint8_t *stop = skip_plain(at);
@@ -85,6 +101,21 @@ static no_inline JSValue read_mixed_string(const uint8_t **cursor)
             *cursor = at + 1;
             break;
         }
+        /* Each store writes a whole vector, so the end of the string is left to the other way. */
+        const uint8_t *start = at;
+        for (uint32_t quotes; !wide && end - bytes > 2 * VECTOR && (quotes = escaped_quotes(at));) {
+            uint32_t from = 0, size = VECTOR + (quotes >> 15);
+            for (; quotes; quotes &= quotes - 1) {
+                wasm_v128_store(bytes, wasm_v128_load(at + from));
+                bytes += __builtin_ctz(quotes) - from;
+                from = __builtin_ctz(quotes) + 1;
+            }
+            wasm_v128_store(bytes, wasm_v128_load(at + from));
+            bytes += size - from;
+            at += size;
+        }
+        if (at != start)
+            continue;
         uint32_t character = read_special(&at);
         if (!wide) {
             *bytes++ = character;

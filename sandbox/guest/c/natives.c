@@ -76,7 +76,7 @@ static const JSCFunctionListEntry NATIVES[] = {
     JS_CFUNC_DEF("parse", 2, native_parse),
     JS_CFUNC_DEF("parseBytes", 1, native_parse_bytes),
     JS_CFUNC_DEF("register", 5, native_register),
-    JS_CFUNC_DEF("request", 3, native_request),
+    JS_CFUNC_DEF("request", 4, native_request),
     JS_CFUNC_DEF("stringify", 4, native_stringify),
     JS_CFUNC_DEF("toUtf8", 1, native_to_utf8),
     JS_CFUNC_DEF("usesOf", 2, native_uses_of),

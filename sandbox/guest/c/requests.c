@@ -6,8 +6,9 @@
 #define MAX_NAME_BYTES 1500
 
 typedef struct {
-    JSValue settle[2];  /* resolve and reject; undefined once answered */
+    JSValue promise;    /* undefined once answered */
     int line, column;   /* where the script made the request */
+    bool is_foreign;    /* another program writes the answer's JSON */
 } Waiter;
 
 static struct {
@@ -62,21 +63,47 @@ static bool post_request(const char *name, size_t name_length, const Buffer *jso
     return true;
 }
 
-static void settle(Waiter *waiter, bool rejected, JSValue value)
+/* Make a promise without the two functions that settle it, which would cost as much as the rest of a request. */
+static JSValue new_promise(void)
 {
-    JS_FreeValue(context, JS_Call(context, waiter->settle[rejected], JS_UNDEFINED, 1, vc(&value)));
-    JS_FreeValue(context, value);
-    JS_FreeValue(context, waiter->settle[0]);
-    JS_FreeValue(context, waiter->settle[1]);
+    JSValue promise = JS_NewObjectClass(context, JS_CLASS_PROMISE);
+    JSPromiseData *data = JS_IsException(promise) ? NULL : js_mallocz(context, sizeof *data);
+    if (!data) {
+        JS_FreeValue(context, promise);
+        return JS_EXCEPTION;
+    }
+    data->promise_state = JS_PROMISE_PENDING;
+    data->promise_result = JS_UNDEFINED;
+    init_list_head(&data->promise_reactions[0]);
+    init_list_head(&data->promise_reactions[1]);
+    JS_SetOpaqueInternal(promise, data);
+    return promise;
 }
 
-/* request(name, value, subject): a promise of the host's answer. */
+/* Takes the value, and the waiter's promise. */
+static void settle(Waiter *waiter, bool rejected, JSValue value)
+{
+    JSValue functions[2];
+    /* A script may have given every object a `then`. */
+    bool may_be_thenable = !rejected && JS_IsObject(value) && JS_HasProperty(context, value, JS_ATOM_then);
+    if (may_be_thenable && !js_create_resolving_functions(context, functions, waiter->promise)) {
+        JS_FreeValue(context, JS_Call(context, functions[0], JS_UNDEFINED, 1, vc(&value)));
+        JS_FreeValue(context, functions[0]);
+        JS_FreeValue(context, functions[1]);
+    } else {
+        fulfill_or_reject_promise(context, waiter->promise, value, rejected);
+    }
+    JS_FreeValue(context, value);
+    JS_FreeValue(context, waiter->promise);
+}
+
+/* request(name, value, subject, isForeign): a promise of the host's answer. */
 NATIVE(native_request)
 {
-    Waiter waiter = {0};
-    JSValue promise = JS_NewPromiseCapability(ctx, waiter.settle);
+    JSValue promise = new_promise();
     if (JS_IsException(promise))
         return promise;
+    Waiter waiter = {.promise = js_dup(promise), .is_foreign = JS_ToBool(ctx, argv[3])};
     locate_caller(&waiter);
     size_t name_length;
     const char *name = JS_ToCStringLen(ctx, &name_length, argv[0]), *subject = JS_ToCString(ctx, argv[2]);
@@ -98,13 +125,14 @@ NATIVE(native_request)
     return promise;
 }
 
-/* Python's keys 1 and "1" are the same in JSON, and one value would be lost. */
-static JSValue decode_answer(const char *json, uint32_t length)
+/* Python's keys 1 and "1" are the same in JSON, and one value would be lost. Where another program wrote a key
+ * twice, the later value counts, as in any parser. */
+static JSValue decode_answer(const char *json, uint32_t length, bool is_foreign)
 {
     JS_FreeAtom(context, repeated_key);
     repeated_key = JS_ATOM_NULL;
     JSValue value = json_decode(json, length, MAX_BRIDGE_DEPTH);
-    if (JS_IsException(value) || repeated_key == JS_ATOM_NULL)
+    if (JS_IsException(value) || repeated_key == JS_ATOM_NULL || is_foreign)
         return value;
     JS_FreeValue(context, value);
     return JS_ThrowTypeErrorAtom(context, "The result has two keys that both read \"%s\" as text", repeated_key);
@@ -115,15 +143,15 @@ static void receive_answer(const Frame *frame, const char *payload)
 {
     uint32_t index = frame->id - requests.first_id, count = requests.waiters.length / sizeof(Waiter);
     Waiter *stored = (Waiter *)requests.waiters.data + index;
-    if (index >= count || JS_IsUndefined(stored->settle[0]))
+    if (index >= count || JS_IsUndefined(stored->promise))
         return;
     Waiter waiter = *stored;
-    stored->settle[0] = JS_UNDEFINED;
+    stored->promise = JS_UNDEFINED;
     if (!--requests.open) {
         requests.first_id += count;
         requests.waiters.length = 0;
     }
-    JSValue value = decode_answer(payload, frame->length);
+    JSValue value = decode_answer(payload, frame->length, waiter.is_foreign);
     bool rejected = frame->kind == EVENT_REJECTION;
     if (rejected && !JS_IsException(value)) {
         JSValueConst arguments[] = {value, js_int32(waiter.line), js_int32(waiter.column)};

@@ -68,6 +68,7 @@ static void create_context(void)
     JS_AddIntrinsicAToB(context);
     JS_AddPerformance(context);
     guard_iterators();
+    replace_text_methods();
     script_name = JS_NewAtom(context, SCRIPT_NAME);
 }
 

@@ -46,11 +46,12 @@ function noteBytes(path, args) {
 // The host resolves names, so any member is callable, and `tools.a.b` asks for "a.b".
 function callable(path) {
   const subject = `the arguments of ${path}`;
+  const isMcp = mayBeMcp(path) && !isHostsOwn(path);
   const send = (args) => {
     if (typeof args?.content === "object") noteBytes(path, args);
-    return request(path, args ?? {}, subject);
+    return request(path, args ?? {}, subject, isMcp);
   };
-  const call = mayBeMcp(path) && !isHostsOwn(path) ? (args) => send(args).then(withData) : send;
+  const call = isMcp ? (args) => send(args).then(withData) : send;
   return new Proxy(call, { get: (_, key) => (isProbe(key) || key in call ? call[key] : callable(`${path}.${key}`)) });
 }
 

@@ -6,7 +6,7 @@ import { notes } from "./output.js";
 import { parsePythonLiteral } from "./python_literal.js";
 
 const { isArray } = Array;
-const { defineProperties, hasOwn, values } = Object;
+const { defineProperty, hasOwn, values } = Object;
 
 const NOTHING = Symbol();
 const FENCE = /^ {0,3}(`{3,16}|~{3,16})[ \t]{0,16}(\w{0,32})[^`\n]{0,200}\n([^]*?)(?:(^ {0,3}\1[`~]*[ \t\r]*$)|(?![^]))/gm;
@@ -85,9 +85,7 @@ function jsonOf(result) {
 
 export function withData(result) {
   if (!isArray(result?.content) || hasOwn(result, "data") || hasOwn(result, "json")) return result;
-  const set = (value) => defineProperties(result, { data: { value, writable: true, enumerable: true } });
-  return defineProperties(result, {
-    data: { get: () => dataOf(result), set, configurable: true },
-    json: { value: () => jsonOf(result), writable: true, configurable: true },
-  });
+  const set = (value) => defineProperty(result, "data", { value, writable: true, enumerable: true });
+  defineProperty(result, "data", { get: () => dataOf(result), set, configurable: true });
+  return defineProperty(result, "json", { value: () => jsonOf(result), writable: true, configurable: true });
 }
