@@ -17,6 +17,8 @@ MAX_VALUE_BYTES = 64 << 20
 # What is kept of a request that is made in a script's last step, and so never starts.
 LATE_REQUEST_BYTES = 4096
 MAX_BLOB_NAME_BYTES = 64
+# While the other side has been answering within this time, each waits for it without going to sleep.
+AWAKE_SECONDS = 0.0004
 
 
 class Event:

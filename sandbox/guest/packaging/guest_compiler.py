@@ -25,6 +25,8 @@ _FLAGS = (
     *(f"-Wl,-z,stack-size={TABLES_START}", f"-Wl,--global-base={DATA_START}"),
     # The host lends the guest its way to fetch stored values through this table, so that nothing is imported.
     "-Wl,--export-table",
+    # The worker makes sure of it before it resets a VM.
+    "-Wl,--export=__stack_pointer",
 )
 
 

@@ -12,6 +12,8 @@ from guest_tables import pack_tables
 _PREAMBLE = 8
 _MEMORY_SECTION, _DATA_SECTION, _DATA_COUNT_SECTION = 5, 11, 12
 _I32_CONST, _END = b"\x41", b"\x0b"
+# Most scripts stay within these 8 MiB. A VM whose memory has not grown is reset, which costs less than a new one.
+_LEAST_PAGES = 128
 # Offsets in c/mailbox.c.
 _INBOX, _REPORT = 8, 56
 
@@ -24,7 +26,7 @@ def take_snapshot(module: bytes, prelude: Path) -> bytes:
         raise RuntimeError("The tables have outgrown their room")
     # The stack holds nothing between calls.
     replaced = {
-        _MEMORY_SECTION: b"\x01\x00" + _leb128(pages),
+        _MEMORY_SECTION: b"\x01\x00" + _leb128(max(pages, _LEAST_PAGES)),
         _DATA_COUNT_SECTION: b"\x02",
         _DATA_SECTION: b"\x02" + _segment(TABLES_START, tables) + _segment(DATA_START, image),
     }

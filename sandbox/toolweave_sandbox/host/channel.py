@@ -6,6 +6,8 @@ import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from toolweave_sandbox.host.awake import StayAwake
+
 _READ_BYTES = 1 << 18
 _JOINED_BYTES = 1 << 20
 
@@ -22,8 +24,11 @@ class Channel:
         self.on_lost: Callable[[bool], None] = lambda unread: None
         self.closed = False
         self._socket, self._scratch = connection, scratch
+        # The loop is given this, since it would spell out a socket in an error that it then ignores.
+        self._descriptor = connection.fileno()
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[memoryview] = deque()
+        self._awake = StayAwake()
         self._drained: asyncio.Event | None = None
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _JOINED_BYTES)
@@ -43,7 +48,8 @@ class Channel:
             parts = [b"".join(parts)]
         self._unsent.extend(map(memoryview, parts))
         if not is_backed_up and not self._write():
-            self._loop.add_writer(self._socket, self._write_more)
+            self._loop.add_writer(self._descriptor, self._write_more)
+        self._awake.asked()
 
     async def drain(self) -> None:
         """Wait until the socket has taken all that was sent, or is closed."""
@@ -52,18 +58,19 @@ class Channel:
             await self._drained.wait()
 
     def pause_reading(self) -> None:
-        self._loop.remove_reader(self._socket)
+        if not self.closed:
+            self._loop.remove_reader(self._descriptor)
 
     def resume_reading(self) -> None:
         if not self.closed:
             # The loop keeps the context in which a reader was added, and this worker will serve other callers.
-            contextvars.Context().run(self._loop.add_reader, self._socket, self._read)
+            contextvars.Context().run(self._loop.add_reader, self._descriptor, self._read)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._loop.remove_reader(self._socket)
-            self._loop.remove_writer(self._socket)
+            self._loop.remove_reader(self._descriptor)
+            self._loop.remove_writer(self._descriptor)
             self._socket.close()
             self._unsent.clear()
             self._note_drained()
@@ -85,7 +92,7 @@ class Channel:
 
     def _write_more(self) -> None:
         if self._write() and not self.closed:
-            self._loop.remove_writer(self._socket)
+            self._loop.remove_writer(self._descriptor)
             self._note_drained()
 
     def _note_drained(self) -> None:
@@ -101,6 +108,7 @@ class Channel:
             self._report_lost(unread=True)
             return
         if count:
+            self._awake.answered()
             self.on_data(self._scratch[:count])
         else:
             self._report_lost(unread=False)

@@ -6,7 +6,6 @@ cache, and a compilation that is not kept.
 
 import fcntl
 import hashlib
-import multiprocessing
 import os
 import platform
 import stat
@@ -186,6 +185,7 @@ def _save(target: Path, mode: int, *, is_portable: bool = False) -> None:
 
 def _compile_into(file: BinaryIO, *, is_portable: bool) -> None:
     """Compile in a child process. The compiler starts threads, and a process that forks must have none."""
+    import multiprocessing
 
     def write() -> None:
         machine_code = wasmtime.Module(_new_engine(is_portable=is_portable), GUEST.read_bytes()).serialize()

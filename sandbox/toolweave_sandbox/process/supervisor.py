@@ -4,18 +4,18 @@ It has no threads, so forking is safe, and it was started with an empty environm
 """
 
 import gc
-import multiprocessing
 import os
 import select
+import signal
 import socket
 import sys
 import time
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from toolweave_sandbox.process.module import load_guest
-from toolweave_sandbox.process.walls import find_walls
+from toolweave_sandbox.process.walls import Walls, find_walls
 from toolweave_sandbox.process.worker import WorkerProcess
 from toolweave_sandbox.wire import START, SUPERVISOR_COMMAND
 
@@ -31,12 +31,13 @@ class Supervisor:
         self._control = control
         self._host = os.getppid()
         self.walls = find_walls()
-        self._guest = load_guest(cache)
+        self._worker = WorkerProcess(*load_guest(cache), Walls(self.walls))
         # The socket of each worker that is still to be forked, by its number.
         self._to_fork: OrderedDict[int, int] = OrderedDict()
-        self._workers: dict[int, Any] = {}
-        # When each worker that was told to stop is to be killed.
-        self._stopping: dict[Any, float] = {}
+        # The process id of each worker, by its number. None is reaped before it is stopped, so no id is ever another's.
+        self._workers: dict[int, int] = {}
+        # When each process that was told to stop is to be killed.
+        self._stopping: dict[int, float] = {}
         self._commands = select.poll()
         self._commands.register(control, select.POLLIN)
         # Nothing is ever written here. The workers read the end of it when this process dies.
@@ -52,11 +53,11 @@ class Supervisor:
                     self._fork(*self._to_fork.popitem(last=False))
                 self._reap()
         finally:
-            workers = multiprocessing.active_children()
+            workers = [*self._workers.values(), *self._stopping]
             for worker in workers:
-                worker.kill()
+                os.kill(worker, signal.SIGKILL)
             for worker in workers:
-                worker.join()
+                os.waitpid(worker, 0)
 
     def _take_commands(self) -> bool:
         """Take the commands that have arrived, and say whether the host's socket is still open."""
@@ -76,36 +77,36 @@ class Supervisor:
             elif number in self._to_fork:
                 os.close(self._to_fork.pop(number))
             elif worker := self._workers.pop(number, None):
-                worker.terminate()
+                os.kill(worker, signal.SIGTERM)
                 self._stopping[worker] = time.monotonic() + _GRACE_SECONDS
             wait = 0
         return True
 
     def _fork(self, number: int, channel: int) -> None:
-        worker = multiprocessing.get_context("fork").Process(target=self._become_worker, args=(channel,))
         try:
-            worker.start()
-            self._workers[number] = worker
+            self._workers[number] = os.fork() or self._become_worker(channel)
         except OSError:
             pass  # The host sees the channel close, and fails that run alone.
         finally:
             os.close(channel)
 
-    def _become_worker(self, channel: int) -> None:
-        self._control.close()
-        # Below the lifeline is the compiled module, which each VM maps. Above it are the other workers' descriptors.
-        os.closerange(self._lifeline + 1, channel)
-        os.closerange(channel + 1, _find_descriptor_bound())
-        WorkerProcess(socket.socket(fileno=channel), *self._guest).run(self._lifeline, self.walls)
+    def _become_worker(self, channel: int) -> NoReturn:
+        try:
+            os.close(self._control.fileno())
+            self._worker.connect(channel)
+            # Below the lifeline are the socket and the compiled module. Above it are other workers' descriptors.
+            os.closerange(self._lifeline + 1, _find_descriptor_bound())
+            self._worker.run(self._lifeline)
+        finally:
+            os._exit(1)
 
     def _reap(self) -> None:
         """Collect the stopped workers that have ended, and kill those that are overdue."""
         for worker, deadline in list(self._stopping.items()):
-            if not worker.is_alive():
+            if os.waitpid(worker, os.WNOHANG)[0]:
                 del self._stopping[worker]
-                worker.close()
             elif time.monotonic() > deadline:
-                worker.kill()
+                os.kill(worker, signal.SIGKILL)
 
 
 def _find_descriptor_bound() -> int:

@@ -5,9 +5,10 @@ and `OUTPUT`, `REQUESTS`, `VALUE`, `REPORT` and the attachments, which the step 
 """
 
 import ctypes
+import mmap
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import wasmtime
@@ -36,10 +37,16 @@ _ADDRESS_SPACE = 1 << 32
 # the tables, the static data and the guest's reserves.
 _MEMORY_OVERHEAD = 14 << 20
 
-_MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_AMPLE_FUEL = 1 << 40
+# So much of the stack is cleared in place at a reset. The rest is seldom used, and is handed back to the system.
+_USUAL_STACK = 64 << 10
 
+_IS_LINUX = sys.platform == "linux"
+_MADV_DONTNEED, _MADV_HUGEPAGE = 4, 14
+_libc = ctypes.CDLL(None)
+_libc.madvise.argtypes = _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+_STATES = list(State)
 _TRAP_POINTER = ctypes.POINTER(_ffi.wasm_trap_t)
 _TRAP_STATES = {wasmtime.TrapCode.OUT_OF_FUEL: State.OVER_FUEL, wasmtime.TrapCode.STACK_OVERFLOW: State.OVER_STACK}
 
@@ -53,7 +60,7 @@ def _wrapped(kind: Any, pointer: Any) -> Any:
 
 
 class Vm:
-    """A fresh VM. It serves one script."""
+    """A fresh VM. It serves one script, and another only once it has been reset."""
 
     def __init__(self, engine: wasmtime.Engine, module: wasmtime.Module) -> None:
         self._store = wasmtime.Store(engine)
@@ -61,33 +68,67 @@ class Vm:
         exports: Any = wasmtime.Instance(self._store, module, []).exports(self._store)
         self._step, self._reserve = _raw(exports["step"]), _raw(exports["reserve"])
         self._memory, self._exports = exports["memory"], exports
+        self._stack_pointer = exports["__stack_pointer"]
         self._size: int = self._memory.data_len(self._store)
+        self._first_size = self._size
         self._base = ctypes.addressof(self._memory.data_ptr(self._store).contents)
         self._bytes = memoryview((ctypes.c_ubyte * _ADDRESS_SPACE).from_address(self._base)).cast("B")
-        self._fuel = 1 << 40
-        self._fuel_left = ctypes.c_uint64()
-        self._fuel_left_pointer = ctypes.byref(self._fuel_left)
+        self._fuel, self._memory_limit = _AMPLE_FUEL, 0
+        self._fuel_left, self._trap = ctypes.c_uint64(), _TRAP_POINTER()
+        self._fuel_left_pointer, self._trap_pointer = ctypes.byref(self._fuel_left), ctypes.byref(self._trap)
         self._store.set_fuel(self._fuel)
         self._mailbox: int = exports["mailbox"](self._store)
+        self._peak_memory_at = self._word(self._mailbox + _PEAK_MEMORY)
+        self._first_peak = self.peak_memory
         self._fetch: Callable[[bytes], bytes] | None = None
-        self._can_fetch = False
-        self._advise(self._size, _ADDRESS_SPACE - self._size, _MADV_HUGEPAGE)
+        self._can_fetch, self._blob = False, b""
+        # A reset leaves the tables alone, so nothing may write to them.
+        self._can_reset = _IS_LINUX and not _libc.mprotect(
+            self._base + _STACK_TOP, _DATA_START - _STACK_TOP, mmap.PROT_READ
+        )
+        if _IS_LINUX:
+            _libc.madvise(self._base + self._size, _ADDRESS_SPACE - self._size, _MADV_HUGEPAGE)
 
     def close(self) -> None:
         self._store.close()
 
-    def warm(self) -> Iterator[None]:
-        """Take ahead the page faults that a typical script would cause, pausing after each piece."""
-        piece = 128 << 10
-        self._advise(_STACK_TOP - piece // 2, piece // 2, _MADV_POPULATE_WRITE)
-        for start in range(_DATA_START, self._size, piece):
-            self._advise(start, min(piece, self._size - start), _MADV_POPULATE_WRITE)
-            yield
+    def take_image(self) -> bytes:
+        """Copy the static data and the heap of a VM that has not run. All that follows them is zero."""
+        return bytes(self._bytes[_DATA_START : self._size]).rstrip(b"\0")
+
+    def reset(self, image: bytes) -> bool:
+        """Put every byte of the VM back as it began, and say whether that could be done.
+
+        It costs far less than a new VM, whose pages must each be mapped again. All of a VM's state is in its memory and
+        its stack pointer, and nothing here depends on what the guest says.
+        """
+        if not self._can_reset or self._memory.data_len(self._store) != self._first_size:
+            return False
+        if self._stack_pointer.value(self._store) != _STACK_TOP:
+            return False
+        image_end, stack_start = _DATA_START + len(image), _STACK_TOP - _USUAL_STACK
+        # Only a guess at how far the next script will go. Those pages are cleared, and the rest are dropped.
+        used_end = min(image_end + max(self.peak_memory - self._first_peak, 0), self._size - 1)
+        used_end += mmap.PAGESIZE - used_end % mmap.PAGESIZE
+        self._bytes[_DATA_START:image_end] = image
+        ctypes.memset(self._base + image_end, 0, used_end - image_end)
+        ctypes.memset(self._base + stack_start, 0, _USUAL_STACK)
+        self._fetch, self._blob = None, b""
+        self._set_fuel(_AMPLE_FUEL)
+        return not (
+            _libc.madvise(self._base, stack_start, _MADV_DONTNEED)
+            or _libc.madvise(self._base + used_end, self._size - used_end, _MADV_DONTNEED)
+        )
 
     def set_limits(self, fuel: int, memory: int) -> None:
+        self._set_fuel(fuel)
+        if memory != self._memory_limit:
+            self._memory_limit = memory
+            self._store.set_limits(memory_size=memory + _MEMORY_OVERHEAD)
+
+    def _set_fuel(self, fuel: int) -> None:
         self._fuel = fuel
         self._store.set_fuel(fuel)
-        self._store.set_limits(memory_size=memory + _MEMORY_OVERHEAD)
 
     def allow_fetching(self, fetch: Callable[[bytes], bytes]) -> None:
         """Give the guest its only function: one that gets a blob by its name. See guest/c/mailbox.c."""
@@ -98,18 +139,17 @@ class Vm:
         """Put that function in place, which is best done ahead of a script. It finds nothing until it is allowed."""
         if self._can_fetch:
             return
-        self._can_fetch, blob = True, b""
+        self._can_fetch = True
 
         def call(phase: int, address: int, length: int) -> int:
-            nonlocal blob
             if not self._fetch:
                 return _NO_BLOB
             view = self._view(address % _ADDRESS_SPACE, length % _ADDRESS_SPACE)
             if phase == _FETCH_ASK:
-                blob = self._fetch(bytes(view[:MAX_BLOB_NAME_BYTES]))
+                self._blob = self._fetch(bytes(view[:MAX_BLOB_NAME_BYTES]))
             else:
-                view[:], blob = blob, b""
-            return len(blob)
+                view[:], self._blob = self._blob, b""
+            return len(self._blob)
 
         word = wasmtime.ValType.i32
         function = wasmtime.Func(self._store, wasmtime.FuncType([word(), word(), word()], [word()]), call)
@@ -154,10 +194,11 @@ class Vm:
 
     @property
     def peak_memory(self) -> int:
-        return self._word(self._word(self._mailbox + _PEAK_MEMORY))
+        return self._word(self._peak_memory_at)
 
     def _word(self, address: int) -> int:
-        word: int = _WORD.unpack(self._view(address, 4))[0]
+        """Read a word at an address that was known before any script ran."""
+        word: int = _WORD.unpack_from(self._bytes, address)[0]
         return word
 
     def _view(self, address: int, length: int) -> memoryview:
@@ -171,19 +212,13 @@ class Vm:
     def _call(self, function: Any) -> State:
         """Call a function of the guest, and give the state that it leaves the script in."""
         # `Func.__call__` looks up and checks types each time, which costs more than a short step.
-        trap = _TRAP_POINTER()
-        error = _ffi.wasmtime_func_call_unchecked(self._context, function, None, 0, ctypes.byref(trap))
-        if error:
+        if error := _ffi.wasmtime_func_call_unchecked(self._context, function, None, 0, self._trap_pointer):
             raise _wrapped(wasmtime.WasmtimeError, error)
-        number = self._word(self._mailbox + _STATE)
-        state = State(number) if number else State.WAITING
-        if trap:
-            trap_code = _wrapped(wasmtime.Trap, trap).trap_code
+        state = _STATES[self._word(self._mailbox + _STATE)]
+        if self._trap:
+            self._can_reset = False
+            trap_code = _wrapped(wasmtime.Trap, self._trap).trap_code
             # The guest traps on purpose to end at once, and sets its state first.
-            if state is State.WAITING:
+            if not state:
                 return _TRAP_STATES.get(trap_code, State.TRAPPED)
         return state
-
-    def _advise(self, start: int, length: int, advice: int) -> None:
-        if sys.platform == "linux":
-            _madvise(self._base + start, length, advice)

@@ -5,8 +5,9 @@ import mmap
 import os
 import resource
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from toolweave_sandbox.wire import Wall
@@ -16,8 +17,8 @@ _SYSTEM_CALLS = """
     brk munmap mremap futex poll ppoll sched_yield restart_syscall clock_gettime gettimeofday getrandom getpid gettid
     rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack read recvfrom sendto close exit exit_group
 """
-# DONTNEED, FREE, HUGEPAGE and POPULATE_WRITE. Some others act on the whole machine, for root.
-_MEMORY_ADVICE = (4, 8, 14, 23)
+# DONTNEED, FREE and HUGEPAGE. Some others act on the whole machine, for root.
+_MEMORY_ADVICE = (4, 8, 14)
 _LIMITS = {
     resource.RLIMIT_CORE: 0,
     resource.RLIMIT_FSIZE: 0,
@@ -32,28 +33,39 @@ if sys.platform != "darwin":
     _LIMITS[resource.RLIMIT_DATA] = 3 << 30
 
 
-def apply_thread_walls(walls: Wall) -> None:
-    """Apply the walls that hold only for this thread and those that it starts. Call it while there is no other."""
-    if Wall.NO_NEW_PRIVS in walls:
-        from py_landlock.prctl import set_no_new_privs
+class Walls:
+    """Some walls, made ready so that a forked worker has little to do. Each page that it touches is copied for it."""
 
-        set_no_new_privs()
-    if Wall.LANDLOCK in walls:
-        from py_landlock import Landlock
+    def __init__(self, walls: Wall) -> None:
+        self._of_thread: list[Callable[[], object]] = []
+        self._of_process: list[Callable[[], object]] = []
+        if walls & (Wall.NO_NEW_PRIVS | Wall.LANDLOCK):
+            from py_landlock.prctl import set_no_new_privs
 
-        # With no rule, it denies all that this kernel lets it: files, TCP, and signals to other processes.
-        Landlock(strict=False).apply()
+            self._of_thread.append(set_no_new_privs)
+        if Wall.LANDLOCK in walls:
+            from py_landlock import restrict_self
 
+            # Closed at once, since a rule that was added to it would hold for later workers.
+            ruleset = _landlock_ruleset()
+            self._of_thread += partial(restrict_self, ruleset, None), partial(os.close, ruleset)
+        if Wall.RLIMITS in walls:
+            for name, most in _LIMITS.items():
+                _, hard = resource.getrlimit(name)
+                limit = most if hard == resource.RLIM_INFINITY else min(most, hard)
+                self._of_process.append(partial(resource.setrlimit, name, (limit, limit)))
+        if Wall.SECCOMP in walls:
+            self._of_process.append(_seccomp_filter().load)
 
-def apply_process_walls(walls: Wall) -> None:
-    """Apply the walls that hold for every thread. After this, no more threads can start."""
-    if Wall.RLIMITS in walls:
-        for name, most in _LIMITS.items():
-            _, hard = resource.getrlimit(name)
-            limit = most if hard == resource.RLIM_INFINITY else min(most, hard)
-            resource.setrlimit(name, (limit, limit))
-    if Wall.SECCOMP in walls:
-        _seccomp_filter().load()
+    def apply_to_thread(self) -> None:
+        """Apply those that hold only for this thread and the ones that it starts. Call it while there is no other."""
+        for apply in self._of_thread:
+            apply()
+
+    def apply_to_process(self) -> None:
+        """Apply those that hold for every thread. After this, no more threads can start."""
+        for apply in self._of_process:
+            apply()
 
 
 def find_walls() -> Wall:
@@ -62,7 +74,7 @@ def find_walls() -> Wall:
     A worker that then fails to apply one ends, and runs no script.
     """
     if sys.platform == "linux":
-        # Loaded here, so that no worker has to.
+        # Loaded here, so that they are loaded only once.
         with suppress(Exception):
             _seccomp_filter()
         with suppress(Exception):
@@ -73,12 +85,23 @@ def find_walls() -> Wall:
         found = Wall(0)
         for wall in Wall if sys.platform == "linux" else [Wall.RLIMITS]:
             with suppress(Exception):
-                apply_thread_walls(wall)
-                apply_process_walls(wall)
+                one = Walls(wall)
+                one.apply_to_thread()
+                one.apply_to_process()
                 found |= wall
         os._exit(found)
     status = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
     return Wall(max(status, 0))
+
+
+def _landlock_ruleset() -> Any:
+    """Make a ruleset with no rule, which denies all that this kernel lets it: files, TCP and signals to others."""
+    from py_landlock import RulesetAttr, abi, create_ruleset, get_abi_version
+
+    version, handled = get_abi_version(), RulesetAttr()
+    handled.handled_access_fs = abi.get_supported_fs(version)
+    handled.handled_access_net, handled.scoped = abi.get_supported_net(version), abi.get_supported_scope(version)
+    return create_ruleset(handled)
 
 
 @cache

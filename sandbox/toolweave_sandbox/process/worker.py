@@ -1,11 +1,11 @@
-"""A worker process: it runs one script at a time, each in a VM that was made while it was idle."""
+"""A worker process: it runs one script at a time, each in a VM that was made fresh while it was idle."""
 
+import _thread
 import os
 import re
 import select
 import signal
 import socket
-import threading
 import time
 from typing import NoReturn
 
@@ -13,16 +13,16 @@ import wasmtime
 
 from toolweave_sandbox.process.module import THREAD_STACK
 from toolweave_sandbox.process.vm import OUTPUT, REPORT, REQUESTS, VALUE, Vm
-from toolweave_sandbox.process.walls import apply_process_walls, apply_thread_walls
+from toolweave_sandbox.process.walls import Walls
 from toolweave_sandbox.wire import (
     ALLOTMENT,
+    AWAKE_SECONDS,
     HEADER,
     LATE_REQUEST_BYTES,
     MAX_VALUE_BYTES,
     Command,
     Notice,
     State,
-    Wall,
     frame,
     split_frames,
 )
@@ -31,39 +31,51 @@ _OUTPUT_FRAME_BYTES = 1 << 18
 _LINE_END = re.compile(b"\n")
 _JOINED_BYTES = 1 << 16
 _DONE = frame(Notice.DONE)
-_AWAKE_SECONDS = 0.0004
 
 
 class WorkerProcess:
-    """The worker's main loop: it reads the host's commands, runs each step in the VM, and sends back its frames."""
+    """The worker's main loop: it reads the host's commands, runs each step in the VM, and sends back its frames.
 
-    def __init__(self, channel: socket.socket, engine: wasmtime.Engine, module: wasmtime.Module) -> None:
-        self._channel, self._engine, self._module = channel, engine, module
+    The supervisor makes one, with its first VM, and never runs it. Each worker is forked with a copy, and shares every
+    page of it that it does not write to.
+    """
+
+    def __init__(self, engine: wasmtime.Engine, module: wasmtime.Module, walls: Walls) -> None:
+        self._walls = walls
+        self._engine, self._module, self._vm = engine, module, Vm(engine, module)
+        self._image = self._vm.take_image()
+        # It only keeps a descriptor's number, for the host's socket.
+        channel = self._channel = socket.socket(socket.AF_UNIX)
         self._incoming = channel.makefile("rb")
         self._arrivals = select.poll()
         self._arrivals.register(channel, select.POLLIN)
         self._preload = b""
-        self._vm = Vm(engine, module)
-        self._in_step = self._has_quick_answers = self._last_run_could_fetch = False
-        self._sending = threading.Lock()
+        self._in_step = self._last_run_could_fetch = False
+        # Whether the last answer came quickly, and whether the last script did.
+        self._has_quick_answers = self._has_quick_scripts = False
+        self._sending = _thread.allocate_lock()
 
-    def run(self, supervisor_pipe: int, walls: Wall) -> NoReturn:
+    def connect(self, channel: int) -> None:
+        """Take a copy of the descriptor of the host's socket."""
+        os.dup2(channel, self._channel.fileno())
+
+    def run(self, supervisor_pipe: int) -> NoReturn:
         """Serve the host on a thread with a large stack, until the supervisor dies or stops this worker.
 
         The main thread stays free, so the worker can end whatever the script does.
         """
         signal.signal(signal.SIGTERM, lambda *_: self._send_output_and_exit())
-        threading.stack_size(THREAD_STACK)
-        apply_thread_walls(walls)
-        threading.Thread(target=self._serve, args=(walls,)).start()
+        _thread.stack_size(THREAD_STACK)
+        self._walls.apply_to_thread()
+        # `threading` would touch some fifty pages more.
+        _thread.start_new_thread(self._serve, ())
         os.read(supervisor_pipe, 1)
         os._exit(0)
 
-    def _serve(self, walls: Wall) -> NoReturn:
+    def _serve(self) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
-            apply_process_walls(walls)
-            self._warm()
+            self._walls.apply_to_process()
             while header := self._incoming.read(HEADER.size):
                 kind, number, length = HEADER.unpack(header)
                 if kind == Command.STEP:
@@ -74,30 +86,29 @@ class WorkerProcess:
                         self._vm.allow_fetching(self._fetch)
                     self._last_run_could_fetch = bool(number)
                 elif kind == Command.PRELOAD:
+                    if self._preload:
+                        self._renew_vm()
                     self._preload = self._incoming.read(length)
-                    self._renew_vm()
+                    self._load_ahead()
                 elif kind == Command.ABANDON:
                     self._renew_vm()
-                    self._warm()
+                    self._load_ahead()
         finally:
             os._exit(0)
 
     def _renew_vm(self) -> None:
-        """Replace the VM with a fresh one, and load into it the data that the host sent ahead."""
-        self._vm.close()
-        self._vm = Vm(self._engine, self._module)
+        if not self._vm.reset(self._image):
+            self._vm.close()
+            self._vm = Vm(self._engine, self._module)
+
+    def _load_ahead(self) -> None:
+        """Give a fresh VM the data that the host sent ahead."""
         inbox = self._vm.open_inbox(len(self._preload))
         assert isinstance(inbox, memoryview)
         inbox[:] = self._preload
         self._vm.step()
         if self._last_run_could_fetch:
             self._vm.prepare_fetching()
-
-    def _warm(self) -> None:
-        """Touch the VM's pages ahead of the next script, until the host sends something."""
-        for _ in self._vm.warm():
-            if self._arrivals.poll(0):
-                return
 
     def _step(self, length: int) -> None:
         """Read `length` bytes of events into the VM, run it, and send the step's frames."""
@@ -116,11 +127,12 @@ class WorkerProcess:
             self._send(self._describe_step(state))
             self._vm.clear(OUTPUT)
             self._vm.clear(REQUESTS)
-        if state is State.WAITING:
-            self._await_answer()
-        else:
+        if state:
             self._renew_vm()
-            self._warm()
+            self._load_ahead()
+            self._has_quick_scripts = self._await_command(self._has_quick_scripts)
+        else:
+            self._has_quick_answers = self._await_command(self._has_quick_answers)
 
     def _fetch(self, name: bytes) -> bytes:
         """Get a blob from the host, in the middle of a step."""
@@ -129,18 +141,18 @@ class WorkerProcess:
         _, _, length = HEADER.unpack(self._incoming.read(HEADER.size))
         return self._incoming.read(length)
 
-    def _await_answer(self) -> None:
-        """Wait for the host's next command, without sleeping for as long as answers are quick.
+    def _await_command(self, expects_it_soon: bool) -> bool:
+        """Wait for the host's next command, and say whether it came soon. If that is expected, wait without sleeping.
 
         Waking from sleep takes about as long as a quick tool.
         """
-        deadline = time.perf_counter() + _AWAKE_SECONDS
-        while self._has_quick_answers and time.perf_counter() < deadline:
+        deadline = time.perf_counter() + AWAKE_SECONDS
+        while expects_it_soon and time.perf_counter() < deadline:
             if self._arrivals.poll(0):
-                return
+                return True
             os.sched_yield()
         self._arrivals.poll()
-        self._has_quick_answers = time.perf_counter() < deadline
+        return time.perf_counter() < deadline
 
     def _describe_step(self, state: State) -> list[bytes | memoryview]:
         """Give the frames that tell the host what a step did, from SUMMARY to DONE."""
