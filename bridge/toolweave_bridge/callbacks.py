@@ -1,10 +1,9 @@
-"""Calling the host's functions: on the event loop, in a new thread, or on the thread that waits for the run."""
+"""Calling the host's functions: on the event loop, in another thread, or on the thread that waits for the run."""
 
 import asyncio
 import contextvars
 import inspect
 import logging
-import math
 import queue
 import signal
 import sys
@@ -14,10 +13,13 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
+from toolweave_bridge.threads import Job, Outcome, outcome_of, start_in_thread
+
 _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
-# What a function returned, or else what it raised.
-_Outcome = tuple[Any, BaseException | None]
+
+# A function that takes no longer than this is quick.
+QUICK_SECONDS = 0.0003
 
 _logger = logging.getLogger("toolweave")
 
@@ -71,10 +73,10 @@ class WaitingThread:
             self._interruption = error
             self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
 
-    def _attempt(self, function: Callable[[], object]) -> _Outcome:
+    def _attempt(self, function: Callable[[], object]) -> Outcome:
         """Call a function, unless the thread has been interrupted."""
         if not self._interruption:
-            result, error = _outcome_of(function)
+            result, error = outcome_of(function)
             if not (interruption := error and _interruption_in(error)):
                 return result, error
             self._interrupt(interruption)
@@ -87,7 +89,7 @@ class WaitingThread:
         """Whether it still waits, and for this loop. A copy of the context may outlive it, or reach another loop."""
         return self._is_waiting and self._loop is asyncio.get_running_loop()
 
-    def send(self, function: Callable[[], object]) -> "asyncio.Future[_Outcome]":
+    def send(self, function: Callable[[], object]) -> "asyncio.Future[Outcome]":
         """Have the thread call a function, after those that were sent before."""
         outcome = self._loop.create_future()
 
@@ -96,6 +98,10 @@ class WaitingThread:
 
         self._jobs.put(job)
         return outcome
+
+    def take(self, job: Job) -> None:
+        """Have the thread do a job, after what was sent before."""
+        self._jobs.put(lambda: job.end(self._attempt(job.call)))
 
 
 _waiting_thread = contextvars.ContextVar[WaitingThread | None]("waiting_thread", default=None)
@@ -119,26 +125,26 @@ def raise_if_interruption(error: Exception) -> None:
         raise error
 
 
-async def call_in_thread(function: Callable[[], _Result]) -> _Result:
-    """Call a plain function on the waiting thread, or else in a new one.
+async def call_in_thread(function: Callable[[], _Result], *, is_quick: bool = False) -> _Result:
+    """Call a plain function on the waiting thread, or else in another.
 
     It cannot be stopped, so a cancellation is raised only once it has returned. Its caller keeps its slot till then.
+    For one that `is_quick` the event loop stands still a moment, since being told of its end would take longer.
     """
-    outcome: asyncio.Future[_Outcome]
+    job = Job(function)
     if thread := waiting_thread():
-        outcome = thread.send(partial(contextvars.copy_context().run, function))
-    else:
-        import anyio.to_thread
-
-        # `concurrent_calls` bounds these threads. A shared limiter would let one run's slow tools stall all others.
-        limiter = anyio.CapacityLimiter(math.inf)
-        outcome = asyncio.Task(anyio.to_thread.run_sync(_outcome_of, function, abandon_on_cancel=True, limiter=limiter))
-    try:
-        result: _Result
-        result, error = await asyncio.shield(outcome)
-    except asyncio.CancelledError:
-        await asyncio.wait([outcome])
-        raise
+        thread.take(job)
+    elif not start_in_thread(job):
+        is_quick = False
+    if not (is_quick and job.ends_within(QUICK_SECONDS)):
+        try:
+            await job.wait()
+        except asyncio.CancelledError:
+            await job.wait()
+            raise
+    assert job.outcome
+    result: _Result
+    result, error = job.outcome
     if error:
         raise error
     return result
@@ -194,14 +200,6 @@ def notify(
         call()
     except Exception as error:
         log(error)
-
-
-def _outcome_of(function: Callable[[], object]) -> _Outcome:
-    """Call a function and return what it raises, since a task that ends with SystemExit stops the event loop."""
-    try:
-        return function(), None
-    except BaseException as error:
-        return None, error
 
 
 def _interruption_in(error: BaseException) -> BaseException | None:

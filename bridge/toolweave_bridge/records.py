@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from toolweave_bridge.tools.secrecy import has_patterns, masked
-from toolweave_bridge.values.encoding import NotJson, check_depth, encode
+from toolweave_bridge.values.encoding import TOO_SHORT_TO_BE_DEEP, NotJson, check_depth, decode, encode
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -69,9 +69,10 @@ def bounded_arguments(json: bytes | bytearray, secret: Collection[str] = ()) -> 
             return "…"
     if len(json) <= _MAX_ARGUMENT_BYTES:
         try:
-            check_depth(json)
-            return decode_untrusted(json)
-        except NotJson:
+            if len(json) > TOO_SHORT_TO_BE_DEEP:
+                check_depth(json)
+            return decode(json)
+        except ValueError:
             pass
     return json[:_MAX_ARGUMENT_BYTES].decode(errors="ignore") + "…"
 

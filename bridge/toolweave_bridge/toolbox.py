@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from toolweave_bridge.catalog import AllowedTools, Catalog, UnknownTool, as_pattern, normalize_name
@@ -17,6 +18,8 @@ from toolweave_bridge.tools.tool import Tool, ToolBackend, as_identifier, backen
 
 if TYPE_CHECKING:
     from toolweave_bridge.models.operations import ModelOperations
+
+_TOOLS_OF = attrgetter("tools")
 
 
 class Unavailable(UnknownTool):
@@ -37,7 +40,7 @@ class _MergedCatalog:
         """Give the catalog, and first rebuild it if a source's tools have changed."""
         if not self.sources:
             return self.catalog
-        tool_lists = [self.extras(), *(source.tools for source in self.sources)]
+        tool_lists = [self.extras(), *map(_TOOLS_OF, self.sources)]
         if tool_lists != self.built_from:
             added = (tool for tools in tool_lists for tool in tools if not self.own.has_exact_name(tool.name))
             self.catalog = Catalog([*self.own.all, *added])

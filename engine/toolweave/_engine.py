@@ -4,7 +4,6 @@ import asyncio
 import copy
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 from datetime import timedelta
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
@@ -129,7 +128,7 @@ class Engine:
         """Give an engine that shares this one's workers and servers, and whose settings can change apart."""
         twin: Self = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._state = replace(self._state)
+        twin._state = copy.copy(self._state)
         return twin
 
     async def __aenter__(self) -> Self:

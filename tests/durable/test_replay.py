@@ -82,7 +82,7 @@ async def forge(session, journal, old, new):
     while link := await reader.next():
         data = link.data and await link.data.load()
         data = data.replace(old, new) if isinstance(link.line, lines.Start) else data
-        last = codec.encode_line(last, link.line, data, chunks)
+        last = codec.encode_lines(last, [(link.line, data)], chunks)
     journal.write_bytes(b"".join(chunks))
 
 

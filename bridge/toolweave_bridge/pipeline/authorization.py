@@ -17,13 +17,12 @@ from toolweave_bridge.tools.tool import Spent, ToolBackend
 
 
 async def judge_call(call: CallState, backend: ToolBackend) -> None:
-    """Get the policy's verdict, and work out what the call will be charged. Raise `CallFailed` if it is denied."""
+    """Get the policy's verdict, and what the call adds to its caps. Raise `CallFailed` if it is denied."""
     policy, earlier = call.pipeline.policy, call.earlier
     if policy.rule_sets:
         call.verdict = await _verdict_on(call, backend)
     if backend.approval_rule and (not call.verdict or call.verdict.action == "allow"):
         call.verdict = Verdict("ask", backend.approval_rule, charges=call.verdict.charges if call.verdict else ())
-    call.cost = backend.estimate_cost(call.validated)
     if verdict := call.verdict:
         call.record.verdict, call.record.rule = verdict.action, verdict.rule
         if verdict.action == "deny":

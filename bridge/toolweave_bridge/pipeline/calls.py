@@ -20,6 +20,7 @@ from toolweave_bridge.charges import Charge
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.hooks import Call
 from toolweave_bridge.limits import LimitExceeded
+from toolweave_bridge.pipeline.eager import EagerStarter
 from toolweave_bridge.pipeline.interfaces import Origin, UnfinishedCall
 from toolweave_bridge.pipeline.semaphore import FastSemaphore
 from toolweave_bridge.pipeline.state import PipelineState
@@ -97,18 +98,16 @@ class CallState(msgspec.Struct, eq=False):
     in_doubt: bool = False
     # The status that the call gets if it is cancelled now.
     if_interrupted: CallStatus = "cancelled"
+    # Whether it has not ended. Its task may outlive its end, if a tool or hook ignores its cancellation.
+    is_open: bool = True
     is_queued: bool = False
     is_executing: bool = False
-    task: "asyncio.Task[None] | None" = None
-    # The semaphore of which the call holds a slot, if it does.
+    # Set while its stages run. Until they first wait, it may be a task that other calls have begun in too.
+    task: "asyncio.Task[Any] | None" = None
+    # The semaphore of which the call holds a slot, or at which it is queued for its first.
     _slots: FastSemaphore | None = None
     _variables: contextvars.Context | None = None
     _children: "CallGroup | None" = None
-
-    @property
-    def is_open(self) -> bool:
-        """Whether it has not ended. Its task may outlive its end, if a tool or hook ignores its cancellation."""
-        return self in self.group.open
 
     @property
     def only_waits(self) -> bool:
@@ -119,20 +118,20 @@ class CallState(msgspec.Struct, eq=False):
 
     def stop_if_ended(self) -> None:
         """Unwind the stages of a call that has ended, in case a hook swallowed the cancellation."""
-        if self not in self.group.open:
+        if not self.is_open:
             raise asyncio.CancelledError
 
     # Queueing. A call executes only while it holds a slot.
 
     def start(self) -> None:
-        """Begin the stages, or queue for a slot. A queued call has no task yet, so a long queue is cheap to end."""
-        # A tool's own calls go on in that tool's context. A script's arrive in none.
-        self._variables = contextvars.copy_context() if self.group.depth else None
-        if not self.found:
-            # Waiting for a server takes no slot, so that it keeps no other call waiting.
-            self._create_task(None)
-        elif (slots := self._slots_to_wait_for()).try_acquire():
-            self._create_task(slots)
+        """Have the stages begun, or queue for a slot. Till then it has no task, so a long queue is cheap to end."""
+        if self.group.depth:
+            # A tool's own calls go on in that tool's context. A script's arrive in none.
+            self._variables = contextvars.copy_context()
+        # Waiting for a server takes no slot, so that it keeps no other call waiting.
+        slots = self._slots = self._slots_to_wait_for() if self.found else None
+        if not slots or slots.try_acquire():
+            self.pipeline.ready.add(self._begin)
         else:
             self.is_queued = True
             slots.queue(self._take_offered_slot)
@@ -147,7 +146,7 @@ class CallState(msgspec.Struct, eq=False):
 
     def release_slot(self) -> None:
         slots, self._slots = self._slots, None
-        if slots:
+        if slots and not self.is_queued:
             slots.release()
 
     def _slots_to_wait_for(self) -> FastSemaphore:
@@ -155,17 +154,20 @@ class CallState(msgspec.Struct, eq=False):
         return self.pipeline.slots_under(limit) if limit else self.group.slots
 
     def _take_offered_slot(self) -> bool:
-        if self.group.is_closed or self not in self.group.open:
+        if self.group.is_closed or not self.is_open:
             return False
         self.is_queued = False
-        self.pipeline.waits.note_change()
-        self._create_task(self._slots_to_wait_for())
+        self.pipeline.ready.add(self._begin)
         return True
 
-    def _create_task(self, slots: FastSemaphore | None) -> None:
-        variables = self.pipeline.variables.copy() if self._variables is None else self._variables
-        self._slots, self.task = slots, asyncio.Task(self.group.run_stages(self), context=variables)
-        self.pipeline.tasks.add(self.task)
+    def _begin(self, starter: EagerStarter) -> None:
+        if self.is_open:
+            pipeline = self.pipeline
+            variables = pipeline.variables.copy() if self._variables is None else self._variables
+            if task := starter.start(self.group.run_stages(self), variables):
+                self.task = task
+                pipeline.tasks.add(task)
+                pipeline.waits.note_change()
 
     # What the backend may use: the `RunningCall` protocol.
 
@@ -192,6 +194,10 @@ class CallState(msgspec.Struct, eq=False):
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
         return self.pipeline.loop
+
+    @property
+    def is_traced(self) -> bool:
+        return self.pipeline.trace is not None
 
     async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
         if not self._children:
@@ -244,7 +250,7 @@ class CallState(msgspec.Struct, eq=False):
         if status == "reused":
             self.pipeline.budget.calls -= 1
         try:
-            self.pipeline.budget.count_transfer(bytes_in=len(json))
+            self.pipeline.budget.count_transfer(len(json))
         except LimitExceeded as exceeded:
             self.pipeline.on_limit(exceeded)
             reply = Reply(error=str(exceeded))
@@ -258,21 +264,19 @@ class CallState(msgspec.Struct, eq=False):
 
     def cancel(self, reason: str = "was cancelled") -> None:
         """End the call now. A tool that ignores its cancellation is left behind."""
-        if self not in self.group.open:
+        if not self.is_open:
             return
         if self.if_interrupted == "uncertain":
             reason += " after it started, so it may have taken effect"
         self.fail(self.if_interrupted, to_valid_unicode(f"{self.record.tool} {reason}"))
         if self.task:
-            # A task that is cancelled before it begins runs none of its code, so it would release nothing.
-            self.task.add_done_callback(lambda _: self.release())
             self.task.cancel()
         else:
-            self._drop_values()
+            self.release()
 
     def hold(self) -> None:
         """Leave the call open until someone decides. The run pauses once all its open calls are held."""
-        if self in self.group.open:
+        if self.is_open:
             self.group.held.add(self)
             self.pipeline.waits.note_change()
             self.pipeline.on_hold()
@@ -280,6 +284,7 @@ class CallState(msgspec.Struct, eq=False):
     def suspend(self) -> None:
         """Leave a held call as it is, for a later attempt."""
         del self.group.open[self]
+        self.is_open = False
         if self.in_doubt:
             self.record.status = "uncertain"
             self.pipeline.announce(self.record)
@@ -287,18 +292,15 @@ class CallState(msgspec.Struct, eq=False):
             self.pipeline.trace.end_call(self.record)
 
     def release(self) -> None:
-        """Give back all that the call holds, as its task ends. If it is still open and not held, cancel it."""
-        if not (task := self.task):
-            return
-        self.pipeline.tasks.discard(task)
-        self.pipeline.must_finish.discard(task)
-        self.task = None
-        self.release_slot()
-        if self in self.group.open and self not in self.group.held:
+        """Give back all that the call holds, as its stages end. If it is still open and not held, cancel it."""
+        pipeline, task, self.task = self.pipeline, self.task, None
+        if task:
+            pipeline.tasks.discard(task)
+            pipeline.must_finish.discard(task)
+        if self._slots:
+            self.release_slot()
+        if self.is_open and self not in self.group.held:
             self.cancel()
-        self._drop_values()
-
-    def _drop_values(self) -> None:
         self.json = b""
         self.arguments = self.validated = self.for_hooks = self.result = None
         if self.reservation:
@@ -307,9 +309,10 @@ class CallState(msgspec.Struct, eq=False):
     def _record_end(self, status: CallStatus, json: bytes | None, error: str | None) -> bool:
         """Complete the call's record and tell the journal. Give False if the call had already ended."""
         pipeline, record = self.pipeline, self.record
-        if self not in self.group.open:
+        if not self.is_open:
             return False
         del self.group.open[self]
+        self.is_open = False
         if self.is_executing:
             self.stop_executing()
         record.status = status
@@ -321,8 +324,10 @@ class CallState(msgspec.Struct, eq=False):
             pipeline.recorder.ended(record, json, error, self.reused_from)
         if pipeline.trace:
             pipeline.trace.end_call(record)
-        pipeline.announce(record)
-        pipeline.waits.note_change()
+        if pipeline.progress:
+            pipeline.announce(record)
+        if pipeline.waits.open_questions:
+            pipeline.waits.note_change()
         return True
 
     def __repr__(self) -> str:
@@ -372,6 +377,8 @@ class CallGroup:
     slots: FastSemaphore = field(init=False)
     # Held during a check that may let the event loop go on, so that a later call does not overtake.
     check_lock: FastSemaphore = field(init=False)
+    _last_name: str | None = None
+    _last_found: Found = None
 
     def __post_init__(self) -> None:
         self.slots, self.check_lock = FastSemaphore(self.pipeline.budget.limits.concurrent_calls), FastSemaphore(1)
@@ -404,8 +411,7 @@ class CallGroup:
         if self.is_closed:
             return None
         try:
-            self.pipeline.budget.count_call(self.pipeline.reusable.count)
-            self.pipeline.budget.count_transfer(bytes_out=len(json))
+            self.pipeline.budget.count_call(len(json), self.pipeline.reusable.count)
         except LimitExceeded as exceeded:
             self.pipeline.on_limit(exceeded)
             return None
@@ -514,8 +520,11 @@ class CallGroup:
                 await yield_to_loop()
 
     def _resolve(self, name: str) -> Found:
-        found = self.pipeline.toolbox.resolve(name)
-        return backend_of(found) if isinstance(found, Tool) else found
+        # Calls that are made together mostly name one tool, and no list of tools changes among them.
+        if name != self._last_name or not self.pipeline.ready.is_due:
+            found = self.pipeline.toolbox.resolve(name)
+            self._last_name, self._last_found = name, backend_of(found) if isinstance(found, Tool) else found
+        return self._last_found
 
     def _record(
         self, call_id: str, name: str, found: Found, json: Json, origin: Origin | None, passed_secrets: Collection[str]
@@ -534,12 +543,14 @@ class CallGroup:
         return record
 
     def _add(self, call: CallState) -> None:
-        call.secrets = self.secrets
-        self.pipeline.announce(call.record)
+        pipeline, call.secrets = self.pipeline, self.secrets
+        if pipeline.progress:
+            pipeline.announce(call.record)
         self.open[call] = None
-        if self.pipeline.trace:
-            self.pipeline.trace.begin_call(call.record, call.found)
-        self.pipeline.waits.note_change()
+        if pipeline.trace:
+            pipeline.trace.begin_call(call.record, call.found)
+        if pipeline.waits.open_questions:
+            pipeline.waits.note_change()
 
     def _next_id(self) -> str:
         self.count += 1

@@ -24,7 +24,7 @@ def leave_sample(call: CallState, backend: ToolBackend, json: bytes) -> None:
     pipeline = call.pipeline
     if call.group.depth or call.reported_error or pipeline.is_dry_run or not (call.started and call.is_open):
         return
-    memory, owner = pipeline.toolbox.shapes, _owner_of(pipeline)
+    memory, owner = pipeline.toolbox.shapes, pipeline.shape_owner or _owner_of(pipeline)
     if not memory.wants(owner, backend, json) or not pipeline.toolbox.catalog.has_exact_name(backend.tool.name):
         return
     own = set(backend.names_for({}))

@@ -14,7 +14,7 @@ from typing import Any
 from toolweave_bridge.hooks import Call, run_hooks
 from toolweave_bridge.limits import LimitExceeded
 from toolweave_bridge.pipeline import authorization, failures, recovery
-from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
+from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState, Found
 from toolweave_bridge.pipeline.shapes import leave_sample
 from toolweave_bridge.pipeline.turns import Turn, Turns
 from toolweave_bridge.records import bounded_arguments
@@ -24,12 +24,9 @@ from toolweave_bridge.tools.rounding import LARGE_DOUBLE_MARK
 from toolweave_bridge.tools.secrecy import remember_prefixes, secret_values
 from toolweave_bridge.tools.tool import AnswerLost, ConcurrencyLimit, Tool, ToolBackend, backend_of
 from toolweave_bridge.tools.validation import InvalidArguments, is_large
-from toolweave_bridge.values.encoding import MAX_DEPTH, NotJson, check_depth, decode, encode
+from toolweave_bridge.values.encoding import TOO_SHORT_TO_BE_DEEP, NotJson, check_depth, decode, encode
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_bridge.values.results import encode_result
-
-# JSON of this length is too short to be deep or heavy.
-_SHORT_BYTES = 2 * MAX_DEPTH
 
 _Admission = AbstractAsyncContextManager[Any]
 
@@ -37,7 +34,8 @@ _logger = logging.getLogger("toolweave")
 
 
 async def run_stages(call: CallState) -> None:
-    """Take a call through the pipeline, and end it with what comes out. This is the call's task."""
+    """Take a call through the pipeline, and end it with what comes out. It has a task of its own once it waits."""
+    call.task = asyncio.current_task(call.pipeline.loop)
     if call.pipeline.trace:
         call.pipeline.trace.enter_call(call.record)
     try:
@@ -67,18 +65,20 @@ async def _pass_through(call: CallState) -> bytes:
     pipeline = call.pipeline
     if not call.found:
         await _wait_for_server(call)
-    if pipeline.pacer.must_wait:
-        await pipeline.pacer.wait()
     if call.in_doubt and (resolved := await recovery.follow_decision(call)):
         return resolved
 
-    backend = await _check_allowed(call)
+    backend = call.found
+    if not isinstance(backend, ToolBackend) or (call.group.read_only and not backend.tool.read_only):
+        raise await _refusal(backend)
     await _validate(call, backend)
     # Taken before the hooks, which may add something that differs each time.
     digest = recovery.digest_for_reuse(call, backend) if pipeline.reusable.count else None
     if pipeline.hooks.before_call or pipeline.hooks.after_call or call.earlier:
         await _before_call(call, backend)
-    await authorization.judge_call(call, backend)
+    if pipeline.policy.rule_sets or backend.approval_rule or call.earlier:
+        await authorization.judge_call(call, backend)
+    call.cost = backend.estimate_cost(call.validated)
     if root_id := call.group.root_id:
         pipeline.called_beneath.setdefault(root_id, set()).update(backend.names_for(call.validated))
     if digest and (reused := await recovery.reuse_write(call, backend, digest)):
@@ -94,7 +94,9 @@ async def _pass_through(call: CallState) -> bytes:
             if limits := backend.turn_limits():
                 turn = await _take_turn(call, limits)
             admission, admitted = await _admit(call, needed) if (needed := backend.admit()) else (None, None)
-            await _charge(call, backend)
+            _count_execution(call, backend)
+            if call.cost is not None or call.caps:
+                await authorization.charge(call)
             if pipeline.recorder and not backend.tool.read_only:
                 # On disk before the write, so that no crash can lead to its being repeated.
                 await pipeline.recorder.intend(
@@ -106,7 +108,10 @@ async def _pass_through(call: CallState) -> bytes:
                 turn.end()
             if admission:
                 await _end_admission(call, admission)
-        await _account_for_result(call, backend)
+        if spent := backend.spent_on(call.result):
+            await authorization.correct_cost(call, spent)
+        call.reported_error = backend.error_in(call.result)
+        call.record.ran = call.is_open and not call.reported_error
         json = await _take_result(call, backend)
     except CallFailed as failure:
         await _after_failure(call, failure)
@@ -130,23 +135,23 @@ async def _wait_for_server(call: CallState) -> None:
     else:
         call.found = found
     await call.wait_for_slot()
+    # All the calls that waited for one server go on at once.
+    if call.pipeline.pacer.must_wait:
+        await call.pipeline.pacer.wait()
 
 
-async def _check_allowed(call: CallState) -> ToolBackend:
-    """Give the tool's backend, if the name stands for a tool that this caller may use."""
-    found = call.found
-    if not isinstance(found, ToolBackend):
-        # The message suggests similar names, and the first one has to index them all.
-        raise CallFailed("error" if isinstance(found, Unavailable) else "invalid", await sliced_once(str, found))
-    if call.group.read_only and not found.tool.read_only:
-        raise CallFailed("denied", f"{found.tool.name} may write, and nothing beneath a read-only tool may")
-    return found
+async def _refusal(found: Found) -> CallFailed:
+    """Say why a name does not stand for a tool that this caller may use."""
+    if isinstance(found, ToolBackend):
+        return CallFailed("denied", f"{found.tool.name} may write, and nothing beneath a read-only tool may")
+    # The message suggests similar names, and the first one has to index them all.
+    return CallFailed("error" if isinstance(found, Unavailable) else "invalid", await sliced_once(str, found))
 
 
 async def _validate(call: CallState, backend: ToolBackend) -> None:
     """Decode the arguments, and check them against the tool's schema or signature."""
-    is_short = len(call.json) <= _SHORT_BYTES
-    are_large, may_be_rounded = not is_short and is_large(call.json), LARGE_DOUBLE_MARK in call.json
+    is_short = len(call.json) <= TOO_SHORT_TO_BE_DEEP
+    are_large, may_be_rounded = not is_short and is_large(call.json), call.json.find(LARGE_DOUBLE_MARK) >= 0
     try:
         call.arguments = decode_untrusted(call.json) if is_short else await _decode_long_arguments(call)
     except NotJson as error:
@@ -169,20 +174,23 @@ async def _decode_long_arguments(call: CallState) -> Any:
 
 
 async def _check_arguments(call: CallState, backend: ToolBackend, *, are_large: bool, may_be_rounded: bool) -> None:
-    arguments = call.arguments
-    async with call.group.check_lock:
+    arguments, lock = call.arguments, call.group.check_lock
+    if not lock.try_acquire():
+        await lock.acquire()
+    try:
         if backend.secret_names:
             values = await sliced(secret_values, arguments, backend.secret_names)
             call.secrets = values.union(call.secrets)
             remember_prefixes(call.pipeline.secrets, values)
-        try:
-            if not isinstance(arguments, dict):
-                raise InvalidArguments("pass one object of named arguments, such as { name: value }")
-            call.validated = await backend.validator.validate(arguments, is_large=are_large)
-            if may_be_rounded:
-                await backend.validator.refuse_rounded(arguments, is_large=are_large)
-        except InvalidArguments as error:
-            raise _invalid(call, error) from None
+        if not isinstance(arguments, dict):
+            raise InvalidArguments("pass one object of named arguments, such as { name: value }")
+        call.validated = await backend.validator.validate(arguments, is_large=are_large)
+        if may_be_rounded:
+            await backend.validator.refuse_rounded(arguments, is_large=are_large)
+    except InvalidArguments as error:
+        raise _invalid(call, error) from None
+    finally:
+        lock.release()
 
 
 def _invalid(call: CallState, error: Exception) -> CallFailed:
@@ -261,8 +269,8 @@ async def _end_admission(call: CallState, admission: _Admission) -> None:
         _logger.exception("What the call of %s held could not be released", call.record.tool)
 
 
-async def _charge(call: CallState, backend: ToolBackend) -> None:
-    """Count the execution against the run's limits, and charge its cost and the policy's caps."""
+def _count_execution(call: CallState, backend: ToolBackend) -> None:
+    """Count the execution against the run's limits."""
     pipeline = call.pipeline
     call.stop_if_ended()
     # A tool's own calls still run, so that the write which the run waits for can finish.
@@ -271,8 +279,6 @@ async def _charge(call: CallState, backend: ToolBackend) -> None:
     pipeline.budget.count_execution()
     if call.task and backend.must_finish:
         pipeline.must_finish.add(call.task)
-    if call.cost is not None or call.caps:
-        await authorization.charge(call)
 
 
 async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None:
@@ -303,23 +309,15 @@ def _time_out(call: CallState, tool: Tool) -> None:
     call.cancel(f"timed out at {tool.timeout:g} s")
 
 
-async def _account_for_result(call: CallState, backend: ToolBackend) -> None:
-    """Charge what the call really cost, and see whether its result reports a failure."""
-    if spent := backend.spent_on(call.result):
-        await authorization.correct_cost(call, spent)
-    call.reported_error = backend.error_in(call.result)
-    call.record.ran = call.is_open and not call.reported_error
-
-
 async def _take_result(call: CallState, backend: ToolBackend, *, is_own: bool = True) -> bytes:
     """Give `call.result` as JSON, and drop the Python value. It `is_own` unless a hook has had it."""
     result, call.result = call.result, None
     try:
-        json = await encode_result(result, call.settings.encoder)
+        json = await encode_result(result, call.pipeline.tool_settings.encoder)
         if not call.group.serves_script:
             # Not sliced, since a write that is stopped here counts as uncertain.
             check_depth(json)
-        if is_own and backend.declared:
+        if is_own and backend.declared and backend.declared.has_members:
             json = await backend.declared.enforce(backend.tool.name, json, drop=call.settings.drop_undeclared)
     except Exception as error:
         cause = await failures.of_result(call, error)

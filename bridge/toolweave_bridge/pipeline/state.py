@@ -3,12 +3,13 @@
 import asyncio
 import contextvars
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from toolweave_bridge.callbacks import notify
 from toolweave_bridge.charges import COST, Charge, Totals, add_amounts, amounts_of, as_decimal, first_over
@@ -16,6 +17,7 @@ from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.learning.memory import ShapeOwner, SharedDocuments
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
+from toolweave_bridge.pipeline.eager import ReadyCalls
 from toolweave_bridge.pipeline.interfaces import NO_REUSABLE_WRITES, CallRecorder, ReusableWrites
 from toolweave_bridge.pipeline.semaphore import FastSemaphore
 from toolweave_bridge.pipeline.turns import Turns
@@ -43,21 +45,22 @@ class Budget:
         self.executed = 0
         self.bytes_in = self.bytes_out = 0
 
-    def count_call(self, reusable: int) -> None:
-        """Count a call as it is made. Those that turn out invalid or denied count too, since each leaves a record.
+    def count_call(self, size: int, reusable: int) -> None:
+        """Count a call and its bytes as it is made. An invalid or denied one counts too, since it leaves a record.
 
         Up to `reusable` of the calls so far may yet turn out free, so the limit is checked again at execution.
         """
         if self.calls >= self.limits.calls + reusable:
             raise LimitExceeded(self.limits, "calls")
         self.calls += 1
+        self.count_transfer(0, size)
 
     def count_execution(self) -> None:
         if self.executed >= self.limits.calls:
             raise LimitExceeded(self.limits, "calls")
         self.executed += 1
 
-    def count_transfer(self, *, bytes_in: int = 0, bytes_out: int = 0) -> None:
+    def count_transfer(self, bytes_in: int = 0, bytes_out: int = 0) -> None:
         self.bytes_in += bytes_in
         self.bytes_out += bytes_out
         if self.bytes_in + self.bytes_out > self.limits.transfer:
@@ -181,27 +184,26 @@ class Waits:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.open_questions = 0
         self._on_change = on_change
-        self._waiting: Counter[str] | None = None
+        self._waiting: dict[str, int] = {}
 
     def __contains__(self, call_id: str) -> bool:
-        return bool(self._waiting and self._waiting[call_id])
+        return call_id in self._waiting
 
     def note_change(self) -> None:
         """Tell the run that some of its work began or ended, if that could stop or start its clock."""
         if self.open_questions:
             self._on_change()
 
-    @contextmanager
-    def in_queue(self, call_id: str) -> Iterator[None]:
-        """Mark a call as queued, perhaps behind one that waits for a person."""
-        waiting = self._waiting = self._waiting or Counter()
-        waiting[call_id] += 1
-        self.note_change()
-        try:
-            yield
-        finally:
-            waiting[call_id] -= 1
-            self.note_change()
+    def in_queue(self, call_id: str) -> "_Queued":
+        """Mark a call as queued during a block, perhaps behind one that waits for a person."""
+        return _Queued(self, call_id)
+
+    def count(self, call_id: str, change: int) -> None:
+        """Note that a call has begun or ended one of its waits."""
+        if waits := self._waiting.pop(call_id, 0) + change:
+            self._waiting[call_id] = waits
+        if self.open_questions:
+            self._on_change()
 
     @contextmanager
     def for_person(self, call_id: str) -> Iterator[None]:
@@ -213,6 +215,19 @@ class Waits:
         finally:
             self.open_questions -= 1
             self._on_change()
+
+
+class _Queued(msgspec.Struct, gc=False):
+    """The block of `Waits.in_queue`. Each call to a server has one, and a generator would cost several times more."""
+
+    waits: Waits
+    call_id: str
+
+    def __enter__(self) -> None:
+        self.waits.count(self.call_id, 1)
+
+    def __exit__(self, *_: object) -> None:
+        self.waits.count(self.call_id, -1)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -261,7 +276,8 @@ class PipelineState:
     # The start of each secret argument's value so far.
     secrets: set[str] = field(default_factory=set)
     pacer: Pacer = field(default_factory=Pacer)
-    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    loop: asyncio.AbstractEventLoop
+    ready: ReadyCalls
     # Made when a call first needs one.
     turns: Turns | None = None
     tasks: set["asyncio.Task[None]"] = field(default_factory=set)

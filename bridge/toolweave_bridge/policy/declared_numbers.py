@@ -17,6 +17,11 @@ UNTYPED: NumericTypes = frozenset({"any"})
 
 _COMBINING = frozenset(("$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"))
 
+# With these, which parts of a schema hold depends on the value.
+_CHOOSING = frozenset({"anyOf", "oneOf", "if", "dependentSchemas"})
+# A script may choose the keys, so few paths are remembered, and only those of few characters.
+_REMEMBERED_PATHS, _SHORT_PATH = 256, 200
+
 
 class PathStep(NamedTuple):
     """One step of a path: an object with a member's name, or an array with an index."""
@@ -32,6 +37,7 @@ class DeclaredNumbers:
         """`typed` is given if the schema describes Python types, to which it has converted the arguments."""
         self.schema, self.is_typed = schema, typed is not None
         self.renamed_fields = typed.renamed_fields if typed else {}
+        self._by_keys: dict[tuple[str | int, ...], NumericTypes] = {}
 
     @cached_property
     def document(self) -> SchemaGraph:
@@ -39,17 +45,26 @@ class DeclaredNumbers:
 
     def at(self, path: Sequence[PathStep]) -> NumericTypes:
         """Give the numeric types that the schema allows at the end of a path."""
-        return _Search(self, path).declared(self.schema, 0, False)
+        keys = tuple([step.key for step in path])
+        if (found := self._by_keys.get(keys)) is None:
+            search = _Search(self, path)
+            found = search.declared(self.schema, 0, False)
+            has_room = len(self._by_keys) < _REMEMBERED_PATHS and len(repr(keys)) < _SHORT_PATH
+            if has_room and not search.depends_on_values:
+                self._by_keys[keys] = found
+        return found
 
 
 class _Search:
     """Follows one path through a schema. Each part is visited once for each step, however many ways lead to it."""
 
-    __slots__ = ("_found", "_numbers", "_path")
+    __slots__ = ("_found", "_numbers", "_path", "depends_on_values")
 
     def __init__(self, numbers: DeclaredNumbers, path: Sequence[PathStep]) -> None:
         self._numbers, self._path = numbers, path
         self._found: dict[tuple[int, int, bool], NumericTypes] = {}
+        # Whether it has had to choose among alternatives by what the arguments hold.
+        self.depends_on_values = False
 
     def declared(self, schema: Any, depth: int, is_alternative: bool) -> NumericTypes:
         """Give what a schema for the value after `depth` steps says of the value at the path's end."""
@@ -83,6 +98,7 @@ class _Search:
     def _combined(self, schema: Schema, depth: int, is_alternative: bool) -> Iterator[NumericTypes]:
         """Give what each of the other schemas for the same value says."""
         step = self._path[depth] if depth < len(self._path) else None
+        self.depends_on_values |= step is not None and not _CHOOSING.isdisjoint(schema)
         parts = [*(target for _, target in self._numbers.document.references(schema)), *list_at(schema, "allOf")]
         if step and isinstance(step.key, str):
             parts += [part for name, part in _map_at(schema, "dependentSchemas").items() if name in step.container]

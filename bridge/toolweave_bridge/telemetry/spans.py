@@ -27,14 +27,6 @@ _UNITS = {"fuel": "{unit}", "calls": "{call}", "bytes_in": "By", "bytes_out": "B
 _counters = {name: _meter.create_counter(f"toolweave.usage.{name}", unit) for name, unit in _UNITS.items()}
 
 
-def is_configured() -> bool:
-    """Say whether the host has set a tracer provider or a meter provider."""
-    providers = trace.get_tracer_provider(), metrics.get_meter_provider()
-    # The API's own providers do nothing.
-    own = ("opentelemetry.trace", "opentelemetry.metrics")
-    return any(not type(provider).__module__.startswith(own) for provider in providers)
-
-
 class RunTrace:
     """The spans and metrics of one attempt at a run."""
 

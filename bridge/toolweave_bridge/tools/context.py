@@ -65,6 +65,10 @@ class RunningCall(Protocol):
     def is_open(self) -> bool:
         """Whether anything still waits for the call's result."""
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether the call has a span of OpenTelemetry's."""
+
     async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """Call another tool through the pipeline, as a child of this call."""
 

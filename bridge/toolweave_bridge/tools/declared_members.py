@@ -65,6 +65,11 @@ class DeclaredMembers:
         self._definitions = schema.get("$defs", {})
         return self._add(_Shape(), schema)
 
+    @cached_property
+    def has_members(self) -> bool:
+        """Whether there may be anything to enforce."""
+        return self._shape is not None
+
     async def enforce(self, tool: str, json: bytes, *, drop: bool) -> bytes:
         """Give the result without its undeclared members, or else as it is, with a warning about the first ones."""
         if not isinstance(self._shape, _Shape):

@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 from functools import partial
+from time import perf_counter
+from types import CoroutineType
 from typing import Any
 
-from toolweave_bridge.callbacks import call_in_thread, raise_if_interruption
+from toolweave_bridge.callbacks import QUICK_SECONDS, call_in_thread, raise_if_interruption
 from toolweave_bridge.tools.context import Context, RunningCall, context_parameter, inside_tool
-from toolweave_bridge.values.results import encode_at_once, encode_stream, encode_stream_on_loop, is_stream
+from toolweave_bridge.values.results import Encoded, encode_at_once, encode_stream, encode_stream_on_loop, is_stream
 
 # Most results are of these types, and need no closer look.
-_PLAIN = frozenset({dict, list, str, int, float, bool, type(None)})
+_PLAIN = frozenset({dict, list, str, int, float, bool, type(None), Encoded})
 
 
 class Handler:
@@ -21,6 +22,8 @@ class Handler:
         self._function, self._context_parameter = function, context_parameter(function)
         inner = underlying(function)
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
+        # Of its last call in a thread.
+        self._was_quick = False
 
     async def invoke(self, arguments: dict[str, Any], call: RunningCall) -> Any:
         """Call the function and give its result. A generator's body is part of the call, so it is read here."""
@@ -32,25 +35,30 @@ class Handler:
             if self.is_async:
                 result = self._function(**arguments)
             else:
-                result = await call_in_thread(partial(self._call_and_encode, arguments, call))
-            if inspect.isawaitable(result):
+                result = await call_in_thread(partial(self._call_and_encode, arguments, call), is_quick=self._was_quick)
+            if type(result) is CoroutineType or (type(result) not in _PLAIN and inspect.isawaitable(result)):
                 result = await result
             if type(result) not in _PLAIN and (is_stream(result) or isinstance(result, AsyncIterator)):
                 return await encode_stream_on_loop(result, call.settings.encoder)
             return result
         finally:
             # A coroutine that is collected unfinished ends in another context.
-            with suppress(ValueError):
+            try:  # noqa: SIM105 (`suppress` would cost as much as the rest)
                 inside_tool.reset(token)
+            except ValueError:
+                pass
 
     def _call_and_encode(self, arguments: dict[str, Any], call: RunningCall) -> Any:
         """Call a plain function, and encode its result in the same thread, where an ORM may load what it lacks."""
         if not call.is_open:
             return None
+        began, self._was_quick = perf_counter(), False
         result = self._function(**arguments)
-        if is_stream(result):
+        self._was_quick = perf_counter() - began < QUICK_SECONDS / 2
+        is_plain = type(result) in _PLAIN
+        if not is_plain and is_stream(result):
             encoded = encode_stream(result, call.settings.encoder, lambda: call.is_open)
-        elif inspect.isawaitable(result) or isinstance(result, AsyncIterator):
+        elif not is_plain and (inspect.isawaitable(result) or isinstance(result, AsyncIterator)):
             return result
         else:
             encoded = encode_at_once(result, call.settings.encoder)

@@ -52,7 +52,10 @@ class SchemaValidator(Validator):
         """Give the first reading of the schema that takes the arguments."""
         if not self._readings:
             self._readings = [_foreign_reading(self._schema)]
-        return next((reading for reading in self._readings if reading.fits(arguments)), None)
+        for reading in self._readings:
+            if reading.fits(arguments):
+                return reading
+        return None
 
 
 class _Reading:

@@ -6,7 +6,7 @@ which kind a tool is in order to run it.
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -157,17 +157,17 @@ class ToolBackend:
         """
         return None
 
-    @property
+    @cached_property
     def must_finish(self) -> bool:
         """Whether a run that exceeds a limit waits for the call. Cutting off a write would leave it uncertain."""
         return not self.tool.read_only
 
-    @property
+    @cached_property
     def seems_to_read(self) -> bool:
         """Whether a model is told of its calls as reads."""
         return self.tool.read_only or self.is_hinted_read
 
-    async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: Any) -> Any:
+    def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: Any) -> Awaitable[Any]:
         """Run the tool and give its result. `admitted` is what `admit` yielded.
 
         An exception fails the call. Raise `AnswerLost` if the tool may have run all the same.
@@ -278,8 +278,8 @@ class PythonBackend(ToolBackend):
             return (*self._own_turn_limits, _ONE_THREAD)
         return self._own_turn_limits
 
-    async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: None) -> Any:
-        return await self._handler.invoke(arguments, call)
+    def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: None) -> Awaitable[Any]:
+        return self._handler.invoke(arguments, call)
 
     @cached_property
     def _handler(self) -> Handler:

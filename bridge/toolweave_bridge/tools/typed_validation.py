@@ -71,21 +71,28 @@ class TypedValidator(Validator):
         self._schema: Node = schema
         self._to_keywords, self._config, self._modes, self._options = to_keywords, config or {}, modes, options
         self._takes_base64 = takes_base64
-        self._built: dict[tuple[bool, bool, bool], SchemaValidator] = {}
+        self._built: dict[tuple[bool, ...], SchemaValidator] = {}
 
     @classmethod
     def of_parameters(cls, model: type[BaseModel]) -> Self:
         """Make the validator of a function whose parameters are this model's fields."""
-        parameters = {name: field.serialization_alias or name for name, field in model.model_fields.items()}
+        parameters = [(name, field.serialization_alias or name) for name, field in model.model_fields.items()]
 
         def to_keywords(checked: BaseModel) -> dict[str, Any]:
-            keywords = {parameter: getattr(checked, name) for name, parameter in parameters.items()}
-            return {**checked.model_extra, **keywords} if checked.model_extra else keywords
+            keywords = dict(checked.__pydantic_extra__ or ())
+            for name, parameter in parameters:
+                keywords[parameter] = getattr(checked, name)
+            return keywords
 
         # JSON is slower, but only so does a strict model take a date from text or a tuple from an array.
         return cls(model.__pydantic_core_schema__, to_keywords, modes=("python", "json"), takes_base64=True)
 
     async def validate(self, arguments: dict[str, Any], *, is_large: bool) -> dict[str, Any]:
+        if not is_large and (validator := self._plain_validator):
+            try:
+                return self._to_keywords(validator.validate_python(arguments, **self._options))
+            except ValidationError:
+                pass
         try:
             if is_large or self._branching_unions:
                 return self._to_keywords(await self._build_in_slices(arguments, is_large))
@@ -135,13 +142,13 @@ class TypedValidator(Validator):
         return self._in_first_fitting_mode(arguments, is_large, is_finite=False)
 
     def _in_first_fitting_mode(self, arguments: dict[str, Any], is_large: bool, *, is_finite: bool) -> Any:
-        *earlier, last = self._modes_for(arguments) if is_large else self._modes
-        for mode in earlier:
+        modes = self._modes_for(arguments) if is_large else self._modes
+        for mode in modes[:-1]:
             try:
                 return self._in_mode(mode, arguments, is_large, is_finite)
             except ValidationError:
                 checkpoint()
-        return self._in_mode(last, arguments, is_large, is_finite)
+        return self._in_mode(modes[-1], arguments, is_large, is_finite)
 
     def _modes_for(self, arguments: dict[str, Any]) -> tuple[str, ...]:
         """Choose the modes for large arguments. JSON costs a second copy, and cannot refuse an object as a whole."""
@@ -153,13 +160,9 @@ class TypedValidator(Validator):
         return ("python",) if has_huge_object else self._modes
 
     def _in_mode(self, mode: str, arguments: dict[str, Any], is_large: bool, is_finite: bool) -> Any:
-        """Validate in one of pydantic's modes, with a validator that is built on first use."""
+        """Validate in one of pydantic's modes."""
         is_json = mode == "json"
-        counts_members = is_large and not is_json
-        key = (is_large, counts_members, is_finite)
-        if not (validator := self._built.get(key)):
-            rewriter = _Rewriter(self._branching_unions, self._takes_base64, *key)
-            validator = self._built[key] = rewriter.build(self._schema, self._config)
+        validator = self._validator(is_large, is_large and not is_json, is_finite)
         token = (
             _union_cache.set(_UnionCache(is_json, self._options, self._path_names)) if self._branching_unions else None
         )
@@ -173,6 +176,19 @@ class TypedValidator(Validator):
         finally:
             if token:
                 _union_cache.reset(token)
+
+    def _validator(self, *key: bool) -> SchemaValidator:
+        """Give the validator with these flags of `_Rewriter`, which is built on first use."""
+        if not (validator := self._built.get(key)):
+            rewriter = _Rewriter(self._branching_unions, self._takes_base64, key[0], key[1], key[2])
+            validator = self._built[key] = rewriter.build(self._schema, self._config)
+        return validator
+
+    @cached_property
+    def _plain_validator(self) -> SchemaValidator | None:
+        """The validator that small arguments meet first, if it needs no preparing and trying it twice does no harm."""
+        is_plain = self._modes[0] == "python" and not (self._branching_unions or self._runs_own_code)
+        return self._validator(False, False, True) if is_plain else None
 
     @cached_property
     def _path_names(self) -> PathNames:

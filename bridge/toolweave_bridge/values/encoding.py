@@ -22,6 +22,8 @@ from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 MAX_DEPTH = 200
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+# In bytes of JSON.
+TOO_SHORT_TO_BE_DEEP = 2 * MAX_DEPTH
 
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -86,7 +88,7 @@ decode = msgspec.json.Decoder().decode
 def encode(value: Any, convert: Convert = simplify) -> bytes:
     """Give a value as JSON. Raise `NotJson` for what JSON cannot hold. `convert` may see a value several times."""
     json = _encode_unchecked(value, convert)
-    return json if json and _is_exact(json, value, convert) else _encode_checked(value, convert)
+    return json if json and (b"null" not in json or _is_exact(value, convert)) else _encode_checked(value, convert)
 
 
 async def encode_in_slices(result: Any, convert: Convert) -> bytes:
@@ -96,7 +98,7 @@ async def encode_in_slices(result: Any, convert: Convert) -> bytes:
     if json and len(json) > LONG_JSON_BYTES:
         check_length(json)
         await yield_to_loop()
-    if json and _is_exact(json, result, convert):
+    if json and (b"null" not in json or _is_exact(result, convert)):
         return json
     del json
     json = await sliced(_encode_checked, result, convert)
@@ -117,11 +119,11 @@ def _encode_unchecked(value: Any, convert: Convert) -> bytes | None:
         return None
 
 
-def _is_exact(json: bytes, value: Any, convert: Convert) -> bool:
+def _is_exact(value: Any, convert: Convert) -> bool:
     """Say whether the value is sure to hold no NaN or infinity, which msgspec writes as null."""
     try:
         # MessagePack keeps them, and is far quicker than a walk in Python.
-        return b"null" not in json or not _NON_FINITE_IN_MSGPACK.search(_to_msgpack(value, enc_hook=convert))
+        return not _NON_FINITE_IN_MSGPACK.search(_to_msgpack(value, enc_hook=convert))
     except _FAILURES:
         return False
 
@@ -198,7 +200,7 @@ def check_depth(json: bytes | bytearray) -> None:
 
     It is for JSON that no VM reads or writes. The guest checks the rest as it parses.
     """
-    if len(json) <= 2 * MAX_DEPTH:
+    if len(json) <= TOO_SHORT_TO_BE_DEEP:
         return
     unescaped = bytes(json).replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(_AS_SQUARE, _ALL_BUT_STRUCTURE).replace(b'""', b"")

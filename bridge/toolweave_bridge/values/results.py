@@ -2,7 +2,9 @@
 
 import io
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.values.encoding import (
@@ -19,7 +21,7 @@ from toolweave_sandbox.wire import MAX_VALUE_BYTES
 Encoder = Callable[[Any], Any]
 
 
-class Encoded(NamedTuple):
+class Encoded(msgspec.Struct):
     """A result that was encoded where its tool ran: its JSON, or why it has none."""
 
     outcome: bytes | Exception
@@ -29,15 +31,12 @@ class ConversionFailed(Exception):
     """The host's `encoder`, or an iterator inside a result, raised the exception that is this one's cause."""
 
 
-class _Converter:
+class _Converter(msgspec.Struct):
     """Converts the values of one result. Encoding takes several passes, and the host's code must run only once."""
 
-    __slots__ = ("_converted", "_encoder")
-
-    def __init__(self, encoder: Encoder | None) -> None:
-        self._encoder = encoder
-        # By id. Each holds its value too, so that the id stays taken.
-        self._converted: dict[int, tuple[Any, Any]] = {}
+    _encoder: Encoder | None
+    # By id. Each holds its value too, so that the id stays taken.
+    _converted: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
         if not (known := self._converted.get(id(value))):

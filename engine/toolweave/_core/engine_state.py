@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import msgspec
+
 from toolweave._core.claimed_run import ClaimedRun
 from toolweave._core.modules import Modules
 from toolweave._core.registry import ToolRegistry
@@ -57,8 +59,8 @@ class Runtime:
         return not self.pool.is_closed
 
 
-@dataclass(slots=True, kw_only=True)
-class EngineState:
+# A struct, since a gateway copies it for each run.
+class EngineState(msgspec.Struct, kw_only=True):
     """The inside of an `Engine`, with its arguments checked."""
 
     registry: ToolRegistry

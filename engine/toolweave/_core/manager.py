@@ -53,6 +53,7 @@ class RunManager:
         session: SessionAccess | None,
         *,
         run_id: str | None = None,
+        is_new: bool = False,
         call_id: str | None = None,
         allowed_tools: AllowedTools = (),
         limits: Limits | None = None,
@@ -62,7 +63,10 @@ class RunManager:
         is_dry_run: bool = False,
         reuse: str | None = None,
     ) -> RunResult:
-        """Run a job. If the session has seen its `run_id`, this is a retry, and goes on with that run."""
+        """Run a job. If the session has seen its `run_id`, this is a retry, and goes on with that run.
+
+        `is_new` says that the caller has just made up the id, so that no such run need be looked for.
+        """
         engine, runtime = self._engine, self._engine.require_open()
         spec = RunSpec(
             run_id=run_id or new_run_id(),
@@ -91,7 +95,8 @@ class RunManager:
         if not spec.session:
             tool_list, _ = await _list_tools(spec, startup)
             return await _run_unrecorded(spec, startup, tool_list)
-        return await self._start_in_session(spec, spec.session, startup, run_id is not None, limits, reuse)
+        may_exist = run_id is not None and not is_new
+        return await self._start_in_session(spec, spec.session, startup, may_exist, limits, reuse)
 
     async def resume(
         self,

@@ -27,6 +27,7 @@ from toolweave_bridge.charges import COST
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.calls import CallGroup
+from toolweave_bridge.pipeline.eager import ReadyCalls
 from toolweave_bridge.pipeline.interfaces import PastWrite, ReusableWrites
 from toolweave_bridge.pipeline.stages import run_stages
 from toolweave_bridge.pipeline.state import Branch, Budget, PipelineState, RunPolicy, Waits
@@ -181,6 +182,8 @@ class Runner(ABC, Generic[Completion]):
             documents=spec.session.storage if spec.session else None,
             on_limit=lambda exceeded: self.fail("budget", str(exceeded)),
             on_hold=self.pause_if_stuck,
+            loop=self.loop,
+            ready=ReadyCalls(self.loop),
             budget=Budget(spec.limits),
             policy=RunPolicy(spec.rule_sets, spec.limits, self.attempt.branch),
             memory=RunMemory(self.runtime.memory),

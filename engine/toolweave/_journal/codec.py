@@ -7,7 +7,7 @@ calls.
 
 import asyncio
 from binascii import hexlify
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from itertools import groupby
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 _OPENING = b'{"hash":"'
 REST_AT = len(_OPENING) + 64 + len(b'",')
 DATA, LINE_END = b',"data":', b"}\n"
+# As a number, which is found several times quicker than as bytes.
+_LINE_BREAK = ord("\n")
 # Shorter data is copied into its line. Longer data is a chunk of its own.
 _COPIED_BYTES = 1 << 12
 # How many calls or items of output are encoded or decoded in one go.
@@ -56,21 +58,24 @@ class EncodedLine(NamedTuple):
     hasher: "_Hash"
 
 
-def encode_line(previous: bytes, line: Line, data: Json | None, chunks: list[Chunk]) -> bytes:
-    """Add a line's bytes to `chunks`, and give its hash."""
-    members = _encode(line)
-    if data and b"\n" in data:
-        data = data.replace(b"\n", b" ")
-    if data is None or len(data) < _COPIED_BYTES:
-        rest = members[1:] if data is None else b"".join((members[1:-1], DATA, data, b"}"))
-        digest = hexlify(sha256(previous + rest).digest())
-        chunks.append(b'{"hash":"%b",%b\n' % (digest, rest))
-        return digest
-    head = members[1:-1] + DATA
-    hasher = sha256(previous + head)
-    hasher.update(data)
-    digest = hash_after_data(hasher)
-    chunks += b'%b%b",%b' % (_OPENING, digest, head), data, LINE_END
+def encode_lines(digest: bytes, lines: Iterable[tuple[Line, Json | None]], chunks: list[Chunk]) -> bytes:
+    """Add the bytes of lines, each with its data, to `chunks`. Give the last one's hash, from the one before them."""
+    for line, data in lines:
+        members = _encode(line)
+        if data is None:
+            rest = members[1:]
+        else:
+            one_line = data.replace(b"\n", b" ") if _LINE_BREAK in data else data
+            if len(data) >= _COPIED_BYTES:
+                head = members[1:-1] + DATA
+                hasher = sha256(digest + head)
+                hasher.update(one_line)
+                digest = hash_after_data(hasher)
+                chunks += b'%b%b",%b' % (_OPENING, digest, head), one_line, LINE_END
+                continue
+            rest = b"".join((members[1:-1], DATA, one_line, b"}"))
+        digest = hexlify(sha256(digest + rest).digest())
+        chunks.append(b"".join((_OPENING, digest, b'",', rest, b"\n")))
     return digest
 
 
@@ -81,9 +86,11 @@ async def encode_long_line(previous: bytes, line: Line, parts: Sequence[Chunk]) 
     hasher = before_data.copy()
     for part in parts:
         view = memoryview(part)
+        # A part that is searched whole need not be copied piece by piece.
+        may_have_break = isinstance(part, memoryview) or _LINE_BREAK in part
         for at in range(0, len(view), PIECE_BYTES):
             piece: Chunk = view[at : at + PIECE_BYTES]
-            if b"\n" in (copy := bytes(piece)):
+            if may_have_break and _LINE_BREAK in (copy := bytes(piece)):
                 piece = copy.replace(b"\n", b" ")
             hasher.update(piece)
             pieces.append(piece)

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from decimal import Decimal
 
 from toolweave._journal import lines
-from toolweave._journal.codec import EncodedLine, as_data, encode_line, encode_long_line
+from toolweave._journal.codec import EncodedLine, as_data, encode_lines, encode_long_line
 from toolweave._storage.interface import Chunk, ClaimedJournal
 from toolweave._storage.pieces import PIECE_BYTES
 from toolweave_bridge.decisions import Decision, Reason
@@ -146,7 +146,7 @@ class JournalWriter:
         if data and len(data) > PIECE_BYTES:
             await self._append_long(line, [data])
         else:
-            self.hash = encode_line(self.hash, line, data, self._encoded)
+            self.hash = encode_lines(self.hash, [(line, data)], self._encoded)
 
     async def _append_long(self, line: lines.Line, parts: Sequence[Chunk]) -> EncodedLine:
         encoded_line = await encode_long_line(self.hash, line, parts)
@@ -156,8 +156,7 @@ class JournalWriter:
         return encoded_line
 
     def _encode_queue(self) -> None:
-        for line, data in self._queue:
-            self.hash = encode_line(self.hash, line, data, self._encoded)
+        self.hash = encode_lines(self.hash, self._queue, self._encoded)
         self._queue.clear()
 
     def _append_encoded(self) -> None:
@@ -222,7 +221,8 @@ class JournalWriter:
             line.secret = sorted(secret)
         if origin:
             line.request, line.name = origin.number, origin.name
-        self.write(line, as_data(json))
+        # The record has decoded short arguments, which shows that they are JSON.
+        self.write(line, json if type(record.arguments) is dict and not secret else as_data(json))
         if len(json) > _QUEUED_BYTES or not origin:
             self.flush_if_long()
 

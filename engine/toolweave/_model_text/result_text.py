@@ -75,15 +75,16 @@ class Diagnosis:
     toolbox: Toolbox
     calls: Sequence[CallRecord]
     results: LatestResults = field(default_factory=LatestResults)
-    result_notes: Iterable[Note] = ()
+    result_notes: Collection[Note] = ()
     secrets: Collection[str] = ()
     has_timers: bool = False
     module_names: Sequence[str] = ()
 
     def notes_on_results(self) -> list[str]:
         """Give what the tools' backends noted of their results, where the script may have read what a note is about."""
-        if not (most_general_first := sorted(self.result_notes, key=lambda note: bool(note.members))):
+        if not self.result_notes:
             return []
+        most_general_first = sorted(self.result_notes, key=lambda note: bool(note.members))
         script = Script(self.code)
         may_read = cache(script.may_read)
         told = [note.text for note in most_general_first if not note.members or any(map(may_read, note.members))]
@@ -178,8 +179,13 @@ def script_text(
         notes.append(_on_store(end.store_changes, has_session=bool(run_id)))
     if files:
         notes += describe_files(files)
-    failed = _failed_calls(end, calls, diagnosis.toolbox)
-    notes += *_notes(end, calls, failed, diagnosis.toolbox), *diagnosis.notes_on_results()
+    # Once a script has completed, nothing is said of the calls that went well.
+    notable = [call for call in calls if call.status != "ok"] if end.status == "completed" else calls
+    failed = _failed_calls(end, notable, diagnosis.toolbox) if notable else []
+    if notable:
+        notes += _notes_on_calls(end, notable, failed, diagnosis.toolbox)
+    notes += _notes_of_guest(end)
+    notes += diagnosis.notes_on_results()
     if unreached and not end.is_paused:
         notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
     if error and can_be_reused and (unreached or _has_reusable(calls, diagnosis.toolbox)):
@@ -190,9 +196,10 @@ def script_text(
     latest = [*(item.text for item in items[-_LISTED_CALLS:]), *(str(call.arguments) for call in calls[-3:])]
     if any("[object Promise]" in text for text in latest):
         notes.append("[object Promise] in output or arguments means that an `await` is missing.")
-    notes += diagnosis.declare_misused_tools()
+    if notable:
+        notes += diagnosis.declare_misused_tools()
     can_be_read = len(end.json or b"") + sum(len(item.text or "") for item in shown) < MAX_VALUE_BYTES
-    return fit(_heading(end, calls, failed), items, "\n".join(notes), tokens, run_id if can_be_read else None)
+    return fit(_heading(end, notable, failed), items, "\n".join(notes), tokens, run_id if can_be_read else None)
 
 
 def call_text(
@@ -204,7 +211,9 @@ def call_text(
     result_notes: Iterable[Note] = (),
 ) -> str:
     """Give the text of a direct call, in at most so many tokens. `run_id` is given if a session keeps the run."""
-    on_calls = _notes(end, calls, _failed_calls(end, calls, toolbox), toolbox) if _needs_notes(end, calls) else []
+    on_calls = []
+    if _needs_notes(end, calls):
+        on_calls = _notes_on_calls(end, calls, _failed_calls(end, calls, toolbox), toolbox)
     notes = "\n".join([*on_calls, *(note.text for note in result_notes if not note.members)])
     if end.error:
         return fit("", [Item(f"Error: {end.error.message}")], notes, tokens, None)
@@ -276,7 +285,7 @@ def _value_item(end: RunEnd) -> Item:
     return Item((end.json or b"").decode(), end.value, is_returned=True)
 
 
-def _notes(
+def _notes_on_calls(
     end: RunEnd, calls: Sequence[CallRecord], failed: Sequence[CallRecord], toolbox: Toolbox | None
 ) -> list[str]:
     """Say what the model must know before it tries again, most important first."""
@@ -296,7 +305,11 @@ def _notes(
     if is_complete:
         cancelled = [call for call in calls if call.status == "cancelled"]
         notes += _list_calls("These calls were cancelled because nothing awaited them:", cancelled)
-    notes += [cut(note, _LINE) for note in end.notes]
+    return notes
+
+
+def _notes_of_guest(end: RunEnd) -> list[str]:
+    notes = [cut(note, _LINE) for note in end.notes]
     return notes + [f"Unhandled rejection: {cut(message, _LINE)}" for message in dict.fromkeys(end.unhandled)]
 
 
