@@ -1,20 +1,29 @@
 """The backend of an MCP tool: it waits for a connection, its answer can be lost, and its errors are results."""
 
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from toolweave_bridge.errors import ToolError
 from toolweave_bridge.tools.context import Note, RunningCall
 from toolweave_bridge.tools.schema_graph import map_at
 from toolweave_bridge.tools.tool import Namespace, Payload, Tool, ToolBackend, is_vague
 from toolweave_bridge.values.encoding import encode
+from toolweave_bridge.values.results import Encoded
 from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.limiter import CallSlot
 from toolweave_mcp.naming import plain_name
-from toolweave_mcp.results import blocks_of, failure_of, json_in, left_out_of_data, may_only_wrap_text, text_in, text_of
+from toolweave_mcp.results import (
+    LongResult,
+    blocks_of,
+    failure_of,
+    json_in,
+    left_out_of_data,
+    may_only_wrap_text,
+    text_in,
+    text_of,
+)
 from toolweave_sandbox.host.messages import OutputItem
 from toolweave_sandbox.host.output import IMAGE_TYPES
 
@@ -23,10 +32,11 @@ if TYPE_CHECKING:
 
 _PROVIDER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
+Result = TypeVar("Result")
 # What a call needs before it is sent: a connection, and its slot at the server.
 Admitted = tuple["Connection", CallSlot]
 # Makes one request on a connection, and gives its result.
-Request = Callable[["Connection"], Awaitable[dict[str, Any]]]
+Request = Callable[["Connection"], Awaitable[Result]]
 
 
 class ListedTool(NamedTuple):
@@ -44,14 +54,11 @@ class ToolServer(Protocol):
     namespace: Namespace
     entry: ServerEntry | None
 
-    def slot(self, *, writes: bool) -> AbstractAsyncContextManager[Admitted]:
-        """Wait until a call may start and the server is connected. The slot lasts for the block."""
+    def slot(self, listed: ListedTool) -> AbstractAsyncContextManager[Admitted]:
+        """Give a block that begins once a call may start, and raises if the server no longer offers the tool."""
 
-    async def send(self, request: Request, admitted: Admitted, *, may_repeat: bool) -> dict[str, Any]:
+    async def send(self, request: Request[Result], admitted: Admitted, *, may_repeat: bool) -> Result:
         """Make a request in the slot that it was admitted to. If it `may_repeat`, some failures are tried again."""
-
-    def still_offers(self, listed: ListedTool) -> bool:
-        """Say whether the server's latest list has this tool, unchanged in whether it writes."""
 
 
 class McpBackend(ToolBackend):
@@ -86,19 +93,18 @@ class McpBackend(ToolBackend):
     def names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         return super().names_for(arguments) + self._aliases
 
-    @asynccontextmanager
-    async def admit(self) -> AsyncIterator[Admitted]:
-        async with self._server.slot(writes=self.listed.writes) as admitted:
-            if not self._server.still_offers(self.listed):
-                raise ToolError(f"The MCP server {self._server.name!r} has withdrawn or changed {self.listed.name}")
-            yield admitted
+    def admit(self) -> AbstractAsyncContextManager[Admitted]:
+        return self._server.slot(self.listed)
 
-    async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: Admitted) -> dict[str, Any]:
+    async def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: Admitted) -> Any:
         result = await self._server.send(
             lambda connection: connection.call_tool(self.listed.name, arguments, call),
             admitted,
             may_repeat=self.tool.read_only,
         )
+        if isinstance(result, LongResult):
+            self._note_surprises(result.outline, call)
+            return Encoded(result.json)
         if not result.get("isError"):
             self._note_surprises(result, call)
         return result

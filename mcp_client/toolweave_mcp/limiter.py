@@ -3,8 +3,6 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from toolweave_mcp.config.entries import ServerEntry
@@ -26,6 +24,7 @@ class _Turn:
 class CallSlot:
     """One call's right to run at a server."""
 
+    is_writing: bool = False
     # The server may still be at work on it.
     is_unanswered: bool = False
     turn: _Turn | None = None
@@ -49,20 +48,23 @@ class CallLimiter:
         self._pacing = asyncio.Lock()
         self._turns: deque[_Turn] = deque()
 
-    @asynccontextmanager
-    async def slot(self, *, writes: bool) -> AsyncIterator[CallSlot]:
-        """Wait for the other writes, if the call is one. One that gets no answer keeps its slot for a while after."""
-        slot = CallSlot()
-        if writes:
-            await self._writers.acquire()
-        try:
-            yield slot
-        finally:
+    @property
+    def has_rate(self) -> bool:
+        return self._window is not None
+
+    async def wait_for_writes(self, slot: CallSlot) -> None:
+        """Wait until a write may run beside the others."""
+        await self._writers.acquire()
+        slot.is_writing = True
+
+    def release(self, slot: CallSlot) -> None:
+        """Give up a slot. A write that got no answer keeps it for a while after."""
+        if slot.turn:
             slot.end_turn(is_sent=False)
-            if writes and slot.is_unanswered:
-                asyncio.get_running_loop().call_later(_UNANSWERED_SECONDS, self._writers.release)
-            elif writes:
-                self._writers.release()
+        if slot.is_writing and slot.is_unanswered:
+            asyncio.get_running_loop().call_later(_UNANSWERED_SECONDS, self._writers.release)
+        elif slot.is_writing:
+            self._writers.release()
 
     async def take_turn(self, slot: CallSlot) -> None:
         """Wait until one more call would keep to the rate. The slot then has the turn until its `end_turn`."""

@@ -49,12 +49,12 @@ class ResourceTools:
 
     def __call__(self) -> Sequence[Tool]:
         """Give the tools, unless every server is known to have no resources."""
-        offering = [server for server in self._servers if server.has_resources]
-        if any(server.entry and server.entry.exposure == "direct" for server in offering):
-            return self._direct_tools
-        if offering or any(server.state == "connecting" for server in self._servers):
-            return self._tools
-        return ()
+        may_have_some = False
+        for server in self._servers:
+            if server.has_resources and server.entry and server.entry.exposure == "direct":
+                return self._direct_tools
+            may_have_some = may_have_some or server.has_resources or server.state == "connecting"
+        return self._tools if may_have_some else ()
 
     @cached_property
     def _direct_tools(self) -> list[Tool]:
@@ -130,7 +130,7 @@ def _schema(*names: str, required: bool) -> dict[str, Any]:
 
 async def _request(server: Server, method: str, subject: Any, ctx: Context) -> dict[str, Any]:
     """Make a request of a server. Reading changes nothing, so it may be sent again."""
-    async with server.slot(writes=False) as admitted:
+    async with server.slot() as admitted:
         return await server.send(
             lambda connection: connection.request_resources(method, subject, running_call(ctx)),
             admitted,

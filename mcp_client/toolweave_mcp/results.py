@@ -2,13 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from toolweave_bridge.tools.schema_graph import SchemaGraph, list_at, map_at
 from toolweave_bridge.values.encoding import decode, decode_start, encode
+from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
 # What a script's call does when its result has `isError`.
 McpErrors = Literal["resolve", "throw"]
+
+# Members of a result that are the protocol's own, and that a script is not given.
+ENVELOPE = frozenset({"resultType", "ttlMs", "cacheScope"})
+# A result of more bytes than this is long. Decoding a shorter one costs less than making its outline.
+LONG_BYTES = 1 << 15
 
 # So much of a text is compared with the structured content, to see whether it only repeats that.
 _COMPARED_CHARACTERS, _COMPARED_BLOCKS = 4096, 20
@@ -17,12 +25,56 @@ _SAMPLED_CHARACTERS = 30_000
 _KINDS = {"image": "an image", "audio": "audio", "resource_link": "a resource link", "resource": "a binary resource"}
 
 
+class LongResult(NamedTuple):
+    """A long `CallToolResult` that needs no repair, as its server wrote it. It goes to the VM without being decoded."""
+
+    json: bytes
+    # The result with its long values cut short, which is enough to tell what kinds of content it has.
+    outline: dict[str, Any]
+
+
+_decode_blocks = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
+
+
+def long_result(members: dict[str, msgspec.Raw]) -> LongResult | None:
+    """Take a result whose members are still JSON. Give None if it is an error, or needs more than a glance."""
+    try:
+        outline = {name: _start_of(json) for name, json in members.items() if name != "content"}
+        blocks = _decode_blocks(members.get("content", b"null"))
+        is_complete = outline.get("resultType", "complete") == "complete" and "task" not in outline
+        if not is_complete or outline.get("isError") or len(blocks) > _COMPARED_BLOCKS:
+            return None
+        outline["content"] = [{name: _start_of(json) for name, json in block.items()} for block in blocks]
+        json = msgspec.json.encode({name: json for name, json in members.items() if name not in ENVELOPE})
+        # msgspec has checked all else as it passed over the members.
+        if not json.isascii():
+            json.decode()
+    except (ValueError, RecursionError):
+        return None
+    # Only the whole can show that a text is more than a copy of the structured content.
+    return None if len(json) > MAX_VALUE_BYTES or "text" in left_out_of_data(outline) else LongResult(json, outline)
+
+
+def _start_of(json: msgspec.Raw) -> Any:
+    """Decode the start of a value. A text is cut at one length, alone or as a member, so that copies stay equal."""
+    value = decode(json) if len(json) <= LONG_BYTES else decode_start(bytes(memoryview(json)[:LONG_BYTES]))
+    if value is None and len(json) > LONG_BYTES:
+        raise ValueError("its start cannot be read")
+    if isinstance(value, dict):
+        return {name: _cut(member) for name, member in value.items()}
+    return _cut(value)
+
+
+def _cut(value: Any) -> Any:
+    return value[: _COMPARED_CHARACTERS + 1] if isinstance(value, str) else value
+
+
 def as_tool_result(result: dict[str, Any]) -> dict[str, Any]:
     """Give a server's answer as a `CallToolResult`, with its content in a list of blocks, however it was sent."""
     content = result.get("content")
     if result.get("isError") in ("false", "False"):
         result = result | {"isError": False}
-    if isinstance(content, list) and not any(isinstance(block, str) for block in content):
+    if isinstance(content, list) and str not in map(type, content):
         return result
     if content is None:
         # Before 2024-11-05 the whole result was `toolResult`. Some servers send a bare object of their own.

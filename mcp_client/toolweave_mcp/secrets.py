@@ -64,8 +64,16 @@ class Secrets:
                 text = text.replace(secret, MASK)
         return text
 
+    def may_be_in(self, json: bytes) -> bool:
+        """Say whether a server's JSON, which reports no error, may hold a secret. If so, it must be decoded to tell."""
+        sought = [form for secret, form in self._as_json.items() if len(secret) >= _MIN_IN_DATA]
+        # Only by these escapes can JSON spell a text otherwise than we do.
+        return bool(sought) and any(form in json for form in (b"\\u", b"\\/", *sought))
+
     def mask_result(self, result: dict[str, Any]) -> dict[str, Any]:
         """Mask the secrets in a result. Short ones are masked only in an error. With none, give the same object."""
+        if not self._as_json:
+            return result
         shortest = 0 if result.get("isError") else _MIN_IN_DATA
         sought = [form for secret, form in self._as_json.items() if len(secret) >= shortest]
         if not sought:

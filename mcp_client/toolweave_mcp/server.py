@@ -3,20 +3,22 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
+import msgspec
+
 from toolweave_bridge.errors import ToolError, ToolweaveError, describe
 from toolweave_bridge.sources import SourceState
 from toolweave_bridge.tools.tool import AnswerLost, Namespace, Tool
-from toolweave_mcp.backend import Admitted, ListedTool, Request
+from toolweave_mcp.backend import Admitted, ListedTool, Request, Result
 from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.config.loading import ConfiguredServer
 from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, Throttled, TimedOut, Transient, logger
-from toolweave_mcp.limiter import CallLimiter
+from toolweave_mcp.limiter import CallLimiter, CallSlot
 from toolweave_mcp.listing import make_tools
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.secrets import Secrets
@@ -107,23 +109,25 @@ class Server:
                     self._connect_done.wait(), self._first_began + _FIRST_CONNECTION_SECONDS - time.monotonic()
                 )
 
-    @asynccontextmanager
-    async def slot(self, *, writes: bool) -> AsyncIterator[Admitted]:
-        """Wait until a call may start and the server is connected. The slot lasts for the block."""
+    def slot(self, listed: ListedTool | None = None) -> "_Admission":
+        """Give a block that begins once a call may start and the server is connected. No tool means a read."""
         if not self.entry:
             raise ToolError(self.problem)
-        limiter = self._pool.limiter_of(self.name, self.entry)
-        async with limiter.slot(writes=writes) as slot:
-            while True:
-                connection = await self._working_connection(writes)
-                await limiter.take_turn(slot)
-                # Calls that were paced while it connects again would all arrive at once.
-                is_held = connection.health.not_before > time.monotonic()
-                if connection.is_usable and not (is_held or connection.health.needs_check(before_write=writes)):
-                    break
-                slot.end_turn(is_sent=False)
-            with connection.in_use():
-                yield connection, slot
+        return _Admission(self, self._pool.limiter_of(self.name, self.entry), listed, CallSlot())
+
+    async def admit(self, limiter: CallLimiter, listed: ListedTool | None, slot: CallSlot) -> "Connection":
+        """Wait for the server's other writes, its rate and a working connection. Give that."""
+        if writes := bool(listed and listed.writes):
+            await limiter.wait_for_writes(slot)
+        connection = self._connection
+        # Asked again after each wait. Calls that were paced while it connects again would all arrive at once.
+        while not (connection and connection.is_ready(writes) and (slot.turn or not limiter.has_rate)):
+            slot.end_turn(is_sent=False)
+            connection = await self._working_connection(writes)
+            await limiter.take_turn(slot)
+        if listed and listed not in self._offered:
+            raise ToolError(f"The MCP server {self.name!r} has withdrawn or changed {listed.name}")
+        return connection
 
     async def _working_connection(self, writes: bool) -> "Connection":
         """Give a connection that is believed to work, once the server takes requests. Make a new one if need be."""
@@ -136,27 +140,23 @@ class Server:
             raise ToolError(self.problem or f"The MCP server {self.name!r} is not connected")
         return self._connection
 
-    async def send(self, request: Request, admitted: Admitted, *, may_repeat: bool) -> dict[str, Any]:
+    async def send(self, request: Request[Result], admitted: Admitted, *, may_repeat: bool, tries: int = 1) -> Result:
         """Make a request in the slot that it was admitted to. If it `may_repeat`, some failures are tried again."""
-        tries = 0
-        while True:
-            async with self.slot(writes=False) if tries else nullcontext(admitted) as (connection, slot):
-                tries += 1
-                slot.end_turn(is_sent=True)
-                try:
-                    return await request(connection)
-                except asyncio.CancelledError:
-                    slot.is_unanswered = connection.is_usable
-                    raise
-                except ToolError as error:
-                    slot.is_unanswered = connection.is_usable and isinstance(error, AnswerLost)
-                    failure = error
+        connection, slot = admitted
+        if slot.turn:
+            slot.end_turn(is_sent=True)
+        try:
+            return await request(connection)
+        except asyncio.CancelledError:
+            slot.is_unanswered = connection.is_usable
+            raise
+        except ToolError as failure:
+            slot.is_unanswered = connection.is_usable and isinstance(failure, AnswerLost)
             if not may_repeat or (pause := await _pause_after(failure, connection, tries)) is None:
-                raise failure
-            await asyncio.sleep(pause)
-
-    def still_offers(self, listed: ListedTool) -> bool:
-        return listed in self._offered
+                raise
+        await asyncio.sleep(pause)
+        async with self.slot() as readmitted:
+            return await self.send(request, readmitted, may_repeat=True, tries=tries + 1)
 
     async def _run_connection(self, connect_done: asyncio.Event) -> None:
         """Connect, and stay until the connection ends. The SDK is imported here, in a thread, since that is slow."""
@@ -202,6 +202,30 @@ class Server:
             self.tools, self.listed = tuple(self._offered.values()), listed
             self._pool.on_listed()
         connect_done.set()
+
+
+class _Admission(msgspec.Struct):
+    """The block of `Server.slot`. It holds the call's slot, and keeps its connection from closing."""
+
+    server: Server
+    limiter: CallLimiter
+    listed: ListedTool | None
+    slot: CallSlot
+    connection: "Connection | None" = None
+
+    async def __aenter__(self) -> Admitted:
+        try:
+            self.connection = await self.server.admit(self.limiter, self.listed, self.slot)
+        except BaseException:
+            self.limiter.release(self.slot)
+            raise
+        self.connection.begin_use()
+        return self.connection, self.slot
+
+    async def __aexit__(self, *_: object) -> None:
+        assert self.connection
+        self.connection.end_use()
+        self.limiter.release(self.slot)
 
 
 async def _pause_after(failure: ToolError, connection: "Connection", tries: int) -> float | None:

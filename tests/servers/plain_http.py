@@ -25,6 +25,8 @@ class PlainHttp(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/mcp"
         self.session = self.connections = 0
         self.calls = []
+        # The port from which each request came.
+        self.ports = []
         self.stale = reply(404)
         # By method, what to answer next in place of the proper answer.
         self.queued = {"initialize": deque(), "tools/call": deque()}
@@ -55,6 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.ports.append(self.client_address[1])
         status, body, headers, result = self.server.answer(message, self.headers["Mcp-Session-Id"])
         if callable(body):
             body = body(json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}).encode())

@@ -8,7 +8,7 @@ from email.utils import formatdate
 
 import pytest
 
-from servers.plain_http import plain_http, reply
+from servers.plain_http import Handler, plain_http, reply
 from servers.starting import config
 from toolweave import Engine
 from toolweave_mcp.client import health
@@ -195,3 +195,11 @@ async def test_an_error_does_not_pass_on_a_credential(server):
     async with Engine(mcp=config(s=entry)) as engine:
         text = (await outcome(engine, "write"))[1]
     assert ("the key [secret]" in text, "sk-0" in text) == (True, False)
+
+
+async def test_calls_that_are_answered_with_events_share_connections(server, monkeypatch):
+    monkeypatch.setattr(Handler, "protocol_version", "HTTP/1.1")
+    server.queued["tools/call"] += [reply(body=lambda json: b"data: %b\n\n" % json, content_type=EVENTS)] * 10
+    async with Engine(mcp=config(s={"url": server.url, "readOnly": ["read"]})) as engine:
+        assert [await outcome(engine, "read") for _ in range(10)] == [("ok", "ok")] * 10
+    assert len(set(server.ports[-10:])) <= 3

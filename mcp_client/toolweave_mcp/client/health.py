@@ -55,7 +55,7 @@ class Health:
 
     def gave_up(self, exchange: Exchange) -> None:
         """Note a cancelled call. If each run ended before its call timed out, a hung server would never be noticed."""
-        left = (exchange.deadline.when() or 0) - asyncio.get_running_loop().time()
+        left = (exchange.due or 0) - asyncio.get_running_loop().time()
         self.is_in_doubt, self._busy_until = True, max(self._busy_until, time.monotonic() + left)
 
     def progressed(self) -> None:

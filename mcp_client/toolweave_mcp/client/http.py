@@ -20,7 +20,7 @@ from toolweave_mcp.connection_config import ConnectionConfig
 _TIMEOUT = httpx2.Timeout(30, read=None, pool=None)
 _CONNECTIONS = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
 # How the SDK begins a request. The same client also carries notifications, replies and OAuth.
-_REQUEST = re.compile(rb'\{"jsonrpc": ?"2.0", ?"id": ?(?:(\d+)|"[^"]*"), ?"method"')
+_REQUEST = re.compile(rb'\{"jsonrpc": ?"2.0", ?"id": ?(?:(\d+)|"[^"]*"), ?"method"(: ?"tools/call")?')
 
 
 @asynccontextmanager
@@ -57,6 +57,7 @@ def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> h
         # On legacy SSE, every answer comes on the one stream.
         request_id = int(sent[1]) if sent and sent[1] and response.status_code == 200 and not on_closed else None
         body = Body(response, exchange, request_id, on_closed if is_sse_stream and response.is_success else None)
+        body.answers_tool_call = bool(sent and sent[2])
         start = await body.read_start() if response.is_error else None
         response.stream = body if start is None else httpx2.ByteStream(start)
         if exchange and (sent or is_sse_stream):

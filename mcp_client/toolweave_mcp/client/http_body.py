@@ -4,7 +4,7 @@ import asyncio
 import html
 import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 import httpx2
 from mcp import types
@@ -17,16 +17,24 @@ from toolweave_mcp.client.raw_messages import (
     Found,
     MessageCap,
     as_json,
+    long_answer,
     lost_answer,
     messages_in,
+    proper_answer,
     repaired,
     words_of,
 )
+from toolweave_mcp.results import LONG_BYTES
 
 # A longer message is left to the SDK, since reading it twice would cost too much.
 _MENDED_BYTES, _EDGE_BYTES = 1 << 16, 200
 _ERROR_SECONDS = 2.0
+# How long the end of a stream may follow its answer.
+_END_SECONDS = 0.1
+_LINE_FEED, _RETURN = b"\n\r"
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
+# What SDKs write before an event's data.
+_LONE_DATA = re.compile(rb"(?:(?:event: ?message|id:.{0,200}|:.{0,200})\r?\n){0,4}data: ?")
 _MARKUP = re.compile(r"<(script|style)\b.*?(?:</\1>|\Z)|<[^<>]*>", re.DOTALL | re.IGNORECASE)
 
 
@@ -47,30 +55,40 @@ class Body(httpx2.AsyncByteStream):
         self._exchange, self._request_id, self._on_closed = exchange, request_id, on_closed
         self._has_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
         self._cap = MessageCap()
+        self._chunks = self._source.aiter_bytes()
+        self.answers_tool_call = False
         if request_id is not None and not self._has_events:
             response.headers["content-type"] = "application/json"
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
-            async with aclosing(self._source.aiter_bytes()) as chunks:
-                if self._has_events:
-                    async for event in self._events(chunks):
-                        yield event
-                else:
-                    yield self._as_answer(repaired(b"".join([self._counted(chunk) async for chunk in chunks])))
+            if self._has_events:
+                async for event in self._events(self._chunks):
+                    yield event
+            else:
+                body = b"".join([self._counted(chunk) async for chunk in self._chunks])
+                yield self._stand_in_for(body) or self._as_answer(repaired(body))
         finally:
             if self._on_closed:
                 self._on_closed()
 
     async def aclose(self) -> None:
-        await self._source.aclose()
+        try:
+            # The SDK closes a stream at its answer. Unless the end is read too, each call needs a new connection.
+            if self._has_events and self.answers_tool_call and self._request_id is not None:
+                with suppress(TimeoutError, httpx2.RequestError):
+                    async with asyncio.timeout(_END_SECONDS):
+                        await anext(self._chunks, None)
+        finally:
+            await self._chunks.aclose()
+            await self._source.aclose()
 
     async def read_start(self) -> bytes:
         """Give the start of an error's body, as far as it comes quickly, and close the rest."""
         start = b""
         with suppress(TimeoutError, httpx2.RequestError):
-            async with asyncio.timeout(_ERROR_SECONDS), aclosing(self._source.aiter_bytes()) as chunks:
-                async for chunk in chunks:
+            async with asyncio.timeout(_ERROR_SECONDS):
+                async for chunk in self._chunks:
                     if len(start := start + chunk) > _MENDED_BYTES:
                         break
         await self.aclose()
@@ -82,6 +100,14 @@ class Body(httpx2.AsyncByteStream):
                 self._exchange.was_too_large = True
             raise httpx2.ReadError(TOO_LARGE)
         return piece
+
+    def _stand_in_for(self, json: bytes) -> bytes | None:
+        """Leave a tool's long result in the exchange, and give the SDK an empty one. Give None for any other JSON."""
+        found = long_answer(json) if self.answers_tool_call else None
+        if not (found and self._exchange and found[0] == self._request_id):
+            return None
+        self._exchange.long_result = found[1]
+        return encode({"jsonrpc": "2.0", "id": self._request_id, "result": {"content": []}})
 
     def _as_answer(self, body: bytes) -> bytes:
         """Give a body as a proper answer to its request. If it is none, the request may still have had its effect."""
@@ -109,18 +135,25 @@ class Body(httpx2.AsyncByteStream):
         # The end of the last chunk, since the blank line between two events may be cut in two.
         seam, pacer = b"", Pacer()
         async for chunk in chunks:
-            *ends, rest = _EVENT_END.split(seam + chunk)
+            text = seam + chunk
+            *ends, rest = _EVENT_END.split(text) if _LINE_FEED in text or _RETURN in text else [text]
             for end in ends:
                 event, pieces = b"".join([*pieces, self._counted(end)]), []
                 self._cap = MessageCap()
                 if pacer.must_wait:
                     await pacer.wait()
-                yield self._mended(repaired(event))
+                yield self._event_for_sdk(event)
             pieces.append(self._counted(rest[:-2]))
             seam = rest[-2:]
         # The last event may lack its blank line.
         if (event := b"".join([*pieces, seam])).rstrip().endswith(b"}"):
-            yield self._mended(repaired(event))
+            yield self._event_for_sdk(event)
+
+    def _event_for_sdk(self, event: bytes) -> bytes:
+        found = _LONE_DATA.match(event) if len(event) > LONG_BYTES else None
+        if found and (stand_in := self._stand_in_for(event[found.end() :])):
+            return b"data: %b\n\n" % stand_in
+        return self._mended(repaired(event))
 
     def _mended(self, event: bytes) -> bytes:
         """Give an event with its message repaired. If its data is no message, which would fail the call, drop that."""
@@ -148,11 +181,8 @@ def _is_proper(json: bytes, request_id: int | None = None) -> bool:
     """Say whether JSON is a result that the SDK takes as it is. Of a long one, only the ends are looked at."""
     if len(json) > _MENDED_BYTES:
         return json.startswith(b"{") and b'"jsonrpc"' in json[:_EDGE_BYTES] + json[-_EDGE_BYTES:]
-    with suppress(ValueError, RecursionError):
-        match decode(json):
-            case {"jsonrpc": "2.0", "id": int(number), "result": dict(), **others}:
-                return not others and request_id in (None, number)
-    return False
+    answer = proper_answer(json)
+    return answer is not None and request_id in (None, answer.id)
 
 
 def words_in(body: bytes) -> str:

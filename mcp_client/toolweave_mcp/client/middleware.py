@@ -37,7 +37,12 @@ async def leniently(message: Any, call_next: Any) -> dict[str, Any]:
     is_kept = exchange and message.method in _EMPTY
     if exchange and is_kept and exchange.extra_params:
         message = replace(message, params={**message.params, **exchange.extra_params})
-    result: dict[str, Any] = await call_next(message)
+    if exchange and is_kept:
+        exchange.meta = dict((message.params or {}).get("_meta") or {})
+    if exchange and exchange.first_answer:
+        result, exchange.first_answer = exchange.first_answer, None
+    else:
+        result = await call_next(message)
     if message.method == "server/discover" and "supportedVersions" in result:
         return {**_REQUIRED_SINCE_2026, "supportedVersions": result["supportedVersions"], **_about_server(result)}
     if not (exchange and is_kept) or result.get("resultType") == "input_required":

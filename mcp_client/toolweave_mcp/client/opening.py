@@ -15,7 +15,7 @@ from toolweave_mcp.client.failures import Rejected, as_tool_error, innermost
 from toolweave_mcp.client.http import sse_transport, streamable_transport
 from toolweave_mcp.client.in_process import in_process_transport
 from toolweave_mcp.client.process import proxy_advice, server_process
-from toolweave_mcp.client.stdio import stdio_transport
+from toolweave_mcp.client.stdio import Pipes
 from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, TimedOut, Transient
 
 # Is given the connection and its tools once it is open, and again whenever the list changes.
@@ -78,9 +78,11 @@ async def _run_once(config: ConnectionConfig, kind: str, mode: str, on_tools: On
     current_exchange.set(opening)
     try:
         async with AsyncExitStack() as stack, opening.deadline:
+            opening.set_timer()
             if kind == "stdio":
                 connection.process = await stack.enter_async_context(server_process(config))
-                transport = stdio_transport(connection.process, config, connection.retire)
+                connection.pipes = Pipes(connection.process, config)
+                transport = connection.pipes.transport(connection.retire)
             elif kind == "in process":
                 transport = in_process_transport(config, connection.retire, connection.list_changed.set)
             elif kind == "sse":

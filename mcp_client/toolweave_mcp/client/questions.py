@@ -5,7 +5,7 @@ import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from mcp import types
 from mcp.shared.exceptions import MCPError
@@ -19,44 +19,49 @@ from toolweave_mcp.connection_config import ConnectionConfig
 
 _MAX_VISITS = 5
 
+_Outcome = TypeVar("_Outcome")
+
 
 async def after_visits(
-    send: Callable[[], Awaitable[object]], config: ConnectionConfig, exchange: Exchange, visit_ended: asyncio.Event
-) -> None:
-    """Make a request. If the server refuses it until the user has visited some pages, ask them to, and make it again.
+    refusal: MCPError,
+    send: Callable[[], Awaitable[_Outcome]],
+    config: ConnectionConfig,
+    exchange: Exchange,
+    visit_ended: asyncio.Event,
+) -> _Outcome:
+    """If a call's request was refused until the user has visited some pages, ask them to, and make it again.
 
-    Such a refusal says that nothing was done. `visit_ended` is set when the server says that a visit is complete.
+    Such a refusal says that nothing was done, and any other is raised. `visit_ended` is set when the server says that
+    a visit is complete.
     """
-    if not (visits := await _visits_before(send, exchange)):
-        return
+    visits = _visits_in(refusal, exchange)
     for visit in visits:
         if not config.on_question or (await answer(config, [exchange], visit)).action != "accept":
             raise _visits_needed(visits)
     visit_ended.clear()
-    if not (visits := await _visits_before(send, exchange)):
-        return
+    try:
+        return await send()
+    except MCPError as error:
+        _visits_in(error, exchange)
     # To agree is only to open the page, so the user may still be there.
     with exchange.waiting_for_user(), suppress(TimeoutError):
         await asyncio.wait_for(visit_ended.wait(), config.entry.timeout)
-    if visits := await _visits_before(send, exchange):
-        raise _visits_needed(visits)
-
-
-async def _visits_before(
-    send: Callable[[], Awaitable[object]], exchange: Exchange
-) -> list[types.ElicitRequestURLParams]:
-    """Make a request, and give the pages that the server wants visited first, if that is why it refuses."""
     try:
-        await send()
+        return await send()
     except MCPError as error:
-        match error.data if error.code == types.URL_ELICITATION_REQUIRED and not exchange.has_task else None:
-            case {"elicitations": [*asked]} if asked and all(isinstance(one, dict) and one.get("url") for one in asked):
-                return [
-                    types.ElicitRequestURLParams(message=str(one.get("message") or error.message), url=str(one["url"]))
-                    for one in asked[:_MAX_VISITS]
-                ]
-        raise
-    return []
+        raise _visits_needed(_visits_in(error, exchange)) from None
+
+
+def _visits_in(error: MCPError, exchange: Exchange) -> list[types.ElicitRequestURLParams]:
+    """Give the pages that the server wants visited first. Raise the error if that is not why it refuses."""
+    may_ask = error.code == types.URL_ELICITATION_REQUIRED and exchange.call and not exchange.has_task
+    match error.data if may_ask else None:
+        case {"elicitations": [*asked]} if asked and all(isinstance(one, dict) and one.get("url") for one in asked):
+            return [
+                types.ElicitRequestURLParams(message=str(one.get("message") or error.message), url=str(one["url"]))
+                for one in asked[:_MAX_VISITS]
+            ]
+    raise error
 
 
 def _visits_needed(visits: list[types.ElicitRequestURLParams]) -> Rejected:

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+import msgspec
 from mcp import types
 
 from toolweave_bridge.values.encoding import decode, encode
+from toolweave_mcp.results import LONG_BYTES, LongResult, long_result
 
 # One result may take 64 MiB, and its envelope a little more.
 _MAX_BYTES = 65 << 20
@@ -35,6 +37,7 @@ _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 
 # How an object stands in its text. A log quotes one as in `Sent: {...}`.
 _Setting = Literal["alone", "after noise", "quoted"]
+_Member = TypeVar("_Member")
 
 
 class MessageCap:
@@ -60,6 +63,35 @@ def repaired(text: bytes) -> bytes:
     if text.lstrip().startswith(b"{") and (b"Infinity" in text or b"NaN" in text):
         text = _CONSTANTS.sub(lambda found: b"null" if found[1] else found[0], text)
     return text
+
+
+class Answer(msgspec.Struct, Generic[_Member], forbid_unknown_fields=True, gc=False):
+    """A request's result, in just the form that the protocol gives it."""
+
+    jsonrpc: Literal["2.0"]
+    id: int
+    result: dict[str, _Member]
+
+
+_decode_answer = msgspec.json.Decoder(Answer[Any]).decode
+_split_answer = msgspec.json.Decoder(Answer[msgspec.Raw]).decode
+
+
+def proper_answer(text: bytes) -> Answer[Any] | None:
+    """Decode a message if it is an answer that needs no repair, as nearly all are."""
+    try:
+        return _decode_answer(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def long_answer(text: bytes) -> tuple[int, LongResult] | None:
+    """Give the id and the result of a long answer to `tools/call`, if that can be left as it is."""
+    try:
+        answer = _split_answer(text) if len(text) > LONG_BYTES else None
+    except (ValueError, RecursionError):
+        return None
+    return (answer.id, result) if answer and (result := long_result(answer.result)) else None
 
 
 class Found(NamedTuple):
