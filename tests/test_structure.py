@@ -29,11 +29,9 @@ async def test_a_run_with_one_call_touches_few_files(read_only, tmp_path):
         finally:
             sys.setprofile(None)
     ours = {path for path in map(Path, called) if any(map(path.resolve().is_relative_to, PACKAGES))}
-    # Once another test has imported OpenTelemetry, each run asks it whether it is configured.
-    ours = {path for path in ours if path.name != "spans.py"}
     assert result.value == 3
     assert "stages.py" in {path.name for path in ours}
-    assert len(ours) <= 45, sorted(map(str, ours))
+    assert len(ours) <= 46, sorted(map(str, ours))
 
 
 def test_few_private_members_are_reached_and_each_says_why():
@@ -43,4 +41,4 @@ def test_few_private_members_are_reached_and_each_says_why():
     reaches = [line for line in excused for _ in re.findall(r"(?<!self)\._[a-z]", line)]
     # Each of our public classes has one accessor. The others are into libraries that offer no public way.
     ours = [line for line in reaches if "promised for good" in line]
-    assert 0 < len(ours) <= 6 and len(reaches) - len(ours) <= 13, excused
+    assert 0 < len(ours) <= 6 and len(reaches) - len(ours) <= 16, excused

@@ -1,6 +1,5 @@
 """The `toolweave` command. Each subcommand is loaded only when it is asked for, which keeps start-up short."""
 
-import gc
 import re
 import sys
 import warnings
@@ -9,6 +8,7 @@ from typing import Any
 
 import click
 
+from toolweave._cli.loading import importing
 from toolweave._cli.terminal import ExitCode, warn
 from toolweave_bridge.errors import ToolweaveError
 from toolweave_sandbox.host.launching import launch_ahead
@@ -29,7 +29,7 @@ _MODULES = {
     "compile": "compile",
 }
 # These start their sandbox while the engine is being imported.
-_SHORT_LIVED = ("run", "check", "resume", "replay")
+_IN_A_HURRY = ("run", "check", "resume", "replay", "serve")
 
 
 class _LazyCommands(click.Group):
@@ -41,15 +41,12 @@ class _LazyCommands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        # Modules make no garbage. Searching them for it, now and again at exit, would take a fifth of a short run.
-        gc.disable()
-        command: click.Command = getattr(import_module(f"toolweave._cli.{_MODULES[cmd_name]}"), cmd_name)
-        gc.freeze()
-        gc.enable()
+        with importing():
+            command: click.Command = getattr(import_module(f"toolweave._cli.{_MODULES[cmd_name]}"), cmd_name)
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        if args[0] in _SHORT_LIVED and not (ctx.resilient_parsing or set(args) & set(ctx.help_option_names)):
+        if args[0] in _IN_A_HURRY and not (ctx.resilient_parsing or set(args) & set(ctx.help_option_names)):
             launch_ahead()
         return super().resolve_command(ctx, args)
 

@@ -1,18 +1,18 @@
 """`toolweave serve`."""
 
 import asyncio
-import io
 import json
 import logging
+import os
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import anyio
 import click
 from click.core import ParameterSource
 
 from toolweave._cli.foreground import stop_on_signal
+from toolweave._cli.loading import importing
 from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
@@ -54,7 +54,8 @@ def serve(
 ) -> None:
     """Serve the tools to MCP clients, behind codemode, tool_search and collect."""
     require_sdk()
-    from toolweave._gateway.gateway import CommandLineGateway
+    with importing():
+        from toolweave._gateway.gateway import CommandLineGateway
 
     source_of = click.get_current_context().get_parameter_source
     if not over_http and any(source_of(name) is ParameterSource.COMMANDLINE for name in _FOR_HTTP):
@@ -82,9 +83,13 @@ async def _over_http(gateway: "CommandLineGateway", **options: Any) -> None:
 
 
 async def _over_stdio(gateway: "CommandLineGateway") -> None:
-    # The thread that reads standard input cannot be stopped. Journals hold all that was done.
+    # A client that interrupts it does not wait for runs to drain. Journals hold all that was done.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    await gateway.serve_stdio_to(anyio.wrap_file(io.TextIOWrapper(reserve_stdout(), encoding="utf-8")))
+    # Tools and their child processes must not read the client's messages.
+    stdin = os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    await gateway.serve_streams(stdin, reserve_stdout())
 
 
 def _read_tokens(path: Path) -> Any:

@@ -5,9 +5,8 @@ import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
-import anyio
 import platformdirs
 from mcp.server.auth.provider import AccessToken, TokenVerifier
 from mcp.server.auth.settings import AuthSettings
@@ -16,7 +15,7 @@ from mcp.server.stdio import stdio_server
 from toolweave._arguments import check_positive
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state
-from toolweave._gateway import http
+from toolweave._gateway import http, stdio
 from toolweave._gateway.handlers import Handlers
 from toolweave._gateway.rate_limit import PATH
 from toolweave._gateway.run_table import RunTable
@@ -61,7 +60,7 @@ class Gateway:
 
     async def serve_stdio(self) -> None:
         """Serve one conversation, until standard input closes."""
-        await self._serve_stdio(None)
+        await self._serve_stdio(None, None)
 
     @asynccontextmanager
     async def serving_http(
@@ -85,8 +84,7 @@ class Gateway:
             authentication = http.Authentication(TokenTable(tokens, self._conversations.identity), listed_principal)
         with http.listen(host, port, is_authenticated=bool(authentication)) as listener:
             host = http.host_of(listener)
-            server = self._handlers.make_server(over_http=True)
-            app = http.make_app(server, self._runs, host, authentication, list(origins), rate)
+            app = http.make_app(self._handlers, self._runs, host, authentication, list(origins), rate)
             # The engine closes first, so that requests which still wait are told how their runs ended.
             async with http.serving(app, listener), self._opened():
                 yield f"http://{host}:{listener.getsockname()[1]}{PATH}"
@@ -111,15 +109,15 @@ class Gateway:
             server_pool.on_question = own_answerer
             await self._runs.drain(_ABORT_SECONDS)
 
-    async def _serve_stdio(self, stdout: anyio.AsyncFile[str] | None) -> None:
+    async def _serve_stdio(self, stdin: Any, stdout: Any) -> None:
         server = self._handlers.make_server(over_http=False)
-        async with self._opened(), stdio_server(stdout=stdout) as (reader, writer):
+        async with self._opened(), stdio_server(stdin, stdout) as (reader, writer):
             await server.run(reader, writer, server.create_initialization_options())
 
 
 class CommandLineGateway(Gateway):
-    """The command line's gateway, which also chooses its output stream. On `Gateway` that would be public for good."""
+    """The command line's gateway, which also chooses its streams. On `Gateway` that would be public for good."""
 
-    async def serve_stdio_to(self, stdout: anyio.AsyncFile[str]) -> None:
-        """Do as `serve_stdio`, with `stdout` in the place of standard output."""
-        await self._serve_stdio(stdout)
+    async def serve_streams(self, stdin: int, stdout: BinaryIO) -> None:
+        """Do as `serve_stdio`, with these in the place of the standard streams."""
+        await self._serve_stdio(stdio.lines_of(stdin), stdio.Output(stdout))

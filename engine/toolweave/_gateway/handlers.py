@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcp import MCPError, types
 from mcp.server import Server
@@ -17,7 +19,7 @@ from toolweave._gateway.files import linked_files, recorded_file, run_and_name_o
 from toolweave._gateway.results import text_result, tool_result
 from toolweave._gateway.run_table import NoSuchRun, RunTable
 from toolweave._gateway.tool_list import COLLECT, MAX_SESSION_CHARACTERS, is_listed, list_tools
-from toolweave._gateway.waiting import RequestContext, is_stateless, take_answers, wait_for_run
+from toolweave._gateway.waiting import HEARTBEAT_SECONDS, RequestContext, is_stateless, take_answers, wait_for_run
 from toolweave._results import RunResult
 from toolweave._storage.locations import StrPath, storage_at
 from toolweave_bridge.catalog import CODEMODE
@@ -26,12 +28,41 @@ from toolweave_bridge.errors import ToolError, ToolweaveError
 from toolweave_bridge.principals import Principal
 from toolweave_mcp.client.tracing import keep_exporters_off_the_loop
 
-# Where the HTTP layer leaves the principal, in the ASGI scope.
-PRINCIPAL_KEY = "toolweave.principal"
+# Where the HTTP layer leaves the principal and a `Handover`, in the ASGI scope.
+PRINCIPAL_KEY, HANDOVER_KEY = "toolweave.principal", "toolweave.handover"
 
 _Response = types.CallToolResult | types.InputRequiredResult
 
 _logger = logging.getLogger("toolweave.gateway")
+
+
+class Client(NamedTuple):
+    """What a request shows of its client."""
+
+    # The kinds of elicitation that it has.
+    modes: frozenset[str]
+    is_over_http: bool
+    is_stateless: bool
+    # The id of its MCP session over HTTP.
+    connection: str | None
+
+
+class Started(NamedTuple):
+    """A run that a request has just started."""
+
+    run: BackgroundRun
+    # The name of a session that was made for this one call.
+    unnamed_session: str | None
+    # On the event loop's clock.
+    at: float
+
+
+@dataclass(slots=True)
+class Handover:
+    """What `quick_answers.py` passes on with a request for a script. A handler takes the run out, if there is one."""
+
+    started: Started | None = None
+    on_accepted: Callable[[Client], None] = lambda client: None
 
 
 class Handlers:
@@ -50,6 +81,8 @@ class Handlers:
         self._conversations = conversations
         self._runs = runs
         self._wait = wait
+        # How long a request may wait for its run with nothing sent.
+        self.silent_seconds = min(wait, HEARTBEAT_SECONDS)
         self._output = output
         self._principal = principal
         self._stdio_conversation = secrets.token_hex(16)
@@ -120,11 +153,13 @@ class Handlers:
         principal = self._principal_of(request)
         arguments = params.arguments or {}
         toolbox = engine_state(self._engine).registry.toolbox_of(principal)
-        modes = elicitation.modes_of(request.session.client_capabilities)
-        if "form" in modes and self._runs.is_shared and is_stateless(request):
-            modes |= {elicitation.ANY_GATEWAY}
+        client = self._client_of(request)
+        modes, started = client.modes, None
+        if handover := request.request.scope.get(HANDOVER_KEY) if request.request else None:
+            started, handover.started = handover.started, None
+            handover.on_accepted(client)
 
-        unnamed_session = None
+        run: BackgroundRun | RunResult
         if params.request_state is not None or params.name == COLLECT:
             run_id = params.request_state or arguments.get("run_id")
             if not isinstance(run_id, str):
@@ -133,16 +168,12 @@ class Handlers:
         elif params.name == TOOL_SEARCH.name:
             return await self._search(principal, arguments)
         elif await is_listed(toolbox, params.name):
-            conversation = self._conversation_of(request, arguments.get("session") if params.name == CODEMODE else None)
-            if not conversation:
-                unnamed_session = secrets.token_hex(8)
-                conversation = f"named {unnamed_session}"
-            keep = not unnamed_session
-            run = await self._runs.start(principal, modes, conversation, params.name, arguments, keep=keep)
+            started = started or await self._start(client, principal, params.name, arguments)
+            run = started.run
         else:
             raise MCPError(types.INVALID_PARAMS, f"Unknown tool {params.name[:100]!r}. A script may reach it")
 
-        result = await self._wait_for(run, request, params)
+        result = await self._wait_for(run, request, params, started and started.at)
         # Such a client's run pauses for approval, so its form is asked and answered from here.
         while elicitation.ANY_GATEWAY in modes and isinstance(result, RunResult):
             form = elicitation.PausedRunForm(result)
@@ -163,32 +194,67 @@ class Handlers:
             if request.request
             else await saved_files(result, self._output)
         )
+        unnamed_session = started.unnamed_session if started else None
         return await tool_result(result, toolbox, engine_state(self._engine).limits, unnamed_session, files)
 
+    async def start_script(self, client: Client, principal: Principal, arguments: dict[str, Any]) -> Started:
+        """Start a call of `codemode`, for a token's principal or else for the gateway's own."""
+        return await self._start(client, self._principal if principal is None else principal, CODEMODE, arguments)
+
+    async def plain_result(self, started: Started) -> types.CallToolResult | None:
+        """Give a run's result, if it has ended and there is nothing to send but text."""
+        run, engine = started.run, engine_state(self._engine)
+        if not run.task.done() or run.task.cancelled() or run.task.exception() or run.reports:
+            return None
+        result = run.task.result()
+        if result.status == "paused" or any(item.text is None for item in result.output):
+            return None
+        toolbox = engine.registry.toolbox_of(run.principal)
+        return await tool_result(result, toolbox, engine.limits, started.unnamed_session, ())
+
+    async def _start(self, client: Client, principal: Principal, name: str, arguments: dict[str, Any]) -> Started:
+        unnamed_session = None
+        if not (conversation := self._conversation_of(client, arguments.get("session") if name == CODEMODE else None)):
+            unnamed_session = secrets.token_hex(8)
+            conversation = f"named {unnamed_session}"
+        run = await self._runs.start(principal, client.modes, conversation, name, arguments, keep=not unnamed_session)
+        return Started(run, unnamed_session, asyncio.get_running_loop().time())
+
+    def _client_of(self, request: RequestContext) -> Client:
+        modes = elicitation.modes_of(request.session.client_capabilities)
+        if "form" in modes and self._runs.is_shared and is_stateless(request):
+            modes |= {elicitation.ANY_GATEWAY}
+        connection = request.request.headers.get("mcp-session-id") if request.request else None
+        return Client(modes, request.request is not None, is_stateless(request), connection)
+
     async def _wait_for(
-        self, run: BackgroundRun | RunResult, request: RequestContext, params: types.CallToolRequestParams
+        self,
+        run: BackgroundRun | RunResult,
+        request: RequestContext,
+        params: types.CallToolRequestParams,
+        since: float | None = None,
     ) -> RunResult | types.InputRequiredResult:
         """Wait for a background run, which is cancelled if the request is. A result is given back as it is."""
         if isinstance(run, RunResult):
             return run
         take_answers(run, params.input_responses or {})
         try:
-            return await wait_for_run(run, request, self._wait)
+            return await wait_for_run(run, request, self._wait, since)
         except asyncio.CancelledError:
             # Whoever only came to collect a run does not end it by leaving.
             if params.name != COLLECT:
                 self._runs.cancel(run)
             raise
 
-    def _conversation_of(self, request: RequestContext, named: object) -> str | None:
-        """Give the name of the request's conversation, or None if it is stateless and names no session."""
-        if not request.request:
+    def _conversation_of(self, client: Client, named: object) -> str | None:
+        """Give the name of a client's conversation, or None if it is stateless and names no session."""
+        if not client.is_over_http:
             return self._stdio_conversation
         if not isinstance(named, str | None) or len(named or "") > MAX_SESSION_CHARACTERS:
             raise ToolError(f"`session` is text of at most {MAX_SESSION_CHARACTERS} characters")
         if named:
             return f"named {named}"
-        return None if is_stateless(request) else f"connection {request.request.headers.get('mcp-session-id')}"
+        return None if client.is_stateless else f"connection {client.connection}"
 
     async def _search(self, principal: Principal, arguments: dict[str, Any]) -> types.CallToolResult:
         # In a session of its own, so that nothing is loaded or counted, and the list of tools stays as it is.

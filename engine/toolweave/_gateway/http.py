@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import uvicorn
-from mcp.server import Server
 from mcp.server.auth.middleware.bearer_auth import BearerAuthBackend
 from mcp.server.auth.provider import AccessToken, TokenVerifier
 from mcp.server.auth.settings import AuthSettings
@@ -20,7 +19,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from toolweave._gateway.handlers import Handlers
 from toolweave._gateway.plain_answers import PlainResourcesMiddleware
+from toolweave._gateway.quick_answers import QuickAnswersMiddleware
 from toolweave._gateway.rate_limit import IDLE_SECONDS, PATH, RateLimitMiddleware
 from toolweave._gateway.run_table import RunTable
 from toolweave_bridge.errors import UsageError
@@ -61,7 +62,7 @@ def host_of(listener: socket.socket) -> str:
 
 
 def make_app(
-    server: Server[Any], runs: RunTable, host: str, auth: Authentication | None, origins: Sequence[str], rate: float
+    handlers: Handlers, runs: RunTable, host: str, auth: Authentication | None, origins: Sequence[str], rate: float
 ) -> Starlette:
     """Build the ASGI app: the SDK's endpoint behind authentication and rate limits, and `/health`."""
 
@@ -69,6 +70,7 @@ def make_app(
         status = "draining" if runs.is_draining else "ok"
         return JSONResponse({"status": status}, 503 if runs.is_draining else 200)
 
+    server = handlers.make_server(over_http=True)
     local = [f"{name}{port}" for name in (*_LOOPBACK, host) for port in ("", ":*")]
     app = server.streamable_http_app(
         streamable_http_path=PATH,
@@ -87,6 +89,7 @@ def make_app(
     if auth and not auth.settings:
         app.user_middleware.append(Middleware(AuthenticationMiddleware, backend=BearerAuthBackend(auth.verifier)))
     app.user_middleware.append(Middleware(RateLimitMiddleware, rate, auth and auth.principal_of, runs.identity))
+    app.user_middleware.append(Middleware(QuickAnswersMiddleware, handlers, runs, server.server_info_stamp))
     app.user_middleware.append(Middleware(PlainResourcesMiddleware))
     return app
 

@@ -66,7 +66,9 @@ class RunTable:
         async def work(engine: Engine, session: Session) -> RunResult:
             manager = RunManager(engine_state(engine))
             job = call_job(name, arguments)
-            return await manager.start(job, access_of(session), run_id=run.run_id, progress=run.on_progress)
+            return await manager.start(
+                job, access_of(session), run_id=run.run_id, is_new=True, progress=run.on_progress
+            )
 
         open_session = partial(self._conversations.open, principal, ConversationId(session_id), keep=keep)
         return self._spawn(run, open_session, work)

@@ -13,7 +13,7 @@ from toolweave_bridge.errors import ToolError
 
 RequestContext = ServerRequestContext[Any, Any]
 
-_HEARTBEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
 def is_stateless(request: RequestContext) -> bool:
@@ -30,16 +30,16 @@ def take_answers(run: BackgroundRun, responses: types.InputResponses) -> None:
 
 
 async def wait_for_run(
-    run: BackgroundRun, request: RequestContext, seconds: float
+    run: BackgroundRun, request: RequestContext, seconds: float, since: float | None
 ) -> RunResult | types.InputRequiredResult:
-    """Wait for the run's result, for at most `seconds`. A stateless client may get questions instead.
+    """Wait for the run's result, until `seconds` after `since` or now. A stateless client may get questions instead.
 
     A form that is still open when the wait is over is withdrawn, and shown again to whoever collects the run.
     """
     clock = asyncio.get_running_loop().time
     sender = _ProgressSender(run, request)
-    deadline = clock() + seconds
-    heartbeat = clock() + _HEARTBEAT_SECONDS
+    began = since or clock()
+    deadline, heartbeat = began + seconds, began + HEARTBEAT_SECONDS
     modes = modes_of(request.session.client_capabilities)
     form = None
     try:
@@ -60,7 +60,7 @@ async def wait_for_run(
                 form = _show(unasked[0], request)
                 form.add_done_callback(lambda _: run.wake())
             if clock() >= heartbeat:
-                heartbeat = clock() + _HEARTBEAT_SECONDS
+                heartbeat = clock() + HEARTBEAT_SECONDS
                 await sender.send_heartbeat()
             await run.wait_for_change(min(deadline, heartbeat) - clock())
     finally:

@@ -1,0 +1,174 @@
+"""Answering a short script over HTTP without the SDK, whose way to a handler and back costs more than such a run.
+
+The SDK still decides whom to serve. A request is taken here only if it differs in nothing but its id and its arguments
+from one that the SDK lately passed on to the handlers. A run that has more to say than its result goes back to the SDK.
+"""
+
+import asyncio
+import time
+from collections.abc import Hashable
+from hashlib import sha256
+from typing import Any, Literal
+
+import msgspec
+from mcp import types
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from toolweave._gateway.background_run import BackgroundRun
+from toolweave._gateway.handlers import HANDOVER_KEY, PRINCIPAL_KEY, Client, Handlers, Handover
+from toolweave._gateway.rate_limit import IDLE_SECONDS, PATH
+from toolweave._gateway.run_table import RunTable
+from toolweave_bridge.catalog import CODEMODE
+from toolweave_bridge.errors import ToolweaveError
+from toolweave_bridge.telemetry import is_configured
+from toolweave_bridge.values.encoding import encode
+
+_MAX_BODY_BYTES = 1 << 16
+_MAX_CLIENTS = 1024
+# After so long the SDK gets a client's request again, or it would end the client's session as idle.
+_TRUSTED_SECONDS = IDLE_SECONDS / 4
+# Most runs that are quick at all end before it is worth a task to watch for the client's leaving.
+_UNWATCHED_SECONDS = 0.02
+_SESSION = b"mcp-session-id"
+# The headers that the SDK looks at begin so.
+_JUDGED_HEADERS = (b"mcp-", b"host", b"origin", b"accept", b"content-type", b"authorization")
+
+
+class _Params(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    arguments: dict[str, Any]
+    meta: dict[str, Any] = msgspec.field(default_factory=dict, name="_meta")
+
+
+class _Call(msgspec.Struct, tag="tools/call", tag_field="method", forbid_unknown_fields=True):
+    jsonrpc: Literal["2.0"]
+    id: int | str
+    params: _Params
+
+
+class _Cancelled(msgspec.Struct, tag="notifications/cancelled", tag_field="method"):
+    params: dict[str, Any]
+
+
+_decode = msgspec.json.Decoder(_Call | _Cancelled).decode
+
+
+class QuickAnswersMiddleware:
+    """Runs a known client's script, and answers with plain JSON if it ends before any progress or question is due."""
+
+    def __init__(self, app: ASGIApp, handlers: Handlers, runs: RunTable, server_info: dict[str, Any]) -> None:
+        self._app, self._handlers, self._runs, self._server_info = app, handlers, runs, server_info
+        # By `_key_of`, each with when the SDK accepted it. The oldest comes first.
+        self._clients: dict[Hashable, tuple[Client, float]] = {}
+        # The runs that are waited for here, by their client's session and token and the id of their request.
+        self._waiting: dict[Hashable, BackgroundRun] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"]) if scope["type"] == "http" and scope["path"] == PATH else {}
+        length = headers.get(b"content-length", b"")
+        if headers and scope["method"] == "DELETE":
+            self._forget(headers.get(_SESSION, b"").decode("latin-1"))
+        if not (length.isdigit() and int(length) <= _MAX_BODY_BYTES and scope["method"] == "POST"):
+            await self._app(scope, receive, send)
+            return
+        received = [await receive()]
+        while received[-1].get("more_body"):
+            received.append(await receive())
+
+        async def receive_again() -> Message:
+            return received.pop(0) if received else await receive()
+
+        sender = headers.get(_SESSION), headers.get(b"authorization")
+        match _message_in(received):
+            case _Call() as call if call.params.name == CODEMODE and not is_configured():
+                await self._serve(call, (sender, str(call.id)), scope, receive, receive_again, send)
+                return
+            case _Cancelled({"requestId": request_id}) if sender[0]:
+                if run := self._waiting.get((sender, str(request_id))):
+                    self._runs.cancel(run)
+        await self._app(scope, receive_again, send)
+
+    async def _serve(
+        self, call: _Call, name: Hashable, scope: Scope, receive: Receive, receive_again: Receive, send: Send
+    ) -> None:
+        key, handover = _key_of(call, scope), Handover()
+        client, accepted_at = self._clients.get(key, (None, 0.0))
+        if client and time.monotonic() - accepted_at < _TRUSTED_SECONDS:
+            try:
+                handover.started = await self._handlers.start_script(
+                    client, scope.get(PRINCIPAL_KEY), call.params.arguments
+                )
+            except ToolweaveError:
+                # Nothing has begun, and the handlers will tell why.
+                handover.started = None
+        try:
+            if client and (started := handover.started):
+                await self._wait(started.run, name, receive)
+                if result := await self._handlers.plain_result(started):
+                    handover.started = None
+                    await self._answer(call, client, result, send)
+                    return
+            scope[HANDOVER_KEY] = handover
+            handover.on_accepted = lambda client: self._remember(key, client)
+            await self._app(scope, receive_again, send)
+        finally:
+            # No handler took it over, so its client has left.
+            if handover.started:
+                self._runs.cancel(handover.started.run)
+
+    async def _wait(self, run: BackgroundRun, name: Hashable, receive: Receive) -> None:
+        """Wait until the run ends or has something to say, or until its client leaves."""
+        self._waiting[name] = run
+        try:
+            await run.wait_for_change(min(_UNWATCHED_SECONDS, self._handlers.silent_seconds))
+            if not (run.task.done() or run.reports or run.elicitations):
+                leaving = asyncio.ensure_future(receive())
+                leaving.add_done_callback(lambda _: run.wake())
+                try:
+                    await run.wait_for_change(self._handlers.silent_seconds - _UNWATCHED_SECONDS)
+                finally:
+                    leaving.cancel()
+        finally:
+            self._waiting.pop(name, None)
+
+    async def _answer(self, call: _Call, client: Client, result: types.CallToolResult, send: Send) -> None:
+        members = result.model_dump(by_alias=True, mode="json", exclude_none=True)
+        if client.is_stateless:
+            members["_meta"][types.SERVER_INFO_META_KEY] = self._server_info
+        else:
+            del members["resultType"]
+        body = encode({"jsonrpc": "2.0", "id": call.id, "result": members})
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        if client.connection and not client.is_stateless:
+            headers.append((_SESSION, client.connection.encode("latin-1")))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    def _remember(self, key: Hashable, client: Client) -> None:
+        self._clients.pop(key, None)
+        self._clients[key] = client, time.monotonic()
+        if len(self._clients) > _MAX_CLIENTS:
+            del self._clients[next(iter(self._clients))]
+
+    def _forget(self, connection: str) -> None:
+        self._clients = {key: known for key, known in self._clients.items() if known[0].connection != connection}
+
+
+def _message_in(received: list[Message]) -> _Call | _Cancelled | None:
+    try:
+        message: _Call | _Cancelled = _decode(b"".join(part.get("body", b"") for part in received))
+    except (ValueError, RecursionError):
+        return None
+    return message
+
+
+def _key_of(call: _Call, scope: Scope) -> Hashable:
+    """Give a digest of all that the SDK's verdict on a request depends on."""
+    headers = [header for header in scope["headers"] if header[0].startswith(_JUDGED_HEADERS)]
+    # Clients put ids of their own there, such as a progress token, of which only the type can matter.
+    meta = {
+        name: value if name.startswith("io.modelcontextprotocol/") else type(value).__name__
+        for name, value in call.params.meta.items()
+    }
+    token = getattr(scope.get("user"), "access_token", None)
+    return sha256(encode([headers, meta, token and [token.client_id, token.subject, token.scopes]])).digest()
