@@ -45,14 +45,16 @@ RUNAWAYS = [
 ]
 TIMEOUT_SECONDS = 10
 FLAT = 1.10
+# Shared, since each takes long to make.
+_TLS = ssl.create_default_context()
 
 
 @contextmanager
-def gateway(tokens: Sequence[str]) -> Iterator[tuple[str, psutil.Process]]:
+def gateway(tokens: Sequence[str], *options: str, python: str = sys.executable) -> Iterator[tuple[str, psutil.Process]]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tools.py").write_text(TOOLS)
         Path(folder, "tokens.json").write_text(json.dumps({token: {"client": n} for n, token in enumerate(tokens)}))
-        command = [sys.executable, "-m", "toolweave", "serve", "--http", "--port=0", "--tokens=tokens.json"]
+        command = [python, "-m", "toolweave", "serve", "--http", "--port=0", "--tokens=tokens.json", *options]
         command += ["--tools=tools.py", "--sessions=sessions", f"--limit=timeout={TIMEOUT_SECONDS}"]
         with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
             assert process.stderr
@@ -63,6 +65,18 @@ def gateway(tokens: Sequence[str]) -> Iterator[tuple[str, psutil.Process]]:
                 print(process.stderr.read(), end="", file=sys.stderr)
 
 
+@asynccontextmanager
+async def connected(url: str, number: int, token: str) -> AsyncIterator[Client]:
+    """Connect a client of the Python SDK. Every other one speaks the stateless protocol."""
+    headers = {"Authorization": f"Bearer {token}"}
+    async with (
+        httpx2.AsyncClient(headers=headers, timeout=120, trust_env=False, verify=_TLS) as http,
+        Client(streamable_http_client(url, http_client=http), mode="legacy" if number % 2 else "2026-07-28") as client,
+    ):
+        await client.list_tools()
+        yield client
+
+
 class Load:
     """Many clients of one gateway, and what they measured."""
 
@@ -71,11 +85,11 @@ class Load:
         self.outcomes: Counter[str] = Counter()
         self.all_connected = asyncio.Barrier(options.clients + 1)
         self.is_over = False
-        self._url, self._options, self._tls = url, options, ssl.create_default_context()
+        self._url, self._options = url, options
 
     async def be_client(self, number: int, token: str) -> None:
         is_runaway, chance = number < self._options.runaway * self._options.clients, random.Random(number)
-        async with self._connected(token, "legacy" if number % 2 else "2026-07-28") as client:
+        async with connected(self._url, number, token) as client:
             await self.all_connected.wait()
             for turn in itertools.count(1):
                 await asyncio.sleep(chance.uniform(0, 2 * self._options.pause))
@@ -91,16 +105,6 @@ class Load:
                 else:
                     self.latencies.append(1000 * (time.perf_counter() - began))
                     self.outcomes["right" if said.text.endswith(f"\n{number} {word} {turn}") else "wrong"] += 1
-
-    @asynccontextmanager
-    async def _connected(self, token: str, era: str) -> AsyncIterator[Client]:
-        headers = {"Authorization": f"Bearer {token}"}
-        async with (
-            httpx2.AsyncClient(headers=headers, timeout=120, trust_env=False, verify=self._tls) as http,
-            Client(streamable_http_client(self._url, http_client=http), mode=era) as client,
-        ):
-            await client.list_tools()
-            yield client
 
 
 def megabytes(host: psutil.Process) -> tuple[float, float]:
