@@ -42,8 +42,8 @@ class Job:
     def call(self) -> object:
         """Call the function, in a copy of the context in which the job was made."""
         # Under `anyio.run`, the function would otherwise take its own thread for the event loop's.
-        if sniffio := sys.modules.get("sniffio"):
-            self._variables.run(sniffio.current_async_library_cvar.set, None)
+        if library := getattr(sys.modules.get("sniffio"), "current_async_library_cvar", None):
+            self._variables.run(library.set, None)
         return self._variables.run(self._function)
 
     def end(self, outcome: Outcome) -> None:

@@ -1,7 +1,9 @@
 """A call begins before it has a task of its own, and a plain function's thread serves the next. No tool can tell."""
 
 import asyncio
+import sys
 import threading
+import types
 import weakref
 from contextvars import ContextVar
 
@@ -128,3 +130,18 @@ async def test_a_function_that_was_quick_may_wait_for_its_fellows():
     async with Engine(tools=[act]) as engine:
         result = await engine.run("for (let i = 0; i < 20; i++) await tools.act();" + THRICE)
     assert sorted(result.value) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("module", ["opentelemetry.trace", "opentelemetry.metrics", "sniffio", "numpy", "pandas"])
+async def test_a_library_that_another_thread_is_importing_fails_no_run(module, monkeypatch):
+    class Row:
+        pass
+
+    @tool(read_only=True)
+    def row():
+        return Row()
+
+    async with Engine(tools=[row], encoder=lambda _: "a row") as engine:
+        await engine.run("return tools.row()")
+        monkeypatch.setitem(sys.modules, module, types.ModuleType(module))
+        assert (await engine.run("return tools.row()")).value == "a row"

@@ -12,15 +12,16 @@ def is_configured() -> bool:
 
     A host that never imported OpenTelemetry cannot have, so it is not imported to find out.
     """
-    trace, metrics = sys.modules.get("opentelemetry.trace"), sys.modules.get("opentelemetry.metrics")
-    return bool(
-        (trace and _is_hosts(trace.get_tracer_provider())) or (metrics and _is_hosts(metrics.get_meter_provider()))
+    return _is_set("opentelemetry.trace", "get_tracer_provider") or _is_set(
+        "opentelemetry.metrics", "get_meter_provider"
     )
 
 
-def _is_hosts(provider: object) -> bool:
+def _is_set(module: str, getter: str) -> bool:
+    # Another thread may be half way through importing it.
+    get_provider = getattr(sys.modules.get(module), getter, None)
     # The API's own providers do nothing.
-    return not type(provider).__module__.startswith(("opentelemetry.trace", "opentelemetry.metrics"))
+    return get_provider is not None and not type(get_provider()).__module__.startswith(module)
 
 
 def begin_trace(run_id: str, *, is_script: bool) -> "RunTrace | None":

@@ -8,9 +8,10 @@ from typing import Any
 
 def from_numpy_or_pandas(value: Any) -> Any:
     """Give a simpler value for one of theirs, or `NotImplemented` for others. Raise `ValueError` if none is exact."""
-    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
+    # Another thread may be half way through importing either.
+    numpy: Any = sys.modules.get("numpy")
+    if isinstance(value, (getattr(numpy, "ndarray", ()), getattr(numpy, "generic", ()))):
         return _from_numpy(numpy, value)
-    # Another thread may be half way through importing it.
     if hasattr(pandas := sys.modules.get("pandas"), "__version__"):
         return _from_pandas(pandas, value)
     return NotImplemented
