@@ -17,6 +17,8 @@ Outcome = tuple[Any, BaseException | None]
 
 # How long a thread waits for another job before it goes back to AnyIO's pool. A process cannot exit meanwhile.
 _LINGER_SECONDS = 0.01
+# The last one stays as long as AnyIO keeps an idle thread. So calls in turn keep to one thread, as SQLite needs.
+_LAST_LINGERS_SECONDS = 10.0
 
 
 def outcome_of(function: Callable[[], object]) -> Outcome:
@@ -99,7 +101,7 @@ async def _borrow_thread(first: list[Job], lingering: dict[_Inbox, None]) -> Non
 
     def serve() -> None:
         with suppress(IndexError):
-            _serve(take_first(), lingering)
+            _serve(take_first(), loop, lingering)
 
     def take_first() -> Job:
         job = first.pop()
@@ -118,7 +120,7 @@ def _end_if_not_taken(first: list[Job], borrowing: "asyncio.Task[None]") -> None
         first.pop().end((None, asyncio.CancelledError() if borrowing.cancelled() else borrowing.exception()))
 
 
-def _serve(job: Job | None, lingering: dict[_Inbox, None]) -> None:
+def _serve(job: Job | None, loop: asyncio.AbstractEventLoop, lingering: dict[_Inbox, None]) -> None:
     """Do a job, and then those that come to this thread's inbox, until none has for a while."""
     inbox = _Inbox()
     while job:
@@ -127,8 +129,16 @@ def _serve(job: Job | None, lingering: dict[_Inbox, None]) -> None:
         lingering[inbox] = None
         job.end(outcome)
         del job, outcome
+        job = _next_job(inbox, loop, lingering)
+
+
+def _next_job(inbox: _Inbox, loop: asyncio.AbstractEventLoop, lingering: dict[_Inbox, None]) -> Job | None:
+    """Wait for a job. Give None once the thread has lingered long enough."""
+    for _ in range(round(_LAST_LINGERS_SECONDS / _LINGER_SECONDS)):
         try:
-            job = inbox.get(timeout=_LINGER_SECONDS)
+            return inbox.get(timeout=_LINGER_SECONDS)
         except queue.Empty:
-            # If the event loop has taken the inbox first, a job is on its way.
-            job = inbox.get() if lingering.pop(inbox, True) else None
+            if len(lingering) > 1 or not (loop.is_running() and threading.main_thread().is_alive()):
+                break
+    # If the event loop has taken the inbox first, a job is on its way.
+    return inbox.get() if lingering.pop(inbox, True) else None

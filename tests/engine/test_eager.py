@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+import time
 import types
 import weakref
 from contextvars import ContextVar
@@ -83,6 +84,52 @@ async def test_what_is_kept_by_task_is_kept_by_call(kind):
         return kept.setdefault(asyncio.current_task(), n)
 
     assert await thrice(act) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("use", ["attribute", "name", "callback"])
+async def test_what_a_call_leaves_on_its_task_reaches_no_other(use):
+    lock = asyncio.Lock()
+
+    async def act(n: int):
+        task = asyncio.current_task()
+        is_fresh = not hasattr(task, "user") and task.get_name() != "mine"
+        if use == "attribute":
+            task.user = n
+        elif use == "name":
+            task.set_name("mine")
+        else:
+            await lock.acquire()
+            task.add_done_callback(lambda _: lock.release())
+        return is_fresh
+
+    assert await thrice(act, limits=Limits(timeout=20)) == [True] * 3
+
+
+async def test_awaiting_another_frameworks_object_fails_that_call_at_once():
+    @types.coroutine
+    def foreign():
+        yield "checkpoint"
+
+    async def act(n: int):
+        with pytest.raises(RuntimeError, match="bad yield"):
+            await foreign()
+        return n
+
+    assert await thrice(act, limits=Limits(timeout=20)) == [0, 1, 2]
+
+
+async def test_plain_calls_in_turn_keep_to_one_thread():
+    @tool(read_only=True)
+    def thread() -> int:
+        return threading.get_ident()
+
+    @tool(read_only=True)
+    async def elsewhere() -> None:
+        await anyio.to_thread.run_sync(time.sleep, 0.05)
+
+    async with Engine(tools=[thread, elsewhere]) as engine:
+        result = await engine.run("return [await tools.thread(), await tools.elsewhere(), await tools.thread()]")
+    assert result.value[0] == result.value[2]
 
 
 async def test_a_tool_that_cancels_its_task_harms_no_other_call():

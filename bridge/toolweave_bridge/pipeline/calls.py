@@ -377,8 +377,6 @@ class CallGroup:
     slots: FastSemaphore = field(init=False)
     # Held during a check that may let the event loop go on, so that a later call does not overtake.
     check_lock: FastSemaphore = field(init=False)
-    _last_name: str | None = None
-    _last_found: Found = None
 
     def __post_init__(self) -> None:
         self.slots, self.check_lock = FastSemaphore(self.pipeline.budget.limits.concurrent_calls), FastSemaphore(1)
@@ -520,11 +518,8 @@ class CallGroup:
                 await yield_to_loop()
 
     def _resolve(self, name: str) -> Found:
-        # Calls that are made together mostly name one tool, and no list of tools changes among them.
-        if name != self._last_name or not self.pipeline.ready.is_due:
-            found = self.pipeline.toolbox.resolve(name)
-            self._last_name, self._last_found = name, backend_of(found) if isinstance(found, Tool) else found
-        return self._last_found
+        found = self.pipeline.toolbox.resolve(name)
+        return backend_of(found) if isinstance(found, Tool) else found
 
     def _record(
         self, call_id: str, name: str, found: Found, json: Json, origin: Origin | None, passed_secrets: Collection[str]

@@ -6,7 +6,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
-from contextvars import Context
+from contextvars import Context, copy_context
 from time import perf_counter
 from typing import Any
 
@@ -18,31 +18,48 @@ _HAS_EAGER_TASKS = sys.version_info >= (3, 12)
 class ReadyCalls:
     """The calls that may begin, in order. They begin in slices, between which the event loop goes on."""
 
-    __slots__ = ("_loop", "_queue", "is_due")
+    __slots__ = ("_is_due", "_loop", "_queue")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._queue: deque[Callable[[EagerStarter], None]] = deque()
-        self.is_due = False
+        self._is_due = False
 
     def add(self, begin: Callable[["EagerStarter"], None]) -> None:
-        """Have a call begun in the next turn of the loop at the latest."""
+        """Have a call begun in the next turn of the loop, after those before it."""
         self._queue.append(begin)
-        if not self.is_due:
-            self.is_due = True
-            self._loop.call_soon(self.begin)
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._begin_slice)
 
-    def begin(self) -> None:
-        """Begin as many as one slice has time for. Call it from a callback of the loop, and not from a task."""
+    def _begin_slice(self) -> None:
         queue, starter, until = self._queue, EagerStarter(self._loop), perf_counter() + _SLICE_SECONDS
-        self.is_due = True
-        try:
-            while queue and perf_counter() < until:
-                queue.popleft()(starter)
-        finally:
-            self.is_due = bool(queue)
-            if queue:
-                self._loop.call_soon(self.begin)
+        # The next slice is planned first, since a call may raise, or run the loop from within by nest_asyncio.
+        self._is_due = len(queue) > 1
+        if self._is_due:
+            self._loop.call_soon(self._begin_slice)
+        while queue:
+            queue.popleft()(starter)
+            if perf_counter() > until:
+                break
+
+
+class _SpareTask(asyncio.Task[None]):
+    """A task that notices being given an attribute, a name or a callback."""
+
+    is_changed = False
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__("is_changed", True)
+        super().__setattr__(name, value)
+
+    def set_name(self, value: object) -> None:
+        self.is_changed = True
+        super().set_name(value)
+
+    def add_done_callback(self, fn: Any, *, context: Context | None = None) -> None:
+        self.is_changed = True
+        super().add_done_callback(fn, context=context or copy_context())
 
 
 class EagerStarter:
@@ -54,24 +71,24 @@ class EagerStarter:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._spare: asyncio.Task[None] | None = None
+        self._spare: _SpareTask | None = None
         self._handed_over: list[Any] = []
 
     def start(self, work: Coroutine[Any, Any, None], variables: Context) -> "asyncio.Task[None] | None":
         """Run the work until it first waits, and give the task that goes on with it, or None if it has ended."""
         if _HAS_EAGER_TASKS:
             options: dict[str, Any] = {"loop": self._loop, "context": variables, "eager_start": True}
-            task = asyncio.Task(work, **options)
-            return None if task.done() else task
+            eager = asyncio.Task(work, **options)
+            return None if eager.done() else eager
         task, self._spare = self._spare or self._new_task(), None
         asyncio._enter_task(self._loop, task)  # noqa: SLF001 (asyncio exports it for other kinds of task)
         references = sys.getrefcount(task) + weakref.getweakrefcount(task)
         try:
             awaited = variables.run(work.send, None)
         except (StopIteration, asyncio.CancelledError):
-            # Whoever kept hold of the task, as a session that is scoped to it does, must have it alone.
-            is_unused = references == sys.getrefcount(task) + weakref.getweakrefcount(task)
-            if is_unused and not (task.cancelling() or task.done()):
+            # Whoever made use of the task, as a session that is scoped to it does, must have it alone.
+            is_kept = references != sys.getrefcount(task) + weakref.getweakrefcount(task)
+            if not (is_kept or task.is_changed or task.cancelling() or task.done()):
                 self._spare = task
             return None
         finally:
@@ -83,12 +100,12 @@ class EagerStarter:
         self._handed_over += work, variables, awaited
         return task
 
-    def _new_task(self) -> "asyncio.Task[None]":
+    def _new_task(self) -> _SpareTask:
         self._handed_over = []
         body = _go_on(self._handed_over)
         # Begun here, since a task that is cancelled before it begins runs none of its code.
         body.send(None)
-        return asyncio.Task(body, loop=self._loop)
+        return _SpareTask(body, loop=self._loop)
 
 
 async def _go_on(handed_over: list[Any]) -> None:
@@ -108,7 +125,7 @@ def _steps(handed_over: list[Any]) -> Generator[Any, None, None]:
     work, variables, awaited = handed_over
     handed_over.clear()
     # A task passes its cancellation on to what it waits for.
-    if error and awaited is not None and awaited.cancel(*error.args):
+    if error and asyncio.isfuture(awaited) and awaited.cancel(*error.args):
         error = None
     if not error:
         _mark_awaited(awaited, True)
@@ -127,5 +144,5 @@ def _steps(handed_over: list[Any]) -> Generator[Any, None, None]:
 
 def _mark_awaited(future: Any, is_awaited: bool) -> None:
     """Set the flag with which a future reaches a task. The task clears it, and till then nobody else can await it."""
-    if future is not None:
+    if hasattr(future, "_asyncio_future_blocking"):
         future._asyncio_future_blocking = is_awaited  # noqa: SLF001 (the protocol between futures and tasks)

@@ -76,8 +76,7 @@ async def _pass_through(call: CallState) -> bytes:
     digest = recovery.digest_for_reuse(call, backend) if pipeline.reusable.count else None
     if pipeline.hooks.before_call or pipeline.hooks.after_call or call.earlier:
         await _before_call(call, backend)
-    if pipeline.policy.rule_sets or backend.approval_rule or call.earlier:
-        await authorization.judge_call(call, backend)
+    await authorization.judge_call(call, backend)
     call.cost = backend.estimate_cost(call.validated)
     if root_id := call.group.root_id:
         pipeline.called_beneath.setdefault(root_id, set()).update(backend.names_for(call.validated))

@@ -285,8 +285,6 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             self.fail("sandbox", "The script asked for a blob that its run does not have")
 
     def waiting(self) -> None:
-        # Calls that never wait are answered here, with no turn of the event loop between two steps.
-        self.pipeline.ready.begin()
         self._deliver()
         self.pause_if_stuck()
         self.pipeline.waits.note_change()

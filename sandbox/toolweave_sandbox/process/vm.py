@@ -99,8 +99,9 @@ class Vm:
     def reset(self, image: bytes) -> bool:
         """Put every byte of the VM back as it began, and say whether that could be done.
 
-        It costs far less than a new VM, whose pages must each be mapped again. All of a VM's state is in its memory and
-        its stack pointer, and nothing here depends on what the guest says.
+        It costs far less than a new VM, whose pages must each be mapped again. A script can change only the VM's memory
+        and stack pointer, and nothing here depends on what the guest says. The limits are set anew for each script, and
+        the function that fetches stays in its table but finds nothing.
         """
         if not self._can_reset or self._memory.data_len(self._store) != self._first_size:
             return False
