@@ -33,40 +33,51 @@ class LongResult(NamedTuple):
     outline: dict[str, Any]
 
 
-_decode_blocks = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
+_split_blocks = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
+_split_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def long_result(members: dict[str, msgspec.Raw]) -> LongResult | None:
     """Take a result whose members are still JSON. Give None if it is an error, or needs more than a glance."""
+    texts: list[msgspec.Raw] = []
     try:
-        outline = {name: _start_of(json) for name, json in members.items() if name != "content"}
-        blocks = _decode_blocks(members.get("content", b"null"))
-        is_complete = outline.get("resultType", "complete") == "complete" and "task" not in outline
-        if not is_complete or outline.get("isError") or len(blocks) > _COMPARED_BLOCKS:
+        blocks = _split_blocks(members.get("content", b"null"))
+        if max(len(members), len(blocks)) > _COMPARED_BLOCKS or any(len(one) > _COMPARED_BLOCKS for one in blocks):
             return None
-        outline["content"] = [{name: _start_of(json) for name, json in block.items()} for block in blocks]
+        outline = {name: _outline_of(json, texts) for name, json in members.items() if name != "content"}
+        if outline.get("resultType", "complete") != "complete" or "task" in outline or outline.get("isError"):
+            return None
+        outline["content"] = [{name: _outline_of(json, texts) for name, json in block.items()} for block in blocks]
         json = msgspec.json.encode({name: json for name, json in members.items() if name not in ENVELOPE})
         # msgspec has checked all else as it passed over the members.
         if not json.isascii():
             json.decode()
     except (ValueError, RecursionError):
         return None
-    # Only the whole can show that a text is more than a copy of the structured content.
-    return None if len(json) > MAX_VALUE_BYTES or "text" in left_out_of_data(outline) else LongResult(json, outline)
+    # Only the whole can show that a block is more than a copy of the structured content.
+    is_unclear = "structuredContent" in outline and left_out_of_data(outline)
+    return None if is_unclear or len(json) > MAX_VALUE_BYTES else LongResult(json, outline)
 
 
-def _start_of(json: msgspec.Raw) -> Any:
-    """Decode the start of a value. A text is cut at one length, alone or as a member, so that copies stay equal."""
-    value = decode(json) if len(json) <= LONG_BYTES else decode_start(bytes(memoryview(json)[:LONG_BYTES]))
-    if value is None and len(json) > LONG_BYTES:
+def _outline_of(json: msgspec.Raw, texts: list[msgspec.Raw]) -> Any:
+    """Decode a value with its long parts cut short. An object of a few members keeps them all."""
+    is_long_object = len(json) > LONG_BYTES and memoryview(json)[0] == ord("{")
+    if is_long_object and len(members := _split_members(json)) <= _COMPARED_BLOCKS:
+        return {name: _start_of(member, texts) for name, member in members.items()}
+    return _start_of(json, texts)
+
+
+def _start_of(json: msgspec.Raw, texts: list[msgspec.Raw]) -> Any:
+    """Decode the start of a value. A cut text ends with its number in `texts`, so that only whole copies are equal."""
+    if len(json) <= LONG_BYTES:
+        return decode(json)
+    if (start := decode_start(bytes(memoryview(json)[:LONG_BYTES]))) is None:
         raise ValueError("its start cannot be read")
-    if isinstance(value, dict):
-        return {name: _cut(member) for name, member in value.items()}
-    return _cut(value)
-
-
-def _cut(value: Any) -> Any:
-    return value[: _COMPARED_CHARACTERS + 1] if isinstance(value, str) else value
+    if not isinstance(start, str):
+        return start
+    if json not in texts:
+        texts.append(json)
+    return f"{start}{texts.index(json)}"
 
 
 def as_tool_result(result: dict[str, Any]) -> dict[str, Any]:

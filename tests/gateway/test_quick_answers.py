@@ -97,6 +97,25 @@ async def test_a_client_that_gives_up_at_once_ends_its_run(shop, era):
         await until(lambda: not shop.held)
 
 
+@pytest.mark.parametrize("ends_session", [False, True])
+async def test_only_its_own_client_cancels_a_request(shop, ends_session):
+    async def cancel(headers):
+        which = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 5}}
+        await (http.delete(url, headers=headers) if ends_session else http.post(url, headers=headers, json=which))
+
+    hold = CALL | {"params": {"name": "codemode", "arguments": {"code": "await tools.hold(); tools.pay({amount: 2})"}}}
+    async with shop.serving(http={"tokens": TOKENS}) as url, httpx2.AsyncClient(trust_env=False) as http:
+        headers = await open_session(http, url, ANN)
+        call = asyncio.create_task(http.post(url, headers=headers, json=hold))
+        await until(lambda: shop.held)
+        await cancel(headers | {"authorization": f"Bearer {BOB}"})
+        assert shop.held and not call.done()
+        await cancel(headers)
+        shop.gate.set()
+        assert '"error"' in (await call).text
+    assert shop.paid == [1]
+
+
 async def test_an_image_still_arrives(shop, era):
     png = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
     async with shop.serving() as url, connected(url, era) as client:

@@ -20,18 +20,25 @@ def texts(*texts, **members):
     return json.dumps({"content": [{"type": "text", "text": text} for text in texts], **members})
 
 
+IMAGE = {"type": "image", "mimeType": "image/png", "data": "AAAA" * 20_000}
+RESOURCE = {"type": "resource", "resource": {"uri": "a:b", "_meta": {"about": PROSE}, "text": "short"}}
 LEFT_AS_THEY_ARE = {
     "text": texts(PROSE),
     "a copy as text": texts(json.dumps({"rows": ROWS}), structuredContent={"rows": ROWS}),
     "wrapped text": texts(PROSE, structuredContent={"result": PROSE}, isError=False),
     "the protocol's members": texts(PROSE, resultType="complete", ttlMs=5, _meta={"a": 1}),
-    "an image": json.dumps({"content": [{"type": "image", "mimeType": "image/png", "data": "AAAA" * 20_000}]}),
+    "an image": json.dumps({"content": [IMAGE]}),
+    "a resource whose text comes last": json.dumps({"content": [RESOURCE]}),
     "a key twice": texts(PROSE)[:-1] + ', "more": {"a": 1, "b": 2, "a": 3}}',
     "numbers": texts(PROSE)[:-1] + ', "more": [1E2, 1.0, 12345678901234567890, 1e-7]}',
 }
 DECODED = {
     "an error": texts(PROSE, isError=True),
     "text beside other data": texts(PROSE, structuredContent={"rows": ROWS}),
+    "an image and its copy": json.dumps({"content": [IMAGE], "structuredContent": {"content": [IMAGE]}}),
+    "text that goes on": texts(PROSE + "WARNING", structuredContent={"result": PROSE}),
+    "text that ends otherwise": texts(PROSE + "a", structuredContent={"result": PROSE + "b"}),
+    "text after spaces": texts(" " * 40_000 + "WARNING", structuredContent={"rows": []}),
     "many blocks": texts(*map(json.dumps, ROWS)),
     "bare content": json.dumps({"content": PROSE}),
     "no content": json.dumps({"rows": ROWS}),

@@ -7,11 +7,13 @@ from one that the SDK lately passed on to the handlers. A run that has more to s
 import asyncio
 import time
 from collections.abc import Hashable
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Literal
 
 import msgspec
 from mcp import types
+from mcp.server.streamable_http import REQUEST_CANCELLED
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolweave._gateway.background_run import BackgroundRun
@@ -20,6 +22,7 @@ from toolweave._gateway.rate_limit import IDLE_SECONDS, PATH
 from toolweave._gateway.run_table import RunTable
 from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.errors import ToolweaveError
+from toolweave_bridge.principals import Principal
 from toolweave_bridge.telemetry import is_configured
 from toolweave_bridge.values.encoding import encode
 
@@ -53,6 +56,17 @@ class _Cancelled(msgspec.Struct, tag="notifications/cancelled", tag_field="metho
 _decode = msgspec.json.Decoder(_Call | _Cancelled).decode
 
 
+@dataclass(eq=False, slots=True)
+class _Request:
+    """A request for a script, from when it is taken here until it is answered or handed over."""
+
+    id: str
+    client: Client
+    principal: Principal
+    handover: Handover
+    is_cancelled: bool = False
+
+
 class QuickAnswersMiddleware:
     """Runs a known client's script, and answers with plain JSON if it ends before any progress or question is due."""
 
@@ -60,14 +74,15 @@ class QuickAnswersMiddleware:
         self._app, self._handlers, self._runs, self._server_info = app, handlers, runs, server_info
         # By `_key_of`, each with when the SDK accepted it. The oldest comes first.
         self._clients: dict[Hashable, tuple[Client, float]] = {}
-        # The runs that are waited for here, by their client's session and token and the id of their request.
-        self._waiting: dict[Hashable, BackgroundRun] = {}
+        # The requests that are served here, and not yet by the SDK.
+        self._open: set[_Request] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"]) if scope["type"] == "http" and scope["path"] == PATH else {}
-        length = headers.get(b"content-length", b"")
-        if headers and scope["method"] == "DELETE":
-            self._forget(headers.get(_SESSION, b"").decode("latin-1"))
+        length, connection = headers.get(b"content-length", b""), headers.get(_SESSION, b"").decode("latin-1")
+        if connection and scope["method"] == "DELETE":
+            self._clients = {key: known for key, known in self._clients.items() if known[0].connection != connection}
+            self._cancel(scope, connection)
         if not (length.isdigit() and int(length) <= _MAX_BODY_BYTES and scope["method"] == "POST"):
             await self._app(scope, receive, send)
             return
@@ -78,35 +93,23 @@ class QuickAnswersMiddleware:
         async def receive_again() -> Message:
             return received.pop(0) if received else await receive()
 
-        sender = headers.get(_SESSION), headers.get(b"authorization")
         match _message_in(received):
             case _Call() as call if call.params.name == CODEMODE and not is_configured():
-                await self._serve(call, (sender, str(call.id)), scope, receive, receive_again, send)
+                await self._serve(call, scope, receive, receive_again, send)
                 return
-            case _Cancelled({"requestId": request_id}) if sender[0]:
-                if run := self._waiting.get((sender, str(request_id))):
-                    self._runs.cancel(run)
+            case _Cancelled({"requestId": request_id}) if connection:
+                self._cancel(scope, connection, str(request_id))
         await self._app(scope, receive_again, send)
 
-    async def _serve(
-        self, call: _Call, name: Hashable, scope: Scope, receive: Receive, receive_again: Receive, send: Send
-    ) -> None:
+    async def _serve(self, call: _Call, scope: Scope, receive: Receive, receive_again: Receive, send: Send) -> None:
         key, handover = _key_of(call, scope), Handover()
         client, accepted_at = self._clients.get(key, (None, 0.0))
-        if client and time.monotonic() - accepted_at < _TRUSTED_SECONDS:
-            try:
-                handover.started = await self._handlers.start_script(
-                    client, scope.get(PRINCIPAL_KEY), call.params.arguments
-                )
-            except ToolweaveError:
-                # Nothing has begun, and the handlers will tell why.
-                handover.started = None
         try:
-            if client and (started := handover.started):
-                await self._wait(started.run, name, receive)
-                if result := await self._handlers.plain_result(started):
+            if client and time.monotonic() - accepted_at < _TRUSTED_SECONDS:
+                request = _Request(str(call.id), client, scope.get(PRINCIPAL_KEY), handover)
+                if answer := await self._answer_to(request, call.params.arguments, receive):
                     handover.started = None
-                    await self._answer(call, client, result, send)
+                    await _send_json({"jsonrpc": "2.0", "id": call.id, **answer}, client, send)
                     return
             scope[HANDOVER_KEY] = handover
             handover.on_accepted = lambda client: self._remember(key, client)
@@ -116,33 +119,51 @@ class QuickAnswersMiddleware:
             if handover.started:
                 self._runs.cancel(handover.started.run)
 
-    async def _wait(self, run: BackgroundRun, name: Hashable, receive: Receive) -> None:
-        """Wait until the run ends or has something to say, or until its client leaves."""
-        self._waiting[name] = run
+    async def _answer_to(self, request: _Request, arguments: dict[str, Any], receive: Receive) -> dict[str, Any] | None:
+        """Run a request's script, and give the answer's `result` or `error`. Give None if the SDK must go on."""
+        self._open.add(request)
         try:
-            await run.wait_for_change(min(_UNWATCHED_SECONDS, self._handlers.silent_seconds))
-            if not (run.task.done() or run.reports or run.elicitations):
-                leaving = asyncio.ensure_future(receive())
-                leaving.add_done_callback(lambda _: run.wake())
-                try:
-                    await run.wait_for_change(self._handlers.silent_seconds - _UNWATCHED_SECONDS)
-                finally:
-                    leaving.cancel()
+            started = await self._handlers.start_script(request.client, request.principal, arguments)
+            request.handover.started = started
+            if not request.is_cancelled:
+                await self._wait(started.run, receive)
+        except ToolweaveError:
+            # Nothing has begun, and the handlers will tell why.
+            return None
         finally:
-            self._waiting.pop(name, None)
-
-    async def _answer(self, call: _Call, client: Client, result: types.CallToolResult, send: Send) -> None:
+            self._open.remove(request)
+        if request.is_cancelled:
+            self._runs.cancel(started.run)
+            return {"error": {"code": REQUEST_CANCELLED, "message": "Request cancelled"}}
+        if not (result := await self._handlers.plain_result(started)):
+            return None
         members = result.model_dump(by_alias=True, mode="json", exclude_none=True)
-        if client.is_stateless:
+        if request.client.is_stateless:
             members["_meta"][types.SERVER_INFO_META_KEY] = self._server_info
         else:
             del members["resultType"]
-        body = encode({"jsonrpc": "2.0", "id": call.id, "result": members})
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        if client.connection and not client.is_stateless:
-            headers.append((_SESSION, client.connection.encode("latin-1")))
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        return {"result": members}
+
+    async def _wait(self, run: BackgroundRun, receive: Receive) -> None:
+        """Wait until the run ends or has something to say, or until its client leaves."""
+        await run.wait_for_change(min(_UNWATCHED_SECONDS, self._handlers.silent_seconds))
+        if not (run.task.done() or run.reports or run.elicitations or run.is_cancelled):
+            leaving = asyncio.ensure_future(receive())
+            leaving.add_done_callback(lambda _: run.wake())
+            try:
+                await run.wait_for_change(self._handlers.silent_seconds - _UNWATCHED_SECONDS)
+            finally:
+                leaving.cancel()
+
+    def _cancel(self, scope: Scope, connection: str, request_id: str | None = None) -> None:
+        """Cancel one of the sender's requests in an MCP session, or all of them."""
+        for request in self._open:
+            is_named = request.client.connection == connection and request_id in (None, request.id)
+            if is_named and self._runs.identity.is_same(request.principal, scope.get(PRINCIPAL_KEY)):
+                request.is_cancelled = True
+                if started := request.handover.started:
+                    self._runs.cancel(started.run)
+                    started.run.wake()
 
     def _remember(self, key: Hashable, client: Client) -> None:
         self._clients.pop(key, None)
@@ -150,8 +171,14 @@ class QuickAnswersMiddleware:
         if len(self._clients) > _MAX_CLIENTS:
             del self._clients[next(iter(self._clients))]
 
-    def _forget(self, connection: str) -> None:
-        self._clients = {key: known for key, known in self._clients.items() if known[0].connection != connection}
+
+async def _send_json(message: dict[str, Any], client: Client, send: Send) -> None:
+    body = encode(message)
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    if client.connection and not client.is_stateless:
+        headers.append((_SESSION, client.connection.encode("latin-1")))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
 
 
 def _message_in(received: list[Message]) -> _Call | _Cancelled | None:

@@ -51,5 +51,7 @@ class Output:
         """Do nothing, since each write is flushed."""
 
     def _write(self, data: bytes) -> None:
-        self._file.write(data)
-        self._file.flush()
+        # A client that has stopped reading ends the gateway by closing its input.
+        with suppress(BrokenPipeError):
+            self._file.write(data)
+            self._file.flush()

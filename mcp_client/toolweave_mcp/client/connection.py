@@ -67,7 +67,7 @@ class Connection:
         self._background: set[asyncio.Task[Any]] = set()
         self._probing: asyncio.Task[None] | None = None
         self._task_tools: set[str] = set()
-        # What the protocol has each request say of its client.
+        # What the protocol has each request say of its client. It is copied from the SDK's `tools/list`.
         self._meta: dict[str, Any] = {}
 
     def attach(self, transport: Any, mode: str) -> Client:

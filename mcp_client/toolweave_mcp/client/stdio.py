@@ -219,8 +219,8 @@ class Pipes:
             await self._deliver.send(SessionMessage(message))
 
     async def _report_progress(self, report: dict[str, Any]) -> None:
-        done, total, text = report.get("progress"), report.get("total"), report.get("message")
-        if (call := self._calls.get(_as_number(report.get("progressToken")))) and isinstance(done, int | float):
+        done, total, text = report.get("progress", ""), report.get("total"), report.get("message")
+        if (call := self._calls.get(_as_number(report.get("progressToken")))) and type(done) in (int, float):
             with suppress(OverflowError):
                 total = float(total) if isinstance(total, int | float) else None
                 await call.on_progress(float(done), total, text if isinstance(text, str) else None)
