@@ -116,6 +116,19 @@ async def test_only_its_own_client_cancels_a_request(shop, ends_session):
     assert shop.paid == [1]
 
 
+async def test_a_request_is_cancelled_on_its_way_to_the_sdk(shop, monkeypatch):
+    async def cancel_and_hand_over(self, started):
+        which = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 5}}
+        await http.post(url, headers=headers, json=which)
+
+    hold = CALL | {"params": {"name": "codemode", "arguments": {"code": "tools.hold()"}}}
+    async with shop.serving(http={"tokens": TOKENS}, wait=0.2) as url, httpx2.AsyncClient(trust_env=False) as http:
+        headers = await open_session(http, url, ANN)
+        monkeypatch.setattr(Handlers, "plain_result", cancel_and_hand_over)
+        await http.post(url, headers=headers, json=hold)
+        await until(lambda: not shop.held)
+
+
 async def test_an_image_still_arrives(shop, era):
     png = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
     async with shop.serving() as url, connected(url, era) as client:

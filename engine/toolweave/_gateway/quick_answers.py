@@ -58,7 +58,7 @@ _decode = msgspec.json.Decoder(_Call | _Cancelled).decode
 
 @dataclass(eq=False, slots=True)
 class _Request:
-    """A request for a script, from when it is taken here until it is answered or handed over."""
+    """A request for a script whose run was started here."""
 
     id: str
     client: Client
@@ -74,7 +74,7 @@ class QuickAnswersMiddleware:
         self._app, self._handlers, self._runs, self._server_info = app, handlers, runs, server_info
         # By `_key_of`, each with when the SDK accepted it. The oldest comes first.
         self._clients: dict[Hashable, tuple[Client, float]] = {}
-        # The requests that are served here, and not yet by the SDK.
+        # One stays here after it is handed over, or a cancellation could come before the SDK knows of it.
         self._open: set[_Request] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,11 +102,12 @@ class QuickAnswersMiddleware:
         await self._app(scope, receive_again, send)
 
     async def _serve(self, call: _Call, scope: Scope, receive: Receive, receive_again: Receive, send: Send) -> None:
-        key, handover = _key_of(call, scope), Handover()
+        key, handover, request = _key_of(call, scope), Handover(), None
         client, accepted_at = self._clients.get(key, (None, 0.0))
         try:
             if client and time.monotonic() - accepted_at < _TRUSTED_SECONDS:
                 request = _Request(str(call.id), client, scope.get(PRINCIPAL_KEY), handover)
+                self._open.add(request)
                 if answer := await self._answer_to(request, call.params.arguments, receive):
                     handover.started = None
                     await _send_json({"jsonrpc": "2.0", "id": call.id, **answer}, client, send)
@@ -115,13 +116,14 @@ class QuickAnswersMiddleware:
             handover.on_accepted = lambda client: self._remember(key, client)
             await self._app(scope, receive_again, send)
         finally:
+            if request:
+                self._open.remove(request)
             # No handler took it over, so its client has left.
             if handover.started:
                 self._runs.cancel(handover.started.run)
 
     async def _answer_to(self, request: _Request, arguments: dict[str, Any], receive: Receive) -> dict[str, Any] | None:
         """Run a request's script, and give the answer's `result` or `error`. Give None if the SDK must go on."""
-        self._open.add(request)
         try:
             started = await self._handlers.start_script(request.client, request.principal, arguments)
             request.handover.started = started
@@ -130,8 +132,6 @@ class QuickAnswersMiddleware:
         except ToolweaveError:
             # Nothing has begun, and the handlers will tell why.
             return None
-        finally:
-            self._open.remove(request)
         if request.is_cancelled:
             self._runs.cancel(started.run)
             return {"error": {"code": REQUEST_CANCELLED, "message": "Request cancelled"}}
