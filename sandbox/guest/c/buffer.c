@@ -37,7 +37,14 @@ static inline bool buffer_append(Buffer *buffer, const void *bytes, uint32_t len
     return true;
 }
 
-static inline bool buffer_put(Buffer *buffer, uint8_t byte) { return buffer_append(buffer, &byte, 1); }
+static ALWAYS_INLINE bool buffer_put(Buffer *buffer, uint8_t byte)
+{
+    if (unlikely(buffer->length == buffer->capacity) && !buffer_grow(buffer, 1))
+        return false;
+    buffer->data[buffer->length++] = byte;
+    return true;
+}
+
 static inline bool buffer_print(Buffer *buffer, const char *text) { return buffer_append(buffer, text, strlen(text)); }
 
 static void buffer_free(Buffer *buffer)

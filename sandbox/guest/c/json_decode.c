@@ -17,7 +17,7 @@ static JSValue read_value(Decoder *decoder);
 
 static inline bool read_failed(JSValueConst value) { return JS_IsException(value) || JS_IsUninitialized(value); }
 
-static inline uint8_t peek(Decoder *decoder)
+static ALWAYS_INLINE uint8_t peek(Decoder *decoder)
 {
     uint8_t byte;
     while (unlikely((byte = *decoder->at) <= ' ') && (byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t'))
@@ -25,21 +25,24 @@ static inline uint8_t peek(Decoder *decoder)
     return byte;
 }
 
-static inline bool accept(Decoder *decoder, uint8_t byte)
+static ALWAYS_INLINE bool accept(Decoder *decoder, uint8_t byte)
 {
     return peek(decoder) == byte && decoder->at++;
 }
 
 /* Read a value and keep it among the members. Give JS_UNDEFINED if that worked. */
-static inline JSValue read_member(Decoder *decoder)
+static ALWAYS_INLINE JSValue read_member(Decoder *decoder)
 {
     JSValue value = read_value(decoder);
     if (read_failed(value))
         return value;
-    if (likely(buffer_append(&decoder->members, &value, sizeof value)))
-        return JS_UNDEFINED;
-    JS_FreeValue(context, value);
-    return JS_EXCEPTION;
+    if (!buffer_reserve(&decoder->members, sizeof value)) {
+        JS_FreeValue(context, value);
+        return JS_EXCEPTION;
+    }
+    *(JSValue *)(decoder->members.data + decoder->members.length) = value;
+    decoder->members.length += sizeof value;
+    return JS_UNDEFINED;
 }
 
 static inline JSValue *take_members(Decoder *decoder, uint32_t count)

@@ -115,8 +115,7 @@ static JSValue call_with_key(JSValueConst method, JSValueConst self, const Place
     return result;
 }
 
-/* Apply `toJSON` and the replacer. Takes the value, and gives undefined for one that is left out. */
-static inline JSValue prepare(Encoder *encoder, const Place *place, JSValue value)
+static no_inline JSValue prepare_any(Encoder *encoder, const Place *place, JSValue value)
 {
     if (JS_IsObject(value) || (JS_IsBigInt(value) && encoder->rules == STANDARD)) {
         JSValue method = JS_GetProperty(context, value, JS_ATOM_toJSON);
@@ -137,14 +136,39 @@ static inline JSValue prepare(Encoder *encoder, const Place *place, JSValue valu
     return value;
 }
 
+/* Whether an object and its prototypes are all plain objects or arrays, and none has a `toJSON`. */
+static ALWAYS_INLINE bool is_plain_data(JSObject *object)
+{
+    for (JSProperty *property; object; object = object->shape->proto) {
+        bool is_plain = object->class_id == JS_CLASS_OBJECT || object->class_id == JS_CLASS_ARRAY;
+        if (!is_plain || find_own_property(&property, object, JS_ATOM_toJSON))
+            return false;
+    }
+    return true;
+}
+
+/* Apply `toJSON` and the replacer. Takes the value, and gives undefined for one that is left out. */
+static ALWAYS_INLINE JSValue prepare(Encoder *encoder, const Place *place, JSValue value)
+{
+    bool is_ready = JS_IsObject(value) ? is_plain_data(JS_VALUE_GET_OBJ(value)) : !JS_IsBigInt(value) && !JS_IsSymbol(value);
+    return is_ready && JS_IsUndefined(encoder->replacer) ? value : prepare_any(encoder, place, value);
+}
+
 static bool write_array(Encoder *encoder, Place *place)
 {
-    int64_t length;
-    if (js_get_length64(context, &length, place->holder) || !buffer_put(&encoder->out, '['))
+    JSObject *array = JS_VALUE_GET_OBJ(place->holder);
+    JSValueConst own_length = array->class_id == JS_CLASS_ARRAY ? array->prop[0].u.value : JS_UNDEFINED;
+    int64_t length = JS_VALUE_GET_INT(own_length);
+    if (JS_VALUE_GET_TAG(own_length) != JS_TAG_INT && js_get_length64(context, &length, place->holder))
+        return false;
+    if (!buffer_put(&encoder->out, '['))
         return false;
     for (int64_t i = 0; i < length; i++) {
         place->key = __JS_AtomFromUInt32(i);
-        JSValue item = prepare(encoder, place, JS_GetPropertyInt64(context, place->holder, i));
+        JSValue item;
+        if (i > UINT32_MAX || !get_item(context, array, i, &item))
+            item = JS_GetPropertyInt64(context, place->holder, i);
+        item = prepare(encoder, place, item);
         bool written = !JS_IsException(item) && (!i || buffer_put(&encoder->out, ',')) &&
                        write_line_break(encoder, place->depth) &&
                        write_value(encoder, place, JS_IsUndefined(item) ? JS_NULL : item);
@@ -155,17 +179,22 @@ static bool write_array(Encoder *encoder, Place *place)
     return (!length || write_line_break(encoder, place->depth - 1)) && buffer_put(&encoder->out, ']');
 }
 
-static inline bool write_key(Encoder *encoder, JSAtom key)
+static no_inline bool write_index(Buffer *out, uint32_t index)
 {
     char quoted[16];
+    return buffer_append(out, quoted, snprintf(quoted, sizeof quoted, "\"%u\"", index));
+}
+
+static ALWAYS_INLINE bool write_key(Encoder *encoder, JSAtom key)
+{
     bool written = __JS_AtomIsTaggedInt(key)
-        ? buffer_append(&encoder->out, quoted, snprintf(quoted, sizeof quoted, "\"%u\"", __JS_AtomToUInt32(key)))
+        ? write_index(&encoder->out, __JS_AtomToUInt32(key))
         : write_string(&encoder->out, runtime->atom_array[key], encoder->rules != STANDARD);
     return written && buffer_put(&encoder->out, ':') && (!encoder->gap_length || buffer_put(&encoder->out, ' '));
 }
 
 /* Takes the value. `start` is the output's length just after the opening brace. */
-static inline bool write_member(Encoder *encoder, Place *place, uint32_t start, JSAtom key, JSValue value)
+static ALWAYS_INLINE bool write_member(Encoder *encoder, Place *place, uint32_t start, JSAtom key, JSValue value)
 {
     place->key = key;
     value = prepare(encoder, place, value);
@@ -288,7 +317,11 @@ static bool write_value(Encoder *encoder, const Place *place, JSValueConst value
         JS_FreeValue(context, flat);
         return written;
     }
-    case JS_TAG_INT: return write_number(encoder, place, JS_VALUE_GET_INT(value));
+    case JS_TAG_INT:
+        if (!buffer_reserve(&encoder->out, NUMBER_TEXT_SIZE))
+            return false;
+        encoder->out.length += i32toa((char *)encoder->out.data + encoder->out.length, JS_VALUE_GET_INT(value));
+        return true;
     case JS_TAG_FLOAT64: return write_number(encoder, place, JS_VALUE_GET_FLOAT64(value));
     case JS_TAG_BOOL:
         return JS_VALUE_GET_BOOL(value) ? buffer_print(&encoder->out, "true") : buffer_print(&encoder->out, "false");

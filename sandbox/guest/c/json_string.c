@@ -163,8 +163,7 @@ static inline uint8_t *write_character(uint8_t *to, uint32_t character)
     return to;
 }
 
-/* With `mend`, half a surrogate pair becomes U+FFFD. Without, it is escaped. */
-static bool write_string(Buffer *out, JSString *string, bool mend)
+static no_inline bool write_any_string(Buffer *out, JSString *string, bool mend)
 {
     const uint8_t *bytes = str8(string);
     const uint16_t *units = str16(string);
@@ -191,4 +190,21 @@ static bool write_string(Buffer *out, JSString *string, bool mend)
         out->length = write_character(out->data + out->length, character) - out->data;
     }
     return buffer_put(out, '"');
+}
+
+/* With `mend`, half a surrogate pair becomes U+FFFD. Without, it is escaped. */
+static ALWAYS_INLINE bool write_string(Buffer *out, JSString *string, bool mend)
+{
+    /* Most keys and many values are short and need no escape. */
+    uint32_t length = string->len;
+    if (length > VECTOR || string->is_wide_char || out->capacity - out->length < VECTOR + 2)
+        return write_any_string(out, string, mend);
+    v128_t bytes = wasm_v128_load(str8(string));
+    if (special_bytes(bytes) & ((1 << length) - 1))
+        return write_any_string(out, string, mend);
+    uint8_t *to = out->data + out->length;
+    wasm_v128_store(to + 1, bytes);
+    to[0] = to[length + 1] = '"';
+    out->length += length + 2;
+    return true;
 }
