@@ -1,8 +1,10 @@
 """Verifying, expiring and spilling journals."""
 
+import asyncio
 import gc
 import tempfile
 import tracemalloc
+import weakref
 
 import pytest
 
@@ -10,6 +12,7 @@ from cases.fixtures import TOOLS
 from durable import bank
 from toolweave import Engine, StorageError, Tool, UsageError
 from toolweave._core.stored_sessions import open_existing, verify
+from toolweave._sessions.session import session_state
 
 
 async def faults(folder):
@@ -100,3 +103,26 @@ async def test_a_session_in_memory_spills_long_journals(tmp_path, monkeypatch):
     del session
     gc.collect()
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("run", ['store("n", await tools.echo({value: 1}))']),
+        ("run", ['return await searchTools("echo")']),
+        ("run", ["tools.echo({value: 1}); throw new Error()"]),
+        ("call", ["echo", {"value": 1}]),
+    ],
+)
+async def test_a_finished_run_does_not_keep_its_session_in_memory(tmp_path, method, arguments):
+    async with Engine(tools=TOOLS) as engine:
+        gc.disable()
+        try:
+            session = await engine.session(tmp_path, id="s")
+            result = await getattr(engine, method)(*arguments, session=session)
+            state = weakref.ref(session_state(session))
+            del session
+            await asyncio.sleep(0.1)
+            assert state() is None, result.text
+        finally:
+            gc.enable()

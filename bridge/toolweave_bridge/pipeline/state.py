@@ -183,7 +183,7 @@ class Waits:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.open_questions = 0
-        self._on_change = on_change
+        self.on_change = on_change
         self._waiting: dict[str, int] = {}
 
     def __contains__(self, call_id: str) -> bool:
@@ -192,7 +192,7 @@ class Waits:
     def note_change(self) -> None:
         """Tell the run that some of its work began or ended, if that could stop or start its clock."""
         if self.open_questions:
-            self._on_change()
+            self.on_change()
 
     def in_queue(self, call_id: str) -> "_Queued":
         """Mark a call as queued during a block, perhaps behind one that waits for a person."""
@@ -203,7 +203,7 @@ class Waits:
         if waits := self._waiting.pop(call_id, 0) + change:
             self._waiting[call_id] = waits
         if self.open_questions:
-            self._on_change()
+            self.on_change()
 
     @contextmanager
     def for_person(self, call_id: str) -> Iterator[None]:
@@ -214,7 +214,7 @@ class Waits:
                 yield
         finally:
             self.open_questions -= 1
-            self._on_change()
+            self.on_change()
 
 
 class _Queued(msgspec.Struct, gc=False):

@@ -227,6 +227,7 @@ class Runner(ABC, Generic[Completion]):
             self.calls.close()
             self._review_clock()
             self.release()
+            self._stop_listening()
             self.announce_output(self.output)
             for task in self.pipeline.tasks:
                 self.runtime.stragglers.add(task)
@@ -312,6 +313,16 @@ class Runner(ABC, Generic[Completion]):
         finally:
             self._is_interruptible = False
 
+    def _stop_listening(self) -> None:
+        """Drop the callbacks that lead back here.
+
+        Each makes a cycle, which would keep the run and its whole session in memory until a full garbage collection.
+        """
+        pipeline = self.pipeline
+        pipeline.on_limit = pipeline.on_hold = pipeline.waits.on_change = _ignore
+        if self.journal:
+            self.journal.on_failure = self.journal.on_idle = None
+
     def _interruption(self) -> RunEnd:
         """Tell why `drive` was cancelled: the run was ended while it was interruptible, or else its time ran out."""
         if self.ending.done() and not self.ending.cancelled() and isinstance(how := self.ending.result(), RunEnd):
@@ -366,3 +377,7 @@ class Runner(ABC, Generic[Completion]):
         else:
             return
         self.set_deadline(self.limits.timeout)
+
+
+def _ignore(*_: object) -> None:
+    pass

@@ -223,7 +223,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             self.usage.peak_memory = execution.peak_memory
         if self._worker:
             self.runtime.pool.give_back(self._worker, reusable=reusable)
-        self._worker = self.execution = None
+        self._worker = self.execution = self._services = None
         self._answers = []
 
     def text_for_model(self, end: RunEnd) -> str:
