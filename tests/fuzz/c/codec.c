@@ -23,6 +23,9 @@ static void *padded(char *block, size_t size)
 
 #include "wasm_simd128.h"
 
+#define ALWAYS_INLINE inline
+#define get_item js_get_fast_array_element
+
 static JSRuntime *runtime;
 static JSContext *context;
 static void schedule_collector(void) {}
