@@ -21,12 +21,12 @@ static no_inline bool buffer_grow(Buffer *buffer, uint32_t extra)
     return true;
 }
 
-static inline bool buffer_reserve(Buffer *buffer, uint32_t extra)
+static ALWAYS_INLINE bool buffer_reserve(Buffer *buffer, uint32_t extra)
 {
     return likely(extra <= buffer->capacity - buffer->length) || buffer_grow(buffer, extra);
 }
 
-static inline bool buffer_append(Buffer *buffer, const void *bytes, uint32_t length)
+static ALWAYS_INLINE bool buffer_append(Buffer *buffer, const void *bytes, uint32_t length)
 {
     if (!buffer_reserve(buffer, length))
         return false;
@@ -37,14 +37,7 @@ static inline bool buffer_append(Buffer *buffer, const void *bytes, uint32_t len
     return true;
 }
 
-static ALWAYS_INLINE bool buffer_put(Buffer *buffer, uint8_t byte)
-{
-    if (unlikely(buffer->length == buffer->capacity) && !buffer_grow(buffer, 1))
-        return false;
-    buffer->data[buffer->length++] = byte;
-    return true;
-}
-
+static ALWAYS_INLINE bool buffer_put(Buffer *buffer, uint8_t byte) { return buffer_append(buffer, &byte, 1); }
 static inline bool buffer_print(Buffer *buffer, const char *text) { return buffer_append(buffer, text, strlen(text)); }
 
 static void buffer_free(Buffer *buffer)

@@ -36,13 +36,10 @@ static ALWAYS_INLINE JSValue read_member(Decoder *decoder)
     JSValue value = read_value(decoder);
     if (read_failed(value))
         return value;
-    if (!buffer_reserve(&decoder->members, sizeof value)) {
-        JS_FreeValue(context, value);
-        return JS_EXCEPTION;
-    }
-    *(JSValue *)(decoder->members.data + decoder->members.length) = value;
-    decoder->members.length += sizeof value;
-    return JS_UNDEFINED;
+    if (likely(buffer_append(&decoder->members, &value, sizeof value)))
+        return JS_UNDEFINED;
+    JS_FreeValue(context, value);
+    return JS_EXCEPTION;
 }
 
 static inline JSValue *take_members(Decoder *decoder, uint32_t count)
