@@ -15,6 +15,7 @@ PACKAGES = [ROOT / folder for folder in SETTINGS["tool"]["hatch"]["build"]["targ
 DISTRIBUTIONS = {
     "agents": "openai-agents",
     "dotenv": "python-dotenv",
+    "linkify_it": "linkify-it-py",
     "opentelemetry": "opentelemetry-api",
     "pydantic_ai": "pydantic-ai-slim",
     "re2": "google-re2",

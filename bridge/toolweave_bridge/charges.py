@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 COST, INPUT_TOKENS, OUTPUT_TOKENS = "cost", "input_tokens", "output_tokens"
 NO_CAP = Decimal("Infinity")
 
 Totals = dict[str, Decimal]
+# Whose total a cap bounds.
+Scope = Literal["run", "session", "principal"]
 
 
 class Charge(NamedTuple):
@@ -16,10 +18,14 @@ class Charge(NamedTuple):
     key: str
     amount: Decimal
     cap: Decimal
-    is_per_session: bool
+    per: Scope
     # The rule that sets the cap, and how a denial describes the cap. Cost has no rule.
     rule: str | None = None
     cap_description: str = ""
+    # For how many seconds a principal's charge counts. With None it always does.
+    window: float | None = None
+    # Whether it is a rule's count of the call's cost, which may be corrected afterwards.
+    is_cost: bool = False
 
 
 def as_decimal(number: float) -> Decimal:

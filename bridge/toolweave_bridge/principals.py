@@ -23,7 +23,7 @@ class Identity(NamedTuple):
         if principal is None:
             return None
         plain = json_object(principal, name)
-        if (member := self._missing_from(plain)) is not None:
+        if (member := self.missing_from(plain)) is not None:
             fault = "an empty" if member in plain else "no"
             raise UsageError(f"Bad `{name}`: it has {fault} {member!r}, which `identity` names as saying who it is")
         return plain
@@ -33,7 +33,7 @@ class Identity(NamedTuple):
 
         A stored one may lack a member, if it is older than the setting. It is then all of it, and so nobody else's.
         """
-        if principal is None or not self.members or self._missing_from(principal) is not None:
+        if principal is None or not self.members or self.missing_from(principal) is not None:
             return principal
         return {member: principal[member] for member in self.members}
 
@@ -44,7 +44,8 @@ class Identity(NamedTuple):
     def is_same(self, one: Principal, other: Principal) -> bool:
         return self.key_of(one) == self.key_of(other)
 
-    def _missing_from(self, principal: Mapping[str, Any]) -> str | None:
+    def missing_from(self, principal: Mapping[str, Any]) -> str | None:
+        """Name a member that says who a principal is, and that this one lacks."""
         return next((member for member in self.members if principal.get(member) in _BLANK), None)
 
 
@@ -54,8 +55,7 @@ WHOLE_PRINCIPAL = Identity()
 class Requester(NamedTuple):
     """What a run knows of whom it acts for, beside its principal."""
 
-    # The part of the principal that says who it is.
-    who: Principal
+    identity: Identity
     # The principal that the run began with, if it now has another.
     began_as: Principal = None
 

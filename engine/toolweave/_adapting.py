@@ -1,18 +1,19 @@
 """What the adapters share: a model's call that may pause, and that its framework then makes again."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from toolweave._core.recorded import RecordedRuns
 from toolweave._core.spec import run_id_of
-from toolweave._engine import Engine
+from toolweave._engine import Engine, engine_state
 from toolweave._results import RunResult, RunStatus
 from toolweave._run_files import files_in
 from toolweave._sessions.session import Session, session_state
-from toolweave_bridge.decisions import Decision, PendingCall
+from toolweave_bridge.decisions import Decision, PendingCall, for_requester
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.values.encoding import to_valid_unicode
 
 # What the model is told when an approval comes for a run that is gone. Starting it again would repeat its writes.
 RUN_LOST = "The paused run is no longer there, so nothing more was done. Its earlier writes stand."
@@ -48,8 +49,19 @@ class AdapterCall:
 
     @staticmethod
     def to_approve(result: RunResult) -> list[PendingCall]:
-        """List the calls that wait for approval. One in doubt needs more than yes or no, so it is the operator's."""
-        return [call for call in result.pending if call.reason == "approval"]
+        """List the calls that the agent's user is asked about. The others are for reviewers or the operator."""
+        return for_requester(result.pending)
+
+
+async def record_user_words(engine: Engine, session: Session, texts: Iterable[str]) -> None:
+    """Add to a session those of the user's messages that it lacks, if the policy could use them."""
+    rules, state = engine_state(engine).rules, session_state(session)
+    if rules and (rules.calls_known or rules.may_ask):
+        await state.refresh()
+        recorded = state.known_at(state.leaf).user_texts()
+        for text in dict.fromkeys(map(to_valid_unicode, texts)):
+            if text and text not in recorded:
+                await session.add_message({"role": "user", "content": text})
 
 
 def images_of(result: RunResult) -> list[tuple[bytes, str]]:

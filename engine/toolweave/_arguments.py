@@ -9,6 +9,7 @@ from types import EllipsisType
 from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.policy.policy import Policy, RuleSet, rules_of
 from toolweave_bridge.principals import WHOLE_PRINCIPAL, Identity, Principal
 from toolweave_bridge.tools.context import inside_tool
 from toolweave_sandbox.host.pool import wall_names
@@ -21,6 +22,13 @@ def check_decisions(decisions: object) -> None:
         raise UsageError('`decisions` maps call ids to decisions, such as {call.id: Decision("retry")}')
     if decisions and inside_tool.get():
         raise UsageError("A tool cannot give a decision")
+
+
+def rules_by(policy: Policy | None) -> RuleSet | None:
+    """Check `policy`, and give its rules."""
+    if not isinstance(policy, Policy | None):
+        raise UsageError('`policy` takes a Policy, such as Policy.load("policy.toml")')
+    return rules_of(policy) if policy else None
 
 
 def allowed_by(tools: Iterable[str] | None) -> AllowedTools:

@@ -121,6 +121,19 @@ class BlockingEngine:
 
         return shared_loop.wait_for(read, takes_calls=False)
 
+    @property
+    def policy(self) -> Policy | None:
+        """The policy in force. Set it to change it: a run that has begun is then under both, and the stricter wins."""
+        return self._options.get("policy")
+
+    @policy.setter
+    def policy(self, policy: Policy | None) -> None:
+        async def change() -> None:
+            self._of_this_process()[0].policy = policy
+
+        shared_loop.wait_for(change, takes_calls=False)
+        self._options["policy"] = policy
+
     session = _giving_session(Engine.session)
     sessions = _blocking(Engine.sessions)
     waiting = _blocking(Engine.waiting)
@@ -129,6 +142,7 @@ class BlockingEngine:
     run = _blocking(Engine.run)
     call = _blocking(Engine.call)
     resume = _blocking(Engine.resume)
+    apply = _blocking(Engine.apply)
     replay = _blocking(Engine.replay)
     unfinished = _blocking(Engine.unfinished)
     cancel = _blocking(Engine.cancel)
@@ -137,11 +151,14 @@ class BlockingEngine:
     search = _blocking(Engine.search)
     servers = _blocking(Engine.servers)
 
-    async def _inner(self) -> Engine:
-        """Give this process's engine, open."""
+    def _of_this_process(self) -> tuple[Engine, asyncio.Lock]:
         if (process := os.getpid()) not in self._engines:
             self._engines[process] = Engine(**self._options), asyncio.Lock()
-        engine, lock = self._engines[process]
+        return self._engines[process]
+
+    async def _inner(self) -> Engine:
+        """Give this process's engine, open."""
+        engine, lock = self._of_this_process()
         async with lock:
             if self._is_closed:
                 raise UsageError("This engine was closed")

@@ -16,6 +16,7 @@ from toolweave._arguments import (
     owner_filter,
     required_walls,
     retention_seconds,
+    rules_by,
 )
 from toolweave._core import overview, stored_sessions
 from toolweave._core.engine_state import EngineState
@@ -23,7 +24,7 @@ from toolweave._core.manager import RunManager
 from toolweave._core.modules import read_modules
 from toolweave._core.overview import SessionSummary, WaitingCall
 from toolweave._core.recorded import RecordedRuns
-from toolweave._core.registry import ToolRegistry, workspace_tools
+from toolweave._core.registry import ToolRegistry, workspace_at
 from toolweave._core.spec import call_job, check_run_id, run_id_of, script_job
 from toolweave._core.stored_sessions import Finding
 from toolweave._inspection import ScriptCheck, check_script
@@ -36,7 +37,7 @@ from toolweave_bridge.discovery import lookups
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.limits import Limits, overridden
-from toolweave_bridge.policy.policy import Policy, rules_of
+from toolweave_bridge.policy.policy import LiveRules, Policy
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.sources import ServerStatus, status_of
 from toolweave_bridge.toolbox import Toolbox
@@ -95,23 +96,23 @@ class Engine:
             raise UsageError("`max_workers` must be a whole number, at least 1")
         if not isinstance(workspace, str | os.PathLike | None):
             raise UsageError(f"`workspace` takes the path of a folder, not a {type(workspace).__name__}")
-        if not isinstance(policy, Policy | None):
-            raise UsageError('`policy` takes a Policy, such as Policy.load("policy.toml")')
         if not (approver is None or callable(approver)):
             raise UsageError("`approver` takes a function of one ApprovalRequest")
         if mcp_errors not in ("resolve", "throw"):
             raise UsageError('`mcp_errors` is "resolve" or "throw"')
         check_callbacks(encoder=encoder)
-        rules = rules_of(policy) if policy else None
+        rules = rules_by(policy)
         server_pool = ServerPool(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
         granted = read_modules(modules)
         if granted.paths and not isinstance(protect, str | os.PathLike):
             protect = [*protect, *granted.paths]
-        own = [*tools, *workspace_tools(workspace, shell, protect, server_pool, rules)]
+        folder = workspace_at(workspace, shell, protect, server_pool, rules)
+        own = [*tools, *(folder.tools(shell=shell) if folder else ())]
+        self._policy = policy
         self._state = EngineState(
-            registry=ToolRegistry(own, server_pool, models, semantic, rules),
+            registry=ToolRegistry(own, server_pool, models, semantic, rules, folder),
             limits=overridden(_DEFAULT_LIMITS, limits),
-            rules=rules,
+            live_rules=LiveRules(rules),
             identity=identity_by(identity),
             hooks=hooks or Hooks(),
             tool_settings=ToolSettings(encoder, bool(mask_errors), bool(drop_undeclared)),
@@ -129,6 +130,7 @@ class Engine:
         twin: Self = object.__new__(type(self))
         vars(twin).update(vars(self))
         twin._state = copy.copy(self._state)
+        twin._state.live_rules = LiveRules(self._state.rules)
         return twin
 
     async def __aenter__(self) -> Self:
@@ -137,6 +139,16 @@ class Engine:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._state.close()
+
+    @property
+    def policy(self) -> Policy | None:
+        """The policy in force. Set it to change it: a run that has begun is then under both, and the stricter wins."""
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Policy | None) -> None:
+        self._state.change_rules(rules_by(policy))
+        self._policy = policy
 
     @property
     def walls(self) -> frozenset[str]:
@@ -294,6 +306,25 @@ class Engine:
             run_id, access, decisions=decisions, limits=limits, deps=deps, progress=progress, on_output=on_output
         )
 
+    async def apply(
+        self,
+        dry_run_id: str,
+        *,
+        session: BaseSession,
+        by: str | None = None,
+        reviewer: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        progress: ProgressCallback | None = None,
+        on_output: OutputCallback | None = None,
+    ) -> RunResult:
+        """Approve a dry run's writes, and run its script for real. Applying it again gives that same run."""
+        access, approval = access_of(session), Decision("approve", by=by, reviewer=reviewer)
+        check_callbacks(progress=progress, on_output=on_output)
+        check_decisions({dry_run_id: approval})
+        return await RunManager(self._state).apply(
+            dry_run_id, access, approval, deps=deps, progress=progress, on_output=on_output
+        )
+
     async def replay(self, run_id: str, *, session: BaseSession) -> RunResult:
         """Run a script again from its journal. No tool executes, and nothing is stored."""
         return await RunManager(self._state).replay(run_id, session_state(session))
@@ -349,6 +380,7 @@ def engine_state(engine: Engine) -> EngineState:
 def engine_view(engine: Engine, *, tools: Iterable[Tool] = (), approver: Approver | None = None) -> Engine:
     """Give the same open engine, with more tools, or with an approver if it has none."""
     view = copy.copy(engine)
+    engine_state(view).live_rules = engine_state(engine).live_rules
     engine_state(view).extend(tools, approver)
     return view
 

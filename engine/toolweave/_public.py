@@ -7,7 +7,7 @@ from toolweave._engine import Engine
 from toolweave._inspection import CheckedTool, ScriptCheck
 from toolweave._results import RunError, RunResult, Usage
 from toolweave._sessions.session import Session
-from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall
+from toolweave_bridge.decisions import ApprovalRequest, Decision, Origin, PendingCall
 from toolweave_bridge.errors import StartError, StorageError, ToolError, ToolweaveError, UsageError
 from toolweave_bridge.hooks import Call, Hooks
 from toolweave_bridge.limits import Limits
@@ -35,6 +35,7 @@ __all__ = [
     "Hooks",
     "Limits",
     "Namespace",
+    "Origin",
     "OutputItem",
     "PendingCall",
     "Policy",

@@ -1,17 +1,18 @@
 """LangChain's tools in scripts, and scripts as a LangChain tool. It needs the `langchain` extra."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.types import interrupt
 
-from toolweave._adapting import RUN_LOST, AdapterCall
+from toolweave._adapting import RUN_LOST, AdapterCall, record_user_words
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine
+from toolweave._evidence import evidence_lines
 from toolweave._framework_tools import Collector, side_outputs
 from toolweave._langchain.arguments import current_runtime
 from toolweave._langchain.tools import for_scripts
@@ -50,6 +51,7 @@ async def to_langchain(
             thread = runtime.config.get("configurable", {}).get("thread_id")
             name = os.urandom(16).hex() if thread is None else str(thread)
             session = await conversations.open(owner, conversations.id_of(owner, name), keep=thread is not None)
+            await record_user_words(engine, session, _user_texts(runtime))
             model_call = AdapterCall(engine, session, f"{_asking_message_id(runtime)} {runtime.tool_call_id}", runtime)
             if _is_answered(runtime) and await model_call.pause_count() is None:
                 return RUN_LOST, None
@@ -76,9 +78,25 @@ async def to_langchain(
 
 def _asking_message_id(runtime: _Runtime) -> str | None:
     """Give the id of the model's latest message. A call's own id may repeat, as some providers count anew in each."""
+    return next((message.id for message in reversed(_messages_of(runtime)) if isinstance(message, AIMessage)), None)
+
+
+def _user_texts(runtime: _Runtime) -> Iterator[str]:
+    """Give the text of the user's messages, less the `HumanMessage`s that a summary, a tool or an agent may have added.
+
+    LangChain marks its own with `lc_source`. A tool's follow its result, and another agent's have its name.
+    """
+    follows_tool = False
+    for message in _messages_of(runtime):
+        if not isinstance(message, HumanMessage):
+            follows_tool = isinstance(message, ToolMessage) or (follows_tool and not isinstance(message, AIMessage))
+        elif not (follows_tool or message.name or "lc_source" in message.additional_kwargs):
+            yield str(message.text)
+
+
+def _messages_of(runtime: _Runtime) -> Any:
     state = runtime.state
-    messages: Any = state.get("messages", ()) if isinstance(state, Mapping) else getattr(state, "messages", state)
-    return next((message.id for message in reversed(messages) if isinstance(message, AIMessage)), None)
+    return state.get("messages", ()) if isinstance(state, Mapping) else getattr(state, "messages", state)
 
 
 def _is_answered(runtime: _Runtime) -> bool:
@@ -122,11 +140,15 @@ def _request_for(calls: list[PendingCall]) -> dict[str, Any]:
     """Build an interrupt's value, in the form of LangChain's human-in-the-loop middleware."""
     return {
         "action_requests": [
-            {"id": call.id, "name": call.tool, "args": call.arguments, "description": call.rule or "The policy asks"}
+            {"id": call.id, "name": call.tool, "args": call.arguments, "description": _description_of(call)}
             for call in calls
         ],
         "review_configs": [{"action_name": call.tool, "allowed_decisions": ["approve", "reject"]} for call in calls],
     }
+
+
+def _description_of(call: PendingCall) -> str:
+    return "\n".join([call.rule or "The policy asks", *evidence_lines(call)])
 
 
 def _decision(given: Mapping[str, Any]) -> Decision:

@@ -4,17 +4,17 @@ import base64
 import json
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from agents import FunctionTool, ToolOriginType, ToolOutputImage, ToolOutputText
 from agents.tool import get_function_tool_origin
 from agents.tool_context import ToolContext
 
-from toolweave._adapting import RUN_LOST, AdapterCall, images_of
+from toolweave._adapting import RUN_LOST, AdapterCall, images_of, record_user_words
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._framework_tools import Collector
@@ -136,6 +136,7 @@ class _Adapter:
         owner = self._principal(ctx) if self._principal else None
         session = await self._conversations.open(owner, self._conversations.id_of(owner, conversation))
         engine = self._engine
+        await record_user_words(engine, session, _user_texts(ctx))
         if self._conditional:
             engine = engine_view(engine, approver=partial(waive_approvals, self._conditional, ctx))
         return AdapterCall(engine, session, call_id, ctx)
@@ -155,13 +156,23 @@ class _Adapter:
         return self._run_names[key]
 
 
+def _user_texts(ctx: _Context) -> Iterator[str]:
+    """Give the text of the user's messages in the input of the agent's run."""
+    for item in cast(list[Any], ctx.turn_input):
+        if isinstance(item, Mapping) and item.get("role") == "user":
+            if isinstance(content := item.get("content"), str):
+                yield content
+            else:
+                yield from (part["text"] for part in content or () if part.get("type") == "input_text")
+
+
 def _check_rules_need_no_name(engine: Engine) -> None:
     """Raise `UsageError` if a rule goes by a session's past, which a conversation with no name can lose.
 
     The SDK keeps nothing that tells which run a `RunState` continues, unless it was one of our pauses that ended it.
     """
     policy = engine_state(engine).rules
-    if rule := next((one for one in (policy.rules if policy else ()) if one.after or one.is_per_session), None):
+    if rule := next((one for one in (policy.rules if policy else ()) if one.after or one.per == "session"), None):
         raise UsageError(f"The policy's {rule.label!r} goes by earlier scripts, so `conversation` must give a name")
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
@@ -15,12 +15,13 @@ from pydantic_ai import (
     ToolDefinition,
     ToolReturn,
     ToolReturnPart,
+    UserPromptPart,
 )
 from pydantic_ai.tool_manager import ToolManager
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
-from toolweave._adapting import RUN_LOST, AdapterCall
+from toolweave._adapting import RUN_LOST, AdapterCall, record_user_words
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._framework_tools import Collector, SideOutputs
@@ -109,6 +110,7 @@ class CodeMode(WrapperToolset[Any]):
         tools = [step.for_scripts(tool, read_only=name in self.read_only) for name, tool in inner.items()]
         view = engine_view(self.engine, tools=tools)
         session = await self._session(ctx)
+        await record_user_words(view, session, _user_texts(ctx))
         await _end_denied_runs(ctx, view, session, self._shared.collector)
         script, *direct = await view.definitions(session)
         script["description"] += "\n\n" + await view.instructions(session)
@@ -178,6 +180,25 @@ async def _serve(
         calls = to_jsonable_python(waiting)
         raise ApprovalRequired({"run_id": result.run_id, "calls": calls, **outputs.artifacts_so_far()})
     return tool_return_of(result, outputs)
+
+
+def _user_texts(ctx: RunContext[Any]) -> list[str]:
+    """Give the text of this run's prompt. A user's part in the history may be a summary, or a tool's `content`.
+
+    With no prompt of its own, a run takes one from the history's last request, and so perhaps from a tool.
+    """
+    texts = _texts_in(ctx.prompt)
+    for message in ctx.messages:
+        if any(isinstance(part, ToolReturnPart) for part in message.parts):
+            beside = {
+                text for part in message.parts if isinstance(part, UserPromptPart) for text in _texts_in(part.content)
+            }
+            texts = [text for text in texts if text not in beside]
+    return texts
+
+
+def _texts_in(content: str | Sequence[object] | None) -> list[str]:
+    return [content] if isinstance(content, str) else [item for item in content or () if isinstance(item, str)]
 
 
 def _adapter_call_of(ctx: RunContext[Any], engine: Engine, session: Session) -> AdapterCall:

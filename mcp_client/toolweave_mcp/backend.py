@@ -21,8 +21,10 @@ from toolweave_mcp.results import (
     json_in,
     left_out_of_data,
     may_only_wrap_text,
+    payload_in,
     text_in,
     text_of,
+    with_data,
 )
 from toolweave_sandbox.host.messages import OutputItem
 from toolweave_sandbox.host.output import IMAGE_TYPES
@@ -125,6 +127,9 @@ class McpBackend(ToolBackend):
     def error_after_hooks(self, result: Any, error: str) -> str:
         return failure_of(result) or f"{self.tool.name} failed"
 
+    def with_data(self, result: Any) -> Any:
+        return with_data(result)
+
     @property
     def original_name(self) -> str:
         return self._aliases[-1] if self._aliases else self.tool.name
@@ -159,16 +164,7 @@ class McpBackend(ToolBackend):
         return b"{" + json[start : start + size]
 
     def payload_of(self, result: Any, *, is_cut: bool) -> Payload | None:
-        if not isinstance(result, dict) or result.get("isError"):
-            return None
-        texts = [text for text in map(text_in, blocks_of(result)) if text is not None]
-        if (structure := result.get("structuredContent")) is None:
-            return Payload(texts)
-        members = list(structure.values()) if isinstance(structure, dict) else []
-        # In a sample of a long result, the text and its copy cannot be compared.
-        is_long = is_cut or "content" not in result
-        wraps_text = members == ["\n".join(texts)] or (is_long and list(map(type, members)) == [str])
-        return Payload(members) if wraps_text else Payload(None, structure)
+        return payload_in(result, is_cut=is_cut)
 
     def observed_type(self, data_type: str, parsed_type: str | None) -> str:
         # Of two methods of one name, TypeScript takes the first.

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from toolweave_bridge.tools.schema_graph import SchemaGraph, list_at, map_at
+from toolweave_bridge.tools.tool import Payload
 from toolweave_bridge.values.encoding import decode, decode_start, encode
 from toolweave_sandbox.wire import MAX_VALUE_BYTES
 
@@ -129,6 +130,27 @@ def text_in(block: dict[str, Any]) -> str | None:
         return text
     resource = block.get("resource")
     return text if isinstance(resource, dict) and isinstance(text := resource.get("text"), str) else None
+
+
+def payload_in(result: Any, *, is_cut: bool = False) -> Payload | None:
+    """Give what a script's `.data` takes of a result, or None if that throws. One that `is_cut` is only a sample."""
+    if not isinstance(result, dict) or result.get("isError"):
+        return None
+    texts = [text for text in map(text_in, blocks_of(result)) if text is not None]
+    if (structure := result.get("structuredContent")) is None:
+        return Payload(texts)
+    members = list(structure.values()) if isinstance(structure, dict) else []
+    # In a sample of a long result, the text and its copy cannot be compared.
+    is_long = is_cut or "content" not in result
+    wraps_text = members == ["\n".join(texts)] or (is_long and list(map(type, members)) == [str])
+    return Payload(members) if wraps_text else Payload(None, structure)
+
+
+def with_data(result: Any) -> Any:
+    """Give a result with the member `data`, as a script sees it."""
+    if not (payload := payload_in(result)):
+        return result
+    return {**result, "data": payload.value if payload.texts is None else "\n".join(payload.texts)}
 
 
 def json_in(text: str) -> Any:

@@ -10,7 +10,7 @@ import pytest
 
 from npm.programs import MODULES, node
 from toolweave import Limits
-from toolweave_bridge.policy.policy import RuleKey
+from toolweave_bridge.policy.rules import RuleKey
 
 pytestmark = pytest.mark.slow
 

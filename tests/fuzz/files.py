@@ -12,7 +12,8 @@ from toolweave import Decision, Limits, Policy, ToolweaveError
 from toolweave._core import stored_sessions
 from toolweave._report.page import render
 from toolweave._sessions.session import session_state
-from toolweave_bridge.policy.judging import judge
+from toolweave_bridge.policy.judging import Case, judge
+from toolweave_bridge.policy.knowledge import Knowledge
 from toolweave_bridge.policy.policy import rules_of
 
 _SAMPLES = Path(__file__).parents[1] / "formats"
@@ -152,7 +153,9 @@ async def damaged_policy(engine, random, folder):
         return
     for tool in await engine.search("echo note"):
         arguments = mutate_json(random, {"value": 200, "text": "aa"}, [rules])
-        verdict = judge(
-            [rules_of(policy)], tool, arguments if isinstance(arguments, dict) else {}, {"team": "a"}, ["echo"]
+        case = Case(
+            (tool.name,), not tool.read_only, tool, arguments if isinstance(arguments, dict) else {}, {"team": "a"}
         )
+        case.tainted_by, case.knowledge = ["echo"], Knowledge(b"{}")
+        verdict = judge([rules_of(policy)], case)
         assert verdict.action in ("allow", "ask", "deny")

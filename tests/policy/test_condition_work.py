@@ -11,7 +11,7 @@ from pydantic import SecretStr
 
 from toolweave import Policy, Tool
 from toolweave_bridge.policy.cel import text
-from toolweave_bridge.policy.judging import judge
+from toolweave_bridge.policy.judging import Case, judge
 from toolweave_bridge.policy.policy import rules_of
 from toolweave_bridge.slicing import sliced
 
@@ -20,7 +20,7 @@ ANY = Tool(name="any", handler=print)
 
 def judging(when, **arguments):
     policy = Policy(default="deny", rules=[{"when": when, "action": "allow"}])
-    return lambda: judge([rules_of(policy)], ANY, arguments, None, ())
+    return lambda: judge([rules_of(policy)], Case((ANY.name,), True, ANY, arguments, None))
 
 
 class Unwalkable(list):

@@ -49,6 +49,8 @@ class SharedDocuments(Protocol):
 
     async def write_shared(self, name: str, data: bytes) -> None: ...
 
+    async def swap_shared(self, name: str, old: bytes | None, new: bytes) -> bool: ...
+
 
 class ShapeOwner(NamedTuple):
     """Whose shapes a run learns and is shown, and where they are saved."""

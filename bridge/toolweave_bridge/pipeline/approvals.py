@@ -3,8 +3,9 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 
 from toolweave_bridge.callbacks import call_back
 from toolweave_bridge.decisions import ACTIONS, ApprovalRequest, Approver, Decision, Decisions, PendingCall
@@ -19,19 +20,22 @@ _Waiter = tuple[PendingCall, "asyncio.Future[Decision | None]"]
 class ApprovalBatcher:
     """Collects the calls of a run that need approval, and asks the approver about those made together at once."""
 
-    def __init__(
-        self,
-        approver: Approver,
-        run_id: str,
-        principal: Mapping[str, Any] | None,
-        variables: contextvars.Context,
-    ) -> None:
-        self._approver = approver
-        self._run_id, self._principal = run_id, principal
+    def __init__(self, approver: Approver, about: ApprovalRequest, variables: contextvars.Context) -> None:
+        """`about` tells of the run, and has no calls."""
+        self._approver, self._about = approver, about
         self._variables = variables
         self._waiting: list[_Waiter] = []
         self._task: asyncio.Task[None] | None = None
-        self._callers = 0
+        self._callers = self._expected = 0
+
+    @contextmanager
+    def expecting(self) -> Iterator[None]:
+        """Keep the next batch open while a call's evidence is gathered."""
+        self._expected += 1
+        try:
+            yield
+        finally:
+            self._expected -= 1
 
     async def decide(self, call: PendingCall) -> Decision | None:
         """Wait for the approver's decision on a call. Give None if it leaves the call undecided."""
@@ -51,7 +55,7 @@ class ApprovalBatcher:
         """Take one batch after another to the approver, until no call waits."""
         while self._waiting:
             count = 0
-            while count < len(self._waiting):
+            while count < len(self._waiting) or self._expected:
                 count = len(self._waiting)
                 for _ in range(_QUIET_TICKS):
                     await asyncio.sleep(_TICK_SECONDS)
@@ -66,8 +70,7 @@ class ApprovalBatcher:
         """Give the approver's decisions by call id. If it fails, every call is denied."""
         ids = [call.id for call in calls]
         try:
-            request = ApprovalRequest(run_id=self._run_id, principal=self._principal, calls=calls)
-            decisions: Decisions = await call_back(self._approver, request)
+            decisions: Decisions = await call_back(self._approver, replace(self._about, calls=calls))
             if decisions is None:
                 return {}
             if isinstance(decisions, Decision):

@@ -17,14 +17,16 @@ import msgspec
 
 from toolweave_bridge.catalog import UnknownTool
 from toolweave_bridge.charges import Charge
+from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.hooks import Call
 from toolweave_bridge.limits import LimitExceeded
 from toolweave_bridge.pipeline.eager import EagerStarter
-from toolweave_bridge.pipeline.interfaces import Origin, UnfinishedCall
+from toolweave_bridge.pipeline.interfaces import Received, ScriptRequest, UnfinishedCall
 from toolweave_bridge.pipeline.semaphore import FastSemaphore
 from toolweave_bridge.pipeline.state import PipelineState
 from toolweave_bridge.policy.judging import Verdict
+from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord, CallStatus, Reply, bounded_arguments
 from toolweave_bridge.slicing import sliced, yield_to_loop
 from toolweave_bridge.tools.context import Context, Note, ToolSettings, running_call
@@ -79,13 +81,18 @@ class CallState(msgspec.Struct, eq=False):
     # The values of its own secret arguments, and of those of the calls above.
     secrets: Collection[str] = ()
     for_hooks: Call | None = None
-    verdict: Verdict | None = None
     cost: Decimal | None = None
+    # The engine's policy at the time of the verdict.
+    judged_under: RuleSet | None = None
+    verdict: Verdict | None = None
     # What it adds to the totals that the policy's rules cap.
     caps: Sequence[Charge] = ()
     # The id of the earlier call whose place this one takes.
     reused_from: str | None = None
+    # Whether a dry run only plans it, and whether it is one that the run's plan has.
     is_planned: bool = False
+    is_in_plan: bool = False
+    approval: Decision | None = None
     # The limits under which it has a turn.
     turns: Sequence[ConcurrencyLimit] = ()
     # When the tool began to run, or 0 if it has not.
@@ -322,6 +329,8 @@ class CallState(msgspec.Struct, eq=False):
             record.error = error[:MAX_ERROR_CHARACTERS]
         if pipeline.recorder:
             pipeline.recorder.ended(record, json, error, self.reused_from)
+        if pipeline.origin_finder and (self.started or status in ("ok", "reused")):
+            pipeline.origin_finder.keep(Received(record.id, record.tool, json or encode(error)))
         if pipeline.trace:
             pipeline.trace.end_call(record)
         if pipeline.progress:
@@ -399,7 +408,7 @@ class CallGroup:
         *,
         reservation: Reservation | None = None,
         call_id: str | None = None,
-        origin: Origin | None = None,
+        request: ScriptRequest | None = None,
         passed_secrets: Collection[str] = (),
     ) -> CallState | None:
         """Make a call: count it, resolve its name, record it, and start its stages.
@@ -414,7 +423,7 @@ class CallGroup:
             self.pipeline.on_limit(exceeded)
             return None
         found = self._resolve(name)
-        record = self._record(call_id or self._next_id(), name, found, json, origin, passed_secrets)
+        record = self._record(call_id or self._next_id(), name, found, json, request, passed_secrets)
         call = CallState(self.pipeline, self, record, found, json, reservation, on_reply, passed_secrets=passed_secrets)
         self._add(call)
         call.start()
@@ -522,7 +531,13 @@ class CallGroup:
         return backend_of(found) if isinstance(found, Tool) else found
 
     def _record(
-        self, call_id: str, name: str, found: Found, json: Json, origin: Origin | None, passed_secrets: Collection[str]
+        self,
+        call_id: str,
+        name: str,
+        found: Found,
+        json: Json,
+        request: ScriptRequest | None,
+        passed_secrets: Collection[str],
     ) -> CallRecord:
         if isinstance(found, ToolBackend):
             name, read_only, secret = found.tool.name, found.tool.read_only, found.secret_names
@@ -534,7 +549,7 @@ class CallGroup:
         record = CallRecord(id=call_id, parent_id=self.parent_id, tool=name, read_only=read_only, arguments=arguments)
         self.pipeline.records.append(record)
         if self.pipeline.recorder:
-            self.pipeline.recorder.called(record, json, origin, secret)
+            self.pipeline.recorder.called(record, json, request, secret)
         return record
 
     def _add(self, call: CallState) -> None:

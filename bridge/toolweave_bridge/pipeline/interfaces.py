@@ -1,30 +1,67 @@
 """What the pipeline needs of a journal: a place to record calls, and what earlier attempts and runs left behind."""
 
-from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple, Protocol
 
 import msgspec
 
-from toolweave_bridge.decisions import Decision, Reason
+from toolweave_bridge.decisions import Decision, Origin, Reason, Scalar
+from toolweave_bridge.principals import Identity
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.tools.context import Note
 from toolweave_bridge.values.encoding import Json
 
+# How much of the latest results is searched for origins. A run holds up to three times this, once a call has waited.
+SEARCHED_BYTES = 8 << 20
 
-class Origin(msgspec.Struct, gc=False):
+
+class ScriptRequest(msgspec.Struct, gc=False):
     """The request by which a script made a call."""
 
     number: int
     name: str
 
 
+class Received(NamedTuple):
+    """What a call gave: its result as JSON, or its error."""
+
+    call_id: str
+    tool: str
+    data: bytes
+
+
+# Gives the latest results that the branch received, oldest first, and says whether those are all.
+ResultLoader = Callable[[], Awaitable[tuple[Sequence[Received], bool]]]
+
+
+class Evidence(msgspec.Struct, omit_defaults=True):
+    """What a person is shown beside a call's arguments. `PendingCall` describes each member."""
+
+    rule_reason: str | None = None
+    origins: dict[str, Origin] = {}
+    unknown: list[Scalar] = []
+
+
+class Hold(NamedTuple):
+    """Why a call waits, and for whom."""
+
+    reason: Reason
+    reviewers: Sequence[str]
+    # What tells a reviewer from the requester.
+    identity: Identity
+    # In milliseconds since 1970.
+    expires: int | None = None
+    evidence: Evidence | None = None
+    reused_from: str | None = None
+
+
 class CallRecorder(Protocol):
     """Is told of each thing that happens to a call. A run's journal is one."""
 
-    def called(self, record: CallRecord, json: Json, origin: Origin | None, secret: Collection[str]) -> None:
+    def called(self, record: CallRecord, json: Json, request: ScriptRequest | None, secret: Collection[str]) -> None:
         """The call was made with these arguments, of which those named in `secret` must not be shown."""
 
     def bound(self, record: CallRecord) -> None:
@@ -33,8 +70,17 @@ class CallRecorder(Protocol):
     def rewritten(self, record: CallRecord, json: Json) -> None:
         """A hook gave the call these arguments."""
 
-    def held(self, record: CallRecord, reason: Reason, reused_from: str | None, expires: int | None) -> None:
-        """The call waits for a decision, until `expires` in milliseconds since 1970."""
+    def held(self, record: CallRecord, hold: Hold) -> None:
+        """The call waits for a decision."""
+
+    def matched_plan(self, record: CallRecord, digest: str) -> None:
+        """The call takes the place of a planned write, whose arguments have this digest."""
+
+    def put_under(self, policy_hash: str, json: bytes) -> None:
+        """The engine has a new policy, which holds for the run too."""
+
+    def learned(self, record: CallRecord, source: str, marks: Collection[str], failure: str | None) -> None:
+        """The call made the values with these fingerprints known, or else its trust could not be evaluated."""
 
     def decided(self, call_id: str, decision: Decision) -> object:
         """Someone decided about the call."""
@@ -68,7 +114,9 @@ class UnfinishedCall:
     children: int
     # What a person was shown, if one was asked. A decision holds for these alone.
     shown_arguments: bytes | None
-    is_approved: bool
+    # The latest decision that lets it run.
+    approval: Decision | None
+    is_in_plan: bool
     expires: int | None
     # Whether it has been counted against the policy's caps.
     is_counted: bool
@@ -92,6 +140,8 @@ class PastWrite(NamedTuple):
     result: RecordedJson | None
     # If set, only calls beneath the one with this id may reuse it.
     beneath: str | None = None
+    # Whether the result is the tool's own, and not one that a person supplied.
+    ran: bool = False
 
 
 class ReusableWrites:
@@ -119,3 +169,17 @@ class ReusableWrites:
 
 
 NO_REUSABLE_WRITES = ReusableWrites()
+
+
+class Plan:
+    """The writes of a dry run, which one decision approves. Each covers one write with its tool and arguments."""
+
+    def __init__(self, approval: Decision, writes: Iterable[tuple[str, str]]) -> None:
+        self.approval, self._left = approval, Counter(writes)
+
+    def take(self, tool: str, digest: str) -> bool:
+        """Use up a planned write, and say whether one was left."""
+        if not self._left[tool, digest]:
+            return False
+        self._left[tool, digest] -= 1
+        return True

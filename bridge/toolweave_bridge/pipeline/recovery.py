@@ -4,8 +4,9 @@ from contextlib import suppress
 
 from toolweave_bridge.decisions import denial_message
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.pipeline import authorization
+from toolweave_bridge.pipeline import authorization, trusting
 from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
+from toolweave_bridge.pipeline.interfaces import Hold
 from toolweave_bridge.tools.tool import ToolBackend
 from toolweave_bridge.values.encoding import digest_of, encode
 
@@ -55,6 +56,8 @@ async def reuse_write(call: CallState, backend: ToolBackend, digest: str) -> byt
     call.reused_from = write.call_id
     if result is not None:
         await authorization.count_as_reused(call)
+        if write.ran and pipeline.policy.has_trusts:
+            await trusting.learn_from(call, backend, result)
         return result
     if write.result is None and (group.is_retried or pipeline.is_dry_run):
         return None
@@ -62,5 +65,6 @@ async def reuse_write(call: CallState, backend: ToolBackend, digest: str) -> byt
     if not group.can_hold:
         raise CallFailed("denied", f"{name} was not called: an earlier run's call may have taken effect")
     if pipeline.recorder:
-        pipeline.recorder.held(call.record, "uncertain", call.reused_from, None)
+        reviewers = call.verdict.reviewers if call.verdict else ()
+        pipeline.recorder.held(call.record, Hold("uncertain", reviewers, pipeline.identity, reused_from=write.call_id))
     raise CallHeld

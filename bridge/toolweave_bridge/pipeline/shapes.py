@@ -83,6 +83,6 @@ async def _recall(pipeline: PipelineState, tools: Mapping[str, Tool]) -> dict[st
 
 def _owner_of(pipeline: PipelineState) -> ShapeOwner:
     if not pipeline.shape_owner:
-        who = pipeline.requester.who if pipeline.requester else pipeline.principal
+        who = pipeline.identity.of(pipeline.principal)
         pipeline.shape_owner = ShapeOwner.of(who, pipeline.documents)
     return pipeline.shape_owner

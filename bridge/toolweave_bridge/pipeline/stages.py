@@ -1,8 +1,8 @@
 """The stages of a call, in order. `_pass_through` is the pipeline.
 
 Each stage takes the call's state, and fills in some of it or raises `CallFailed`. What differs between kinds of tool is
-asked of the tool's backend. The policy's stages are in `authorization.py`, and those for calls that an earlier attempt
-or run made are in `recovery.py`.
+asked of the tool's backend. The policy's stages are in `authorization.py`, `asking.py` and `trusting.py`, and those
+for calls that an earlier attempt or run made are in `recovery.py`.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from typing import Any
 
 from toolweave_bridge.hooks import Call, run_hooks
 from toolweave_bridge.limits import LimitExceeded
-from toolweave_bridge.pipeline import authorization, failures, recovery
+from toolweave_bridge.pipeline import asking, authorization, failures, recovery, trusting
 from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState, Found
 from toolweave_bridge.pipeline.shapes import leave_sample
 from toolweave_bridge.pipeline.turns import Turn, Turns
@@ -77,15 +77,16 @@ async def _pass_through(call: CallState) -> bytes:
     if pipeline.hooks.before_call or pipeline.hooks.after_call or call.earlier:
         await _before_call(call, backend)
     await authorization.judge_call(call, backend)
-    call.cost = backend.estimate_cost(call.validated)
     if root_id := call.group.root_id:
         pipeline.called_beneath.setdefault(root_id, set()).update(backend.names_for(call.validated))
     if digest and (reused := await recovery.reuse_write(call, backend, digest)):
         return reused
-    if pipeline.is_dry_run and (planned := authorization.plan(call, backend)):
+    if pipeline.is_dry_run and (planned := await authorization.plan(call, backend)):
         return planned
+    if pipeline.plan:
+        asking.match_plan(call, backend)
     if call.verdict and call.verdict.action == "ask":
-        await authorization.obtain_approval(call, backend, call.verdict)
+        await asking.obtain_approval(call, backend, call.verdict)
 
     try:
         admission = turn = None
@@ -93,6 +94,8 @@ async def _pass_through(call: CallState) -> bytes:
             if limits := backend.turn_limits():
                 turn = await _take_turn(call, limits)
             admission, admitted = await _admit(call, needed) if (needed := backend.admit()) else (None, None)
+            if pipeline.policy.live.rules is not call.judged_under:
+                await asking.judge_again(call, backend)
             _count_execution(call, backend)
             if call.cost is not None or call.caps:
                 await authorization.charge(call)
@@ -119,7 +122,9 @@ async def _pass_through(call: CallState) -> bytes:
         if pipeline.policy.tracks_taint:
             await _taint(call, backend)
     if call.for_hooks and pipeline.hooks.after_call:
-        return await _after_call(call, backend, call.for_hooks, json)
+        json = await _after_call(call, backend, call.for_hooks, json)
+    if pipeline.policy.has_trusts and call.record.ran:
+        await trusting.learn_from(call, backend, json)
     return json
 
 

@@ -1,28 +1,26 @@
-"""What all the calls of one run share: its budget, its policy and money, and which of them only wait."""
+"""What all the calls of one run share: its budget, its policy, and which of them only wait."""
 
 import asyncio
 import contextvars
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from toolweave_bridge.callbacks import notify
-from toolweave_bridge.charges import COST, Charge, Totals, add_amounts, amounts_of, as_decimal, first_over
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.learning.memory import ShapeOwner, SharedDocuments
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.eager import ReadyCalls
-from toolweave_bridge.pipeline.interfaces import NO_REUSABLE_WRITES, CallRecorder, ReusableWrites
+from toolweave_bridge.pipeline.interfaces import NO_REUSABLE_WRITES, CallRecorder, Plan, ResultLoader, ReusableWrites
+from toolweave_bridge.pipeline.run_policy import RunPolicy
 from toolweave_bridge.pipeline.semaphore import FastSemaphore
 from toolweave_bridge.pipeline.turns import Turns
-from toolweave_bridge.policy.policy import RuleSet, tainting_tools
-from toolweave_bridge.principals import Requester
+from toolweave_bridge.principals import WHOLE_PRINCIPAL, Identity, Requester
 from toolweave_bridge.records import CallRecord, Progress, ProgressCallback
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.toolbox import Toolbox
@@ -31,6 +29,7 @@ from toolweave_bridge.tools.tool import ConcurrencyLimit
 from toolweave_bridge.values.memory import RunMemory
 
 if TYPE_CHECKING:
+    from toolweave_bridge.pipeline.origins import OriginFinder
     from toolweave_bridge.telemetry.spans import RunTrace
 
 
@@ -71,111 +70,6 @@ class Budget:
             "calls": max(0, self.limits.calls - self.calls),
             "transfer": self.limits.transfer - self.bytes_in - self.bytes_out,
         }
-
-
-class Branch:
-    """What the pipeline keeps on a run's branch of its session. This base serves a run with no session."""
-
-    can_pause = False
-
-    def __init__(self) -> None:
-        # The tools whose data the branch has received.
-        self.tainted_by: set[str] = set()
-        self._totals: Totals = {}
-
-    @property
-    def totals(self) -> Mapping[str, Decimal]:
-        """What the whole session has been charged, as last seen."""
-        return self._totals
-
-    async def reserve(self, charges: Sequence[Charge]) -> Charge | None:
-        """Add all of the charges, or add none and give the one that would exceed its cap."""
-        if not (over := first_over(charges, self._totals)):
-            add_amounts(self._totals, amounts_of(charges))
-        return over
-
-    async def refresh_taint(self) -> None:
-        """Add to `tainted_by` what other runs have brought to this branch."""
-
-    async def taint(self, tools: Collection[str]) -> None:
-        """Record that the branch receives data from these tools."""
-        self.tainted_by.update(tools)
-
-    async def load_tools(self, names: Sequence[str]) -> None:
-        """Have the branch declare these tools to the model from now on."""
-
-
-class RunPolicy:
-    """The policies that a run is under, with what it has been charged against their caps and its limits on cost."""
-
-    def __init__(self, rule_sets: Sequence[RuleSet], limits: Limits, branch: Branch) -> None:
-        self.rule_sets, self.branch = rule_sets, branch
-        self.totals: Totals = {}
-        # Whether some rule has an `after`.
-        self.tracks_taint = bool(rule_sets) and any(rules.after_patterns for rules in rule_sets)
-        self._limits = limits
-        # What a dry run's writes would have added to the session's totals.
-        self._planned: Totals = {}
-
-    async def taint(self, tools: Collection[str]) -> None:
-        """Record these tools on the branch, if a rule cares. Call it before their data is delivered."""
-        if new := [name for name in tainting_tools(self.rule_sets, tools) if name not in self.branch.tainted_by]:
-            await self.branch.taint(new)
-
-    def cost_charges(self, cost: Decimal) -> list[Charge]:
-        """Give the charges for a cost: one against the run's limit, and one against the session's."""
-        limits = self._limits
-        return [
-            Charge(COST, cost, as_decimal(limits.cost), False),
-            Charge(COST, cost, as_decimal(limits.session_cost), True),
-        ]
-
-    def check(self, charges: Sequence[Charge]) -> Charge | None:
-        """Do as `charge` would as things stand, but charge nothing."""
-        keys = [charge.key for charge in charges]
-        session = {key: self.branch.totals.get(key, Decimal(0)) + self._planned.get(key, 0) for key in keys}
-        over = first_over(_of_run(charges), self.totals) or first_over(_of_session(charges), session)
-        return self._raise_if_cost(over)
-
-    def plan(self, charges: Sequence[Charge]) -> None:
-        """Count the charges of a dry run's write, and leave the session as it is."""
-        add_amounts(self.totals, amounts_of(_of_run(charges)))
-        add_amounts(self._planned, amounts_of(_of_session(charges)))
-
-    async def charge(self, charges: Sequence[Charge]) -> Charge | None:
-        """Charge all or none. Give the rule's cap that would be exceeded, or raise if it is a limit on cost."""
-        own, of_session = amounts_of(_of_run(charges)), _of_session(charges)
-        if not (over := first_over(_of_run(charges), self.totals)):
-            # At once, since other calls are charged while the session is written.
-            add_amounts(self.totals, own)
-            try:
-                over = await self.branch.reserve(of_session) if of_session else None
-            except BaseException:
-                add_amounts(self.totals, own, -1)
-                raise
-            if over:
-                add_amounts(self.totals, own, -1)
-        return self._raise_if_cost(over)
-
-    def remaining(self) -> dict[str, float]:
-        limits = self._limits
-        return {
-            "cost": max(0.0, float(as_decimal(limits.cost) - self.totals.get(COST, 0))),
-            "session_cost": max(0.0, float(as_decimal(limits.session_cost) - self.branch.totals.get(COST, 0))),
-        }
-
-    def _raise_if_cost(self, over: Charge | None) -> Charge | None:
-        if over and not over.rule:
-            raise LimitExceeded(self._limits, "session_cost" if over.is_per_session else "cost")
-        return over
-
-
-def _of_run(charges: Sequence[Charge]) -> list[Charge]:
-    return [charge for charge in charges if not charge.is_per_session]
-
-
-def _of_session(charges: Sequence[Charge]) -> list[Charge]:
-    return [charge for charge in charges if charge.is_per_session]
 
 
 class Waits:
@@ -255,6 +149,10 @@ class PipelineState:
     # Where learned shapes are saved, and, once one is needed, whose they are.
     documents: SharedDocuments | None = None
     shape_owner: ShapeOwner | None = None
+    # The plan that the run applies.
+    plan: Plan | None = None
+    # Gives the results that the journals of the run and its branch hold.
+    load_results: ResultLoader | None = None
 
     # How the pipeline tells the run that a limit ends it, and that a call waits for a decision.
     on_limit: Callable[[LimitExceeded], None]
@@ -280,11 +178,24 @@ class PipelineState:
     ready: ReadyCalls
     # Made when a call first needs one.
     turns: Turns | None = None
+    origin_finder: "OriginFinder | None" = None
     tasks: set["asyncio.Task[None]"] = field(default_factory=set)
     # A limit that has been exceeded ends the run only once the tasks in `must_finish` have.
     exceeded: LimitExceeded | None = None
     must_finish: set["asyncio.Task[None]"] = field(default_factory=set)
     _slots: dict[str, FastSemaphore] = field(default_factory=dict)
+
+    @property
+    def identity(self) -> Identity:
+        return self.requester.identity if self.requester else WHOLE_PRINCIPAL
+
+    def open_origin_finder(self) -> "OriginFinder":
+        """Give the run's `OriginFinder`, which is from now on handed each result."""
+        if not self.origin_finder:
+            from toolweave_bridge.pipeline.origins import OriginFinder
+
+            self.origin_finder = OriginFinder(self.load_results)
+        return self.origin_finder
 
     def slots_under(self, limit: ConcurrencyLimit) -> FastSemaphore:
         """Give the slots that this run's calls share under a backend's limit."""

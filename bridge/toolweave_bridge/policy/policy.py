@@ -1,183 +1,109 @@
-"""Reading and checking a policy: each `Rule`, the `RuleSet` of them all, and the public `Policy` around that."""
+"""Reading a policy: the `RuleSet` of its rules and trusts, and the public `Policy` around that."""
 
-import math
 import os
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, LiteralString, Protocol, Self, get_args, overload
+from typing import TYPE_CHECKING, Any, LiteralString, Protocol, Self, overload
 
-from toolweave_bridge.catalog import as_pattern
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.policy.cel.errors import InvalidExpression
+from toolweave_bridge.policy.rules import (
+    INPUTS,
+    USER,
+    PolicyFault,
+    Rule,
+    RuleAction,
+    RuleKey,
+    Trust,
+    matches,
+    read_action,
+)
 from toolweave_bridge.values.checked import json_object
 from toolweave_bridge.values.encoding import decode, digest_of, encode
 
-if TYPE_CHECKING:
-    from toolweave_bridge.policy.conditions import Expression
-
-RuleAction = Literal["allow", "ask", "deny"]
-RuleKey = Literal[
-    "name", "tools", "writes", "after", "when", "action", "reason", "expires", "max_calls", "max_sum", "per"
-]
-
-_KEYS = get_args(RuleKey)
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
 _MAX_BYTES = 1 << 20
-_RULE_HEADING = re.compile(r"""\s*\[\[\s*["']?rule["']?\s*\]\]""")
+_HEADING = re.compile(r"""\s*\[\[\s*["']?(rule|trust)["']?\s*\]\]""")
 
-
-class PolicyFault(Exception):
-    """Something wrong in a policy as it is written, and the key at which it is."""
-
-    def __init__(self, key: str | None, message: str) -> None:
-        self.key, self.message = key, message
-
-
-def matches(names: Collection[str], patterns: Collection[str]) -> bool:
-    """Say whether any of the names matches any of the glob patterns."""
-    return any(
-        name == p or fnmatchcase(name, p) or fnmatchcase(name, as_pattern(p)) for p in patterns for name in names
-    )
-
-
-def read_action(key: str, value: object) -> RuleAction:
-    """Give a value as an action, or raise `PolicyFault`."""
-    if value == "allow" or value == "ask" or value == "deny":
-        return value
-    raise PolicyFault(key, f'`{key}` must be "allow", "ask" or "deny"')
-
-
-class Rule:
-    """One rule of a policy, checked and with its expressions compiled."""
-
-    def __init__(self, written: Mapping[str, Any], number: int) -> None:
-        """Read a rule's table. Raise `PolicyFault` if it is wrong."""
-        if unknown := [key for key in written if key not in _KEYS]:
-            raise PolicyFault(unknown[0], f"a rule has no key {unknown[0]!r}. It takes {', '.join(_KEYS)}")
-        self._written = written
-        self.label: str = self._read_typed("name", str, "text") or f"rule {number}"
-        self.action = read_action("action", written.get("action"))
-        self.reason: str | None = self._read_typed("reason", str, "text")
-        self.tools, self.after = self._read_patterns("tools"), self._read_patterns("after")
-        self.writes: bool | None = self._read_typed("writes", bool, "true or false")
-        when = self._read_typed("when", str, "a CEL expression in quotes")
-        self.when = None if when is None else _compiled("when", when, "bool")
-        self.expires = self._read_expiry()
-        self.max_calls: int | None = self._read_typed("max_calls", int, "a whole number")
-        sums = _flattened(self._read_typed("max_sum", dict, 'a table such as { "args.amount" = 500 }') or {})
-        if "max_sum" in written and not sums:
-            raise PolicyFault("max_sum", '`max_sum` is empty. Write it as { "args.amount" = 500 }')
-        self.max_sum = [(_compiled("max_sum", text, "number"), cap) for text, cap in sums.items()]
-        self.is_per_session = written.get("per") == "session"
-        self._check_caps()
-        # The key of its counts in a session, which outlast a change to its caps or to the rules around it.
-        self.identity: str = written.get("name") or digest_of([self.tools, self.writes, self.after, when])[:12]
-
-    def _read_typed(self, key: str, kind: type, wanted: str) -> Any:
-        """Give a key's value, or None if it is absent. `wanted` describes its type for the fault."""
-        if key in self._written and type(self._written[key]) is not kind:
-            raise PolicyFault(key, f"`{key}` must be {wanted}")
-        return self._written.get(key)
-
-    def _read_patterns(self, key: str) -> tuple[str, ...] | None:
-        if key not in self._written:
-            return None
-        value = self._written[key]
-        patterns = value if isinstance(value, list) else [value]
-        if not (patterns and all(isinstance(pattern, str) and pattern.strip() for pattern in patterns)):
-            raise PolicyFault(key, f"`{key}` must be a name or pattern, or a list of them that is not empty")
-        return tuple(pattern.strip() for pattern in patterns)
-
-    def _read_expiry(self) -> float | None:
-        """Give `expires` in seconds."""
-        if (value := self._written.get("expires")) is None:
-            return None
-        if self.action != "ask":
-            raise PolicyFault("expires", '`expires` needs action = "ask"')
-        parts = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd]?)", str(value))
-        if not (parts and float(parts[1])):
-            raise PolicyFault("expires", '`expires` must be seconds, or text such as "30m", "12h" or "7d"')
-        if (seconds := float(parts[1]) * _UNITS[parts[2] or "s"]) > 3650 * _UNITS["d"]:
-            raise PolicyFault("expires", "`expires` may be at most 3650 days")
-        return seconds
-
-    def _check_caps(self) -> None:
-        caps = [("max_sum", cap) for _, cap in self.max_sum]
-        if self.max_calls is not None:
-            caps.append(("max_calls", self.max_calls))
-        for key, cap in caps:
-            if type(cap) not in (int, float) or not 0 <= cap < math.inf:
-                raise PolicyFault(key, f"a cap in `{key}` must be a number, at least 0")
-            if self.action == "deny":
-                raise PolicyFault(key, f'`{key}` needs action = "allow" or "ask". Past the cap, the rule denies')
-        if "per" in self._written and not (caps and self._written["per"] in ("run", "session")):
-            raise PolicyFault("per", '`per` must be "run" or "session", and needs `max_calls` or `max_sum`')
-
-
-def _compiled(key: str, text: str, result: Literal["bool", "number"]) -> "Expression":
-    # A program with no condition does not pay for importing the language.
-    from toolweave_bridge.policy.conditions import Expression
-
-    try:
-        return Expression(text, result)
-    except InvalidExpression as error:
-        raise PolicyFault(key, f"`{text}` in `{key}` is wrong: {error}") from None
-
-
-def _flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Join the keys of nested tables with dots. Without its quotes, TOML reads `args.amount` as a table in a table."""
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
+# A kind of table, `rule` or `trust`, and its number among those.
+_Place = tuple[str, int]
 
 
 class _BadPolicy(UsageError):
-    """A fault in a policy, with the number of the rule that has it, from which `Policy.load` finds the line."""
+    """A fault in a policy, with the table that has it, from which `Policy.load` finds the line."""
 
-    def __init__(self, number: int | None, fault: PolicyFault) -> None:
-        where = f"rule {number}: " if number else ""
+    def __init__(self, place: _Place | None, fault: PolicyFault) -> None:
+        where = f"{place[0]} {place[1]}: " if place else ""
         super().__init__(f"Bad policy: {where}{fault.message}")
-        self.number, self.fault = number, fault
+        self.place, self.fault = place, fault
 
 
 class RuleSet:
-    """A policy's rules, checked and ready to judge calls. It is the inside of a `Policy`."""
+    """A policy's rules and trusts, checked and ready to judge calls. It is the inside of a `Policy`."""
 
-    def __init__(self, default: RuleAction, rules: Iterable[object]) -> None:
-        written = json_object({"default": default, "rules": rules}, "policy")
+    def __init__(self, default: RuleAction, rules: Iterable[object], trust: Iterable[object]) -> None:
+        written = json_object({"default": default, "rules": rules, "trust": trust}, "policy")
         self.rules: list[Rule] = []
+        self.trusts: list[Trust] = []
+        # The sources that each trust's name stands for. Tools with different results may share a name.
+        self.sources: dict[str, list[str]] = {}
         # The file that it was read from.
         self.path: Path | None = None
-        number = None
+        place = None
         try:
             self.default = read_action("default", default)
-            if not (isinstance(written["rules"], list) and all(isinstance(one, dict) for one in written["rules"])):
-                raise PolicyFault("rule", "the rules must be a list of tables. In TOML, begin each with [[rule]]")
-            for number, one in enumerate(written["rules"], 1):
-                rule = Rule(one, number)
-                if any(rule.label == earlier.label for earlier in self.rules):
-                    raise PolicyFault("name", f"an earlier rule is named {rule.label!r}")
-                self.rules.append(rule)
+            rule_tables, trust_tables = _tables("rule", written["rules"]), _tables("trust", written["trust"])
+            for place, table in trust_tables.items():  # noqa: B007 (a fault names it)
+                self.trusts.append(one := Trust(table))
+                self.sources.setdefault(one.name, []).append(one.source)
+            for place, table in rule_tables.items():
+                self._add_rule(Rule(table, place[1]))
         except PolicyFault as fault:
-            raise _BadPolicy(number, fault) from None
+            raise _BadPolicy(place, fault) from None
+        if not self.trusts:
+            del written["trust"]
         # As a journal records it.
         self.json, self.hash = encode(written), digest_of(written)
-        self.rules_for = lru_cache(maxsize=4096)(self._select)
+        self.rules_for = lru_cache(maxsize=4096)(self._select_rules)
+        self.trusts_for = lru_cache(maxsize=4096)(self._select_trusts)
         self.after_patterns = tuple({pattern for rule in self.rules for pattern in rule.after or ()})
+        self.after_for_principal = [rule for rule in self.rules if rule.after and rule.per == "principal"]
+        self.calls_known = any(rule.when and rule.when.calls_known for rule in self.rules)
+        self.may_ask = self.default == "ask" or any(rule.action == "ask" for rule in self.rules)
 
-    def _select(self, names: tuple[str, ...], writes: bool) -> list[Rule]:
+    def _add_rule(self, rule: Rule) -> None:
+        if any(rule.label == earlier.label for earlier in self.rules):
+            raise PolicyFault("name", f"an earlier rule is named {rule.label!r}")
+        names = [USER, INPUTS, *self.sources]
+        if rule.when and (missing := rule.when.trust_names.difference(names)):
+            raise PolicyFault("when", f"no trust is named {min(missing)!r}. `known` takes {', '.join(names)}")
+        self.rules.append(rule)
+
+    def _select_rules(self, names: tuple[str, ...], writes: bool) -> list[Rule]:
         """List the rules that are about a tool with these names."""
         return [
             rule
             for rule in self.rules
             if rule.writes in (None, writes) and (rule.tools is None or matches(names, rule.tools))
         ]
+
+    def _select_trusts(self, names: tuple[str, ...]) -> list[Trust]:
+        return [trust for trust in self.trusts if matches(names, trust.tools)]
+
+
+def _tables(kind: str, written: object) -> dict[_Place, dict[str, Any]]:
+    if not (isinstance(written, list) and all(isinstance(one, dict) for one in written)):
+        raise PolicyFault(kind, f"the {kind}s must be a list of tables. In TOML, begin each with [[{kind}]]")
+    return {(kind, number): table for number, table in enumerate(written, 1)}
+
+
+@dataclass(slots=True)
+class LiveRules:
+    """The rules of an engine's present policy. Its runs share this, and so see a change at their next call."""
+
+    rules: RuleSet | None = None
 
 
 class _RuleLiteral(Protocol):
@@ -195,22 +121,32 @@ class _AnyMapping(Protocol):
 class Policy:
     """Rules that allow a call, deny it, or ask for approval. The first rule that matches a call decides.
 
-    Each is a dictionary with the keys of a `[[rule]]` in TOML.
+    Each is a dictionary with the keys of a `[[rule]]` in TOML, and each in `trust` has those of a `[[trust]]`.
     """
 
     if TYPE_CHECKING:
         # For pyright, which lets any literal pass as `_AnyMapping`. One with an unknown key matches the second of
         # these, and pyright then holds the call to the `__init__` of the class that it gives.
         @overload
-        def __new__(cls, *, default: str = ..., rules: Iterable[Mapping[RuleKey, Any]] = ...) -> Self: ...
+        def __new__(
+            cls, *, default: str = ..., rules: Iterable[Mapping[RuleKey, Any]] = ..., trust: Any = ...
+        ) -> Self: ...
         @overload
-        def __new__(cls, *, default: str = ..., rules: Iterable[Mapping[LiteralString, Any]]) -> "_StrictPolicy": ...
+        def __new__(
+            cls, *, default: str = ..., rules: Iterable[Mapping[LiteralString, Any]], trust: Any = ...
+        ) -> "_StrictPolicy": ...
         @overload
         def __new__(cls, *args: Any, **kwargs: Any) -> Self: ...
         def __new__(cls, *args: Any, **kwargs: Any) -> Any: ...
 
-    def __init__(self, *, default: RuleAction = "allow", rules: Iterable[_RuleLiteral | _AnyMapping] = ()) -> None:
-        self._rule_set = RuleSet(default, rules)
+    def __init__(
+        self,
+        *,
+        default: RuleAction = "allow",
+        rules: Iterable[_RuleLiteral | _AnyMapping] = (),
+        trust: Iterable[Mapping[str, Any]] = (),
+    ) -> None:
+        self._rule_set = RuleSet(default, rules, trust)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -223,13 +159,18 @@ class Policy:
                 raise _BadPolicy(
                     None, PolicyFault(None, 'the policy is empty. To allow every call, write default = "allow"')
                 )
-            if unknown := [key for key in document if key not in ("default", "rule")]:
+            if unknown := [key for key in document if key not in ("default", "rule", "trust")]:
                 raise _BadPolicy(
-                    None, PolicyFault(unknown[0], f"there is no key {unknown[0]!r}, only `default` and [[rule]]")
+                    None,
+                    PolicyFault(unknown[0], f"there is no key {unknown[0]!r}, only `default`, [[rule]] and [[trust]]"),
                 )
-            policy = cls(default=document.get("default", "allow"), rules=document.get("rule", ()))
+            policy = cls(
+                default=document.get("default", "allow"),
+                rules=document.get("rule", ()),
+                trust=document.get("trust", ()),
+            )
         except _BadPolicy as error:
-            line = _line_of(text, error.number, error.fault.key)
+            line = _line_of(text, error.place, error.fault.key)
             raise UsageError(f"{file}, line {line}: {error.fault.message}") from None
         except (ValueError, RecursionError) as error:
             raise UsageError(f"Cannot read {file}: {error}") from None
@@ -240,7 +181,9 @@ class Policy:
 if TYPE_CHECKING:
 
     class _StrictPolicy(Policy):
-        def __init__(self, *, default: RuleAction = ..., rules: Iterable[Mapping[RuleKey, Any]]) -> None: ...
+        def __init__(
+            self, *, default: RuleAction = ..., rules: Iterable[Mapping[RuleKey, Any]], trust: Any = ...
+        ) -> None: ...
 
 
 def rules_of(policy: Policy) -> RuleSet:
@@ -273,12 +216,13 @@ def _read_file(file: Path) -> str:
     return text
 
 
-def _line_of(text: str, rule_number: int | None, key: str | None) -> int:
-    """Find the line of a key, beneath its rule's heading. TOML's parser keeps no places."""
+def _line_of(text: str, place: _Place | None, key: str | None) -> int:
+    """Find the line of a key, beneath its table's heading. TOML's parser keeps no places."""
     lines = text.split("\n")
-    headings = [number for number, line in enumerate(lines) if _RULE_HEADING.match(line)]
+    headings = {number: found[1] for number, line in enumerate(lines) if (found := _HEADING.match(line))}
     start, end = 0, len(lines)
-    if rule_number and rule_number <= len(headings):
-        start, end = [*headings, end][rule_number - 1 : rule_number + 1]
+    if place and place[1] <= len(own := [number for number, kind in headings.items() if kind == place[0]]):
+        start = own[place[1] - 1]
+        end = next((number for number in headings if number > start), end)
     setting = re.compile(rf"""[\s\[]*(rule\.)?["']?{re.escape(key or "")}["']?\s*[=.\]]""")
-    return 1 + next((number for number in range(start, end) if setting.match(lines[number])), start)
+    return 1 + next((number for number in range(start, end) if key and setting.match(lines[number])), start)

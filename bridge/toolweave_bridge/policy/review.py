@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Iterator
 
-from toolweave_bridge.policy.policy import Rule, RuleSet, matches
+from toolweave_bridge.policy.policy import RuleSet
+from toolweave_bridge.policy.rules import Rule, matches
 from toolweave_bridge.toolbox import Toolbox, may_match
 from toolweave_bridge.tools.tool import Tool, backend_of
 
@@ -25,7 +26,7 @@ def possible_verdicts(rule_set: RuleSet, tool: Tool) -> Iterator[dict[str, str |
 def _describe_conditions(rule: Rule) -> str | None:
     parts = []
     if rule.after:
-        parts.append(f"after {', '.join(rule.after)}")
+        parts.append(f"after {', '.join(rule.after)}" + (f" for {rule.scope_text}" if rule.per == "principal" else ""))
     if rule.when:
         parts.append(f"when {rule.when.text}")
     return " ".join(parts) or None
@@ -34,7 +35,8 @@ def _describe_conditions(rule: Rule) -> str | None:
 def _describe_caps(rule: Rule) -> str | None:
     caps = [] if rule.max_calls is None else [f"{rule.max_calls} calls"]
     caps += [f"{cap} of {expression.text}" for expression, cap in rule.max_sum]
-    return f"{' and '.join(caps)} a {'session' if rule.is_per_session else 'run'}" if caps else None
+    caps += [] if rule.max_cost is None else [f"{rule.max_cost} dollars of cost"]
+    return f"{' and '.join(caps)} {rule.scope_text}" if caps else None
 
 
 def warn_of_unmatched_patterns(rule_set: RuleSet, toolbox: Toolbox, warned: set[tuple[str, str]]) -> None:
@@ -44,9 +46,10 @@ def warn_of_unmatched_patterns(rule_set: RuleSet, toolbox: Toolbox, warned: set[
     """
     names = toolbox.every_name()
     unlisted = [source.prefix for source in toolbox.all_sources if not source.tools and source.state != "connected"]
-    for rule in rule_set.rules:
-        for pattern in (*(rule.tools or ()), *(rule.after or ())):
+    tables = [(rule.label, (*(rule.tools or ()), *(rule.after or ()))) for rule in rule_set.rules]
+    for label, patterns in (*tables, *((f"the trust {trust.name}", trust.tools) for trust in rule_set.trusts)):
+        for pattern in patterns:
             is_idle = not (matches(names, [pattern]) or any(may_match(pattern, prefix) for prefix in unlisted))
-            if is_idle and (rule.label, pattern) not in warned:
-                warned.add((rule.label, pattern))
-                warnings.warn(f"In the policy, {pattern!r} of {rule.label} matches no tool", stacklevel=1)
+            if is_idle and (label, pattern) not in warned:
+                warned.add((label, pattern))
+                warnings.warn(f"In the policy, {pattern!r} of {label} matches no tool", stacklevel=1)

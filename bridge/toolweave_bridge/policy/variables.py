@@ -29,12 +29,20 @@ _declared_numbers: WeakKeyDictionary[Tool, DeclaredNumbers] = WeakKeyDictionary(
 _Path = tuple[PathStep, ...]
 
 
-def variables_for(tool: Tool, keywords: Mapping[str, Any], principal: Mapping[str, Any] | None) -> dict[str, Map]:
-    """Give the variables of a call's conditions: `args` and `principal`."""
-    if not (numbers := _declared_numbers.get(tool)):
+def variables_for(
+    tool: Tool | None, keywords: Mapping[str, Any], principal: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Give the variables of a call's conditions: `args` and `principal`. With no tool, no type is declared."""
+    numbers = _declared_numbers.get(tool) if tool else DeclaredNumbers({}, None)
+    if tool and not numbers:
         backend = backend_of(tool)
         numbers = _declared_numbers[tool] = DeclaredNumbers(backend.input_schema, backend.typed_validator)
     return {"args": _Object(_Reader(numbers), keywords, ()), "principal": _Object(_Reader(None), principal or {}, ())}
+
+
+def as_cel(json: Any) -> Any:
+    """Give decoded JSON as an expression sees it."""
+    return _Reader(None).read(json, None)
 
 
 class _Reader:

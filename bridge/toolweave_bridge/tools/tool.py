@@ -186,6 +186,10 @@ class ToolBackend:
         """Give the message of such a result, now that `after_call` hooks may have changed it."""
         return error
 
+    def with_data(self, result: Any) -> Any:
+        """Give a decoded result with any member that a script sees beside those of its JSON. A trust reads this."""
+        return result
+
     # What a model is told.
 
     @property

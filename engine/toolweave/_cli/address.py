@@ -1,6 +1,5 @@
 """Sessions as the command line names and opens them. As the operator, it may open any principal's."""
 
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,9 +56,9 @@ class Address:
         url = read_url(location).shown
         return f"{url}#{session_id}" if session_id else url
 
-    @property
-    def for_shell(self) -> str:
-        return shlex.quote(self.shown)
+    def absolute(self) -> "Address":
+        """Give the address that means the same in any working folder."""
+        return self if self.is_database else Address(str(Path(self.typed).expanduser().absolute()))
 
     def with_id(self, session_id: str) -> "Address":
         return Address(f"{self.typed}#{session_id}")

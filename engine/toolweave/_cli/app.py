@@ -18,9 +18,11 @@ _MODULES = {
     "run": "run",
     "check": "check",
     "resume": "resume",
+    "apply": "resume",
     "replay": "resume",
     "cancel": "resume",
     "session": "session",
+    "policy": "policy",
     "mcp": "mcp",
     "tools": "tools",
     "serve": "serve",
@@ -29,7 +31,7 @@ _MODULES = {
     "compile": "compile",
 }
 # These start their sandbox while the engine is being imported.
-_IN_A_HURRY = ("run", "check", "resume", "replay", "serve")
+_IN_A_HURRY = ("run", "check", "resume", "apply", "replay", "serve")
 
 
 class _LazyCommands(click.Group):

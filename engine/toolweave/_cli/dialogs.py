@@ -1,12 +1,13 @@
 """What a run asks the person at the terminal: approvals, and the questions of MCP servers."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from toolweave._cli.prompting import operator_name, read_line, terminal_lock
 from toolweave._cli.terminal import one_line, warn
-from toolweave_bridge.decisions import ApprovalRequest, Decision
+from toolweave._evidence import evidence_lines, script_lines
+from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall
 from toolweave_bridge.tools.schema_validation import SchemaValidator
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_mcp.callbacks import Question
@@ -17,38 +18,52 @@ _BOOLEANS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "fal
 async def approve_in_terminal(request: ApprovalRequest, *, can_pause: bool) -> dict[str, Decision]:
     """Show the calls and ask about them.
 
-    A call that is left for later gets no decision, or is denied if the run cannot pause.
+    A call that is left for later gets no decision, or is denied if the run cannot pause. One that is for reviewers is
+    left out, since whoever sits here made the request.
     """
-    yes = Decision("approve", by=operator_name())
-    no = Decision("deny", by=operator_name())
-    answers = {"y": yes, "n": no, "l": None if can_pause else no}
+    if not (calls := [call for call in request.calls if not call.reviewers]):
+        return {}
+    may_know = any(call.unknown for call in calls)
+    letters = "yn" + ("k" if may_know else "") + ("l" if can_pause else "")
+    more = (", yes and [k]now these values from now on" if may_know else "") + (", [l]ater" if can_pause else "")
     async with terminal_lock.acquired():
-        for number, call in enumerate(request.calls, 1):
-            warn(one_line(f"{number}. {call.tool} needs approval ({call.rule or 'default'})"))
-            warn("\n".join(map(one_line, json.dumps(call.arguments, indent=2, ensure_ascii=False).split("\n"))))
-        later = ", [l]ater" if can_pause else ""
-        if len(request.calls) > 1:
-            choice = await _choose(f"Approve all? [y]es, [n]o, [e]ach in turn{later}:", "ynle")
+        _show(request, calls)
+        if len(calls) > 1:
+            choice = await _choose(f"Approve all? [y]es, [n]o, [e]ach in turn{more}:", f"{letters}le")
         else:
-            choice = await _choose(f"Approve? [y]es, [n]o{later}:", "ynl")
-        if choice == "e":
-            letters = "y/n/l" if can_pause else "y/n"
-            chosen = {}
-            for number, call in enumerate(request.calls, 1):
-                chosen[call.id] = answers[await _choose(f"Approve {number}. {call.tool}? [{letters}]:", "ynl")]
-        else:
-            chosen = {call.id: answers[choice] for call in request.calls}
-    return {call_id: decision for call_id, decision in chosen.items() if decision}
+            choice = await _choose(f"Approve? [y]es, [n]o{more}:", f"{letters}l")
+        chosen = [choice] * len(calls)
+        for number, call in enumerate(calls if choice == "e" else ()):
+            prompt = f"Approve {number + 1}. {call.tool}? [{'/'.join(letters)}]:"
+            chosen[number] = await _choose(prompt, f"{letters}l")
+    return {
+        call.id: Decision(
+            "approve" if letter in "yk" else "deny", by=operator_name(), known=call.unknown if letter == "k" else ()
+        )
+        for call, letter in zip(calls, chosen, strict=True)
+        if not (letter == "l" and can_pause)
+    }
 
 
-def deny_without_session(request: ApprovalRequest) -> Decision:
+def _show(request: ApprovalRequest, calls: Sequence[PendingCall]) -> None:
+    lines = [f"Run {request.run_id}" + (f" of session {request.session_id}" if request.session_id else "")]
+    lines += script_lines(request.script) if request.script else ()
+    for number, call in enumerate(calls, 1):
+        lines.append(f"{number}. {call.tool} needs approval ({call.rule or 'default'})")
+        lines += json.dumps(call.arguments, indent=2, ensure_ascii=False).split("\n")
+        lines += (f"   {line}" for line in evidence_lines(call))
+    warn("\n".join(map(one_line, lines)))
+
+
+def deny_without_session(request: ApprovalRequest) -> dict[str, Decision]:
     """Deny the calls of a run that has no terminal to ask in and no session to pause in."""
-    return Decision("deny", reason="it needs approval. Run it in a terminal, or with --session so that it can pause")
+    denial = Decision("deny", reason="it needs approval. Run it in a terminal, or with --session so that it can pause")
+    return {call.id: denial for call in request.calls if not call.reviewers}
 
 
 async def _choose(prompt: str, letters: str) -> str:
     """Ask until one of the letters, or its word, is typed. The end of the input means "later"."""
-    words = {"yes": "y", "no": "n", "each": "e", "later": "l"}
+    words = {"yes": "y", "no": "n", "know": "k", "each": "e", "later": "l"}
     while (typed := await read_line(prompt)) is not None:
         letter = words.get(typed.lower(), typed.lower())
         if letter in set(letters):

@@ -5,8 +5,10 @@ from typing import Any
 
 import click
 
+from toolweave._arguments import identity_by
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
+from toolweave_bridge.principals import Identity
 from toolweave_bridge.values.encoding import NotJson, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
 
@@ -42,6 +44,11 @@ def read_inputs(pairs: Iterable[str]) -> dict[str, Any]:
         else:
             inputs[name] = value
     return inputs
+
+
+def read_identity(members: Iterable[str]) -> Identity:
+    """Read --identity, which may be repeated, or name several members with commas between them."""
+    return identity_by([name.strip() for given in members for name in given.split(",")] or None)
 
 
 def read_limits(pairs: Iterable[str]) -> Limits:

@@ -1,4 +1,4 @@
-"""`toolweave resume`, `replay` and `cancel`."""
+"""`toolweave resume`, `apply`, `replay` and `cancel`."""
 
 import asyncio
 import sys
@@ -14,15 +14,17 @@ from toolweave._cli.parameters import read_json, read_limits
 from toolweave._cli.prompting import operator_name
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import ExitCode, warn
+from toolweave._cli.terminal import ExitCode, one_line, warn
+from toolweave._core.manager import RunManager
 from toolweave._core.recorded import RecordedRuns
-from toolweave._engine import Engine
+from toolweave._engine import Engine, engine_state
 from toolweave._journal.history import History
-from toolweave._journal.recovery import waiting_calls
+from toolweave._journal.recovery import pending_calls, waiting_calls
 from toolweave._results import RunResult
-from toolweave._sessions.session import session_state
-from toolweave_bridge.decisions import Decision
+from toolweave._sessions.session import access_of, session_state
+from toolweave_bridge.decisions import OperatorDecision
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.policy.policy import Policy
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 
@@ -34,6 +36,7 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print the w
 @click.option("--retry", metavar="CALL", multiple=True, help="Run this uncertain call again.")
 @click.option("--deny", metavar="CALL", multiple=True, help="Reject this call in the script.")
 @click.option("--resolve", metavar="CALL=JSON", multiple=True, help="This uncertain call happened, with this result.")
+@click.option("--known", is_flag=True, help="The values that approved calls waited over are known from now on.")
 @click.option("--reason", metavar="TEXT", help="Why you decided so, for the journal.")
 @with_setup
 @output_option
@@ -47,20 +50,22 @@ def resume(
     retry: tuple[str, ...],
     deny: tuple[str, ...],
     resolve: tuple[str, ...],
+    known: bool,
     reason: str | None,
     output: Path | None,
     strict: bool,
     as_json: bool,
 ) -> None:
     """Go on with a run that paused, crashed or met a limit. Grant it the tools that it had."""
-    if setup.principal is not None:
-        raise click.UsageError("A resumed run takes its principal from its session, so leave out --principal.")
-    engine = setup.engine(can_pause=True)
-    decide = partial(Decision, by=operator_name(), reason=reason)
+    if known and not approve:
+        raise click.UsageError("--known needs --approve.")
+    engine = _engine_to_go_on(setup)
+    decide = partial(OperatorDecision, by=operator_name(), reason=reason)
 
     async def work(display: Display) -> RunResult:
         session = await address.existing()
         history = await RecordedRuns(session_state(session)).history(run_id)
+        _keep_to_policy_file(engine, history)
         # `all` leaves out the calls that are named.
         unnamed = [
             call for call, why in waiting_calls(history).items() if why == "approval" and call not in approve + deny
@@ -74,13 +79,55 @@ def resume(
             call, json = _split_resolution(pair, history)
             chosen.append((call, decide("resolve", value=read_json(json, f"--resolve {call}"))))
         decisions = dict(chosen)
-        if len(decisions) < len(chosen):
+        if any(decisions[call] != decision for call, decision in chosen):
             raise UsageError("A call is given more than one decision")
+        for waiting in await pending_calls(history) if known else ():
+            if waiting.id in decisions and decisions[waiting.id].action == "approve":
+                decisions[waiting.id] = decide("approve", known=waiting.unknown)
         limits = read_limits(setup.limits)
         return await engine.resume(run_id, session=session, decisions=decisions, limits=limits, **display)
 
-    advise = partial(advice_on, address, setup_options=setup.for_shell(output))
+    advise = partial(advice_on, address, options=setup.options_to_go_on(output))
     run_in_foreground(engine, work, as_json=as_json, strict=strict, output=output, advise=advise)
+
+
+@click.command()
+@click.argument("run_id", metavar="DRY_RUN")
+@session_option(required=True)
+@with_setup
+@output_option
+@click.option("--strict", is_flag=True, help="Also fail if any call did.")
+@_json_option
+def apply(setup: Setup, run_id: str, address: Address, output: Path | None, strict: bool, as_json: bool) -> None:
+    """Approve a dry run's writes, and run its script for real. Applying it again repeats nothing."""
+    if setup.limits:
+        raise click.UsageError("A plan runs under the limits of its dry run, so leave out --limit.")
+    engine = _engine_to_go_on(setup)
+
+    async def work(display: Display) -> RunResult:
+        session = await address.existing()
+        _keep_to_policy_file(engine, await RecordedRuns(session_state(session)).history(run_id))
+        approval = OperatorDecision("approve", by=operator_name())
+        return await RunManager(engine_state(engine)).apply(run_id, access_of(session), approval, **display)
+
+    advise = partial(advice_on, address, options=setup.options_to_go_on(output))
+    run_in_foreground(engine, work, as_json=as_json, strict=strict, output=output, advise=advise)
+
+
+def _engine_to_go_on(setup: Setup) -> Engine:
+    if setup.principal is not None:
+        raise click.UsageError("A run that has begun takes its principal from its session, so leave out --principal.")
+    return setup.engine(can_pause=True)
+
+
+def _keep_to_policy_file(engine: Engine, history: History) -> None:
+    """With no --policy, put the engine under the file that the run began with, as that file is now."""
+    if engine.policy or not (path := history.start_data.policy_file):
+        return
+    if Path(path).is_file():
+        engine.policy = Policy.load(path)
+    else:
+        warn(one_line(f"Warning: {path} is gone, so only the policy in the run's journal holds. Pass --policy"))
 
 
 def _split_resolution(pair: str, history: History) -> tuple[str, str]:

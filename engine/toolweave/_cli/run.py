@@ -62,5 +62,5 @@ def run(
         as_json=as_json,
         strict=strict,
         output=output,
-        advise=partial(advice_on, address, setup_options=setup.for_shell(output)) if address else None,
+        advise=partial(advice_on, address, options=setup.options_to_go_on(output)) if address else None,
     )

@@ -14,6 +14,7 @@ from click.core import ParameterSource
 from toolweave._cli.foreground import stop_on_signal
 from toolweave._cli.loading import importing
 from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
+from toolweave._cli.reloading import WatchedFile, policy_files, watching
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import TerminalLogHandler, reserve_stdout, warn
@@ -56,6 +57,7 @@ def serve(
     require_sdk()
     with importing():
         from toolweave._gateway.gateway import CommandLineGateway
+        from toolweave._gateway.tokens import TokenTable, listed_principal
 
     source_of = click.get_current_context().get_parameter_source
     if not over_http and any(source_of(name) is ParameterSource.COMMANDLINE for name in _FOR_HTTP):
@@ -64,7 +66,7 @@ def serve(
         raise click.UsageError("Over HTTP a file is a resource that its client reads, so leave out --output.")
     if tokens_file and setup.principal is not None:
         raise click.UsageError("Tokens give the principals, so leave out --principal.")
-    tokens = (_read_tokens(tokens_file) or {}) if tokens_file else None
+    tokens = TokenTable(_read_tokens(tokens_file), setup.identity) if tokens_file else None
     engine = setup.unattended_engine(
         protect=[tokens_file] if tokens_file else [], retain=retain and retain * DAY_SECONDS
     )
@@ -72,7 +74,16 @@ def serve(
         engine, sessions=sessions, output=output, principal=setup.principal, wait=wait, max_runs=max_runs, drain=drain
     )
     logging.getLogger("toolweave").addHandler(TerminalLogHandler())
-    asyncio.run(_over_http(gateway, tokens=tokens, **for_http) if over_http else _over_stdio(gateway))
+    files = policy_files(engine, setup.policy_file)
+    if tokens and tokens_file:
+        files.append(WatchedFile(tokens_file, lambda path: tokens.replace(_read_tokens(path))))
+        for_http |= {"verifier": tokens, "principal_of": listed_principal}
+
+    async def work() -> None:
+        async with watching(files):
+            await (_over_http(gateway, **for_http) if over_http else _over_stdio(gateway))
+
+    asyncio.run(work())
 
 
 async def _over_http(gateway: "CommandLineGateway", **options: Any) -> None:

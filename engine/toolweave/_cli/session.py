@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.console import Console, RenderableType
@@ -14,14 +15,14 @@ from rich.table import Table
 from rich.text import Text
 
 from toolweave._cli.address import Address
-from toolweave._cli.advice import advice_on
+from toolweave._cli.advice import recorded_advice
 from toolweave._cli.call_tree import call_tree
 from toolweave._cli.terminal import ExitCode, one_line, reserve_stdout, say, warn
 from toolweave._core import overview, stored_sessions
 from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.stored_sessions import copy_session
 from toolweave._journal.history import History
-from toolweave._journal.lines import Decided
+from toolweave._journal.lines import Decided, StartData
 from toolweave._results import RunResult
 from toolweave._sessions.outline import outline
 from toolweave._sessions.session import session_state
@@ -36,6 +37,7 @@ from toolweave_bridge.values.encoding import decode, encode
 _address = click.argument("address", metavar="SESSION", type=Address)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _PIPED_WIDTH = 1000
+_SHOWN_INPUTS = 4000
 
 
 @click.group()
@@ -84,13 +86,12 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
         if await RecordedRuns(stored).is_running(run_id):
             result.status, result.pending, result.text = "running", [], ""
         if as_json:
-            secret_names = [name for call in history.calls.values() for name in call.secret]
             shown = {
                 "source": start_data.code,
                 "tool": start_data.tool,
-                "inputs": masked(decode(bytes(start_data.inputs)), secret_names),
+                "inputs": _inputs_of(history),
                 "policy": history.start.policy,
-                "decisions": _decisions_in(history),
+                "decisions": [_as_json(decided) for decided in _decisions_in(history)],
                 "principal": start_data.principal,
                 "result": result,
             }
@@ -107,17 +108,18 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
 def pending(address: Address, as_json: bool) -> None:
     """List the runs that paused or crashed, and the calls that wait. SESSION may be a whole folder or database."""
 
-    async def work() -> list[tuple[Address, RunResult]]:
-        if not address.is_many:
-            return [(address, run) for run in await RecordedRuns(await address.read()).unfinished()]
-        runs = overview.unfinished_runs(address.typed)
-        return [(address.member(run.name), await result_of(run.history)) async for run in runs]
+    async def work() -> list[tuple[Address, RunResult, StartData]]:
+        if address.is_many:
+            runs = [(address.member(run.name), run.history) async for run in overview.unfinished_runs(address.typed)]
+        else:
+            runs = [(address, history) for history in await RecordedRuns(await address.read()).unfinished_histories()]
+        return [(one, await result_of(history), history.start_data) for one, history in runs]
 
     found = asyncio.run(work())
     if as_json:
-        say(encode([result.model_dump(mode="json") | {"session": one.shown} for one, result in found]).decode())
+        say(encode([result.model_dump(mode="json") | {"session": one.shown} for one, result, _ in found]).decode())
     elif found:
-        say("\n\n".join(advice_on(one, result) or "" for one, result in found))
+        say("\n\n".join(recorded_advice(*run) for run in found))
     else:
         warn("No run is unfinished.")
 
@@ -240,15 +242,35 @@ def _print_run(history: History, result: RunResult) -> None:
     """Print a recorded run: its code, its calls, the decisions on them, and its result."""
     code = history.start_data.code
     usage = result.usage
-    say(f"Run {result.run_id} {result.status}: {usage.wall_ms:,.1f} ms, {usage.fuel:,} fuel\n")
+    say(f"Run {result.run_id} {result.status}: {usage.wall_ms:,.1f} ms, {usage.fuel:,} fuel")
+    if (principal := history.start_data.principal) is not None:
+        say(one_line(f"Principal: {encode(principal).decode()}"))
+    if code is not None and (inputs := _inputs_of(history)):
+        shown = encode(inputs).decode()
+        rest = (
+            f"… and {len(shown) - _SHOWN_INPUTS:,} more characters, with --json" if len(shown) > _SHOWN_INPUTS else ""
+        )
+        say(one_line(f"Inputs: {shown[:_SHOWN_INPUTS]}{rest}"))
+    say("")
     if code is not None:
         say("\n".join(f"{number:>4}  {line}" for number, line in enumerate(code.split("\n"), 1)) + "\n")
     _print(call_tree(f"Calls: {len(result.calls):,}", result.calls, len(result.calls), with_ids=True))
     for decided in _decisions_in(history):
         when = datetime.fromtimestamp(decided.time / 1000, UTC).isoformat(timespec="seconds")
         reason = f": {decided.reason}" if decided.reason else ""
-        say(one_line(f"{decided.call}: {decided.action} by {decided.by or 'the host'} at {when}{reason}"))
+        who = " as ".join(filter(None, [decided.by or "the host", decided.reviewer]))
+        known = f". Known from then on: {encode(decided.known).decode()}" if decided.known else ""
+        say(one_line(f"{decided.call}: {decided.action} by {who} at {when}{reason}{known}"))
     say(f"\n{result.text}".rstrip())
+
+
+def _inputs_of(history: History) -> Any:
+    secret_names = [name for call in history.calls.values() for name in call.secret]
+    return masked(decode(bytes(history.start_data.inputs)), secret_names)
+
+
+def _as_json(decided: Decided) -> Any:
+    return decode(encode(decided)) | ({"reviewer": decode(decided.reviewer)} if decided.reviewer else {})
 
 
 def _decisions_in(history: History) -> list[Decided]:

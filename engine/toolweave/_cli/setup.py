@@ -2,24 +2,24 @@
 
 import dataclasses
 import functools
-import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from toolweave._arguments import identity_by
 from toolweave._cli.dialogs import approve_in_terminal, ask_in_terminal, deny_without_session
-from toolweave._cli.parameters import read_json, read_limits, split_pairs
+from toolweave._cli.parameters import read_identity, read_json, read_limits, split_pairs
 from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import log_tools_to_terminal, reserve_stdout
-from toolweave._engine import Engine
+from toolweave._engine import Engine, engine_state
+from toolweave._journal.lines import Command
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.policy.policy import Policy
 from toolweave_bridge.principals import Identity
+from toolweave_bridge.values.encoding import to_valid_unicode
 from toolweave_mcp.results import McpErrors
 
 if TYPE_CHECKING:
@@ -82,42 +82,41 @@ class Setup:
 
     @property
     def identity(self) -> Identity:
-        """The members that --identity names. It may be repeated, or given several with commas between them."""
-        return identity_by([name.strip() for given in self.members for name in given.split(",")] or None)
+        return read_identity(self.members)
 
     @property
     def principal(self) -> dict[str, Any] | None:
         given = None if self.principal_json is None else read_json(self.principal_json, "--principal")
         return self.identity.checked(given, "--principal")
 
-    def for_shell(self, output: Path | None) -> str:
-        """Spell, for a shell, the options that give another command the same tools, policy and folder for files."""
-        values: dict[str, Sequence[object]] = {
-            "--tools": self.tool_files,
-            "--mcp": self.mcp_files,
+    def options_to_go_on(self, output: Path | None) -> list[str]:
+        """List the options that give another command in this folder the same tools, policy and folder for files."""
+        paths = {"--policy": self.policy_file, "--output": output}
+        return self._tool_options(str) + [word for name, path in paths.items() if path for word in (name, str(path))]
+
+    def _tool_options(self, spell: Callable[[Path], str]) -> list[str]:
+        """List the options that give the same tools, with each path spelt in this way."""
+        modules = split_pairs(self.modules, "--module", "NAME=PATH")
+        values: dict[str, Iterable[str]] = {
+            "--tools": map(spell, self.tool_files),
+            "--mcp": map(spell, self.mcp_files),
             "--models": self.providers,
-            "--workspace": [self.workspace] if self.workspace else [],
-            "--module": self.modules,
-            "--policy": [self.policy_file] if self.policy_file else [],
+            "--workspace": [spell(self.workspace)] if self.workspace else [],
+            "--module": [f"{name}={spell(Path(path))}" for name, path in modules.items()],
             "--identity": self.members,
             "--encoder": [self.encoder] if self.encoder else [],
-            "--output": [output] if output else [],
+            "--mcp-errors": ["throw"] if self.mcp_errors == "throw" else [],
         }
-        words: list[str] = []
-        for option, given in values.items():
-            for value in given:
-                words += [option, str(value)]
-        if self.no_mcp:
-            words.append("--no-mcp")
-        if self.mcp_errors == "throw":
-            words += ["--mcp-errors", "throw"]
-        if self.shell:
-            words.append("--shell")
-        if self.mask_errors:
-            words.append("--mask-errors")
-        if self.drop_undeclared:
-            words.append("--drop-undeclared")
-        return shlex.join(words)
+        flags = {
+            "--no-mcp": self.no_mcp,
+            "--semantic": self.semantic,
+            "--shell": self.shell,
+            "--require-walls": self.require_walls,
+            "--mask-errors": self.mask_errors,
+            "--drop-undeclared": self.drop_undeclared,
+        }
+        words = [word for option, given in values.items() for value in given for word in (option, value)]
+        return words + [flag for flag, is_given in flags.items() if is_given]
 
     def engine(self, *, can_pause: bool = False, **options: Any) -> Engine:
         """Build the engine. On a terminal, its user approves calls and answers servers."""
@@ -139,7 +138,7 @@ class Setup:
             providers, code_files, options = defined.providers, defined.code, defined.engine_options() | options
         log_servers_to_file()
         log_tools_to_terminal()
-        return Engine(
+        engine = Engine(
             models=[*providers, *map(_make_provider, dict.fromkeys(self.providers))],
             mcp=not self.no_mcp and (self.mcp_files or True),
             mcp_errors=self.mcp_errors,
@@ -157,6 +156,11 @@ class Setup:
             limits=read_limits(self.limits),
             **options,
         )
+        options_anywhere = self._tool_options(lambda path: str(path.expanduser().absolute()))
+        state = engine_state(engine)
+        folder = to_valid_unicode(str(Path.cwd())) if state.registry.server_pool.prefixes else None
+        state.command = Command(tuple(map(to_valid_unicode, options_anywhere)), folder)
+        return engine
 
 
 def _make_provider(name: str) -> "Provider":

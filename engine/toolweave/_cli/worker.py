@@ -9,6 +9,7 @@ import click
 
 from toolweave._cli.foreground import exit_soon, stop_on_signal
 from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
+from toolweave._cli.reloading import WatchedFile, policy_files, watching
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import ExitCode, TerminalLogHandler, one_line, warn
 from toolweave._engine import Engine
@@ -33,10 +34,12 @@ def worker(setup: Setup, address: str | None, namespace: str | None, retain: flo
     engine = setup.unattended_engine(retain=retain and retain * DAY_SECONDS)
     for name in ("toolweave", "temporalio"):
         logging.getLogger(name).addHandler(TerminalLogHandler())
-    asyncio.run(_work(engine, address, namespace, options))
+    asyncio.run(_work(engine, policy_files(engine, setup.policy_file), address, namespace, options))
 
 
-async def _work(engine: Engine, address: str | None, namespace: str | None, options: dict[str, Any]) -> None:
+async def _work(
+    engine: Engine, files: list[WatchedFile], address: str | None, namespace: str | None, options: dict[str, Any]
+) -> None:
     from temporalio.client import Client
     from temporalio.envconfig import ClientConfig
 
@@ -47,8 +50,7 @@ async def _work(engine: Engine, address: str | None, namespace: str | None, opti
     config["target_host"] = address or config.get("target_host") or "localhost:7233"
     config["namespace"] = namespace or config.get("namespace") or "default"
     try:
-        client = await Client.connect(**config)
-        async with engine, working(engine, client, **options):
+        async with watching(files), engine, working(engine, await Client.connect(**config), **options):
             warn(one_line(f"Working on {options['task_queue']} at {config['target_host']}"))
             await stop.wait()
     except RuntimeError as error:

@@ -29,6 +29,7 @@ from toolweave._storage.claims import claim_within, require_claim
 from toolweave._storage.interface import ClaimedJournal
 from toolweave._storage.pieces import has_a_line
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.values.encoding import to_valid_unicode
 from toolweave_sandbox.paths import guest_fingerprint
 
 # Whoever only looks whether a run is claimed holds its lock for a moment.
@@ -68,6 +69,8 @@ class ClaimedRun:
             inputs=msgspec.Raw(job.inputs),
             principal=None if spec.principal is None else dict(spec.principal),
             allowed_tools=spec.toolbox.allowed_tools,
+            plan=spec.plan,
+            command=spec.command,
         )
         if job.code is not None:
             if len(tool_list.json) > _INLINE_TOOL_LIST_BYTES:
@@ -100,8 +103,10 @@ class ClaimedRun:
             reuse=reuse,
             dry_run=spec.is_dry_run,
         )
-        for rules in spec.rule_sets:
+        if spec.rule_sets:
+            rules = spec.rule_sets[0]
             self._start.policy, data.policy = rules.hash, msgspec.Raw(rules.json)
+            data.policy_file = to_valid_unicode(str(rules.path)) if rules.path else None
         self.journal.write(self._start, msgspec.json.encode(data))
         return store.json
 
@@ -127,6 +132,7 @@ class ClaimedRun:
             store_changes=end.store_changes,
             stored_outside=end.stored_outside,
             tainted_by=end.tainted_by if end.store_changes else [],
+            known=end.known,
         )
         await journal.write_long(outcome, await codec.encode_outcome_data(data))
         journal.check()

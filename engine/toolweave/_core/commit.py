@@ -14,7 +14,7 @@ from toolweave._journal import lines
 from toolweave._journal.history import History, RecordedOutcome, read_history
 from toolweave._results import RunStatus
 from toolweave._sessions.branch import taint_entry
-from toolweave._sessions.entries import OUTSIDE_TYPE, RUN_TYPE, STORE_TYPE, custom
+from toolweave._sessions.entries import KNOWN_TYPE, OUTSIDE_TYPE, RUN_TYPE, STORE_TYPE, custom
 from toolweave._sessions.state import Fields, Place, SessionState
 from toolweave._sessions.store import entry_data, outside_entry_data
 from toolweave._storage.interface import Extent, is_run
@@ -53,6 +53,8 @@ def entries_of(start: lines.Start, recorded: RecordedOutcome, data: lines.Outcom
     if data.tainted_by:
         # Again, since the stored values may land on a branch that forked before the run's first such entry.
         entries[recorded.hash[32:48]] = taint_entry(data.tainted_by)
+    if data.known:
+        entries[recorded.hash[8:24]] = custom(KNOWN_TYPE, {"values": data.known})
     if data.store_changes:
         entries[recorded.hash[:16]] = custom(STORE_TYPE, entry_data(data.store_changes))
     if data.stored_outside:

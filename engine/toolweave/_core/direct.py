@@ -4,7 +4,7 @@ from toolweave._core.engine_state import Runtime
 from toolweave._core.runner import Attempt, Runner
 from toolweave._model_text.result_text import call_text
 from toolweave._results import RunEnd, RunError
-from toolweave_bridge.pipeline.interfaces import Origin
+from toolweave_bridge.pipeline.interfaces import ScriptRequest
 from toolweave_bridge.records import Reply
 from toolweave_bridge.slicing import LONG_JSON_BYTES
 from toolweave_bridge.values.encoding import NotJson
@@ -28,7 +28,7 @@ class DirectRunner(Runner[Reply]):
             self.calls.start_again(request.call, request.json, self.end)
         else:
             call_id = spec.call_id or spec.run_id
-            self.calls.start(name, spec.job.inputs, self.end, call_id=call_id, origin=Origin(0, name))
+            self.calls.start(name, spec.job.inputs, self.end, call_id=call_id, request=ScriptRequest(0, name))
         if self.journal:
             self.journal.flush()
         how = await self.ending

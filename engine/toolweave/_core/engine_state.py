@@ -11,6 +11,7 @@ import msgspec
 from toolweave._core.claimed_run import ClaimedRun
 from toolweave._core.modules import Modules
 from toolweave._core.registry import ToolRegistry
+from toolweave._journal.lines import Command
 from toolweave._results import ErrorKind
 from toolweave._sessions.session import SessionAccess
 from toolweave_bridge.catalog import AllowedTools
@@ -18,7 +19,7 @@ from toolweave_bridge.decisions import Approver
 from toolweave_bridge.errors import StartError, UsageError
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.limits import Limits, overridden
-from toolweave_bridge.policy.policy import RuleSet
+from toolweave_bridge.policy.policy import LiveRules, RuleSet
 from toolweave_bridge.principals import Identity, Principal, Requester
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.context import ToolSettings
@@ -65,7 +66,8 @@ class EngineState(msgspec.Struct, kw_only=True):
 
     registry: ToolRegistry
     limits: Limits
-    rules: RuleSet | None
+    # Shared with the views of the engine.
+    live_rules: LiveRules
     identity: Identity
     hooks: Hooks
     tool_settings: ToolSettings
@@ -77,7 +79,13 @@ class EngineState(msgspec.Struct, kw_only=True):
     retain: float | None
     max_workers: int
     required_walls: Wall
+    # Set by the command line, so that it can later say how to go on with a run.
+    command: Command | None = None
     runtime: Runtime | None = None
+
+    @property
+    def rules(self) -> RuleSet | None:
+        return self.live_rules.rules
 
     @property
     def is_open(self) -> bool:
@@ -143,12 +151,17 @@ class EngineState(msgspec.Struct, kw_only=True):
     def requester_of(self, principal: Principal, began_as: Principal = None) -> Requester | None:
         """Give what a run needs to know beside its principal, or None if that says it all."""
         is_needed = self.identity.members or began_as is not None
-        return Requester(self.identity.of(principal), began_as) if is_needed else None
+        return Requester(self.identity, began_as) if is_needed else None
 
     def limits_for(self, session: SessionAccess | None, of_run: Limits | None = None) -> Limits:
         """Give the engine's limits, overridden by the session's and then by the run's."""
         of_session = overridden(self.limits, session.limits if session else None)
         return overridden(of_session, of_run)
+
+    def change_rules(self, rules: RuleSet | None) -> None:
+        """Put the engine under another policy, and its runs too from their next call."""
+        self.registry.take_rules(rules)
+        self.live_rules.rules = rules
 
     def extend(self, tools: Iterable[Tool], approver: Approver | None) -> None:
         """Add tools, and an approver if there is none. It is for a copy of an open engine's state."""

@@ -7,14 +7,24 @@ from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from toolweave._core.claimed_run import ClaimedRun, claim_begun_run, claim_new_run, read_claimed_run, wait_for_claim
-from toolweave._core.commit import find_history, require_history
+import msgspec
+
+from toolweave._core.claimed_run import (
+    ClaimedRun,
+    claim_begun_run,
+    claim_new_run,
+    read_claimed_run,
+    recorded_tool_list,
+    wait_for_claim,
+)
+from toolweave._core.commit import find_history, require_history, run_entry_id
 from toolweave._core.direct import DirectRunner
 from toolweave._core.engine_state import EngineState, Runtime
+from toolweave._core.plans import applying_run_id, approved_plan, rules_to_apply_under
 from toolweave._core.recorded import CANCELLED, RecordedRuns, check_is_retry, result_of
 from toolweave._core.registry import empty_toolbox
 from toolweave._core.replay import ReplayRunner, ResumeRunner
-from toolweave._core.resume import ResumeOptions, next_attempt, replay_attempt
+from toolweave._core.resume import ResumeOptions, check_tools, next_attempt, principal_now, replay_attempt
 from toolweave._core.reuse import load_reusable, record_reuse
 from toolweave._core.runner import ABANDONED, LEAST_WAIT_SECONDS, Attempt, Runner, Startup
 from toolweave._core.script import ScriptRunner
@@ -23,6 +33,7 @@ from toolweave._core.stored_sessions import expire_journals_if_due
 from toolweave._journal.history import History
 from toolweave._journal.recovery import pending_calls, tools_heard_from
 from toolweave._results import RunEnd, RunError, RunResult, RunStatus, still_running
+from toolweave._sessions.branch import taint_entry
 from toolweave._sessions.session import SessionAccess
 from toolweave._sessions.state import SessionState
 from toolweave._storage.interface import ClaimLost
@@ -42,7 +53,7 @@ _WIND_DOWN_SECONDS = 10.0
 
 
 class RunManager:
-    """Starts, resumes, replays and cancels the runs of one engine. What needs no engine is in `RecordedRuns`."""
+    """Starts, resumes, applies, replays and cancels the runs of one engine. `RecordedRuns` needs no engine."""
 
     def __init__(self, engine: EngineState) -> None:
         self._engine = engine
@@ -67,24 +78,15 @@ class RunManager:
 
         `is_new` says that the caller has just made up the id, so that no such run need be looked for.
         """
-        engine, runtime = self._engine, self._engine.require_open()
-        spec = RunSpec(
-            run_id=run_id or new_run_id(),
+        runtime = self._engine.require_open()
+        spec = self._new_spec(
+            run_id or new_run_id(),
+            job,
+            session,
+            allowed_tools,
+            limits,
             call_id=call_id,
-            job=job,
             is_dry_run=is_dry_run,
-            has_timers=engine.has_timers,
-            mcp_errors=engine.mcp_errors,
-            modules=engine.modules,
-            session=session.state if session and not job.fault else None,
-            principal=session.principal if session else None,
-            requester=engine.requester_of(session.principal) if session else None,
-            toolbox=engine.toolbox_for(session, allowed_tools),
-            limits=engine.limits_for(session, limits),
-            rule_sets=[engine.rules] if engine.rules else (),
-            hooks=engine.hooks,
-            tool_settings=engine.tool_settings,
-            approver=engine.approver,
             progress=progress,
             on_output=on_output,
             deps=deps,
@@ -127,6 +129,48 @@ class RunManager:
                 async with claimed:
                     return await self._go_on(runtime, claimed, history, options)
 
+    async def apply(
+        self,
+        dry_run_id: str,
+        session: SessionAccess,
+        approval: Decision,
+        *,
+        deps: Any = None,
+        progress: ProgressCallback | None = None,
+        on_output: OutputCallback | None = None,
+    ) -> RunResult:
+        """Run a dry run's job for real, with its seed and limits. A second time, this is a retry of that run."""
+        runtime, state = self._engine.require_open(), session.state
+        dry_run = await require_history(state, dry_run_id)
+        first, rule_sets = dry_run.start_data, rules_to_apply_under(dry_run, self._engine.rules)
+        plan = await approved_plan(dry_run, approval, rule_sets, self._engine.identity)
+        principal = principal_now(state, first.principal, session.principal)
+        spec = msgspec.structs.replace(
+            self._new_spec(
+                applying_run_id(dry_run_id),
+                Job(code=first.code, tool=first.tool, inputs=bytes(first.inputs)),
+                session._replace(principal=principal),
+                first.allowed_tools,
+                dry_run.limits,
+                progress=progress,
+                on_output=on_output,
+                deps=deps,
+            ),
+            requester=self._engine.requester_of(principal, None if principal is first.principal else first.principal),
+            seed=bytes.fromhex(dry_run.seed),
+            has_timers=first.timers,
+            mcp_errors=first.mcp_errors,
+            rule_sets=rule_sets,
+            plan=plan,
+        )
+        # A forgotten option must not use up the plan.
+        await check_tools(spec.toolbox, dry_run, await recorded_tool_list(state, first))
+        # The script may hold what its own branch had received.
+        carried = state.tree.tainted_by.get(run_entry_id(dry_run.outcomes[-1]), frozenset())
+        if new := carried.difference(state.tree.tainted_by.get(state.leaf, ())):
+            await state.add(lambda _: taint_entry(new), durable=True)
+        return await self._start_in_session(spec, state, Startup(runtime, spec.limits), True, None, dry_run.start.reuse)
+
     async def replay(self, run_id: str, session: SessionState) -> RunResult:
         """Run a script again from its journal. No tool executes, and nothing is stored."""
         runtime = self._engine.require_open()
@@ -157,6 +201,37 @@ class RunManager:
         modules, toolbox = self._engine.modules, empty_toolbox()
         spec = RunSpec(run_id="check", job=job, is_inspection=True, modules=modules, toolbox=toolbox, limits=Limits())
         return await _run_unrecorded(spec, Startup(self._engine.require_open(), spec.limits), ToolList())
+
+    def _new_spec(
+        self,
+        run_id: str,
+        job: Job,
+        session: SessionAccess | None,
+        allowed_tools: AllowedTools,
+        limits: Limits | None,
+        **others: Any,
+    ) -> RunSpec:
+        """Describe a new run of this engine. `others` are the members of `RunSpec` that its caller chooses."""
+        engine = self._engine
+        return RunSpec(
+            run_id=run_id,
+            job=job,
+            has_timers=engine.has_timers,
+            mcp_errors=engine.mcp_errors,
+            modules=engine.modules,
+            session=session.state if session and not job.fault else None,
+            principal=session.principal if session else None,
+            requester=engine.requester_of(session.principal) if session else None,
+            toolbox=engine.toolbox_for(session, allowed_tools),
+            limits=engine.limits_for(session, limits),
+            rule_sets=[engine.rules] if engine.rules else (),
+            live_rules=engine.live_rules,
+            command=engine.command,
+            hooks=engine.hooks,
+            tool_settings=engine.tool_settings,
+            approver=engine.approver,
+            **others,
+        )
 
     async def _start_in_session(
         self,

@@ -15,6 +15,8 @@ from toolweave_bridge.decisions import ACTIONS, Decision
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.state import Budget
+from toolweave_bridge.policy.reviewers import refusal_of
+from toolweave_bridge.principals import Identity
 from toolweave_bridge.values.checked import json_bytes
 from toolweave_bridge.values.encoding import decode, digest_of
 
@@ -50,12 +52,16 @@ class RecordedRuns:
 
     async def unfinished(self) -> list[RunResult]:
         """Give the runs that paused or crashed, oldest first."""
+        return [await result_of(history) for history in await self.unfinished_histories()]
+
+    async def unfinished_histories(self) -> list[History]:
+        """Read the journals of those runs."""
         results, damage = [], []
         async for found in open_histories(self._session):
             if isinstance(found, StorageError):
                 damage.append(found)
             elif found.is_unfinished:
-                results.append(await result_of(found))
+                results.append(found)
         if damage:
             raise damage[0]
         return results
@@ -104,6 +110,8 @@ async def end_for_good(claimed: ClaimedRun, history: History, message: str) -> R
     if history.status.is_final:
         return await result_of(history)
     end = RunEnd(RunError("aborted", message))
+    if not history.outcome:
+        end.known = {source: sorted(marks) for source, marks in history.learned.items() if marks}
     result = await result_of(history, instead=end)
     await claimed.record_outcome(result, end, for_good=True)
     return result
@@ -117,10 +125,15 @@ def new_decisions(history: History, decisions: Mapping[str, Decision]) -> dict[s
     new = {}
     for call_id, decision in decisions.items():
         earlier = [decided.action for decided in history.calls[call_id].decisions] if call_id in history.calls else []
-        if call_id in waiting and not (decision.action == "approve" and "approve" in earlier):
+        is_repeat = decision.action == "approve" and "approve" in earlier and waiting.get(call_id) != "approval"
+        if call_id in waiting and not is_repeat:
             if decision.action not in (actions := ACTIONS[waiting[call_id]]):
                 raise UsageError(f"Call {call_id} takes one of {', '.join(actions)}, not {decision.action}")
             json_bytes(decision.value, "value")
+            if hold := history.calls[call_id].hold:
+                principal, identity = history.start_data.principal, Identity(hold.identity)
+                if refusal := refusal_of(decision, hold.reviewers, principal, identity):
+                    raise UsageError(f"Call {call_id} is for a reviewer to decide: {refusal}")
             new[call_id] = decision
         elif decision.action not in earlier:
             others = f"These do: {', '.join(waiting)}" if waiting else "None does"

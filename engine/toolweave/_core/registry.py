@@ -24,6 +24,7 @@ from toolweave_mcp.resources import ResourceTools
 from toolweave_sandbox.host.launching import cache_folder
 
 if TYPE_CHECKING:
+    from toolweave._workspace.workspace import Workspace
     from toolweave_bridge.models.operations import ModelOperations
     from toolweave_bridge.models.provider import Provider
 
@@ -41,8 +42,9 @@ class ToolRegistry:
         models: Iterable["Provider"],
         semantic: bool | StrPath,
         rules: RuleSet | None,
+        workspace: "Workspace | None",
     ) -> None:
-        self.server_pool, self._rules = server_pool, rules
+        self.server_pool, self._rules, self._workspace = server_pool, rules, workspace
         self._expects_more = False
         self._unmatched_patterns: set[tuple[str, str]] = set()
         server_pool.on_listed = self._review_policy
@@ -79,6 +81,13 @@ class ToolRegistry:
         extended._review_policy()
         return extended
 
+    def take_rules(self, rules: RuleSet | None) -> None:
+        """Keep a new policy's file from the workspace tools, and warn of its patterns that match no tool."""
+        if self._workspace and rules and rules.path:
+            self._workspace.protect(rules.path)
+        self._rules = rules
+        self._review_policy()
+
     def _review_policy(self) -> None:
         if self._rules and not self._expects_more:
             warn_of_unmatched_patterns(self._rules, self.toolbox_of(None), self._unmatched_patterns)
@@ -102,14 +111,14 @@ def empty_toolbox() -> Toolbox:
     return Toolbox(Catalog(()), built_ins=[TOOL_SEARCH])
 
 
-def workspace_tools(
+def workspace_at(
     root: StrPath | None, shell: bool, protect: Iterable[StrPath], server_pool: ServerPool, rules: RuleSet | None
-) -> list[Tool]:
-    """Give the file tools for a folder. They cannot touch `protect`, nor the files that configure the engine."""
+) -> "Workspace | None":
+    """Give the workspace for a folder. Its tools cannot touch `protect`, nor the files that configure the engine."""
     if root is None:
         if shell:
             raise UsageError("`shell` needs a `workspace` to run in")
-        return []
+        return None
     if isinstance(protect, str | os.PathLike):
         raise UsageError("`protect` takes a list of paths")
     if shell:
@@ -117,7 +126,7 @@ def workspace_tools(
     from toolweave._workspace.workspace import Workspace
 
     own = [cache_folder().parent, *server_pool.files, *private_paths(), *([rules.path] if rules and rules.path else [])]
-    return Workspace(root, protect=[*protect, *own]).tools(shell=shell)
+    return Workspace(root, protect=[*protect, *own])
 
 
 def _operations_of(providers: Iterable["Provider"], own: Catalog) -> "ModelOperations | None":

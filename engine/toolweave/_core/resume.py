@@ -17,7 +17,7 @@ from toolweave._core.reuse import recorded_reuse, reuse_run
 from toolweave._core.runner import Attempt, Startup
 from toolweave._core.spec import Job, RunSpec, ToolList
 from toolweave._journal import lines
-from toolweave._journal.history import History
+from toolweave._journal.history import History, PastCall
 from toolweave._journal.recovery import open_requests, tools_heard_from, waiting_calls, writes_for_resume
 from toolweave._journal.writer import clock_ms
 from toolweave._results import RunEnd, RunResult, RunStatus
@@ -66,7 +66,7 @@ async def next_attempt(
         raise UsageError(f"Run {claimed.run_id} cannot go on with less {' or '.join(lower)} than it had")
 
     first = history.start_data
-    principal = _principal_now(claimed.session, first.principal, options.principal)
+    principal = principal_now(claimed.session, first.principal, options.principal)
     # A run may never use more tools than it could at first, nor more than its session allows now.
     toolbox = engine.registry.toolbox_of(principal).narrowed((*first.allowed_tools, *options.allowed_tools))
     tool_list, past_writes = await recorded_tool_list(claimed.session, first), await writes_for_resume(history)
@@ -74,22 +74,25 @@ async def next_attempt(
     startup.claimed = claimed
     if toolbox.all_sources:
         async with claimed.journal.resting(), startup.wait():
-            await _check_tools(toolbox, history, tool_list)
+            await check_tools(toolbox, history, tool_list)
     else:
-        await _check_tools(toolbox, history, tool_list)
+        await check_tools(toolbox, history, tool_list)
     if startup.stopped:
         return await result_of(history, instead=RunEnd(startup.stopped))
 
     # The policy that the run began under holds for all of it, and the one now in force holds too.
     new_rules = engine.rules if engine.rules and engine.rules.hash != history.start.policy else None
     first_rules = recorded_rules(bytes(first.policy)) if history.start.policy else None
+    plan_rules = recorded_rules(bytes(first.plan.policy)) if first.plan and first.plan.policy else None
     spec = msgspec.structs.replace(
         _recorded_spec(claimed.session, history, toolbox),
         modules=Modules(first.modules, engine.modules.sources),
         principal=principal,
         requester=engine.requester_of(principal, None if principal is first.principal else first.principal),
         limits=limits,
-        rule_sets=[rules for rules in (new_rules, first_rules) if rules],
+        rule_sets=[rules for rules in (new_rules, first_rules, plan_rules) if rules],
+        live_rules=engine.live_rules,
+        plan=first.plan,
         hooks=engine.hooks,
         tool_settings=engine.tool_settings,
         approver=engine.approver,
@@ -135,7 +138,7 @@ async def replay_attempt(session: SessionState, history: History) -> Attempt:
     )
 
 
-def _principal_now(session: SessionState, first: Principal, callers: Principal) -> Principal:
+def principal_now(session: SessionState, first: Principal, callers: Principal) -> Principal:
     """Give the principal that a run goes on with: the caller's, if both that and its first are the session owner's.
 
     An operator may start a run in anyone's session for someone else, and such a run keeps its principal.
@@ -179,7 +182,7 @@ def _may_get_further(history: History, limits: Limits, *, has_approver: bool) ->
     return history.status.is_interrupted
 
 
-async def _check_tools(toolbox: Toolbox, history: History, tool_list: ToolList) -> None:
+async def check_tools(toolbox: Toolbox, history: History, tool_list: ToolList) -> None:
     """Raise `UsageError` if tools that the run needs are not granted now.
 
     Going on without them would fail the run for good, for what is only a forgotten option.
@@ -194,9 +197,13 @@ def _needed_tools(history: History, tool_list: ToolList) -> set[str]:
     """Name the tools that the run had, and has called or may call. A name that never found a tool is left out."""
     calls, code = history.calls.values(), history.start_data.code
     if code is None:
-        return {call.record.tool for call in calls if call.intents or call.held or call.record.read_only}
+        return {call.record.tool for call in calls if _has_begun(call) or call.record.read_only}
     named = {*_NAMED_TOOL.findall(code), *(call.record.tool for call in calls)}
     listed = {tool["name"] for tool in decode(tool_list.json)}
-    begun = {call.record.tool for call in calls if (call.intents or call.held) and not call.parent}
+    begun = {call.record.tool for call in calls if _has_begun(call) and not call.parent}
     reads = {call.record.tool for call in calls if call.record.read_only}
     return (named & listed) | begun | (reads & {CLASSIFY, GENERATE_IMAGES})
+
+
+def _has_begun(call: PastCall) -> bool:
+    return bool(call.intents or call.held or call.record.status == "planned")

@@ -16,7 +16,7 @@ from toolweave._sessions.entries import REUSE_TYPE, custom
 from toolweave._sessions.state import SessionState
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.pipeline.interfaces import PastWrite
-from toolweave_bridge.pipeline.state import Branch
+from toolweave_bridge.pipeline.run_policy import Branch
 from toolweave_bridge.policy.policy import tainting_tools
 from toolweave_bridge.slicing import Pacer
 
@@ -101,7 +101,9 @@ async def _has_recorded_reuse(session: SessionState, run_id: str) -> bool:
 async def _copy_write(claimed: ClaimedRun, write: PastWrite) -> PastWrite:
     journal = claimed.journal
     result = await write.result.load() if write.result else None
-    line = lines.Inherited(call=write.call_id, tool=write.tool, digest=write.digest, beneath=write.beneath)
+    line = lines.Inherited(
+        call=write.call_id, tool=write.tool, digest=write.digest, beneath=write.beneath, ran=write.ran
+    )
     if not result or isinstance(write.result, InMemory):
         journal.write(line, result or None)
         journal.flush_if_long()

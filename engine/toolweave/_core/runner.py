@@ -10,13 +10,17 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
 from toolweave._core.claimed_run import ClaimedRun
 from toolweave._core.engine_state import CLOSED, Runtime
+from toolweave._core.plans import plan_of
+from toolweave._core.received import received_results
 from toolweave._core.reuse import ReusedRun
 from toolweave._core.spec import RunSpec, ToolList
 from toolweave._journal.history import History
@@ -24,17 +28,23 @@ from toolweave._journal.recovery import OpenRequest, restore_budget
 from toolweave._results import ErrorKind, RunEnd, RunError, RunResult, Usage, spending
 from toolweave_bridge.callbacks import notify
 from toolweave_bridge.charges import COST
+from toolweave_bridge.decisions import ApprovalRequest
+from toolweave_bridge.discovery.tool_search import outside_conversation
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.calls import CallGroup
 from toolweave_bridge.pipeline.eager import ReadyCalls
 from toolweave_bridge.pipeline.interfaces import PastWrite, ReusableWrites
+from toolweave_bridge.pipeline.run_policy import Branch, RunPolicy
 from toolweave_bridge.pipeline.stages import run_stages
-from toolweave_bridge.pipeline.state import Branch, Budget, PipelineState, RunPolicy, Waits
+from toolweave_bridge.pipeline.state import Budget, PipelineState, Waits
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.telemetry import begin_trace
 from toolweave_bridge.values.memory import RunMemory
 from toolweave_sandbox.host.messages import OutputItem
+
+if TYPE_CHECKING:
+    from toolweave_bridge.policy.ledger import Ledger
 
 # A tiny timeout still leaves storage the time to record the run, or to find that it has ended.
 LEAST_WAIT_SECONDS = 1.0
@@ -158,6 +168,9 @@ class Runner(ABC, Generic[Completion]):
         self.calls = CallGroup(self.pipeline, parent_id, run_stages, serves_script=parent_id is not None, can_hold=True)
         if self.journal:
             self.journal.on_failure = lambda error: self.fail("aborted", str(error))
+        elif spec.approver:
+            # With no journal to read them from, results are kept in case a call comes to wait.
+            self.pipeline.open_origin_finder()
         if attempt.history:
             self._restore(attempt.history)
         if attempt.reused and not (attempt.history and attempt.history.reused_run):
@@ -165,6 +178,9 @@ class Runner(ABC, Generic[Completion]):
 
     def _new_pipeline(self) -> PipelineState:
         spec, variables = self.spec, contextvars.copy_context()
+        # A direct call's inputs are its arguments, which a model wrote.
+        inputs = b"{}" if spec.job.code is None else spec.job.inputs
+        branch, open_ledger = self.attempt.branch, partial(_open_ledger, spec)
         return PipelineState(
             run_id=spec.run_id,
             toolbox=spec.toolbox,
@@ -177,7 +193,7 @@ class Runner(ABC, Generic[Completion]):
             throws_reported_errors=spec.mcp_errors == "throw",
             progress=spec.progress,
             recorder=self.journal,
-            approvals=ApprovalBatcher(spec.approver, spec.run_id, spec.principal, variables) if spec.approver else None,
+            approvals=ApprovalBatcher(spec.approver, _about(spec), variables) if spec.approver else None,
             variables=variables,
             documents=spec.session.storage if spec.session else None,
             on_limit=lambda exceeded: self.fail("budget", str(exceeded)),
@@ -185,7 +201,9 @@ class Runner(ABC, Generic[Completion]):
             loop=self.loop,
             ready=ReadyCalls(self.loop),
             budget=Budget(spec.limits),
-            policy=RunPolicy(spec.rule_sets, spec.limits, self.attempt.branch),
+            policy=RunPolicy(spec.rule_sets, spec.live_rules, spec.limits, branch, inputs, open_ledger),
+            plan=plan_of(spec.plan, self.attempt.history) if spec.plan else None,
+            load_results=partial(received_results, self.claimed, branch) if self.claimed else None,
             memory=RunMemory(self.runtime.memory),
             waits=Waits(self._review_clock_soon),
         )
@@ -199,6 +217,9 @@ class Runner(ABC, Generic[Completion]):
         restore_budget(history, self.pipeline.budget)
         self.pipeline.policy.totals = dict(history.totals)
         self.pipeline.notes |= history.notes
+        if history.learned:
+            knowledge = self.pipeline.policy.knowledge
+            knowledge.learned, knowledge.failures = deepcopy(history.learned), dict(history.trust_failures)
 
     # What the manager calls.
 
@@ -235,6 +256,8 @@ class Runner(ABC, Generic[Completion]):
             if trace:
                 used = {name: amount - used_before[name] for name, amount in self._used().items()}
                 trace.end(end.status, end.error.kind if end.error else None, self.loop.time() - began, used)
+        if knowledge := self.pipeline.policy.knowledge_so_far:
+            return replace(end, known=knowledge.new_to_branch())
         return end
 
     async def result(self, end: RunEnd) -> RunResult:
@@ -377,6 +400,23 @@ class Runner(ABC, Generic[Completion]):
         else:
             return
         self.set_deadline(self.limits.timeout)
+
+
+def _about(spec: RunSpec) -> ApprovalRequest:
+    """Give what an approver is told of a run."""
+    session_id = spec.session.header.id if spec.session else None
+    return ApprovalRequest(
+        run_id=spec.run_id, principal=spec.principal, calls=[], script=spec.job.code, session_id=session_id
+    )
+
+
+def _open_ledger(spec: RunSpec) -> "Ledger | None":
+    """Give the account of a run's principal, if it has one and its session is in a lasting place."""
+    from toolweave_bridge.policy.ledger import Ledger
+
+    storage = spec.session.storage if spec.session and spec.session.storage.is_lasting else outside_conversation.get()
+    who = spec.requester.identity.of(spec.principal) if spec.requester else spec.principal
+    return Ledger(storage, who) if storage and who else None
 
 
 def _ignore(*_: object) -> None:

@@ -19,7 +19,7 @@ from toolweave._sessions.store import Placements, check_store_changes, place_out
 from toolweave_bridge.errors import StorageError, ToolweaveError
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.models import MODELS_PREFIX
-from toolweave_bridge.pipeline.interfaces import Origin, ReusableWrites
+from toolweave_bridge.pipeline.interfaces import ReusableWrites, ScriptRequest
 from toolweave_bridge.records import CallRecord, Reply
 from toolweave_bridge.values.encoding import Json, NotJson, encode
 from toolweave_bridge.values.memory import RunMemory, TooLargeToDecode
@@ -254,9 +254,9 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         if not request.name.startswith(_CALL_PREFIXES):
             self.serve(request.id, request.name, request.json)
             return
-        name, origin = request.name.removeprefix(_TOOL_PREFIX), Origin(request.id, request.name)
+        name, made_by = request.name.removeprefix(_TOOL_PREFIX), ScriptRequest(request.id, request.name)
         on_reply = partial(self.answer, request.id)
-        if call := self.calls.start(name, request.json, on_reply, reservation=request.reservation, origin=origin):
+        if call := self.calls.start(name, request.json, on_reply, reservation=request.reservation, request=made_by):
             self.records_by_request[request.id] = call.record
             if not len(self.records_by_request) % 1000:
                 # The deadline allows for recording the calls so far.

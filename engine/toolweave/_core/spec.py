@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from toolweave._core.modules import NO_MODULES, Modules
+from toolweave._journal.lines import AppliedPlan, Command
 from toolweave._results import RunError
 from toolweave._sessions.state import SessionState
 from toolweave_bridge.catalog import CODEMODE
@@ -16,7 +17,7 @@ from toolweave_bridge.decisions import Approver
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.hooks import Hooks
 from toolweave_bridge.limits import Limits
-from toolweave_bridge.policy.policy import RuleSet
+from toolweave_bridge.policy.policy import LiveRules, RuleSet
 from toolweave_bridge.principals import Requester
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.toolbox import Toolbox
@@ -63,8 +64,11 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True):
     requester: Requester | None = None
     toolbox: Toolbox
     limits: Limits
-    # The rules of each policy that it is under.
+    # The rules of each policy that it is under, and of the engine's, should that change.
     rule_sets: Sequence[RuleSet] = ()
+    live_rules: LiveRules = msgspec.field(default_factory=LiveRules)
+    plan: AppliedPlan | None = None
+    command: Command | None = None
 
     # The host's own code and objects.
     hooks: Hooks = _NO_HOOKS

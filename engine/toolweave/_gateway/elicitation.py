@@ -7,15 +7,16 @@ from typing import Any
 
 from mcp import types
 
+from toolweave._evidence import evidence_lines, script_lines
 from toolweave._gateway.background_run import BackgroundRun
 from toolweave._results import RunResult
-from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall
+from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall, for_requester
 from toolweave_bridge.principals import Principal
 from toolweave_bridge.values.encoding import digest_of, encode
 from toolweave_mcp.callbacks import Question
 
 # These could make the arguments look other than they are.
-_INVISIBLE_CHARACTERS = re.compile(r"[\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069]")
+_INVISIBLE_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069]")
 _CALLS_PER_FORM = 20
 # Added to a client's modes if its answer may reach another gateway. Its runs then pause before they ask.
 ANY_GATEWAY = "any_gateway"
@@ -35,9 +36,10 @@ async def approve(run: BackgroundRun, request: ApprovalRequest) -> dict[str, Dec
     Only a ticked box approves. A form that is dismissed leaves its calls undecided.
     """
     decisions: dict[str, Decision] = {}
-    for start in range(0, len(request.calls), _CALLS_PER_FORM):
-        calls = _calls_by_checkbox(request.calls[start:])
-        answer = await run.ask(_form(calls), is_approval=True)
+    asked = for_requester(request.calls)
+    for start in range(0, len(asked), _CALLS_PER_FORM):
+        calls = _calls_by_checkbox(asked[start:])
+        answer = await run.ask(_form(calls, request.session_id, request.script), is_approval=True)
         if not (decided := _decisions(calls, answer, request.principal)):
             break
         decisions |= decided
@@ -49,12 +51,12 @@ class PausedRunForm:
 
     def __init__(self, result: RunResult) -> None:
         self._run_id = result.run_id
-        self.calls = _calls_by_checkbox([call for call in result.pending if call.reason == "approval"])
+        self.calls = _calls_by_checkbox(for_requester(result.pending))
         self._key = digest_of([call.id for call in self.calls.values()])
 
-    def question(self) -> types.InputRequiredResult:
+    def question(self, session_id: str, script: str | None) -> types.InputRequiredResult:
         """Give the response that shows the form to a stateless client."""
-        questions: types.InputRequests = {self._key: types.ElicitRequest(params=_form(self.calls))}
+        questions: types.InputRequests = {self._key: types.ElicitRequest(params=_form(self.calls, session_id, script))}
         return types.InputRequiredResult(input_requests=questions, request_state=self._run_id)
 
     def decisions(self, responses: types.InputResponses, principal: Principal) -> dict[str, Decision] | None:
@@ -75,18 +77,36 @@ def _decisions(
         return {}
     by = "the client's user" + (f", as {encode(principal).decode()}" if principal else "")
     ticked = (answer.content or {}) if answer.action == "accept" else {}
-    return {call.id: Decision("approve" if ticked.get(name) is True else "deny", by=by) for name, call in calls.items()}
+    decisions = {}
+    for name, call in calls.items():
+        known = call.unknown if ticked.get(f"{name}_known") is True else ()
+        is_approved = ticked.get(name) is True
+        decisions[call.id] = Decision("approve", by=by, known=known) if is_approved else Decision("deny", by=by)
+    return decisions
 
 
-def _form(calls: Mapping[str, PendingCall]) -> types.ElicitRequestFormParams:
+def _form(
+    calls: Mapping[str, PendingCall], session_id: str | None, script: str | None
+) -> types.ElicitRequestFormParams:
     lines = ["These calls need your approval:"]
     boxes = {}
     for number, (name, call) in enumerate(calls.items(), 1):
-        line = f"{number}. {call.tool} {encode(call.arguments).decode()}" + (f" ({call.rule})" if call.rule else "")
-        lines.append(_INVISIBLE_CHARACTERS.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
+        lines.append(
+            f"{number}. {call.tool} {encode(call.arguments).decode()}" + (f" ({call.rule})" if call.rule else "")
+        )
+        lines += (f"   {line}" for line in evidence_lines(call))
         boxes[name] = {"type": "boolean", "title": f"Approve {number}. {call.tool}", "default": False}
+        if call.unknown:
+            title = _visible(f"If approved, know from now on: {encode(call.unknown).decode()[1:-1]}")
+            boxes[f"{name}_known"] = {"type": "boolean", "title": title, "default": False}
+    lines += ["", f"Session {session_id}"]
+    lines += ["The script, which the model wrote:", *script_lines(script)] if script else ()
     schema = {"type": "object", "properties": boxes}
-    return types.ElicitRequestFormParams(message="\n".join(lines), requested_schema=schema)
+    return types.ElicitRequestFormParams(message="\n".join(map(_visible, lines)), requested_schema=schema)
+
+
+def _visible(line: str) -> str:
+    return _INVISIBLE_CHARACTERS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 async def forward_question(run: BackgroundRun, question: Question) -> Mapping[str, Any] | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mcp import MCPError, types
 from mcp.server import Server
 
-from toolweave._conversations import Conversations
+from toolweave._conversations import ID_LENGTH, Conversations
 from toolweave._engine import Engine, engine_state
 from toolweave._gateway import elicitation
 from toolweave._gateway.background_run import BackgroundRun
@@ -181,7 +181,8 @@ class Handlers:
                 break
             decisions = form.decisions(params.input_responses or {}, principal)
             if decisions is None:
-                return form.question()
+                history = await self._runs.history(principal, result.run_id)
+                return form.question(result.run_id[:ID_LENGTH], history.start_data.code if history else None)
             if not decisions:
                 break
             await self._runs.decide(principal, result.run_id, decisions, self._wait)

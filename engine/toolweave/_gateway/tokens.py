@@ -13,25 +13,34 @@ from toolweave_bridge.values.checked import json_object
 
 _HASHED = re.compile(r"sha256:([0-9a-fA-F]{64})")
 _TOKEN = re.compile(r"[\w.~+/=-]{16,}", re.ASCII)
+_SHAPE = 'The tokens must map each token to its principal: {"TOKEN": {"user": "ann"}}'
 
 
 class TokenTable:
-    """Verifies tokens against a fixed list. It looks them up by hash, so its timing tells nothing of a token."""
+    """Verifies tokens against a list. It looks them up by hash, so its timing tells nothing of a token."""
 
     def __init__(self, principals: Mapping[str, Mapping[str, Any]], identity: Identity) -> None:
-        if not (isinstance(principals, Mapping) and principals):
-            raise UsageError('The tokens must map each token to its principal: {"TOKEN": {"user": "ann"}}')
         self._identity = identity
         self._principals: dict[str, dict[str, Any]] = {}
+        if not self.replace(principals):
+            raise UsageError(_SHAPE)
+
+    def replace(self, principals: Mapping[str, Mapping[str, Any]]) -> bool:
+        """Take another list, which may be empty, and say whether it differs. One that is wrong changes nothing."""
+        if not isinstance(principals, Mapping):
+            raise UsageError(_SHAPE)
+        table: dict[str, dict[str, Any]] = {}
         for number, (token, principal) in enumerate(principals.items(), 1):
             hashed = _HASHED.fullmatch(str(token))
             if not hashed and not _TOKEN.fullmatch(str(token)):
                 raise UsageError(f"Token {number} must be 16 or more letters and digits, or sha256: and its hash")
             key = hashed[1].lower() if hashed else _hash(token)
-            if key in self._principals:
+            if key in table:
                 raise UsageError(f"Token {number} is listed twice")
-            self._principals[key] = json_object(principal, name := f"the principal of token {number}")
-            identity.checked(principal, name)
+            table[key] = json_object(principal, name := f"the principal of token {number}")
+            self._identity.checked(principal, name)
+        earlier, self._principals = self._principals, table
+        return table != earlier
 
     async def verify_token(self, token: str) -> AccessToken | None:
         if (principal := self._principals.get(_hash(token))) is None:

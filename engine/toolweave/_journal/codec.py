@@ -141,6 +141,7 @@ class RawOutcomeData(msgspec.Struct, kw_only=True):
     store_changes: dict[str, str | None] = msgspec.field(default_factory=dict, name="writes")
     stored_outside: Placements = msgspec.field(default_factory=dict, name="outside")
     tainted_by: list[str] = msgspec.field(default_factory=list, name="sources")
+    known: dict[str, list[str]] = {}
 
 
 class _RawItem(msgspec.Struct, gc=False):
@@ -168,6 +169,7 @@ async def encode_outcome_data(data: OutcomeData) -> list[bytes | memoryview]:
         (b"writes", data.store_changes),
         (b"outside", data.stored_outside),
         (b"sources", data.tainted_by),
+        (b"known", data.known),
     ):
         if member:
             parts.append(b',"%b":%b' % (name, _encode(member)))
@@ -186,6 +188,7 @@ async def decode_outcome_data(raw: RawOutcomeData) -> OutcomeData:
         store_changes=raw.store_changes,
         stored_outside=raw.stored_outside,
         tainted_by=raw.tainted_by,
+        known=raw.known,
     )
 
 

@@ -16,8 +16,8 @@ from toolweave._journal.reading import CheckedLine, Data, InMemory, Reader
 from toolweave._results import RunStatus
 from toolweave._storage.interface import Storage
 from toolweave_bridge.charges import Totals, add_amounts
-from toolweave_bridge.decisions import Decision, Reason
-from toolweave_bridge.errors import StorageError
+from toolweave_bridge.decisions import Decision, OperatorDecision, Reason
+from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.interfaces import PastWrite
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord, Reply, bounded_arguments
@@ -65,7 +65,14 @@ class PastCall:
     is_hinted_read: bool = False
     intents: int = 0
     held: Reason | None = None
+    # Its latest `Hold` line, and that line's evidence.
+    hold: lines.Hold | None = None
+    evidence: Data | None = None
+    # The decision that has not been acted on, and the latest one that lets it run.
     decision: Decision | None = None
+    approval: Decision | None = None
+    # The digest of the planned write whose place it took.
+    planned: str | None = None
     decisions: Sequence[lines.Decided] = ()
     expires: int | None = None
     # Whether it has been counted against the policy's caps.
@@ -82,7 +89,13 @@ class PastCall:
 
     def decide(self, line: lines.Decided, value: Any) -> None:
         """Take in a decision. `value` is the result that a `resolve` supplies."""
-        self.decision = Decision(line.action, by=line.by, reason=line.reason, value=value)
+        kind, reviewer = OperatorDecision if line.by_operator else Decision, line.reviewer and decode(line.reviewer)
+        self.decision = kind(
+            line.action, by=line.by, reason=line.reason, value=value, reviewer=reviewer or None, known=line.known
+        )
+        # Whoever has a call retried has seen its arguments too.
+        if line.action in ("approve", "retry"):
+            self.approval = self.decision
         self.decisions = [*self.decisions, line]
 
 
@@ -112,11 +125,11 @@ async def read_history(
     """Read a journal, up to the byte `end` if there is one. Give None if it has no whole line."""
     reader, history = Reader(storage, name, end), (kind or History)(storage, name)
     while read := await reader.next():
-        if read.data is not None and isinstance(read.line, lines.Start | lines.Decided | lines.Charged):
+        if read.data is not None and isinstance(read.line, lines.Start | lines.Decided | lines.Charged | lines.Known):
             read.beginning = await read.data.load()
         try:
             history.add(read)
-        except (ValueError, KeyError, RecursionError) as error:
+        except (ValueError, KeyError, RecursionError, UsageError) as error:
             raise StorageError(f"{reader.location} is damaged: line {reader.count} does not fit: {error}") from None
     return history if history.size else None
 
@@ -146,6 +159,9 @@ class History:
         self.inherited_taint: list[str] = []
         # The tools whose learned shapes the run was shown.
         self.shown: set[str] = set()
+        # The fingerprints that it made known, and why a source could not be evaluated.
+        self.learned: dict[str, set[str]] = {}
+        self.trust_failures: dict[str, str] = {}
         # Inherited writes that no `Reuse` line has confirmed yet.
         self._offered: list[PastWrite] = []
         self._storage, self._name = storage, name
@@ -238,7 +254,10 @@ class History:
                 self._set_reply(call, None)
             case lines.Hold():
                 call = self.calls[line.call]
-                call.held, call.expires = line.reason, line.expires
+                call.held, call.expires, call.hold, call.evidence = line.reason, line.expires, line, read.data
+                if line.reviewers:
+                    # Any earlier decision was not theirs.
+                    call.decision = None
                 self._set_reply(call, None)
                 call.in_doubt = call.in_doubt or line.reason == "uncertain"
                 call.record.status = "uncertain" if call.in_doubt else "pending"
@@ -247,6 +266,12 @@ class History:
                 self.calls[line.call].decide(line, decode(json) if json else None)
                 # Waiting for a person does not count.
                 self._clock = max(self._clock, line.time)
+            case lines.InPlan():
+                self.calls[line.call].planned = line.digest
+            case lines.Known():
+                self.learned.setdefault(line.source, set()).update(msgspec.json.decode(json, type=list[str]))
+                if line.failure:
+                    self.trust_failures[line.source] = line.failure
             case lines.Charged():
                 self.calls[line.call].is_counted = True
                 add_amounts(self.totals, msgspec.json.decode(json, type=Totals))
@@ -261,7 +286,7 @@ class History:
                 call = self.calls[line.call]
                 call.final_arguments, call.record.arguments = data, bounded_arguments(json, call.secret)
             case lines.Inherited():
-                self._offered.append(PastWrite(line.call, line.tool, line.digest, read.data, line.beneath))
+                self._offered.append(PastWrite(line.call, line.tool, line.digest, read.data, line.beneath, line.ran))
             case lines.Reuse():
                 self.reused_run, self.seed, self.inherited_taint = line.run_id, line.seed, line.tainted_by
                 self.inherited = self._offered[len(self._offered) - line.count :]

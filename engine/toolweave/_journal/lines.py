@@ -12,7 +12,7 @@ from toolweave._results import RunError, Usage
 from toolweave._sessions.store import Placements
 from toolweave._storage.blobs import BlobName
 from toolweave_bridge.catalog import AllowedTools
-from toolweave_bridge.decisions import Action, Reason
+from toolweave_bridge.decisions import Action, Reason, Scalar
 from toolweave_bridge.records import CallRecord, CallStatus
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -54,6 +54,33 @@ class Start(Line):
     policy: str | None = None
 
 
+class Approval(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """Who approved a plan."""
+
+    by: str | None = None
+    reviewer: dict[str, Any] | None = None
+    by_operator: bool = False
+
+
+class AppliedPlan(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """The dry run that a run applies."""
+
+    run_id: str
+    approval: Approval
+    # The tool of each planned write, and the digest of its arguments.
+    writes: list[tuple[str, str]]
+    # The policy that it was planned under, if the run begins under another.
+    policy: msgspec.Raw = NOTHING
+
+
+class Command(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How the command line gave a run its tools."""
+
+    options: tuple[str, ...] = ()
+    # The working folder, if servers were started in it.
+    folder: str | None = None
+
+
 class StartData(msgspec.Struct, omit_defaults=True, kw_only=True):
     """What a run was given: a script with its inputs, or a tool with its arguments."""
 
@@ -75,6 +102,9 @@ class StartData(msgspec.Struct, omit_defaults=True, kw_only=True):
     tools_in: BlobName | None = None
     modules: dict[str, BlobName] = {}
     names_like_mcp: list[str] = []
+    plan: AppliedPlan | None = None
+    policy_file: str | None = None
+    command: Command | None = None
 
 
 class Resume(Line):
@@ -86,6 +116,12 @@ class Resume(Line):
     policy: str | None = None
 
 
+class PolicyChange(Line, tag="policy"):
+    """The engine has got a new policy, which holds for the run too. Data: that policy."""
+
+    policy: str
+
+
 class Inherited(Line):
     """A write of the run that is reused. Data: its result, unless it is uncertain."""
 
@@ -93,6 +129,7 @@ class Inherited(Line):
     tool: str
     digest: str
     beneath: str | None = None
+    ran: bool = False
 
 
 class Reuse(Line):
@@ -146,11 +183,30 @@ class Judged(Line, kw_only=True):
 
 
 class Hold(Judged, kw_only=True):
-    """A call waits for a decision."""
+    """A call waits for a decision. Data: the `Evidence` for an approval."""
 
     reason: Reason
     reused_from: str | None = msgspec.field(default=None, name="source")
     expires: Time | None = None
+    # The conditions that whoever decides must meet, and the members of a principal that say who it is.
+    reviewers: tuple[str, ...] = ()
+    identity: tuple[str, ...] = ()
+
+
+class InPlan(Line, tag="planned"):
+    """A call takes the place of a write of the plan that the run applies."""
+
+    call: str
+    digest: str
+
+
+class Known(Line):
+    """A call has made values known. Data: their fingerprints."""
+
+    call: str
+    source: str
+    # Why the source could not be evaluated.
+    failure: str | None = None
 
 
 class Charged(Line, tag="charge"):
@@ -167,6 +223,10 @@ class Decided(Line, tag="decision"):
     time: Time
     by: str | None = None
     reason: str | None = None
+    # As JSON text, since a user chose its keys.
+    reviewer: str | None = None
+    by_operator: bool = False
+    known: tuple[Scalar, ...] = ()
 
 
 class Intent(Judged, kw_only=True):
@@ -241,8 +301,10 @@ class OutcomeData(msgspec.Struct, omit_defaults=True, kw_only=True):
     stored_outside: Placements = msgspec.field(default_factory=dict, name="outside")
     # The tools whose data those values may hold.
     tainted_by: list[str] = msgspec.field(default_factory=list, name="sources")
+    # The fingerprints that the run has made known, by source.
+    known: dict[str, list[str]] = {}
 
 
-AnyLine = (Start | Resume | Inherited | Reuse | Step | Request | Answer | Shown | Outcome) | (
-    Call | Bound | Rewrite | Hold | Charged | Decided | Intent | Noted | Result
+AnyLine = (Start | Resume | PolicyChange | Inherited | Reuse | Step | Request | Answer | Shown | Outcome) | (
+    Call | Bound | Rewrite | Hold | InPlan | Known | Charged | Decided | Intent | Noted | Result
 )

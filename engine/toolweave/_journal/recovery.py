@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import msgspec
+
 from toolweave._journal.history import History, PastCall, PastRequest
 from toolweave._journal.reading import Data, InMemory
 from toolweave_bridge.decisions import PendingCall, Reason, as_time
-from toolweave_bridge.pipeline.interfaces import PastWrite, UnfinishedCall
+from toolweave_bridge.pipeline.interfaces import Evidence, PastWrite, UnfinishedCall
 from toolweave_bridge.pipeline.state import Budget
 from toolweave_bridge.records import Reply
 from toolweave_bridge.slicing import Pacer
@@ -66,6 +68,7 @@ async def pending_calls(history: History) -> list[PendingCall]:
         call = history.calls[call_id]
         with history.decoding():
             arguments = decode(await (call.final_arguments or call.arguments).load())
+            evidence = msgspec.json.decode(await call.evidence.load(), type=Evidence) if call.evidence else Evidence()
         pending.append(
             PendingCall(
                 id=call_id,
@@ -74,6 +77,10 @@ async def pending_calls(history: History) -> list[PendingCall]:
                 reason=reason,
                 rule=call.record.rule,
                 expires_at=as_time(call.expires),
+                rule_reason=evidence.rule_reason,
+                reviewers=list(call.hold.reviewers) if call.hold else [],
+                origins=evidence.origins,
+                unknown=evidence.unknown,
             )
         )
     return pending
@@ -139,8 +146,8 @@ async def _as_unfinished(call: PastCall, arguments: bytes) -> UnfinishedCall:
         decision=call.decision,
         children=len(call.children),
         shown_arguments=shown,
-        # Whoever has a call retried has seen its arguments too.
-        is_approved=any(decided.action in ("approve", "retry") for decided in call.decisions),
+        approval=call.approval,
+        is_in_plan=call.planned is not None,
         expires=call.expires,
         is_counted=call.is_counted,
     )
@@ -193,7 +200,7 @@ async def _with_digests(writes: Iterable[_Write], history: History) -> list[Past
             await pacer.wait()
         with history.decoding():
             digest = digest_of(decode(await call.arguments.load()))
-        past_writes.append(PastWrite(call.record.id, call.record.tool, digest, result, beneath))
+        past_writes.append(PastWrite(call.record.id, call.record.tool, digest, result, beneath, call.record.ran))
     return past_writes
 
 

@@ -7,13 +7,15 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from contextlib import asynccontextmanager
 from decimal import Decimal
 
+import msgspec
+
 from toolweave._journal import lines
 from toolweave._journal.codec import EncodedLine, as_data, encode_lines, encode_long_line
 from toolweave._storage.interface import Chunk, ClaimedJournal
 from toolweave._storage.pieces import PIECE_BYTES
-from toolweave_bridge.decisions import Decision, Reason
+from toolweave_bridge.decisions import Decision, OperatorDecision
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.pipeline.interfaces import Origin
+from toolweave_bridge.pipeline.interfaces import Hold, ScriptRequest
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.tools.context import Note
@@ -215,15 +217,15 @@ class JournalWriter:
 
     # The rest is the `CallRecorder` protocol.
 
-    def called(self, record: CallRecord, json: Json, origin: Origin | None, secret: Collection[str]) -> None:
+    def called(self, record: CallRecord, json: Json, request: ScriptRequest | None, secret: Collection[str]) -> None:
         line = lines.Call(call=record.id, parent=record.parent_id, tool=record.tool, read_only=record.read_only)
         if secret:
             line.secret = sorted(secret)
-        if origin:
-            line.request, line.name = origin.number, origin.name
+        if request:
+            line.request, line.name = request.number, request.name
         # The record has decoded short arguments, which shows that they are JSON.
         self.write(line, json if type(record.arguments) is dict and not secret else as_data(json))
-        if len(json) > _QUEUED_BYTES or not origin:
+        if len(json) > _QUEUED_BYTES or not request:
             self.flush_if_long()
 
     def bound(self, record: CallRecord) -> None:
@@ -233,18 +235,28 @@ class JournalWriter:
         self.write(lines.Rewrite(call=record.id), json)
         self.flush_if_long()
 
-    def held(self, record: CallRecord, reason: Reason, reused_from: str | None, expires: int | None) -> None:
-        self.write(
-            lines.Hold(
-                call=record.id,
-                verdict=record.verdict,
-                rule=record.rule,
-                reason=reason,
-                reused_from=reused_from,
-                expires=expires,
-            )
+    def held(self, record: CallRecord, hold: Hold) -> None:
+        line = lines.Hold(
+            call=record.id,
+            verdict=record.verdict,
+            rule=record.rule,
+            reason=hold.reason,
+            reused_from=hold.reused_from,
+            expires=hold.expires,
         )
+        if hold.reviewers:
+            line.reviewers, line.identity = tuple(hold.reviewers), hold.identity.members
+        self.write(line, msgspec.json.encode(hold.evidence) if hold.evidence else None)
         self.flush()
+
+    def matched_plan(self, record: CallRecord, digest: str) -> None:
+        self.write(lines.InPlan(call=record.id, digest=digest))
+
+    def put_under(self, policy_hash: str, json: bytes) -> None:
+        self.write(lines.PolicyChange(policy=policy_hash), json)
+
+    def learned(self, record: CallRecord, source: str, marks: Collection[str], failure: str | None) -> None:
+        self.write(lines.Known(call=record.id, source=source, failure=failure), msgspec.json.encode(marks))
 
     def decided(self, call_id: str, decision: Decision) -> lines.Decided:
         by, reason = (
@@ -252,6 +264,8 @@ class JournalWriter:
             decision.reason and to_valid_unicode(decision.reason),
         )
         line = lines.Decided(call=call_id, action=decision.action, time=clock_ms(), by=by, reason=reason)
+        line.reviewer = None if decision.reviewer is None else encode(decision.reviewer).decode()
+        line.by_operator, line.known = isinstance(decision, OperatorDecision), tuple(decision.known)
         self.write(line, encode(decision.value) if decision.action == "resolve" else None)
         self.flush()
         return line

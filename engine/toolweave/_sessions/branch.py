@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
-from functools import partial
+from typing import TYPE_CHECKING
 
-from toolweave._sessions.entries import CHARGE_TYPE, LOADED_TYPE, TAINT_TYPE, custom, new_id
+from toolweave._sessions.entries import CHARGE_TYPE, LOADED_TYPE, RUN_TYPE, TAINT_TYPE, custom, new_id
 from toolweave._sessions.state import Fields, Place, SessionState
+from toolweave._sessions.tree import RunEntryData
 from toolweave._storage.interface import ClaimedJournal
+from toolweave_bridge.batching import Batcher
 from toolweave_bridge.charges import Charge, Totals, add_amounts, amounts_of, first_over
-from toolweave_bridge.pipeline.state import Branch
+from toolweave_bridge.pipeline.run_policy import Branch
 
-# One call's charges, and the future that is given the charge which would exceed its cap, or None.
-_PendingCharges = tuple[Sequence[Charge], "asyncio.Future[Charge | None]"]
+if TYPE_CHECKING:
+    from toolweave._sessions.lineage import KnownAt
 
 
 class SessionBranch(Branch):
@@ -24,8 +26,10 @@ class SessionBranch(Branch):
         super().__init__()
         self._state, self._tree = state, state.tree
         self._began, self._run_id, self._claim = began, run_id, claim
-        self._waiting: list[_PendingCharges] = []
-        self._reserving: asyncio.Task[None] | None = None
+        self._reserving: Batcher[Sequence[Charge], Charge | None] | None = None
+        # The end of the branch as last seen, and what is known there.
+        self._tip = began
+        self._known: KnownAt | None = None
         self._tainting = asyncio.Lock()
         self._entries_seen = -1
         self._gather_taint()
@@ -39,15 +43,27 @@ class SessionBranch(Branch):
 
         Calls that wait at the same time share one entry and one sync.
         """
-        reserved: asyncio.Future[Charge | None] = asyncio.get_running_loop().create_future()
-        self._waiting.append((charges, reserved))
-        if not self._reserving or self._reserving.done():
-            self._reserving = asyncio.Task(self._reserve_all())
-        return await reserved
+        self._reserving = self._reserving or Batcher()
+        return await self._reserving.submit(charges, self._reserve_batch)
 
-    async def refresh_taint(self) -> None:
+    async def refresh(self) -> None:
         await self._state.refresh()
         self._gather_taint()
+
+    def knowledge(self) -> "KnownAt":
+        if not self._known or self._tip.position != len(self._tree.entries):
+            # A power cut may have taken the entry.
+            if self._tip.entry is not None and self._tip.entry not in self._tree.by_id:
+                self._tip = Place(None, len(self._tree.entries))
+            self._tip = Place(self._tree.continuation(*self._tip)[-1], len(self._tree.entries))
+            self._known = self._state.known_at(self._tip.entry)
+        return self._known
+
+    def earlier_runs(self) -> list[RunEntryData]:
+        """List the outcomes of runs on the branch, as last seen, newest first."""
+        self.knowledge()
+        entries = (entry for entry in self._tree.ancestry(self._tip.entry) if entry.is_custom(RUN_TYPE))
+        return [outcome for entry in entries if (outcome := self._tree.outcomes.get(entry.id))]
 
     def _gather_taint(self) -> None:
         """Add the taint of the entry where the run began, and of all that has been added beneath it since."""
@@ -68,33 +84,22 @@ class SessionBranch(Branch):
         if new := [name for name in names if name not in loaded]:
             await self._state.commit(self._began, {new_id(): custom(LOADED_TYPE, {"names": new})}, claim=self._claim)
 
-    async def _reserve_all(self) -> None:
-        """Answer the calls that wait in `reserve`, with one entry for each batch of them."""
-        while self._waiting:
-            batch, self._waiting = self._waiting, []
-            exceeded: list[Charge | None] = []
-            try:
-                await self._state.add_fact_if(partial(self._charge_entry, batch, exceeded), self._claim)
-            except Exception as error:
-                for _, reserved in batch:
-                    if not reserved.done():
-                        reserved.set_exception(error)
-            for (_, reserved), over in zip(batch, exceeded, strict=False):
-                if not reserved.done():
-                    reserved.set_result(over)
+    async def _reserve_batch(self, batch: list[Sequence[Charge]]) -> list[Charge | None]:
+        """Add one entry for the charges that fit. Give, for each call, the charge that does not or None."""
+        exceeded: list[Charge | None] = []
 
-    def _charge_entry(self, batch: Sequence[_PendingCharges], exceeded: list[Charge | None]) -> Fields | None:
-        """Give the entry for the charges that fit. `exceeded` gets, for each call, the charge that does not or None."""
-        exceeded.clear()
-        totals = dict(self._tree.totals)
-        admitted = Totals()
-        for charges, reserved in batch:
-            over = first_over(charges, totals)
-            exceeded.append(over)
-            if not (over or reserved.cancelled()):
-                add_amounts(totals, amounts_of(charges))
-                add_amounts(admitted, amounts_of(charges))
-        return custom(CHARGE_TYPE, {"runId": self._run_id, "amounts": admitted}) if any(admitted.values()) else None
+        def build() -> Fields | None:
+            exceeded.clear()
+            totals, admitted = dict(self._tree.totals), Totals()
+            for charges in batch:
+                exceeded.append(over := first_over(charges, totals))
+                if not over:
+                    add_amounts(totals, amounts_of(charges))
+                    add_amounts(admitted, amounts_of(charges))
+            return custom(CHARGE_TYPE, {"runId": self._run_id, "amounts": admitted}) if any(admitted.values()) else None
+
+        await self._state.add_fact_if(build, self._claim)
+        return exceeded
 
 
 def taint_entry(names: Collection[str]) -> Fields:

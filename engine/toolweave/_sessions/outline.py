@@ -5,7 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from toolweave._sessions.entries import CHARGE_TYPE, OUTSIDE_TYPE, PRINCIPAL_TYPE, RUN_TYPE, STORE_TYPE, Entry
+from toolweave._sessions.entries import (
+    CHARGE_TYPE,
+    KNOWN_TYPE,
+    OUTSIDE_TYPE,
+    PRINCIPAL_TYPE,
+    RUN_TYPE,
+    STORE_TYPE,
+    Entry,
+)
 from toolweave._sessions.projection import text_of
 from toolweave._sessions.tree import Tree
 
@@ -64,6 +72,8 @@ def _label(entry: Entry) -> str:
             return "store, moved outside the lines: " + " ".join(f"+{key}" for key in values)
         case {"data": {"amounts": dict(amounts)}} if entry.is_custom(CHARGE_TYPE):
             return "charge " + ", ".join(f"{name} {amount}" for name, amount in amounts.items())
+        case {"data": {"values": dict(values)}} if entry.is_custom(KNOWN_TYPE):
+            return "known values from " + ", ".join(dict.fromkeys(source.rpartition(" ")[0] for source in values))
         case {"data": {"principal": dict(principal)}} if entry.is_custom(PRINCIPAL_TYPE):
             return f"principal {json.dumps(principal, ensure_ascii=False)}"
         case {"summary": str(summary)}:

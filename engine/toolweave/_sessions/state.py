@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from toolweave._sessions.entries import PRINCIPAL_TYPE, VERSION, Header, custom, entry_line, new_id, now
 from toolweave._sessions.tree import Tree
@@ -13,6 +13,9 @@ from toolweave._storage.interface import ClaimedJournal, Storage
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.principals import Principal, is_equal
 from toolweave_bridge.values.encoding import encode
+
+if TYPE_CHECKING:
+    from toolweave._sessions.lineage import KnownAt, Lineage
 
 Fields = Mapping[str, Any]
 
@@ -39,6 +42,7 @@ class SessionState:
         self._pinned = False
         self._deferred: list[tuple[Place, Mapping[str, Fields]]] = []
         self._deleted = False
+        self._lineage: Lineage | None = None
 
     @property
     def header(self) -> Header:
@@ -162,6 +166,15 @@ class SessionState:
         """Record that the owner now has this principal, unless that is what the session says already."""
         if not is_equal(principal, self.principal):
             await self.add_fact(custom(PRINCIPAL_TYPE, {"principal": principal}))
+
+    def known_at(self, entry_id: str | None) -> "KnownAt":
+        """Give what is known on the branch that ends at an entry."""
+        from toolweave._sessions.lineage import Lineage
+
+        if not (self._lineage and self._lineage.extend_to(self.tree, entry_id)):
+            self._lineage = Lineage()
+            self._lineage.extend_to(self.tree, entry_id)
+        return self._lineage.at(entry_id)
 
     def has_had(self, principal: Principal) -> bool:
         """Say whether this is the owner's principal, or ever was."""

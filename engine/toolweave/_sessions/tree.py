@@ -75,6 +75,8 @@ class Tree:
         self.principals: list[dict[str, Any] | None] = []
         # Each run's outcomes, in order.
         self.runs: dict[str, list[RunEntryData]] = {}
+        # The same, by the id of their entries.
+        self.outcomes: dict[str, RunEntryData] = {}
         self.expired: set[str] = set()
         # The run that last took each reused run's place.
         self.successors: dict[str, str] = {}
@@ -186,7 +188,7 @@ class Tree:
         # One that cannot be read is kept as any unknown entry is. `verify` then finds its journal unaccounted for.
         with suppress(ValueError, KeyError, TypeError):
             if entry.is_custom(RUN_TYPE):
-                outcome = _read_run(entry.line).data
+                outcome = self.outcomes[entry.id] = _read_run(entry.line).data
                 self.runs.setdefault(outcome.run_id, []).append(outcome)
             elif entry.is_custom(EXPIRY_TYPE):
                 self.expired.update(entry.fields()["data"]["runIds"])

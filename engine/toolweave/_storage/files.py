@@ -8,8 +8,8 @@ import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from toolweave._storage import disk, journal_file
@@ -26,6 +26,8 @@ _LOCK_SECONDS = 30.0
 
 class FileStorage:
     """A `Storage` in a JSON Lines file. Each read and append holds a `flock` on it for a moment."""
+
+    is_lasting = True
 
     def __init__(self, path: Path) -> None:
         # Resolved, so that every spelling of the file has the same journals.
@@ -135,23 +137,47 @@ class FileStorage:
         return None
 
     async def write_shared(self, name: str, data: bytes) -> None:
+        with self._replacing_shared(name, data):
+            pass
+
+    async def swap_shared(self, name: str, old: bytes | None, new: bytes) -> bool:
+        folder = self._path.with_name(SHARED_FOLDER)
+        with AsStorageError("write to", str(folder)):
+            folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            # The document itself is replaced, and a lock on it would go with it.
+            lock = await self._open_locked(os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX, str(folder / f"{name}.lock"))
+            try:
+                if await self.read_shared(name) != old:
+                    return False
+                with self._replacing_shared(name, new) as partial:
+                    await disk.sync(partial)
+            finally:
+                lock.close()
+            await disk.sync(str(folder), *([str(folder.parent)] if old is None else []))
+        return True
+
+    @contextmanager
+    def _replacing_shared(self, name: str, data: bytes) -> Iterator[str]:
+        """Write a document to a file of its own, give that file's path, and then put it in the document's place."""
         folder = self._path.with_name(SHARED_FOLDER)
         with AsStorageError("write to", str(folder)):
             folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
             file, partial = tempfile.mkstemp(dir=folder, prefix=".")
             try:
                 disk.write_all(file, data)
+                yield partial
                 Path(partial).replace(folder / name)
             finally:
                 os.close(file)
                 Path(partial).unlink(missing_ok=True)
 
-    async def _open_locked(self, flags: int, mode: int) -> LockedFile:
-        deadline = time.monotonic() + _LOCK_SECONDS
+    async def _open_locked(self, flags: int, mode: int, path: str | None = None) -> LockedFile:
+        """Open and lock the session's file, or the one at `path`."""
+        deadline, path = time.monotonic() + _LOCK_SECONDS, path or self.location
         pause = 0.001
-        while not (file := disk.open_locked(self.location, flags, mode)):
+        while not (file := disk.open_locked(path, flags, mode)):
             if time.monotonic() > deadline:
-                raise StorageError(f"Another process has kept {self.location} locked for {_LOCK_SECONDS:g} s")
+                raise StorageError(f"Another process has kept {path} locked for {_LOCK_SECONDS:g} s")
             await asyncio.sleep(pause)
             pause = min(1.2 * pause, 0.05)
         return file

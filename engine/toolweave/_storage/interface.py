@@ -63,6 +63,8 @@ class Storage(Protocol):
     """One session and its journals. Every method raises `StorageError`, naming the place and the cause."""
 
     location: str
+    # Whether it outlasts this process.
+    is_lasting: bool
 
     async def read(self, on_lines: OnLines) -> None:
         """Pass on the lines that are new. A session that does not exist has none."""
@@ -110,3 +112,9 @@ class Storage(Protocol):
 
     async def write_shared(self, name: str, data: bytes) -> None:
         """Replace such a document in one step. The last writer wins. `name` is letters, digits and dashes."""
+
+    async def swap_shared(self, name: str, old: bytes | None, new: bytes) -> bool:
+        """Replace such a document if it is still `old`, and say whether it was. `new` must never have been there.
+
+        Return once that would survive a power cut.
+        """

@@ -33,6 +33,7 @@ class MemoryStorage:
     """A `Storage` for one process. It keeps only journals, since the session's tree already has every line."""
 
     location = "the session in memory"
+    is_lasting = False
 
     def __init__(self) -> None:
         self._journals: dict[str, _Contents] = {}
@@ -105,6 +106,11 @@ class MemoryStorage:
 
     async def write_shared(self, name: str, data: bytes) -> None:
         self._shared[name] = data
+
+    async def swap_shared(self, name: str, old: bytes | None, new: bytes) -> bool:
+        if is_unchanged := self._shared.get(name) == old:
+            self._shared[name] = new
+        return is_unchanged
 
     def _append_to_journal(self, name: str, journal: _Contents, chunks: Chunks) -> None:
         """Append to a journal, and spill journals to files until what is in memory fits."""

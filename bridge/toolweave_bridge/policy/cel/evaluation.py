@@ -32,16 +32,16 @@ from toolweave_bridge.policy.cel.values import (
 from toolweave_bridge.slicing import checkpoint
 
 # For all the macros of one evaluation together. Nested ones would otherwise take a power of the arguments' size.
-_MAX_ITERATIONS = 10_000
+MAX_ITERATIONS = 10_000
 
 
 class _Frame:
     """The state of one evaluation."""
 
-    __slots__ = ("items", "iterations", "variables")
+    __slots__ = ("items", "iterations", "max_iterations", "variables")
 
-    def __init__(self, variables: Mapping[str, Any]) -> None:
-        self.variables, self.iterations = variables, 0
+    def __init__(self, variables: Mapping[str, Any], max_iterations: int) -> None:
+        self.variables, self.iterations, self.max_iterations = variables, 0, max_iterations
         # The item that each running macro is at, by how many macros lie around it.
         self.items: dict[int, Any] = {}
 
@@ -49,15 +49,22 @@ class _Frame:
 _Closure = Callable[[_Frame], Any]
 
 
-def compile_tree(node: Node, variables: Collection[str]) -> Callable[[Mapping[str, Any]], Any]:
-    """Make a function from the variables' values to the expression's value. It raises `Unevaluable`."""
-    closure = _Compiler(variables, ()).compile(node)
-    return lambda values: closure(_Frame(values))
+def compile_tree(
+    node: Node, variables: Collection[str], given_functions: Collection[str] = (), max_iterations: int = MAX_ITERATIONS
+) -> Callable[[Mapping[str, Any]], Any]:
+    """Make a function from the variables' values to the expression's value. It raises `Unevaluable`.
+
+    Each of the `given_functions` is looked up among those values, and not in the table of functions.
+    """
+    closure = _Compiler(variables, given_functions, ()).compile(node)
+    return lambda values: closure(_Frame(values, max_iterations))
 
 
 class _Compiler:
-    def __init__(self, variables: Collection[str], macro_variables: tuple[str, ...]) -> None:
-        self._variables, self._macro_variables = variables, macro_variables
+    def __init__(
+        self, variables: Collection[str], functions: Collection[str], macro_variables: tuple[str, ...]
+    ) -> None:
+        self._variables, self._functions, self._macro_variables = variables, functions, macro_variables
 
     def compile(self, node: Node) -> _Closure:
         match node:
@@ -69,6 +76,9 @@ class _Compiler:
                 return _select(self.compile(target), member, is_test)
             case FunctionCall("matches" | ".matches", (text, Constant() as pattern)):
                 return _call("matches a literal", [self.compile(text), self.compile(pattern)])
+            case FunctionCall(function, arguments) if function in self._functions:
+                closures = [self.compile(argument) for argument in arguments]
+                return lambda frame: frame.variables[function](*[closure(frame) for closure in closures])
             case FunctionCall(function, arguments):
                 return _call(function, [self.compile(argument) for argument in arguments])
             case Logic(operator, terms):
@@ -99,7 +109,7 @@ class _Compiler:
 
     def _macro(self, macro: Macro) -> _Closure:
         level = len(self._macro_variables)
-        inner = _Compiler(self._variables, (*self._macro_variables, macro.variable))
+        inner = _Compiler(self._variables, self._functions, (*self._macro_variables, macro.variable))
         iterable, test = self.compile(macro.iterable), inner.compile(macro.test)
 
         def tests(frame: _Frame) -> Iterator[_Closure]:
@@ -111,8 +121,8 @@ class _Compiler:
                 frame.items[level] = item
                 checkpoint()
                 frame.iterations += 1
-                if frame.iterations >= _MAX_ITERATIONS:
-                    raise Unevaluable(f"it takes over {_MAX_ITERATIONS:,} steps")
+                if frame.iterations >= frame.max_iterations:
+                    raise Unevaluable(f"it takes over {frame.max_iterations:,} steps")
                 yield test
 
         if macro.result:

@@ -52,7 +52,7 @@ CONSTANTS: dict[str, Any] = {
 MESSAGES: dict[str, dict[str, Any]] = {}
 
 
-def _define(name: str, parameters: list[CelType], result: CelType, run: Callable[..., Any], optional: int = 0) -> None:
+def define(name: str, parameters: list[CelType], result: CelType, run: Callable[..., Any], optional: int = 0) -> None:
     """Add an overload. A call may leave out up to `optional` parameters at the end."""
     for count in range(len(parameters) - optional, len(parameters) + 1):
         FUNCTIONS.setdefault(name, []).append(Overload(tuple(parameters[:count]), result, run))
@@ -63,108 +63,108 @@ def _same(value: Any) -> Any:
 
 
 def _define_operators() -> None:
-    _define("!", [BOOL], BOOL, operator.not_)
-    _define("==", [A, A], BOOL, values.equal)
-    _define("!=", [A, A], BOOL, lambda left, right: not values.equal(left, right))
+    define("!", [BOOL], BOOL, operator.not_)
+    define("==", [A, A], BOOL, values.equal)
+    define("!=", [A, A], BOOL, lambda left, right: not values.equal(left, right))
     for name, compare in (("<", operator.lt), ("<=", operator.le), (">", operator.gt), (">=", operator.ge)):
-        _define(name, [NUMBER, NUMBER], BOOL, numbers.ordering(compare))
+        define(name, [NUMBER, NUMBER], BOOL, numbers.ordering(compare))
         for kind in (BOOL, STRING, BYTES, TIMESTAMP, DURATION):
-            _define(name, [kind, kind], BOOL, compare)
+            define(name, [kind, kind], BOOL, compare)
     for kind in (INT, UINT, DOUBLE, NUMBER):
-        _define("+", [kind, kind], kind, numbers.arithmetic(operator.add))
-        _define("-", [kind, kind], kind, numbers.arithmetic(operator.sub))
-        _define("*", [kind, kind], kind, numbers.arithmetic(operator.mul))
-        _define("/", [kind, kind], kind, numbers.divide)
-        _define("%", [kind, kind], kind, numbers.remainder)
+        define("+", [kind, kind], kind, numbers.arithmetic(operator.add))
+        define("-", [kind, kind], kind, numbers.arithmetic(operator.sub))
+        define("*", [kind, kind], kind, numbers.arithmetic(operator.mul))
+        define("/", [kind, kind], kind, numbers.divide)
+        define("%", [kind, kind], kind, numbers.remainder)
     for kind in (INT, DOUBLE):
-        _define("-", [kind], kind, numbers.negate)
+        define("-", [kind], kind, numbers.negate)
     for kind in (STRING, BYTES):
-        _define("+", [kind, kind], kind, text.concatenate)
+        define("+", [kind, kind], kind, text.concatenate)
 
 
 def _define_collections() -> None:
-    _define("+", [LIST.of(A), LIST.of(A)], LIST.of(A), values.JoinedList)
-    _define("in", [A, LIST.of(A)], BOOL, values.is_in_list)
-    _define("in", [A, MAP.of(A, B)], BOOL, values.is_in_map)
-    _define("[]", [LIST.of(A), NUMBER], A, values.item_at)
-    _define("[]", [MAP.of(A, B), A], B, values.value_at)
+    define("+", [LIST.of(A), LIST.of(A)], LIST.of(A), values.JoinedList)
+    define("in", [A, LIST.of(A)], BOOL, values.is_in_list)
+    define("in", [A, MAP.of(A, B)], BOOL, values.is_in_map)
+    define("[]", [LIST.of(A), NUMBER], A, values.item_at)
+    define("[]", [MAP.of(A, B), A], B, values.value_at)
     for kind in (STRING, BYTES, LIST.of(A), MAP.of(A, B)):
-        _define("size", [kind], INT, len)
-        _define(".size", [kind], INT, len)
+        define("size", [kind], INT, len)
+        define(".size", [kind], INT, len)
 
 
 def _define_conversions() -> None:
     def unsupported(value: Any) -> Any:
         raise WrongType
 
-    _define("dyn", [A], DYN, _same)
-    _define("type", [A], TYPE, values.type_of)
-    _define("bool", [BOOL], BOOL, _same)
-    _define("bool", [STRING], BOOL, text.parse_bool)
+    define("dyn", [A], DYN, _same)
+    define("type", [A], TYPE, values.type_of)
+    define("bool", [BOOL], BOOL, _same)
+    define("bool", [STRING], BOOL, text.parse_bool)
     for kind in (INT, UINT):
-        _define("int", [kind], INT, numbers.checked_int)
-        _define("uint", [kind], UINT, numbers.checked_uint)
-        _define("string", [kind], STRING, str)
-    _define("int", [BOOL], INT, int)
-    _define("int", [DOUBLE], INT, numbers.int_of_double)
-    _define("int", [STRING], INT, numbers.parse_int)
-    _define("int", [TIMESTAMP], INT, lambda time: time.nanoseconds // times.SECOND)
-    _define("uint", [DOUBLE], UINT, numbers.uint_of_double)
-    _define("uint", [STRING], UINT, numbers.parse_uint)
-    _define("double", [NUMBER], DOUBLE, float)
-    _define("double", [STRING], DOUBLE, numbers.parse_double)
-    _define("string", [STRING], STRING, _same)
-    _define("string", [BOOL], STRING, lambda value: "true" if value else "false")
-    _define("string", [DOUBLE], STRING, numbers.double_as_text)
-    _define("string", [BYTES], STRING, text.from_bytes)
-    _define("string", [TIMESTAMP], STRING, times.timestamp_as_text)
-    _define("string", [DURATION], STRING, times.duration_as_text)
-    _define("bytes", [BYTES], BYTES, _same)
-    _define("bytes", [STRING], BYTES, text.as_bytes)
-    _define("timestamp", [TIMESTAMP], TIMESTAMP, _same)
-    _define("timestamp", [STRING], TIMESTAMP, times.parse_timestamp)
-    _define("timestamp", [INT], TIMESTAMP, lambda seconds: times.timestamp(seconds * times.SECOND))
-    _define("duration", [DURATION], DURATION, _same)
-    _define("duration", [STRING], DURATION, times.parse_duration)
+        define("int", [kind], INT, numbers.checked_int)
+        define("uint", [kind], UINT, numbers.checked_uint)
+        define("string", [kind], STRING, str)
+    define("int", [BOOL], INT, int)
+    define("int", [DOUBLE], INT, numbers.int_of_double)
+    define("int", [STRING], INT, numbers.parse_int)
+    define("int", [TIMESTAMP], INT, lambda time: time.nanoseconds // times.SECOND)
+    define("uint", [DOUBLE], UINT, numbers.uint_of_double)
+    define("uint", [STRING], UINT, numbers.parse_uint)
+    define("double", [NUMBER], DOUBLE, float)
+    define("double", [STRING], DOUBLE, numbers.parse_double)
+    define("string", [STRING], STRING, _same)
+    define("string", [BOOL], STRING, lambda value: "true" if value else "false")
+    define("string", [DOUBLE], STRING, numbers.double_as_text)
+    define("string", [BYTES], STRING, text.from_bytes)
+    define("string", [TIMESTAMP], STRING, times.timestamp_as_text)
+    define("string", [DURATION], STRING, times.duration_as_text)
+    define("bytes", [BYTES], BYTES, _same)
+    define("bytes", [STRING], BYTES, text.as_bytes)
+    define("timestamp", [TIMESTAMP], TIMESTAMP, _same)
+    define("timestamp", [STRING], TIMESTAMP, times.parse_timestamp)
+    define("timestamp", [INT], TIMESTAMP, lambda seconds: times.timestamp(seconds * times.SECOND))
+    define("duration", [DURATION], DURATION, _same)
+    define("duration", [STRING], DURATION, times.parse_duration)
     # These give no value, but a policy in a stored journal may hold them, and must load.
-    _define("int", [DURATION], INT, unsupported)
-    _define("duration", [INT], DURATION, unsupported)
+    define("int", [DURATION], INT, unsupported)
+    define("duration", [INT], DURATION, unsupported)
 
 
 def _define_text() -> None:
-    _define(".contains", [STRING, STRING], BOOL, operator.contains)
-    _define(".startsWith", [STRING, STRING], BOOL, str.startswith)
-    _define(".endsWith", [STRING, STRING], BOOL, str.endswith)
-    _define("matches", [STRING, STRING], BOOL, patterns.matches_computed)
-    _define(".matches", [STRING, STRING], BOOL, patterns.matches_computed)
-    _define("matches a literal", [STRING, STRING], BOOL, patterns.matches_literal)
-    _define(".charAt", [STRING, INT], STRING, text.char_at)
-    _define(".indexOf", [STRING, STRING, INT], INT, text.index_of, optional=1)
-    _define(".lastIndexOf", [STRING, STRING, INT], INT, text.last_index_of, optional=1)
-    _define(".substring", [STRING, INT, INT], STRING, text.substring, optional=1)
-    _define(".lowerAscii", [STRING], STRING, text.lower_ascii)
-    _define(".upperAscii", [STRING], STRING, text.upper_ascii)
-    _define(".trim", [STRING], STRING, text.trim)
-    _define(".reverse", [STRING], STRING, lambda value: value[::-1])
-    _define(".replace", [STRING, STRING, STRING, INT], STRING, text.replace, optional=1)
-    _define(".split", [STRING, STRING, INT], LIST.of(STRING), text.split, optional=1)
-    _define(".join", [LIST.of(STRING), STRING], STRING, text.join, optional=1)
-    _define(".format", [STRING, LIST.of(DYN)], STRING, text.format_text)
-    _define("strings.quote", [STRING], STRING, text.quote)
+    define(".contains", [STRING, STRING], BOOL, operator.contains)
+    define(".startsWith", [STRING, STRING], BOOL, str.startswith)
+    define(".endsWith", [STRING, STRING], BOOL, str.endswith)
+    define("matches", [STRING, STRING], BOOL, patterns.matches_computed)
+    define(".matches", [STRING, STRING], BOOL, patterns.matches_computed)
+    define("matches a literal", [STRING, STRING], BOOL, patterns.matches_literal)
+    define(".charAt", [STRING, INT], STRING, text.char_at)
+    define(".indexOf", [STRING, STRING, INT], INT, text.index_of, optional=1)
+    define(".lastIndexOf", [STRING, STRING, INT], INT, text.last_index_of, optional=1)
+    define(".substring", [STRING, INT, INT], STRING, text.substring, optional=1)
+    define(".lowerAscii", [STRING], STRING, text.lower_ascii)
+    define(".upperAscii", [STRING], STRING, text.upper_ascii)
+    define(".trim", [STRING], STRING, text.trim)
+    define(".reverse", [STRING], STRING, lambda value: value[::-1])
+    define(".replace", [STRING, STRING, STRING, INT], STRING, text.replace, optional=1)
+    define(".split", [STRING, STRING, INT], LIST.of(STRING), text.split, optional=1)
+    define(".join", [LIST.of(STRING), STRING], STRING, text.join, optional=1)
+    define(".format", [STRING, LIST.of(DYN)], STRING, text.format_text)
+    define("strings.quote", [STRING], STRING, text.quote)
 
 
 def _define_times() -> None:
     for pair in ([TIMESTAMP, DURATION], [DURATION, TIMESTAMP]):
-        _define("+", pair, TIMESTAMP, lambda a, b: times.timestamp(a.nanoseconds + b.nanoseconds))
-    _define("+", [DURATION, DURATION], DURATION, lambda a, b: times.difference(a, Duration(-b.nanoseconds)))
-    _define("-", [TIMESTAMP, DURATION], TIMESTAMP, lambda a, b: times.timestamp(a.nanoseconds - b.nanoseconds))
-    _define("-", [TIMESTAMP, TIMESTAMP], DURATION, times.difference)
-    _define("-", [DURATION, DURATION], DURATION, times.difference)
-    _define(".getFullYear", [TIMESTAMP, STRING], INT, times.full_year, optional=1)
+        define("+", pair, TIMESTAMP, lambda a, b: times.timestamp(a.nanoseconds + b.nanoseconds))
+    define("+", [DURATION, DURATION], DURATION, lambda a, b: times.difference(a, Duration(-b.nanoseconds)))
+    define("-", [TIMESTAMP, DURATION], TIMESTAMP, lambda a, b: times.timestamp(a.nanoseconds - b.nanoseconds))
+    define("-", [TIMESTAMP, TIMESTAMP], DURATION, times.difference)
+    define("-", [DURATION, DURATION], DURATION, times.difference)
+    define(".getFullYear", [TIMESTAMP, STRING], INT, times.full_year, optional=1)
     for name, field in times.TIMESTAMP_FIELDS.items():
-        _define(f".{name}", [TIMESTAMP, STRING], INT, times.accessor(field), optional=1)
+        define(f".{name}", [TIMESTAMP, STRING], INT, times.accessor(field), optional=1)
     for name, read in times.DURATION_FIELDS.items():
-        _define(f".{name}", [DURATION], INT, read)
+        define(f".{name}", [DURATION], INT, read)
 
 
 def _define_messages() -> None:
@@ -174,7 +174,7 @@ def _define_messages() -> None:
         name = f"google.protobuf.{name}"
         MESSAGES[name] = fields
         CONSTANTS.setdefault(name, values.type_of(build(*fields.values())))
-        _define(f"{name}{{}}", [values.type_of(default) for default in fields.values()], result, build)
+        define(f"{name}{{}}", [values.type_of(default) for default in fields.values()], result, build)
 
     def checked_32_bits(value: int) -> int:
         fits = value < 2**32 if isinstance(value, Uint) else -(2**31) <= value < 2**31

@@ -82,6 +82,11 @@ _WRITE_SHARED = """
     INSERT INTO toolweave.lines SELECT key, 1, $2::bytea FROM owner
     ON CONFLICT (session, number) DO UPDATE SET line = excluded.line
 """
+_SWAP_SHARED = """
+    UPDATE toolweave.lines SET line = $3::bytea
+    WHERE session = (SELECT key FROM toolweave.sessions WHERE id = $1) AND number = 1 AND line = $2::bytea
+    RETURNING number
+"""
 _SESSIONS = {
     "all": "SELECT id, modified FROM toolweave.sessions WHERE id NOT LIKE '.%' ORDER BY modified DESC LIMIT $1",
     "unfinished": """
@@ -130,6 +135,8 @@ def _packed(lines: Sequence[bytes]) -> tuple[bytes, list[str], list[str]]:
 
 class PostgresStorage:
     """A `Storage` in PostgreSQL, which many hosts may share."""
+
+    is_lasting = True
 
     def __init__(self, url: DatabaseUrl, session_id: str) -> None:
         self.location = f"{url.shown}#{session_id}"
@@ -201,6 +208,14 @@ class PostgresStorage:
 
     async def write_shared(self, name: str, data: bytes) -> None:
         await self._fetch(_WRITE_SHARED, _SHARED_PREFIX + name, data)
+
+    async def swap_shared(self, name: str, old: bytes | None, new: bytes) -> bool:
+        if old is None:
+            swapped = await self._fetch(_CREATE, _SHARED_PREFIX + name, *_packed([new]))
+        else:
+            swapped = await self._fetch(_SWAP_SHARED, _SHARED_PREFIX + name, old, new)
+        # It may be there already, from a try whose answer was lost.
+        return bool(swapped) or await self.read_shared(name) == new
 
     async def _fetch(self, statement: str, *arguments: object) -> list[Any]:
         return await database_at(self._url).fetch(statement, *arguments)

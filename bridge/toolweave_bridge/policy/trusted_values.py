@@ -1,0 +1,89 @@
+"""The values that a `[[trust]]` takes from a call's result."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from toolweave_bridge.decisions import Scalar
+from toolweave_bridge.policy.cel.errors import Unevaluable, WrongType
+from toolweave_bridge.policy.cel.values import LazyList, with_checkpoints
+from toolweave_bridge.policy.knowledge import MAX_LEARNED, Knowledge, fingerprint, scalars_in
+from toolweave_bridge.policy.rules import Trust
+from toolweave_bridge.policy.variables import as_cel
+from toolweave_bridge.slicing import checkpoint
+
+# A shorter text turns up by chance, as the id 5 does in any date, so it must stand apart from letters and digits.
+_LONG_ENOUGH = 4
+_PLAIN = frozenset((str, int, float))
+
+
+def new_values(trust: Trust, result: Any, arguments: Any, knowledge: Knowledge) -> tuple[list[Scalar], list[str]]:
+    """Give the values of a decoded result that a run has not seen, and the fingerprints of those it does not know.
+
+    A value that stood in the call's own arguments is left out. Raise `Unevaluable` if the trust has no value.
+    """
+    if not (values := _values_from(trust, result).difference(knowledge.seen.get(trust.source, ()), [""])):
+        return [], []
+    given = _Arguments(arguments)
+    kept = [value for value in with_checkpoints(values) if not given.hold(value)]
+    return kept, [mark for mark in map(fingerprint, with_checkpoints(kept)) if not knowledge.has(trust.source, mark)]
+
+
+def _values_from(trust: Trust, result: Any) -> set[Scalar]:
+    if (picked := trust.values.pick(result)) is not None and _PLAIN.issuperset(map(type, picked)):
+        return set(picked)
+    values: set[Scalar] = set()
+    for value in _flattened(trust.values.evaluate({"result": as_cel(result)})):
+        values.add(value)
+        if len(values) > MAX_LEARNED:
+            raise Unevaluable(f"it gives over {MAX_LEARNED:,} values")
+    return values
+
+
+def _flattened(value: Any) -> Iterator[Scalar]:
+    waiting = [value]
+    while waiting:
+        checkpoint()
+        if isinstance(value := waiting.pop(), list | LazyList):
+            waiting += with_checkpoints(value)
+        elif isinstance(value, str | float):
+            yield value
+        elif isinstance(value, int) and not isinstance(value, bool):
+            yield int(value)
+        elif value is not None:
+            raise WrongType
+
+
+class _Arguments:
+    """A call's arguments, in the forms in which a tool might give them back: in another case or type, or in part."""
+
+    def __init__(self, arguments: Any) -> None:
+        scalars = list(scalars_in(arguments, with_keys=True))
+        self._text = "\0".join(map(_loosely, with_checkpoints(scalars)))
+        self._numbers = {_as_number(one) for one in with_checkpoints(scalars)} - {None}
+
+    def hold(self, value: Scalar) -> bool:
+        if self._numbers and _as_number(value) in self._numbers:
+            return True
+        if (text := _loosely(value)) not in self._text:
+            return False
+        return len(text) >= _LONG_ENOUGH or bool(re.search(rf"(?<![^\W_]){re.escape(text)}(?![^\W_])", self._text))
+
+
+def _loosely(value: Scalar) -> str:
+    if not isinstance(value, str):
+        return str(value).removesuffix(".0")
+    return (value if value.isascii() else unicodedata.normalize("NFKC", value)).casefold()
+
+
+def _as_number(value: Scalar) -> float | None:
+    """Give the number that a value is, or that a tool would convert it to."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip(" \t\r\n+-.")[:1].isdigit():
+        for convert in (int, float):
+            with suppress(ValueError):
+                return convert(value)
+    return None

@@ -1,0 +1,41 @@
+"""Wording the evidence on a waiting call for a person. The caller escapes each line for where it is shown."""
+
+from toolweave_bridge.decisions import Origin, PendingCall
+from toolweave_bridge.values.encoding import encode
+
+_SCRIPT_CHARACTERS, _SCRIPT_LINES = 4000, 60
+# Further origins are in the JSON of the call.
+_ORIGINS = 12
+
+
+def evidence_lines(call: PendingCall) -> list[str]:
+    """Say why a call waits, for whom, and where its values came from. Those that are not known come first."""
+    lines = [f"Reason: {call.rule_reason}"] if call.rule_reason else []
+    if call.reviewers:
+        lines.append(f"It is for a reviewer: {' and '.join(call.reviewers)}")
+    origins = sorted(call.origins.items(), key=lambda item: item[1].value not in call.unknown)
+    shown = max(_ORIGINS, len(call.unknown))
+    for path, origin in origins[:shown]:
+        mark = " is not known" if origin.value in call.unknown else ""
+        lines.append(f"{path} {encode(origin.value).decode()}{mark}: {_sightings(origin)}")
+    if len(origins) > shown:
+        lines.append(f"and {len(origins) - shown} more values")
+    return lines
+
+
+def script_lines(script: str) -> list[str]:
+    """Give the start of a script with numbered lines, so that none can pass for a line of ours."""
+    shown = script[:_SCRIPT_CHARACTERS].split("\n")[:_SCRIPT_LINES]
+    lines = [f"{number:>4}  {line}" for number, line in enumerate(shown, 1)]
+    if rest := len(script) - len("\n".join(shown)):
+        lines.append(f"      and {rest:,} more characters")
+    return lines
+
+
+def _sightings(origin: Origin) -> str:
+    parts = ["the user said it"] if origin.said_by_user else []
+    if origin.calls:
+        parts.append("in the result of " + ", ".join(f"{tool} ({call})" for call, tool in origin.calls.items()))
+    if origin.is_partial:
+        parts.append("not every earlier result could be searched")
+    return "; ".join(parts) or "in no earlier result"
