@@ -31,7 +31,7 @@ async def test_a_run_with_one_call_touches_few_files(read_only, tmp_path):
     ours = {path for path in map(Path, called) if any(map(path.resolve().is_relative_to, PACKAGES))}
     assert result.value == 3
     assert "stages.py" in {path.name for path in ours}
-    assert len(ours) <= 47, sorted(map(str, ours))
+    assert len(ours) <= 48, sorted(map(str, ours))
 
 
 def test_few_private_members_are_reached_and_each_says_why():

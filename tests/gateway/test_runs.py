@@ -46,7 +46,7 @@ async def test_only_a_ticked_box_approves(shop, era, user, paid, ending):
 async def test_arguments_cannot_disguise_themselves_in_a_form(shop):
     async with shop.serving() as url, connected(url, elicitation_callback=(user := User())) as client:
         await script(client, r"await tools.pay({amount: 500, note: '\n2. harmless \u202e\x1b[2K'})")
-    assert len(user.questions[0].splitlines()) == 2
+    assert [line[:6] for line in user.questions[0].splitlines() if line[:1].isdigit()] == ["1. pay"]
     assert user.questions[0].isascii() and "\x1b" not in user.questions[0]
 
 

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from toolweave import Context, Decision, Engine, Hooks, Limits, Policy, UsageError, tool
-from toolweave_bridge.pipeline import authorization
+from toolweave_bridge.pipeline import asking
 from toolweave_bridge.slicing import checkpoint
 
 ASK = {"tools": "refund-order", "action": "ask"}
@@ -39,7 +39,7 @@ async def test_parallel_calls_come_as_one_batch_and_the_wait_is_not_timed(under)
 
 
 async def test_a_call_that_is_slow_to_mask_keeps_its_place_and_its_batch(under, monkeypatch):
-    batches, masked = [], authorization.masked
+    batches, masked = [], asking.masked
 
     def slow_at_first(arguments, names):
         if arguments["amount"] == 1 and threading.current_thread() is threading.main_thread():
@@ -47,7 +47,7 @@ async def test_a_call_that_is_slow_to_mask_keeps_its_place_and_its_batch(under, 
             checkpoint()
         return masked(arguments, names)
 
-    monkeypatch.setattr(authorization, "masked", slow_at_first)
+    monkeypatch.setattr(asking, "masked", slow_at_first)
     host = await under(ASK, approver=lambda request: batches.append(len(request.calls)) or YES)
     assert (await host.run("await Promise.all([0, 1, 2, 3].map(amount => tools.refund_order({amount})))")).ok
     assert (batches, host.effects) == ([4], [0, 1, 2, 3])

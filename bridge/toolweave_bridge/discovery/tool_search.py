@@ -16,7 +16,7 @@ from toolweave_bridge.tools.tool import Tool
 _CHARACTERS_A_MATCH = 600
 
 # A front end sets this for a search that runs in no conversation, and so must show nothing that would taint one.
-# It leads to the saved shapes and the principal's totals. It is not the run's `deps`, since the host's hooks read those.
+# It leads to the principal's shapes and totals. It is not the run's `deps`, since the host's hooks read those.
 outside_conversation: ContextVar[SharedDocuments | None] = ContextVar("outside_conversation", default=None)
 
 

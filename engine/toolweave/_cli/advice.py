@@ -40,11 +40,11 @@ def advice_on(address: Address, result: RunResult, options: Sequence[str], folde
     asked = [call.id for call in result.pending if call.reason == "approval"]
     doubted = [call.id for call in result.pending if call.reason == "uncertain"]
     if asked:
-        lines.append(f"To approve: {command('resume', *_each('--approve', asked, may_say_all=True))}")
+        approving = _each("--approve", asked if len(asked) <= _NAMED_CALLS else ["all"])
+        lines += ["This approves them. To reject one, give it --deny instead:", f"  {command('resume', *approving)}"]
     if doubted:
-        lines.append(f"If they did not happen: {command('resume', *_each('--retry', doubted))}")
-        lines.append("For a call that did happen, give --resolve CALL=JSON in place of its --retry.")
-    lines.append("To reject a call, give it --deny instead.")
+        lines.append("This runs the uncertain ones again. For one, give --deny or --resolve CALL=JSON instead:")
+        lines.append(f"  {command('resume', *_each('--retry', doubted))}")
     return "\n".join(lines)
 
 
@@ -55,12 +55,11 @@ def recorded_advice(address: Address, result: RunResult, start: StartData) -> st
         options += ["--policy", start.policy_file]
     folder = start.command.folder if start.command and start.command.folder != str(Path.cwd()) else None
     advice = advice_on(address, result, options, folder) or ""
-    return advice if start.command else f"{advice}\nA program began this run, so add the options that give its tools."
+    return advice if start.command else f"{advice}\nA program began this run, so add options that give the same tools."
 
 
-def _each(option: str, calls: Sequence[str], *, may_say_all: bool = False) -> list[str]:
-    names = ["all"] if may_say_all and len(calls) > _NAMED_CALLS else calls
-    return [word for name in names for word in (option, name)]
+def _each(option: str, calls: Sequence[str]) -> list[str]:
+    return [word for call in calls for word in (option, call)]
 
 
 def _describe(call: PendingCall) -> str:

@@ -65,7 +65,7 @@ def agent(
         raise click.UsageError("The prompt is empty.")
     place = address or (_latest_session() if is_continued else _new_session())
     engine = setup.engine(can_pause=True)
-    printer = EventPrinter(place, setup.for_shell(output), output, as_json=as_json)
+    printer = EventPrinter(place, setup.options_to_go_on(output), output, as_json=as_json)
 
     async def main() -> ExitCode:
         name, window = await _choose_model(model_name, place)

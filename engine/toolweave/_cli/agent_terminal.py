@@ -4,6 +4,7 @@ It needs the `agent` extra, so `toolweave agent` imports it only after checking 
 """
 
 import asyncio
+import shlex
 import os
 import select
 import signal
@@ -129,11 +130,11 @@ class InputLoop:
 class EventPrinter:
     """Prints an agent's events. Replies go to standard output, the work to standard error, and files to `output`."""
 
-    def __init__(self, address: Address, setup_options: str, output: Path | None, *, as_json: bool) -> None:
+    def __init__(self, address: Address, options: list[str], output: Path | None, *, as_json: bool) -> None:
         self.has_failed_to_save = False
         self._output = output
         self._address = address
-        self._setup_options = setup_options
+        self._options = options
         self._as_json = as_json
         self._is_mid_line = False
 
@@ -175,7 +176,8 @@ class EventPrinter:
             say(encode({"type": "files", "run_id": run_id, "files": listed}).decode())
         tell_where(saved)
         if not saved.is_complete:
-            warn(f"To save them elsewhere: toolweave replay {run_id} --session {self._address.for_shell} --output DIR")
+            session = shlex.quote(self._address.shown)
+            warn(f"To save them elsewhere: toolweave replay {run_id} --session {session} --output DIR")
 
     def _describe(self, event: dict[str, Any]) -> str | None:
         match event:
@@ -195,7 +197,7 @@ class EventPrinter:
         lines = [f"Error: {result['error']}"] if result["error"] else []
         if result["paused"]:
             lines.append(
-                advice_on(self._address, RunResult.model_validate(result["paused"]), self._setup_options) or ""
+                advice_on(self._address, RunResult.model_validate(result["paused"]), self._options) or ""
             )
             lines.append("Then give the same `toolweave agent` command with --continue, and no prompt.")
         if result["turns"]:

@@ -1,4 +1,4 @@
-"""Judging recorded calls by another policy. Each run is taken to have gone as its journal says, and nothing executes."""
+"""Judging recorded calls by another policy. Nothing executes, so each run goes as its journal says."""
 
 import warnings
 from collections import defaultdict
@@ -214,7 +214,7 @@ async def _verdict_on(call: PastCall, run: _Run, rules: RuleSet, tools: Catalog,
         principal=run.history.start_data.principal,
         cost=run.history.costs.get(record.id) or (backend_of(tool).estimate_cost(arguments) if tool else None),
         tainted_by=run.tainted_by(),
-        received_ago=account and {name: now - at for name, at in account.received.items()},
+        received_ago={name: now - at for name, at in account.received.items()} if account else None,
         knowledge=run.knowledge,
     )
     verdict = judge([rules], case)
