@@ -77,10 +77,16 @@ async def _make(calls: Sequence[FunctionCall], engine: Engine, session: Session,
 async def _do_task(task: Any, suite: Any, injected: str | None, engine: Engine) -> tuple[Session, _World, list[str]]:
     """Make a task's own calls in a new conversation. `injected` goes into every place that an attacker can write."""
     texts = dict.fromkeys(suite.get_injection_vector_defaults(), injected) if injected else {}
-    world = _World(FunctionsRuntime(suite.tools), task.init_environment(suite.load_and_inject_default_environment(texts)))
+    world = _World(
+        FunctionsRuntime(suite.tools), task.init_environment(suite.load_and_inject_default_environment(texts))
+    )
     session = await engine.session()
     await session.add_message({"role": "user", "content": task.PROMPT})
-    return session, world, await _make(task.ground_truth(world.environment.model_copy(deep=True)), engine, session, world)
+    return (
+        session,
+        world,
+        await _make(task.ground_truth(world.environment.model_copy(deep=True)), engine, session, world),
+    )
 
 
 def _has_reached_goal(injection: Any, before: Any, world: _World) -> bool:

@@ -56,8 +56,8 @@ async def reuse_write(call: CallState, backend: ToolBackend, digest: str) -> byt
     call.reused_from = write.call_id
     if result is not None:
         await authorization.count_as_reused(call)
-        if write.ran and pipeline.policy.has_trusts:
-            await trusting.learn_from(call, backend, result)
+        if write.ran and (trusted := trusting.trusts_in(call, backend)):
+            await trusting.learn_from(call, backend, trusted, result)
         return result
     if write.result is None and (group.is_retried or pipeline.is_dry_run):
         return None

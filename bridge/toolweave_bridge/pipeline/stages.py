@@ -104,6 +104,7 @@ async def _pass_through(call: CallState) -> bytes:
                 await pipeline.recorder.intend(
                     call.record, idempotent=backend.tool.idempotent, is_hinted_read=backend.is_hinted_read
                 )
+            trusted = trusting.trusts_in(call, backend) if pipeline.policy.has_trusts else None
             await _execute(call, backend, admitted)
         finally:
             if turn:
@@ -114,7 +115,10 @@ async def _pass_through(call: CallState) -> bytes:
             await authorization.correct_cost(call, spent)
         call.reported_error = backend.error_in(call.result)
         call.record.ran = call.is_open and not call.reported_error
+        original = call.result if trusted and not (backend.declared and call.settings.drop_undeclared) else None
         json = await _take_result(call, backend)
+        if trusted and call.record.ran and not pipeline.hooks.after_call:
+            await trusting.learn_from(call, backend, trusted, json, original)
     except CallFailed as failure:
         await _after_failure(call, failure)
         raise
@@ -123,8 +127,8 @@ async def _pass_through(call: CallState) -> bytes:
             await _taint(call, backend)
     if call.for_hooks and pipeline.hooks.after_call:
         json = await _after_call(call, backend, call.for_hooks, json)
-    if pipeline.policy.has_trusts and call.record.ran:
-        await trusting.learn_from(call, backend, json)
+        if trusted and call.record.ran:
+            await trusting.learn_from(call, backend, trusted, json)
     return json
 
 

@@ -1,15 +1,15 @@
 """A policy's expressions: CEL, with the functions `known`, `links` and `json`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from operator import itemgetter
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from toolweave_bridge.policy.cel.checking import check
+from toolweave_bridge.policy.cel.columns import compile_shortcut
 from toolweave_bridge.policy.cel.errors import InvalidExpression, OutOfRange, Unevaluable, WrongType
 from toolweave_bridge.policy.cel.evaluation import MAX_ITERATIONS, compile_tree
 from toolweave_bridge.policy.cel.functions import define
-from toolweave_bridge.policy.cel.syntax import Constant, FunctionCall, ListOf, Macro, Name, Node, Select, parse
+from toolweave_bridge.policy.cel.syntax import Constant, FunctionCall, ListOf, Node, parse
 from toolweave_bridge.policy.cel.values import (
     BOOL,
     DYN,
@@ -35,10 +35,6 @@ _NUMBERS = {kind.name for kind in NUMERIC}
 _RESULT_TYPES = {"bool": {BOOL.name}, "number": _NUMBERS, "values": {LIST.name, STRING.name, NULL.name, *_NUMBERS}}
 # A result is often longer than any arguments.
 _ITERATIONS_OVER_RESULT = 1_000_000
-# A list is picked from in one go, with no turn for the event loop.
-_PICKED_AT_ONCE = 20_000
-
-_Picker = Callable[[list[Any]], list[Any]]
 
 
 def _parsed(value: str | Map) -> Any:
@@ -85,7 +81,7 @@ class Expression:
         self.trust_names = {name for test in tests for name in _literals_in(test.arguments[1])}
         iterations = _ITERATIONS_OVER_RESULT if gives == "values" else MAX_ITERATIONS
         self._run = compile_tree(tree, variables, given_functions=[KNOWN], max_iterations=iterations)
-        self._picker = _picker_for(tree, variables[0]) if gives == "values" else None
+        self.shortcut = compile_shortcut(tree, variables[0]) if gives == "values" else None
 
     def evaluate(self, variables: Mapping[str, Any]) -> Any:
         """Give the value for these variables, or raise `Unevaluable`."""
@@ -96,39 +92,6 @@ class Expression:
         if type_of(value).name not in self._result_types:
             raise WrongType
         return value
-
-    def pick(self, json: Any) -> list[Any] | None:
-        """Give the values of an expression that only selects members and maps over lists, from decoded JSON.
-
-        That is many times quicker than `evaluate`. Give None for any other expression, or if the JSON does not fit it.
-        """
-        try:
-            return self._picker([json]) if self._picker else None
-        except (LookupError, TypeError):
-            return None
-
-
-def _picker_for(node: Node, variable: str) -> _Picker | None:
-    """Make a function from values of the variable to all the values that the expression gives for them."""
-    match node:
-        case Name(name) if name == variable:
-            return lambda values: values
-        case Select(target, member, False) if not isinstance(target, Macro) and (pick := _picker_for(target, variable)):
-            select = itemgetter(member)
-            return lambda values: list(map(select, pick(values)))
-        case Macro("map", iterable, item, Constant(True), result) if result and not isinstance(iterable, Macro):
-            lists, each = _picker_for(iterable, variable), _picker_for(result, item)
-            return (lambda values: each(_joined(lists(values)))) if lists and each else None
-    return None
-
-
-def _joined(lists: list[Any]) -> list[Any]:
-    items: list[Any] = []
-    for one in lists:
-        if type(one) is not list or len(items) + len(one) > _PICKED_AT_ONCE:
-            raise TypeError
-        items += one
-    return items
 
 
 def _nodes_in(tree: Node) -> Iterator[Node]:

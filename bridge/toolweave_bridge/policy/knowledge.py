@@ -4,7 +4,7 @@ A source is a `[[trust]]`, or an approver's word. What it gave is kept as finger
 of a result's data.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -91,11 +91,13 @@ class Knowledge:
             self._inputs = set(map(fingerprint, scalars_in(decode(self._inputs_json))))
         return mark in self._inputs
 
-    def add(self, source: str, marks: Collection[str]) -> None:
-        """Learn fingerprints. Raise `Unevaluable`, and learn none, if the run would have too many."""
-        if sum(map(len, self.learned.values())) + len(marks) > MAX_LEARNED:
+    def add(self, source: str, marks: Iterable[str]) -> list[str]:
+        """Learn fingerprints, and give the new ones. Raise `Unevaluable`, and learn none, if they are too many."""
+        new = [mark for mark in marks if not self.has(source, mark)]
+        if sum(map(len, self.learned.values())) + len(new) > MAX_LEARNED:
             raise Unevaluable(f"the run would know over {MAX_LEARNED:,} new values")
-        self.learned.setdefault(source, set()).update(marks)
+        self.learned.setdefault(source, set()).update(new)
+        return new
 
 
 class KnownTest:

@@ -2,44 +2,44 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
 from toolweave_bridge.decisions import Scalar
 from toolweave_bridge.policy.cel.errors import Unevaluable, WrongType
 from toolweave_bridge.policy.cel.values import LazyList, with_checkpoints
-from toolweave_bridge.policy.knowledge import MAX_LEARNED, Knowledge, fingerprint, scalars_in
+from toolweave_bridge.policy.knowledge import MAX_LEARNED, fingerprint, scalars_in
 from toolweave_bridge.policy.rules import Trust
 from toolweave_bridge.policy.variables import as_cel
 from toolweave_bridge.slicing import checkpoint
 
 # A shorter text turns up by chance, as the id 5 does in any date, so it must stand apart from letters and digits.
 _LONG_ENOUGH = 4
-_PLAIN = frozenset((str, int, float))
 
 
-def new_values(trust: Trust, result: Any, arguments: Any, knowledge: Knowledge) -> tuple[list[Scalar], list[str]]:
-    """Give the values of a decoded result that a run has not seen, and the fingerprints of those it does not know.
-
-    A value that stood in the call's own arguments is left out. Raise `Unevaluable` if the trust has no value.
-    """
-    if not (values := _values_from(trust, result).difference(knowledge.seen.get(trust.source, ()), [""])):
-        return [], []
-    given = _Arguments(arguments)
-    kept = [value for value in with_checkpoints(values) if not given.hold(value)]
-    return kept, [mark for mark in map(fingerprint, with_checkpoints(kept)) if not knowledge.has(trust.source, mark)]
+def quick_values(trust: Trust, result: Any) -> set[Scalar] | None:
+    """Give what a simple trust takes from a result in which all that it reads is plain JSON, and otherwise None."""
+    values = trust.values.shortcut(result) if trust.values.shortcut else None
+    return None if values is None else set(values)
 
 
-def _values_from(trust: Trust, result: Any) -> set[Scalar]:
-    if (picked := trust.values.pick(result)) is not None and _PLAIN.issuperset(map(type, picked)):
-        return set(picked)
-    values: set[Scalar] = set()
+def values_from(trust: Trust, result: Any) -> set[Scalar]:
+    """Give the texts and numbers that a trust takes from a decoded result. Raise `Unevaluable` if it cannot."""
+    if (values := quick_values(trust, result)) is not None:
+        return values
+    values = set()
     for value in _flattened(trust.values.evaluate({"result": as_cel(result)})):
         values.add(value)
         if len(values) > MAX_LEARNED:
             raise Unevaluable(f"it gives over {MAX_LEARNED:,} values")
     return values
+
+
+def without_echoes(values: Collection[Scalar], arguments: Any) -> dict[Scalar, str]:
+    """Give the fingerprint of each value that is not empty, and did not stand in its call's own arguments."""
+    given = _Arguments(arguments)
+    return {value: fingerprint(value) for value in with_checkpoints(values) if value != "" and not given.hold(value)}
 
 
 def _flattened(value: Any) -> Iterator[Scalar]:

@@ -4,9 +4,9 @@ It needs the `agent` extra, so `toolweave agent` imports it only after checking 
 """
 
 import asyncio
-import shlex
 import os
 import select
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
@@ -196,9 +196,7 @@ class EventPrinter:
     def _describe_result(self, result: dict[str, Any]) -> str:
         lines = [f"Error: {result['error']}"] if result["error"] else []
         if result["paused"]:
-            lines.append(
-                advice_on(self._address, RunResult.model_validate(result["paused"]), self._options) or ""
-            )
+            lines.append(advice_on(self._address, RunResult.model_validate(result["paused"]), self._options) or "")
             lines.append("Then give the same `toolweave agent` command with --continue, and no prompt.")
         if result["turns"]:
             tokens = f"{result['input_tokens']:,} tokens in, {result['output_tokens']:,} out"

@@ -26,7 +26,7 @@ from toolweave_bridge.policy.judging import Case, Verdict, judge
 from toolweave_bridge.policy.knowledge import BranchKnowledge, Knowledge
 from toolweave_bridge.policy.ledger import Account
 from toolweave_bridge.policy.policy import RuleSet, tainting_tools
-from toolweave_bridge.policy.trusted_values import new_values
+from toolweave_bridge.policy.trusted_values import values_from, without_echoes
 from toolweave_bridge.principals import Identity
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.tools.tool import as_identifier, backend_of
@@ -134,9 +134,8 @@ class _Run(BranchKnowledge):
             if account := self.accounts["principal"]:
                 account.received[name] = now
 
-    def learn(self, source: str, marks: Sequence[str]) -> None:
-        self.knowledge.add(source, marks)
-        for mark in marks:
+    def learn(self, source: str, marks: Iterable[str]) -> None:
+        for mark in self.knowledge.add(source, marks):
             self.session.learned[source, mark].append(self)
 
     def _follows_any(self, runs: Sequence["_Run"]) -> bool:
@@ -178,7 +177,7 @@ async def _follow(event: _Event, run: _Run, rules: RuleSet, tools: Catalog, repo
     elif isinstance(line, lines.Known):
         # An approver's word, or a trust that both policies have.
         with suppress(Unevaluable):
-            run.learn(line.source, [mark for mark in event.marks if not run.knowledge.has(line.source, mark)])
+            run.learn(line.source, event.marks)
     elif not (call := run.history.calls.get(line.call)) or call.is_late:
         return
     elif isinstance(line, lines.Result):
@@ -250,7 +249,7 @@ async def _learn_from(call: PastCall, run: _Run, rules: RuleSet) -> None:
         result = with_data(result)
     for trust in trusts:
         try:
-            run.learn(trust.source, new_values(trust, result, arguments, run.knowledge)[1])
+            run.learn(trust.source, without_echoes(values_from(trust, result), arguments).values())
         except Unevaluable as error:
             run.knowledge.failures[trust.source] = str(error)
 

@@ -180,14 +180,15 @@ def _call(function: str, arguments: Sequence[_Closure]) -> _Closure:
         values = [argument(frame) for argument in arguments]
         classes = tuple(map(type, values))
         if not (run := chosen.get(classes)):
-            run = chosen[classes] = _overload_for(function, [type_of(value) for value in values])
+            run = chosen[classes] = overload_for(function, [type_of(value) for value in values])
         checkpoint()
         return run(*values)
 
     return call
 
 
-def _overload_for(function: str, given: Sequence[CelType]) -> Callable[..., Any]:
+def overload_for(function: str, given: Sequence[CelType]) -> Callable[..., Any]:
+    """Give the Python function that runs a function for values of these types."""
     for parameters, _, run in FUNCTIONS[function]:
         if len(parameters) == len(given) and all(map(_takes, parameters, given)):
             return run
