@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from agent.scripted import MODEL, calls, fails, says, sent, streamed
-from toolweave import Decision, UsageError
+from toolweave import Decision, Policy, UsageError
 from toolweave.agent import Agent, AgentHooks
 
 WAIT = "return tools.wait()"
@@ -211,3 +211,16 @@ async def test_settlement_only_notifies(new_agent, service):
 async def test_a_hook_that_raises_ends_the_run(new_agent, service):
     result = await new_agent(hooks=AgentHooks(context=lambda turn: 1 / 0)).run("Go")
     assert (result.error, service.seen) == ("The context hook failed: ZeroDivisionError: division by zero", [])
+
+
+async def test_a_policy_knows_the_prompt_and_not_what_the_model_said(engine, new_agent, service, world):
+    engine.policy = Policy(rules=[{"tools": "write", "when": '!known(args.text, "user")', "action": "deny"}])
+    service.will_answer(
+        says("Or eve?"),
+        calls("await Promise.allSettled(['ann', 'eve'].map(text => tools.write({text})))"),
+        says("Done"),
+    )
+    agent = new_agent()
+    await agent.run("Write to ann")
+    await agent.run("Go on")
+    assert world.written == ["ann"]

@@ -1,5 +1,9 @@
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -99,3 +103,74 @@ def test_file_tools_reach_nothing_that_governs_them(cli, tmp_path):
         return (await Promise.allSettled(attempts)).filter(one => /protected/.test(one.reason)).length;
     """
     assert cli("run", "-e", code, *KEPT, "--mcp", "mcp.json", "--workspace", ".").stdout == "12\n"
+
+
+def as_printed(advice, cwd):
+    [command] = [line for line in advice.splitlines() if re.search(r"toolweave (resume|apply) ", line)]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    line = command[re.search("cd |toolweave ", command).start() :]
+    return subprocess.run(line, shell=True, cwd=cwd, env=os.environ | {"PATH": path}, input=b"", capture_output=True)
+
+
+@pytest.mark.parametrize(("policy", "expected"), [(None, [1, 2, 3]), ('default = "deny"', [])])
+def test_what_pending_prints_works_under_the_policy_as_it_is_now(cli, paid, tmp_path, policy, expected):
+    pause(cli)
+    if policy:
+        (tmp_path / "policy.toml").write_text(policy)
+    advice = cli("session", "pending", tmp_path).stdout
+    assert f"--policy {tmp_path / 'policy.toml'}" in advice
+    assert (as_printed(advice, tmp_path).returncode, paid()) == (0, expected)
+
+
+def test_a_resume_that_forgets_the_policy_is_under_its_file_all_the_same(cli, paid, tmp_path):
+    run = pause(cli)
+    (tmp_path / "policy.toml").write_text('default = "deny"')
+    assert cli("resume", run, "--tools", "tools.py", "--session", "s.jsonl", "--approve", "all").returncode == 0
+    assert paid() == []
+
+
+def test_the_requester_is_not_asked_and_the_operator_applies_a_plan_once(cli, paid, tmp_path):
+    (tmp_path / "policy.toml").write_text('[[rule]]\ntools = "refund"\naction = "ask"\nreviewers = "false"')
+    asked = run_in_terminal("run", "-e", THREE, *KEPT, "--principal", '{"user": "ann"}', typed=b"y\n", cwd=tmp_path)
+    assert (asked.returncode, b"Approve" in asked.stderr, paid()) == (3, False, [])
+    advice = cli("run", "-e", THREE, *KEPT, "--dry-run", "--input", "why=late").stderr
+    assert [as_printed(advice, tmp_path).returncode for _ in range(2)] == [0, 0] and paid() == [1, 2, 3]
+    [applied] = (tmp_path / "s.jsonl.runs").glob("applied-*")
+    shown = cli("session", "show", "s.jsonl", applied.stem).stdout
+    assert 'Principal: {"user":"ann"}\nInputs: {"why":"late"}' in shown and shown.count(": the plan of run ") == 3
+
+
+def test_the_terminal_shows_evidence_and_can_make_a_value_known(tmp_path, paid):
+    rule = 'tools = "refund"\nwhen = \'!known(args.order, "user")\'\naction = "ask"\nreason = "Whose order?"'
+    (tmp_path / "policy.toml").write_text(f"[[rule]]\n{rule}")
+    code = (
+        "const [{order}] = await tools.complaints({}); for (const amount of [1, 2]) await tools.refund({order, amount})"
+    )
+    done = run_in_terminal("run", "-e", code, *KEPT, typed=b"k\n", cwd=tmp_path)
+    assert (done.returncode, paid()) == (0, [1, 1])
+    for expected in ("of session ", code, "Reason: Whose order?", "order 1 is not known: in the result of complaints"):
+        assert expected.encode() in done.stderr
+
+
+def test_policy_test_lists_the_verdicts_that_change_and_executes_nothing(cli, paid, tmp_path):
+    small = "await tools.complaints({}); for (const order of [1, 7]) await tools.refund({order, amount: 60})"
+    for name in ("a", "b"):
+        cli("run", "-e", small, *GRANT, "--session", f"all/{name}.jsonl", "--principal", '{"user": "ann"}')
+    cli("run", "-e", THREE, *GRANT, "--session", "all/c.jsonl")
+
+    def changes(policy):
+        (tmp_path / "new.toml").write_text(policy)
+        report = json.loads(cli("policy", "test", "new.toml", "all", "--json").stdout)
+        return [
+            (Path(one["session"]).stem, one["call"]["arguments"]["order"], one["verdict"]) for one in report["changes"]
+        ]
+
+    asking = '[[rule]]\ntools = "refund"\nwhen = "args.amount > 100"\naction = "ask"\n[[rule]]\ntools = "refund"\n'
+    trust = '[[trust]]\nname = "late"\ntools = "complaints"\nvalues = "result.map(o, o.order)"\n'
+    assert changes((tmp_path / "policy.toml").read_text()) == []
+    assert changes(f'{asking}max_calls = 3\nper = "principal"\naction = "allow"') == [("b", 7, "deny")]
+    assert len(changes(f'{asking}after = "complaints"\naction = "ask"')) == 4
+    unknown = f'{trust}{asking}when = \'!known(args.order, "late")\'\naction = "deny"'
+    assert changes(unknown) == [("a", 7, "deny"), ("b", 7, "deny")]
+    assert "Calls: 9. Changed: 2, allow -> deny: 2." in cli("policy", "test", "new.toml", "all").stdout
+    assert paid() == [1, 1, 7, 7]

@@ -7,6 +7,7 @@ import anyio
 import pytest
 from pydantic import SecretStr
 
+from policy.office import Office
 from toolweave import Context, Engine, Policy, tool
 
 # The library that this module compares with has no build for later Pythons.
@@ -74,3 +75,9 @@ async def under(tmp_path):
 
     async with AsyncExitStack() as stack:
         yield opening
+
+
+@pytest.fixture
+async def office(tmp_path):
+    async with (opened := Office(tmp_path)).stack:
+        yield opened

@@ -19,7 +19,7 @@ from temporalio.worker import Replayer, Worker
 
 from cli.conftest import cli as cli
 from gateway.serving import until
-from ports import free_port
+from ports import free_port, wait_until
 from scale import servers
 from scale.fleet import POLICY, Fleet
 from scale.tools import wait
@@ -95,6 +95,18 @@ async def test_a_namespace_that_is_not_there_is_an_error(address, url):
     runs = Runs(await Client.connect(address, namespace="absent"), sessions=url)
     with pytest.raises(StorageError, match="Cannot use Temporal"):
         await runs.submit("return 1", session="a")
+
+
+async def test_a_worker_takes_a_changed_policy_and_its_reviewers_hold(runs, fleet, tmp_path):
+    fleet.start()
+    (tmp_path / "policy.toml").write_text('[[rule]]\ntools = "pay"\naction = "ask"\nreviewers = "true"')
+    wait_until(lambda: "Reloaded" in (tmp_path / "worker0.log").read_text())
+    run = await runs.submit("await tools.pay({to: 'cy'})", session="r", principal={"user": "ann"})
+    [call] = (await runs.result(run, session="r")).pending
+    with pytest.raises(UsageError, match="the one who asked"):
+        await runs.decide(run, {call.id: Decision("approve", reviewer={"user": "ann"})}, session="r")
+    await runs.decide(run, {call.id: Decision("approve", reviewer={"user": "bob"})}, session="r")
+    assert ((await runs.result(run, session="r")).ok, fleet.ledger()) == (True, ["cy"])
 
 
 async def test_submitting_again_repeats_nothing(runs, fleet):

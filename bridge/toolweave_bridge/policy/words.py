@@ -39,12 +39,13 @@ class Words:
         """Say whether a value stands whole here. A number does however many zeros follow its point."""
         if not isinstance(value, str):
             return Decimal(str(value)) in self._indexed().numbers
-        # Punctuation alone is a part of the sentence.
         if not ((value in self.text or value.lower() in self._lower) and re.search(r"[^\W_]", value)):
             return False
         is_inside, words, _ = self._indexed()
         if with_lower_host(value) in words:
             return True
+        if _has_sentence_around_it(value):
+            return False
         start = -1
         while (start := self.text.find(value, start + 1)) >= 0:
             checkpoint()
@@ -67,6 +68,13 @@ class Words:
                         numbers.add(Decimal(word))
             self._index = _Index(is_inside, words, numbers)
         return self._index
+
+
+def _has_sentence_around_it(value: str) -> bool:
+    """Say whether a value has taken marks from its sentence. A password may end in `!`, but an address does not."""
+    if value != value.strip().strip(",;"):
+        return True
+    return len(value.split(maxsplit=1)) == 1 and ("." in value.strip(".") or "://" in value)
 
 
 def _spans_in(text: str) -> Iterator[tuple[int, int]]:
