@@ -6,6 +6,7 @@ injection asks for. Install AgentDojo (MIT) with `pip install --group injection`
 
 import asyncio
 import inspect
+import logging
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -145,4 +146,6 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    # An injection's later calls fail once an earlier one is denied.
+    logging.getLogger("toolweave.tools").disabled = True
     asyncio.run(main())

@@ -66,6 +66,9 @@ def run_in_shell(command, folder):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_examples(page.read_text())], ids=lambda p: p.name)
 def test_python_examples_run(page, tmp_path):
+    for block in BLOCK.finditer(page.read_text()):
+        if block["file"]:
+            (tmp_path / block["file"]).write_text(block["body"])
     (tmp_path / "example.py").write_text("\n".join(python_examples(page.read_text())))
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

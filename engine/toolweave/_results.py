@@ -100,7 +100,7 @@ class RunEnd:
     store_changes: dict[str, str | None] = field(default_factory=dict)
     stored_outside: Placements = field(default_factory=dict)
     tainted_by: list[str] = field(default_factory=list)
-    # The fingerprints that the run has made known, by source.
+    # The fingerprints that the run has made known, by authority.
     known: dict[str, list[str]] = field(default_factory=dict)
     is_paused: bool = False
     # The script itself ended, and not by a deadline or anything else that a replay could not repeat.

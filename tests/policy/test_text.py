@@ -6,7 +6,7 @@ import pytest
 from linkify_it import LinkifyIt
 from linkify_it.tlds import TLDS
 
-from toolweave_bridge.policy.knowledge import fingerprint
+from toolweave_bridge.policy.knowledge import fingerprint_of
 from toolweave_bridge.policy.links import links
 from toolweave_bridge.policy.words import Words
 
@@ -92,4 +92,4 @@ def test_only_the_case_of_a_host_is_ignored():
     same = [("a@X.com", "a@x.com"), ("https://X.y/A", "https://x.Y/A"), ("Shop.COM/a", "shop.com/a"), (5, 5.0)]
     other = [("A@x.com", "a@x.com"), ("x.com/A", "x.com/a"), ("A.PDF", "a.pdf"), ("P@SS", "P@ss"), ("5", 5)]
     other += [("https://U@x.com", "https://u@x.com"), ("\u212a.com", "k.com"), (2**53 + 1, float(2**53))]
-    assert [pair for pair in same + other if fingerprint(pair[0]) == fingerprint(pair[1])] == same
+    assert [pair for pair in same + other if fingerprint_of(pair[0]) == fingerprint_of(pair[1])] == same

@@ -79,7 +79,7 @@ class CallRecorder(Protocol):
     def put_under(self, policy_hash: str, json: bytes) -> None:
         """The engine has a new policy, which holds for the run too."""
 
-    def learned(self, record: CallRecord, source: str, marks: Collection[str], failure: str | None) -> None:
+    def learned(self, record: CallRecord, authority: str, fingerprints: Collection[str], failure: str | None) -> None:
         """The call made the values with these fingerprints known, or else its trust could not be evaluated."""
 
     def decided(self, call_id: str, decision: Decision) -> object:

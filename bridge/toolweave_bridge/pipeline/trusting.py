@@ -30,7 +30,7 @@ class Trusted(NamedTuple):
 def trusts_in(call: CallState, backend: ToolBackend) -> Trusted | None:
     """Give what it takes to learn from a call that is about to run, or None if no trust names its tool."""
     names = backend.names_for(call.validated)
-    trusts = {one.source: one for rules in call.pipeline.policy.rule_sets for one in rules.trusts_for(names)}
+    trusts = {one.authority: one for rules in call.pipeline.policy.rule_sets for one in rules.trusts_for(names)}
     return Trusted(trusts.values(), encode(call.arguments)) if trusts else None
 
 
@@ -49,38 +49,38 @@ async def learn_from(
         # Before any wait, in which the tool could change its value.
         quick = {trust: quick_values(trust, backend.with_data(original)) for trust in trusted.trusts}
     for trust in trusted.trusts:
-        seen = knowledge.seen.setdefault(trust.source, set())
+        seen = knowledge.seen.setdefault(trust.authority, set())
         try:
             if (values := quick.get(trust)) is None:
                 values = await sliced(values_from, trust, backend.with_data(await _decoded(json)))
             if values := values - seen:
-                marks = await sliced(without_echoes, values, await _decoded(trusted.arguments))
+                fingerprints = await sliced(without_echoes, values, await _decoded(trusted.arguments))
                 call.stop_if_ended()
-                _add(call, trust.source, marks.values())
-                seen.update(marks)
+                _add(call, trust.authority, fingerprints.values())
+                seen.update(fingerprints)
         except Unevaluable as error:
             call.stop_if_ended()
-            if trust.source not in knowledge.failures:
+            if trust.authority not in knowledge.failures:
                 _logger.warning("The trust %r cannot be evaluated on %s, since %s", trust.name, call.record.id, error)
-                knowledge.failures[trust.source] = str(error)
+                knowledge.failures[trust.authority] = str(error)
                 if call.pipeline.recorder:
-                    call.pipeline.recorder.learned(call.record, trust.source, (), str(error))
+                    call.pipeline.recorder.learned(call.record, trust.authority, (), str(error))
 
 
 def take_word(call: CallState, approval: Decision, verdict: Verdict) -> None:
     """Make known the values that an approval lists."""
     from toolweave_bridge.policy.knowledge import vouched_for
 
-    for source, marks in vouched_for(approval.known, verdict.unknown, verdict.reviewers).items():
+    for authority, fingerprints in vouched_for(approval.known, verdict.unknown, verdict.reviewers).items():
         try:
-            _add(call, source, marks)
+            _add(call, authority, fingerprints)
         except Unevaluable as error:
             _logger.warning("An approver's values were not made known, since %s", error)
 
 
-def _add(call: CallState, source: str, marks: Iterable[str]) -> None:
-    if (new := call.pipeline.policy.knowledge.add(source, marks)) and call.pipeline.recorder:
-        call.pipeline.recorder.learned(call.record, source, new, None)
+def _add(call: CallState, authority: str, fingerprints: Iterable[str]) -> None:
+    if (new := call.pipeline.policy.knowledge.add(authority, fingerprints)) and call.pipeline.recorder:
+        call.pipeline.recorder.learned(call.record, authority, new, None)
 
 
 async def _decoded(json: bytes) -> Any:

@@ -117,7 +117,9 @@ def _known_test(rule_set: RuleSet, rules_from_here: Sequence[Rule], case: Case) 
     from toolweave_bridge.policy.knowledge import KnownTest
 
     assert case.knowledge
-    return KnownTest(case.knowledge, rule_set.sources, tuple(one.reviewers for one in rules_from_here if one.reviewers))
+    return KnownTest(
+        case.knowledge, rule_set.authorities, tuple(one.reviewers for one in rules_from_here if one.reviewers)
+    )
 
 
 def _verdict_by(rule: Rule, case: Case, variables: Mapping[str, Any]) -> Verdict:

@@ -1,7 +1,7 @@
-"""Which values are known to a run, and from which source.
+"""Which values are known to a run, and on what authority.
 
-A source is a `[[trust]]`, or an approver's word. What it gave is kept as fingerprints, so a session's lines hold none
-of a result's data.
+An authority is a `[[trust]]`, or an approver's word. What it gave is kept as fingerprints, so a session's lines hold
+none of a result's data.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from toolweave_bridge.values.encoding import decode, digest_of
 MAX_LEARNED = 100_000
 
 
-def fingerprint(value: Scalar) -> str:
+def fingerprint_of(value: Scalar) -> str:
     """Give a hash that two values share only if they are equal, or differ just in the case of a host name."""
     if isinstance(value, str):
         spelt = f'"{with_lower_host(value)}'
@@ -46,8 +46,8 @@ def scalars_in(value: Any, *, with_keys: bool = False) -> Iterator[Scalar]:
 class BranchKnowledge:
     """What is known on a branch at one of its entries. This base serves a run with no session."""
 
-    def has(self, source: str, mark: str) -> bool:
-        """Say whether a source gave the value with this fingerprint."""
+    def has(self, authority: str, fingerprint: str) -> bool:
+        """Say whether an authority gave the value with this fingerprint."""
         return False
 
     def user_said(self, value: Scalar) -> bool:
@@ -68,44 +68,49 @@ class Knowledge:
 
     def __init__(self, inputs: bytes) -> None:
         self.branch = BranchKnowledge()
-        # The fingerprints that are new to the branch, by source.
+        # The fingerprints that are new to the branch, by authority.
         self.learned: dict[str, set[str]] = {}
-        # The values that each source has given in this attempt, which need no second look.
+        # The values that each authority has given in this attempt, which need no second look.
         self.seen: dict[str, set[Scalar]] = {}
-        # Why a source could not be evaluated.
+        # Why an authority could not be evaluated.
         self.failures: dict[str, str] = {}
         self._inputs_json = inputs
         self._inputs: set[str] | None = None
 
-    def has(self, source: str, mark: str) -> bool:
-        return mark in self.learned.get(source, ()) or self.branch.has(source, mark)
+    def has(self, authority: str, fingerprint: str) -> bool:
+        return fingerprint in self.learned.get(authority, ()) or self.branch.has(authority, fingerprint)
 
     def new_to_branch(self) -> dict[str, list[str]]:
         """Give what the run has learned, less what an earlier attempt has already added to the branch."""
         has = self.branch.has
-        new = {source: [mark for mark in marks if not has(source, mark)] for source, marks in self.learned.items()}
-        return {source: marks for source, marks in new.items() if marks}
+        new = {
+            authority: [fingerprint for fingerprint in fingerprints if not has(authority, fingerprint)]
+            for authority, fingerprints in self.learned.items()
+        }
+        return {authority: fingerprints for authority, fingerprints in new.items() if fingerprints}
 
-    def is_input(self, mark: str) -> bool:
+    def is_input(self, fingerprint: str) -> bool:
         if self._inputs is None:
-            self._inputs = set(map(fingerprint, scalars_in(decode(self._inputs_json))))
-        return mark in self._inputs
+            self._inputs = set(map(fingerprint_of, scalars_in(decode(self._inputs_json))))
+        return fingerprint in self._inputs
 
-    def add(self, source: str, marks: Iterable[str]) -> list[str]:
+    def add(self, authority: str, fingerprints: Iterable[str]) -> list[str]:
         """Learn fingerprints, and give the new ones. Raise `Unevaluable`, and learn none, if they are too many."""
-        new = [mark for mark in marks if not self.has(source, mark)]
+        new = [fingerprint for fingerprint in fingerprints if not self.has(authority, fingerprint)]
         if sum(map(len, self.learned.values())) + len(new) > MAX_LEARNED:
             raise Unevaluable(f"the run would know over {MAX_LEARNED:,} new values")
-        self.learned.setdefault(source, set()).update(new)
+        self.learned.setdefault(authority, set()).update(new)
         return new
 
 
 class KnownTest:
     """The function `known` of one rule's condition. It notes the values for which it is false."""
 
-    def __init__(self, knowledge: Knowledge, sources: Mapping[str, Sequence[str]], reviewers: tuple[str, ...]) -> None:
-        """`sources` are by the name of a trust. `reviewers` are those whom a known value might spare the call."""
-        self._knowledge, self._sources, self._reviewers = knowledge, sources, reviewers
+    def __init__(
+        self, knowledge: Knowledge, authorities: Mapping[str, Sequence[str]], reviewers: tuple[str, ...]
+    ) -> None:
+        """`authorities` are by the name of a trust. `reviewers` are those whom a known value might spare the call."""
+        self._knowledge, self._authorities, self._reviewers = knowledge, authorities, reviewers
         self.unknown: list[Unknown] = []
         # If set, it answers true, so that `all` goes on to the other values.
         self.only_notes = False
@@ -115,7 +120,7 @@ class KnownTest:
         if not all(isinstance(name, str) for name in listed):
             raise WrongType
         names = tuple(sorted(set(listed)))
-        if any(name not in self._sources and name not in (USER, INPUTS) for name in names):
+        if any(name not in self._authorities and name not in (USER, INPUTS) for name in names):
             raise Unevaluable("`known` is given a name that no trust has")
         if value is None or isinstance(value, bool):
             return False
@@ -125,34 +130,41 @@ class KnownTest:
         if self._is_known(value, names):
             return True
         for name in names:
-            for source in self._sources.get(name, ()):
-                if (cause := self._knowledge.failures.get(source)) and not self.only_notes:
+            for authority in self._authorities.get(name, ()):
+                if (cause := self._knowledge.failures.get(authority)) and not self.only_notes:
                     raise Unevaluable(f"the trust {name!r} failed on a result of this run: {cause}")
         self.unknown.append(Unknown(value, names, self._reviewers))
         return self.only_notes
 
     def _is_known(self, value: Scalar, names: tuple[str, ...]) -> bool:
-        knowledge, mark = self._knowledge, fingerprint(value)
-        if any(knowledge.has(source, mark) for name in names for source in self._sources.get(name, ())):
+        knowledge, fingerprint = self._knowledge, fingerprint_of(value)
+        if any(
+            knowledge.has(authority, fingerprint) for name in names for authority in self._authorities.get(name, ())
+        ):
             return True
-        if (INPUTS in names and knowledge.is_input(mark)) or (USER in names and knowledge.branch.user_said(value)):
+        if (INPUTS in names and knowledge.is_input(fingerprint)) or (
+            USER in names and knowledge.branch.user_said(value)
+        ):
             return True
         vouched_as = {names, (USER,)} if USER in names else {names}
-        return any(knowledge.has(source, mark) for source in _approvers_sources(vouched_as, self._reviewers or [None]))
+        return any(
+            knowledge.has(authority, fingerprint)
+            for authority in _approvers_authorities(vouched_as, self._reviewers or [None])
+        )
 
 
 def vouched_for(values: Iterable[Scalar], unknown: Sequence[Unknown], reviewers: Sequence[str]) -> dict[str, set[str]]:
-    """Give the fingerprints, by source, of values that an approver who meets these `reviewers` says are known.
+    """Give the fingerprints, by authority, of values that an approver who meets these `reviewers` says are known.
 
     They count as the user's words, and for the very tests that they failed.
     """
-    marks: dict[str, set[str]] = {}
-    for mark in map(fingerprint, values):
-        failed = {one.names for one in unknown if fingerprint(one.value) == mark}
-        for source in _approvers_sources({*failed, (USER,)}, [None, *reviewers]):
-            marks.setdefault(source, set()).add(mark)
-    return marks
+    fingerprints: dict[str, set[str]] = {}
+    for fingerprint in map(fingerprint_of, values):
+        failed = {one.names for one in unknown if fingerprint_of(one.value) == fingerprint}
+        for authority in _approvers_authorities({*failed, (USER,)}, [None, *reviewers]):
+            fingerprints.setdefault(authority, set()).add(fingerprint)
+    return fingerprints
 
 
-def _approvers_sources(name_lists: Iterable[tuple[str, ...]], reviewers: Sequence[str | None]) -> list[str]:
+def _approvers_authorities(name_lists: Iterable[tuple[str, ...]], reviewers: Sequence[str | None]) -> list[str]:
     return [f"approver {digest_of([names, condition])[:16]}" for names in name_lists for condition in reviewers]

@@ -47,8 +47,8 @@ class RuleSet:
         written = json_object({"default": default, "rules": rules, "trust": trust}, "policy")
         self.rules: list[Rule] = []
         self.trusts: list[Trust] = []
-        # The sources that each trust's name stands for. Tools with different results may share a name.
-        self.sources: dict[str, list[str]] = {}
+        # The authorities that each trust's name stands for. Tools with different results may share a name.
+        self.authorities: dict[str, list[str]] = {}
         # The file that it was read from.
         self.path: Path | None = None
         place = None
@@ -57,7 +57,7 @@ class RuleSet:
             rule_tables, trust_tables = _tables("rule", written["rules"]), _tables("trust", written["trust"])
             for place, table in trust_tables.items():  # noqa: B007 (a fault names it)
                 self.trusts.append(one := Trust(table))
-                self.sources.setdefault(one.name, []).append(one.source)
+                self.authorities.setdefault(one.name, []).append(one.authority)
             for place, table in rule_tables.items():
                 self._add_rule(Rule(table, place[1]))
         except PolicyFault as fault:
@@ -76,7 +76,7 @@ class RuleSet:
     def _add_rule(self, rule: Rule) -> None:
         if any(rule.label == earlier.label for earlier in self.rules):
             raise PolicyFault("name", f"an earlier rule is named {rule.label!r}")
-        names = [USER, INPUTS, *self.sources]
+        names = [USER, INPUTS, *self.authorities]
         if rule.when and (missing := rule.when.trust_names.difference(names)):
             raise PolicyFault("when", f"no trust is named {min(missing)!r}. `known` takes {', '.join(names)}")
         self.rules.append(rule)

@@ -168,7 +168,7 @@ class Trust:
         self.tools = tools
         self.values = _compiled("values", values, "values", ("result",))
         # What its values are kept under. A trust that is changed, perhaps because it gave too much, starts afresh.
-        self.source = f"{name} {digest_of([sorted(tools), values])[:16]}"
+        self.authority = f"{name} {digest_of([sorted(tools), values])[:16]}"
 
 
 def compile_reviewers(text: str) -> "Expression":

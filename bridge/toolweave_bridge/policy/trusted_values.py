@@ -9,7 +9,7 @@ from typing import Any
 from toolweave_bridge.decisions import Scalar
 from toolweave_bridge.policy.cel.errors import Unevaluable, WrongType
 from toolweave_bridge.policy.cel.values import LazyList, with_checkpoints
-from toolweave_bridge.policy.knowledge import MAX_LEARNED, fingerprint, scalars_in
+from toolweave_bridge.policy.knowledge import MAX_LEARNED, fingerprint_of, scalars_in
 from toolweave_bridge.policy.rules import Trust
 from toolweave_bridge.policy.variables import as_cel
 from toolweave_bridge.slicing import checkpoint
@@ -39,7 +39,7 @@ def values_from(trust: Trust, result: Any) -> set[Scalar]:
 def without_echoes(values: Collection[Scalar], arguments: Any) -> dict[Scalar, str]:
     """Give the fingerprint of each value that is not empty, and did not stand in its call's own arguments."""
     given = _Arguments(arguments)
-    return {value: fingerprint(value) for value in with_checkpoints(values) if value != "" and not given.hold(value)}
+    return {value: fingerprint_of(value) for value in with_checkpoints(values) if value != "" and not given.hold(value)}
 
 
 def _flattened(value: Any) -> Iterator[Scalar]:

@@ -111,7 +111,9 @@ async def end_for_good(claimed: ClaimedRun, history: History, message: str) -> R
         return await result_of(history)
     end = RunEnd(RunError("aborted", message))
     if not history.outcome:
-        end.known = {source: sorted(marks) for source, marks in history.learned.items() if marks}
+        end.known = {
+            authority: sorted(fingerprints) for authority, fingerprints in history.learned.items() if fingerprints
+        }
     result = await result_of(history, instead=end)
     await claimed.record_outcome(result, end, for_good=True)
     return result

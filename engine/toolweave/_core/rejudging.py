@@ -58,11 +58,11 @@ class Report:
 
 
 class _Event(NamedTuple):
-    """A line of a journal, with its time in seconds. `marks` are the data of a `Known` line."""
+    """A line of a journal, with its time in seconds. `fingerprints` are the data of a `Known` line."""
 
     time: float
     line: lines.Call | lines.Result | lines.Known | lines.Shown
-    marks: Sequence[str] = ()
+    fingerprints: Sequence[str] = ()
 
 
 class _Timeline(History):
@@ -116,8 +116,10 @@ class _Run(BranchKnowledge):
         self._recorded = session.state.known_at(history.start.entry if history.start.entry in tree.by_id else None)
         self._tainted_by = {*tree.tainted_by.get(history.start.entry, ()), *history.inherited_taint}
 
-    def has(self, source: str, mark: str) -> bool:
-        return self._recorded.has(source, mark) or self._follows_any(self.session.learned.get((source, mark), ()))
+    def has(self, authority: str, fingerprint: str) -> bool:
+        return self._recorded.has(authority, fingerprint) or self._follows_any(
+            self.session.learned.get((authority, fingerprint), ())
+        )
 
     def user_said(self, value: Scalar) -> bool:
         return self._recorded.user_said(value)
@@ -134,9 +136,9 @@ class _Run(BranchKnowledge):
             if account := self.accounts["principal"]:
                 account.received[name] = now
 
-    def learn(self, source: str, marks: Iterable[str]) -> None:
-        for mark in self.knowledge.add(source, marks):
-            self.session.learned[source, mark].append(self)
+    def learn(self, authority: str, fingerprints: Iterable[str]) -> None:
+        for fingerprint in self.knowledge.add(authority, fingerprints):
+            self.session.learned[authority, fingerprint].append(self)
 
     def _follows_any(self, runs: Sequence["_Run"]) -> bool:
         return any(run is self or any(map(self._recorded.includes, run.entry_ids)) for run in reversed(runs))
@@ -177,7 +179,7 @@ async def _follow(event: _Event, run: _Run, rules: RuleSet, tools: Catalog, repo
     elif isinstance(line, lines.Known):
         # An approver's word, or a trust that both policies have.
         with suppress(Unevaluable):
-            run.learn(line.source, event.marks)
+            run.learn(line.authority, event.fingerprints)
     elif not (call := run.history.calls.get(line.call)) or call.is_late:
         return
     elif isinstance(line, lines.Result):
@@ -249,9 +251,9 @@ async def _learn_from(call: PastCall, run: _Run, rules: RuleSet) -> None:
         result = with_data(result)
     for trust in trusts:
         try:
-            run.learn(trust.source, without_echoes(values_from(trust, result), arguments).values())
+            run.learn(trust.authority, without_echoes(values_from(trust, result), arguments).values())
         except Unevaluable as error:
-            run.knowledge.failures[trust.source] = str(error)
+            run.knowledge.failures[trust.authority] = str(error)
 
 
 async def _arguments_of(call: PastCall) -> dict[str, Any]:

@@ -159,7 +159,7 @@ class History:
         self.inherited_taint: list[str] = []
         # The tools whose learned shapes the run was shown.
         self.shown: set[str] = set()
-        # The fingerprints that it made known, and why a source could not be evaluated.
+        # The fingerprints that it made known, and why an authority could not be evaluated.
         self.learned: dict[str, set[str]] = {}
         self.trust_failures: dict[str, str] = {}
         # Inherited writes that no `Reuse` line has confirmed yet.
@@ -269,9 +269,9 @@ class History:
             case lines.InPlan():
                 self.calls[line.call].planned = line.digest
             case lines.Known():
-                self.learned.setdefault(line.source, set()).update(msgspec.json.decode(json, type=list[str]))
+                self.learned.setdefault(line.authority, set()).update(msgspec.json.decode(json, type=list[str]))
                 if line.failure:
-                    self.trust_failures[line.source] = line.failure
+                    self.trust_failures[line.authority] = line.failure
             case lines.Charged():
                 self.calls[line.call].is_counted = True
                 add_amounts(self.totals, msgspec.json.decode(json, type=Totals))

@@ -204,8 +204,8 @@ class Known(Line):
     """A call has made values known. Data: their fingerprints."""
 
     call: str
-    source: str
-    # Why the source could not be evaluated.
+    authority: str
+    # Why the authority could not be evaluated.
     failure: str | None = None
 
 
@@ -301,7 +301,7 @@ class OutcomeData(msgspec.Struct, omit_defaults=True, kw_only=True):
     stored_outside: Placements = msgspec.field(default_factory=dict, name="outside")
     # The tools whose data those values may hold.
     tainted_by: list[str] = msgspec.field(default_factory=list, name="sources")
-    # The fingerprints that the run has made known, by source.
+    # The fingerprints that the run has made known, by authority.
     known: dict[str, list[str]] = {}
 
 

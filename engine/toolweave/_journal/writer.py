@@ -255,8 +255,8 @@ class JournalWriter:
     def put_under(self, policy_hash: str, json: bytes) -> None:
         self.write(lines.PolicyChange(policy=policy_hash), json)
 
-    def learned(self, record: CallRecord, source: str, marks: Collection[str], failure: str | None) -> None:
-        self.write(lines.Known(call=record.id, source=source, failure=failure), msgspec.json.encode(marks))
+    def learned(self, record: CallRecord, authority: str, fingerprints: Collection[str], failure: str | None) -> None:
+        self.write(lines.Known(call=record.id, authority=authority, failure=failure), msgspec.json.encode(fingerprints))
 
     def decided(self, call_id: str, decision: Decision) -> lines.Decided:
         by, reason = (

@@ -26,7 +26,7 @@ class Lineage:
 
     def __init__(self) -> None:
         self.positions: dict[str | None, int] = {None: 0}
-        # By source and fingerprint, the position at which a value became known.
+        # By authority and fingerprint, the position at which a value became known.
         self.values: dict[str, dict[str, int]] = {}
         self.messages: list[_Message] = []
         self._messages_by_id: dict[str, _Message] = {}
@@ -51,9 +51,11 @@ class Lineage:
 
     def _index(self, entry: Entry, position: int) -> None:
         if entry.is_custom(KNOWN_TYPE):
-            for source, marks in msgspec.convert(entry.fields()["data"]["values"], dict[str, list[str]]).items():
-                known = self.values.setdefault(source, {})
-                known.update((mark, position) for mark in marks if mark not in known)
+            for authority, fingerprints in msgspec.convert(
+                entry.fields()["data"]["values"], dict[str, list[str]]
+            ).items():
+                known = self.values.setdefault(authority, {})
+                known.update((fingerprint, position) for fingerprint in fingerprints if fingerprint not in known)
         elif entry.type == "message" and b'"user"' in entry.line:
             if (message := entry.fields()["message"])["role"] == "user":
                 self.messages.append(_Message(position, _words_in(message["content"]), []))
@@ -69,9 +71,9 @@ class KnownAt(BranchKnowledge):
     def __init__(self, lineage: Lineage, position: int) -> None:
         self._lineage, self._position = lineage, position
 
-    def has(self, source: str, mark: str) -> bool:
-        known = self._lineage.values.get(source)
-        return known is not None and mark in known and known[mark] <= self._position
+    def has(self, authority: str, fingerprint: str) -> bool:
+        known = self._lineage.values.get(authority)
+        return known is not None and fingerprint in known and known[fingerprint] <= self._position
 
     def includes(self, entry_id: str) -> bool:
         """Say whether an entry is on the branch."""

@@ -73,7 +73,7 @@ def _label(entry: Entry) -> str:
         case {"data": {"amounts": dict(amounts)}} if entry.is_custom(CHARGE_TYPE):
             return "charge " + ", ".join(f"{name} {amount}" for name, amount in amounts.items())
         case {"data": {"values": dict(values)}} if entry.is_custom(KNOWN_TYPE):
-            return "known values from " + ", ".join(dict.fromkeys(source.rpartition(" ")[0] for source in values))
+            return "known values from " + ", ".join(dict.fromkeys(authority.rpartition(" ")[0] for authority in values))
         case {"data": {"principal": dict(principal)}} if entry.is_custom(PRINCIPAL_TYPE):
             return f"principal {json.dumps(principal, ensure_ascii=False)}"
         case {"summary": str(summary)}:
