@@ -6,6 +6,7 @@ import pytest
 from linkify_it import LinkifyIt
 from linkify_it.tlds import TLDS
 
+from toolweave_bridge.policy.cel.errors import Unevaluable
 from toolweave_bridge.policy.knowledge import fingerprint_of
 from toolweave_bridge.policy.links import links
 from toolweave_bridge.policy.words import Words
@@ -55,6 +56,12 @@ def test_links(text, found):
 )
 def test_a_disguised_link_does_not_pass_for_a_good_one(text):
     assert set(links(f"Go to {text} now")) - {"https://good.com", "good.com", "www.good.com"}
+
+
+def test_what_is_too_long_to_search_never_passes_for_having_no_link():
+    assert links(word := "(" * 70_000 + "evil.com") == [word]
+    with pytest.raises(Unevaluable, match="at most"):
+        links("a " * 3_000_000)
 
 
 def test_no_host_that_a_real_linkifier_links_is_missed():

@@ -11,7 +11,11 @@ import unicodedata
 from collections.abc import Iterator
 from functools import cache
 
+from toolweave_bridge.policy.cel.errors import Unevaluable
 from toolweave_bridge.slicing import checkpoint
+
+# A pattern is searched for in one go, with no turn for the event loop.
+_MAX_TEXT, _MAX_WORD = 1 << 22, 1 << 16
 
 # These end a link in every program.
 _WORD = re.compile(r"[^ \t\r\n<]+")
@@ -44,6 +48,8 @@ _SPECIAL_DOMAINS = ("example", "internal", "invalid", "local", "localhost", "oni
 
 def links(text: str) -> list[str]:
     """List each URL or host name that a chat or mail program would make a link of, once. An address is neither."""
+    if len(text) > _MAX_TEXT:
+        raise Unevaluable(f"`links` takes at most {_MAX_TEXT:,} characters")
     found = dict.fromkeys(text[start:end] for start, end in link_spans(text))
     if (rendered := _as_rendered(text)) != text:
         found |= dict.fromkeys(rendered[start:end] for start, end in link_spans(rendered))
@@ -72,6 +78,9 @@ def with_lower_host(value: str) -> str:
 
 
 def _spans_in_word(word: str) -> Iterator[tuple[int, int]]:
+    if len(word) > _MAX_WORD:
+        yield 0, len(word)
+        return
     start, last_at_sign = 0, word.rfind("@")
     while start < len(word):
         checkpoint()
