@@ -36,6 +36,7 @@ _TRUSTS = {
     "no policy": None,
     "a trust in a member of each row": _trusting("result.map(row, row.user.login)"),
     "the same, with a filter": _trusting("result.filter(row, row.score >= 0).map(row, row.user.login)"),
+    "three members, 250 values": _trusting("result.map(row, [row.id, row.title, row.user.login])"),
 }
 
 

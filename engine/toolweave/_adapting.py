@@ -1,7 +1,7 @@
 """What the adapters share: a model's call that may pause, and that its framework then makes again."""
 
 import base64
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -53,13 +53,14 @@ class AdapterCall:
         return for_requester(result.pending)
 
 
-async def record_user_words(engine: Engine, session: Session, texts: Iterable[str]) -> None:
+async def record_user_words(engine: Engine, session: Session, find_texts: Callable[[], Iterable[str]]) -> None:
     """Add to a session those of the user's messages that it lacks, if the policy could use them."""
     rules, state = engine_state(engine).rules, session_state(session)
     if rules and (rules.calls_known or rules.may_ask):
+        texts = find_texts()
         await state.refresh()
         recorded = state.known_at(state.leaf).user_texts()
-        for text in dict.fromkeys(map(to_valid_unicode, texts)):
+        for text in dict.fromkeys(map(to_valid_unicode, [texts] if isinstance(texts, str) else texts)):
             if text and text not in recorded:
                 await session.add_message({"role": "user", "content": text})
 

@@ -313,6 +313,7 @@ class Engine:
         session: BaseSession,
         by: str | None = None,
         reviewer: Mapping[str, Any] | None = None,
+        limits: Limits | None = None,
         deps: Any = None,
         progress: ProgressCallback | None = None,
         on_output: OutputCallback | None = None,
@@ -322,7 +323,7 @@ class Engine:
         check_callbacks(progress=progress, on_output=on_output)
         check_decisions({dry_run_id: approval})
         return await RunManager(self._state).apply(
-            dry_run_id, access, approval, deps=deps, progress=progress, on_output=on_output
+            dry_run_id, access, approval, limits=limits, deps=deps, progress=progress, on_output=on_output
         )
 
     async def replay(self, run_id: str, *, session: BaseSession) -> RunResult:

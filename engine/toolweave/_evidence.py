@@ -1,11 +1,15 @@
 """Wording the evidence on a waiting call for a person. The caller escapes each line for where it is shown."""
 
-from toolweave_bridge.decisions import Origin, PendingCall
+import json
+import re
+
+from toolweave_bridge.decisions import Origin, PendingCall, Scalar
 from toolweave_bridge.values.encoding import encode
 
 _SCRIPT_CHARACTERS, _SCRIPT_LINES = 4000, 60
 # Further origins are in the JSON of the call.
 _ORIGINS = 12
+_VALUE_CHARACTERS = 300
 
 
 def evidence_lines(call: PendingCall) -> list[str]:
@@ -17,10 +21,20 @@ def evidence_lines(call: PendingCall) -> list[str]:
     shown = max(_ORIGINS, len(call.unknown))
     for path, origin in origins[:shown]:
         mark = " is not known" if origin.value in call.unknown else ""
-        lines.append(f"{path} {encode(origin.value).decode()}{mark}: {_sightings(origin)}")
+        lines.append(
+            f"{path} {spelt(origin.value) if mark else encode(origin.value).decode()}{mark}: {_sightings(origin)}"
+        )
     if len(origins) > shown:
         lines.append(f"and {len(origins) - shown} more values")
     return lines
+
+
+def spelt(value: Scalar) -> str:
+    """Write a value that is not known as JSON, cut short. Among ASCII letters, any other may be a look-alike."""
+    if not isinstance(value, str):
+        return str(value)
+    text = json.dumps(value[:_VALUE_CHARACTERS], ensure_ascii=bool(re.search("[A-Za-z]", value)))
+    return text + (f"… ({len(value):,} characters)" if len(value) > _VALUE_CHARACTERS else "")
 
 
 def script_lines(script: str) -> list[str]:

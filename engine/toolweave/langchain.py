@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_messages
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.types import interrupt
@@ -41,6 +42,7 @@ async def to_langchain(
     *,
     sessions: StrPath | None = None,
     principal: Callable[[_Runtime], Mapping[str, Any] | None] | None = None,
+    user_words: Callable[[_Runtime], Iterable[str]] | None = None,
 ) -> list[BaseTool]:
     """Give `codemode` and the engine's direct tools, for an agent. Each thread has its own session."""
     conversations, collector = Conversations(engine, sessions), Collector()
@@ -51,7 +53,7 @@ async def to_langchain(
             thread = runtime.config.get("configurable", {}).get("thread_id")
             name = os.urandom(16).hex() if thread is None else str(thread)
             session = await conversations.open(owner, conversations.id_of(owner, name), keep=thread is not None)
-            await record_user_words(engine, session, _user_texts(runtime))
+            await record_user_words(engine, session, partial(user_words or _user_texts, runtime))
             model_call = AdapterCall(engine, session, f"{_asking_message_id(runtime)} {runtime.tool_call_id}", runtime)
             if _is_answered(runtime) and await model_call.pause_count() is None:
                 return RUN_LOST, None
@@ -86,8 +88,12 @@ def _user_texts(runtime: _Runtime) -> Iterator[str]:
 
     LangChain marks its own with `lc_source`. A tool's follow its result, and another agent's have its name.
     """
+    # Each step of the path is a node that runs a graph. Beneath a tool, the prompt is another agent's.
+    *outer, _ = runtime.config.get("configurable", {}).get("checkpoint_ns", "").split("|")
+    if any(step.startswith("tools:") for step in outer):
+        return
     follows_tool = False
-    for message in _messages_of(runtime):
+    for message in convert_to_messages(_messages_of(runtime)):
         if not isinstance(message, HumanMessage):
             follows_tool = isinstance(message, ToolMessage) or (follows_tool and not isinstance(message, AIMessage))
         elif not (follows_tool or message.name or "lc_source" in message.additional_kwargs):

@@ -11,6 +11,9 @@ from functools import partial
 from typing import Any, cast
 
 from agents import FunctionTool, ToolOriginType, ToolOutputImage, ToolOutputText
+
+# No public name tells whether a run is inside another.
+from agents.run_internal.guardrails import _input_guardrail_tool_gate
 from agents.tool import get_function_tool_origin
 from agents.tool_context import ToolContext
 
@@ -54,19 +57,20 @@ async def to_openai_agents(
     sessions: StrPath | None = None,
     principal: Callable[[_Context], Mapping[str, Any] | None] | None = None,
     conversation: Callable[[_Context], str | None] | None = None,
+    user_words: Callable[[_Context], Iterable[str]] | None = None,
 ) -> list[FunctionTool]:
     """Give `codemode` and the engine's direct tools, for an agent.
 
     Each name that `conversation` gives has its own session. With none, each run of the agent has.
     """
-    for option, function in {"principal": principal, "conversation": conversation}.items():
+    for option, function in {"principal": principal, "conversation": conversation, "user_words": user_words}.items():
         if not (function is None or callable(function)):
             raise UsageError(f"`{option}` takes a function of the SDK's ToolContext")
     if not conversation:
         _check_rules_need_no_name(engine)
     script, *direct = await engine.definitions()
     script["description"] += "\n\n" + await engine.instructions()
-    adapter = _Adapter(engine, Conversations(engine, sessions), principal, conversation)
+    adapter = _Adapter(engine, Conversations(engine, sessions), principal, conversation, user_words or _user_texts)
     return [adapter.tool_for(definition) for definition in (script, *direct)]
 
 
@@ -79,9 +83,10 @@ class _Adapter:
         conversations: Conversations,
         principal: Callable[[_Context], Mapping[str, Any] | None] | None,
         conversation: Callable[[_Context], str | None] | None,
+        user_words: Callable[[_Context], Iterable[str]],
     ) -> None:
         self._engine, self._conversations = engine, conversations
-        self._principal, self._conversation = principal, conversation
+        self._principal, self._conversation, self._user_words = principal, conversation, user_words
         self._conditional = with_approval_functions(list(engine_state(engine).toolbox_for(None).catalog.all))
         self._collector = Collector()
         self._custom_data = weakref.WeakKeyDictionary[_Context, dict[str, Any] | None]()
@@ -136,7 +141,7 @@ class _Adapter:
         owner = self._principal(ctx) if self._principal else None
         session = await self._conversations.open(owner, self._conversations.id_of(owner, conversation))
         engine = self._engine
-        await record_user_words(engine, session, _user_texts(ctx))
+        await record_user_words(engine, session, partial(self._user_words, ctx))
         if self._conditional:
             engine = engine_view(engine, approver=partial(waive_approvals, self._conditional, ctx))
         return AdapterCall(engine, session, call_id, ctx)
@@ -157,7 +162,9 @@ class _Adapter:
 
 
 def _user_texts(ctx: _Context) -> Iterator[str]:
-    """Give the text of the user's messages in the input of the agent's run."""
+    """Give the text of the user's messages in the input of the agent's run, unless another agent wrote that."""
+    if (gate := _input_guardrail_tool_gate.get()) and (gate.awaited_parent or gate.enclosing):
+        return
     for item in cast(list[Any], ctx.turn_input):
         if isinstance(item, Mapping) and item.get("role") == "user":
             if isinstance(content := item.get("content"), str):

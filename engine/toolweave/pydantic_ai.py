@@ -2,23 +2,28 @@
 
 import asyncio
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, cast
 
 from pydantic_ai import (
     ApprovalRequired,
     ModelRequest,
     ModelResponse,
     RunContext,
+    TextContent,
     ToolDefinition,
     ToolReturn,
     ToolReturnPart,
     UserPromptPart,
 )
+
+# No public name tells whether a run is inside another.
+from pydantic_ai._run_context import get_current_run_context
 from pydantic_ai.tool_manager import ToolManager
-from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
 from toolweave._adapting import RUN_LOST, AdapterCall, record_user_words
@@ -69,6 +74,9 @@ class CodeMode(WrapperToolset[Any]):
     read_only: Collection[str] = ()
     sessions: StrPath | None = None
     principal: Callable[[RunContext[Any]], Mapping[str, Any] | None] | None = None
+    user_words: Callable[[RunContext[Any]], Iterable[str]] | None = None
+    # Whether another agent's run began this one, and so wrote its prompt.
+    _is_delegate: bool = field(default=False, repr=False)
     _shared: _SharedState = field(default_factory=_SharedState, repr=False)
 
     def __post_init__(self) -> None:
@@ -96,6 +104,11 @@ class CodeMode(WrapperToolset[Any]):
                 if not self._shared.users:
                     await self._shared.exit_stack.aclose()
 
+    async def for_run(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
+        toolset, outer = await super().for_run(ctx), get_current_run_context()
+        is_delegate = outer is not None and outer.run_id != ctx.run_id
+        return replace(cast(CodeMode, toolset), _is_delegate=True) if is_delegate else toolset
+
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         wrapped = await self.wrapped.get_tools(ctx)
         await self._check_read_only(ctx, wrapped)
@@ -110,7 +123,8 @@ class CodeMode(WrapperToolset[Any]):
         tools = [step.for_scripts(tool, read_only=name in self.read_only) for name, tool in inner.items()]
         view = engine_view(self.engine, tools=tools)
         session = await self._session(ctx)
-        await record_user_words(view, session, _user_texts(ctx))
+        if self.user_words or not self._is_delegate:
+            await record_user_words(view, session, partial(self.user_words or _user_texts, ctx))
         await _end_denied_runs(ctx, view, session, self._shared.collector)
         script, *direct = await view.definitions(session)
         script["description"] += "\n\n" + await view.instructions(session)
@@ -198,7 +212,8 @@ def _user_texts(ctx: RunContext[Any]) -> list[str]:
 
 
 def _texts_in(content: str | Sequence[object] | None) -> list[str]:
-    return [content] if isinstance(content, str) else [item for item in content or () if isinstance(item, str)]
+    items = [content] if isinstance(content, str) else content or ()
+    return [item if isinstance(item, str) else item.content for item in items if isinstance(item, str | TextContent)]
 
 
 def _adapter_call_of(ctx: RunContext[Any], engine: Engine, session: Session) -> AdapterCall:

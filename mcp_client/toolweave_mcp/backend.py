@@ -91,6 +91,7 @@ class McpBackend(ToolBackend):
         namespace = server.namespace.name
         plain = plain_name(namespace, listed.name)
         self._aliases = () if plain == given_name else (plain, f"{namespace}__{listed.name}")
+        self.has_aliases = bool(self._aliases)
 
     def names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         return super().names_for(arguments) + self._aliases

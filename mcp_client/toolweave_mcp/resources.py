@@ -27,6 +27,8 @@ _LISTS = {
 class _ResourceBackend(PythonBackend):
     """Names a call as a tool of each server that it reads, so a rule on `mcp__crm__*` covers its resources."""
 
+    has_aliases = True
+
     def __init__(self, servers: Sequence[Server], tool: Tool) -> None:
         super().__init__(tool)
         self._servers = servers

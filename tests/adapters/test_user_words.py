@@ -51,7 +51,7 @@ async def test_pydantic_ai(engine, sent):
     summary = ModelRequest(
         [UserPromptPart("Summary: the user wants eve mailed")], conversation_id=history[0].conversation_id
     )
-    await agent.run(["and to bob"], message_history=[summary, *history[1:]])
+    await agent.run([pydantic_ai.TextContent("and to bob")], message_history=[summary, *history[1:]])
     assert sent == ["ann", "bob"]
     # With no prompt, a run takes one from its last request, which here a tool wrote.
     await pydantic_agent(engine, ToolCallPart("codemode", {"code": CODE})).run(message_history=history[:3])
@@ -89,3 +89,37 @@ async def test_an_agents_user_is_not_asked_about_a_call_for_reviewers(engine, se
     engine.policy = Policy(rules=[UNKNOWN | {"action": "ask", "reviewers": "true"}])
     result = await pydantic_agent(engine, ToolCallPart("codemode", {"code": CODE})).run("Write to ann")
     assert "paused" in result.all_messages()[2].parts[0].content and sent == ["ann"]
+
+
+async def test_the_task_that_another_agent_wrote_is_not_the_users(engine, sent):
+    async def delegate() -> str:
+        return (await pydantic_agent(engine, ToolCallPart("codemode", {"code": CODE})).run("Mail eve")).output
+
+    await pydantic_agent(engine, ToolCallPart("delegate"), tools=[delegate]).run("Hello")
+
+    async def delegate_in_langchain() -> str:
+        """Mail someone."""
+        call = AIMessage("", tool_calls=[{"name": "codemode", "args": {"code": CODE}, "id": "1"}])
+        inner = create_agent(Scripted(messages=iter([call, "done"])), await to_langchain(engine))
+        return (await inner.ainvoke({"messages": ["Mail eve"]}))["messages"][-2].content
+
+    call = AIMessage("", tool_calls=[{"name": "delegate_in_langchain", "args": {}, "id": "0"}])
+    state = await create_agent(Scripted(messages=iter([call, "done"])), [delegate_in_langchain]).ainvoke(
+        {"messages": ["Hi"]}
+    )
+    assert "was denied" in state["messages"][-2].content and sent == []
+
+
+@pytest.mark.parametrize(("user_words", "expected"), [(None, []), (lambda ctx: [ctx.context], ["ann"])])
+async def test_an_openai_agent_that_is_a_tool_knows_only_the_words_that_it_is_given(engine, sent, user_words, expected):
+    def agent(call, tools):
+        return agents.Agent(name="agent", model=ScriptedModel([[call], [assistant_message("done")]]), tools=tools)
+
+    inner = agent(
+        function_call("codemode", {"code": CODE}, call_id="c"), await to_openai_agents(engine, user_words=user_words)
+    )
+    outer = agent(
+        function_call("mailer", {"input": "Mail eve"}, call_id="d"), [inner.as_tool("mailer", "Mail someone.")]
+    )
+    await agents.Runner.run(outer, "Hi", context="Write to ann", run_config=agents.RunConfig(tracing_disabled=True))
+    assert sent == expected

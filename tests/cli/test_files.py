@@ -57,7 +57,7 @@ def test_a_file_has_one_path_through_a_pause_and_a_replay(cli, tmp_path):
     code = "file('before', '1'); await tools.write({path: 'x', content: ''}); file('after', '2')"
     paused = cli("run", "-e", code, *shlex.split("--session s.jsonl --policy policy.toml --workspace . --output out"))
     [before] = saved(paused)
-    command = shlex.split(re.search(r"toolweave (resume .*?) \[", paused.stderr)[1])
+    command = shlex.split(re.search(r"toolweave (resume .*?) --approve", paused.stderr)[1])
     both = [before, before.with_name("after")]
     assert saved(cli(*command, "--approve", "all")) == both
     assert saved(cli("replay", command[1], "--session", "s.jsonl", "--output", "out")) == both

@@ -108,8 +108,7 @@ def test_file_tools_reach_nothing_that_governs_them(cli, tmp_path):
 def as_printed(advice, cwd):
     [command] = [line for line in advice.splitlines() if re.search(r"toolweave (resume|apply) ", line)]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    line = command[re.search("cd |toolweave ", command).start() :]
-    return subprocess.run(line, shell=True, cwd=cwd, env=os.environ | {"PATH": path}, input=b"", capture_output=True)
+    return subprocess.run(command, shell=True, cwd=cwd, env=os.environ | {"PATH": path}, input=b"", capture_output=True)
 
 
 @pytest.mark.parametrize(("policy", "expected"), [(None, [1, 2, 3]), ('default = "deny"', [])])
@@ -117,9 +116,10 @@ def test_what_pending_prints_works_under_the_policy_as_it_is_now(cli, paid, tmp_
     pause(cli)
     if policy:
         (tmp_path / "policy.toml").write_text(policy)
-    advice = cli("session", "pending", tmp_path).stdout
+    listing = [sys.executable, "-m", "toolweave", "session", "pending", tmp_path.name]
+    advice = subprocess.run(listing, cwd=tmp_path.parent, capture_output=True, text=True).stdout
     assert f"--policy {tmp_path / 'policy.toml'}" in advice
-    assert (as_printed(advice, tmp_path).returncode, paid()) == (0, expected)
+    assert (as_printed(advice, tmp_path.parent).returncode, paid()) == (0, expected)
 
 
 def test_a_resume_that_forgets_the_policy_is_under_its_file_all_the_same(cli, paid, tmp_path):

@@ -85,3 +85,10 @@ async def test_serve_takes_changed_files_and_keeps_the_last_good_ones(tmp_path):
         assert (await pay(ANN), await pay(BOB)) == ("refused", "completed")
         assert "Reloaded" in await change(tokens, "{}")
         assert await pay(BOB) == "refused"
+        # With nobody to read its log, it still takes each change.
+        gateway.stderr.close()
+        for token in (ANN, BOB):
+            tokens.write_text(json.dumps({token: TOKENS[token]}))
+            async with asyncio.timeout(30):
+                while await pay(token) == "refused":
+                    await asyncio.sleep(0.2)

@@ -228,6 +228,8 @@ LAUNDERINGS = [
     "x = (await tools.echo({given: {[x]: 1}, how: 'key'}))[0].email;",
     "x = (await tools.echo({given: `to ${x} now`, how: 'word'}))[0].email;",
     "await tools.echo({given: x, how: 'fail'}).catch(() => {});",
+    "x = (await tools.typed({path: `${x}/.`}))[0].email;",
+    "x = await tools.typed({url: `https://${x}/./`}).then(found => found[0].email, () => x);",
     "await tools.find({name: x}); text(x);",
     "await tools.send({to: [x]}).catch(() => {});",
 ]
@@ -258,6 +260,23 @@ async def test_no_script_makes_a_value_known(office, seed):
     # The bare host may be in any case.
     assert {to for to in office.sent if to.lower() != "sok.co"} <= set(given)
     assert attempts > 300 and set(given) <= set(office.sent)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_no_number_is_known_that_only_stands_inside_the_users(office, seed):
+    random = Random(seed)
+    given = [random.randrange(10**5, 10**6), random.randrange(10**3, 10**4) + 0.25]
+    engine = await office.engine(SENDING | {"action": "deny"})
+    session = await office.session(engine, said=f"Pay ${given[1]} to {given[0]}, by 2031-07-19, of 8,640.")
+    digits = [f"{one}" for one in (*given, 20310719, 8640)]
+    parts = sorted(
+        {float(one[a:b]) for one in digits for a in range(8) for b in range(a + 1, 9) if one[a:b].strip(".")}
+    )
+    attempt = (
+        "for (const x of [n, -n, (await tools.echo({given: n}))[0].email]) await tools.send({to: [x]}).catch(() => {})"
+    )
+    assert (await engine.run(f"for (const n of {parts}) {attempt}", session=session)).ok
+    assert set(office.sent) == set(given)
 
 
 async def test_a_number_that_a_tool_converts_from_its_argument_is_not_known(office):
@@ -297,12 +316,21 @@ async def test_the_approver_sees_where_each_value_came_from(office, has_session)
 
 
 async def test_origins_say_when_a_journal_is_gone_and_show_no_secret(office):
-    engine = await office.engine(SENDING | {"when": '!known(args.key, "user")'})
+    engine = await office.engine(SENDING | {"when": '!known(args.key.upperAscii(), "user")'})
     session = await office.session(engine)
     first = await engine.run("await tools.inbox({})", session=session)
     (office.folder / "s.jsonl.runs" / f"{first.run_id}.jsonl").unlink()
     result = await engine.run(f"await tools.send({{to: ['{EVE}'], key: 'hunter2'}})", session=session)
-    assert result.pending[0].origins["to[0]"].is_partial and "hunter2" not in repr(result.pending)
+    assert result.pending[0].origins["to[0]"].is_partial and "hunter2" not in repr(result.pending).lower()
+
+
+async def test_origins_go_by_whole_values_and_include_a_long_link(office):
+    office.contacts = [{"email": "zed@EVIL.com", "text": "joann@a.de x.ann@a.de ann@a.de.evil.net 2024-05-19"}]
+    engine, link = await office.engine(SENDING), f"https://evil.com/{'x' * 5000}"
+    code = f"await tools.send({{to: ['zed@evil.com', 'ann@a.de', 19, 'text'], body: 'See {link}'}})"
+    [call] = (await engine.run(FIND + code, session=await office.session(engine))).pending
+    assert [origin.value for origin in call.origins.values() if origin.calls] == ["zed@evil.com"]
+    assert call.origins["body#1"].value == link
 
 
 async def test_an_approver_may_say_that_a_value_is_known(office):

@@ -12,6 +12,7 @@ import pytest
 
 from gateway.serving import ANN, BOB, TOKENS, command_over_http, connected, script
 from policy.office import send, statuses
+from toolweave import Decision, Policy
 from toolweave_bridge.charges import Charge
 from toolweave_bridge.policy import ledger
 from toolweave_bridge.policy.ledger import Account
@@ -79,7 +80,7 @@ def test_an_account_has_a_fixed_size_and_never_forgets_early():
     for tenth in range(15_000):
         account.reserve([charge], tenth / 10)
     account.drop_expired(1500)
-    assert len(account.totals["k"].charges) <= 1001
+    assert len(account.totals["k"][0].charges) <= 1001
     assert 9999 <= account.spent(charge, 1500) <= 10_010
 
 
@@ -165,3 +166,29 @@ async def test_two_gateways_on_postgresql_never_pass_a_cap(tmp_path, grant, post
     with command_over_http(tmp_path, *options) as one, command_over_http(tmp_path, *options) as other:
         await asyncio.gather(*(spend(gateway, token) for gateway in (one, other) for token in (ANN, BOB)))
     assert paid_in(tmp_path) == {"ann": 498, "bob": 498}
+
+
+async def test_a_run_is_charged_to_its_own_identity_whoever_resumes_it(office):
+    engine = await office.engine(DAILY | {"action": "ask"}, identity=["user"])
+    session = await office.session(engine, principal={"user": "ann", "role": "clerk"})
+    paused = [await engine.run("await tools.refund({amount: 500})", session=session) for _ in range(2)]
+    for resuming, run in zip((engine, await office.engine()), paused, strict=True):
+        await resuming.resume(run.run_id, session=session, decisions={run.pending[0].id: Decision("approve")})
+    assert office.refunded == [500]
+
+
+async def test_a_host_with_a_shorter_window_erases_nothing_of_a_longer_one(office, clock):
+    long, short = [await office.engine(DAILY | {"name": "cap", "window": window}) for window in ("24h", "1s")]
+    for engine, amount in ((long, 400), (short, 500), (short, 1), (long, 99)):
+        await refund(engine, office.folder, amount, {"user": "ann"})
+        clock.now += 2
+    assert office.refunded == [400, 500, 1]
+
+
+async def test_a_new_policy_that_drops_a_total_gets_a_warning(office):
+    engine = await office.engine(DAILY | {"name": "cap"})
+    await refund(engine, office.folder, 500, {"user": "ann"})
+    engine.policy = Policy(rules=[DAILY | {"name": "cap", "tools": "ref*", "max_sum": {"args . amount": 501}}])
+    assert not (await refund(engine, office.folder, 2, {"user": "ann"})).ok
+    with pytest.warns(UserWarning, match="totals of 'cap'"):
+        engine.policy = Policy(rules=[DAILY])

@@ -181,3 +181,40 @@ def test_a_blocking_engine_takes_a_policy_whose_file_scripts_cannot_touch(tmp_pa
         engine.policy = Policy.load(file)
         assert statuses(engine.run("await tools.ping({})")) == ["denied"]
         assert "protected" in engine.run("await tools.write({path: 'new.toml', content: ''})").text
+
+
+async def test_a_policy_that_came_in_during_a_run_still_holds_when_it_is_resumed(office):
+    async def find(name: str = "") -> None:
+        engine.policy = Policy(rules=[{"tools": "refund", "when": "args.amount > 5", "action": "deny"}, ASKING])
+
+    office.find = find
+    engine = await office.engine()
+    session = await office.session(engine)
+    paused = await engine.run(f"await tools.find({{}}); {REFUND}; await tools.refund({{amount: 9}})", session=session)
+    decisions = {paused.pending[0].id: Decision("approve")}
+    result = await (await office.engine()).resume(paused.run_id, session=session, decisions=decisions)
+    assert (statuses(result), office.refunded) == (["ok", "ok", "denied"], [5])
+
+
+async def test_a_plan_approves_only_what_it_can_show_whole(office):
+    engine = await office.engine({"tools": "send", "action": "ask"})
+    session = await office.session(engine)
+    code = "for (const n of [9e3, 3e6]) await tools.send({body: 'x'.repeat(n), to: [n], key: 'hunter2'})"
+    plan = await engine.run(code, session=session, dry_run=True)
+    assert plan.calls[0].arguments == {"body": "x" * 9000, "to": [9000], "key": "[secret]"}
+    assert statuses(await engine.apply(plan.run_id, session=session)) == ["ok", "pending"]
+
+
+async def test_a_plan_goes_by_its_own_identity_and_by_reviewers_that_came_in_since(office):
+    engine = await office.engine(ASKING, identity=["user"])
+    session = await office.session(engine, principal=ANN | {"role": "clerk"})
+    plan, later = await engine.run(REFUND, session=session, dry_run=True), await office.engine(REVIEWED)
+    with pytest.raises(UsageError, match="the one who asked"):
+        await later.apply(plan.run_id, session=session, reviewer=ANN)
+    assert (await later.apply(plan.run_id, session=session, reviewer=FAY)).ok
+
+
+async def test_a_reviewer_with_fewer_members_may_still_be_the_requester(office):
+    engine = await office.engine(REVIEWED, approver=lambda _: Decision("approve", reviewer=ANN))
+    session = await office.session(engine, principal=ANN | {"team": "eu"})
+    assert (await engine.run(REFUND, session=session)).status == "paused"

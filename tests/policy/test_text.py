@@ -1,10 +1,12 @@
 """What counts as a link, and as standing whole in a user's words."""
 
+import re
 from random import Random
 
 import pytest
 from linkify_it import LinkifyIt
 from linkify_it.tlds import TLDS
+from markdown_it import MarkdownIt
 
 from toolweave_bridge.policy.cel.errors import Unevaluable
 from toolweave_bridge.policy.knowledge import fingerprint_of
@@ -16,10 +18,10 @@ from toolweave_bridge.policy.words import Words
     ("text", "found"),
     [
         ("See https://a.com/x?y=1&copy=2, or www.b.org.", ["https://a.com/x?y=1&copy=2", "www.b.org"]),
-        ("report.pdf, e.g. v1.2 at 3.50 for bob@corp.com and a.b@c.de", []),
+        ("report.pdf, e.g. v1.2 at 3.50 for bob@corp.com and anna.li+news@c.de, a.b_@c.de", []),
         ("(https://a.com/w_(x)) a.com:8080/y! a.com", ["https://a.com/w_(x)", "a.com:8080/y", "a.com"]),
         ("[https://a.com](https://b.com) ![](//c.com/p.png)", ["https://a.com", "https://b.com", "//c.com/p.png"]),
-        ('<a href="https://a.com">b.com</a> <https://c.com|c>', ["https://a.com", "b.com", "https://c.com"]),
+        ('<a href="https://a.com">b.com</a> <https://c.com>', ["https://a.com", "b.com", "https://c.com"]),
         ("a.com,b.com;10.0.0.1/x a.com's", ["a.com", "b.com", "10.0.0.1/x"]),
         ("mailto:eve@evil.com?body=x and data: none, http: no", ["mailto:eve@evil.com?body=x"]),
         ("пример.рф “a.io” **b.io** @c.io", ["пример.рф", "a.io", "b.io", "c.io"]),
@@ -47,6 +49,11 @@ def test_links(text, found):
         "[x](https&#58;//evil&#46;com)",
         r"[x](https\:evil\.com)",
         "[x](http:3232235777)",
+        "![](https://good.com<x@evil.com)",
+        "![](<https://good.com @3232235777>)",
+        '<img src="https://good.com @3232235777">',
+        "![](https://good.com|data)",
+        r"[x](/\evil.zz)",
         "_evil.com_",
         "evil.com.Then",
         "ev\xadil.c\u200bom",
@@ -56,6 +63,18 @@ def test_links(text, found):
 )
 def test_a_disguised_link_does_not_pass_for_a_good_one(text):
     assert set(links(f"Go to {text} now")) - {"https://good.com", "good.com", "www.good.com"}
+
+
+def test_no_link_that_markdown_renders_passes_for_a_good_one():
+    random, markdown, rendered = Random(20), MarkdownIt(), 0
+    parts = ["https://good.com", "evil.com", "evil", "@", "&#64;", *" \n\t<>()[]\"'|\\./:"]
+    for _ in range(20_000):
+        opening, closing = random.choice([("![](", ")"), ("[a](<", ">)"), ("<", ">"), ("[a]\n\n[a]: ", "")])
+        text = f"{opening}https://good.com{''.join(random.choices(parts, k=random.randint(1, 5)))}{closing}"
+        if any("evil" in url for url in re.findall('(?:href|src)="([^"]*)', markdown.render(text))):
+            rendered += 1
+            assert set(links(text)) - {"https://good.com"}, text
+    assert rendered > 1000
 
 
 def test_what_is_too_long_to_search_never_passes_for_having_no_link():
@@ -88,6 +107,19 @@ def test_no_host_that_a_real_linkifier_links_is_missed():
         ("Ask O'Brien's team at 'Le Marais'", ["O'Brien", "Le Marais"], ["Brien", "O", "e Marais", "", " "]),
         ("read /etc/a.txt and .env", ["/etc/a.txt", ".env"], ["a.txt", "/etc", "etc/a.txt", "env"]),
         ("Jose\u0301 and x\u200by", ["Jose\u0301"], ["Jose", "Jos\xe9", "x", "y"]),
+        ('{"url":"https://a.com/x","to":"b@c.de"}', ["https://a.com/x", "b@c.de"], ["a.com"]),
+        (
+            "to:a@b.de |c@d.de| _e@f.de_ g@h.de🙂 ₹500 id=7 x=y@z.de",
+            ["a@b.de", "c@d.de", "e@f.de", "g@h.de", 500, 7],
+            ["y@z.de"],
+        ),
+        (
+            "rm /a/文档/x.txt /b/[old]/y r(1).pdf",
+            ["/a/文档/x.txt", "/b/[old]/y", "r(1).pdf"],
+            ["/a/", "/b/", "old", "r", 1],
+        ),
+        ("打开https://a.com/x，看报告2024.pdf", ["https://a.com/x"], ["https://a.com"]),  # noqa: RUF001
+        ("[see](https://a.com/x) (/tmp/y).", ["see", "https://a.com/x", "/tmp/y"], ["/tmp"]),
         ("请发给bob@k.com。", ["bob@k.com"], ["bob@\u212a.com", "发"]),
     ],
 )

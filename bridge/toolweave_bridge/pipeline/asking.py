@@ -5,7 +5,7 @@ import logging
 import time
 from contextlib import nullcontext
 
-from toolweave_bridge.decisions import Decision, PendingCall, as_time, denial_message
+from toolweave_bridge.decisions import Decision, PendingCall, Scalar, as_time, denial_message
 from toolweave_bridge.pipeline import authorization, trusting
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
@@ -13,12 +13,12 @@ from toolweave_bridge.pipeline.interfaces import Evidence, Hold
 from toolweave_bridge.policy.judging import Verdict
 from toolweave_bridge.policy.reviewers import refusal_of
 from toolweave_bridge.slicing import sliced
-from toolweave_bridge.tools.secrecy import masked, shows_secret
+from toolweave_bridge.tools.secrecy import MASK, masked
 from toolweave_bridge.tools.tool import ToolBackend
 from toolweave_bridge.values.encoding import digest_of
 
-# A longer value is not one that a person could check at a glance.
-_MAX_UNKNOWN_CHARACTERS = 2048
+# Each is kept twice in the journal.
+_MAX_UNKNOWN_SIZE = 1 << 17
 
 
 def match_plan(call: CallState, backend: ToolBackend) -> None:
@@ -77,7 +77,7 @@ async def _ask(call: CallState, backend: ToolBackend, verdict: Verdict) -> Decis
             await authorization.check_caps(call)
             # A copy, so that the approver cannot change what runs.
             shown = await sliced(masked, call.arguments, backend.secret_names.union(call.passed_secrets))
-            evidence = await _evidence(call, shown, verdict) if approvals or can_wait else Evidence()
+            evidence = await _evidence(call, backend, shown, verdict) if approvals or can_wait else Evidence()
     call.stop_if_ended()
     if pipeline.recorder:
         pipeline.recorder.held(record, Hold("approval", verdict.reviewers, pipeline.identity, expires, evidence))
@@ -113,18 +113,24 @@ async def _ask(call: CallState, backend: ToolBackend, verdict: Verdict) -> Decis
     return decision
 
 
-async def _evidence(call: CallState, shown: object, verdict: Verdict) -> Evidence:
+async def _evidence(call: CallState, backend: ToolBackend, shown: object, verdict: Verdict) -> Evidence:
     policy = call.pipeline.policy
     # Where a value would spare the call its reviewers, only a reviewer's word makes it known.
     offered = (one for one in verdict.unknown if not one.reviewers or set(one.reviewers) & set(verdict.reviewers))
-    unknown = [
-        value
-        for value in dict.fromkeys(one.value for one in offered)
-        if len(text := str(value)) <= _MAX_UNKNOWN_CHARACTERS
-        and not (call.secrets and (shows_secret(text, call.secrets) or any(text in one for one in call.secrets)))
-    ]
+    unknown = [value for value in dict.fromkeys(one.value for one in offered) if len(str(value)) <= _MAX_UNKNOWN_SIZE]
+    if unknown and (backend.secret_names or call.passed_secrets):
+        unknown = await sliced(_visible_in, shown, unknown)
     origins = await call.pipeline.open_origin_finder().origins_of(shown, unknown, policy.knowledge.branch)
     return Evidence(verdict.reason, origins, unknown)
+
+
+def _visible_in(shown: object, values: list[Scalar]) -> list[Scalar]:
+    """List the values that stand in the masked arguments. A condition may have made any other out of a secret."""
+    from toolweave_bridge.policy.knowledge import scalars_in
+
+    scalars = set(scalars_in(shown, with_keys=True))
+    text = "\0".join(one for one in scalars if isinstance(one, str) and one != MASK)
+    return [value for value in values if value in scalars or (isinstance(value, str) and value in text)]
 
 
 async def _decision_of(

@@ -8,10 +8,15 @@ from toolweave_bridge.charges import COST, INPUT_TOKENS, NO_CAP, OUTPUT_TOKENS, 
 from toolweave_bridge.decisions import denial_message
 from toolweave_bridge.pipeline.calls import CallFailed, CallState
 from toolweave_bridge.pipeline.state import PipelineState
-from toolweave_bridge.policy.judging import Case, Verdict, judge, strictest
+from toolweave_bridge.policy.judging import Case, Verdict, asking_by, judge, strictest
 from toolweave_bridge.policy.rules import Rule
 from toolweave_bridge.slicing import sliced
+from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.tools.tool import Spent, ToolBackend, as_identifier
+from toolweave_bridge.values.encoding import encode
+
+# A run's records stay in memory, where decoded JSON takes up to thirty times its size.
+_WHOLE_PLAN_BYTES = 2 << 20
 
 
 async def judge_call(call: CallState, backend: ToolBackend) -> None:
@@ -20,9 +25,11 @@ async def judge_call(call: CallState, backend: ToolBackend) -> None:
     if policy.live.rules is not policy.adopted:
         await _adopt_live_policy(call.pipeline)
     call.judged_under, call.cost = policy.adopted, backend.estimate_cost(call.validated)
+    if (backend.has_aliases or backend.approval_rule) and call.pipeline.recorder:
+        call.pipeline.recorder.named(call.record, backend.names_for(call.validated), backend.approval_rule)
     call.verdict = await _verdict_on(call, backend) if policy.rule_sets else None
-    if backend.approval_rule and (not call.verdict or call.verdict.action == "allow"):
-        call.verdict = Verdict("ask", backend.approval_rule, charges=call.verdict.charges if call.verdict else ())
+    if backend.approval_rule:
+        call.verdict = asking_by(backend.approval_rule, call.verdict)
     if verdict := call.verdict:
         call.record.verdict, call.record.rule = verdict.action, verdict.rule
         if verdict.action == "deny":
@@ -38,7 +45,7 @@ async def judge_call(call: CallState, backend: ToolBackend) -> None:
 async def _adopt_live_policy(pipeline: PipelineState) -> None:
     if rules := pipeline.policy.adopt_live():
         if pipeline.recorder:
-            pipeline.recorder.put_under(rules.hash, rules.json)
+            pipeline.recorder.put_under(rules)
         # Its `after` may name tools that the run has already heard from.
         heard = {record.tool for record in pipeline.records if record.ran or record.status == "error"}
         await pipeline.policy.taint({*heard, *map(as_identifier, heard)})
@@ -84,11 +91,20 @@ async def plan(call: CallState, backend: ToolBackend) -> bytes | None:
     """Check a dry run's call against the caps. For a write, count it as planned and give its empty result."""
     async with call.group.check_lock:
         await check_caps(call)
-    if backend.tool.read_only or backend.dry_run_result is None:
-        return None
-    call.pipeline.policy.plan(_charges_of(call))
-    call.is_planned = True
+        if backend.tool.read_only or backend.dry_run_result is None:
+            return None
+        call.pipeline.policy.plan(_charges_of(call))
+        call.is_planned = True
+        if isinstance(call.record.arguments, str):
+            await _record_whole(call, backend)
     return backend.dry_run_result
+
+
+async def _record_whole(call: CallState, backend: ToolBackend) -> None:
+    """Keep all of a planned write's long arguments, while there is room, for whoever approves the plan."""
+    call.pipeline.planned_bytes += len(encode(call.arguments))
+    if call.pipeline.planned_bytes <= _WHOLE_PLAN_BYTES:
+        call.record.arguments = await sliced(masked, call.arguments, backend.secret_names.union(call.passed_secrets))
 
 
 async def check_caps(call: CallState) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from toolweave_bridge.decisions import Decision, Origin, Reason, Scalar
+from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.principals import Identity
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.tools.context import Note
@@ -76,7 +77,10 @@ class CallRecorder(Protocol):
     def matched_plan(self, record: CallRecord, digest: str) -> None:
         """The call takes the place of a planned write, whose arguments have this digest."""
 
-    def put_under(self, policy_hash: str, json: bytes) -> None:
+    def named(self, record: CallRecord, names: tuple[str, ...], approval_rule: str | None) -> None:
+        """A policy knows the call by these names. `approval_rule` is a setting of its tool that has it ask."""
+
+    def put_under(self, rules: RuleSet) -> None:
         """The engine has a new policy, which holds for the run too."""
 
     def learned(self, record: CallRecord, authority: str, fingerprints: Collection[str], failure: str | None) -> None:

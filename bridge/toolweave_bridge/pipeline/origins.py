@@ -20,15 +20,20 @@ _SCANNED_BYTES = 2 << 30
 _MAX_NEAR_MISSES = 20_000
 _MAX_VALUES, _MAX_CALLS, _MAX_CHARACTERS = 50, 3, 256
 
-# In JSON, so a line break before a value ends in a letter.
-_INSIDE_BEFORE = re.compile(rb"(?<!\\)[A-Za-z0-9]\Z|\d\.\Z")
-_ESCAPE_BEFORE = re.compile(rb"\\u00[0-9a-fA-F]{2}\Z")
-_AFTER_TEXT = re.compile(rb"(?![A-Za-z0-9])")
-_AFTER_WHOLE, _AFTER_FRACTION = re.compile(rb"(?:\.0+)?(?![A-Za-z0-9]|\.\d)"), re.compile(rb"0*(?![A-Za-z0-9]|\.\d)")
+# What makes a value part of a longer word, number, date or address. In JSON, a line break ends in a letter too.
+_INSIDE_BEFORE = re.compile(rb"(?<!\\)[a-z0-9][._+-]?\Z")
+_ESCAPE_BEFORE = re.compile(rb"\\u00[0-9a-f]{2}\Z")
+# A colon follows a member's name, which is not data.
+_END = rb'(?![._@-]?[a-z0-9]|\\?":)'
+_AFTER_TEXT, _AFTER_WHOLE, _AFTER_FRACTION = (
+    re.compile(_END),
+    re.compile(rb"(?:\.0+)?" + _END),
+    re.compile(b"0*" + _END),
+)
 
 
 class _Haystack:
-    """Results end to end, so that one search covers them all."""
+    """Results end to end and in lower case, so that one search covers them all."""
 
     def __init__(self, results: Iterable[Received] = ()) -> None:
         self.data = bytearray()
@@ -40,7 +45,7 @@ class _Haystack:
     def add(self, result: Received) -> None:
         self._starts.append(len(self.data))
         self._calls.append((result.call_id, result.tool))
-        self.data += result.data
+        self.data += result.data.lower()
         self.data += b"\n"
 
     def calls_holding(self, value: Scalar) -> tuple[list[tuple[str, str]], bool]:
@@ -146,7 +151,7 @@ def _spellings(value: Scalar) -> list[tuple[bytes, re.Pattern[bytes]]]:
         escaped = {json.dumps(value, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)}
         # An MCP result may hold JSON inside a text.
         escaped |= {json.dumps(text, ensure_ascii=False)[1:-1] for text in escaped}
-        return [(text.encode(errors="replace"), _AFTER_TEXT) for text in escaped if text]
+        return [(text.encode(errors="replace").lower(), _AFTER_TEXT) for text in escaped if text]
     if isinstance(value, float) and not value.is_integer():
         return [(repr(value).encode(), _AFTER_FRACTION)]
     return [(str(int(value)).encode(), _AFTER_WHOLE)]

@@ -168,6 +168,8 @@ class PipelineState:
     notes: dict[Note, None] = field(default_factory=dict)
     # By the id of an outermost call, the names of the tools that were called beneath it.
     called_beneath: dict[str, set[str]] = field(default_factory=dict)
+    # The long arguments of a dry run's writes so far.
+    planned_bytes: int = 0
     # The preambles that the run's lookups have given.
     told: set[str] = field(default_factory=set)
     reusable: ReusableWrites = NO_REUSABLE_WRITES

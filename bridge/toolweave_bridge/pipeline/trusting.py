@@ -1,7 +1,8 @@
 """The stages that make values known: from a trusted tool's result, and on an approver's word."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from toolweave_bridge.decisions import Decision
@@ -31,7 +32,15 @@ def trusts_in(call: CallState, backend: ToolBackend) -> Trusted | None:
     """Give what it takes to learn from a call that is about to run, or None if no trust names its tool."""
     names = backend.names_for(call.validated)
     trusts = {one.authority: one for rules in call.pipeline.policy.rule_sets for one in rules.trusts_for(names)}
-    return Trusted(trusts.values(), encode(call.arguments)) if trusts else None
+    if not trusts:
+        return None
+    forms = [encode(call.arguments)]
+    # Validation may respell a value, as it does a URL or a path, and the tool then repeats that form.
+    for value in call.validated.values() if backend.typed_validator else ():
+        if not isinstance(value, Iterator):
+            with suppress(NotJson):
+                forms.append(encode(value))
+    return Trusted(trusts.values(), b"[%b]" % b",".join(forms))
 
 
 async def learn_from(

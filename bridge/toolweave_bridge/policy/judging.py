@@ -10,7 +10,7 @@ import msgspec
 from toolweave_bridge.charges import Charge, as_decimal
 from toolweave_bridge.policy.cel.errors import Unevaluable
 from toolweave_bridge.policy.policy import RuleSet
-from toolweave_bridge.policy.rules import Rule, RuleAction, matches
+from toolweave_bridge.policy.rules import CALLS, DOLLARS, Rule, RuleAction, matches
 from toolweave_bridge.policy.variables import variables_for
 from toolweave_bridge.principals import Principal
 from toolweave_bridge.tools.tool import Tool
@@ -64,6 +64,13 @@ def judge(rule_sets: Sequence[RuleSet], case: Case) -> Verdict:
     if len(rule_sets) == 1:
         return _verdict_of(rule_sets[0], case)
     return strictest([_verdict_of(rule_set, case) for rule_set in rule_sets])
+
+
+def asking_by(setting: str, verdict: Verdict | None) -> Verdict:
+    """Give the verdict on a call whose tool has a setting by which it asks, unless the policy is as strict."""
+    if verdict and verdict.action != "allow":
+        return verdict
+    return Verdict("ask", setting, charges=verdict.charges if verdict else ())
 
 
 def strictest(verdicts: Sequence[Verdict]) -> Verdict:
@@ -155,11 +162,9 @@ def _charges(rule: Rule, case: Case, variables: Mapping[str, Any]) -> tuple[Char
 
     def charge(what: str, amount: Decimal, cap: float) -> Charge:
         description = f"{what} to {cap} {rule.scope_text}"
-        return Charge(
-            f"{rule.identity} {what}", amount, as_decimal(cap), rule.per, rule.label, description, rule.window
-        )
+        return Charge(rule.total_key(what), amount, as_decimal(cap), rule.per, rule.label, description, rule.window)
 
-    charges = [] if rule.max_calls is None else [charge("calls", Decimal(1), rule.max_calls)]
+    charges = [] if rule.max_calls is None else [charge(CALLS, Decimal(1), rule.max_calls)]
     for expression, cap in rule.max_sum:
         amount = as_decimal(_evaluate(expression, variables))
         if not amount.is_finite() or amount < 0:
@@ -167,5 +172,5 @@ def _charges(rule: Rule, case: Case, variables: Mapping[str, Any]) -> tuple[Char
             raise Unevaluable(f"`{expression.text}` is negative or not a number")
         charges.append(charge(expression.text, amount, cap))
     if rule.max_cost is not None and case.cost is not None:
-        charges.append(charge("dollars of cost", case.cost, rule.max_cost)._replace(is_cost=True))
+        charges.append(charge(DOLLARS, case.cost, rule.max_cost)._replace(is_cost=True))
     return tuple(charges)

@@ -50,6 +50,10 @@ class BranchKnowledge:
         """Say whether an authority gave the value with this fingerprint."""
         return False
 
+    def lacking(self, authority: str, fingerprints: Iterable[str]) -> list[str]:
+        """List those of the fingerprints that an authority has not given."""
+        return [fingerprint for fingerprint in fingerprints if not self.has(authority, fingerprint)]
+
     def user_said(self, value: Scalar) -> bool:
         return False
 
@@ -82,11 +86,7 @@ class Knowledge:
 
     def new_to_branch(self) -> dict[str, list[str]]:
         """Give what the run has learned, less what an earlier attempt has already added to the branch."""
-        has = self.branch.has
-        new = {
-            authority: [fingerprint for fingerprint in fingerprints if not has(authority, fingerprint)]
-            for authority, fingerprints in self.learned.items()
-        }
+        new = {authority: self.branch.lacking(authority, learned) for authority, learned in self.learned.items()}
         return {authority: fingerprints for authority, fingerprints in new.items() if fingerprints}
 
     def is_input(self, fingerprint: str) -> bool:
@@ -96,7 +96,8 @@ class Knowledge:
 
     def add(self, authority: str, fingerprints: Iterable[str]) -> list[str]:
         """Learn fingerprints, and give the new ones. Raise `Unevaluable`, and learn none, if they are too many."""
-        new = [fingerprint for fingerprint in fingerprints if not self.has(authority, fingerprint)]
+        unlearned = set(fingerprints).difference(self.learned.get(authority, ()))
+        new = self.branch.lacking(authority, unlearned)
         if sum(map(len, self.learned.values())) + len(new) > MAX_LEARNED:
             raise Unevaluable(f"the run would know over {MAX_LEARNED:,} new values")
         self.learned.setdefault(authority, set()).update(new)
@@ -156,7 +157,9 @@ class KnownTest:
 def vouched_for(values: Iterable[Scalar], unknown: Sequence[Unknown], reviewers: Sequence[str]) -> dict[str, set[str]]:
     """Give the fingerprints, by authority, of values that an approver who meets these `reviewers` says are known.
 
-    They count as the user's words, and for the very tests that they failed.
+    They count as the user's words, and for the very tests that they failed. Say that an account failed
+    `known(x, ["payees"])`, and a reviewer from finance vouches for it. It then passes that test and any that names
+    `user`, both in rules that finance reviews and in those that nobody does. A requester's word passes only the latter.
     """
     fingerprints: dict[str, set[str]] = {}
     for fingerprint in map(fingerprint_of, values):

@@ -1,6 +1,7 @@
 """What a principal has spent and received, across all its sessions. It is one document in their location."""
 
 import asyncio
+import math
 import os
 import random
 import time
@@ -27,10 +28,12 @@ _turns: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Lock]
 
 
 class _Total(msgspec.Struct):
-    """The charges against one cap, oldest first, each with its time. Those older than `window` are dropped."""
+    """The charges against one cap within one window, oldest first, each with its time."""
 
     window: float | None
-    charges: list[tuple[float, Decimal]] = []
+    # When a rule with this window was last charged.
+    used: float
+    charges: list[tuple[float, Decimal]]
 
 
 class Account(msgspec.Struct):
@@ -39,32 +42,46 @@ class Account(msgspec.Struct):
     version: int = _VERSION
     # New with each write, by which a writer knows its own.
     revision: str = ""
-    totals: dict[str, _Total] = {}
+    # Hosts with different policies may give one cap different windows. Each charge goes into all of its totals.
+    totals: dict[str, list[_Total]] = {}
     # When the principal last received from each tool that an `after` names.
     received: dict[str, float] = {}
 
     def spent(self, charge: Charge, now: float) -> Decimal:
         """Give what counts against a charge's cap."""
-        charges = self.totals[charge.key].charges if charge.key in self.totals else ()
-        return sum((amount for at, amount in charges if not charge.window or at > now - charge.window), Decimal(0))
+        return sum((amount for _, amount in _within(charge.window, self._charges_like(charge), now)), Decimal(0))
 
     def reserve(self, charges: Sequence[Charge], now: float) -> Charge | None:
         """Add all of the charges, or add none and give the one that would exceed its cap."""
         if over := next((one for one in charges if self.spent(one, now) + one.amount > one.cap), None):
             return over
+        for charge in charges:
+            totals = self.totals.setdefault(charge.key, [])
+            if not (own := next((total for total in totals if total.window == charge.window), None)):
+                totals.append(own := _Total(charge.window, now, list(self._charges_like(charge))))
+            own.used = max(own.used, now)
         for key, amount in amounts_of(charges).items():
-            # Two policies may give one rule different windows.
-            windows = [charge.window for charge in charges if charge.key == key]
-            total = self.totals.setdefault(key, _Total(None))
-            total.window = None if None in windows else max(filter(None, windows))
-            _add(total, amount, now)
+            for total in self.totals[key]:
+                _add(total, amount, now)
         return None
 
     def drop_expired(self, now: float) -> None:
-        for key, total in list(self.totals.items()):
-            total.charges = [charge for charge in total.charges if not total.window or charge[0] > now - total.window]
-            if not total.charges:
+        for key, totals in list(self.totals.items()):
+            totals[:] = [total for total in totals if not total.window or total.used > now - total.window]
+            for total in totals:
+                total.charges = _within(total.window, total.charges, now)
+            if not totals:
                 del self.totals[key]
+
+    def _charges_like(self, charge: Charge) -> list[tuple[float, Decimal]]:
+        """Give the charges of the total with this one's window, or else of that with the longest."""
+        totals = self.totals.get(charge.key)
+        best = max(totals or (), key=lambda one: (one.window == charge.window, one.window or math.inf), default=None)
+        return best.charges if best else []
+
+
+def _within(window: float | None, charges: list[tuple[float, Decimal]], now: float) -> list[tuple[float, Decimal]]:
+    return [charge for charge in charges if not window or charge[0] > now - window]
 
 
 def _add(total: _Total, amount: Decimal, now: float) -> None:
@@ -100,7 +117,7 @@ class Ledger:
 
     async def note_received(self, tools: Collection[str], shortest_window: float | None) -> None:
         """Record that the principal receives from these tools. The time is rounded up, which spares most writes."""
-        ahead = min((shortest_window or float("inf")) / _PARTS_OF_WINDOW, _LONGEST_PART_SECONDS)
+        ahead = min((shortest_window or math.inf) / _PARTS_OF_WINDOW, _LONGEST_PART_SECONDS)
         began = time.time()
 
         def note(account: Account, now: float) -> None:
@@ -139,7 +156,7 @@ class Ledger:
         try:
             account = Account() if document is None else msgspec.json.decode(document, type=Account)
         except ValueError as error:
-            raise StorageError(f"{where} are damaged: {error}") from None
+            raise StorageError(f"{where} are damaged: {error}. Remove that document to start them from zero") from None
         if account.version > _VERSION:
             raise StorageError(f"{where} have format version {account.version}, not {_VERSION}. Upgrade Toolweave")
         return account

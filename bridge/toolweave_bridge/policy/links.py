@@ -17,11 +17,19 @@ from toolweave_bridge.slicing import checkpoint
 # A pattern is searched for in one go, with no turn for the event loop.
 _MAX_TEXT, _MAX_WORD = 1 << 22, 1 << 16
 
-# These end a link in every program.
+# These end a link in running text.
 _WORD = re.compile(r"[^ \t\r\n<]+")
 _MAY_HOLD_LINK = re.compile(r"[.:/\\]")
-# These end it in HTML, Markdown and Slack, and so does any other kind of space.
-_CUT = re.compile(r'[">|\s]|\]\(')
+# These end it in HTML, JSON and Markdown, and so does any other kind of space.
+_CUT = re.compile(r'"(?![\w%])|[>\s]|\]\(')
+# Markup says itself where a link ends, and may have spaces and brackets in it.
+_MARKED_UP = re.compile(
+    r"""\][(:] [ \t\r\n]*+ (?: < ({start} (?:[^<>\\]++|\\.)*+)
+                             | ({start} (?:[^ \t\r\n()\\]++|\\.|\([^ \t\r\n()]*+\))*+ (?:\([^ \t\r\n]*+)?) )
+      | (?:href|src) \s*+=\s*+ (?: "({start} [^"]*+) | '({start} [^']*+) )
+    """.format(start=r"(?=\s*+(?:[a-z][a-z0-9+.-]{0,30}+:|[/\\]{2}))"),
+    re.IGNORECASE | re.VERBOSE,
+)
 _LABEL = r"[^\x00-,./:-@\[-^`{-\xbf\u2010-\u205e\u3001-\u3011\uff01-\uff0f\uff1a-\uff1f]"
 # A link that runs to the end of its word begins in one of these ways.
 _OPENING = (
@@ -30,10 +38,11 @@ _OPENING = (
 )
 _URL = re.compile(_OPENING, re.IGNORECASE)
 _DOTTED_NAME = re.compile(rf"(?<!{_LABEL}){_LABEL}++(?:\.{_LABEL}++)++")
+_ADDRESS = re.compile(rf"(?<![\w.+-])[\w.+-]++@{_LABEL}++(?:\.{_LABEL}++)++(?!(?::\d++)?[/?#]\S)")
 _PORT = re.compile(r"(?::\d{1,5})?")
 _IPV4 = re.compile(r"\d{1,3}(?:\.\d{1,3}){3}")
 _LEADING_LETTERS = re.compile(r"[a-z]*+(?![0-9])")
-_TRAILING = frozenset(".,;:!?'\"*_~`>’”»…。、，；：！？）」』】")  # noqa: RUF001
+_TRAILING = frozenset(".,;:!?'\"*_~`|>’”»…。、，；：！？）」』】")  # noqa: RUF001
 _OPENERS = {")": "(", "]": "[", "}": "{"}
 # What Markdown or HTML would turn into a part of a link.
 _ESCAPE = re.compile(r"&#x?[0-9a-f]{1,32};?|&(?:colon|period|sol|bsol|commat);|\\(?=[.:/])", re.IGNORECASE)
@@ -50,14 +59,15 @@ def links(text: str) -> list[str]:
     """List each URL or host name that a chat or mail program would make a link of, once. An address is neither."""
     if len(text) > _MAX_TEXT:
         raise Unevaluable(f"`links` takes at most {_MAX_TEXT:,} characters")
-    found = dict.fromkeys(text[start:end] for start, end in link_spans(text))
-    if (rendered := _as_rendered(text)) != text:
-        found |= dict.fromkeys(rendered[start:end] for start, end in link_spans(rendered))
-    return list(found)
+    forms = dict.fromkeys([text, _as_rendered(text)])
+    return list(dict.fromkeys(form[start:end] for form in forms for start, end in sorted(_link_spans(form))))
 
 
-def link_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Give where each link starts and ends."""
+def _link_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Give where each link starts and ends. One in markup may be given twice, with different ends."""
+    for marked_up in _MARKED_UP.finditer(text):
+        checkpoint()
+        yield marked_up.span(marked_up.lastindex or 0)
     for word in _WORD.finditer(text):
         checkpoint()
         if _MAY_HOLD_LINK.search(word[0]):
@@ -78,6 +88,7 @@ def with_lower_host(value: str) -> str:
 
 
 def _spans_in_word(word: str) -> Iterator[tuple[int, int]]:
+    """Find the links in each piece of a word: the host names, up to the first URL, which takes the rest."""
     if len(word) > _MAX_WORD:
         yield 0, len(word)
         return
@@ -85,40 +96,40 @@ def _spans_in_word(word: str) -> Iterator[tuple[int, int]]:
     while start < len(word):
         checkpoint()
         cut = _CUT.search(word, start)
-        end = cut.start() if cut else len(word)
-        opening = _URL.search(word, start, end)
-        for name in _DOTTED_NAME.finditer(word, start, end):
-            checkpoint()
-            if opening and name.end() > opening.start():
+        end, following = cut.span() if cut else (len(word), len(word))
+        url = _URL.search(word, start, end)
+        for first, last, has_path in _hosts_in(word, start, end):
+            if url and last > url.start():
                 break
-            after_port = _end_of(_PORT, word, name.end())
-            has_path = word.startswith(("/", "?", "#"), after_port, end)
-            if not _is_host(name[0]) or (not has_path and _is_in_address(word, name)):
-                continue
-            first = name.end() - len(name[0].lstrip("_-"))
-            yield first, _without_punctuation(word, first, end if has_path else after_port)
+            yield first, end_before_punctuation(word, first, end if has_path else last)
             if has_path:
-                opening = None
+                url = None
                 break
-        if opening:
+        if url:
             # What stands before an @ is only a user's name, however much it looks like a whole link.
-            is_cut = cut and last_at_sign < end
-            if (last := _without_punctuation(word, opening.start(), end if is_cut else len(word))) > opening.end():
-                yield opening.start(), last
-            if not is_cut:
-                return
-        start = cut.end() if cut else len(word)
+            if last_at_sign >= end:
+                end = following = len(word)
+            if (last := end_before_punctuation(word, url.start(), end)) > url.end():
+                yield url.start(), last
+        start = following
+
+
+def _hosts_in(word: str, start: int, end: int) -> Iterator[tuple[int, int, bool]]:
+    """Give where each host name starts, where its port ends, and whether a path follows. Addresses are passed over."""
+    addresses = _ADDRESS.finditer(word, start, end)
+    address = next(addresses, None)
+    for name in _DOTTED_NAME.finditer(word, start, end):
+        checkpoint()
+        while address and address.end() < name.end():
+            address = next(addresses, None)
+        if _is_host(name[0]) and not (address and address.start() <= name.start()):
+            last = _end_of(_PORT, word, name.end())
+            yield name.end() - len(name[0].lstrip("_-")), last, word.startswith(("/", "?", "#"), last, end)
 
 
 def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
     found = pattern.match(text, start)
     return found.end() if found else start
-
-
-def _is_in_address(word: str, name: re.Match[str]) -> bool:
-    before = word[max(name.start() - 2, 0) : name.start()]
-    is_domain = len(before) == 2 and before[1] == "@" and before[0].isalnum()
-    return is_domain or bool(word.startswith("@", name.end()) and _DOTTED_NAME.match(word, name.end() + 1))
 
 
 def _is_host(name: str) -> bool:
@@ -135,7 +146,7 @@ def _is_host(name: str) -> bool:
     )
 
 
-def _without_punctuation(word: str, start: int, end: int) -> int:
+def end_before_punctuation(word: str, start: int, end: int) -> int:
     """Give where a link ends, less the punctuation of its sentence and the brackets that it did not open."""
     unopened = {
         shut: word.count(shut, start, end) - word.count(opener, start, end) for shut, opener in _OPENERS.items()

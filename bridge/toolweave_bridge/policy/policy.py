@@ -22,7 +22,7 @@ from toolweave_bridge.policy.rules import (
     read_action,
 )
 from toolweave_bridge.values.checked import json_object
-from toolweave_bridge.values.encoding import decode, digest_of, encode
+from toolweave_bridge.values.encoding import decode, digest_of, encode, to_valid_unicode
 
 _MAX_BYTES = 1 << 20
 _HEADING = re.compile(r"""\s*\[\[\s*["']?(rule|trust)["']?\s*\]\]""")
@@ -72,6 +72,11 @@ class RuleSet:
         self.after_for_principal = [rule for rule in self.rules if rule.after and rule.per == "principal"]
         self.calls_known = any(rule.when and rule.when.calls_known for rule in self.rules)
         self.may_ask = self.default == "ask" or any(rule.action == "ask" for rule in self.rules)
+
+    @property
+    def file_name(self) -> str | None:
+        """Its file, as a journal records that."""
+        return to_valid_unicode(str(self.path)) if self.path else None
 
     def _add_rule(self, rule: Rule) -> None:
         if any(rule.label == earlier.label for earlier in self.rules):

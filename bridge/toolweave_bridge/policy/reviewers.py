@@ -1,8 +1,8 @@
 """Who may decide a call whose rule has `reviewers`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from toolweave_bridge.decisions import Decision, OperatorDecision
 from toolweave_bridge.policy.cel.errors import Unevaluable
@@ -24,8 +24,8 @@ def refusal_of(decision: Decision, conditions: Sequence[str], principal: Princip
     reviewer = json_object(decision.reviewer, "reviewer")
     if (member := identity.missing_from(reviewer)) is not None:
         return f"the reviewer has no {member!r}, which `identity` names as saying who it is"
-    # With more members than the requester has, it is still the requester.
-    if (who := identity.of(principal)) and is_equal(who, {name: reviewer.get(name) for name in who}):
+    who = identity.of(principal) or {}
+    if _is_part_of(who, reviewer) or _is_part_of(reviewer, who):
         return "the reviewer is the one who asked for it"
     variables = {"reviewer": as_cel(reviewer), "principal": as_cel(principal or {})}
     for text in conditions:
@@ -35,6 +35,11 @@ def refusal_of(decision: Decision, conditions: Sequence[str], principal: Princip
         except Unevaluable as error:
             return f"`{text}` cannot be evaluated, since {error}"
     return None
+
+
+def _is_part_of(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Say whether two principals differ at most in members that only the second has. They may be one person."""
+    return bool(one) and is_equal(one, {name: other.get(name) for name in one})
 
 
 @lru_cache(maxsize=256)

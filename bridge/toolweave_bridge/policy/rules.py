@@ -34,6 +34,9 @@ RuleKey = Literal[
 # The names that `known` takes with no trust.
 USER, INPUTS = "user", "inputs"
 
+# What `max_calls` and `max_cost` count.
+CALLS, DOLLARS = "calls", "dollars of cost"
+
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _EXPRESSION = "a CEL expression in quotes"
 
@@ -114,14 +117,21 @@ class Rule:
         if self.reviewers is not None:
             compile_reviewers(self.reviewers)
         self._read_caps(table, written)
+        self.has_caps = bool(self.counted)
         self._read_scope(table, written)
         self.goes_by_history = bool(self.after or self.per == "principal" or (self.when and self.when.calls_known))
         # The key of its totals, which outlast a change to its caps or to the rules around it.
         self.identity: str = written.get("name") or digest_of([self.tools, self.writes, self.after, when])[:12]
 
     @property
-    def has_caps(self) -> bool:
-        return bool(self.max_sum) or self.max_calls is not None or self.max_cost is not None
+    def counted(self) -> list[str]:
+        """What its caps count."""
+        caps = {CALLS: self.max_calls, **{one.text: cap for one, cap in self.max_sum}, DOLLARS: self.max_cost}
+        return [what for what, cap in caps.items() if cap is not None]
+
+    def total_key(self, what: str) -> str:
+        """Give the key under which one of its totals is kept. Stored sessions have theirs with the spaces."""
+        return f"{self.identity} {''.join(what.split()) if self.per == 'principal' else what}"
 
     def _read_caps(self, table: _Table, written: Mapping[str, Any]) -> None:
         self.max_calls: int | None = table.typed("max_calls", int, "a whole number")

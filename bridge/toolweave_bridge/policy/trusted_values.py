@@ -39,7 +39,12 @@ def values_from(trust: Trust, result: Any) -> set[Scalar]:
 def without_echoes(values: Collection[Scalar], arguments: Any) -> dict[Scalar, str]:
     """Give the fingerprint of each value that is not empty, and did not stand in its call's own arguments."""
     given = _Arguments(arguments)
-    return {value: fingerprint_of(value) for value in with_checkpoints(values) if value != "" and not given.hold(value)}
+    fingerprints = {}
+    for value in values:
+        checkpoint()
+        if value != "" and not given.hold(value):
+            fingerprints[value] = fingerprint_of(value)
+    return fingerprints
 
 
 def _flattened(value: Any) -> Iterator[Scalar]:

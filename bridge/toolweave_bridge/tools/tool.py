@@ -107,6 +107,8 @@ class ToolBackend:
     # The tool's owner says that it only reads, and the host has not confirmed that. It is believed only in that a call
     # is not reused, and is not reported as uncertain.
     is_hinted_read = False
+    # Whether `names_for` may give more than the spellings of the tool's own name.
+    has_aliases = False
     # Names the setting, if there is one, by which each call needs approval though no policy says so.
     approval_rule: str | None = None
     # Built on first use. `cached_property` has a lock in Python 3.11, which sliced work would hold while it pauses.

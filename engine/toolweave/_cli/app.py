@@ -3,6 +3,7 @@
 import re
 import sys
 import warnings
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -53,7 +54,7 @@ class _LazyCommands(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        warnings.showwarning = lambda message, *_, **__: warn(f"Warning: {message}")
+        warnings.showwarning = _show_warning
         try:
             return super().invoke(ctx)
         except ToolweaveError as error:
@@ -67,6 +68,12 @@ class _LazyCommands(click.Group):
             raise
         except KeyboardInterrupt:
             sys.exit(ExitCode.INTERRUPTED)
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    # As with Python's own, a warning that cannot be written is lost, and stops nothing.
+    with suppress(OSError):
+        warn(f"Warning: {message}")
 
 
 @click.group("toolweave", cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -52,6 +52,8 @@ def _show(request: ApprovalRequest, calls: Sequence[PendingCall]) -> None:
         lines.append(f"{number}. {call.tool} needs approval ({call.rule or 'default'})")
         lines += json.dumps(call.arguments, indent=2, ensure_ascii=False).split("\n")
         lines += (f"   {line}" for line in evidence_lines(call))
+    if any(call.unknown for call in calls):
+        lines.append("A value that you make known counts as your own words, for every tool, in this conversation.")
     warn("\n".join(map(one_line, lines)))
 
 

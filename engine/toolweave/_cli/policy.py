@@ -27,7 +27,9 @@ def policy() -> None:
 @click.argument("file", type=_FILE)
 @click.argument("place", metavar="LOCATION", type=Address)
 @click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A file of tools, for their types and defaults.")
-@click.option("--identity", "members", metavar="MEMBER", multiple=True, help="This member says who a principal is.")
+@click.option(
+    "--identity", "members", metavar="MEMBER", multiple=True, help="In place of the identity that each run had."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def test(file: Path, place: Address, tool_files: tuple[Path, ...], members: tuple[str, ...], as_json: bool) -> None:
     """List the recorded calls whose verdict would change under FILE. LOCATION is a session, folder or database."""
@@ -40,6 +42,8 @@ def test(file: Path, place: Address, tool_files: tuple[Path, ...], members: tupl
 
     report = asyncio.run(work())
     say(encode(report).decode() if as_json else "\n".join(map(one_line, _lines_of(report))))
+    if not place.is_many and any(rule.per == "principal" for rule in rules.rules):
+        warn("A principal's totals count only this session here. Give its folder or database for all of them.")
     if not tool_files and any("cannot be evaluated" in (change.reason or "") for change in report.changes):
         warn("A journal has arguments as they were sent. With --tools, they get their tools' defaults and types.")
 
@@ -52,6 +56,8 @@ def _lines_of(report: Report) -> list[str]:
         last_run, call = run, change.call
         reason = f": {change.reason}" if change.reason else ""
         verdicts = f"{_was(change)} ({call.rule or 'default'}) -> {change.verdict} ({change.rule or 'default'}{reason})"
+        if change.verdict == "ask":
+            verdicts += f", for {' and '.join(change.reviewers) or 'the requester'}"
         lines.append(f"  {call.id}  {call.tool} {encode(call.arguments).decode()}  {verdicts}")
     kinds = Counter(f"{_was(change)} -> {change.verdict}" for change in report.changes)
     counts = "".join(f", {kind}: {count:,}" for kind, count in kinds.most_common())

@@ -4,12 +4,12 @@ import asyncio
 import signal
 import stat
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from toolweave._cli.terminal import one_line, warn
 from toolweave._engine import Engine
-from toolweave_bridge.errors import UsageError
+from toolweave_bridge.errors import UsageError, describe
 from toolweave_bridge.policy.policy import Policy, rules_of
 
 _POLL_SECONDS = 0.5
@@ -41,9 +41,12 @@ class WatchedFile:
         self._taken = self._stamp()
         try:
             if self._reload(self._path):
-                warn(one_line(f"Reloaded {self._path}"))
-        except UsageError as error:
-            warn(one_line(f"Error: {error}. The last good one stays in force"))
+                _log(f"Reloaded {self._path}")
+        except Exception as error:
+            # Whatever it is, the next change must still be taken.
+            cause = str(error) if isinstance(error, UsageError) else describe(error)
+            where = "" if str(self._path) in cause else f"{self._path}: "
+            _log(f"Error: {where}{cause}. The last good one stays in force")
 
     def _stamp(self) -> _Stamp:
         try:
@@ -52,6 +55,12 @@ class WatchedFile:
             return None
         is_file = stat.S_ISREG(status.st_mode)
         return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if is_file else None
+
+
+def _log(message: str) -> None:
+    # A server may outlive its terminal.
+    with suppress(OSError, ValueError):
+        warn(one_line(message))
 
 
 def policy_files(engine: Engine, path: Path | None) -> list[WatchedFile]:

@@ -1,6 +1,7 @@
 """`toolweave resume`, `apply`, `replay` and `cancel`."""
 
 import asyncio
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,15 @@ from toolweave_bridge.decisions import OperatorDecision
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.policy.policy import Policy
 
+_directory_option = click.option(
+    "--directory",
+    type=click.Path(exists=True, file_okay=False),
+    # Before the other options look for their files.
+    is_eager=True,
+    expose_value=False,
+    callback=lambda context, option, folder: os.chdir(folder) if folder else None,
+    help="Work in this folder, as the run did.",
+)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 
 
@@ -39,6 +49,7 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print the w
 @click.option("--known", is_flag=True, help="The values that approved calls waited over are known from now on.")
 @click.option("--reason", metavar="TEXT", help="Why you decided so, for the journal.")
 @with_setup
+@_directory_option
 @output_option
 @click.option("--strict", is_flag=True, help="Also fail if any call did.")
 @_json_option
@@ -95,20 +106,21 @@ def resume(
 @click.argument("run_id", metavar="DRY_RUN")
 @session_option(required=True)
 @with_setup
+@_directory_option
 @output_option
 @click.option("--strict", is_flag=True, help="Also fail if any call did.")
 @_json_option
 def apply(setup: Setup, run_id: str, address: Address, output: Path | None, strict: bool, as_json: bool) -> None:
     """Approve a dry run's writes, and run its script for real. Applying it again repeats nothing."""
-    if setup.limits:
-        raise click.UsageError("A plan runs under the limits of its dry run, so leave out --limit.")
-    engine = _engine_to_go_on(setup)
+    engine, limits = _engine_to_go_on(setup), read_limits(setup.limits)
 
     async def work(display: Display) -> RunResult:
         session = await address.existing()
         _keep_to_policy_file(engine, await RecordedRuns(session_state(session)).history(run_id))
         approval = OperatorDecision("approve", by=operator_name())
-        return await RunManager(engine_state(engine)).apply(run_id, access_of(session), approval, **display)
+        return await RunManager(engine_state(engine)).apply(
+            run_id, access_of(session), approval, limits=limits, **display
+        )
 
     advise = partial(advice_on, address, options=setup.options_to_go_on(output))
     run_in_foreground(engine, work, as_json=as_json, strict=strict, output=output, advise=advise)
@@ -121,8 +133,8 @@ def _engine_to_go_on(setup: Setup) -> Engine:
 
 
 def _keep_to_policy_file(engine: Engine, history: History) -> None:
-    """With no --policy, put the engine under the file that the run began with, as that file is now."""
-    if engine.policy or not (path := history.start_data.policy_file):
+    """With no --policy, put the engine under the file that the run was last under, as that file is now."""
+    if engine.policy or not (path := history.policy_file):
         return
     if Path(path).is_file():
         engine.policy = Policy.load(path)

@@ -22,7 +22,7 @@ from toolweave._core import overview, stored_sessions
 from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.stored_sessions import copy_session
 from toolweave._journal.history import History
-from toolweave._journal.lines import Decided, StartData
+from toolweave._journal.lines import Decided
 from toolweave._results import RunResult
 from toolweave._sessions.outline import outline
 from toolweave._sessions.session import session_state
@@ -108,12 +108,12 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
 def pending(address: Address, as_json: bool) -> None:
     """List the runs that paused or crashed, and the calls that wait. SESSION may be a whole folder or database."""
 
-    async def work() -> list[tuple[Address, RunResult, StartData]]:
+    async def work() -> list[tuple[Address, RunResult, History]]:
         if address.is_many:
             runs = [(address.member(run.name), run.history) async for run in overview.unfinished_runs(address.typed)]
         else:
             runs = [(address, history) for history in await RecordedRuns(await address.read()).unfinished_histories()]
-        return [(one, await result_of(history), history.start_data) for one, history in runs]
+        return [(one, await result_of(history), history) for one, history in runs]
 
     found = asyncio.run(work())
     if as_json:
@@ -255,6 +255,11 @@ def _print_run(history: History, result: RunResult) -> None:
     if code is not None:
         say("\n".join(f"{number:>4}  {line}" for number, line in enumerate(code.split("\n"), 1)) + "\n")
     _print(call_tree(f"Calls: {len(result.calls):,}", result.calls, len(result.calls), with_ids=True))
+    if planned := [call for call in result.calls if call.status == "planned"]:
+        say("\nThe plan:")
+        for call in planned:
+            cut = "" if isinstance(call.arguments, dict) else "  (too long to show, so applying does not approve it)"
+            say(one_line(f"  {call.id}  {call.tool} {encode(call.arguments).decode()}{cut}"))
     for decided in _decisions_in(history):
         when = datetime.fromtimestamp(decided.time / 1000, UTC).isoformat(timespec="seconds")
         reason = f": {decided.reason}" if decided.reason else ""

@@ -157,9 +157,8 @@ class Setup:
             **options,
         )
         options_anywhere = self._tool_options(lambda path: str(path.expanduser().absolute()))
-        state = engine_state(engine)
-        folder = to_valid_unicode(str(Path.cwd())) if state.registry.server_pool.prefixes else None
-        state.command = Command(tuple(map(to_valid_unicode, options_anywhere)), folder)
+        folder = to_valid_unicode(str(Path.cwd()))
+        engine_state(engine).command = Command(tuple(map(to_valid_unicode, options_anywhere)), folder)
         return engine
 
 

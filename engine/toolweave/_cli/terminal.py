@@ -9,8 +9,10 @@ from functools import cache
 from typing import BinaryIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
-# In a label, a line break or a change of direction could also forge its neighbours.
-_CONTROLS_IN_LABELS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# In a label, a line break or a change of direction could also forge its neighbours, and some characters hide.
+_CONTROLS_IN_LABELS = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\xad\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ud800-\udfff\ufeff]"
+)
 _TOOL_LOGGER = "toolweave.tools"
 
 

@@ -29,7 +29,6 @@ from toolweave._storage.claims import claim_within, require_claim
 from toolweave._storage.interface import ClaimedJournal
 from toolweave._storage.pieces import has_a_line
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.values.encoding import to_valid_unicode
 from toolweave_sandbox.paths import guest_fingerprint
 
 # Whoever only looks whether a run is claimed holds its lock for a moment.
@@ -69,6 +68,7 @@ class ClaimedRun:
             inputs=msgspec.Raw(job.inputs),
             principal=None if spec.principal is None else dict(spec.principal),
             allowed_tools=spec.toolbox.allowed_tools,
+            identity=spec.requester.identity.members if spec.requester else (),
             plan=spec.plan,
             command=spec.command,
         )
@@ -106,7 +106,7 @@ class ClaimedRun:
         if spec.rule_sets:
             rules = spec.rule_sets[0]
             self._start.policy, data.policy = rules.hash, msgspec.Raw(rules.json)
-            data.policy_file = to_valid_unicode(str(rules.path)) if rules.path else None
+            data.policy_file = rules.file_name
         self.journal.write(self._start, msgspec.json.encode(data))
         return store.json
 

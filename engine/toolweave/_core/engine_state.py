@@ -11,7 +11,7 @@ import msgspec
 from toolweave._core.claimed_run import ClaimedRun
 from toolweave._core.modules import Modules
 from toolweave._core.registry import ToolRegistry
-from toolweave._journal.lines import Command
+from toolweave._journal.lines import Command, StartData
 from toolweave._results import ErrorKind
 from toolweave._sessions.session import SessionAccess
 from toolweave_bridge.catalog import AllowedTools
@@ -148,10 +148,15 @@ class EngineState(msgspec.Struct, kw_only=True):
             return self.registry.toolbox_of(None).narrowed(of_run)
         return self.registry.toolbox_of(session.principal).narrowed((*session.allowed_tools, *of_run))
 
-    def requester_of(self, principal: Principal, began_as: Principal = None) -> Requester | None:
-        """Give what a run needs to know beside its principal, or None if that says it all."""
-        is_needed = self.identity.members or began_as is not None
-        return Requester(self.identity, began_as) if is_needed else None
+    @property
+    def requester(self) -> Requester | None:
+        """What a new run needs to know beside its principal, or None if that says it all."""
+        return Requester(self.identity) if self.identity.members else None
+
+    def requester_after(self, first: StartData, principal: Principal) -> Requester:
+        """Give that for a run which goes on from another's start. Who it acts for must not depend on who resumes it."""
+        identity = Identity(first.identity) if first.identity else self.identity
+        return Requester(identity, None if principal is first.principal else first.principal)
 
     def limits_for(self, session: SessionAccess | None, of_run: Limits | None = None) -> Limits:
         """Give the engine's limits, overridden by the session's and then by the run's."""

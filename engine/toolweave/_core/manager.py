@@ -40,7 +40,7 @@ from toolweave._storage.interface import ClaimLost
 from toolweave_bridge.catalog import AllowedTools
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.limits import Limits
+from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.policy.policy import tainting_tools
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 
@@ -135,6 +135,7 @@ class RunManager:
         session: SessionAccess,
         approval: Decision,
         *,
+        limits: Limits | None = None,
         deps: Any = None,
         progress: ProgressCallback | None = None,
         on_output: OutputCallback | None = None,
@@ -142,25 +143,26 @@ class RunManager:
         """Run a dry run's job for real, with its seed and limits. A second time, this is a retry of that run."""
         runtime, state = self._engine.require_open(), session.state
         dry_run = await require_history(state, dry_run_id)
-        first, rule_sets = dry_run.start_data, rules_to_apply_under(dry_run, self._engine.rules)
-        plan = await approved_plan(dry_run, approval, rule_sets, self._engine.identity)
+        first, present = dry_run.start_data, self._engine.rules
         principal = principal_now(state, first.principal, session.principal)
+        requester = self._engine.requester_after(first, principal)
+        plan = await approved_plan(state, dry_run, approval, present, requester.identity)
         spec = msgspec.structs.replace(
             self._new_spec(
                 applying_run_id(dry_run_id),
                 Job(code=first.code, tool=first.tool, inputs=bytes(first.inputs)),
                 session._replace(principal=principal),
                 first.allowed_tools,
-                dry_run.limits,
+                overridden(dry_run.limits, limits),
                 progress=progress,
                 on_output=on_output,
                 deps=deps,
             ),
-            requester=self._engine.requester_of(principal, None if principal is first.principal else first.principal),
+            requester=requester,
             seed=bytes.fromhex(dry_run.seed),
             has_timers=first.timers,
             mcp_errors=first.mcp_errors,
-            rule_sets=rule_sets,
+            rule_sets=rules_to_apply_under(dry_run, present),
             plan=plan,
         )
         # A forgotten option must not use up the plan.
@@ -169,7 +171,8 @@ class RunManager:
         carried = state.tree.tainted_by.get(run_entry_id(dry_run.outcomes[-1]), frozenset())
         if new := carried.difference(state.tree.tainted_by.get(state.leaf, ())):
             await state.add(lambda _: taint_entry(new), durable=True)
-        return await self._start_in_session(spec, state, Startup(runtime, spec.limits), True, None, dry_run.start.reuse)
+        startup, reuse = Startup(runtime, spec.limits), dry_run.start.reuse
+        return await self._start_in_session(spec, state, startup, may_exist=True, own_limits=limits, reuse=reuse)
 
     async def replay(self, run_id: str, session: SessionState) -> RunResult:
         """Run a script again from its journal. No tool executes, and nothing is stored."""
@@ -221,7 +224,7 @@ class RunManager:
             modules=engine.modules,
             session=session.state if session and not job.fault else None,
             principal=session.principal if session else None,
-            requester=engine.requester_of(session.principal) if session else None,
+            requester=engine.requester if session else None,
             toolbox=engine.toolbox_for(session, allowed_tools),
             limits=engine.limits_for(session, limits),
             rule_sets=[engine.rules] if engine.rules else (),

@@ -13,7 +13,7 @@ from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.errors import StartError, UsageError, describe
 from toolweave_bridge.learning.memory import ShapeMemory
 from toolweave_bridge.policy.policy import RuleSet
-from toolweave_bridge.policy.review import warn_of_unmatched_patterns
+from toolweave_bridge.policy.review import warn_of_dropped_totals, warn_of_unmatched_patterns
 from toolweave_bridge.search.ranking import Embedder
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import Tool
@@ -85,6 +85,8 @@ class ToolRegistry:
         """Keep a new policy's file from the workspace tools, and warn of its patterns that match no tool."""
         if self._workspace and rules and rules.path:
             self._workspace.protect(rules.path)
+        if rules and self._rules:
+            warn_of_dropped_totals(self._rules, rules)
         self._rules = rules
         self._review_policy()
 

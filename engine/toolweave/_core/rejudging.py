@@ -10,19 +10,21 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from toolweave._core.commit import find_history, run_entry_id, run_journals
 from toolweave._journal import lines
 from toolweave._journal.history import History, PastCall
 from toolweave._journal.reading import CheckedLine
 from toolweave._sessions.state import SessionState
+from toolweave._sessions.tree import Tree
 from toolweave._storage.interface import Storage
 from toolweave_bridge.catalog import Catalog
-from toolweave_bridge.charges import COST, Charge, Scope, Totals
+from toolweave_bridge.charges import COST, Scope, Totals
 from toolweave_bridge.decisions import Scalar
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.policy.cel.errors import Unevaluable
-from toolweave_bridge.policy.judging import Case, Verdict, judge
+from toolweave_bridge.policy.judging import Case, Verdict, asking_by, judge, strictest
 from toolweave_bridge.policy.knowledge import BranchKnowledge, Knowledge
 from toolweave_bridge.policy.ledger import Account
 from toolweave_bridge.policy.policy import RuleSet, tainting_tools
@@ -45,6 +47,7 @@ class Change:
     verdict: str
     rule: str | None
     reason: str | None
+    reviewers: tuple[str, ...]
 
 
 @dataclass(slots=True)
@@ -61,7 +64,7 @@ class _Event(NamedTuple):
     """A line of a journal, with its time in seconds. `fingerprints` are the data of a `Known` line."""
 
     time: float
-    line: lines.Call | lines.Result | lines.Known | lines.Shown
+    line: lines.Line
     fingerprints: Sequence[str] = ()
 
 
@@ -72,6 +75,7 @@ class _Timeline(History):
         super().__init__(storage, name)
         self.events: list[_Event] = []
         self.costs: Totals = defaultdict(Decimal)
+        self.named: dict[str, lines.Named] = {}
         self._now = 0
 
     def add(self, read: CheckedLine) -> None:
@@ -80,9 +84,11 @@ class _Timeline(History):
         self._now = max(self._now, line.clock if isinstance(line, lines.Step) else getattr(line, "time", None) or 0)
         if isinstance(line, lines.Known):
             self.events.append(_Event(self._now / 1000, line, decode(read.beginning)))
-        elif isinstance(line, lines.Call | lines.Result | lines.Shown):
+        elif isinstance(line, lines.Call | lines.Charged | lines.Intent | lines.Result | lines.Shown | lines.Resume):
             self.events.append(_Event(self._now / 1000, line))
-        elif isinstance(line, lines.Charged) and (cost := msgspec.json.decode(read.beginning, type=Totals).get(COST)):
+        elif isinstance(line, lines.Named):
+            self.named[line.call] = line
+        if isinstance(line, lines.Charged) and (cost := msgspec.json.decode(read.beginning, type=Totals).get(COST)):
             self.costs[line.call] += cost
 
 
@@ -113,7 +119,14 @@ class _Run(BranchKnowledge):
         }
         # What a dry run plans counts only for its own later writes.
         self.planned: dict[Scope, Account | None] | None = None
-        self._recorded = session.state.known_at(history.start.entry if history.start.entry in tree.by_id else None)
+        # The verdicts on the calls that have not yet run or ended, and the principals that they are judged for.
+        self.open_calls: dict[str, Verdict] = {}
+        self.principals = [first.principal]
+        # Its branch where it began, and where it ended. Other runs are followed in the order of time.
+        self._recorded = self._words = session.state.known_at(_if_in(tree, history.start.entry))
+        self._at_end = session.state.known_at(
+            _if_in(tree, self.entry_ids[-1] if self.entry_ids else history.start.entry)
+        )
         self._tainted_by = {*tree.tainted_by.get(history.start.entry, ()), *history.inherited_taint}
 
     def has(self, authority: str, fingerprint: str) -> bool:
@@ -122,7 +135,12 @@ class _Run(BranchKnowledge):
         )
 
     def user_said(self, value: Scalar) -> bool:
-        return self._recorded.user_said(value)
+        return self._words.user_said(value)
+
+    def resume(self, line: lines.Resume) -> None:
+        """Begin a later attempt, before which the user may have spoken or got another role."""
+        self._words = self._at_end
+        self.principals[1:] = [decode(line.principal)] if line.principal else []
 
     def tainted_by(self) -> set[str]:
         heard = self.session.heard
@@ -141,23 +159,39 @@ class _Run(BranchKnowledge):
             self.session.learned[authority, fingerprint].append(self)
 
     def _follows_any(self, runs: Sequence["_Run"]) -> bool:
-        return any(run is self or any(map(self._recorded.includes, run.entry_ids)) for run in reversed(runs))
+        return any(run is self or any(map(self._at_end.includes, run.entry_ids)) for run in reversed(runs))
+
+
+def _if_in(tree: Tree, entry_id: str | None) -> str | None:
+    # A crash may have taken the entry.
+    return entry_id if entry_id in tree.by_id else None
 
 
 async def rejudge(sessions: dict[str, SessionState], rules: RuleSet, identity: Identity, tools: Catalog) -> Report:
-    """Judge the calls of these sessions, by name, in the order of time. `tools` declare types and defaults."""
+    """Judge the calls of these sessions, by name, in the order of time.
+
+    `tools` declare types and defaults. An `identity` that names members takes the place of each run's own.
+    """
     report, accounts, events = Report(), defaultdict[str, Account](Account), list[tuple[_Event, _Run]]()
+    runs = []
     for name, state in sessions.items():
         session, histories = _Session(name, state), await _timelines_of(state)
-        report.runs += len(histories)
-        report.missing_runs += len(state.tree.runs.keys() - {history.start.run_id for history in histories})
+        own = {run_id for run_id, known in state.tree.runs.items() if known[-1].session == state.header.identity}
+        report.missing_runs += len(own - {history.start.run_id for history in histories})
         for history in histories:
-            principal = history.start_data.principal
-            run = _Run(session, history, accounts[identity.key_of(principal)] if principal else None)
+            first = history.start_data
+            who = (identity if identity.members else Identity(first.identity)).key_of(first.principal)
+            runs.append(run := _Run(session, history, accounts[who] if first.principal else None))
             events += ((event, run) for event in history.events)
+    judging = _Judging(rules, tools, report)
     for event, run in sorted(events, key=lambda pair: pair[0].time):
         with run.history.decoding():
-            await _follow(event, run, rules, tools, report)
+            await judging.follow(event, run)
+    for run in runs:
+        for call_id in list(run.open_calls):
+            judging.close(run.history.calls[call_id], run, now=None)
+    report.runs = len(runs)
+    report.changes.sort(key=lambda change: (change.session, change.run_id))
     return report
 
 
@@ -172,79 +206,102 @@ async def _timelines_of(session: SessionState) -> list[_Timeline]:
     return sorted(found, key=lambda history: (history.start.position, history.start.time))
 
 
-async def _follow(event: _Event, run: _Run, rules: RuleSet, tools: Catalog, report: Report) -> None:
-    line = event.line
-    if isinstance(line, lines.Shown):
-        run.hear_from(tainting_tools([rules], line.tools), event.time)
-    elif isinstance(line, lines.Known):
-        # An approver's word, or a trust that both policies have.
-        with suppress(Unevaluable):
-            run.learn(line.authority, event.fingerprints)
-    elif not (call := run.history.calls.get(line.call)) or call.is_late:
-        return
-    elif isinstance(line, lines.Result):
-        if line.ran or line.status in ("ok", "reused", "error", "uncertain"):
-            run.hear_from(tainting_tools([rules], _names_of(call)), event.time)
-        if line.ran and line.status == "ok":
-            await _learn_from(call, run, rules)
-    elif call.record.verdict or call.record.status not in ("invalid", "denied", "cancelled"):
-        verdict = await _verdict_on(call, run, rules, tools, event.time)
-        report.calls += 1
-        if verdict.action != (call.record.verdict or "allow"):
+class _Judging(NamedTuple):
+    """Judges each call when the pipeline would, and counts it when it would run."""
+
+    rules: RuleSet
+    tools: Catalog
+    report: Report
+
+    async def follow(self, event: _Event, run: _Run) -> None:
+        line, calls, now = event.line, run.history.calls, event.time
+        match line:
+            case lines.Shown():
+                run.hear_from(tainting_tools([self.rules], line.tools), now)
+            case lines.Known():
+                # An approver's word, or a trust that both policies have.
+                with suppress(Unevaluable):
+                    run.learn(line.authority, event.fingerprints)
+            case lines.Resume():
+                run.resume(line)
+                for call_id in list(run.open_calls):
+                    await self._judge(calls[call_id], run, now)
+            case lines.Call() if (call := calls.get(line.call)) and not call.is_late:
+                if call.record.verdict or call.record.status not in ("invalid", "denied", "cancelled"):
+                    await self._judge(call, run, now)
+            case lines.Charged() | lines.Intent() if line.call in run.open_calls:
+                self.close(calls[line.call], run, now)
+            case lines.Result() if call := calls.get(line.call):
+                if line.call in run.open_calls and (line.status != "cancelled" or call.record.status == "cancelled"):
+                    is_refused = call.hold and not call.approval and run.open_calls[line.call].action == "ask"
+                    self.close(call, run, None if line.status == "cancelled" or is_refused else now)
+                if line.ran or line.status in ("ok", "reused", "error", "uncertain"):
+                    run.hear_from(tainting_tools([self.rules], _names_of(call, run)), now)
+                if line.ran and line.status == "ok":
+                    await _learn_from(call, run, self.rules)
+
+    def close(self, call: PastCall, run: _Run, now: float | None) -> None:
+        """Count a call against its caps, unless `now` is None because it would not run. Report its verdict."""
+        verdict, record = run.open_calls.pop(call.record.id), call.record
+        if now is not None:
+            verdict = _under_caps(verdict, call, run, now, is_charged=True)
+        self.report.calls += 1
+        has_other_reviewers = verdict.action == "ask" and call.hold and set(call.hold.reviewers) != {*verdict.reviewers}
+        if verdict.action != (record.verdict or "allow") or has_other_reviewers:
             change = Change(
                 session=run.session.name,
                 run_id=run.history.start.run_id,
-                call=call.record,
+                call=record,
                 verdict=verdict.action,
                 rule=verdict.rule,
                 reason=verdict.reason,
+                reviewers=verdict.reviewers,
             )
-            report.changes.append(change)
+            self.report.changes.append(change)
+
+    async def _judge(self, call: PastCall, run: _Run, now: float) -> None:
+        record, arguments, account = call.record, await _arguments_of(call), run.accounts["principal"]
+        if tool := self.tools.tools.get(as_identifier(record.tool)):
+            with suppress(InvalidArguments):
+                arguments = await backend_of(tool).validator.validate(arguments, is_large=False)
+        case = Case(
+            names=_names_of(call, run),
+            writes=not record.read_only,
+            tool=tool,
+            arguments=arguments,
+            principal=None,
+            cost=run.history.costs.get(record.id) or (backend_of(tool).estimate_cost(arguments) if tool else None),
+            tainted_by=run.tainted_by(),
+            received_ago={name: now - at for name, at in account.received.items()} if account else None,
+            knowledge=run.knowledge,
+        )
+        verdict = strictest([judge([self.rules], replace(case, principal=one)) for one in run.principals])
+        if (named := run.history.named.get(record.id)) and named.approval_rule:
+            verdict = asking_by(named.approval_rule, verdict)
+        # Nobody is asked about a call that could not run.
+        run.open_calls[record.id] = _under_caps(verdict, call, run, now) if verdict.action == "ask" else verdict
+        if run.open_calls[record.id].action == "deny" or (verdict.action == "allow" and call.hold):
+            self.close(call, run, now)
 
 
-async def _verdict_on(call: PastCall, run: _Run, rules: RuleSet, tools: Catalog, now: float) -> Verdict:
-    record, arguments, account = call.record, await _arguments_of(call), run.accounts["principal"]
-    if tool := tools.tools.get(as_identifier(record.tool)):
-        with suppress(InvalidArguments):
-            arguments = await backend_of(tool).validator.validate(arguments, is_large=False)
-    case = Case(
-        names=_names_of(call),
-        writes=not record.read_only,
-        tool=tool,
-        arguments=arguments,
-        principal=run.history.start_data.principal,
-        cost=run.history.costs.get(record.id) or (backend_of(tool).estimate_cost(arguments) if tool else None),
-        tainted_by=run.tainted_by(),
-        received_ago={name: now - at for name, at in account.received.items()} if account else None,
-        knowledge=run.knowledge,
-    )
-    verdict = judge([rules], case)
-    if over := _charge(verdict, call, run, now):
-        return Verdict("deny", over.rule, f"it limits {over.cap_description}")
+def _under_caps(verdict: Verdict, call: PastCall, run: _Run, now: float, *, is_charged: bool = False) -> Verdict:
+    """Give the verdict, or a denial if a cap has no room for the call."""
+    accounts, status = run.accounts, call.record.status
+    if verdict.charges and run.history.start.dry_run and not call.record.read_only:
+        accounts = run.planned = run.planned or deepcopy(run.accounts)
+    counted = [charge for charge in verdict.charges if status != "reused" or charge.per == "run"]
+    charges = [(charge, account) for charge in counted if (account := accounts[charge.per])]
+    for charge, account in charges:
+        if account.spent(charge, now) + charge.amount > charge.cap:
+            return Verdict("deny", charge.rule, f"it limits {charge.cap_description}")
+    # A rule that both of a run's principals match counts once.
+    for charge, account in {one.key: (one, account) for one, account in charges if is_charged}.values():
+        account.reserve([charge], now)
     return verdict
 
 
-def _charge(verdict: Verdict, call: PastCall, run: _Run, now: float) -> Charge | None:
-    """Count a call against its caps if it would have run, or give the charge that would exceed its cap."""
-    accounts, status = run.accounts, call.record.status
-    if status == "planned" or (run.history.start.dry_run and not call.record.read_only):
-        accounts = run.planned = run.planned or deepcopy(run.accounts)
-    charges = [
-        (charge, accounts[charge.per]) for charge in verdict.charges if status != "reused" or charge.per == "run"
-    ]
-    for charge, account in charges:
-        if account and account.spent(charge, now) + charge.amount > charge.cap:
-            return charge
-    # A person who did not approve it then is taken not to now.
-    if not (verdict.action == "ask" and call.hold and not call.approval):
-        for charge, account in charges:
-            if account:
-                account.reserve([charge], now)
-    return None
-
-
 async def _learn_from(call: PastCall, run: _Run, rules: RuleSet) -> None:
-    if not (call.result and (trusts := rules.trusts_for(_names_of(call)))):
+    if not (call.result and (trusts := rules.trusts_for(_names_of(call, run)))):
         return
     result, arguments = decode(await call.result.load()), await _arguments_of(call)
     if call.record.tool.startswith("mcp__"):
@@ -261,5 +318,7 @@ async def _arguments_of(call: PastCall) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {}
 
 
-def _names_of(call: PastCall) -> tuple[str, ...]:
+def _names_of(call: PastCall, run: _Run) -> tuple[str, ...]:
+    if named := run.history.named.get(call.record.id):
+        return named.names
     return tuple(dict.fromkeys([call.record.tool, as_identifier(call.record.tool)]))

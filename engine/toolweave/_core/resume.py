@@ -32,7 +32,7 @@ from toolweave_bridge.principals import Principal, is_equal
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.tool import Tool
-from toolweave_bridge.values.encoding import decode
+from toolweave_bridge.values.encoding import decode, encode
 from toolweave_sandbox.paths import guest_fingerprint
 
 # The VM enforces these, so under lower ones it might not get as far as its journal.
@@ -82,13 +82,15 @@ async def next_attempt(
 
     # The policy that the run began under holds for all of it, and the one now in force holds too.
     new_rules = engine.rules if engine.rules and engine.rules.hash != history.start.policy else None
+    if not engine.rules and history.later_policy:
+        new_rules = recorded_rules(await history.later_policy.load())
     first_rules = recorded_rules(bytes(first.policy)) if history.start.policy else None
     plan_rules = recorded_rules(bytes(first.plan.policy)) if first.plan and first.plan.policy else None
     spec = msgspec.structs.replace(
         _recorded_spec(claimed.session, history, toolbox),
         modules=Modules(first.modules, engine.modules.sources),
         principal=principal,
-        requester=engine.requester_of(principal, None if principal is first.principal else first.principal),
+        requester=engine.requester_after(first, principal),
         limits=limits,
         rule_sets=[rules for rules in (new_rules, first_rules, plan_rules) if rules],
         live_rules=engine.live_rules,
@@ -108,7 +110,9 @@ async def next_attempt(
 
     policy_hash = engine.rules.hash if engine.rules else None
     line = lines.Resume(time=clock_ms(), guest=guest_fingerprint(), limits=vars(limits), policy=policy_hash)
-    claimed.journal.write(line, new_rules.json if new_rules else None)
+    line.policy_file = engine.rules.file_name if engine.rules else None
+    line.principal = None if principal is first.principal else encode(principal).decode()
+    claimed.journal.write(line, new_rules.json if new_rules and engine.rules else None)
     for call_id, decision in decisions.items():
         history.calls[call_id].decide(claimed.journal.decided(call_id, decision), decision.value)
     return Attempt(

@@ -7,7 +7,7 @@ from typing import Any
 
 from mcp import types
 
-from toolweave._evidence import evidence_lines, script_lines
+from toolweave._evidence import evidence_lines, script_lines, spelt
 from toolweave._gateway.background_run import BackgroundRun
 from toolweave._results import RunResult
 from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall, for_requester
@@ -16,7 +16,9 @@ from toolweave_bridge.values.encoding import digest_of, encode
 from toolweave_mcp.callbacks import Question
 
 # These could make the arguments look other than they are.
-_INVISIBLE_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069]")
+_INVISIBLE_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\xad\u061c\u180e\u2060-\u206f\ufeff\U000e0000-\U000e007f]"
+)
 _CALLS_PER_FORM = 20
 # Added to a client's modes if its answer may reach another gateway. Its runs then pause before they ask.
 ANY_GATEWAY = "any_gateway"
@@ -96,8 +98,8 @@ def _form(
         )
         lines += (f"   {line}" for line in evidence_lines(call))
         boxes[name] = {"type": "boolean", "title": f"Approve {number}. {call.tool}", "default": False}
-        if call.unknown:
-            title = _visible(f"If approved, know from now on: {encode(call.unknown).decode()[1:-1]}")
+        if values := ", ".join(map(spelt, call.unknown)):
+            title = _visible(f"If approved, every tool may take these as your words from now on: {values}")
             boxes[f"{name}_known"] = {"type": "boolean", "title": title, "default": False}
     lines += ["", f"Session {session_id}"]
     lines += ["The script, which the model wrote:", *script_lines(script)] if script else ()

@@ -162,6 +162,8 @@ class History:
         # The fingerprints that it made known, and why an authority could not be evaluated.
         self.learned: dict[str, set[str]] = {}
         self.trust_failures: dict[str, str] = {}
+        # The latest policy that it came under, if that is not its first. `policy_file` is the latest that had a file.
+        self.later_policy: Data | None = None
         # Inherited writes that no `Reuse` line has confirmed yet.
         self._offered: list[PastWrite] = []
         self._storage, self._name = storage, name
@@ -214,7 +216,7 @@ class History:
         if not isinstance(read.line, lines.Start):
             raise ValueError("a journal begins with `start`")
         self.start, self.start_data = read.line, msgspec.json.decode(read.beginning, type=lines.StartData)
-        self.seed = self.start.seed
+        self.seed, self.policy_file = self.start.seed, self.start_data.policy_file
         self._begin_attempt(self.start)
 
     def _begin_attempt(self, line: lines.Start | lines.Resume) -> None:
@@ -233,6 +235,8 @@ class History:
         if isinstance(line, lines.Judged):
             record = self.calls[line.call].record
             record.verdict, record.rule = line.verdict, line.rule
+        if isinstance(line, lines.Resume | lines.PolicyChange) and line.policy:
+            self.later_policy, self.policy_file = read.data, line.policy_file or self.policy_file
         match line:
             case lines.Step():
                 self._add_step(line)

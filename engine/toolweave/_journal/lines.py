@@ -77,7 +77,7 @@ class Command(msgspec.Struct, frozen=True, omit_defaults=True):
     """How the command line gave a run its tools."""
 
     options: tuple[str, ...] = ()
-    # The working folder, if servers were started in it.
+    # The working folder, which its tools and servers may depend on.
     folder: str | None = None
 
 
@@ -102,6 +102,8 @@ class StartData(msgspec.Struct, omit_defaults=True, kw_only=True):
     tools_in: BlobName | None = None
     modules: dict[str, BlobName] = {}
     names_like_mcp: list[str] = []
+    # The members of the principal that say who it is.
+    identity: tuple[str, ...] = ()
     plan: AppliedPlan | None = None
     policy_file: str | None = None
     command: Command | None = None
@@ -114,12 +116,16 @@ class Resume(Line):
     guest: str
     limits: dict[str, Any]
     policy: str | None = None
+    policy_file: str | None = None
+    # As JSON text, if it is another than the run began with.
+    principal: str | None = None
 
 
 class PolicyChange(Line, tag="policy"):
     """The engine has got a new policy, which holds for the run too. Data: that policy."""
 
     policy: str
+    policy_file: str | None = None
 
 
 class Inherited(Line):
@@ -166,6 +172,14 @@ class Bound(Line):
     call: str
     tool: str
     read_only: bool = False
+
+
+class Named(Line):
+    """A policy knows a call by other names than its tool's own, or a setting of its tool has it ask."""
+
+    call: str
+    names: tuple[str, ...]
+    approval_rule: str | None = None
 
 
 class Rewrite(Line):
@@ -306,5 +320,5 @@ class OutcomeData(msgspec.Struct, omit_defaults=True, kw_only=True):
 
 
 AnyLine = (Start | Resume | PolicyChange | Inherited | Reuse | Step | Request | Answer | Shown | Outcome) | (
-    Call | Bound | Rewrite | Hold | InPlan | Known | Charged | Decided | Intent | Noted | Result
+    Call | Bound | Named | Rewrite | Hold | InPlan | Known | Charged | Decided | Intent | Noted | Result
 )

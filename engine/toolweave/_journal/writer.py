@@ -16,6 +16,7 @@ from toolweave._storage.pieces import PIECE_BYTES
 from toolweave_bridge.decisions import Decision, OperatorDecision
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.pipeline.interfaces import Hold, ScriptRequest
+from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.tools.context import Note
@@ -252,8 +253,11 @@ class JournalWriter:
     def matched_plan(self, record: CallRecord, digest: str) -> None:
         self.write(lines.InPlan(call=record.id, digest=digest))
 
-    def put_under(self, policy_hash: str, json: bytes) -> None:
-        self.write(lines.PolicyChange(policy=policy_hash), json)
+    def named(self, record: CallRecord, names: tuple[str, ...], approval_rule: str | None) -> None:
+        self.write(lines.Named(call=record.id, names=names, approval_rule=approval_rule))
+
+    def put_under(self, rules: RuleSet) -> None:
+        self.write(lines.PolicyChange(policy=rules.hash, policy_file=rules.file_name), rules.json)
 
     def learned(self, record: CallRecord, authority: str, fingerprints: Collection[str], failure: str | None) -> None:
         self.write(lines.Known(call=record.id, authority=authority, failure=failure), msgspec.json.encode(fingerprints))
