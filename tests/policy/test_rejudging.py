@@ -74,7 +74,7 @@ async def test_losing_its_reviewers_is_a_change(office):
 
 async def test_a_rule_on_a_server_covers_its_resources():
     server = MCPServer("docs")
-    server.resource("note://a")(lambda: "text")
+    server.resource("note://a", name="a")(lambda: "text")
     async with Engine(mcp={"docs": server}) as engine:
         session = await engine.session()
         assert (await engine.call("read_mcp_resource", {"server": "docs", "uri": "note://a"}, session=session)).ok
