@@ -189,6 +189,14 @@ def test_the_shortcut_for_trusts_agrees_with_the_full_evaluation():
     assert taken > 200
 
 
+@pytest.mark.parametrize(("sent", "others"), [(3, 3), (3, 900), (900, 3), (900, 900)])
+def test_echoes_are_left_out_however_many_values_there_are(sent, others):
+    arguments = {"to": [f"<User{n}@x.org>" for n in range(sent)], "day": "2024-05-19", "n": "7e0"}
+    echoes = [*(f"user{n}@x.org" for n in range(sent)), "", "19", 2024, 7, "7", "05-19"]
+    kept = [*(f"other{n}@x.org" for n in range(others)), "5", 9, "se"]
+    assert list(trusted_values.without_echoes(echoes + kept, arguments)) == kept
+
+
 LOOK_ALIKES = {
     "o": "\u043e0\u03bf",
     "c": "\u0441\uff43",

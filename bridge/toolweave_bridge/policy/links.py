@@ -47,7 +47,7 @@ _TRAILING = frozenset(".,;:!?'\"*_~`|>’”»…。、，；：！？）」』�
 _OPENERS = {")": "(", "]": "[", "}": "{"}
 # What Markdown or HTML would turn into a part of a link.
 _ESCAPE = re.compile(r"&#x?[0-9a-f]{1,32};?|&(?:colon|period|sol|bsol|commat);|\\(?=[.:/])", re.IGNORECASE)
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_MAY_BE_INVISIBLE = re.compile(r"[^\w\x00-\x7f]")
 _HOST_IN_WORD = re.compile(
     r"(?:(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*+://)?(?P<user>[^\s/?#@\\]*+@)?)(?P<host>[^\s:/?#@\\]++)(?:[:/?#]\S*+)?"
 )
@@ -80,7 +80,7 @@ def with_lower_host(value: str) -> str:
 
     Only ASCII letters change, since others have look-alikes that share their lower case.
     """
-    if value.islower() or not (parts := _HOST_IN_WORD.fullmatch(value)):
+    if value.islower() or ("." not in value and ":" not in value) or not (parts := _HOST_IN_WORD.fullmatch(value)):
         return value
     host = parts["host"]
     if not (parts["scheme"] or ("." in host and (parts["user"] or _is_host(host)))):
@@ -171,7 +171,7 @@ def _as_rendered(text: str) -> str:
         checkpoint()
         return "" if unicodedata.category(character[0]) == "Cf" else character[0]
 
-    return _NOT_ASCII.sub(if_visible, _ESCAPE.sub(unescaped, text))
+    return _MAY_BE_INVISIBLE.sub(if_visible, _ESCAPE.sub(unescaped, text))
 
 
 @cache
