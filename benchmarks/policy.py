@@ -67,9 +67,10 @@ async def main() -> None:
     rules = (await _compare("parallel_calls", _RULES))[1]
     # Beside the checkout, since the system's temporary folder may be in memory.
     with TemporaryDirectory(dir=Path(__file__).parents[1], prefix=".sessions-") as folder:
-        trusts = [*await _compare("typical_turn", _TRUSTS, folder), *await _compare("typical_turn", _TRUSTS)]
+        tables = [await _compare("typical_turn", _TRUSTS, place) for place in (folder, None)]
     print(f"\nGoal for the 100 rules: {_RULES_GOAL:.2f}x, {'met' if rules <= _RULES_GOAL else 'MISSED'}")
-    print(f"Goal for each trust: {_TRUST_GOAL:.2f}x, {'met' if max(trusts) <= _TRUST_GOAL else 'MISSED'}")
+    for label, *ratios in list(zip(_TRUSTS, *tables, strict=True))[1:]:
+        print(f"Goal for {label}: {_TRUST_GOAL:.2f}x, {'met' if max(ratios) <= _TRUST_GOAL else 'MISSED'}")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """A shortcut for simple expressions over plain JSON, which takes each step for all the items of a list at once.
 
-It is about twenty times quicker than `evaluation.py`, and knows only the usual case. At anything else, errors included,
+It is many times quicker than `evaluation.py`, and knows only the usual case. At anything else, errors included,
 it gives up, and the caller evaluates the expression in the full way.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from itertools import chain, compress
-from operator import itemgetter
+from itertools import chain, compress, repeat
 from typing import Any
 
 from toolweave_bridge.policy.cel.errors import Unevaluable
@@ -19,8 +19,18 @@ from toolweave_bridge.slicing import checkpoint
 _MAX_ITEMS = 20_000
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 _TEXTS_AND_NUMBERS = frozenset((str, int, float))
+# No step takes it, so a missing member makes the shortcut give up.
+_MISSING = object()
+_COMPARISONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 # None of these makes a value that is larger than its arguments.
-_FUNCTIONS = ("!", "==", "!=", "<", "<=", ">", ">=", ".startsWith", ".endsWith", ".contains", ".lowerAscii", ".trim")
+_FUNCTIONS = (*_COMPARISONS, "!", ".startsWith", ".endsWith", ".contains", ".lowerAscii", ".trim")
 
 # From the values that a variable takes to the expression's value for each.
 _Step = Callable[[list[Any]], list[Any]]
@@ -43,7 +53,7 @@ def compile_shortcut(tree: Node, variable: str) -> Callable[[Any], list[Any] | N
     def run(value: Any) -> list[Any] | None:
         try:
             return _flattened(step([value]))
-        except (_GiveUp, KeyError, Unevaluable, RecursionError):
+        except (_GiveUp, Unevaluable, TypeError, OverflowError, RecursionError):
             return None
 
     return run
@@ -56,19 +66,19 @@ def _compile(node: Node, variable: str) -> _Step:
         case Name(name) if name == variable:
             return lambda column: column
         case Select(target, member, is_test):
-            objects, select = _compile(target, variable), itemgetter(member)
+            objects = _compile(target, variable)
             if is_test:
                 return lambda column: _have(_all_of(dict, objects(column)), member)
-            return lambda column: list(map(select, _all_of(dict, objects(column))))
+            return lambda column: list(map(dict.get, objects(column), repeat(member), repeat(_MISSING)))
         case ListOf(items) if items:
             steps = [_compile(item, variable) for item in items]
             return lambda column: list(map(list, zip(*[step(column) for step in steps], strict=True)))
         case FunctionCall(function, arguments) if function in _FUNCTIONS:
             steps = [_compile(argument, variable) for argument in arguments]
             return lambda column: _call(function, [step(column) for step in steps])
-        case Logic(operator, terms):
+        case Logic(symbol, terms):
             steps = [_compile(term, variable) for term in terms]
-            return lambda column: _short_circuit(steps, column, operator == "||")
+            return lambda column: _short_circuit(steps, column, symbol == "||")
         case Macro(_, iterable, item, test, result) if result:
             lists, passes, each = _compile(iterable, variable), _compile(test, item), _compile(result, item)
             if test == Constant(True):
@@ -81,7 +91,7 @@ def _compile(node: Node, variable: str) -> _Step:
 
 def _all_of(kind: type, column: list[Any]) -> list[Any]:
     checkpoint()
-    if len(column) > _MAX_ITEMS or not {kind}.issuperset(map(type, column)):
+    if not {kind}.issuperset(map(type, column)) or (kind is list and sum(map(len, column)) > _MAX_ITEMS):
         raise _GiveUp
     return column
 
@@ -96,8 +106,17 @@ def _have(objects: list[dict[Any, Any]], member: str) -> list[bool]:
 def _call(function: str, columns: Sequence[list[Any]]) -> list[Any]:
     checkpoint()
     kinds = [set(map(type, column)) for column in columns]
-    if len(columns[0]) > _MAX_ITEMS or not all(map(_SCALARS.issuperset, kinds)):
+    if not all(map(_SCALARS.issuperset, kinds)):
         raise _GiveUp
+    if function in _COMPARISONS and len(kinds[0]) == len(kinds[1]) == 1:
+        if kinds[0] == kinds[1] <= _TEXTS_AND_NUMBERS:
+            return list(map(_COMPARISONS[function], *columns))
+        if kinds[0] | kinds[1] == {int, float}:
+            # As the standard has it, an integer beside a double counts as a double.
+            doubles = (
+                column if float in kind else map(float, column) for column, kind in zip(columns, kinds, strict=True)
+            )
+            return list(map(_COMPARISONS[function], *doubles))
     if function not in ("==", "!=") and any(len(kind) > 1 and kind != {int, float} for kind in kinds):
         raise _GiveUp
     return list(map(overload_for(function, [type_of(column[0]) for column in columns]), *columns)) if columns[0] else []
@@ -121,7 +140,11 @@ def _flattened(values: list[Any]) -> list[Any]:
         return values
     if not kinds <= {*_TEXTS_AND_NUMBERS, list, type(None)}:
         raise _GiveUp
-    lists = [value if type(value) is list else [value] for value in values if value is not None]
+    lists = (
+        values
+        if kinds == {list}
+        else [value if type(value) is list else [value] for value in values if value is not None]
+    )
     if sum(map(len, lists)) > _MAX_ITEMS:
         raise _GiveUp
     return _flattened(list(chain.from_iterable(lists)))
