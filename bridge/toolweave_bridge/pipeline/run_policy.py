@@ -95,8 +95,9 @@ class RunPolicy:
 
     def _put_under(self, rule_sets: Sequence[RuleSet]) -> None:
         self.rule_sets = rule_sets
-        # Whether some rule has an `after`, and whether there is a trust.
+        # Whether some rule has an `after`.
         self.tracks_taint = bool(rule_sets) and any(rules.after_patterns for rules in rule_sets)
+        self._after_for_principal = [rule for rules in rule_sets for rule in rules.after_for_principal]
         self.has_trusts = bool(rule_sets) and any(rules.trusts for rules in rule_sets)
 
     # What the run has received and knows.
@@ -121,7 +122,8 @@ class RunPolicy:
         """Record these tools on the branch and for the principal, if a rule cares. Do so before giving their data."""
         if new := [name for name in tainting_tools(self.rule_sets, tools) if name not in self.branch.tainted_by]:
             await self.branch.taint(new)
-        rules = [rule for rule_set in self.rule_sets for rule in rule_set.after_for_principal]
+        if not (rules := self._after_for_principal):
+            return
         named = [name for name in tools if any(matches([name], rule.after or ()) for rule in rules)]
         if named and self.ledger:
             await self.ledger.note_received(named, min((rule.window for rule in rules if rule.window), default=None))
