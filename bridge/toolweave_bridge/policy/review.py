@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 
 from toolweave_bridge.policy.policy import RuleSet
-from toolweave_bridge.policy.rules import Rule, matches
+from toolweave_bridge.policy.rules import CALLS, DOLLARS, Rule, matches
 from toolweave_bridge.toolbox import Toolbox, may_match
 from toolweave_bridge.tools.tool import Tool, backend_of
 
@@ -33,9 +33,9 @@ def _describe_conditions(rule: Rule) -> str | None:
 
 
 def _describe_caps(rule: Rule) -> str | None:
-    caps = [] if rule.max_calls is None else [f"{rule.max_calls} calls"]
+    caps = [] if rule.max_calls is None else [f"{rule.max_calls} {CALLS}"]
     caps += [f"{cap} of {expression.text}" for expression, cap in rule.max_sum]
-    caps += [] if rule.max_cost is None else [f"{rule.max_cost} dollars of cost"]
+    caps += [] if rule.max_cost is None else [f"{rule.max_cost} {DOLLARS}"]
     return f"{' and '.join(caps)} {rule.scope_text}" if caps else None
 
 

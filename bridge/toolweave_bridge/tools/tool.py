@@ -35,6 +35,11 @@ def as_identifier(name: str) -> str:
     return re.sub(r"^(?=\d)|[^A-Za-z0-9_$]", "_", name)
 
 
+def spellings_of(name: str) -> tuple[str, ...]:
+    """Give a tool's name, and its identifier if that is another. A policy matches either."""
+    return tuple(dict.fromkeys([name, as_identifier(name)]))
+
+
 def is_vague(schema: object) -> bool:
     """Say whether a result's schema is absent, or tells no more than `str`, `dict`, `list` or `list[dict]` does."""
     said = _telling_part(schema)
@@ -264,7 +269,7 @@ class ToolBackend:
 
     @cached_property
     def _own_names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([self.tool.name, as_identifier(self.tool.name)]))
+        return spellings_of(self.tool.name)
 
 
 class PythonBackend(ToolBackend):

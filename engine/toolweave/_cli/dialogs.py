@@ -7,7 +7,7 @@ from typing import Any
 from toolweave._cli.prompting import operator_name, read_line, terminal_lock
 from toolweave._cli.terminal import one_line, warn
 from toolweave._evidence import evidence_lines, script_lines
-from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall
+from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall, for_requester
 from toolweave_bridge.tools.schema_validation import SchemaValidator
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_mcp.callbacks import Question
@@ -21,7 +21,7 @@ async def approve_in_terminal(request: ApprovalRequest, *, can_pause: bool) -> d
     A call that is left for later gets no decision, or is denied if the run cannot pause. One that is for reviewers is
     left out, since whoever sits here made the request.
     """
-    if not (calls := [call for call in request.calls if not call.reviewers]):
+    if not (calls := for_requester(request.calls)):
         return {}
     may_know = any(call.unknown for call in calls)
     letters = "yn" + ("k" if may_know else "") + ("l" if can_pause else "")
@@ -60,7 +60,7 @@ def _show(request: ApprovalRequest, calls: Sequence[PendingCall]) -> None:
 def deny_without_session(request: ApprovalRequest) -> dict[str, Decision]:
     """Deny the calls of a run that has no terminal to ask in and no session to pause in."""
     denial = Decision("deny", reason="it needs approval. Run it in a terminal, or with --session so that it can pause")
-    return {call.id: denial for call in request.calls if not call.reviewers}
+    return {call.id: denial for call in for_requester(request.calls)}
 
 
 async def _choose(prompt: str, letters: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from toolweave._cli.parameters import split_pairs
+from toolweave._cli.parameters import EXISTING_FILE, split_pairs
 from toolweave._cli.prompting import read_line
 from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import ExitCode, one_line, say, warn
@@ -33,7 +33,7 @@ from toolweave_mcp.secrets import Secrets
 mcp_files = click.option(
     "--mcp",
     "files",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=EXISTING_FILE,
     multiple=True,
     help="A configuration, in place of the usual ones.",
 )
@@ -178,7 +178,7 @@ def trust(revoke: bool) -> None:
 
 
 @mcp.command("import")
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("file", type=EXISTING_FILE)
 @click.option("--accept-read-only", "accept", is_flag=True, help="Save the proposed readOnly patterns without asking.")
 @click.option("--no-connect", is_flag=True, help="Start no server, and so propose nothing.")
 @file_to_change

@@ -1,6 +1,7 @@
 """Parsing the values of options: JSON, NAME=VALUE pairs, limits and scripts."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,6 +14,7 @@ from toolweave_bridge.values.encoding import NotJson, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
 
 POSITIVE = click.FloatRange(0, min_open=True)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 DAY_SECONDS = 86400
 
 

@@ -7,15 +7,13 @@ from pathlib import Path
 import click
 
 from toolweave._cli.address import Address
-from toolweave._cli.parameters import read_identity
+from toolweave._cli.parameters import EXISTING_FILE, read_identity
 from toolweave._cli.terminal import one_line, reserve_stdout, say, warn
 from toolweave._cli.tools_file import load_tools_files
 from toolweave._core.rejudging import Change, Report, rejudge
 from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.policy.policy import Policy, rules_of
 from toolweave_bridge.values.encoding import encode
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.group()
@@ -24,9 +22,11 @@ def policy() -> None:
 
 
 @policy.command()
-@click.argument("file", type=_FILE)
+@click.argument("file", type=EXISTING_FILE)
 @click.argument("place", metavar="LOCATION", type=Address)
-@click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A file of tools, for their types and defaults.")
+@click.option(
+    "--tools", "tool_files", type=EXISTING_FILE, multiple=True, help="A file of tools, for their types and defaults."
+)
 @click.option(
     "--identity", "members", metavar="MEMBER", multiple=True, help="In place of the identity that each run had."
 )

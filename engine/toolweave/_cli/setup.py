@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolweave._cli.dialogs import approve_in_terminal, ask_in_terminal, deny_without_session
-from toolweave._cli.parameters import read_identity, read_json, read_limits, split_pairs
+from toolweave._cli.parameters import EXISTING_FILE, read_identity, read_json, read_limits, split_pairs
 from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import log_tools_to_terminal, reserve_stdout
 from toolweave._engine import Engine, engine_state
@@ -25,14 +25,15 @@ from toolweave_mcp.results import McpErrors
 if TYPE_CHECKING:
     from toolweave_bridge.models.provider import Provider
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 # The class in `toolweave.models` for each choice of --models.
 _PROVIDERS = {"typesafe": "SystemOne", "openai": "OpenAIDecisions", "openrouter": "OpenRouter", "llama.cpp": "LlamaCpp"}
 
 _OPTIONS = [
-    click.option("--tools", "tool_files", type=_FILE, multiple=True, help="A Python file of tools and hooks."),
-    click.option("--mcp", "mcp_files", type=_FILE, multiple=True, help="An MCP configuration, in place of the usual."),
+    click.option("--tools", "tool_files", type=EXISTING_FILE, multiple=True, help="A Python file of tools and hooks."),
+    click.option(
+        "--mcp", "mcp_files", type=EXISTING_FILE, multiple=True, help="An MCP configuration, in place of the usual."
+    ),
     click.option("--no-mcp", is_flag=True, help="Use no MCP server."),
     click.option(
         "--mcp-errors",
@@ -46,7 +47,7 @@ _OPTIONS = [
     click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
     click.option("--timers", is_flag=True, help="Let scripts wait, with setTimeout and setInterval."),
     click.option("--module", "modules", metavar="NAME=PATH", multiple=True, help="Let scripts import this file."),
-    click.option("--policy", "policy_file", type=_FILE, help="A TOML file that says what scripts may do."),
+    click.option("--policy", "policy_file", type=EXISTING_FILE, help="A TOML file that says what scripts may do."),
     click.option("--limit", "limits", metavar="NAME=VALUE", multiple=True, help="Set a limit, such as timeout=30."),
     click.option("--require-walls", is_flag=True, help="Refuse to start unless workers have every Linux wall."),
     click.option("--principal", "principal_json", metavar="JSON", help="Whose session it is."),

@@ -18,7 +18,7 @@ from toolweave_bridge.policy.reviewers import refusal_of
 from toolweave_bridge.principals import Identity
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.slicing import Pacer, sliced
-from toolweave_bridge.tools.tool import as_identifier
+from toolweave_bridge.tools.tool import spellings_of
 from toolweave_bridge.values.encoding import decode, digest_of, to_valid_unicode
 
 
@@ -82,13 +82,13 @@ class _ReviewedWrites:
         self._by_rule = {rule.label: rule.reviewers for rule in planned.rules if rule.reviewers} if planned else {}
         self._newer = [present] if present and present.hash != dry_run.start.policy else []
         self._principal, self._tainted_by = first.principal, session.tree.tainted_by.get(session.leaf, ())
-        self._knowledge = Knowledge(b"{}" if first.code is None else bytes(first.inputs))
+        self._knowledge = Knowledge(first.host_inputs)
         self._knowledge.branch = session.known_at(session.leaf)
 
     def conditions_on(self, record: CallRecord, arguments: dict[str, Any]) -> list[str]:
         conditions = [self._by_rule[record.rule]] if record.verdict == "ask" and record.rule in self._by_rule else []
         if self._newer:
-            names = record.tool, as_identifier(record.tool)
+            names = spellings_of(record.tool)
             case = Case(names, True, None, arguments, self._principal, None, self._tainted_by, {}, self._knowledge)
             conditions += judge(self._newer, case).reviewers
         return conditions

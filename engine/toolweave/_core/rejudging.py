@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from toolweave._core.commit import find_history, run_entry_id, run_journals
 from toolweave._journal import lines
-from toolweave._journal.history import History, PastCall
+from toolweave._journal.history import History, PastCall, was_answered
 from toolweave._journal.reading import CheckedLine
 from toolweave._sessions.state import SessionState
 from toolweave._sessions.tree import Tree
@@ -31,7 +31,7 @@ from toolweave_bridge.policy.policy import RuleSet, tainting_tools
 from toolweave_bridge.policy.trusted_values import values_from, without_echoes
 from toolweave_bridge.principals import Identity
 from toolweave_bridge.records import CallRecord
-from toolweave_bridge.tools.tool import as_identifier, backend_of
+from toolweave_bridge.tools.tool import as_identifier, backend_of, spellings_of
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import decode
 from toolweave_mcp.results import with_data
@@ -110,7 +110,7 @@ class _Run(BranchKnowledge):
         tree, first = session.state.tree, history.start_data
         self.session, self.history = session, history
         self.entry_ids = [run_entry_id(outcome) for outcome in history.outcomes]
-        self.knowledge = Knowledge(b"{}" if first.code is None else bytes(first.inputs))
+        self.knowledge = Knowledge(first.host_inputs)
         self.knowledge.branch = self
         self.accounts: dict[Scope, Account | None] = {
             "run": Account(),
@@ -235,7 +235,7 @@ class _Judging(NamedTuple):
                 if line.call in run.open_calls and (line.status != "cancelled" or call.record.status == "cancelled"):
                     is_refused = call.hold and not call.approval and run.open_calls[line.call].action == "ask"
                     self.close(call, run, None if line.status == "cancelled" or is_refused else now)
-                if line.ran or line.status in ("ok", "reused", "error", "uncertain"):
+                if was_answered(line):
                     run.hear_from(tainting_tools([self.rules], _names_of(call, run)), now)
                 if line.ran and line.status == "ok":
                     await _learn_from(call, run, self.rules)
@@ -321,4 +321,4 @@ async def _arguments_of(call: PastCall) -> dict[str, Any]:
 def _names_of(call: PastCall, run: _Run) -> tuple[str, ...]:
     if named := run.history.named.get(call.record.id):
         return named.names
-    return tuple(dict.fromkeys([call.record.tool, as_identifier(call.record.tool)]))
+    return spellings_of(call.record.tool)

@@ -25,7 +25,11 @@ from toolweave_bridge.tools.context import Note
 from toolweave_bridge.values.encoding import decode
 
 _NO_DATA = InMemory(b"")
-_ANSWERED = ("ok", "reused", "error", "uncertain")
+
+
+def was_answered(call: CallRecord | lines.Result) -> bool:
+    """Say whether a call that has ended may have brought its tool's data."""
+    return call.ran or call.status in ("ok", "reused", "error", "uncertain")
 
 
 class PastReply(msgspec.Struct, gc=False):
@@ -185,7 +189,7 @@ class History:
     def answered_tools(self) -> set[str]:
         """Name the tools whose data the run may have received."""
         ended = (call.record for call in self.calls.values() if call.has_ended)
-        return {record.tool for record in ended if record.ran or record.status in _ANSWERED}
+        return {record.tool for record in ended if was_answered(record)}
 
     def add(self, read: CheckedLine) -> None:
         """Take in the next line. Raise `ValueError` or `KeyError` if it does not fit those before it."""
@@ -382,7 +386,7 @@ class Outline(History):
             case lines.Call() | lines.Bound():
                 self._open_tools[line.call] = line.tool
             case lines.Result():
-                if (tool := self._open_tools.get(line.call)) and (line.ran or line.status in _ANSWERED):
+                if (tool := self._open_tools.get(line.call)) and was_answered(line):
                     self._answered.add(tool)
                 if line.status not in ("cancelled", "uncertain"):
                     self._open_tools.pop(line.call, None)

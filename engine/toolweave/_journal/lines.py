@@ -108,6 +108,11 @@ class StartData(msgspec.Struct, omit_defaults=True, kw_only=True):
     policy_file: str | None = None
     command: Command | None = None
 
+    @property
+    def host_inputs(self) -> bytes:
+        """The inputs that the host gave. Those of a direct call are its arguments, which a model wrote."""
+        return b"{}" if self.code is None else bytes(self.inputs)
+
 
 class Resume(Line):
     """A later attempt begins. Data: the policy now in force, if it is another."""

@@ -84,8 +84,8 @@ class KnownAt(BranchKnowledge):
         for position, words, edits in self._lineage.messages:
             checkpoint()
             if position <= self._position and words.hold(value):
-                last = [words, *(edit for at, edit in edits if at <= self._position)][-1]
-                if last and last.hold(value):
+                edited = [edit for at, edit in edits if at <= self._position]
+                if not edited or (edited[-1] and edited[-1].hold(value)):
                     return True
         return False
 
