@@ -6,6 +6,9 @@ from typing import Generic, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+# It gets a function that lists the items whose callers still wait, since some may leave while it waits for a lock.
+# It gives a result for each item of the last such list.
+_Handler = Callable[[Callable[[], list[_Item]]], Awaitable[Sequence[_Result]]]
 
 
 class Batcher(Generic[_Item, _Result]):
@@ -15,8 +18,8 @@ class Batcher(Generic[_Item, _Result]):
         self._waiting: list[tuple[_Item, asyncio.Future[_Result]]] = []
         self._task: asyncio.Task[None] | None = None
 
-    async def submit(self, item: _Item, handle: Callable[[list[_Item]], Awaitable[Sequence[_Result]]]) -> _Result:
-        """Give an item's result. `handle` gives one for each item of a batch, and finishes even if callers leave.
+    async def submit(self, item: _Item, handle: _Handler[_Item, _Result]) -> _Result:
+        """Give an item's result. `handle` finishes even if callers leave.
 
         It is passed each time, since keeping a method of the batcher's owner would make a reference cycle.
         """
@@ -26,16 +29,25 @@ class Batcher(Generic[_Item, _Result]):
             self._task = asyncio.Task(self._handle_all(handle))
         return await result
 
-    async def _handle_all(self, handle: Callable[[list[_Item]], Awaitable[Sequence[_Result]]]) -> None:
-        while batch := [(item, future) for item, future in self._waiting if not future.done()]:
-            self._waiting = []
-            try:
-                results = await handle([item for item, _ in batch])
-            except Exception as error:
-                for _, future in batch:
-                    if not future.done():
-                        future.set_exception(error)
-            else:
-                for (_, future), result in zip(batch, results, strict=True):
-                    if not future.done():
-                        future.set_result(result)
+    async def _handle_all(self, handle: _Handler[_Item, _Result]) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            await self._handle_batch(batch, handle)
+
+    async def _handle_batch(
+        self, batch: list[tuple[_Item, asyncio.Future[_Result]]], handle: _Handler[_Item, _Result]
+    ) -> None:
+        def still_wanted() -> list[_Item]:
+            batch[:] = [(item, future) for item, future in batch if not future.done()]
+            return [item for item, _ in batch]
+
+        try:
+            results = await handle(still_wanted) if still_wanted() else ()
+        except Exception as error:
+            for _, future in batch:
+                if not future.done():
+                    future.set_exception(error)
+        else:
+            for (_, future), result in zip(batch, results, strict=True):
+                if not future.done():
+                    future.set_result(result)

@@ -1,11 +1,12 @@
 """No spelling or route gets past a rule."""
 
 import asyncio
+import fcntl
 
 import pytest
 
 from servers.starting import config, plain, reference
-from toolweave import Engine, Hooks, Limits, Policy, UsageError
+from toolweave import Engine, Hooks, Limits, Policy, UsageError, tool
 
 LARGE = {"tools": "refund-order", "when": "args.amount > 100", "action": "deny", "reason": "too large"}
 NO_LEAK = {"tools": "mail", "after": "crm_*", "action": "deny"}
@@ -174,6 +175,29 @@ async def test_concurrent_runs_on_one_session_never_pass_a_cap(under, cap):
     await hosts[1].session.branch(None)
     await asyncio.gather(*(host.run(MANY % (20, "paid()")) for host in hosts * 3))
     assert len(hosts[0].effects) == 30
+
+
+async def test_a_call_that_is_cancelled_while_it_waits_to_be_counted_is_not(tmp_path):
+    async def lock() -> None:
+        """Stand for another process that writes to the session."""
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+    def unlock_once_cancelled(progress):
+        if progress.call.status == "cancelled":
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+    tools = [tool(lock, read_only=True), tool(lambda: None, name="pay")]
+    policy = Policy(rules=[{"tools": "pay", "max_calls": 2, "per": "session", "action": "allow"}])
+    code = "await tools.pay(); await tools.lock(); tools.pay(); await new Promise(go => setTimeout(go, 50))"
+    async with Engine(tools=tools, policy=policy, timers=True) as engine:
+        session = await engine.session(tmp_path, id="s")
+        await session.add_message({"role": "user", "content": "Pay twice"})
+        with (tmp_path / "s.jsonl").open() as file:
+            first = await engine.run(code, session=session, progress=unlock_once_cancelled)
+        assert statuses(first) == ["ok", "ok", "cancelled"]
+        # The write that waited for the lock outlives the run.
+        await asyncio.sleep(0.3)
+        assert statuses(await engine.run("for (;;) await tools.pay()", session=session)) == ["ok", "denied"]
 
 
 async def test_a_run_keeps_its_counts_when_it_is_resumed(under):

@@ -126,11 +126,11 @@ class Ledger:
         if any(self.account.received.get(name, 0) < began for name in tools):
             await self._update(note)
 
-    async def _reserve_batch(self, batch: list[Sequence[Charge]]) -> list[Charge | None]:
+    async def _reserve_batch(self, batch: Callable[[], list[Sequence[Charge]]]) -> list[Charge | None]:
         exceeded: list[Charge | None] = []
 
         def reserve(account: Account, now: float) -> None:
-            exceeded[:] = [account.reserve(charges, now) for charges in batch]
+            exceeded[:] = [account.reserve(charges, now) for charges in batch()]
 
         await self._update(reserve)
         return exceeded

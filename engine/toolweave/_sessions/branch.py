@@ -1,7 +1,7 @@
 """A run's branch, as the pipeline uses it."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
@@ -84,14 +84,14 @@ class SessionBranch(Branch):
         if new := [name for name in names if name not in loaded]:
             await self._state.commit(self._began, {new_id(): custom(LOADED_TYPE, {"names": new})}, claim=self._claim)
 
-    async def _reserve_batch(self, batch: list[Sequence[Charge]]) -> list[Charge | None]:
+    async def _reserve_batch(self, batch: Callable[[], list[Sequence[Charge]]]) -> list[Charge | None]:
         """Add one entry for the charges that fit. Give, for each call, the charge that does not or None."""
         exceeded: list[Charge | None] = []
 
         def build() -> Fields | None:
             exceeded.clear()
             totals, admitted = dict(self._tree.totals), Totals()
-            for charges in batch:
+            for charges in batch():
                 exceeded.append(over := first_over(charges, totals))
                 if not over:
                     add_amounts(totals, amounts_of(charges))
