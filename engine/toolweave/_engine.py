@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import os
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 from types import EllipsisType
@@ -28,6 +29,7 @@ from toolweave._core.registry import ToolRegistry, workspace_at
 from toolweave._core.spec import call_job, check_run_id, run_id_of, script_job
 from toolweave._core.stored_sessions import Finding
 from toolweave._inspection import ScriptCheck, check_script
+from toolweave._journal.history import History
 from toolweave._model_text import prompts
 from toolweave._results import RunResult
 from toolweave._sessions.session import BaseSession, Session, SessionAccess, access_of, session_state
@@ -384,6 +386,16 @@ def engine_view(engine: Engine, *, tools: Iterable[Tool] = (), approver: Approve
     engine_state(view).live_rules = engine_state(engine).live_rules
     engine_state(view).extend(tools, approver)
     return view
+
+
+def keep_to_policy_file(engine: Engine, history: History) -> None:
+    """Put an engine that has no policy under the file that a run was last under, as that file is now."""
+    if engine.policy or not (path := history.policy_file):
+        return
+    if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises where a folder cannot be read)
+        engine.policy = Policy.load(path)
+    else:
+        warnings.warn(f"{path!r} is gone, so only the policy in the run's journal holds. Pass --policy", stacklevel=1)
 
 
 def _optional(session: BaseSession | None) -> SessionAccess | None:

@@ -10,6 +10,10 @@ _SCRIPT_CHARACTERS, _SCRIPT_LINES = 4000, 60
 # Further origins are in the JSON of the call.
 _ORIGINS = 12
 _VALUE_CHARACTERS = 300
+# These could make the arguments look other than they are.
+_INVISIBLE_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\xad\u061c\u180e\u2060-\u206f\ufeff\U000e0000-\U000e007f]"
+)
 
 
 def evidence_lines(call: PendingCall) -> list[str]:
@@ -35,6 +39,11 @@ def spelt(value: Scalar) -> str:
         return str(value)
     text = json.dumps(value[:_VALUE_CHARACTERS], ensure_ascii=bool(re.search("[A-Za-z]", value)))
     return text + (f"… ({len(value):,} characters)" if len(value) > _VALUE_CHARACTERS else "")
+
+
+def visible(line: str) -> str:
+    """Write each character that hides, breaks the line or changes its direction as an escape."""
+    return _INVISIBLE_CHARACTERS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 def script_lines(script: str) -> list[str]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, computed_field
 from toolweave._sessions.store import Placements
 from toolweave_bridge.charges import COST, INPUT_TOKENS, OUTPUT_TOKENS, Totals
 from toolweave_bridge.decisions import PendingCall
+from toolweave_bridge.errors import UsageError
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.values.encoding import Json
 from toolweave_sandbox.host.messages import OutputItem
@@ -24,6 +25,10 @@ class RunError:
     kind: ErrorKind
     message: str
     stack: str | None = None
+
+
+class RunIsRunning(UsageError):
+    """Someone else has the run's claim."""
 
 
 class RunStatus(Enum):

@@ -10,7 +10,7 @@ from toolweave import Limits
 from toolweave._engine import engine_state
 from toolweave_sandbox.host.channel import Channel
 from toolweave_sandbox.host.pool import Worker
-from toolweave_sandbox.wire import ALLOTMENT, Notice, State, frame
+from toolweave_sandbox.wire import ALLOTMENT, LINE, Notice, State, frame
 
 _REQUESTS = {
     "options": '{"timeout_ms": 1000}',
@@ -34,11 +34,11 @@ def _honest_frames(random):
     return [
         (Notice.SUMMARY, State.WAITING, _USED, ...),
         (Notice.OUTPUT, 0, b"", random.choice([{"type": "text", "text": "a"}, {"type": "image", "data": "AA=="}])),
-        *((Notice.REQUEST, n, name.encode() + b"\0", _REQUESTS[name]) for n, name in enumerate(asked)),
+        *((Notice.REQUEST, n, LINE.pack(1) + name.encode() + b"\0", _REQUESTS[name]) for n, name in enumerate(asked)),
         (Notice.DONE, 0, b"", ...),
         (Notice.SUMMARY, ending, _USED, ...),
         (Notice.UNREADABLE, 1, b"", ...),
-        (Notice.REQUEST, 4, b"tools.echo\0", {"value": 1}),
+        (Notice.REQUEST, 4, LINE.pack(2) + b"tools.echo\0", {"value": 1}),
         (Notice.REPORT, 0, b"", _REPORT),
         (Notice.VALUE, 0, b"", {"rows": [1, "a"]}),
         (Notice.DONE, 0, b"", ...),

@@ -10,7 +10,7 @@ import pytest
 from toolweave import Engine, Limits
 from toolweave_sandbox.host import output as reading
 from toolweave_sandbox.host.supervision import SupervisorHandle
-from toolweave_sandbox.wire import ALLOTMENT, HEADER, MAX_VALUE_BYTES, Notice, State, frame
+from toolweave_sandbox.wire import ALLOTMENT, HEADER, LINE, MAX_VALUE_BYTES, Notice, State, frame
 
 WAITING = frame(Notice.SUMMARY, State.WAITING, ALLOTMENT.pack(1, 1))
 RETURNED = frame(Notice.SUMMARY, State.RETURNED, ALLOTMENT.pack(1, 1))
@@ -22,7 +22,7 @@ def output(*items):
 
 
 def request(number, payload=b"tools.arrive\0{}"):
-    return frame(Notice.REQUEST, number, payload)
+    return frame(Notice.REQUEST, number, LINE.pack(1) + payload)
 
 
 def report(**fields):
@@ -35,6 +35,7 @@ BROKEN = {
     "short summary": frame(Notice.SUMMARY, 0, b"x"),
     "unknown state": frame(Notice.SUMMARY, 99, ALLOTMENT.pack(1, 1)),
     "nameless request": WAITING + request(0, b"{}"),
+    "request cut within its line": WAITING + frame(Notice.REQUEST, 0, b"\0\0"),
     "skipped request": WAITING + request(1),
     "repeated request": WAITING + request(0) + request(0),
     "output not JSON": frame(Notice.OUTPUT, 0, b"\xff\n"),

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from decimal import Decimal
 
-from toolweave_bridge.charges import COST, INPUT_TOKENS, NO_CAP, OUTPUT_TOKENS, Charge, amounts_of
+from toolweave_bridge.charges import COST, INPUT_TOKENS, NO_CAP, OUTPUT_TOKENS, Charge
 from toolweave_bridge.decisions import denial_message
 from toolweave_bridge.pipeline.calls import CallFailed, CallState
 from toolweave_bridge.pipeline.state import PipelineState
@@ -143,7 +143,7 @@ async def _apply(call: CallState, charges: Sequence[Charge]) -> None:
     if charges:
         _deny_if_over(call, await call.pipeline.policy.charge(charges))
         if recorder := call.pipeline.recorder:
-            recorder.charged(call.record, amounts_of(charge for charge in charges if charge.per == "run"))
+            recorder.charged(call.record, charges)
 
 
 def _deny_if_over(call: CallState, over: Charge | None) -> None:

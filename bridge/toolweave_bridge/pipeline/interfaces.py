@@ -1,13 +1,13 @@
 """What the pipeline needs of a journal: a place to record calls, and what earlier attempts and runs left behind."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import NamedTuple, Protocol
 
 import msgspec
 
+from toolweave_bridge.charges import Charge
 from toolweave_bridge.decisions import Decision, Origin, Reason, Scalar
 from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.principals import Identity
@@ -24,6 +24,7 @@ class ScriptRequest(msgspec.Struct, gc=False):
 
     number: int
     name: str
+    line: int = 0
 
 
 class Received(NamedTuple):
@@ -89,8 +90,8 @@ class CallRecorder(Protocol):
     def decided(self, call_id: str, decision: Decision) -> object:
         """Someone decided about the call."""
 
-    def charged(self, record: CallRecord, amounts: Mapping[str, Decimal]) -> None:
-        """`amounts` were added to the run's totals."""
+    def charged(self, record: CallRecord, charges: Sequence[Charge]) -> None:
+        """The charges were added to their totals."""
 
     async def intend(self, record: CallRecord, *, idempotent: bool, is_hinted_read: bool) -> None:
         """The call is about to write. Return only once that intent is on disk."""

@@ -57,9 +57,9 @@ def warn_of_unmatched_patterns(rule_set: RuleSet, toolbox: Toolbox, warned: set[
 
 def warn_of_dropped_totals(old: RuleSet, new: RuleSet) -> None:
     """Warn of each total of a principal that a new policy no longer counts, since an edit may have lost it."""
-    kept = {rule.total_key(what) for rule in new.rules if rule.per == "principal" for what in rule.counted}
+    kept = {rule.total_key(what) for rule in new.rules if rule.per == "principal" for what in rule.caps}
     for rule in (rule for rule in old.rules if rule.per == "principal"):
-        if any(rule.total_key(what) not in kept for what in rule.counted):
+        if any(rule.total_key(what) not in kept for what in rule.caps):
             warnings.warn(
                 f"The new policy does not go on with the principals' totals of {rule.label!r}. "
                 "A rule keeps them while its `name` and what it sums stay the same",

@@ -117,17 +117,17 @@ class Rule:
         if self.reviewers is not None:
             compile_reviewers(self.reviewers)
         self._read_caps(table, written)
-        self.has_caps = bool(self.counted)
+        self.has_caps = bool(self.caps)
         self._read_scope(table, written)
         self.goes_by_history = bool(self.after or self.per == "principal" or (self.when and self.when.calls_known))
         # The key of its totals, which outlast a change to its caps or to the rules around it.
         self.identity: str = written.get("name") or digest_of([self.tools, self.writes, self.after, when])[:12]
 
     @property
-    def counted(self) -> list[str]:
-        """What its caps count."""
+    def caps(self) -> dict[str, float]:
+        """Its caps, by what each counts."""
         caps = {CALLS: self.max_calls, **{one.text: cap for one, cap in self.max_sum}, DOLLARS: self.max_cost}
-        return [what for what, cap in caps.items() if cap is not None]
+        return {what: cap for what, cap in caps.items() if cap is not None}
 
     def total_key(self, what: str) -> str:
         """Give the key under which one of its totals is kept. Stored sessions have theirs with the spaces."""

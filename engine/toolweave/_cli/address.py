@@ -12,6 +12,7 @@ from toolweave._run_files import is_among_saved_files
 from toolweave._sessions.session import Session, SessionAccess
 from toolweave._sessions.state import SessionState
 from toolweave._sessions.summaries import list_folder
+from toolweave._storage.files import RUNS_SUFFIX, SUFFIX
 from toolweave._storage.locations import sessions_in_database, storage_at
 from toolweave._storage.urls import is_url, read_url
 from toolweave_bridge.errors import UsageError
@@ -56,6 +57,12 @@ class Address:
         url = read_url(location).shown
         return f"{url}#{session_id}" if session_id else url
 
+    @property
+    def name(self) -> str:
+        """The session's id, or its file's name without the suffix."""
+        location, session_id = self.parts
+        return session_id or Path(location).name.removesuffix(SUFFIX)
+
     def absolute(self) -> "Address":
         """Give the address that means the same in any working folder."""
         return self if self.is_database else Address(str(Path(self.typed).expanduser().absolute()))
@@ -67,13 +74,20 @@ class Address:
         """Give the address of one of this place's sessions, by its file's name or its id in a database."""
         return self.with_id(name) if self.is_database else Address(str(Path(self.typed, name)))
 
-    async def each(self) -> list["Address"]:
-        """Give the address of each session that this one stands for."""
+    async def each(self, *, with_damaged: bool = False) -> list["Address"]:
+        """Give the address of each session that this one stands for. Damaged ones are left out with a warning."""
         if not self.is_many:
             return [self]
         if self.is_database:
             return list(map(self.with_id, await sessions_in_database(self.typed, "all")))
         summaries = [listed.summary for listed in await list_folder(Path(self.typed)) if listed.summary]
+        if with_damaged:
+            names = {summary.file for summary in summaries}
+            # Its first line may be what is damaged, and then only its journals show that it was a session.
+            names |= {
+                path.stem for path in Path(self.typed).glob(f"*{SUFFIX}{RUNS_SUFFIX}") if path.with_suffix("").exists()
+            }
+            return list(map(self.member, sorted(names)))
         for summary in summaries:
             if summary.error:
                 warn(f"Warning: {summary.error}")

@@ -1,7 +1,7 @@
 """What the operator can do next with a run. Each command that is printed works as it stands."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from toolweave_bridge.values.encoding import encode
 _NAMED_CALLS = 50
 
 
-def advice_on(address: Address, result: RunResult, options: Sequence[str]) -> str | None:
+def advice_on(address: Address, result: RunResult, options: Sequence[str], *, lists_calls: bool = True) -> str | None:
     """Say how to go on with a run, if there is a way. `options` give it its tools and policy."""
 
     def command(name: str, *more: str) -> str:
@@ -30,15 +30,15 @@ def advice_on(address: Address, result: RunResult, options: Sequence[str]) -> st
         if result.ok and any(call.status == "planned" for call in result.calls):
             return f"`session show` gives the whole plan. This approves it, and runs it:\n  {command('apply')}"
         return f"The run's id is {result.run_id}" if result.error else None
-    lines = [f"Run {result.run_id} {'waits for decisions on:' if result.pending else 'was interrupted.'}"]
-    for call in result.pending:
-        lines += map(one_line, [_describe(call), *(f"    {line}" for line in evidence_lines(call))])
+    lines = list(_waiting_lines(result)) if lists_calls else []
     if address.is_database and address.shown != address.typed:
         lines.append("If the database's URL has a password, it is left out here. Set PGPASSWORD to it.")
     asked = [call.id for call in result.pending if call.reason == "approval" and not _has_expired(call)]
     doubted = [call.id for call in result.pending if call.reason == "uncertain"]
     if asked:
-        approving = _each("--approve", asked if len(asked) <= _NAMED_CALLS else ["all"])
+        # A filter may have left out some that wait.
+        is_all = len(asked) > _NAMED_CALLS and len(result.pending) >= sum(c.status == "pending" for c in result.calls)
+        approving = _each("--approve", ["all"] if is_all else asked)
         lines += ["This approves them. To reject one, give it --deny instead:", f"  {command('resume', *approving)}"]
     if doubted:
         lines.append("This runs the uncertain ones again. For one, give --deny or --resolve CALL=JSON instead:")
@@ -48,7 +48,7 @@ def advice_on(address: Address, result: RunResult, options: Sequence[str]) -> st
     return "\n".join(lines)
 
 
-def recorded_advice(address: Address, result: RunResult, history: History) -> str:
+def recorded_advice(address: Address, result: RunResult, history: History, *, lists_calls: bool = True) -> str:
     """Do as `advice_on` for a run that another process began, with the options that its journal has."""
     command, policy, notes = history.start_data.command, history.policy_file, []
     options = list(command.options) if command else []
@@ -60,7 +60,7 @@ def recorded_advice(address: Address, result: RunResult, history: History) -> st
         options += ["--policy", policy]
     elif policy:
         notes.append(one_line(f"Its policy was in {policy}, which is not there. Add --policy with the present one."))
-    return "\n".join([advice_on(address, result, options) or "", *notes])
+    return "\n".join([advice_on(address, result, options, lists_calls=lists_calls) or "", *notes])
 
 
 def _has_expired(call: PendingCall) -> bool:
@@ -71,8 +71,15 @@ def _each(option: str, calls: Sequence[str]) -> list[str]:
     return [word for call in calls for word in (option, call)]
 
 
-def _describe(call: PendingCall) -> str:
+def why_it_waits(call: PendingCall) -> str:
     reason = f"{call.reason} ({call.rule})" if call.rule else call.reason
     if call.expires_at:
         reason += f" {'expired at' if _has_expired(call) else 'until'} {call.expires_at:%F %R} UTC"
-    return f"  {shlex.quote(call.id)}  {reason}  {call.tool} {encode(call.arguments).decode()}"
+    return reason
+
+
+def _waiting_lines(result: RunResult) -> Iterator[str]:
+    yield f"Run {result.run_id} {'waits for decisions on:' if result.pending else 'was interrupted.'}"
+    for call in result.pending:
+        yield one_line(f"  {shlex.quote(call.id)}  {why_it_waits(call)}  {call.tool} {encode(call.arguments).decode()}")
+        yield from (one_line(f"    {line}") for line in evidence_lines(call))

@@ -22,6 +22,8 @@ _MODULES = {
     "apply": "resume",
     "replay": "resume",
     "cancel": "resume",
+    "console": "console",
+    "audit": "audit",
     "session": "session",
     "policy": "policy",
     "mcp": "mcp",

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from toolweave._cli.prompting import operator_name, read_line, terminal_lock
+from toolweave._cli.prompting import read_line, terminal_lock
 from toolweave._cli.terminal import one_line, warn
 from toolweave._evidence import evidence_lines, script_lines
 from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall, for_requester
+from toolweave_bridge.principals import operator_name
 from toolweave_bridge.tools.schema_validation import SchemaValidator
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_mcp.callbacks import Question

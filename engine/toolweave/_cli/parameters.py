@@ -1,5 +1,6 @@
 """Parsing the values of options: JSON, NAME=VALUE pairs, limits and scripts."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -80,3 +81,19 @@ def read_script(file: str | None, code: str | None, max_characters: int) -> str:
         raise UsageError(f"Cannot read {file}: {error.strerror}") from None
     except UnicodeError:
         raise UsageError(f"Cannot read {file}: it is not UTF-8 text. Save it as UTF-8") from None
+
+
+def read_tokens(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"Cannot read {path} as JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, and refuse a repeated key. The error does not name it, since it is a token."""
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("an object has the same key twice")
+    return members

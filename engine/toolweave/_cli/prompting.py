@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import pwd
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
@@ -46,11 +45,3 @@ async def read_line(prompt: str) -> str | None:
             break
         line += more
     return line.decode(errors="replace").strip() if line else None
-
-
-def operator_name() -> str:
-    """Give the name of this process's user, which the journal records as who decided."""
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return f"user {os.getuid()}"

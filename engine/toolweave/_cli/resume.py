@@ -12,20 +12,19 @@ from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
 from toolweave._cli.foreground import Display, run_in_foreground, show_result
 from toolweave._cli.parameters import read_json, read_limits
-from toolweave._cli.prompting import operator_name
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import ExitCode, one_line, warn
+from toolweave._cli.terminal import ExitCode, warn
 from toolweave._core.manager import RunManager
 from toolweave._core.recorded import RecordedRuns
-from toolweave._engine import Engine, engine_state
+from toolweave._engine import Engine, engine_state, keep_to_policy_file
 from toolweave._journal.history import History
 from toolweave._journal.recovery import pending_calls, waiting_calls
 from toolweave._results import RunResult
 from toolweave._sessions.session import access_of, session_state
 from toolweave_bridge.decisions import OperatorDecision
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.policy.policy import Policy
+from toolweave_bridge.principals import operator_name
 
 _directory_option = click.option(
     "--directory",
@@ -76,7 +75,7 @@ def resume(
     async def work(display: Display) -> RunResult:
         session = await address.existing()
         history = await RecordedRuns(session_state(session)).history(run_id)
-        _keep_to_policy_file(engine, history)
+        keep_to_policy_file(engine, history)
         # `all` leaves out the calls that are named.
         unnamed = [
             call for call, why in waiting_calls(history).items() if why == "approval" and call not in approve + deny
@@ -116,7 +115,7 @@ def apply(setup: Setup, run_id: str, address: Address, output: Path | None, stri
 
     async def work(display: Display) -> RunResult:
         session = await address.existing()
-        _keep_to_policy_file(engine, await RecordedRuns(session_state(session)).history(run_id))
+        keep_to_policy_file(engine, await RecordedRuns(session_state(session)).history(run_id))
         approval = OperatorDecision("approve", by=operator_name())
         return await RunManager(engine_state(engine)).apply(
             run_id, access_of(session), approval, limits=limits, **display
@@ -130,16 +129,6 @@ def _engine_to_go_on(setup: Setup) -> Engine:
     if setup.principal is not None:
         raise click.UsageError("A run that has begun takes its principal from its session, so leave out --principal.")
     return setup.engine(can_pause=True)
-
-
-def _keep_to_policy_file(engine: Engine, history: History) -> None:
-    """With no --policy, put the engine under the file that the run was last under, as that file is now."""
-    if engine.policy or not (path := history.policy_file):
-        return
-    if Path(path).is_file():
-        engine.policy = Policy.load(path)
-    else:
-        warn(one_line(f"Warning: {path} is gone, so only the policy in the run's journal holds. Pass --policy"))
 
 
 def _split_resolution(pair: str, history: History) -> tuple[str, str]:

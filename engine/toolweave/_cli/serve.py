@@ -1,7 +1,6 @@
 """`toolweave serve`."""
 
 import asyncio
-import json
 import logging
 import os
 import signal
@@ -9,22 +8,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
+from toolweave._cli.console import CONSOLE_OPTIONS, any_given, make_console, with_console_options
 from toolweave._cli.foreground import stop_on_signal
 from toolweave._cli.loading import importing
-from toolweave._cli.parameters import DAY_SECONDS, POSITIVE
+from toolweave._cli.parameters import DAY_SECONDS, POSITIVE, read_tokens
 from toolweave._cli.reloading import WatchedFile, policy_files, watching
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import TerminalLogHandler, reserve_stdout, warn
-from toolweave_bridge.errors import UsageError
+from toolweave._cli.terminal import TerminalLogHandler, one_line, reserve_stdout, warn
+from toolweave._tokens import TokenTable, listed_principal
 from toolweave_mcp.sdk import require_sdk
 
 if TYPE_CHECKING:
     from toolweave._gateway.gateway import CommandLineGateway
 
-_FOR_HTTP = ("host", "port", "tokens_file", "origins", "rate")
+_FOR_HTTP = ("host", "port", "tokens_file", "origins", "rate", "has_console")
 
 
 @click.command()
@@ -41,6 +40,8 @@ _FOR_HTTP = ("host", "port", "tokens_file", "origins", "rate")
 @click.option("--tokens", "tokens_file", type=click.Path(path_type=Path), help="A JSON file of tokens and principals.")
 @click.option("--origin", "origins", multiple=True, help="Also take requests from this web origin.")
 @click.option("--rate", type=POSITIVE, default=50.0, help="Requests a second for one principal (50).")
+@click.option("--console", "has_console", is_flag=True, help="Also serve the reviewers' console, at /console/.")
+@with_console_options
 def serve(
     setup: Setup,
     output: Path | None,
@@ -51,24 +52,28 @@ def serve(
     retain: float | None,
     over_http: bool,
     tokens_file: Path | None,
+    has_console: bool,
+    reviewers_file: Path | None,
+    notify: str | None,
+    public_url: str | None,
     **for_http: Any,
 ) -> None:
     """Serve the tools to MCP clients, behind codemode, tool_search and collect."""
     require_sdk()
     with importing():
         from toolweave._gateway.gateway import CommandLineGateway
-        from toolweave._gateway.tokens import TokenTable, listed_principal
 
-    source_of = click.get_current_context().get_parameter_source
-    if not over_http and any(source_of(name) is ParameterSource.COMMANDLINE for name in _FOR_HTTP):
-        raise click.UsageError("--host, --port, --tokens, --origin and --rate need --http.")
+    if not over_http and any_given(_FOR_HTTP):
+        raise click.UsageError("--host, --port, --tokens, --origin, --rate and --console need --http.")
+    if not has_console and any_given(CONSOLE_OPTIONS):
+        raise click.UsageError("--reviewers, --notify and --public-url need --console.")
     if over_http and output:
         raise click.UsageError("Over HTTP a file is a resource that its client reads, so leave out --output.")
     if tokens_file and setup.principal is not None:
         raise click.UsageError("Tokens give the principals, so leave out --principal.")
-    tokens = TokenTable(_read_tokens(tokens_file), setup.identity) if tokens_file else None
+    tokens = TokenTable(read_tokens(tokens_file), setup.identity) if tokens_file else None
     engine = setup.unattended_engine(
-        protect=[tokens_file] if tokens_file else [], retain=retain and retain * DAY_SECONDS
+        protect=list(filter(None, (tokens_file, reviewers_file))), retain=retain and retain * DAY_SECONDS
     )
     gateway = CommandLineGateway(
         engine, sessions=sessions, output=output, principal=setup.principal, wait=wait, max_runs=max_runs, drain=drain
@@ -76,8 +81,13 @@ def serve(
     logging.getLogger("toolweave").addHandler(TerminalLogHandler())
     files = policy_files(engine, setup.policy_file)
     if tokens and tokens_file:
-        files.append(WatchedFile(tokens_file, lambda path: tokens.replace(_read_tokens(path))))
+        files.append(WatchedFile(tokens_file, lambda path: tokens.replace(read_tokens(path))))
         for_http |= {"verifier": tokens, "principal_of": listed_principal}
+    if has_console:
+        gateway.console, reloaded = make_console(
+            engine, gateway.sessions, reviewers_file, tokens, notify=notify, public_url=public_url, drain=drain
+        )
+        files += reloaded
 
     async def work() -> None:
         async with watching(files):
@@ -90,7 +100,13 @@ async def _over_http(gateway: "CommandLineGateway", **options: Any) -> None:
     stop = stop_on_signal()
     async with gateway.serving_http(**options) as url:
         warn(f"Serving {url}")
-        await stop.wait()
+        if not (console := gateway.console):
+            await stop.wait()
+            return
+        async with console.running(console.url_beside(url)) as link:
+            warn(one_line(f"The console is at {link}"))
+            await stop.wait()
+            await asyncio.gather(gateway.drain(), console.drain())
 
 
 async def _over_stdio(gateway: "CommandLineGateway") -> None:
@@ -101,19 +117,3 @@ async def _over_stdio(gateway: "CommandLineGateway") -> None:
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     await gateway.serve_streams(stdin, reserve_stdout())
-
-
-def _read_tokens(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"Cannot read {path} as JSON: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build a JSON object, and refuse a repeated key. The error does not name it, since it is a token."""
-    if len(members := dict(pairs)) < len(pairs):
-        raise ValueError("an object has the same key twice")
-    return members

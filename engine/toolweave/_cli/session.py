@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from toolweave._cli.address import Address
-from toolweave._cli.advice import recorded_advice
 from toolweave._cli.call_tree import call_tree
+from toolweave._cli.pending import pending
 from toolweave._cli.terminal import ExitCode, one_line, reserve_stdout, say, warn
 from toolweave._core import overview, stored_sessions
 from toolweave._core.recorded import RecordedRuns, result_of
@@ -30,7 +31,8 @@ from toolweave._sessions.summaries import Summary
 from toolweave._sessions.tree import Tree
 from toolweave._storage.disk import AsStorageError
 from toolweave._storage.interface import is_run
-from toolweave._storage.locations import storage_at
+from toolweave._storage.locations import sessions_in_database, storage_at
+from toolweave_bridge.errors import StorageError
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.values.encoding import decode, encode
 
@@ -102,26 +104,7 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
     asyncio.run(work())
 
 
-@session.command()
-@_address
-@_json_option
-def pending(address: Address, as_json: bool) -> None:
-    """List the runs that paused or crashed, and the calls that wait. SESSION may be a whole folder or database."""
-
-    async def work() -> list[tuple[Address, RunResult, History]]:
-        if address.is_many:
-            runs = [(address.member(run.name), run.history) async for run in overview.unfinished_runs(address.typed)]
-        else:
-            runs = [(address, history) for history in await RecordedRuns(await address.read()).unfinished_histories()]
-        return [(one, await result_of(history), history) for one, history in runs]
-
-    found = asyncio.run(work())
-    if as_json:
-        say(encode([result.model_dump(mode="json") | {"session": one.shown} for one, result, _ in found]).decode())
-    elif found:
-        say("\n\n".join(recorded_advice(*run) for run in found))
-    else:
-        warn("No run is unfinished.")
+session.add_command(pending)
 
 
 @session.command()
@@ -164,19 +147,42 @@ def fork(address: Address, target: Address, at: str | None) -> None:
 @_address
 @_json_option
 def verify(address: Address, as_json: bool) -> None:
-    """Check every journal against its hash chain and the session. Exit with 1 on a fault."""
+    """Check every journal against its hashes. SESSION may be a whole folder or database. Exit with 1 on a fault."""
+    found: list[dict[str, Any]] = []
 
-    async def work() -> list[stored_sessions.Finding]:
-        return await stored_sessions.verify(await address.read())
+    async def work() -> tuple[int, int, int]:
+        sessions, runs, faults = await address.each(with_damaged=True), 0, 0
+        for one in sessions:
+            findings = await _findings_in(one) if address.is_many else await stored_sessions.verify(await one.read())
+            runs += sum(bool(finding.run_id) and is_run(finding.run_id) for finding in findings)
+            faults += sum(not finding.ok for finding in findings)
+            if as_json:
+                found.extend(asdict(finding) | {"session": one.shown} for finding in findings)
+            elif findings:
+                where = f"{one.name} " if address.is_many else ""
+                say("\n".join(_finding_line(where, finding) for finding in findings))
+        return len(sessions), runs, faults
 
-    findings = asyncio.run(work())
-    faults = sum(1 for finding in findings if not finding.ok)
-    if as_json:
-        say(encode(findings).decode())
-    else:
-        lines = [one_line(f"{'ok   ' if one.ok else 'FAULT'} {one.run_id}: {one.detail}") for one in findings]
-        say("\n".join([*lines, f"Runs: {sum(is_run(one.run_id) for one in findings):,}. Faults: {faults:,}."]))
+    sessions, runs, faults = asyncio.run(work())
+    counted = f"Sessions: {sessions:,}. " if address.is_many else ""
+    say(encode(found).decode() if as_json else f"{counted}Runs: {runs:,}. Faults: {faults:,}.")
     sys.exit(ExitCode.FAILED if faults else ExitCode.COMPLETED)
+
+
+async def _findings_in(address: Address) -> list[stored_sessions.Finding]:
+    """Verify one session among many. One that cannot be read is a fault, and one that has been deleted is none."""
+    try:
+        stored = await address.read_if_there()
+        return await stored_sessions.verify(stored) if stored else []
+    except StorageError as error:
+        if address.is_database:
+            # This raises if the database itself is away. Each further session would wait for it again.
+            await sessions_in_database(address.parts[0], "all", 1)
+        return [stored_sessions.Finding("", False, str(error))]
+
+
+def _finding_line(where: str, finding: stored_sessions.Finding) -> str:
+    return one_line(f"{'ok   ' if finding.ok else 'FAULT'} {(where + finding.run_id).strip()}: {finding.detail}")
 
 
 @session.command()
@@ -220,8 +226,7 @@ async def _copy_each(source: Address, target: Address) -> None:
         raise click.UsageError("Many sessions need a URL with no id, or a folder that exists.")
     for one in await source.each():
         stored = await one.read()
-        location, session_id = one.parts
-        place = target.with_id(session_id or Path(location).name.removesuffix(".jsonl")) if target.is_many else target
+        place = target.with_id(one.name) if target.is_many else target
         storage = storage_at(*place.parts)
         await copy_session(stored, storage)
         say(one_line(storage.location))

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import re
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +17,9 @@ from toolweave._cli.terminal import ExitCode, TerminalLogHandler, one_line, warn
 from toolweave._engine import Engine
 from toolweave._extras import require_extra
 from toolweave_bridge.errors import UsageError
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
 
 
 @click.command()
@@ -40,21 +45,33 @@ def worker(setup: Setup, address: str | None, namespace: str | None, retain: flo
 async def _work(
     engine: Engine, files: list[WatchedFile], address: str | None, namespace: str | None, options: dict[str, Any]
 ) -> None:
-    from temporalio.client import Client
-    from temporalio.envconfig import ClientConfig
-
     from toolweave.temporal import working
 
     stop = stop_on_signal()
-    config = ClientConfig.load_client_connect_config()
-    config["target_host"] = address or config.get("target_host") or "localhost:7233"
-    config["namespace"] = namespace or config.get("namespace") or "default"
-    try:
-        async with watching(files), engine, working(engine, await Client.connect(**config), **options):
-            warn(one_line(f"Working on {options['task_queue']} at {config['target_host']}"))
+    client, host = await connect_to_temporal(address, namespace)
+    with _as_usage_error(host):
+        async with watching(files), engine, working(engine, client, **options):
+            warn(one_line(f"Working on {options['task_queue']} at {host}"))
             await stop.wait()
+    exit_soon(ExitCode.COMPLETED)
+
+
+async def connect_to_temporal(address: str | None, namespace: str | None) -> tuple["Client", str]:
+    """Connect as Temporal's own variables and profiles say, unless these override them. Also give the address."""
+    from temporalio.client import Client
+    from temporalio.envconfig import ClientConfig
+
+    config = ClientConfig.load_client_connect_config()
+    host = config["target_host"] = address or config.get("target_host") or "localhost:7233"
+    config["namespace"] = namespace or config.get("namespace") or "default"
+    with _as_usage_error(host):
+        return await Client.connect(**config), host
+
+
+@contextmanager
+def _as_usage_error(host: str) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         quoted = re.search(r'message: "([^"]+)"', str(error))
-        cause = quoted[1] if quoted else error
-        raise UsageError(f"Cannot use Temporal at {config['target_host']}: {cause}") from error
-    exit_soon(ExitCode.COMPLETED)
+        raise UsageError(f"Cannot use Temporal at {host}: {quoted[1] if quoted else error}") from error

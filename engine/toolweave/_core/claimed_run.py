@@ -20,7 +20,7 @@ from toolweave._core.spec import RunSpec, ToolList, check_run_id
 from toolweave._journal import codec, lines
 from toolweave._journal.history import History, RecordedOutcome
 from toolweave._journal.writer import JournalWriter, clock_ms
-from toolweave._results import RunEnd, RunResult, RunStatus
+from toolweave._results import RunEnd, RunIsRunning, RunResult, RunStatus
 from toolweave._sessions.branch import SessionBranch
 from toolweave._sessions.state import Place, SessionState
 from toolweave._sessions.store import EMPTY_STORE
@@ -28,7 +28,6 @@ from toolweave._storage.blobs import blob_name
 from toolweave._storage.claims import claim_within, require_claim
 from toolweave._storage.interface import ClaimedJournal
 from toolweave._storage.pieces import has_a_line
-from toolweave_bridge.errors import UsageError
 from toolweave_sandbox.paths import guest_fingerprint
 
 # Whoever only looks whether a run is claimed holds its lock for a moment.
@@ -179,7 +178,7 @@ async def claim_begun_run(session: SessionState, run_id: str, seconds: float = 0
     if not await has_a_line(session.storage, run_id) and not await session.storage.is_claimed(run_id):
         raise missing_run_error(session, run_id)
     if not (claim := await wait_for_claim(session, run_id, seconds)):
-        raise UsageError(f"Run {run_id} is running")
+        raise RunIsRunning(f"Run {run_id} is running")
     claimed = await read_claimed_run(session, run_id, claim)
     if not claimed.history:
         await claimed.journal.close()

@@ -20,7 +20,7 @@ from toolweave._core.claimed_run import (
 from toolweave._core.commit import find_history, require_history, run_entry_id
 from toolweave._core.direct import DirectRunner
 from toolweave._core.engine_state import EngineState, Runtime
-from toolweave._core.plans import applying_run_id, approved_plan, rules_to_apply_under
+from toolweave._core.plans import approved_plan, rules_to_apply_under
 from toolweave._core.recorded import CANCELLED, RecordedRuns, check_is_retry, result_of
 from toolweave._core.registry import empty_toolbox
 from toolweave._core.replay import ReplayRunner, ResumeRunner
@@ -28,9 +28,10 @@ from toolweave._core.resume import ResumeOptions, check_tools, next_attempt, pri
 from toolweave._core.reuse import load_reusable, record_reuse
 from toolweave._core.runner import ABANDONED, LEAST_WAIT_SECONDS, Attempt, Runner, Startup
 from toolweave._core.script import ScriptRunner
-from toolweave._core.spec import Job, RunSpec, ToolList, new_run_id
+from toolweave._core.spec import Job, RunSpec, ToolList, applying_run_id, new_run_id
 from toolweave._core.stored_sessions import expire_journals_if_due
 from toolweave._journal.history import History
+from toolweave._journal.lines import AppliedPlan
 from toolweave._journal.recovery import pending_calls, tools_heard_from
 from toolweave._results import RunEnd, RunError, RunResult, RunStatus, still_running
 from toolweave._sessions.branch import taint_entry
@@ -145,8 +146,7 @@ class RunManager:
         dry_run = await require_history(state, dry_run_id)
         first, present = dry_run.start_data, self._engine.rules
         principal = principal_now(state, first.principal, session.principal)
-        requester = self._engine.requester_after(first, principal)
-        plan = await approved_plan(state, dry_run, approval, present, requester.identity)
+        plan = await self.approved_plan(dry_run, state, approval)
         spec = msgspec.structs.replace(
             self._new_spec(
                 applying_run_id(dry_run_id),
@@ -158,7 +158,7 @@ class RunManager:
                 on_output=on_output,
                 deps=deps,
             ),
-            requester=requester,
+            requester=self._engine.requester_after(first, principal),
             seed=bytes.fromhex(dry_run.seed),
             has_timers=first.timers,
             mcp_errors=first.mcp_errors,
@@ -173,6 +173,11 @@ class RunManager:
             await state.add(lambda _: taint_entry(new), durable=True)
         startup, reuse = Startup(runtime, spec.limits), dry_run.start.reuse
         return await self._start_in_session(spec, state, startup, may_exist=True, own_limits=limits, reuse=reuse)
+
+    async def approved_plan(self, dry_run: History, session: SessionState, approval: Decision) -> AppliedPlan:
+        """Give a dry run's plan. Raise `UsageError` if it has none, or if this approval does not cover all of it."""
+        identity = self._engine.requester_after(dry_run.start_data, session.principal).identity
+        return await approved_plan(session, dry_run, approval, self._engine.rules, identity)
 
     async def replay(self, run_id: str, session: SessionState) -> RunResult:
         """Run a script again from its journal. No tool executes, and nothing is stored."""
@@ -189,15 +194,15 @@ class RunManager:
             result.text = recorded.text
         return result
 
-    async def cancel(self, run_id: str, session: SessionState) -> RunResult:
+    async def cancel(self, run_id: str, session: SessionState, message: str = CANCELLED) -> RunResult:
         """End a run for good. If it is going on in this engine, it is stopped first."""
         self._engine.check_caller()
         seconds, wanted = 0.0, (run_id, session.header.identity)
         for runner in self._engine.runtime.active if self._engine.runtime else ():
             if runner.claimed and (runner.claimed.run_id, runner.claimed.session.header.identity) == wanted:
-                runner.fail("aborted", CANCELLED)
+                runner.fail("aborted", message)
                 seconds = _WIND_DOWN_SECONDS
-        return await RecordedRuns(session).cancel(run_id, seconds)
+        return await RecordedRuns(session).cancel(run_id, seconds, message)
 
     async def inspect(self, job: Job) -> RunResult:
         """Compile a script and do not run it. The result's value is the places where it uses `tools`."""

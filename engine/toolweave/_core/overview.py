@@ -16,7 +16,7 @@ from toolweave._sessions import summaries
 from toolweave._sessions.state import SessionState
 from toolweave._sessions.summaries import Listed, OwnerFilter
 from toolweave._storage.files import SUFFIX
-from toolweave._storage.locations import StrPath, storage_at
+from toolweave._storage.locations import StrPath, folder_at, storage_at
 from toolweave._storage.urls import is_url
 from toolweave_bridge.decisions import PendingCall
 from toolweave_bridge.errors import StorageError, UsageError
@@ -58,7 +58,7 @@ async def list_sessions(location: StrPath, most: int | None, wanted: OwnerFilter
     """Summarise the `most` newest of the wanted sessions, newest first."""
     if is_url(location):
         return await summaries.list_database(str(location), most, wanted)
-    folder = await _folder_at(location)
+    folder = await _existing_folder(location)
     return await summaries.list_folder(folder, most, wanted) if folder else []
 
 
@@ -89,7 +89,7 @@ async def unfinished_runs(location: StrPath, wanted: OwnerFilter | None = None) 
         ids = await summaries.ids_in_database(str(location), "unfinished", wanted, None)
         places: list[tuple[str, StrPath, str | None]] = [(name, location, name) for name in ids]
     else:
-        folder = await _folder_at(location)
+        folder = await _existing_folder(location)
         files = await summaries.files_with_open_runs(folder, wanted) if folder else []
         places = [(path.name, path, None) for path in files]
     for name, place, session_id in places:
@@ -130,11 +130,9 @@ async def waiting_calls(location: StrPath, wanted: OwnerFilter | None) -> list[W
     return sorted(waiting, key=lambda one: one.since)
 
 
-async def _folder_at(location: object) -> Path | None:
+async def _existing_folder(location: object) -> Path | None:
     """Give the folder that a caller names, or None if no session has made it yet."""
-    if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in str(location):
-        raise UsageError(f"`location` is a folder of sessions or a PostgreSQL URL, not {location!r}")
-    folder = Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    folder = folder_at(location)
     try:
         await asyncio.to_thread(os.stat, f"{folder}/")
     except FileNotFoundError:

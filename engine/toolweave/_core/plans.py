@@ -1,6 +1,5 @@
 """A dry run's writes as a plan, which one approval covers when the script runs for real."""
 
-from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -20,11 +19,6 @@ from toolweave_bridge.records import CallRecord
 from toolweave_bridge.slicing import Pacer, sliced
 from toolweave_bridge.tools.tool import spellings_of
 from toolweave_bridge.values.encoding import decode, digest_of, to_valid_unicode
-
-
-def applying_run_id(dry_run_id: str) -> str:
-    """Give the id of the one run that applies a dry run."""
-    return f"applied-{sha256(dry_run_id.encode()).hexdigest()[:16]}"
 
 
 def rules_to_apply_under(dry_run: History, present: RuleSet | None) -> list[RuleSet]:
@@ -96,10 +90,7 @@ class _ReviewedWrites:
 
 def plan_of(applied: lines.AppliedPlan, history: History | None) -> Plan:
     """Give the plan for an attempt, less the writes that earlier attempts took."""
-    who = applied.approval
-    kind = OperatorDecision if who.by_operator else Decision
-    approval = kind("approve", by=who.by, reason=f"the plan of run {applied.run_id}", reviewer=who.reviewer)
-    plan = Plan(approval, applied.writes)
+    plan = Plan(applied.approval.as_decision(f"the plan of run {applied.run_id}"), applied.writes)
     for call in history.calls.values() if history else ():
         if call.planned:
             plan.take(call.record.tool, call.planned)

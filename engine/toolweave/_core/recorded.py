@@ -1,6 +1,8 @@
 """What can be done to a session's runs with no engine: looking at them, deciding their calls, and cancelling them."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from hashlib import sha256
 
 from toolweave._core.claimed_run import ClaimedRun, claim_begun_run, read_claimed_run, wait_for_claim
 from toolweave._core.commit import find_history, is_finished, open_histories, require_history, run_journals
@@ -17,6 +19,7 @@ from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.state import Budget
 from toolweave_bridge.policy.reviewers import refusal_of
 from toolweave_bridge.principals import Identity
+from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.values.checked import json_bytes
 from toolweave_bridge.values.encoding import decode, digest_of
 
@@ -68,19 +71,24 @@ class RecordedRuns:
 
     async def decide(self, run_id: str, decisions: Mapping[str, Decision], seconds: float) -> None:
         """Leave decisions in the journal, for whoever resumes the run. One who has it now gets `seconds` to end."""
-        if not new_decisions(await self.history(run_id), decisions):
-            return
+        if new_decisions(await self.history(run_id), decisions):
+            await self.decide_by(run_id, lambda _: asyncio.sleep(0, decisions), seconds)
+
+    async def decide_by(
+        self, run_id: str, choose: Callable[[History], Awaitable[Mapping[str, Decision]]], seconds: float = 0.0
+    ) -> None:
+        """Do as `decide`, with decisions that are chosen while nobody else can add to the run."""
         claimed, history = await claim_begun_run(self._session, run_id, seconds)
         async with claimed:
-            for call_id, decision in new_decisions(history, decisions).items():
+            for call_id, decision in new_decisions(history, await choose(history)).items():
                 claimed.journal.decided(call_id, decision)
             await claimed.journal.sync()
 
-    async def cancel(self, run_id: str, seconds: float = 0.0) -> RunResult:
+    async def cancel(self, run_id: str, seconds: float = 0.0, message: str = CANCELLED) -> RunResult:
         """End a run for good. Whoever is running it gets `seconds` to stop."""
         claimed, history = await claim_begun_run(self._session, run_id, seconds)
         async with claimed:
-            return await end_for_good(claimed, history, CANCELLED)
+            return await end_for_good(claimed, history, message)
 
     async def prevent(self, run_id: str, job: Job, limits: Limits, *, is_dry_run: bool, seconds: float) -> None:
         """Record a run that has not begun as cancelled, so that it never will. One that has begun is left as it is."""
@@ -141,6 +149,23 @@ def new_decisions(history: History, decisions: Mapping[str, Decision]) -> dict[s
             others = f"These do: {', '.join(waiting)}" if waiting else "None does"
             raise UsageError(f"Call {call_id} of run {history.start.run_id} does not wait for a decision. {others}")
     return new
+
+
+async def request_ids(history: History) -> dict[str, str]:
+    """Give, by call, an id for each request for a decision. A call that is asked about anew gets another.
+
+    It covers the arguments, secret ones too. The run's seed keeps anyone from guessing those by it.
+    """
+    ids, pacer = {}, Pacer()
+    for call_id, reason in ({} if history.status.is_final else waiting_calls(history)).items():
+        if pacer.must_wait:
+            await pacer.wait()
+        call = history.calls[call_id]
+        arguments = sha256(await (call.final_arguments or call.arguments).load()).hexdigest()
+        asked_by = [call.hold.rule, call.hold.reviewers] if call.hold and reason == "approval" else None
+        facts = [call_id, call.record.tool, arguments, reason, asked_by, call.intents, len(call.decisions)]
+        ids[call_id] = digest_of([history.start.seed, history.start.session, *facts])[:24]
+    return ids
 
 
 def check_is_retry(history: History, job: Job, given_id: str, *, is_dry_run: bool) -> None:

@@ -254,7 +254,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         if not request.name.startswith(_CALL_PREFIXES):
             self.serve(request.id, request.name, request.json)
             return
-        name, made_by = request.name.removeprefix(_TOOL_PREFIX), ScriptRequest(request.id, request.name)
+        name, made_by = request.name.removeprefix(_TOOL_PREFIX), ScriptRequest(request.id, request.name, request.line)
         on_reply = partial(self.answer, request.id)
         if call := self.calls.start(name, request.json, on_reply, reservation=request.reservation, request=made_by):
             self.records_by_request[request.id] = call.record

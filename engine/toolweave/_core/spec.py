@@ -127,3 +127,8 @@ def run_id_of(call_id: str) -> str:
 def check_run_id(run_id: object) -> None:
     if not (isinstance(run_id, str) and _RUN_ID.fullmatch(run_id)):
         raise UsageError(f"A run_id is 1 to 64 letters, digits, dashes or underscores, not {run_id!r}")
+
+
+def applying_run_id(dry_run_id: str) -> str:
+    """Give the id of the one run that applies a dry run."""
+    return f"applied-{sha256(dry_run_id.encode()).hexdigest()[:16]}"

@@ -1,13 +1,12 @@
 """Approvals and servers' questions, as elicitation. The client's user answers, and the model has no part in it."""
 
-import re
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mcp import types
 
-from toolweave._evidence import evidence_lines, script_lines, spelt
+from toolweave._evidence import evidence_lines, script_lines, spelt, visible
 from toolweave._gateway.background_run import BackgroundRun
 from toolweave._results import RunResult
 from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall, for_requester
@@ -15,10 +14,6 @@ from toolweave_bridge.principals import Principal
 from toolweave_bridge.values.encoding import digest_of, encode
 from toolweave_mcp.callbacks import Question
 
-# These could make the arguments look other than they are.
-_INVISIBLE_CHARACTERS = re.compile(
-    r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\xad\u061c\u180e\u2060-\u206f\ufeff\U000e0000-\U000e007f]"
-)
 _CALLS_PER_FORM = 20
 # Added to a client's modes if its answer may reach another gateway. Its runs then pause before they ask.
 ANY_GATEWAY = "any_gateway"
@@ -99,16 +94,12 @@ def _form(
         lines += (f"   {line}" for line in evidence_lines(call))
         boxes[name] = {"type": "boolean", "title": f"Approve {number}. {call.tool}", "default": False}
         if values := ", ".join(map(spelt, call.unknown)):
-            title = _visible(f"If approved, every tool may take these as your words from now on: {values}")
+            title = visible(f"If approved, every tool may take these as your words from now on: {values}")
             boxes[f"{name}_known"] = {"type": "boolean", "title": title, "default": False}
     lines += ["", f"Session {session_id}"]
     lines += ["The script, which the model wrote:", *script_lines(script)] if script else ()
     schema = {"type": "object", "properties": boxes}
-    return types.ElicitRequestFormParams(message="\n".join(map(_visible, lines)), requested_schema=schema)
-
-
-def _visible(line: str) -> str:
-    return _INVISIBLE_CHARACTERS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
+    return types.ElicitRequestFormParams(message="\n".join(map(visible, lines)), requested_schema=schema)
 
 
 async def forward_question(run: BackgroundRun, question: Question) -> Mapping[str, Any] | None:

@@ -5,13 +5,15 @@ import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, BinaryIO
+from functools import partial
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-import platformdirs
 from mcp.server.auth.provider import AccessToken, TokenVerifier
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.stdio import stdio_server
+from starlette.types import ASGIApp
 
+from toolweave import _http
 from toolweave._arguments import check_positive
 from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state
@@ -19,10 +21,13 @@ from toolweave._gateway import http, stdio
 from toolweave._gateway.handlers import Handlers
 from toolweave._gateway.rate_limit import PATH
 from toolweave._gateway.run_table import RunTable
-from toolweave._gateway.tokens import TokenTable, identity_of, listed_principal
 from toolweave._gateway.tool_list import COLLECT
-from toolweave._storage.locations import StrPath
+from toolweave._storage.locations import StrPath, default_location
+from toolweave._tokens import TokenTable, identity_of, listed_principal
 from toolweave_bridge.errors import UsageError
+
+if TYPE_CHECKING:
+    from toolweave._console.console import Console
 
 # For the runs that closing the engine aborted to end.
 _ABORT_SECONDS = 2.0
@@ -47,7 +52,7 @@ class Gateway:
         check_positive(wait=wait, max_runs=max_runs, drain=drain)
         if not isinstance(output, str | os.PathLike | None) or "\0" in str(output):
             raise UsageError(f"`output` takes the path of a folder, not {output!r}")
-        self.sessions = platformdirs.user_state_path("toolweave") / "sessions" if sessions is None else sessions
+        self.sessions = default_location() if sessions is None else sessions
         self._engine = engine
         self._drain_seconds = drain
         self._conversations = Conversations(engine, self.sessions)
@@ -82,12 +87,18 @@ class Gateway:
         authentication = http.Authentication(verifier, principal_of, auth) if verifier else None
         if tokens is not None:
             authentication = http.Authentication(TokenTable(tokens, self._conversations.identity), listed_principal)
-        with http.listen(host, port, is_authenticated=bool(authentication)) as listener:
-            host = http.host_of(listener)
-            app = http.make_app(self._handlers, self._runs, host, authentication, list(origins), rate)
+        with _http.listen(host, port, partial(self._check_address, bool(authentication))) as listener:
+            app = self._make_app(_http.host_of(listener), authentication, list(origins), rate)
             # The engine closes first, so that requests which still wait are told how their runs ended.
-            async with http.serving(app, listener), self._opened():
-                yield f"http://{host}:{listener.getsockname()[1]}{PATH}"
+            async with _http.serving(app, listener), self._opened():
+                yield _http.url_of(listener) + PATH
+
+    def _check_address(self, is_authenticated: bool, address: _http.Address) -> None:
+        if not (is_authenticated or address.is_loopback):
+            raise UsageError(f"Others could reach {address}, so the gateway needs tokens or a verifier to listen there")
+
+    def _make_app(self, host: str, auth: http.Authentication | None, origins: list[str], rate: float) -> ASGIApp:
+        return http.make_app(self._handlers, self._runs, host, auth, origins, rate)
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
@@ -116,7 +127,26 @@ class Gateway:
 
 
 class CommandLineGateway(Gateway):
-    """The command line's gateway, which also chooses its streams. On `Gateway` that would be public for good."""
+    """The command line's gateway, which also chooses its streams and may have a console beside it.
+
+    On `Gateway` those would be public for good.
+    """
+
+    console: "Console | None" = None
+
+    async def drain(self) -> None:
+        """Drain now, and not at the end of serving, so that the console can drain meanwhile."""
+        await self._runs.drain(self._drain_seconds)
+        self._drain_seconds = 0.0
+
+    def _check_address(self, is_authenticated: bool, address: _http.Address) -> None:
+        super()._check_address(is_authenticated, address)
+        if self.console:
+            self.console.check_address(address)
+
+    def _make_app(self, host: str, auth: http.Authentication | None, origins: list[str], rate: float) -> ASGIApp:
+        app = super()._make_app(host, auth, origins, rate)
+        return self.console.beside(app) if self.console else app
 
     async def serve_streams(self, stdin: int, stdout: BinaryIO) -> None:
         """Do as `serve_stdio`, with these in the place of the standard streams."""

@@ -1,13 +1,8 @@
 """The gateway over Streamable HTTP."""
 
-import asyncio
-import ipaddress
-import socket
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import uvicorn
 from mcp.server.auth.middleware.bearer_auth import BearerAuthBackend
 from mcp.server.auth.provider import AccessToken, TokenVerifier
 from mcp.server.auth.settings import AuthSettings
@@ -24,13 +19,10 @@ from toolweave._gateway.plain_answers import PlainResourcesMiddleware
 from toolweave._gateway.quick_answers import QuickAnswersMiddleware
 from toolweave._gateway.rate_limit import IDLE_SECONDS, PATH, RateLimitMiddleware
 from toolweave._gateway.run_table import RunTable
-from toolweave_bridge.errors import UsageError
-from toolweave_sandbox.host.forking import withhold
 
 # Room for a script of 1 MiB, even if JSON escapes much of it.
 _MAX_BODY_BYTES = 4 << 20
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
-_SHUTDOWN_SECONDS = 1
 
 
 class Authentication(NamedTuple):
@@ -39,26 +31,6 @@ class Authentication(NamedTuple):
     verifier: TokenVerifier
     principal_of: Callable[[AccessToken], Mapping[str, Any]]
     settings: AuthSettings | None = None
-
-
-def listen(host: str, port: int, *, is_authenticated: bool) -> socket.socket:
-    """Open the listening socket. Without authentication, only a loopback address is allowed."""
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not (is_authenticated or ipaddress.ip_address(address[0]).is_loopback):
-            raise UsageError(f"Others could reach {host}, so the gateway needs tokens or a verifier to listen there")
-        listener = withhold(socket.create_server(address[:2], family=family, backlog=1024))
-    except (OSError, OverflowError, UnicodeError) as error:
-        raise UsageError(f"Cannot listen on {host}, port {port}: {error}") from None
-    # Accepted sockets inherit it. Otherwise each answer waits 40 ms for an acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def host_of(listener: socket.socket) -> str:
-    """Give the socket's address as a URL has it."""
-    host: str = listener.getsockname()[0]
-    return f"[{host}]" if ":" in host else host
 
 
 def make_app(
@@ -92,24 +64,3 @@ def make_app(
     app.user_middleware.append(Middleware(QuickAnswersMiddleware, handlers, runs, server.server_info_stamp))
     app.user_middleware.append(Middleware(PlainResourcesMiddleware))
     return app
-
-
-class _Server(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Leave signals alone, since Uvicorn would close the streams of runs that are still draining."""
-        return nullcontext()
-
-
-@asynccontextmanager
-async def serving(app: Starlette, listener: socket.socket) -> AsyncIterator["asyncio.Task[None]"]:
-    """Serve the app on the socket while the block lasts."""
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
-    # Longer than clients and proxies keep a connection, or one may send a call just as it is closed.
-    config.timeout_keep_alive = 120
-    server = _Server(config)
-    task = asyncio.Task(server.serve([listener]))
-    try:
-        yield task
-    finally:
-        server.should_exit = True
-        await task

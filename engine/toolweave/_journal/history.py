@@ -79,11 +79,13 @@ class PastCall:
     planned: str | None = None
     decisions: Sequence[lines.Decided] = ()
     expires: int | None = None
-    # Whether it has been counted against the policy's caps.
-    is_counted: bool = False
+    # What it has added to any total, once it has been counted against the policy's caps.
+    amounts: Totals | None = None
     # When it ended, or until then when it was made.
     time: int = 0
     secret: Sequence[str] = ()
+    # The line of the script that made it, or 0.
+    line: int = 0
 
     def add_child(self, child: "PastCall") -> None:
         # Few calls have children, and a list for each would slow the garbage collector in a long run.
@@ -168,6 +170,8 @@ class History:
         self.trust_failures: dict[str, str] = {}
         # The latest policy that it came under, if that is not its first. `policy_file` is the latest that had a file.
         self.later_policy: Data | None = None
+        # Whether its last line is the decision of a reviewer or an operator, which no attempt has acted on.
+        self.is_decided = False
         # Inherited writes that no `Reuse` line has confirmed yet.
         self._offered: list[PastWrite] = []
         self._storage, self._name = storage, name
@@ -229,6 +233,7 @@ class History:
     def _apply(self, read: CheckedLine) -> None:
         line, data, json = read.line, read.data or _NO_DATA, read.beginning
         is_whole = len(json) == len(data)
+        self.is_decided = isinstance(line, lines.Decided) and bool(line.reviewer or line.by_operator)
         if read.data is None:
             if isinstance(line, lines.Call | lines.Rewrite | lines.Request):
                 raise ValueError("it has no data")
@@ -281,8 +286,10 @@ class History:
                 if line.failure:
                     self.trust_failures[line.authority] = line.failure
             case lines.Charged():
-                self.calls[line.call].is_counted = True
-                add_amounts(self.totals, msgspec.json.decode(json, type=Totals))
+                call, own = self.calls[line.call], msgspec.json.decode(json, type=Totals)
+                call.amounts = call.amounts or {}
+                add_amounts(call.amounts, own | dict(line.lasting))
+                add_amounts(self.totals, own)
             case lines.Noted():
                 self.notes[Note(line.text, line.members)] = None
             case lines.Shown():
@@ -320,7 +327,7 @@ class History:
             arguments=bounded_arguments(beginning, line.secret),
         )
         call = self.calls[line.call] = PastCall(record, arguments, self.calls.get(line.parent or ""))
-        call.secret, call.time = line.secret or (), self._clock
+        call.secret, call.time, call.line = line.secret or (), self._clock, line.line
         if call.parent:
             call.parent.add_child(call)
         elif line.request is None:

@@ -4,6 +4,7 @@ A class's name in lower case is its line's `type`, unless it has a `tag`. A memb
 file.
 """
 
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,7 +13,7 @@ from toolweave._results import RunError, Usage
 from toolweave._sessions.store import Placements
 from toolweave._storage.blobs import BlobName
 from toolweave_bridge.catalog import AllowedTools
-from toolweave_bridge.decisions import Action, Reason, Scalar
+from toolweave_bridge.decisions import Action, Decision, OperatorDecision, Reason, Scalar
 from toolweave_bridge.records import CallRecord, CallStatus
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -60,6 +61,10 @@ class Approval(msgspec.Struct, omit_defaults=True, kw_only=True):
     by: str | None = None
     reviewer: dict[str, Any] | None = None
     by_operator: bool = False
+
+    def as_decision(self, reason: str | None = None) -> Decision:
+        kind = OperatorDecision if self.by_operator else Decision
+        return kind("approve", by=self.by, reason=reason, reviewer=self.reviewer)
 
 
 class AppliedPlan(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -169,6 +174,8 @@ class Call(Line):
     request: int | None = None
     name: str | None = None
     secret: list[str] = []
+    # The line of the script that made it.
+    line: int = 0
 
 
 class Bound(Line):
@@ -232,6 +239,8 @@ class Charged(Line, tag="charge"):
     """A call is charged. Data: what it added to the run's totals."""
 
     call: str
+    # What it added to the caps of its session and its principal, each as the total's key and the amount.
+    lasting: tuple[tuple[str, Decimal], ...] = ()
 
 
 class Decided(Line, tag="decision"):

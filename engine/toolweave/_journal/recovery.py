@@ -68,7 +68,7 @@ async def pending_calls(history: History) -> list[PendingCall]:
         call = history.calls[call_id]
         with history.decoding():
             arguments = decode(await (call.final_arguments or call.arguments).load())
-            evidence = msgspec.json.decode(await call.evidence.load(), type=Evidence) if call.evidence else Evidence()
+        evidence = await evidence_of(history, call)
         pending.append(
             PendingCall(
                 id=call_id,
@@ -84,6 +84,12 @@ async def pending_calls(history: History) -> list[PendingCall]:
             )
         )
     return pending
+
+
+async def evidence_of(history: History, call: PastCall) -> Evidence:
+    """Load what a person is shown beside the arguments of a call that waits."""
+    with history.decoding():
+        return msgspec.json.decode(await call.evidence.load(), type=Evidence) if call.evidence else Evidence()
 
 
 async def writes_for_resume(history: History) -> list[PastWrite]:
@@ -149,7 +155,7 @@ async def _as_unfinished(call: PastCall, arguments: bytes) -> UnfinishedCall:
         approval=call.approval,
         is_in_plan=call.planned is not None,
         expires=call.expires,
-        is_counted=call.is_counted,
+        is_counted=call.amounts is not None,
     )
 
 

@@ -3,9 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
-from decimal import Decimal
 
 import msgspec
 
@@ -13,6 +12,7 @@ from toolweave._journal import lines
 from toolweave._journal.codec import EncodedLine, as_data, encode_lines, encode_long_line
 from toolweave._storage.interface import Chunk, ClaimedJournal
 from toolweave._storage.pieces import PIECE_BYTES
+from toolweave_bridge.charges import Charge, amounts_of
 from toolweave_bridge.decisions import Decision, OperatorDecision
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.pipeline.interfaces import Hold, ScriptRequest
@@ -223,7 +223,7 @@ class JournalWriter:
         if secret:
             line.secret = sorted(secret)
         if request:
-            line.request, line.name = request.number, request.name
+            line.request, line.name, line.line = request.number, request.name, request.line
         # The record has decoded short arguments, which shows that they are JSON.
         self.write(line, json if type(record.arguments) is dict and not secret else as_data(json))
         if len(json) > _QUEUED_BYTES or not request:
@@ -274,8 +274,10 @@ class JournalWriter:
         self.flush()
         return line
 
-    def charged(self, record: CallRecord, amounts: Mapping[str, Decimal]) -> None:
-        self.write(lines.Charged(call=record.id), encode(amounts))
+    def charged(self, record: CallRecord, charges: Sequence[Charge]) -> None:
+        lasting = amounts_of(charge for charge in charges if charge.per != "run" and charge.rule)
+        own = amounts_of(charge for charge in charges if charge.per == "run")
+        self.write(lines.Charged(call=record.id, lasting=tuple(lasting.items())), encode(own))
         self.flush()
 
     def noted(self, record: CallRecord, note: Note) -> None:

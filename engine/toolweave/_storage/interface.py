@@ -1,6 +1,6 @@
 """What each kind of storage provides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from toolweave_bridge.errors import StorageError
@@ -118,3 +118,29 @@ class Storage(Protocol):
 
         Return once that would survive a power cut.
         """
+
+
+class RunKey(NamedTuple):
+    """Names a run within a location. In a folder, a session is known by its file's name without the suffix."""
+
+    session: str
+    run: str
+
+
+class Survey(Protocol):
+    """The journals of all the runs in one location. Every method raises `StorageError`.
+
+    They are looked at in groups. A group's stamp changes when one of its journals does, and only then is it listed.
+    """
+
+    # Without a password, and the same however the location was spelt.
+    location: str
+
+    async def stamps(self, open_runs: Mapping[str, Sequence[str]]) -> dict[str, str]:
+        """Give each group's stamp, newest group first. `open_runs` has, by session, the runs that may yet go on."""
+
+    async def versions(self, group: str) -> dict[RunKey, str]:
+        """List a group's runs, each with a text that changes when its journal does."""
+
+    async def storage_of(self, session: str) -> Storage:
+        """Give a storage that can read a session's journals at once. The session need not exist."""

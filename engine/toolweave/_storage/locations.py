@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import platformdirs
+
 from toolweave._extras import require_extra
 from toolweave._storage.files import RUNS_SUFFIX, SUFFIX, FileStorage
 from toolweave._storage.interface import Storage
@@ -42,6 +44,18 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
     if session_id is None and path.is_dir():
         raise UsageError(f"{path} is a folder, so the session needs an id")
     return FileStorage(path if session_id is None else path / f"{session_id}{SUFFIX}")
+
+
+def default_location() -> Path:
+    """Give the folder in which a gateway keeps its sessions, unless it is told another."""
+    return platformdirs.user_state_path("toolweave") / "sessions"
+
+
+def folder_at(location: object) -> Path:
+    """Give the path of a folder of sessions, which need not exist."""
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in str(location):
+        raise UsageError(f"`location` is a folder of sessions or a PostgreSQL URL, not {location!r}")
+    return Path(os.path.expanduser(location))  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 
 def lease_at(location: StrPath) -> float:

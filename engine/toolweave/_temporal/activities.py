@@ -11,16 +11,17 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError
 
 from toolweave._conversations import Conversations
+from toolweave._core.manager import RunManager
 from toolweave._core.recorded import RecordedRuns
 from toolweave._core.spec import check_run_id, run_id_of
-from toolweave._engine import Engine
+from toolweave._engine import Engine, engine_state
 from toolweave._journal.history import History
 from toolweave._results import RunResult, RunStatus
-from toolweave._sessions.session import Session, SessionAccess, session_state
+from toolweave._sessions.session import Session, SessionAccess, access_of, session_state
 from toolweave._temporal import submissions
 from toolweave._temporal.payload_limit import size_of
 from toolweave._temporal.payloads import CANCEL_ACTIVITY, RUN_ACTIVITY, RunRequest, RunState
-from toolweave._temporal.submissions import Submission
+from toolweave._temporal.submissions import PlanSubmission, Submission
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 
@@ -51,6 +52,8 @@ class Activities:
             submission = await submissions.read(stored, run_id) if request.code is None else None
             if request.code is not None:
                 result = await self._start(session, run_id, Submission(code=request.code, inputs=request.inputs or {}))
+            elif isinstance(submission, PlanSubmission):
+                result = await self._apply(session, run_id, submission)
             elif submission:
                 result = await self._start(session, run_id, submission)
             else:
@@ -85,6 +88,17 @@ class Activities:
             # Only a run that has begun can lack tools that another worker has.
             if (history := await _history_of(session, run_id)) and history.start_data.code == given.code:
                 raise
+            raise _non_retryable(error) from None
+
+    async def _apply(self, session: Session, run_id: str, given: PlanSubmission) -> RunResult:
+        manager = RunManager(engine_state(self._engine))
+        try:
+            return await manager.apply(given.applies, access_of(session), given.approval.as_decision())
+        except UsageError as error:
+            if await _history_of(session, run_id):
+                raise
+            # The workers' policy may want other reviewers, who must then be able to approve it.
+            await submissions.discard(session_state(session), run_id)
             raise _non_retryable(error) from None
 
     async def _resume(self, session: Session, run_id: str) -> RunResult:

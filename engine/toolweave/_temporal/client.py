@@ -118,7 +118,10 @@ class Runs:
     async def decide(self, run_id: str, decisions: Mapping[str, Decision], *, session: str) -> None:
         """Record decisions in the run's journal, and have a worker go on with it."""
         check_decisions(decisions)
-        await RecordedRuns(await self._open(session, run_id)).decide(run_id, decisions, 2 * self._lease)
+        stored = await self._open(session, run_id)
+        # With no decision this only wakes the run, which need not have begun.
+        if decisions or not await submissions.read(stored, run_id):
+            await RecordedRuns(stored).decide(run_id, decisions, 2 * self._lease)
         await self._start(session, run_id, wakes=True)
 
     async def cancel(self, run_id: str, *, session: str) -> RunResult:

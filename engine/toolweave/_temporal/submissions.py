@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from toolweave._core.recorded import RecordedRuns, check_is_retry
-from toolweave._core.spec import Job
+from toolweave._core.spec import Job, applying_run_id
+from toolweave._journal.lines import AppliedPlan, Approval
 from toolweave._results import RunResult
 from toolweave._sessions.state import SessionState
 from toolweave._storage.claims import require_claim
@@ -13,7 +14,8 @@ from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.values.encoding import decode, digest_of, encode
 
-_VERSION = 1
+# A worker of an earlier release would run a plan's script without its plan, so it must refuse that version.
+_VERSION, _VERSION_WITH_PLAN = 1, 2
 
 
 class Submission(msgspec.Struct, kw_only=True):
@@ -31,6 +33,13 @@ class Submission(msgspec.Struct, kw_only=True):
         return Job(code=self.code, inputs=encode(self.inputs))
 
 
+class PlanSubmission(Submission, kw_only=True):
+    """The approval of a dry run's plan. The dry run's journal has the rest."""
+
+    applies: str
+    approval: Approval
+
+
 def journal_name_of(run_id: str) -> str:
     """Give the name under which a run's submission is stored."""
     return f"submitted.{run_id}"
@@ -45,13 +54,31 @@ async def save(session: SessionState, run_id: str, submission: Submission, secon
         return
     if run_id in session.tree.runs or run_id in session.header.parent_runs:
         raise UsageError(f"The session has seen the id {run_id}, and no longer has that run's journal")
+    if not await _save_once(session, run_id, submission, seconds):
+        raise UsageError(f"The session has seen the id {run_id} with another script, or other inputs or limits")
+
+
+async def save_plan(session: SessionState, plan: AppliedPlan, seconds: float) -> None:
+    """Store an approved plan for a worker to apply. Raise `UsageError` if someone else has approved it."""
+    run_id = applying_run_id(plan.run_id)
+    approved = PlanSubmission(
+        version=_VERSION_WITH_PLAN, code="", inputs={}, applies=plan.run_id, approval=plan.approval
+    )
+    if not await _save_once(session, run_id, approved, seconds):
+        first = await read(session, run_id)
+        who = first.approval.by if isinstance(first, PlanSubmission) else None
+        raise UsageError(f"It was already approved by {who or 'someone else'}, and waits for a worker")
+
+
+async def _save_once(session: SessionState, run_id: str, submission: Submission, seconds: float) -> bool:
+    """Store a submission unless the run has one, and say whether it now has this one."""
     claim = await require_claim(session.storage, journal_name_of(run_id), seconds)
     try:
-        if not claim.size:
-            claim.append([encode(submission), b"\n"])
-            await claim.sync()
-        elif digest_of(await _read_json(session, run_id, claim.size)) != digest_of(decode(encode(submission))):
-            raise UsageError(f"The session has seen the id {run_id} with another script, or other inputs or limits")
+        if claim.size:
+            return digest_of(await _read_json(session, run_id, claim.size)) == digest_of(decode(encode(submission)))
+        claim.append([encode(submission), b"\n"])
+        await claim.sync()
+        return True
     finally:
         await claim.close(is_finished=True)
 
@@ -68,6 +95,8 @@ async def read(session: SessionState, run_id: str) -> Submission | None:
     location = session.storage.journal_location(journal_name_of(run_id))
     try:
         submission = msgspec.json.decode(content, type=Submission)
+        if submission.version == _VERSION_WITH_PLAN:
+            return msgspec.json.decode(content, type=PlanSubmission)
     except msgspec.DecodeError as error:
         raise StorageError(f"{location} is damaged: {error}") from None
     if submission.version != _VERSION:

@@ -48,15 +48,16 @@ static bool post_request(const char *name, size_t name_length, const Buffer *jso
     if (requests.bytes + json->length > settings.transfer)
         halt(OVER_TRANSFER);
     Frame frame = {FRAME_REQUEST, requests.first_id + requests.waiters.length / sizeof *waiter,
-                   name_length + 1 + json->length};
+                   sizeof waiter->line + name_length + 1 + json->length};
     if (!buffer_reserve(&mailbox.requests, sizeof frame + frame.length) ||
         !buffer_append(&requests.waiters, waiter, sizeof *waiter))
         return false;
     /* The length moves last, since fuel can run out at any point and the worker then reads what is there. */
     uint8_t *end = mailbox.requests.data + mailbox.requests.length;
     memcpy(end, &frame, sizeof frame);
-    memcpy(end + sizeof frame, name, name_length + 1);
-    memcpy(end + sizeof frame + name_length + 1, json->data, json->length);
+    memcpy(end += sizeof frame, &waiter->line, sizeof waiter->line);
+    memcpy(end += sizeof waiter->line, name, name_length + 1);
+    memcpy(end + name_length + 1, json->data, json->length);
     mailbox.requests.length += sizeof frame + frame.length;
     requests.open++;
     requests.bytes += json->length;

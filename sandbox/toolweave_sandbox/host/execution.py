@@ -16,6 +16,7 @@ from toolweave_sandbox.wire import (
     ALLOTMENT,
     CLOCK,
     HEADER,
+    LINE,
     MAX_BLOB_NAME_BYTES,
     MAX_VALUE_BYTES,
     SETTINGS,
@@ -32,7 +33,7 @@ _MAX_NAME_BYTES = 1500
 _MAX_FRAME_BYTES = {
     Notice.SUMMARY: ALLOTMENT.size,
     Notice.OUTPUT: MAX_OUTPUT_FRAME_BYTES,
-    Notice.REQUEST: _MAX_NAME_BYTES + 1 + MAX_VALUE_BYTES,
+    Notice.REQUEST: LINE.size + _MAX_NAME_BYTES + 1 + MAX_VALUE_BYTES,
     Notice.UNREADABLE: 0,
     Notice.REPORT: 32 << 20,
     Notice.VALUE: MAX_VALUE_BYTES,
@@ -255,13 +256,14 @@ class Execution:
             reservation.release()
 
     def _take_request(self, number: int, payload: bytearray, reservation: Reservation | None) -> None:
-        """Pass on a request, whose payload is its name, a zero byte and its JSON."""
+        """Pass on a request, whose payload is its line, its name, a zero byte and its JSON."""
         # A tool's name may hold a zero byte, and JSON cannot.
-        name_end = payload.rindex(0, 0, _MAX_NAME_BYTES + 1)
+        name_end = payload.rindex(0, LINE.size, LINE.size + _MAX_NAME_BYTES + 1)
         if number != self._last_request_id + 1:
             raise ProtocolError("a request is out of order")
         self._last_request_id = number
-        request = Request(number, payload[:name_end].decode(errors="replace"), payload, reservation)
+        name = payload[LINE.size : name_end].decode(errors="replace")
+        request = Request(number, name, payload, reservation, *LINE.unpack_from(payload))
         del payload[: name_end + 1]
         if self._exit and len(self._exit.late_requests) < self._max_open_requests:
             self._exit.late_requests.append(request)

@@ -36,6 +36,8 @@ class Request(msgspec.Struct):
     json: bytearray
     # A large request's share of the host's memory. Release it once `json` is dropped.
     reservation: Reservation | None = None
+    # The line of the script that made it, or 0 if none did.
+    line: int = 0
 
 
 class Answer(msgspec.Struct, gc=False):

@@ -148,6 +148,11 @@ class PostgresStorage:
         # Lines must be passed on in order, and this host's own appends need not race each other.
         self._lock = asyncio.Lock()
 
+    async def locate(self) -> None:
+        """Find the session without reading it, which is enough for reading its journals."""
+        rows = await self._fetch("SELECT key FROM toolweave.sessions WHERE id = $1", self._id)
+        self._key = rows[0][0] if rows else None
+
     async def read(self, on_lines: OnLines) -> None:
         async with self._lock:
             await self._read_new(on_lines)

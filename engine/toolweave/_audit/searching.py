@@ -1,0 +1,199 @@
+"""The queries on the index. Each takes a connection, and so is called through `Index.run`."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from itertools import groupby, islice
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from toolweave._audit.filters import Filter, folded, is_visible, members_of
+from toolweave._audit.index import facet, first_id_at, tool_facet
+from toolweave._audit.summaries import CallSummary, Cap, RunSummary
+from toolweave_bridge.values.encoding import decode
+
+# `record` is each call, and each run that made none. A `stalled` run needs someone to go on with it.
+Kind = Literal["run", "record", "waiting", "plan", "stalled"]
+
+_LAST_ID = (1 << 63) - 1
+_DAY = 86_400_000
+_SHOWN_MATCHES = 3
+# The full-text table cannot look up a shorter text.
+_TRIGRAM = 3
+
+_read_run = msgspec.json.Decoder(RunSummary).decode
+_read_call = msgspec.json.Decoder(CallSummary).decode
+
+
+class Item(NamedTuple):
+    """A call with its run, or a run alone. `id` orders items, and `version` is that of the run's journal."""
+
+    id: int
+    run: RunSummary
+    call: CallSummary | None
+    version: str
+
+
+class FoundRun(NamedTuple):
+    """A run, with the first of its calls that match a search and the count of them all."""
+
+    id: int
+    run: RunSummary
+    matches: list[CallSummary]
+    match_count: int
+
+
+class Spent(NamedTuple):
+    """What one principal used with one tool on one day. `who` is its identity as JSON, and days count from 1970."""
+
+    who: str
+    tool: str
+    day: int
+    calls: int
+    cost: float
+
+
+class Charged(NamedTuple):
+    """What one run added to a cap with one tool on one day."""
+
+    who: str
+    tool: str
+    day: int
+    session: str
+    run: int
+    cap: Cap
+    amount: float
+
+
+def items(connection: sqlite3.Connection, kind: Kind, wanted: Filter, after: int, limit: int) -> list[Item]:
+    """List the items that follow the id `after`, oldest first."""
+    with _matching(connection, kind, wanted, "i.id", first=after + 1) as rows:
+        return _items_by_id(connection, [row[0] for row in islice(rows, limit)])
+
+
+def count(connection: sqlite3.Connection, kind: Kind, wanted: Filter, most: int) -> int:
+    """Count the items, up to `most`."""
+    with _matching(connection, kind, wanted, "1") as rows:
+        return sum(1 for _ in islice(rows, most))
+
+
+def runs(connection: sqlite3.Connection, wanted: Filter, before: int | None, limit: int) -> list[FoundRun]:
+    """List the runs that precede the id `before`, newest first."""
+    kind: Kind = "record" if wanted.is_about_calls else "run"
+    last = _LAST_ID if before is None else before - 1
+    with _matching(connection, kind, wanted, "i.run, i.id", last=last, is_newest_first=True) as rows:
+        found = [(run, [row[1] for row in group]) for run, group in islice(groupby(rows, lambda row: row[0]), limit)]
+        shown = [_items_by_id(connection, ids[::-1][:_SHOWN_MATCHES]) for _, ids in found]
+    return [
+        FoundRun(run, matches[0].run, [one.call for one in matches if one.call], len(ids))
+        for (run, ids), matches in zip(found, shown, strict=True)
+        if matches
+    ]
+
+
+def plans(connection: sqlite3.Connection, wanted: Filter, limit: int) -> list[RunSummary]:
+    """List the dry runs whose plan has not been applied, newest first."""
+    is_there = "SELECT 1 FROM journals WHERE session = ? AND run = ? AND standing IS NOT NULL"
+    with _matching(connection, "plan", wanted, "r.summary", is_newest_first=True) as rows:
+        found = (_read_run(row[0]) for row in rows)
+        left = (run for run in found if not connection.execute(is_there, (run.key.session, run.applied_by)).fetchall())
+        return list(islice(left, limit))
+
+
+def requests(connection: sqlite3.Connection) -> set[str]:
+    """Give the id of each request that waits for a decision."""
+    return {row[0] for row in connection.execute("SELECT request FROM items WHERE request IS NOT NULL")}
+
+
+def spending(connection: sqlite3.Connection, wanted: Filter) -> tuple[list[Spent], list[Charged]]:
+    """Add up what was spent, and what was charged to caps. The charges are oldest first."""
+    shared = f"r.who, i.tool, i.time / {_DAY}"
+    columns, ending = (
+        f"{shared}, sum(i.has_executed), sum(i.cost)",
+        "AND (i.has_executed OR i.cost) GROUP BY 1, 2, 3, 4",
+    )
+    with _matching(connection, "record", wanted, columns, ending=ending) as rows:
+        spent = [Spent(*row) for row in rows]
+    read_cap = cache(msgspec.json.Decoder(Cap).decode)
+    columns, join = f"{shared}, r.session, r.id, c.cap, sum(c.amount)", "CROSS JOIN charges c ON c.item = i.id"
+    with _matching(connection, "record", wanted, columns, join=join, ending="GROUP BY 6, 3, 4, 7 ORDER BY 6") as rows:
+        return spent, [Charged._make((*place, read_cap(cap), amount)) for *place, cap, amount in rows]
+
+
+def _items_by_id(connection: sqlite3.Connection, ids: Iterable[int]) -> list[Item]:
+    """Fetch items. One that has been replaced since its id was found is left out."""
+    statement = "SELECT r.summary, i.summary, r.version FROM items i JOIN runs r ON r.id = i.run WHERE i.id = ?"
+    read_run = cache(_read_run)
+    return [
+        Item(item_id, read_run(run), call and _read_call(call), version)
+        for item_id in ids
+        for run, call, version in connection.execute(statement, [item_id]).fetchall()
+    ]
+
+
+@contextmanager
+def _matching(
+    connection: sqlite3.Connection,
+    kind: Kind,
+    wanted: Filter,
+    columns: str,
+    *,
+    first: int = 0,
+    last: int = _LAST_ID,
+    is_newest_first: bool = False,
+    join: str = "",
+    ending: str = "",
+) -> Iterator[Iterator[tuple[Any, ...]]]:
+    """Give these columns of the matching items `i` and their runs `r`, in the order of their ids or of `ending`."""
+    conditions, values = ["search MATCH ?", "search.rowid BETWEEN ? AND ?"], list[object]()
+    if wanted.since is not None:
+        # A run may have paused for days before its last call.
+        longest = connection.execute("SELECT max(span) FROM runs").fetchone()[0] or 0
+        first = max(first, first_id_at(wanted.since - longest))
+    if wanted.until is not None:
+        last = min(last, first_id_at(wanted.until + 1))
+    for condition, value in (
+        ("i.time >= ?", wanted.since),
+        ("i.time < ?", wanted.until),
+        ("i.tool GLOB ?", wanted.tool if _is_pattern(wanted.tool) else None),
+        ("instr(i.text, ?)", wanted.text if 0 < len(wanted.text) < _TRIGRAM else None),
+    ):
+        if value is not None:
+            conditions.append(condition)
+            values.append(value)
+    statement = f"""
+        SELECT r.principal, {columns}
+        FROM search CROSS JOIN items i ON i.id = search.rowid {join} CROSS JOIN runs r ON r.id = i.run
+        WHERE {" AND ".join(conditions)} {ending or f"ORDER BY search.rowid {'DESC' if is_newest_first else ''}"}
+    """
+    # Facets ignore case, so they only narrow down what a reviewer may see.
+    may_see = cache(lambda principal: is_visible(decode(principal), wanted.visible))
+    with closing(connection.execute(statement, [_lookup(kind, wanted), first, last, *values])) as cursor:
+        yield (row[1:] for row in cursor if wanted.visible is None or may_see(row[0]))
+
+
+def _lookup(kind: Kind, wanted: Filter) -> str:
+    """Write a filter in the language of the full-text table."""
+
+    def all_of(facets: Iterable[str]) -> str:
+        return " AND ".join(f'"{one}"' for one in facets)
+
+    facets = [facet(kind), *(facet("member", *member) for member in wanted.members)]
+    named = {"status": wanted.status, "session": wanted.session, "id": folded(wanted.run)}
+    facets += [facet(name, value) for name, value in named.items() if value]
+    if wanted.tool and not _is_pattern(wanted.tool):
+        facets.append(tool_facet(wanted.tool))
+    lookup = all_of(facets)
+    if wanted.visible:
+        choices = (all_of(facet("member", *member) for member in members_of(one)) for one in wanted.visible)
+        lookup += f" AND ({' OR '.join(f'({choice})' for choice in choices)})"
+    if len(wanted.text) < _TRIGRAM:
+        return f"facets : ({lookup})"
+    quoted = wanted.text.replace('"', '""')
+    return f'facets : ({lookup}) AND (text : "{quoted}" OR facets : "{facet("id", wanted.text)}")'
+
+
+def _is_pattern(tool: str) -> bool:
+    return any(mark in tool for mark in "*?[")

@@ -1,0 +1,253 @@
+"""What the record says of a run and of each of its calls. All of it comes from the run's journal, and is masked."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from toolweave._audit.masking import Mask, load_arguments
+from toolweave._core.recorded import request_ids
+from toolweave._core.spec import applying_run_id
+from toolweave._journal.history import History, PastCall, was_answered
+from toolweave._journal.recovery import waiting_calls
+from toolweave._results import RunStatus
+from toolweave._storage.interface import RunKey
+from toolweave_bridge.charges import COST, Scope
+from toolweave_bridge.decisions import Action, Reason
+from toolweave_bridge.policy.policy import recorded_rules
+from toolweave_bridge.policy.rules import DOLLARS, Rule
+from toolweave_bridge.principals import Identity
+from toolweave_bridge.records import CallStatus
+from toolweave_bridge.slicing import Pacer, checkpoint, sliced
+from toolweave_bridge.values.encoding import decode, encode
+
+# Where a run stands, for a person. `interrupted` is a run that stopped short with nobody left to finish it.
+Standing = Literal["completed", "failed", "paused", "running", "interrupted", "cancelled", "damaged"]
+
+MAX_ARGUMENT_CHARACTERS = 16_000
+MAX_SEARCHED_CHARACTERS = 64_000
+_TITLE_CHARACTERS, _ERROR_CHARACTERS = 100, 500
+
+
+class Cap(msgspec.Struct, frozen=True, array_like=True):
+    """One cap of a rule. `key` is that of its total."""
+
+    key: str
+    rule: str
+    counts: str
+    limit: float
+    per: Scope
+    window: float | None
+    # As in "a principal in 24h".
+    scope_text: str
+
+    @classmethod
+    def all_of(cls, rule: Rule) -> list["Cap"]:
+        return [
+            cls(rule.total_key(counts), rule.label, counts, limit, rule.per, rule.window, rule.scope_text)
+            for counts, limit in rule.caps.items()
+        ]
+
+    @property
+    def is_money(self) -> bool:
+        return self.counts == DOLLARS
+
+
+class DecisionSummary(msgspec.Struct, kw_only=True):
+    """Who decided what about a call, and when."""
+
+    action: Action
+    time: int
+    by: str | None
+    reviewer: dict[str, Any] | None
+    reason: str | None
+
+
+class CallSummary(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One call. Times are milliseconds since 1970."""
+
+    id: str
+    tool: str
+    status: CallStatus
+    # When it ended, or until then when it was made.
+    time: int
+    # As JSON, or as the start of that.
+    arguments: str
+    is_cut: bool = False
+    verdict: str | None = None
+    rule: str | None = None
+    error: str | None = None
+    has_executed: bool = False
+    cost: float = 0.0
+    decisions: list[DecisionSummary] = []
+    # For a call that waits: why, the id of that request, and when it expires.
+    waits: Reason | None = None
+    request: str | None = None
+    expires: int | None = None
+
+
+class RunSummary(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One run, without its calls."""
+
+    key: RunKey
+    standing: Standing
+    began: int
+    principal: dict[str, Any] | None = None
+    # The members of the principal that say who it is.
+    identity: tuple[str, ...] = ()
+    # Its tool, or the first line of its script.
+    title: str = ""
+    calls: int = 0
+    cost: float = 0.0
+    error: str | None = None
+    is_dry_run: bool = False
+    # For a dry run that has a plan: how many writes that has, and the id of the run that would apply it.
+    planned: int = 0
+    applied_by: str | None = None
+    # It has a reviewer's decision, and nobody has gone on with it.
+    is_decided: bool = False
+    is_final: bool = False
+
+    @property
+    def who(self) -> dict[str, Any] | None:
+        who = Identity(self.identity).of(self.principal)
+        return None if who is None else dict(who)
+
+
+class SummarisedCall(msgspec.Struct):
+    """A call's summary, with the text by which it can be found and what it added to each cap."""
+
+    summary: CallSummary
+    text: str
+    charges: list[tuple[Cap, float]]
+
+
+class SummarisedRun(msgspec.Struct):
+    """All that the index keeps of a run."""
+
+    summary: RunSummary
+    calls: list[SummarisedCall] = []
+
+
+async def summarise(key: RunKey, history: History, *, is_running: bool = False) -> SummarisedRun:
+    """Summarise a run and its calls."""
+    mask, pacer = await Mask.of(history), Pacer()
+    run = SummarisedRun(summary_of(key, history, mask, is_running=is_running))
+    caps = await _caps_of(history) if any(call.amounts for call in history.calls.values()) else {}
+    reasons = {} if is_running or history.status.is_final else waiting_calls(history)
+    requests = await request_ids(history) if reasons else {}
+    for call_id, call in history.calls.items():
+        if pacer.must_wait:
+            await pacer.wait()
+        arguments, is_whole = await load_arguments(call)
+        summary, text = await sliced(_summary_of_call, call, arguments, is_whole, mask)
+        if call_id in reasons:
+            summary.waits, summary.request, summary.expires = reasons[call_id], requests[call_id], call.expires
+        if run.summary.standing == "cancelled" and summary.status == "pending":
+            summary.status = "cancelled"
+        elif is_running and not call.has_ended:
+            summary.status = "pending"
+        charges = [(caps[name], float(amount)) for name, amount in (call.amounts or {}).items() if name in caps]
+        run.calls.append(SummarisedCall(summary, text, charges))
+    return run
+
+
+def summary_of(key: RunKey, history: History, mask: Mask, *, is_running: bool) -> RunSummary:
+    """Summarise a run without its calls."""
+    start, data, status = history.start, history.start_data, history.status
+    error = history.outcome.line.error if history.outcome else None
+    has_plan = start.dry_run and history.outcome and status not in (RunStatus.PAUSED, RunStatus.CANCELLED)
+    planned = sum(call.record.status == "planned" for call in history.calls.values()) if has_plan else 0
+    return RunSummary(
+        key=key,
+        standing=_standing_of(history, is_running),
+        began=start.time,
+        principal=data.principal,
+        identity=data.identity,
+        title=mask.script_line(data.tool or _first_statement(data.code or ""))[:_TITLE_CHARACTERS],
+        calls=len(history.calls),
+        cost=float(history.totals.get(COST, 0)),
+        error=mask.text(error.message)[:_ERROR_CHARACTERS] if error else None,
+        is_dry_run=start.dry_run,
+        planned=planned,
+        applied_by=applying_run_id(start.run_id) if planned else None,
+        is_decided=history.is_decided and not is_running,
+        is_final=status.is_final,
+    )
+
+
+def decisions_on(call: PastCall, mask: Mask) -> list[DecisionSummary]:
+    return [
+        DecisionSummary(
+            action=line.action,
+            time=line.time,
+            by=line.by,
+            reviewer=decode(line.reviewer) if line.reviewer else None,
+            reason=line.reason and mask.text(line.reason),
+        )
+        for line in call.decisions
+    ]
+
+
+def _standing_of(history: History, is_running: bool) -> Standing:
+    if history.status.is_final:
+        final: dict[RunStatus, Standing] = {RunStatus.COMPLETED: "completed", RunStatus.CANCELLED: "cancelled"}
+        return final.get(history.status, "failed")
+    if is_running:
+        return "running"
+    if history.status is RunStatus.PAUSED or history.is_decided:
+        return "paused"
+    return "interrupted" if history.is_unfinished else "failed"
+
+
+def _first_statement(code: str) -> str:
+    stripped = (line.strip() for line in code.split("\n", 20)[:20])
+    return next((line for line in stripped if line and not line.startswith(("```", "// @"))), "")
+
+
+def _summary_of_call(call: PastCall, arguments: Any, is_whole: bool, mask: Mask) -> tuple[CallSummary, str]:
+    """Give a call's summary, and the text of its arguments."""
+    record, arguments = call.record, mask.repeats(arguments)
+    json, text, size = encode(arguments).decode(), [], 0
+    for line in _lines_of(arguments, ""):
+        text.append(line[: MAX_SEARCHED_CHARACTERS - size])
+        if (size := size + len(line) + 1) >= MAX_SEARCHED_CHARACTERS:
+            break
+    summary = CallSummary(
+        id=record.id,
+        tool=mask.text(record.tool),
+        status=record.status,
+        time=call.time,
+        arguments=json[:MAX_ARGUMENT_CHARACTERS],
+        is_cut=not is_whole or len(json) > MAX_ARGUMENT_CHARACTERS,
+        verdict=record.verdict,
+        rule=record.rule,
+        error=record.error and mask.text(record.error)[:_ERROR_CHARACTERS],
+        has_executed=bool(call.intents) or (was_answered(record) and record.status != "reused"),
+        cost=float((call.amounts or {}).get(COST, 0)),
+        decisions=decisions_on(call, mask),
+    )
+    return summary, "\n".join(text)
+
+
+def _lines_of(value: Any, name: str) -> Iterator[str]:
+    """Give each value as a person would type it, after the name of its member."""
+    checkpoint()
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from _lines_of(member, key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _lines_of(item, name)
+    else:
+        yield f"{name}: {value if isinstance(value, str) else encode(value).decode()}"
+
+
+async def _caps_of(history: History) -> dict[str, Cap]:
+    """Give the caps of the run's policies by key, each as the latest of them has it."""
+    first = history.start_data
+    policies = [bytes(first.plan.policy) if first.plan else b"", bytes(first.policy)]
+    if history.later_policy:
+        policies.append(await history.later_policy.load())
+    rules = (rule for json in filter(None, policies) for rule in recorded_rules(json).rules)
+    return {cap.key: cap for rule in rules for cap in Cap.all_of(rule)}

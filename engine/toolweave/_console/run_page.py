@@ -1,0 +1,164 @@
+"""What the page of one run shows, and the files that it offers."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from toolweave._audit.filters import Visible, is_visible
+from toolweave._audit.indexer import is_going_on
+from toolweave._audit.masking import MAX_WHOLE_BYTES, Mask, decode_up_to
+from toolweave._audit.summaries import CallSummary, DecisionSummary, RunSummary, summarise
+from toolweave._console.cards import INBOX_CHARACTERS, Argument, Card, ScriptLine, as_arguments, cards_of
+from toolweave._core.recorded import request_ids
+from toolweave._core.spec import check_run_id
+from toolweave._journal.history import History, read_history
+from toolweave._journal.lines import AppliedPlan
+from toolweave._report.timeline import Bar, bars_of
+from toolweave._run_files import HandedFile, files_in
+from toolweave._storage.interface import RunKey, Storage, Survey
+from toolweave_bridge.errors import StorageError, UsageError
+from toolweave_bridge.slicing import checkpoint, sliced
+from toolweave_bridge.values.encoding import encode
+
+CALLS_PER_PAGE = 100
+_SHOWN_CHARACTERS, _SCRIPT_LINES = 10_000, 5000
+
+
+class CallView(NamedTuple):
+    """One call on the run's timeline."""
+
+    bar: Bar
+    summary: CallSummary
+    line: int | None
+    result: str | None
+
+
+class PlanView(NamedTuple):
+    """The writes that applying a dry run approves, each as its summary and whole arguments."""
+
+    # Of the outcome that has them.
+    hash: str
+    writes: list[tuple[CallSummary, list[Argument]]]
+    # Those that were too long to keep, and so are not approved.
+    left_out: int
+    applied: AppliedPlan | None
+
+
+@dataclass(slots=True, kw_only=True)
+class RunView:
+    """A run, with one page of its calls."""
+
+    summary: RunSummary
+    # The dry run that this one applies.
+    applies: AppliedPlan | None
+    plan: PlanView | None
+    cards: list[Card]
+    waiting: int
+    calls: list[CallView]
+    decisions: list[tuple[CallSummary, DecisionSummary]]
+    script: list[ScriptLine]
+    more_lines: int
+    inputs: str
+    text: str
+    files: list[HandedFile]
+
+
+async def visible_run(survey: Survey, key: RunKey, visible: Visible) -> tuple[Storage, History] | None:
+    """Read a run. Another principal's is given as None, just like one that never was."""
+    try:
+        check_run_id(key.run)
+        storage = await survey.storage_of(key.session)
+        history = await read_history(storage, key.run)
+    except UsageError:
+        return None
+    except StorageError:
+        # Nobody can tell whose a damaged run is.
+        if visible is None:
+            raise
+        return None
+    return (storage, history) if history and is_visible(history.start_data.principal, visible) else None
+
+
+async def run_view(
+    key: RunKey, storage: Storage, history: History, secret_names: Iterable[str], page: int, only_call: str
+) -> RunView:
+    """Gather a run's page. With `only_call`, that call alone gets a card, which shows much longer arguments."""
+    is_running, mask = await is_going_on(storage, history), await Mask.of(history, secret_names)
+    run = await summarise(key, history, is_running=is_running)
+    summaries = {call.summary.id: call.summary for call in run.calls}
+    requests = {} if is_running else await request_ids(history)
+    carded = {
+        call: requests[call] for call in ([only_call] if only_call in requests else list(requests)[:CALLS_PER_PAGE])
+    }
+    calls = []
+    for bar in bars_of(history, [call.record for call in history.calls.values()])[page * CALLS_PER_PAGE :][
+        :CALLS_PER_PAGE
+    ]:
+        call = history.calls[bar.call.id]
+        result = None if call.result is None else await _shown(await call.result.load(), mask)
+        calls.append(CallView(bar, summaries[bar.call.id], call.line, result))
+    script = (history.start_data.code or "").rstrip().split("\n") if history.start_data.code else []
+    outcome = await history.outcome_data(history.outcomes[-1]) if history.outcomes else None
+    inputs = history.start_data.host_inputs
+    return RunView(
+        summary=run.summary,
+        applies=history.start_data.plan,
+        plan=await _plan_of(storage, history, run.summary, summaries, mask),
+        cards=await cards_of(key, history, mask, carded, MAX_WHOLE_BYTES if only_call else INBOX_CHARACTERS),
+        waiting=len(requests),
+        calls=calls,
+        decisions=[(call, decision) for call in summaries.values() for decision in call.decisions],
+        script=await sliced(
+            _script_lines, script[:_SCRIPT_LINES], {history.calls[call].line for call in requests}, mask
+        ),
+        more_lines=max(0, len(script) - _SCRIPT_LINES),
+        inputs="" if inputs == b"{}" else await _shown(inputs, mask),
+        text=await sliced(mask.text, outcome.text) if outcome and history.outcome else "",
+        files=[HandedFile(mask.text(one.name), one.mime_type, one.data) for one in files_in(outcome.output)]
+        if outcome
+        else [],
+    )
+
+
+async def file_of(history: History, number: int) -> tuple[str, bytes] | None:
+    """Give the name and bytes of one of the run's files. Raise `UsageError` if it holds a secret."""
+    files = files_in((await history.outcome_data(history.outcomes[-1])).output) if history.outcomes else []
+    if not 0 <= number < len(files):
+        return None
+    mask, content = await Mask.of(history), base64.b64decode(files[number].data)
+    if await sliced(mask.finds, content.decode(errors="replace")):
+        raise UsageError("This file holds one of the run's secrets, so the console does not hand it over")
+    return mask.text(files[number].name), content
+
+
+async def _shown(json: bytes, mask: Mask) -> str:
+    """Give the start of some JSON, masked."""
+    value, is_whole = decode_up_to(8 * _SHOWN_CHARACTERS, json)
+    text = encode(await sliced(mask.data, value)).decode()
+    is_cut = not is_whole or len(text) > _SHOWN_CHARACTERS
+    return f"{text[:_SHOWN_CHARACTERS]}… ({len(json):,} bytes in all)" if is_cut else text
+
+
+def _script_lines(script: Sequence[str], calling: set[int | None], mask: Mask) -> list[ScriptLine]:
+    lines = []
+    for number, line in enumerate(script, 1):
+        checkpoint()
+        lines.append(ScriptLine(number, mask.script_line(line).rstrip(), number in calling))
+    return lines
+
+
+async def _plan_of(
+    storage: Storage, history: History, run: RunSummary, summaries: dict[str, CallSummary], mask: Mask
+) -> PlanView | None:
+    if not (run.applied_by and history.outcome):
+        return None
+    planned = [call for call in (await history.outcome_data(history.outcome)).calls if call.status == "planned"]
+    # As in `approved_plan`, a write whose record is cut short is no part of the plan.
+    writes = []
+    for record in (record for record in planned if isinstance(record.arguments, dict)):
+        arguments = await sliced(mask.repeats, record.arguments)
+        writes.append((summaries[record.id], as_arguments(arguments)))
+    applying = await read_history(storage, run.applied_by)
+    applied = applying.start_data.plan if applying else None
+    return PlanView(history.outcome.hash, writes, len(planned) - len(writes), applied)

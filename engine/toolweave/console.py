@@ -1,0 +1,5 @@
+"""A web application in which reviewers decide calls, and look into runs and spending."""
+
+from toolweave._console.console import serving
+
+__all__ = ["serving"]
