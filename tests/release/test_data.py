@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from console.desk import signed_in
 from release import shop
 from scale import servers
 from toolweave import Decision, Engine, Limits, UsageError
+from toolweave.console import serving
 
 RELEASES = sorted(Path(__file__).with_name("samples").iterdir())
 ANN = {"user": "ann"}
@@ -256,3 +258,21 @@ async def test_a_submitted_script_is_run_by_a_worker(engine, location, temporal)
         result = await runs.result("submitted", session="queue")
         await client.get_workflow_handle("toolweave/queue/submitted").result()
     assert (result.value, shop.marks()) == ("paid cy", ["pay cy"])
+
+
+async def test_the_console_shows_every_run_and_goes_on_with_one(engine, location, session):
+    stored = await engine.verify(session)
+    lines = subprocess.check_output([sys.executable, "-m", "toolweave", "audit", location, "--format", "jsonl"])
+    rows = [row for row in map(json.loads, lines.splitlines()) if row["session"] == "runs"]
+    assert {row["run"] for row in rows} == {found.run_id for found in stored if "intact" in found.detail}
+    assert "damaged" not in {row["run_status"] for row in rows}
+    async with serving(engine, sessions=location, port=0) as link, signed_in(*link.split("?token=")) as operator:
+        for run_id in {row["run"] for row in rows}:
+            page = await operator.get("run", session="runs", run=run_id)
+            assert page.status == 200
+            if run_id in WAITING:
+                assert len(page.calls) == len(WAITING[run_id])
+        assert "Caps" in (await operator.get("spending", since="2000-01-01")).text
+        page = await operator.get(session="runs", run="approval")
+        await operator.send(page, "approve", call=page.calls)
+        await operator.until("completed", "run", session="runs", run="approval")

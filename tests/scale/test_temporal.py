@@ -18,6 +18,8 @@ from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.worker import Replayer, Worker
 
 from cli.conftest import cli as cli
+from console.desk import signed_in
+from console.test_commands import console
 from gateway.serving import until
 from ports import free_port, wait_until
 from scale import servers
@@ -470,3 +472,21 @@ async def test_1000_scripts_through_kills_a_freeze_and_a_restart(runs, fleet, po
         await stored_sessions.repair(cursor := await stored_sessions.open_existing(url, f"s{number}"))
         assert len(await cursor.tree.store_at(cursor.leaf).values(cursor.blobs)) == 20
         assert all(finding.ok for finding in await stored_sessions.verify(cursor))
+
+
+async def test_a_console_with_no_tools_has_the_workers_go_on(runs, fleet, client, url, address, tmp_path):
+    fleet.start()
+    ids = [await runs.submit("await tools.pay({to: 'big'})", session="a", dry_run=is_dry) for is_dry in (0, 0, 1)]
+    for run in ids:
+        await runs.result(run, session="a")
+    with console(tmp_path, "--sessions", url, "--temporal", address, "--task-queue", tmp_path.name) as link:
+        async with signed_in(*link.split("?token=")) as operator:
+            approved, cancelled, dry = [await operator.get("run", session="a", run=run) for run in ids]
+            await operator.send(approved, "approve", call=approved.calls)
+            await operator.send(cancelled, "cancel")
+            assert [(await ended(client, "a", run))["status"] for run in ids[:2]] == ["completed", "failed"]
+            assert (await operator.send(dry, "apply")).status == 200
+            applied = await operator.until("Applied by", "run", session="a", run=ids[2])
+            await operator.until("completed", next(link for link in applied.links if "run=applied-" in link))
+            assert (await operator.send(dry, "apply")).status == 409
+    assert len(fleet.ledger()) == 2

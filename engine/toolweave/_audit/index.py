@@ -291,7 +291,7 @@ def _own_facets(run: RunSummary) -> Iterator[str]:
         yield facet("record")
     if run.planned:
         yield facet("plan")
-    if run.standing == "interrupted" or run.is_decided:
+    if run.is_stalled:
         yield facet("stalled")
 
 

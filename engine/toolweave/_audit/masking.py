@@ -40,7 +40,9 @@ class Mask:
                 if call.is_late and isinstance(arguments, str):
                     # The guest cut them short, so the journal has them as text.
                     values |= await sliced(secret_values, decode_start(arguments.encode()), call.secret)
-        return cls(names, values)
+        # A message may have joined a secret's lines, and a script is masked a line at a time.
+        lines = {line.strip() for value in values if "\n" in value for line in value.split("\n")}
+        return cls(names, values.union(line for line in lines if len(line) >= _MIN_LINE_CHARACTERS))
 
     def finds(self, text: str) -> bool:
         """Say whether a text holds a secret."""
@@ -59,12 +61,10 @@ class Mask:
 
     def script_line(self, line: str) -> str:
         """Mask one line of the script. A literal after a secret's name counts too, even if no call has had it."""
-        parts = {part.strip() for value in self._values if "\n" in value for part in value.split("\n")}
-        secrets = {*self._values, *(part for part in parts if len(part) >= _MIN_LINE_CHARACTERS)}
         if names := [re.escape(name) for name in self._names if name in line]:
             assignment = rf"""((?<![\w$])(?:{"|".join(names)})["'`]?\s*+[:=]\s*+)(?:{_LITERAL})"""
             line = re.sub(assignment, rf'\1"{MASK}"', line)
-        return masked_text(line, secrets) if shows_secret(line, secrets) else line
+        return self.text(line)
 
     def _copy(self, value: Any) -> Any:
         checkpoint()

@@ -1,6 +1,8 @@
 """What the record says of a run and of each of its calls. All of it comes from the run's journal, and is masked."""
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Literal
 
 import msgspec
@@ -26,7 +28,7 @@ Standing = Literal["completed", "failed", "paused", "running", "interrupted", "c
 
 MAX_ARGUMENT_CHARACTERS = 16_000
 MAX_SEARCHED_CHARACTERS = 64_000
-_TITLE_CHARACTERS, _ERROR_CHARACTERS = 100, 500
+_NAMED_TOOLS, _ERROR_CHARACTERS = 5, 500
 
 
 class Cap(msgspec.Struct, frozen=True, array_like=True):
@@ -95,7 +97,7 @@ class RunSummary(msgspec.Struct, kw_only=True, omit_defaults=True):
     principal: dict[str, Any] | None = None
     # The members of the principal that say who it is.
     identity: tuple[str, ...] = ()
-    # Its tool, or the first line of its script.
+    # The tools that it called, as in "orders, refund (3)".
     title: str = ""
     calls: int = 0
     cost: float = 0.0
@@ -106,6 +108,8 @@ class RunSummary(msgspec.Struct, kw_only=True, omit_defaults=True):
     applied_by: str | None = None
     # It has a reviewer's decision, and nobody has gone on with it.
     is_decided: bool = False
+    # Someone must go on with it, for that reason or since it was interrupted with nothing to decide.
+    is_stalled: bool = False
     is_final: bool = False
 
     @property
@@ -132,7 +136,7 @@ class SummarisedRun(msgspec.Struct):
 async def summarise(key: RunKey, history: History, *, is_running: bool = False) -> SummarisedRun:
     """Summarise a run and its calls."""
     mask, pacer = await Mask.of(history), Pacer()
-    run = SummarisedRun(summary_of(key, history, mask, is_running=is_running))
+    run = SummarisedRun(_summary_of(key, history, mask, is_running=is_running))
     caps = await _caps_of(history) if any(call.amounts for call in history.calls.values()) else {}
     reasons = {} if is_running or history.status.is_final else waiting_calls(history)
     requests = await request_ids(history) if reasons else {}
@@ -152,19 +156,20 @@ async def summarise(key: RunKey, history: History, *, is_running: bool = False) 
     return run
 
 
-def summary_of(key: RunKey, history: History, mask: Mask, *, is_running: bool) -> RunSummary:
+def _summary_of(key: RunKey, history: History, mask: Mask, *, is_running: bool) -> RunSummary:
     """Summarise a run without its calls."""
     start, data, status = history.start, history.start_data, history.status
     error = history.outcome.line.error if history.outcome else None
+    standing = _standing_of(history, is_running)
     has_plan = start.dry_run and history.outcome and status not in (RunStatus.PAUSED, RunStatus.CANCELLED)
     planned = sum(call.record.status == "planned" for call in history.calls.values()) if has_plan else 0
     return RunSummary(
         key=key,
-        standing=_standing_of(history, is_running),
+        standing=standing,
         began=start.time,
         principal=data.principal,
         identity=data.identity,
-        title=mask.script_line(data.tool or _first_statement(data.code or ""))[:_TITLE_CHARACTERS],
+        title=_title_of(history, mask),
         calls=len(history.calls),
         cost=float(history.totals.get(COST, 0)),
         error=mask.text(error.message)[:_ERROR_CHARACTERS] if error else None,
@@ -172,6 +177,8 @@ def summary_of(key: RunKey, history: History, mask: Mask, *, is_running: bool) -
         planned=planned,
         applied_by=applying_run_id(start.run_id) if planned else None,
         is_decided=history.is_decided and not is_running,
+        is_stalled=not is_running
+        and (history.is_decided or (standing == "interrupted" and not waiting_calls(history))),
         is_final=status.is_final,
     )
 
@@ -200,9 +207,12 @@ def _standing_of(history: History, is_running: bool) -> Standing:
     return "interrupted" if history.is_unfinished else "failed"
 
 
-def _first_statement(code: str) -> str:
-    stripped = (line.strip() for line in code.split("\n", 20)[:20])
-    return next((line for line in stripped if line and not line.startswith(("```", "// @"))), "")
+def _title_of(history: History, mask: Mask) -> str:
+    counts = Counter(call.record.tool for call in history.calls.values())
+    names = [
+        mask.text(tool) + (f" ({count:,})" if count > 1 else "") for tool, count in islice(counts.items(), _NAMED_TOOLS)
+    ]
+    return ", ".join(names) + (" and others" if len(counts) > _NAMED_TOOLS else "")
 
 
 def _summary_of_call(call: PastCall, arguments: Any, is_whole: bool, mask: Mask) -> tuple[CallSummary, str]:

@@ -172,8 +172,11 @@ def verify(address: Address, as_json: bool) -> None:
 async def _findings_in(address: Address) -> list[stored_sessions.Finding]:
     """Verify one session among many. One that cannot be read is a fault, and one that has been deleted is none."""
     try:
-        stored = await address.read_if_there()
-        return await stored_sessions.verify(stored) if stored else []
+        if stored := await address.read_if_there():
+            return await stored_sessions.verify(stored)
+        if not address.is_database and Path(address.typed).exists():
+            raise StorageError(f"{address.typed} is empty, and yet has journals")
+        return []
     except StorageError as error:
         if address.is_database:
             # This raises if the database itself is away. Each further session would wait for it again.
