@@ -23,14 +23,14 @@ from scale import servers
 _GOAL = 2
 _ROUNDS, _COMMAND_ROUNDS, _IDLE_SECONDS = 41, 5, 10
 # One run in so many waits for approval, so the larger inbox holds ten times as many calls too.
-_WAITING_SHARE = 100
+_WAITING_SHARE = 101
 _SCRIPT = """const order = await tools.order({number: inputs.number});
 return tools.refund({order: `ORD-${inputs.number}-EU`, amount: inputs.amount, note: order.complaint});"""
 _POLICY = Policy(rules=[{"name": "large", "tools": "refund", "when": "args.amount > 100", "action": "ask"}])
 # Each with a text that its answer must hold.
 _PAGES = {
     "inbox": ("", "calls wait"),
-    "inbox of one principal": ("?principal=user0", "refund"),
+    "inbox of one principal": ("?principal=user0", "user=user0"),
     "newest runs": ("runs", "Older runs"),
     "search for one order": ("runs?text=ord-777-eu", "ORD-777-EU"),
     "search for a common text": ("runs?text=broken", "Older runs"),
@@ -112,6 +112,11 @@ def measure(kind: str, locations: list[str], runs: int) -> None:
     rows = [compared("`toolweave audit --text`", commands, "ORD-777-EU", _COMMAND_ROUNDS)]
     with ExitStack() as stack:
         consoles = [stack.enter_context(console(at)) for at in locations]
+        # Only the first view reads the journals of the calls that it shows.
+        firsts = [lambda client=client: client.get("").text for client, _ in consoles]
+        for client, _ in consoles:
+            client.get("?principal=nobody")
+        rows.insert(-1, compared("inbox, first view", firsts, "calls wait", 1))
         for name, (path, expected) in _PAGES.items():
             fetches = [lambda client=client, path=path: client.get(path).text for client, _ in consoles]
             rows.insert(-1, compared(name, fetches, expected, _ROUNDS))

@@ -84,7 +84,8 @@ class Shop:
         return await self.engine.run(code, session=await self.session(principal), **options)
 
     async def ask(self, *amounts, principal=ANN, **options):
-        code = f"return (await Promise.allSettled({list(amounts)}.map(amount => tools.pay({{amount}})))).map(x => x.status)"
+        payments = f"{list(amounts)}.map(amount => tools.pay({{amount}}))"
+        code = f"return (await Promise.allSettled({payments})).map(outcome => outcome.status)"
         return await self.run(code, principal, **options)
 
     async def cut_off(self, code="await tools.pay({amount: 5, note: 'slow'})"):

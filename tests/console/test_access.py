@@ -98,7 +98,8 @@ async def test_a_reviewer_sees_and_decides_only_its_principals(shop, url, fay):
         for path, query in (("", {}), ("runs", {}), ("runs", {"text": "15"}), ("spending", {}), ("record.csv", {})):
             html = (await eve.client.get(path, params=query)).text
             assert "ann" in html and not any(f"={one['user']}" in html or f'"{one["user"]}"' in html for one in others)
-        assert "1 call waits" in (page := await eve.get()).text
+        page = await eve.get()
+        assert "1 call waits" in page.text
         assert "No run matches" in (await eve.get("runs", principal="bob")).text
         for path in ("run", "file"):
             hidden, absent = [await eve.get(path, session=name, run="r") for name in ("bob", "nobody")]
@@ -147,7 +148,8 @@ async def test_all_that_a_script_or_tool_wrote_stays_text(shop, fay):
     code = f"""const m = {json.dumps(markup)}; /* {markup} */
         await tools.echo({{value: {{[m]: m}}}}); await tools.echo({{value: m, fail: true}}).catch(() => 0);
         await tools[m]().catch(() => 0); console.log(m); file("a&b'.html", m, {{mimeType: "text/html"}});
-        await tools.pay({{amount: 1, note: m}}); await Promise.all([tools.mail({{to: m}}), tools.pay({{amount: 150, note: m}})])"""
+        await tools.pay({{amount: 1, note: m}});
+        await Promise.all([tools.mail({{to: m}}), tools.pay({{amount: 150, note: m}})])"""
     principal = {"user": "ann", markup: markup}
     await shop.run(code, principal, inputs={"m": markup}, run_id="r")
     await shop.run(code, principal, dry_run=True, run_id="dry")

@@ -76,7 +76,8 @@ async def test_a_reviewer_approves_forty_calls_of_a_gateways_script_and_denies_o
         await sign_in(page, console)
         await expect(page.get_by_text("No run is here yet")).to_be_visible()
         async with connected(url, token=ANN) as client:
-            assert status(paused := await script(client, REFUNDS)) == "paused"
+            paused = await script(client, REFUNDS)
+            assert status(paused) == "paused"
             # With no reloading.
             await expect(page.locator("h1")).to_have_text("41 calls wait")
             await page.get_by_label("Tick all").check()

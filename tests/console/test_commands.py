@@ -23,7 +23,8 @@ def console(folder, *options):
     command = [sys.executable, "-m", "toolweave", "console", "--no-mcp", "--port", "0", *options]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert (line := process.stderr.readline()).startswith("The console is at "), line + process.stderr.read()
+            line = process.stderr.readline()
+            assert line.startswith("The console is at "), line + process.stderr.read()
             yield line.split()[-1]
         finally:
             process.terminate()

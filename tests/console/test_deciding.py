@@ -170,7 +170,8 @@ async def test_a_rule_says_which_reviewers_may_decide(shop, url, fay):
 async def test_a_value_is_made_known_only_if_its_box_is_ticked(shop, fay):
     code = "await tools.mail({to: 'x@example.com'})"
     for ticks in (False, True):
-        assert (run := await shop.run(code)).status == "paused"
+        run = await shop.run(code)
+        assert run.status == "paused"
         page = await fay.until("is not known")
         await fay.send(page, "approve", call=page.calls, known=page.values["known"] if ticks else [])
         await fay.until("completed", "run", session="ann", run=run.run_id)

@@ -202,7 +202,7 @@ async def test_cells_stay_text_in_a_spreadsheet(shop, fay):
         " @SUM(A1)",
         "+1",
         "-2+3",
-        "＝1",
+        "\uff1d1",
         "0012",
         "1/2",
         "12e3",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
@@ -82,6 +82,8 @@ class Card:
     unknown: list[Scalar]
     script: list[ScriptLine]
     decisions: list[DecisionSummary]
+    # Its HTML, by all that this depends on besides the card.
+    rendered: dict[object, str] = field(default_factory=dict)
 
 
 class Cards:

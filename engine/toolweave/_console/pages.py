@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
@@ -30,7 +30,7 @@ from toolweave_bridge.values.encoding import NotJson, encode
 from toolweave_bridge.values.memory import decode_untrusted
 
 _CARDS_PER_PAGE, _RUNS_PER_PAGE, _LISTED_RUNS = 100, 50, 10
-_MOST_COUNTED = 1000
+_MOST_COUNTED, _RENDERINGS_PER_CARD = 1000, 8
 _MAX_REASON_CHARACTERS = 2000
 _CATCH_UP_SECONDS = 2.0
 _DAY = 86_400_000
@@ -43,6 +43,8 @@ _AGES = {
     "Over a day": ("until", "1d"),
     "Over a week": ("until", "7d"),
 }
+# Each with its seconds, and the least count that is worded in it.
+_UNITS = (("day", 86400, 2), ("hour", 3600, 2), ("minute", 60, 1))
 _ACTIONS: Mapping[str, Action] = {"approve": "approve", "deny": "deny", "retry": "retry", "resolve": "resolve"}
 
 
@@ -73,7 +75,7 @@ class Pages:
             "inbox.html",
             visit,
             notices,
-            cards=await self._cards.of(items[:_CARDS_PER_PAGE], self._secret_names()),
+            cards=self._as_html(visit, await self._cards.of(items[:_CARDS_PER_PAGE], self._secret_names())),
             count=await self._index.run(searching.count, "waiting", wanted, _MOST_COUNTED + 1),
             most_counted=_MOST_COUNTED,
             after=items[-2].id if len(items) > _CARDS_PER_PAGE else None,
@@ -105,7 +107,8 @@ class Pages:
             return self._site.refusal(visit, 404, f"{NO_SUCH_RUN}.")
         page = max(0, _number(visit, "page", 0))
         run = await run_view(key, *found, self._secret_names(), page, visit.query.get("call", ""))
-        return self._render("run.html", visit, notices, run=run, page=page, per_page=CALLS_PER_PAGE)
+        cards = self._as_html(visit, run.cards)
+        return self._render("run.html", visit, notices, run=run, cards=cards, page=page, per_page=CALLS_PER_PAGE)
 
     async def _spending(self, visit: Visit) -> Response:
         await self._indexer.catch_up_if_quick()
@@ -184,6 +187,19 @@ class Pages:
         status = 200 if not is_refused else 400 if visit.form is None else 409
         return self._site.render(template, visit, status, notices=notices, **values)
 
+    def _as_html(self, visit: Visit, cards: Iterable[Card]) -> list[str]:
+        """Render cards. Each open inbox asks for the same ones every few seconds, so a card keeps its HTML."""
+        render, reviewer = self._site.templates.get_template("card.html").render, encode(visit.reviewer.principal)
+        pieces = []
+        for card in cards:
+            key = reviewer, _since(card.since), card.expires and _since(card.expires)
+            if key not in card.rendered:
+                if len(card.rendered) >= _RENDERINGS_PER_CARD:
+                    card.rendered.clear()
+                card.rendered[key] = render(visit=visit, one=card)
+            pieces.append(card.rendered[key])
+        return pieces
+
     async def _is_empty(self, reviewer: Reviewer) -> bool:
         has_none = not await self._index.run(searching.count, "run", Filter(visible=reviewer.visible), 1)
         return has_none and self._indexer.is_built.is_set()
@@ -251,11 +267,12 @@ def _who(principal: Mapping[str, Any] | None) -> str:
 def _since(milliseconds: int) -> str:
     """Say how long ago a time was, or in how long it will be."""
     seconds = time.time() - milliseconds / 1000
-    units = (("day", 86400, 2), ("hour", 3600, 2), ("minute", 60, 1))
-    name, count = next(
-        ((name, round(abs(seconds) / size)) for name, size, least in units if abs(seconds) >= least * size), ("", 0)
-    )
-    length = f"{count:,} {name}{'s' * (count != 1)}" if count else "under a minute"
+    length = "under a minute"
+    for name, size, least in _UNITS:
+        if abs(seconds) >= least * size:
+            count = round(abs(seconds) / size)
+            length = f"{count:,} {name}{'s' * (count != 1)}"
+            break
     return f"{length} ago" if seconds >= 0 else f"in {length}"
 
 
