@@ -35,6 +35,8 @@ _PAGES = {
     "search for one order": ("runs?text=ord-777-eu", "ORD-777-EU"),
     "search for a common text": ("runs?text=broken", "Older runs"),
     "search that finds nothing": ("runs?text=ord-777-us", "No run matches"),
+    "search for two characters": ("runs?text=zq", "No run matches"),
+    "search by a pattern and a time": ("runs?tool=ref*&since=1h", "Older runs"),
     "search by four filters": ("runs?text=broken&tool=refund&status=completed&principal=user7", "user7"),
 }
 
@@ -84,11 +86,17 @@ def console(location: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
 
 
 def compared(name: str, fetches: list[Callable[[], str]], expected: str, rounds: int) -> list[str]:
-    """Time the smaller and the larger in turn, with pauses as between a person's clicks."""
+    """Time the smaller and the larger in turn.
+
+    A small location is looked over again before a page is served, unless that has just been done. That would slow only
+    the smaller, so each round begins with a fetch that is not timed.
+    """
     seconds: list[list[float]] = [[], []]
     for _ in range(rounds):
         for fetch, taken in zip(fetches, seconds, strict=True):
             sleep(0.05)
+            if rounds > 1:
+                fetch()
             began = perf_counter()
             answer = fetch()
             taken.append(perf_counter() - began)
@@ -116,16 +124,20 @@ def measure(kind: str, locations: list[str], runs: int) -> None:
         firsts = [lambda client=client: client.get("").text for client, _ in consoles]
         for client, _ in consoles:
             client.get("?principal=nobody")
-        rows.insert(-1, compared("inbox, first view", firsts, "calls wait", 1))
+        rows.insert(-1, compared("inbox, first view (once)", firsts, "calls wait", 1))
         for name, (path, expected) in _PAGES.items():
             fetches = [lambda client=client, path=path: client.get(path).text for client, _ in consoles]
             rows.insert(-1, compared(name, fetches, expected, _ROUNDS))
+        began = perf_counter()
+        assert "refund" in consoles[1][0].get("spending").text
+        added_up = perf_counter() - began
         idle = consoles[1][1]
         idle.cpu_percent()
         sleep(_IDLE_SECONDS)
         share = idle.cpu_percent()
     print_table([kind, f"{runs // 10:,} runs, ms", f"{runs:,} runs, ms", f"ratio, at most {_GOAL}x"], rows)
     print(f"\nThe index of {runs:,} runs takes {built:.0f} s to build, and {size / 1e6:.0f} MB.")
+    print(f"Its page of spending takes {added_up:.2f} s.")
     print(f"With nobody looking, that console uses {share:.0f}% of a core.\n", flush=True)
 
 

@@ -56,6 +56,8 @@ class Shop:
         @tool(cost=0.25)
         async def pay(amount: int, note: str = "") -> str:
             self.paid.append(amount)
+            if note == "fail":
+                raise ToolError("The bank is closed")
             if note == "slow":
                 self.is_paying.set()
                 await self.gate.wait()
@@ -120,7 +122,9 @@ class Page(HTMLParser):
         self.links += [attributes["href"]] if tag == "a" else []
 
     def handle_data(self, data):
-        self._parts.append(data)
+        # A filter's choices name every status, whatever was found.
+        if self.tags[-1:] != ["option"]:
+            self._parts.append(data)
 
     def buttons(self, action):
         return [value for value in self.values.get("do", []) if value.startswith(f"{action} ")]

@@ -9,7 +9,7 @@ from mcp.server.auth.provider import AccessToken
 
 from console.desk import ANN, BOB, EVE, FAY, Page, Visitor, everywhere, signed_in
 from gateway.serving import until
-from toolweave import UsageError
+from toolweave import Engine, UsageError
 
 PAGES = ["", "runs", "run", "spending", "file", "record.csv"]
 
@@ -54,7 +54,7 @@ async def test_the_printed_link_lets_the_operator_in_and_is_fresh(shop):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"reviewers": None, "host": "0.0.0.0"}, "needs reviewers or a verifier"),
+        ({"reviewers": None, "host": "0.0.0.0"}, "needs reviewers' tokens"),
         ({"reviewers": {FAY: {"user": "fay"}}}, "token 1 has no `reviews`"),
         ({"reviewers": {FAY: {"user": "fay", "reviews": [{}]}}}, "Bad `reviews`"),
         ({"reviewers": {FAY: {"user": "fay", "reviews": True}}}, "Bad `reviews`"),
@@ -62,7 +62,8 @@ async def test_the_printed_link_lets_the_operator_in_and_is_fresh(shop):
         ({"reviewers": {}}, "must map each token"),
         ({"verifier": object()}, "with `reviewer_of`"),
         ({"notify": "hooks.example.com/secret"}, "`notify` takes a URL"),
-        ({"notify": "http://127.0.0.1:9/", "host": "0.0.0.0"}, "public URL"),
+        ({"notify": "http://127.0.0.256/hook"}, "`notify` takes a URL"),
+        ({"notify": "http://127.0.0.1:9/", "host": "0.0.0.0"}, "--public-url"),
     ],
 )
 async def test_what_would_let_the_wrong_people_in_is_refused(shop, options, message):
@@ -169,10 +170,16 @@ async def test_all_that_a_script_or_tool_wrote_stays_text(shop, fay):
 
 @pytest.mark.parametrize(
     "secret",
-    ["hunter2-zebra", 'zebra "quoted" \\ é', "-----KEY\nzebra-line-one\nzebra-line-two", 90817263, {"k": "zebra9"}],
+    [
+        "hunter2-zebra",
+        'zebra "quoted" \\ é',
+        "-----KEY\nzebra-line-one\nzebra-line-two",
+        4111111111111111,
+        {"k": "zebra9"},
+    ],
 )
 async def test_a_secret_is_on_no_page_and_no_search_finds_it(shop, fay, tmp_path, secret):
-    needle = "90817263" if isinstance(secret, int) else "zebra"
+    needle = "4111111111111111" if isinstance(secret, int) else "zebra"
     literal = f"`{secret}`" if "\n" in str(secret) else json.dumps(secret, ensure_ascii=False)
     code = f"""const kept = {literal}, text = kept.k ?? `${{kept}}`;
         await tools.echo({{value: {{[text]: [kept], early: `is ${{text}}`}}}});
@@ -184,8 +191,8 @@ async def test_a_secret_is_on_no_page_and_no_search_finds_it(shop, fay, tmp_path
         await shop.run(code, inputs={"password": f"input-{needle}"}, run_id=run_id, dry_run=run_id == "dry")
     await shop.run(f"tools.log_in({{password: {literal}}}); throw new Error('late')", run_id="late")
     await fay.until("failed", "runs")
-    inbox = await fay.until("passes one of its secrets")
-    assert "known" not in inbox.values
+    inbox = await fay.until("You cannot see all of this call")
+    assert not ("known" in inbox.values or inbox.calls)
     shown = [inbox.html, (await fay.client.get("record.csv")).text]
     shown += [(await fay.get(path)).html for path in ("runs", "runs?tool=echo", "runs?tool=*", "spending")]
     shown += [(await fay.get("run", session="ann", run=run)).html for run in ("r", "dry", "late")]
@@ -193,5 +200,41 @@ async def test_a_secret_is_on_no_page_and_no_search_finds_it(shop, fay, tmp_path
     shown += [path.read_bytes().decode(errors="ignore") for path in (tmp_path / "cache").rglob("*.sqlite*")]
     for page in shown:
         assert needle not in page, page[max(0, page.find(needle) - 300) :][:400]
-    assert "No run matches" in (await fay.get("runs", text=needle[:4])).text
+    assert "No run matches" in (await fay.get("runs", text=needle[:6])).text
     assert "No run matches" not in (await fay.get("runs", text="early: is")).text
+
+
+async def test_a_secret_that_no_call_has_had_yet_is_masked_by_a_console_with_no_tools(shop):
+    code = (
+        "await tools.mail({to: inputs.password});\nawait tools.log_in({password:\n  `zebra\nzebra`});\nreturn 'the end'"
+    )
+    await shop.run(code, inputs={"password": "zebra-too"}, run_id="r")
+    async with Engine() as bare, shop.console(bare) as url, signed_in(url) as fay:
+        inbox, run = await fay.until("1 call waits"), await fay.get("run", session="ann", run="r")
+        assert "zebra" not in inbox.html + run.html + (await fay.client.get("record.csv")).text
+        assert '<span data-line="5">return' in run.html
+
+
+async def test_a_script_cannot_hide_what_it_does_by_calling_that_a_secret(shop, fay):
+    hide = "await tools.log_in({password: ['150', 150, 'pay', 'ORD-7', 'fay']});"
+    pay = "await tools.pay({amount: 150, note: 'ORD-7'});"
+    await shop.run(pay + hide + "await tools.mail({to: 'x'})", run_id="after")
+    page = await fay.until("1 call waits")
+    await fay.send(page, "approve", call=page.calls, reason="ORD-7 is fine")
+    await fay.send(await fay.until("mail for", "run", session="ann", run="after"), "cancel")
+    found = await fay.until("cancelled", "runs", text="ORD-7", tool="pay")
+    assert '{"amount":150,"note":"ORD-7"} ok · approved by fay: ORD-7 is fine' in found.text
+    assert "cancelled by fay" in (await fay.get("run", session="ann", run="after")).text
+    # Beforehand it can, but not unnoticed, nor the amount, nor among other approvals.
+    await shop.run(hide + pay)
+    await shop.run(hide + pay, dry_run=True, run_id="dry")
+    page, plan = await fay.until("1 call waits", tool="pay"), await fay.get("run", session="ann", run="dry")
+    assert "amount 150" in page.text and "You cannot see all" in page.text and not page.calls
+    assert "only on the command line" in plan.text and "apply" not in plan.values.get("do", [])
+    assert (await fay.until("dry run", "runs", status="masked")).text.count("partly masked") == 2
+
+
+async def test_masking_cuts_nothing_off(shop, fay):
+    logins = "await tools.log_in({password: Array.from({length: 500}, (_, n) => `zebra-${n}-x`)});"
+    await shop.run(logins + "await tools.mail({to: 'x', body: 'zebra-7-x' + '.'.repeat(18000) + 'zebra%2D499-x END'})")
+    assert f"[secret]{'.' * 18000}[secret] END" in (await fay.until("1 call waits")).text

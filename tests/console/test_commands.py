@@ -44,7 +44,7 @@ async def test_audit_says_who_approved_in_each_form(shop, location, cli):
     await shop.engine.resume(run.run_id, session=await shop.session(), decisions={run.pending[0].id: decision})
     await shop.run("return 1", BOB)
     table = cli("audit", location).stdout
-    assert len(table.splitlines()) == 4 and "approve by fay: =HYPERLINK(1)" in table
+    assert len(table.splitlines()) == 4 and "approved by fay: =HYPERLINK(1)" in table
     assert "\x1b" not in table and "zebra" not in table
     [row] = csv.DictReader(io.StringIO(cli("audit", location, "--format", "csv", "--text", "ord-7").stdout))
     assert (row["decided_by"], row["reason"], row["tool"]) == ("fay", "'=HYPERLINK(1)", "pay")
@@ -96,8 +96,8 @@ async def test_verify_reports_each_damaged_session_and_goes_on(shop, folder, cli
     ("arguments", "message"),
     [
         ("console --host 0.0.0.0", "needs reviewers"),
-        ("console --reviewers requesters.json", "is no reviewer's"),
-        ("console --sessions requesters.json", "Not a directory"),
+        ("console --reviewers requesters.json", "not a reviewer's"),
+        ("console --sessions requesters.json", "Give the folder"),
         ("console --task-queue q", "need --temporal"),
         ("serve --console", "need --http"),
         ("serve --http --notify http://127.0.0.1:9", "need --console"),

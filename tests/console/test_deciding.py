@@ -8,6 +8,7 @@ import pytest
 from console.desk import BOB, GUS, RULES, everywhere, signed_in
 from gateway.serving import until
 from toolweave import Decision, Engine, Hooks, Policy
+from toolweave._console import actions, background
 from toolweave._core.recorded import RecordedRuns
 from toolweave._sessions.session import session_state
 
@@ -260,3 +261,67 @@ async def test_with_no_policy_of_its_own_it_reads_the_runs_file_as_it_is_now(sho
         await fay.send(page, "approve", call=page.calls)
         await fay.until("rejected", "run", session="ann", run=run.run_id)
         assert (shop.paid, engine.policy) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("code", "action", "told"),
+    [
+        ("await Promise.all([150, 151].map(amount => tools.pay({amount})))", "deny", "1 call was still waiting when"),
+        ("await tools.pay({amount: 150}); throw 1", "approve", "The run failed"),
+        ("await tools.pay({amount: 150, note: 'fail'}).catch(() => 0)", "approve", "allowed, but ended as error"),
+    ],
+)
+async def test_a_reviewer_is_told_when_the_run_then_goes_wrong(shop, fay, monkeypatch, code, action, told):
+    monkeypatch.setattr(actions, "_OUTCOME_SECONDS", 60)
+    await shop.run(code)
+    page = await fay.until("amount 150")
+    assert told in (await fay.send(page, action, call=page.calls[0])).text
+
+
+async def test_a_call_stays_listed_while_its_run_is_busy_with_another(shop, fay, monkeypatch):
+    monkeypatch.setattr(actions, "_CLAIM_SECONDS", 0.1)
+    await shop.run("await Promise.all([tools.pay({amount: 150, note: 'slow'}), tools.pay({amount: 151})])")
+    page = await fay.until("2 calls wait")
+    await fay.send(page, "approve", call=page.calls[0])
+    await fay.until("running", "runs", status="running")
+    assert (await fay.get()).calls == page.calls[1:]
+    assert "the run is busy" in (await fay.send(page, "approve", call=page.calls[1])).text
+    shop.gate.set()
+    await fay.until("paused", "runs", status="paused", text="151")
+    await fay.send(page, "approve", call=page.calls[1])
+    await until(lambda: shop.paid == [150, 151])
+
+
+async def test_a_cancelled_run_is_not_resumed_by_someone_who_waited_for_it(shop):
+    code = "await tools.pay({amount: 5, note: 'slow'}); await tools.pay({amount: 6})"
+    shop.tools[0] = replace(shop.tools[0], idempotent=True)
+    async with Engine(tools=shop.tools) as shop.engine:
+        session, running = await shop.session(), asyncio.create_task(shop.run(code, run_id="r"))
+        await shop.is_paying.wait()
+
+        async def resume_at_once():
+            await running
+            shop.gate.set()
+            return await shop.engine.resume("r", session=session)
+
+        resumed, cancelled = await asyncio.gather(resume_at_once(), shop.engine.cancel("r", session=session))
+    assert (resumed.status, cancelled.status, shop.paid) == ("failed", "failed", [5])
+
+
+async def test_a_plan_does_not_queue_behind_other_runs(shop, monkeypatch):
+    monkeypatch.setattr(background, "_RUNS_AT_ONCE", 1)
+    await shop.run("await tools.pay({amount: 150, note: 'slow'})")
+    await shop.ask(151, dry_run=True, run_id="dry")
+    async with shop.console(drain=0.1) as url, signed_in(url) as fay:
+        page = await fay.until("1 call waits")
+        await fay.send(page, "approve", call=page.calls)
+        assert "Applied by fay" in (await fay.send(await fay.get("run", session="ann", run="dry"), "apply")).text
+
+
+async def test_a_run_that_had_deps_goes_on_only_with_deps(shop, fay):
+    run = await shop.ask(150, deps="a database")
+    page = await fay.until("1 call waits")
+    assert "goes on only in that program" in (await fay.send(page, "approve", call=page.calls)).text
+    assert shop.paid == []
+    async with shop.console(deps="a database"):
+        await fay.until("completed", "run", session="ann", run=run.run_id)

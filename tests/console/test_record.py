@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import io
+import os
 import random
 import re
 import shutil
@@ -60,6 +61,10 @@ async def test_runs_are_found_by_each_filter(shop, fay):
         ({"text": " ord-1 ", "tool": "echo"}, ["thrown"]),
         ({"text": "ord-1", "tool": "pay"}, []),
         ({"text": "amount: 150"}, ["waits"]),
+        ({"text": '"amount":150'}, ["waits"]),
+        ({"text": "京"}, ["thrown"]),
+        ({"text": "qq"}, []),
+        ({"tool": "nothing*"}, []),
         ({"text": "0%"}, ["small"]),
         ({"text": "a OR b*"}, []),
         ({"text": "thrown"}, ["thrown"]),
@@ -108,15 +113,18 @@ async def test_spending_adds_up_by_principal_tool_and_day(shop, fay, monkeypatch
         "user=ann $0.75 4 70 1 user=bob $0.25 1 100 0",
         "pay $1.00 4 170 0 log_in $0.00 1 0 1",
         f"{days[0]} $0.75 4 70 1 {days[1]} $0.25 1 100 0",
-        "user=ann 70 of 500 now",
-        "user=ann 1 of 9 at most",
+        "user=ann 70 of 500 used now",
+        "user=ann 1 of 9 in the fullest",
     ):
         assert row in page.text
     assert "Cost $0.25 Calls 1" in (await fay.get("spending", until=days[1], tool="pay")).text
+    for query in ({"until": "0001-01-05"}, {"until": "999999w"}, {"since": "0001-01-01"}, {"since": "9999-01-01"}):
+        assert (await fay.get("spending", **query)).status == 200
+    assert "0 of 9" in (await fay.get("spending", tool="pay")).text
     # A principal's totals outlast its sessions, and so does what the page says of them.
     await (await shop.session()).delete()
     await shop.engine.run("await tools.pay({amount: 1})", session=await shop.session())
-    await fay.until("user=ann 71 of 500 now", "spending")
+    await fay.until("user=ann 71 of 500 used now", "spending")
 
 
 @everywhere
@@ -207,6 +215,7 @@ async def test_cells_stay_text_in_a_spreadsheet(shop, fay):
         "1/2",
         "12e3",
         "TRUE",
+        "Mar 1",
         "'quoted",
         'a;"=1',
         "a\n=1",
@@ -221,7 +230,7 @@ async def test_cells_stay_text_in_a_spreadsheet(shop, fay):
     await fay.until("completed", "runs")
     rows = list(csv.DictReader(io.StringIO((await fay.client.get("record.csv")).content.decode("utf-8-sig"))))
     assert [row["reason"] for row in rows] == [
-        *(f"'{reason.strip()}" for reason in reasons[:10]),
+        *(f"'{reason.strip()}" for reason in reasons[:11]),
         "a;'\"=1",
         "a\\u000a=1",
         "fine",
@@ -247,3 +256,34 @@ def test_a_time_is_in_utc_and_a_day_is_taken_whole(typed, expected):
 def test_a_time_that_leaves_doubt_is_refused(typed):
     with pytest.raises(UsageError, match="`since` takes a day"):
         read_filter({"since": typed})
+
+
+async def test_the_record_follows_a_run_that_is_running(shop, fay):
+    running = asyncio.create_task(shop.run("for (const amount of [5, 6]) await tools.pay({amount, note: 'slow'})"))
+    await shop.is_paying.wait()
+    await fay.until("running", "runs", status="running")
+    opened, shop.gate = shop.gate, asyncio.Event()
+    opened.set()
+    await fay.until('"amount":6', "runs", status="pending")
+    shop.gate.set()
+    await running
+
+
+async def test_a_journal_that_cannot_be_summarised_stops_no_other(shop, location, monkeypatch):
+    async def summarise(key, history, real=indexer.summarise, **options):
+        return {"good": await real(key, history, **options)}[key.run]
+
+    monkeypatch.setattr(indexer, "summarise", summarise)
+    for run_id in ("bad", "good"):
+        await shop.ask(1, run_id=run_id)
+    assert {row["run"]: row["run_status"] for row in await record(location)} == {"bad": "damaged", "good": "completed"}
+
+
+async def test_an_index_that_nobody_has_used_for_a_month_is_removed(shop, location, tmp_path):
+    await record(tmp_path / "gone")
+    [old] = (tmp_path / "cache").rglob("*.sqlite")
+    await record(location)
+    assert old.exists()
+    os.utime(old, (0, 0))
+    await record(location)
+    assert not old.exists()

@@ -13,7 +13,7 @@ from toolweave import Engine, Limits, UsageError
 
 def test_all_lists_exactly_the_public_names():
     modules = {module.name for module in pkgutil.iter_modules(toolweave.__path__) if not module.name.startswith("_")}
-    assert modules == {"agent", "gateway", "langchain", "models", "openai_agents", "pydantic_ai", "temporal"}
+    assert modules == {"agent", "console", "gateway", "langchain", "models", "openai_agents", "pydantic_ai", "temporal"}
     assert all(getattr(toolweave, name) for name in toolweave.__all__)
     assert sorted(toolweave.__all__) == sorted(name for name in vars(toolweave).keys() - modules if name[0] != "_")
 

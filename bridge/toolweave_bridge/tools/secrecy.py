@@ -29,6 +29,8 @@ _HEAD_CHARACTERS = 32
 # These bound the work of masking one message.
 _MAX_SECRETS, _MAX_CHARACTERS, _MAX_COMPARISONS, _MAX_ESCAPINGS = 10_000, 1 << 14, 5_000_000, 3
 _MAX_PARSED_CHARACTERS = 1 << 18
+# So many are found faster one by one than by looking up each place in a text.
+_FEW_SECRETS = 100
 
 _JSON_START = re.compile(r"\s{0,100}[{\[]")
 _BYTE = r"(?:%|\\x)"
@@ -184,9 +186,7 @@ def shows_secret(text: str, secrets: Collection[str]) -> bool:
     """Say whether a text holds any of the secrets, escaped or not. With too many to look for, assume so."""
     if len(secrets) > _MAX_SECRETS:
         return True
-    # The pieces overlap by more than a secret's start takes when it is escaped.
-    pieces = (text[start : start + _MAX_CHARACTERS] for start in range(0, len(text), _MAX_CHARACTERS - 1024))
-    return bool(secrets) and any(any(_find_secrets(piece, secrets)) for piece in pieces)
+    return bool(secrets) and any(any(_find_secrets(piece, secrets)) for piece in _overlapping_pieces(text))
 
 
 def masked_text(text: str, secrets: Collection[str]) -> str:
@@ -200,8 +200,57 @@ def masked_text(text: str, secrets: Collection[str]) -> str:
     if len(searched) < len(text):
         # The last characters before a cut may begin a secret.
         shown -= len(searched) // 8
+    return _with_masks(searched, secrets, shown) + "…" * (shown < len(text))
+
+
+def masked_whole(text: str, secrets: Collection[str]) -> str:
+    """Do as `masked_text`, and cut nothing. A long text that holds very many secrets is masked as one."""
+    return _with_masks(text, secrets, len(text)) if len(text) * len(secrets) < 40 * _MAX_COMPARISONS else MASK
+
+
+class SecretFinder:
+    """Tells which of many secrets a text holds, in a time that does not grow with their number."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._by_head: dict[str, set[str]] = defaultdict(set)
+        for secret in secrets:
+            for form in _forms_of(secret, secret):
+                self._by_head[form[:_HEAD_CHARACTERS].replace("+", " ")].add(secret)
+        # The lengths of the heads that begin with each few characters.
+        self._lengths: dict[str, set[int]] = defaultdict(set)
+        for head in self._by_head:
+            self._lengths[head[:_MIN_CHARACTERS]].add(len(head))
+
+    def secrets_in(self, text: str) -> set[str]:
+        heads: set[str] = set()
+        for piece in _overlapping_pieces(text) if self._by_head else ():
+            for _ in range(_MAX_ESCAPINGS + 1):
+                checkpoint()
+                heads.update(self._heads_in(piece.replace("+", " ")))
+                piece, escaped = _ESCAPE.sub(_character_of, piece), piece
+                if piece == escaped:
+                    break
+        return {secret for head in heads for secret in self._by_head[head]}
+
+    def _heads_in(self, text: str) -> Iterator[str]:
+        if len(self._by_head) <= _FEW_SECRETS:
+            return (head for head in self._by_head if head in text)
+        lengths = self._lengths
+        parts = (
+            text[at : at + size] for at in range(len(text)) for size in lengths.get(text[at : at + _MIN_CHARACTERS], ())
+        )
+        return (part for part in parts if part in self._by_head)
+
+
+def _overlapping_pieces(text: str) -> Iterator[str]:
+    """Cut a text into pieces that overlap by more than a secret's start takes when it is escaped."""
+    return (text[start : start + _MAX_CHARACTERS] for start in range(0, len(text), _MAX_CHARACTERS - 1024))
+
+
+def _with_masks(text: str, secrets: Collection[str], shown: int) -> str:
+    """Give a text's first `shown` characters, with a mask in place of each secret."""
     ends: dict[int, int] = {}
-    for start, end in _find_secrets(searched, secrets):
+    for start, end in _find_secrets(text, secrets):
         ends[start] = max(end, ends.get(start, 0))
     parts: list[str] = []
     at = 0
@@ -209,10 +258,7 @@ def masked_text(text: str, secrets: Collection[str]) -> str:
         if at <= start < shown:
             parts += text[at:start], MASK
         at = max(at, end)
-    parts.append(text[at:shown])
-    if shown < len(text):
-        parts.append("…")
-    return "".join(parts)
+    return "".join([*parts, text[at:shown]])
 
 
 def _find_secrets(text: str, secrets: Collection[str]) -> Iterator[tuple[int, int]]:
@@ -226,6 +272,7 @@ def _find_secrets(text: str, secrets: Collection[str]) -> Iterator[tuple[int, in
             checkpoint()
             end = 0
             while (start := spaced.find(form[:_HEAD_CHARACTERS], end)) >= 0:
+                checkpoint()
                 end = _end_of(form, spaced, start)
                 yield offsets[start], offsets[end]
         if not _ESCAPE.search(text):

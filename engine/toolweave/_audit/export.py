@@ -1,4 +1,4 @@
-"""The record as rows, for JSON lines and for CSV."""
+"""The record as text: rows for JSON lines and for CSV, and how its times, amounts and decisions are written."""
 
 import csv
 import io
@@ -15,8 +15,21 @@ from toolweave._audit.summaries import CallSummary
 from toolweave._evidence import visible
 from toolweave_bridge.values.encoding import decode, encode
 
+PAST_TENSE = {"approve": "approved", "deny": "denied", "retry": "run again", "resolve": "marked as done"}
+
 _PAGE_ITEMS = 500
-_OF_CALL = ("call", "tool", "arguments", "arguments_cut", "status", "verdict", "rule", "cost", "error")
+_OF_CALL = (
+    "call",
+    "tool",
+    "arguments",
+    "arguments_cut",
+    "repeats_secret",
+    "status",
+    "verdict",
+    "rule",
+    "cost",
+    "error",
+)
 _OF_DECISION = {
     "decision": "action",
     "decided_by": "by",
@@ -28,7 +41,12 @@ _OF_RUN = ("time", "session", "run", "run_status", "run_error", "dry_run", "prin
 
 _SIGNS = "-+=@\uff0d\uff0b\uff1d\uff20"
 # What a spreadsheet would take for a formula, a number, a date or a truth value, and text that begins as ours does.
-_NOT_TEXT = re.compile(rf"\s*[{_SIGNS}']|[\d\s.,:/%$()-]+(?:e[-+]?\d+|[ap]m)?\Z|(?:true|false)\Z", re.IGNORECASE)
+_MONTH = r"(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_NUMERIC = r"[\d\s.,:/%$()-]"
+_NOT_TEXT = re.compile(
+    rf"\s*[{_SIGNS}']|(?:{_NUMERIC}++(?:e[-+]?\d+|[ap]m|{_MONTH}{_NUMERIC}*)?|{_MONTH}{_NUMERIC}+|true|false)\Z",
+    re.IGNORECASE,
+)
 # Where semicolons part cells, a spreadsheet begins a new cell after each, whatever the quotes say.
 _AFTER_SEMICOLON = re.compile(rf';(?=[\s"]*[{_SIGNS}])')
 
@@ -60,6 +78,12 @@ def iso_time(milliseconds: int) -> str:
     return datetime.fromtimestamp(milliseconds / 1000, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def amount(value: float, is_money: bool = False) -> str:
+    """Write an amount, with cents if it is money, and with more digits only where it has them."""
+    whole, _, fraction = f"{value:,.6f}".rstrip("0").partition(".")
+    return f"${whole}.{fraction:0<2}" if is_money else f"{whole}.{fraction}".rstrip(".")
+
+
 def csv_header() -> str:
     """Give the first line, after the byte order mark by which Excel knows UTF-8."""
     return "\ufeff" + _csv_lines([[*_OF_RUN, *_OF_CALL, *_OF_DECISION]])
@@ -71,7 +95,8 @@ def csv_rows(items: Iterable[Item]) -> str:
 
 def _call_members(call: CallSummary) -> dict[str, Any]:
     arguments = call.arguments if call.is_cut else decode(call.arguments)
-    values = call.id, call.tool, arguments, call.is_cut, call.status, call.verdict, call.rule, call.cost, call.error
+    marks = call.is_cut, call.repeats_secret
+    values = call.id, call.tool, arguments, *marks, call.status, call.verdict, call.rule, call.cost, call.error
     decisions = [
         {"action": one.action, "by": one.by, "reviewer": one.reviewer, "time": iso_time(one.time), "reason": one.reason}
         for one in call.decisions

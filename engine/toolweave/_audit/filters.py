@@ -16,12 +16,14 @@ from toolweave_bridge.values.encoding import NotJson, encode, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
 
 RUN_STATUSES: tuple[str, ...] = get_args(Standing)
-CALL_STATUSES = ("approved", *(status for status in get_args(CallStatus) if status not in RUN_STATUSES))
+CALL_STATUSES = ("approved", *(status for status in get_args(CallStatus) if status not in RUN_STATUSES), "masked")
 
 FILTER_NAMES = ("principal", "tool", "status", "text", "since", "until", "session", "run")
 
 _MAX_TYPED_CHARACTERS = 1000
 _AGE = re.compile(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", re.IGNORECASE | re.ASCII)
+# As the record prints an argument.
+_JSON_MEMBER = re.compile(r'\A"([^"]+)": ?"?(.*?)"?\Z')
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 # The principals that someone may see: each that has all the members of one of these. None stands for everyone.
@@ -69,7 +71,7 @@ def read_filter(typed: Mapping[str, str | None], visible: Visible = None) -> Fil
         members=_read_principal(given("principal")),
         tool=given("tool"),
         status=status,
-        text=folded(given("text")),
+        text=folded(_JSON_MEMBER.sub(r"\1: \2", given("text"))),
         since=_read_time("since", given("since")),
         until=_read_time("until", given("until")),
         session=given("session"),
@@ -106,12 +108,12 @@ def _read_time(name: str, typed: str) -> int | None:
     if not typed:
         return None
     if age := _AGE.fullmatch(typed):
-        return round((time.time() - float(age[1]) * _SECONDS[age[2].lower()]) * 1000)
+        return max(0, round((time.time() - float(age[1]) * _SECONDS[age[2].lower()]) * 1000))
     try:
         moment = datetime.fromisoformat(typed.upper().removesuffix(" UTC"))
         if name == "until" and _is_day(typed):
             moment += timedelta(days=1)
-        return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
+        return max(0, round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000))
     except (ValueError, OverflowError):
         forms = "a day such as 2027-01-31, a time such as 2027-01-31 14:00, or an age such as 2h or 7d"
         raise UsageError(f"`{name}` takes {forms}, not {typed!r}") from None

@@ -37,13 +37,13 @@ _BITS_BENEATH_TIME, _LATEST_TIME = 21, (1 << 42) - 2
 _LOCK_SECONDS = 60.0
 _TABLES = """
     BEGIN IMMEDIATE;
-    CREATE TABLE IF NOT EXISTS stamps (part TEXT PRIMARY KEY, stamp TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS stamps (group_name TEXT PRIMARY KEY, stamp TEXT NOT NULL) WITHOUT ROWID;
     -- Every journal, even one that has no line yet. `id` is that of the run's own item.
     CREATE TABLE IF NOT EXISTS journals (
-        session TEXT, run TEXT, part TEXT NOT NULL, version TEXT NOT NULL, standing TEXT, is_final INTEGER, id INTEGER,
+        session TEXT, run TEXT, group_name TEXT, version TEXT, standing TEXT, is_final INTEGER, id INTEGER,
         PRIMARY KEY (run, session)
     ) WITHOUT ROWID;
-    CREATE INDEX IF NOT EXISTS journals_by_part ON journals (part);
+    CREATE INDEX IF NOT EXISTS journals_by_group ON journals (group_name);
     CREATE INDEX IF NOT EXISTS open_journals ON journals (standing) WHERE NOT is_final;
     -- `span` is the time from its beginning to its last call.
     CREATE TABLE IF NOT EXISTS runs (
@@ -60,6 +60,10 @@ _TABLES = """
     CREATE VIRTUAL TABLE IF NOT EXISTS search USING fts5 (
         facets, text, content = items, content_rowid = id, columnsize = 0, tokenize = 'trigram case_sensitive 1'
     );
+    CREATE VIRTUAL TABLE IF NOT EXISTS trigrams USING fts5vocab (search, instance);
+    -- The tools that exist, which a pattern is matched against.
+    CREATE TABLE IF NOT EXISTS tools (name TEXT PRIMARY KEY) WITHOUT ROWID;
+    -- It only says that the tables are there.
     PRAGMA user_version = 1;
     COMMIT;
 """
@@ -178,7 +182,7 @@ def tool_facet(name: str) -> str:
 
 def stamps(connection: sqlite3.Connection) -> dict[str, str]:
     """Give each group's stamp, which is empty unless the index has that group as it then was."""
-    return dict(connection.execute("SELECT part, stamp FROM stamps"))
+    return dict(connection.execute("SELECT group_name, stamp FROM stamps"))
 
 
 def open_runs(connection: sqlite3.Connection) -> dict[str, list[str]]:
@@ -190,7 +194,7 @@ def open_runs(connection: sqlite3.Connection) -> dict[str, list[str]]:
 
 
 def journals_of(connection: sqlite3.Connection, group: str) -> dict[RunKey, Indexed]:
-    rows = connection.execute("SELECT session, run, version, standing FROM journals WHERE part = ?", [group])
+    rows = connection.execute("SELECT session, run, version, standing FROM journals WHERE group_name = ?", [group])
     return {RunKey(session, run): Indexed(version, standing) for session, run, version, standing in rows}
 
 
@@ -215,20 +219,21 @@ def write(
             if {key: one.version for key, one in indexed.items() if one.standing != "running"} != versions:
                 connection.execute("REPLACE INTO stamps VALUES (?, '')", [group])
             elif stamp is None:
-                connection.execute("DELETE FROM stamps WHERE part = ?", [group])
+                connection.execute("DELETE FROM stamps WHERE group_name = ?", [group])
             else:
                 connection.execute("REPLACE INTO stamps VALUES (?, ?)", [group, stamp])
 
 
 def _empty(connection: sqlite3.Connection) -> None:
-    tables = "".join(f"DROP TABLE {name};" for name in ("search", "charges", "items", "runs", "journals", "stamps"))
+    names = ("trigrams", "search", "tools", "charges", "items", "runs", "journals", "stamps")
+    tables = "".join(f"DROP TABLE IF EXISTS {name};" for name in names)
     connection.executescript(_TABLES.replace("BEGIN IMMEDIATE;", f"BEGIN IMMEDIATE; {tables}"))
 
 
 def _remove(connection: sqlite3.Connection, update: Update) -> None:
     """Remove what the index has of a journal. One that has left a group may by now be in another."""
     found = connection.execute(
-        "SELECT part, id, last_item FROM journals LEFT JOIN runs USING (id) WHERE journals.session = ? AND run = ?",
+        "SELECT group_name, id, last_item FROM journals j LEFT JOIN runs USING (id) WHERE j.session = ? AND run = ?",
         update.key,
     ).fetchone()
     if not found or (update.version is None and found[0] != update.group):
@@ -267,13 +272,16 @@ def _add(connection: sqlite3.Connection, update: Update) -> list[tuple[int, str,
     searched = [(run_id, own := shared + "".join(_own_facets(run)), "")]
     rows: list[tuple[object, ...]] = [(run_id, run_id, run.began, "", False, 0.0, None, None, own, "")]
     for item_id, call in enumerate(calls, run_id + 1):
-        one, facets, text = call.summary, shared + "".join(_call_facets(call.summary)), folded(call.text)
+        # Padded, so that its last characters begin a trigram too.
+        one, facets, text = call.summary, shared + "".join(_call_facets(call.summary)), f"{folded(call.text)}\n\n"
         values = one.time, one.tool, one.has_executed, one.cost, one.request, msgspec.json.encode(one)
         rows.append((item_id, run_id, *values, facets, text))
         searched.append((item_id, facets, text))
         charges = [(item_id, msgspec.json.encode(cap), amount) for cap, amount in call.charges]
         connection.executemany("INSERT INTO charges VALUES (?, ?, ?)", charges)
     connection.executemany("INSERT INTO items VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+    tools = {(call.summary.tool,) for call in calls if call.summary.status != "invalid"}
+    connection.executemany("INSERT OR IGNORE INTO tools VALUES (?)", tools)
     return searched
 
 
@@ -304,5 +312,7 @@ def _call_facets(call: CallSummary) -> Iterator[str]:
     yield from {tool_facet(call.tool), tool_facet(call.tool.rpartition("__")[2])}
     if any(decision.action == "approve" for decision in call.decisions):
         yield facet("status", "approved")
+    if call.repeats_secret:
+        yield facet("status", "masked")
     if call.waits:
         yield facet("waiting")

@@ -6,8 +6,8 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -19,12 +19,13 @@ from toolweave._storage.disk import PRIVATE_FOLDER
 from toolweave._storage.interface import RunKey, Storage, Survey
 from toolweave._storage.locations import StrPath
 from toolweave._storage.survey import survey_of
-from toolweave_bridge.errors import StorageError, ToolweaveError, UsageError
+from toolweave_bridge.errors import StorageError, describe
 from toolweave_sandbox.host.launching import user_cache
 
 _BATCH_ITEMS = 500
 _READS_AT_ONCE = 4
-_RETRY_SECONDS = 60.0
+_RETRY_SECONDS, _OVERDUE_SECONDS = 60.0, 3.0
+_UNUSED_SECONDS = 30 * 86400
 # Between sweeps it rests this many times as long as the survey took, so that a large location costs little.
 _REST_FACTOR, _LEAST_REST_SECONDS = 20, 0.5
 # A survey that is this quick is made again for a reader, who then misses nothing.
@@ -44,23 +45,29 @@ async def indexing(location: StrPath, *, anew: bool = False) -> AsyncIterator["I
             warnings.warn(f"Cannot write to {folder}, so the index is built anew at each start", stacklevel=1)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="toolweave-")))
         name = sha256(os.fsencode(survey.location)).hexdigest()[:32]
-        opened = Index(folder / f"{name}.{index.VERSION}.sqlite")
+        opened = Index(path := folder / f"{name}.{index.VERSION}.sqlite")
         stack.callback(opened.close)
         await opened.open(empty=anew)
+        with suppress(OSError):
+            os.utime(path)
+        await asyncio.to_thread(_remove_unused, folder)
         yield Indexer(survey, opened)
 
 
 @asynccontextmanager
-async def index_of(runs: AsyncIterator[tuple[RunKey, History | StorageError, bool]]) -> AsyncIterator[Index]:
-    """Give an index in memory of just these runs. Each comes with whether it is running."""
-    opened = Index(None)
-    try:
-        async for key, history, is_running in runs:
-            run = await summarise(key, history, is_running=is_running) if isinstance(history, History) else None
-            await opened.run(index.write, [Update(key, "", "", run or _damaged(key, history))], {})
+async def index_of(runs: Iterable[SummarisedRun]) -> AsyncIterator[Index]:
+    """Give an index in memory of just these runs."""
+    with closing(Index(None)) as opened:
+        await opened.run(index.write, [Update(run.summary.key, "", "", run) for run in runs], {})
         yield opened
-    finally:
-        opened.close()
+
+
+def _remove_unused(folder: Path) -> None:
+    """Remove the indexes that nobody has opened for long. Their locations may be gone, and their data should be too."""
+    for path in folder.glob("*.sqlite"):
+        with suppress(OSError):
+            if path.stat().st_mtime < time.time() - _UNUSED_SECONDS and not Path(f"{path}-wal").exists():
+                path.unlink()
 
 
 class Indexer:
@@ -70,24 +77,33 @@ class Indexer:
         self.survey, self.index = survey, opened
         # Set once the index has had all of the location.
         self.is_built = asyncio.Event()
-        # How much of the present sweep is done, from 0 to 1, and why the last one failed.
+        # How much of the present sweep is done, from 0 to 1.
         self.progress = 0.0
-        self.problem: str | None = None
+        # Why the last sweep failed, and since when the present one has waited for its survey.
+        self._surveying_since: float | None = None
+        self._problem: str | None = None
         self._lock = asyncio.Lock()
         self._survey_seconds = self._swept_at = 0.0
-        self._retry_at: dict[RunKey, float] = {}
+        # When a journal that is damaged or running may next be read.
+        self._due_at: dict[RunKey, float] = {}
         self._waiters: list[asyncio.Event] = []
         self._is_wanted = asyncio.Event()
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the location is out of reach, so that the index may be out of date."""
+        waited = time.monotonic() - self._surveying_since if self._surveying_since else 0
+        return bool(self._problem) or waited > _OVERDUE_SECONDS + 2 * self._survey_seconds
 
     async def sweep(self, on_progress: Callable[[float], None] = lambda share: None) -> None:
         """Read the journals that have changed, and drop those that are gone."""
         async with self._lock:
-            began = time.monotonic()
+            began = self._surveying_since = time.monotonic()
             stamps = await self.survey.stamps(await self.index.run(index.open_runs))
             known = await self.index.run(index.stamps)
             changed = [group for group, stamp in stamps.items() if known.get(group) != stamp]
             changed += known.keys() - stamps.keys()
-            self._survey_seconds = time.monotonic() - began
+            self._survey_seconds, self._surveying_since = time.monotonic() - began, None
             batch = _Batch(self.index)
             for done, group in enumerate(changed):
                 self.progress = done / len(changed)
@@ -104,11 +120,11 @@ class Indexer:
             self._is_wanted.clear()
             try:
                 await self.sweep()
-                self.problem = None
-            except ToolweaveError as error:
-                if str(error) != self.problem:
-                    _logger.error("%s", error)
-                self.problem = str(error)
+                self._problem = None
+            except Exception as error:
+                if describe(error) != self._problem:
+                    _logger.error("%s", describe(error))
+                self._problem = describe(error)
             for waiter in waiters:
                 waiter.set()
             with suppress(TimeoutError):
@@ -124,7 +140,7 @@ class Indexer:
 
     async def catch_up_if_quick(self) -> None:
         is_due = time.monotonic() - self._swept_at > _REST_FACTOR * self._survey_seconds
-        if self._survey_seconds < _QUICK_SECONDS and is_due and not self.problem:
+        if self._survey_seconds < _QUICK_SECONDS and is_due and not self.is_behind:
             await self.catch_up(_LEAST_REST_SECONDS)
 
     async def _sweep_group(self, group: str, stamp: str | None, batch: "_Batch") -> None:
@@ -141,32 +157,34 @@ class Indexer:
         stale = [key for key, version in versions.items() if _is_stale(indexed.get(key), version)]
         for start in range(0, len(stale), _READS_AT_ONCE):
             keys = stale[start : start + _READS_AT_ONCE]
-            reads = (self._read(key, group, versions, indexed.get(key)) for key in keys)
+            reads = (self._read(key, group, versions[key], indexed.get(key)) for key in keys)
             for update in filter(None, await asyncio.gather(*reads)):
                 await batch.add(update)
         await batch.finish(group, stamp, versions)
 
-    async def _read(
-        self, key: RunKey, group: str, versions: Mapping[RunKey, str], old: Indexed | None
-    ) -> Update | None:
+    async def _read(self, key: RunKey, group: str, version: str, old: Indexed | None) -> Update | None:
         """Read a journal, or give None if the index may stay as it is for now."""
-        if old and old.standing == "damaged" and time.monotonic() < self._retry_at.get(key, 0):
+        began, storage = time.monotonic(), await self.survey.storage_of(key.session)
+        is_due = began >= self._due_at.get(key, 0)
+        if old and old.standing == "damaged" and not is_due:
             return None
-        storage = await self.survey.storage_of(key.session)
         try:
-            # Reading a long run again at each of its steps would cost the square of its length.
-            if old and old.standing == "running" and await storage.is_claimed(key.run):
+            was_running = old and old.standing == "running"
+            if was_running and not (is_due and old and old.version != version) and await storage.is_claimed(key.run):
                 return None
+            self._due_at.pop(key, None)
             if not (history := await read_history(storage, key.run)):
-                return Update(key, group, versions[key])
-            is_running = await is_going_on(storage, history)
-            with history.decoding():
-                return Update(key, group, versions[key], await summarise(key, history, is_running=is_running))
-        except (StorageError, UsageError) as error:
-            # This raises if the fault is not the journal's.
+                return Update(key, group, version)
+            run = await summarise(key, history, is_running=await is_going_on(storage, history))
+        except Exception as error:
+            # This raises if the fault is not the journal's. One that is must not keep the others from being read.
             await self.survey.versions(group)
-            self._retry_at[key] = time.monotonic() + _RETRY_SECONDS
-            return Update(key, group, "", _damaged(key, error))
+            self._due_at[key] = time.monotonic() + _RETRY_SECONDS
+            return Update(key, group, "", damaged(key, error if isinstance(error, StorageError) else describe(error)))
+        if run.summary.standing == "running":
+            # Reading a long run again at each of its steps would cost the square of its length.
+            self._due_at[key] = began + _REST_FACTOR * (time.monotonic() - began)
+        return Update(key, group, version, run)
 
 
 async def is_going_on(storage: Storage, history: History) -> bool:
@@ -207,6 +225,6 @@ def _is_stale(indexed: Indexed | None, version: str) -> bool:
     return not indexed or indexed.version != version or indexed.standing == "running"
 
 
-def _damaged(key: RunKey, error: object) -> SummarisedRun:
+def damaged(key: RunKey, error: object) -> SummarisedRun:
     now = time.time_ns() // 1_000_000
     return SummarisedRun(RunSummary(key=key, standing="damaged", began=now, error=str(error)))

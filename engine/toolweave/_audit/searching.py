@@ -20,8 +20,8 @@ Kind = Literal["run", "record", "waiting", "plan", "stalled"]
 _LAST_ID = (1 << 63) - 1
 _DAY = 86_400_000
 _SHOWN_MATCHES = 3
-# The full-text table cannot look up a shorter text.
-_TRIGRAM = 3
+# A shorter text is looked up by the trigrams that it begins. If those are many, it is common, and soon met by reading.
+_TRIGRAM, _MANY = 3, 100
 
 _read_run = msgspec.json.Decoder(RunSummary).decode
 _read_call = msgspec.json.Decoder(CallSummary).decode
@@ -150,8 +150,8 @@ def _matching(
     conditions, values = ["search MATCH ?", "search.rowid BETWEEN ? AND ?"], list[object]()
     if wanted.since is not None:
         # A run may have paused for days before its last call.
-        longest = connection.execute("SELECT max(span) FROM runs").fetchone()[0] or 0
-        first = max(first, first_id_at(wanted.since - longest))
+        longest = connection.execute("SELECT max(span) FROM runs").fetchone()[0] if kind in ("record", "waiting") else 0
+        first = max(first, first_id_at(wanted.since - (longest or 0)))
     if wanted.until is not None:
         last = min(last, first_id_at(wanted.until + 1))
     for condition, value in (
@@ -170,30 +170,49 @@ def _matching(
     """
     # Facets ignore case, so they only narrow down what a reviewer may see.
     may_see = cache(lambda principal: is_visible(decode(principal), wanted.visible))
-    with closing(connection.execute(statement, [_lookup(kind, wanted), first, last, *values])) as cursor:
+    with closing(connection.execute(statement, [_lookup(connection, kind, wanted), first, last, *values])) as cursor:
         yield (row[1:] for row in cursor if wanted.visible is None or may_see(row[0]))
 
 
-def _lookup(kind: Kind, wanted: Filter) -> str:
+def _lookup(connection: sqlite3.Connection, kind: Kind, wanted: Filter) -> str:
     """Write a filter in the language of the full-text table."""
-
-    def all_of(facets: Iterable[str]) -> str:
-        return " AND ".join(f'"{one}"' for one in facets)
-
     facets = [facet(kind), *(facet("member", *member) for member in wanted.members)]
     named = {"status": wanted.status, "session": wanted.session, "id": folded(wanted.run)}
-    facets += [facet(name, value) for name, value in named.items() if value]
-    if wanted.tool and not _is_pattern(wanted.tool):
-        facets.append(tool_facet(wanted.tool))
-    lookup = all_of(facets)
+    terms = [_all_of([*facets, *(facet(name, value) for name, value in named.items() if value)])]
+    if wanted.tool:
+        tools = [wanted.tool]
+        if _is_pattern(wanted.tool):
+            tools = [name for (name,) in connection.execute("SELECT name FROM tools WHERE name GLOB ?", tools)]
+        terms.append(_any_of(_all_of([tool_facet(name)]) for name in tools))
     if wanted.visible:
-        choices = (all_of(facet("member", *member) for member in members_of(one)) for one in wanted.visible)
-        lookup += f" AND ({' OR '.join(f'({choice})' for choice in choices)})"
-    if len(wanted.text) < _TRIGRAM:
-        return f"facets : ({lookup})"
-    quoted = wanted.text.replace('"', '""')
-    return f'facets : ({lookup}) AND (text : "{quoted}" OR facets : "{facet("id", wanted.text)}")'
+        terms.append(_any_of(_all_of(facet("member", *member) for member in members_of(one)) for one in wanted.visible))
+    if len(wanted.text) >= _TRIGRAM:
+        terms.append(_any_of([_in_text(wanted.text), _all_of([facet("id", wanted.text)])]))
+    elif wanted.text and len(trigrams := list(islice(_trigrams_from(connection, wanted.text), _MANY))) < _MANY:
+        terms.append(_any_of(map(_in_text, trigrams)))
+    return " AND ".join(terms)
+
+
+def _trigrams_from(connection: sqlite3.Connection, start: str) -> Iterator[str]:
+    """Give the trigrams that begin with a shorter text."""
+    statement, after = "SELECT term FROM trigrams WHERE term >= ? LIMIT 1", start
+    while (found := connection.execute(statement, [after]).fetchall()) and found[0][0].startswith(start):
+        yield found[0][0]
+        after = f"{found[0][0]}\x01"
 
 
 def _is_pattern(tool: str) -> bool:
     return any(mark in tool for mark in "*?[")
+
+
+def _all_of(facets: Iterable[str]) -> str:
+    return " AND ".join(f'facets : "{one}"' for one in facets)
+
+
+def _any_of(terms: Iterable[str]) -> str:
+    return f"({' OR '.join(f'({term})' for term in terms) or _all_of([facet('nothing')])})"
+
+
+def _in_text(text: str) -> str:
+    quoted = text.replace('"', '""')
+    return f'text : "{quoted}"'

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from toolweave._audit.masking import Mask, load_arguments
+from toolweave._audit.masking import Mask, ShownArguments
 from toolweave._core.recorded import request_ids
 from toolweave._core.spec import applying_run_id
 from toolweave._journal.history import History, PastCall, was_answered
@@ -21,6 +21,7 @@ from toolweave_bridge.policy.rules import DOLLARS, Rule
 from toolweave_bridge.principals import Identity
 from toolweave_bridge.records import CallStatus
 from toolweave_bridge.slicing import Pacer, checkpoint, sliced
+from toolweave_bridge.tools.secrecy import MASK
 from toolweave_bridge.values.encoding import decode, encode
 
 # Where a run stands, for a person. `interrupted` is a run that stopped short with nobody left to finish it.
@@ -76,6 +77,7 @@ class CallSummary(msgspec.Struct, kw_only=True, omit_defaults=True):
     # As JSON, or as the start of that.
     arguments: str
     is_cut: bool = False
+    repeats_secret: bool = False
     verdict: str | None = None
     rule: str | None = None
     error: str | None = None
@@ -138,14 +140,14 @@ async def summarise(key: RunKey, history: History, *, is_running: bool = False) 
     mask, pacer = await Mask.of(history), Pacer()
     run = SummarisedRun(_summary_of(key, history, mask, is_running=is_running))
     caps = await _caps_of(history) if any(call.amounts for call in history.calls.values()) else {}
-    reasons = {} if is_running or history.status.is_final else waiting_calls(history)
-    requests = await request_ids(history) if reasons else {}
-    for call_id, call in history.calls.items():
+    requests, reasons = await request_ids(history), waiting_calls(history)
+    for count, (call_id, call) in enumerate(history.calls.items(), 1):
         if pacer.must_wait:
             await pacer.wait()
-        arguments, is_whole = await load_arguments(call)
-        summary, text = await sliced(_summary_of_call, call, arguments, is_whole, mask)
-        if call_id in reasons:
+        summary, text = await sliced(_summary_of_call, call, await mask.arguments_of(call), mask)
+        # While a run goes on, a write is not yet in doubt, and a new request may get its answer from an approver.
+        is_left_over = reasons.get(call_id) == "approval" and count <= history.calls_at_outcome
+        if call_id in requests and (is_left_over or not is_running):
             summary.waits, summary.request, summary.expires = reasons[call_id], requests[call_id], call.expires
         if run.summary.standing == "cancelled" and summary.status == "pending":
             summary.status = "cancelled"
@@ -160,7 +162,10 @@ def _summary_of(key: RunKey, history: History, mask: Mask, *, is_running: bool) 
     """Summarise a run without its calls."""
     start, data, status = history.start, history.start_data, history.status
     error = history.outcome.line.error if history.outcome else None
-    standing = _standing_of(history, is_running)
+    standing, message = _standing_of(history, is_running), error.message if error else None
+    # That of a cancelled run is not the script's, and says who cancelled it.
+    if message and status is not RunStatus.CANCELLED:
+        message = mask.text(message)
     has_plan = start.dry_run and history.outcome and status not in (RunStatus.PAUSED, RunStatus.CANCELLED)
     planned = sum(call.record.status == "planned" for call in history.calls.values()) if has_plan else 0
     return RunSummary(
@@ -172,7 +177,7 @@ def _summary_of(key: RunKey, history: History, mask: Mask, *, is_running: bool) 
         title=_title_of(history, mask),
         calls=len(history.calls),
         cost=float(history.totals.get(COST, 0)),
-        error=mask.text(error.message)[:_ERROR_CHARACTERS] if error else None,
+        error=message and message[:_ERROR_CHARACTERS],
         is_dry_run=start.dry_run,
         planned=planned,
         applied_by=applying_run_id(start.run_id) if planned else None,
@@ -183,14 +188,14 @@ def _summary_of(key: RunKey, history: History, mask: Mask, *, is_running: bool) 
     )
 
 
-def decisions_on(call: PastCall, mask: Mask) -> list[DecisionSummary]:
+def decisions_on(call: PastCall) -> list[DecisionSummary]:
     return [
         DecisionSummary(
             action=line.action,
             time=line.time,
             by=line.by,
             reviewer=decode(line.reviewer) if line.reviewer else None,
-            reason=line.reason and mask.text(line.reason),
+            reason=line.reason,
         )
         for line in call.decisions
     ]
@@ -208,16 +213,16 @@ def _standing_of(history: History, is_running: bool) -> Standing:
 
 
 def _title_of(history: History, mask: Mask) -> str:
-    counts = Counter(call.record.tool for call in history.calls.values())
-    names = [
-        mask.text(tool) + (f" ({count:,})" if count > 1 else "") for tool, count in islice(counts.items(), _NAMED_TOOLS)
-    ]
+    calls = history.calls.values()
+    counts, latest = Counter(call.record.tool for call in calls), {call.record.tool: call for call in calls}
+    named = islice(counts.items(), _NAMED_TOOLS)
+    names = [mask.tool_of(latest[tool]) + (f" ({count:,})" if count > 1 else "") for tool, count in named]
     return ", ".join(names) + (" and others" if len(counts) > _NAMED_TOOLS else "")
 
 
-def _summary_of_call(call: PastCall, arguments: Any, is_whole: bool, mask: Mask) -> tuple[CallSummary, str]:
+def _summary_of_call(call: PastCall, shown: ShownArguments, mask: Mask) -> tuple[CallSummary, str]:
     """Give a call's summary, and the text of its arguments."""
-    record, arguments = call.record, mask.repeats(arguments)
+    record, arguments = call.record, shown.value
     json, text, size = encode(arguments).decode(), [], 0
     for line in _lines_of(arguments, ""):
         text.append(line[: MAX_SEARCHED_CHARACTERS - size])
@@ -225,17 +230,18 @@ def _summary_of_call(call: PastCall, arguments: Any, is_whole: bool, mask: Mask)
             break
     summary = CallSummary(
         id=record.id,
-        tool=mask.text(record.tool),
+        tool=mask.tool_of(call),
         status=record.status,
         time=call.time,
         arguments=json[:MAX_ARGUMENT_CHARACTERS],
-        is_cut=not is_whole or len(json) > MAX_ARGUMENT_CHARACTERS,
+        is_cut=not shown.is_whole or len(json) > MAX_ARGUMENT_CHARACTERS,
+        repeats_secret=shown.repeats_secret,
         verdict=record.verdict,
         rule=record.rule,
         error=record.error and mask.text(record.error)[:_ERROR_CHARACTERS],
         has_executed=bool(call.intents) or (was_answered(record) and record.status != "reused"),
         cost=float((call.amounts or {}).get(COST, 0)),
-        decisions=decisions_on(call, mask),
+        decisions=decisions_on(call),
     )
     return summary, "\n".join(text)
 
@@ -249,7 +255,7 @@ def _lines_of(value: Any, name: str) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _lines_of(item, name)
-    else:
+    elif value != MASK:
         yield f"{name}: {value if isinstance(value, str) else encode(value).decode()}"
 
 

@@ -11,12 +11,12 @@ import click
 from toolweave._audit import export, searching
 from toolweave._audit.filters import Filter, read_filter
 from toolweave._audit.index import Index
-from toolweave._audit.indexer import index_of, indexing, is_going_on
+from toolweave._audit.indexer import damaged, index_of, indexing, is_going_on
 from toolweave._audit.searching import Item
+from toolweave._audit.summaries import CallSummary, SummarisedRun, summarise
 from toolweave._cli.address import Address
 from toolweave._cli.terminal import one_line, say, warn
 from toolweave._core.recorded import RecordedRuns
-from toolweave._journal.history import History
 from toolweave._storage.interface import RunKey
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.values.encoding import encode, to_valid_unicode
@@ -56,19 +56,17 @@ def audit(address: Address, form: str, reindex: bool, **typed: str | None) -> No
     asyncio.run(work())
 
 
-def shown_arguments(item: Item) -> str:
+def shown_arguments(call: CallSummary) -> str:
     """Give the start of a call's arguments, for a line of a list."""
-    if not item.call:
-        return ""
-    is_cut = item.call.is_cut or len(item.call.arguments) > _ARGUMENT_CHARACTERS
-    return item.call.arguments[:_ARGUMENT_CHARACTERS] + "…" * is_cut
+    is_cut = call.is_cut or len(call.arguments) > _ARGUMENT_CHARACTERS
+    return call.arguments[:_ARGUMENT_CHARACTERS] + "…" * is_cut + "  (repeats a secret)" * call.repeats_secret
 
 
 @asynccontextmanager
 async def _index_at(address: Address, *, anew: bool) -> AsyncIterator[Index]:
     """Give an index that is up to date. One session is simply read."""
     if not address.is_many:
-        async with index_of(_runs_of(address)) as index:
+        async with index_of(await _runs_of(address)) as index:
             yield index
         return
     reported = time.monotonic()
@@ -84,15 +82,16 @@ async def _index_at(address: Address, *, anew: bool) -> AsyncIterator[Index]:
         yield indexer.index
 
 
-async def _runs_of(address: Address) -> AsyncIterator[tuple[RunKey, History | StorageError, bool]]:
-    runs = RecordedRuns(session := await address.read())
+async def _runs_of(address: Address) -> list[SummarisedRun]:
+    runs, found = RecordedRuns(session := await address.read()), []
     for run_id in await runs.ids():
         key = RunKey(to_valid_unicode(address.name), run_id)
         try:
             if history := await runs.find(run_id):
-                yield key, history, await is_going_on(session.storage, history)
+                found.append(await summarise(key, history, is_running=await is_going_on(session.storage, history)))
         except StorageError as error:
-            yield key, error, False
+            found.append(damaged(key, error))
+    return found
 
 
 async def _print_record(index: Index, wanted: Filter, form: str) -> None:
@@ -113,8 +112,8 @@ async def _print_record(index: Index, wanted: Filter, form: str) -> None:
             say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
     if form == "table" and not widths:
         warn("No call matches.")
-    if damaged := await index.run(searching.count, "run", Filter(status="damaged"), sys.maxsize):
-        warn(f"Warning: the calls of {damaged:,} damaged runs are not in the record. `--status damaged` lists those")
+    if count := await index.run(searching.count, "run", Filter(status="damaged"), sys.maxsize):
+        warn(f"Warning: the calls of {count:,} damaged runs are not in the record. `--status damaged` lists those")
 
 
 def _cells_of(item: Item) -> Sequence[str]:
@@ -124,7 +123,8 @@ def _cells_of(item: Item) -> Sequence[str]:
     if not call:
         return *shared, "", run.standing, "", "", run.error or ""
     decisions = (
-        f"{one.action} by {one.by or 'the host'}" + (f": {one.reason}" if one.reason else "") for one in call.decisions
+        f"{export.PAST_TENSE[one.action]} by {one.by or 'the host'}" + (f": {one.reason}" if one.reason else "")
+        for one in call.decisions
     )
-    cost = f"${call.cost:g}" if call.cost else ""
-    return *shared, call.tool, call.status, cost, "; ".join(decisions), shown_arguments(item)
+    cost = export.amount(call.cost, is_money=True) if call.cost else ""
+    return *shared, call.tool, call.status, cost, "; ".join(decisions), shown_arguments(call)

@@ -1,7 +1,7 @@
 """`toolweave session pending`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import click
@@ -9,7 +9,7 @@ import click
 from toolweave._audit import export
 from toolweave._audit.filters import Filter, read_filter
 from toolweave._audit.indexer import index_of
-from toolweave._audit.searching import Item
+from toolweave._audit.summaries import CallSummary, SummarisedRun, summarise
 from toolweave._cli.address import Address
 from toolweave._cli.advice import recorded_advice, why_it_waits
 from toolweave._cli.audit import shown_arguments, with_filters
@@ -23,12 +23,12 @@ from toolweave_bridge.values.encoding import encode
 
 
 class _Unfinished(NamedTuple):
-    """A run that paused or crashed. Its result has only the waiting calls that match, which `items` has too."""
+    """A run that paused or crashed. Both its result and `waiting` have only the waiting calls that match."""
 
     address: Address
     history: History
     result: RunResult
-    items: list[Item]
+    waiting: list[CallSummary]
 
 
 @click.command()
@@ -59,39 +59,48 @@ async def _find(address: Address, wanted: Filter) -> list[_Unfinished]:
         runs = [(address.member(run.name), run.history) async for run in overview.unfinished_runs(address.typed)]
     else:
         runs = [(address, history) for history in await RecordedRuns(await address.read()).unfinished_histories()]
-    by_key = {RunKey(str(number), history.start.run_id): (one, history) for number, (one, history) in enumerate(runs)}
+    runs.sort(key=lambda run: run[1].start.time)
+    # Numbered, since two sessions may have a run of one id.
+    summaries = [
+        await summarise(RunKey(str(at), history.start.run_id), history) for at, (_, history) in enumerate(runs)
+    ]
+    matches = None if wanted == Filter() else await _matching_calls(summaries, wanted)
+    found = []
+    for (one, history), run in zip(runs, summaries, strict=True):
+        if matches is not None and run.summary.key not in matches:
+            continue
+        waiting = [call.summary for call in run.calls if call.summary.waits]
+        shown = {call.id: call for call in waiting if matches is None or call.id in matches[run.summary.key]}
+        if shown or not waiting:
+            result = await result_of(history)
+            result.pending = [call for call in result.pending if call.id in shown]
+            found.append(_Unfinished(one, history, result, list(shown.values())))
+    return found
 
-    async def each() -> AsyncIterator[tuple[RunKey, History, bool]]:
-        for key, (_, history) in by_key.items():
-            yield key, history, False
 
-    matches: dict[RunKey, list[Item]] = {}
-    async with index_of(each()) as index:
+async def _matching_calls(runs: list[SummarisedRun], wanted: Filter) -> dict[RunKey, set[str]]:
+    """Give the ids of the calls that match, for each run that does."""
+    matches: dict[RunKey, set[str]] = {}
+    async with index_of(runs) as index:
         async for page in export.pages_of(index, "record", wanted):
             for item in page:
-                matches.setdefault(item.run.key, []).append(item)
-    found = []
-    for key, items in matches.items():
-        result = await result_of((run := by_key[key])[1])
-        waiting = {item.call.id: item for item in items if item.call and item.call.waits}
-        if waiting or not result.pending:
-            result.pending = [call for call in result.pending if call.id in waiting]
-            found.append(_Unfinished(*run, result, list(waiting.values()) or items[-1:]))
-    return found
+                matches.setdefault(item.run.key, set()).update([item.call.id] if item.call else [])
+    return matches
 
 
 def _lines_of(run: _Unfinished, *, is_among_many: bool) -> Iterator[str]:
     """Give a line for each call that waits, or one for a run that needs no decision."""
-    calls = {call.id: call for call in run.result.pending}
-    for item in run.items:
-        since = export.iso_time(item.call.time if item.call else item.run.began)[:16].replace("T", " ")
-        # A database's URL is the same on every line.
-        session = f"#{run.address.parts[1]}" if run.address.is_database else run.address.shown
-        principal = "" if item.run.principal is None else encode(item.run.principal).decode()
-        cells = [since, session * is_among_many, principal]
-        if item.call and (call := calls.get(item.call.id)):
-            run_id = "" if call.id.startswith(f"{item.run.key.run}/") else item.run.key.run
-            cells += [run_id, call.id, why_it_waits(call), f"{call.tool} {shown_arguments(item)}"]
-        else:
-            cells += [item.run.key.run, "interrupted"]
-        yield one_line("  ".join(filter(None, cells)))
+    run_id, principal = run.result.run_id, run.history.start_data.principal
+    # A database's URL is the same on every line.
+    session = f"#{run.address.name}" if run.address.is_database else run.address.shown
+
+    def line(time: int, *cells: str) -> str:
+        since, whose = export.iso_time(time)[:16].replace("T", " "), principal and encode(principal).decode()
+        return one_line("  ".join(filter(None, [since, session * is_among_many, whose or "", *cells])))
+
+    pending = {call.id: call for call in run.result.pending}
+    for call in run.waiting:
+        ids = [call.id] if call.id.partition("/")[0] == run_id else [run_id, call.id]
+        yield line(call.time, *ids, why_it_waits(pending[call.id]), f"{call.tool} {shown_arguments(call)}")
+    if not run.waiting:
+        yield line(run.history.start.time, run_id, "interrupted")

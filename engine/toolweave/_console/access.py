@@ -49,7 +49,7 @@ def reviewer_from(marked: object, identity: Identity, subject: str) -> Reviewer:
     """Read a principal that is marked as a reviewer's. Raise `UsageError` if it is not, or does not say who it is."""
     principal = json_object(marked, subject)
     if REVIEWS not in principal:
-        raise UsageError(f"{subject[0].upper()}{subject[1:]} has no `{REVIEWS}`, so it is no reviewer's. {_SHAPE}")
+        raise UsageError(f"{subject[0].upper()}{subject[1:]} has no `{REVIEWS}`, so it is not a reviewer's. {_SHAPE}")
     reviews = principal.pop(REVIEWS)
     choices = [reviews] if isinstance(reviews, dict) else reviews
     is_listed = isinstance(choices, list) and choices and all(isinstance(one, dict) and one for one in choices)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
-from toolweave._audit.masking import Mask, load_arguments
+import msgspec
+
+from toolweave._audit.masking import Mask
 from toolweave._audit.searching import Item
 from toolweave._audit.summaries import DecisionSummary, decisions_on
 from toolweave._core.recorded import request_ids
@@ -23,6 +25,7 @@ from toolweave_bridge.values.encoding import encode
 # A call whose arguments are longer is approved on a page of its own.
 INBOX_CHARACTERS = 20_000
 _LINES_AROUND, _LINE_CHARACTERS = 2, 400
+_ONE_LINE_BYTES, _INDENTED_BYTES = 60, 2000
 _CACHED_CARDS = 2000
 
 
@@ -77,7 +80,6 @@ class Card:
     arguments: list[Argument]
     # Only a call that is shown whole may be approved.
     is_whole: bool
-    # Some argument that is not declared secret holds a secret of the run, and is masked for that.
     repeats_secret: bool
     unknown: list[Scalar]
     script: list[ScriptLine]
@@ -94,7 +96,7 @@ class Cards:
         # By request, with the version of the journal that the index had.
         self._kept: dict[str, tuple[str, Card]] = {}
 
-    async def of(self, items: Sequence[Item], secret_names: Iterable[str]) -> list[Card]:
+    async def of(self, items: Sequence[Item]) -> list[Card]:
         """Give a card for each item whose request still waits."""
         wanted = {item.call.request: item for item in items if item.call and item.call.request}
         found = {one: kept[1] for one in wanted if (kept := self._kept.get(one)) and kept[0] == wanted[one].version}
@@ -103,7 +105,7 @@ class Cards:
             if request not in found:
                 missing.setdefault(item.run.key, set()).add(request)
         for key, requests in missing.items():
-            for card in await self._read(key, requests, secret_names):
+            for card in await self._read(key, requests):
                 found[request := card.choice.request] = card
                 self._kept[request] = wanted[request].version, card
         while len(self._kept) > _CACHED_CARDS:
@@ -113,28 +115,27 @@ class Cards:
     def forget(self) -> None:
         self._kept.clear()
 
-    async def _read(self, key: RunKey, requests: set[str], secret_names: Iterable[str]) -> list[Card]:
-        storage = await self._survey.storage_of(key.session)
+    async def _read(self, key: RunKey, requests: set[str]) -> list[Card]:
         try:
-            if not (history := await read_history(storage, key.run)):
+            if not (history := await read_history(await self._survey.storage_of(key.session), key.run)):
                 return []
             waiting = {call: request for call, request in (await request_ids(history)).items() if request in requests}
-            return await cards_of(key, history, await Mask.of(history, secret_names), waiting, INBOX_CHARACTERS)
+            return await cards_of(key, history, await Mask.of(history), waiting, INBOX_CHARACTERS)
         except StorageError:
-            # One damaged journal must not close the inbox. The index soon has it as damaged.
+            # One damaged journal must not close the inbox. The index soon has it as damaged, or as out of reach.
             return []
 
 
 async def cards_of(key: RunKey, history: History, mask: Mask, requests: Mapping[str, str], room: int) -> list[Card]:
     """Make cards for calls, given with their requests' ids. Each shows up to `room` characters of arguments."""
     cards, reasons, pacer = [], waiting_calls(history), Pacer()
-    script = (history.start_data.code or "").split("\n")
+    script = await sliced(mask.script, history.start_data.code or "") if requests else []
     for call_id, request in requests.items():
         if pacer.must_wait:
             await pacer.wait()
         call = history.calls[call_id]
-        declared, is_whole = await load_arguments(call)
-        arguments, evidence = await sliced(mask.repeats, declared), await evidence_of(history, call)
+        arguments, is_whole, repeats_secret = await mask.arguments_of(call)
+        evidence = await evidence_of(history, call)
         shown = await sliced(_arguments_of, arguments, evidence.origins, evidence.unknown, mask)
         if sum(len(one.name) + len(one.text) for one in shown) > room:
             shown, is_whole = list(_shortened(shown)), False
@@ -152,10 +153,10 @@ async def cards_of(key: RunKey, history: History, mask: Mask, requests: Mapping[
                 identity=call.hold.identity if call.hold else (),
                 arguments=shown,
                 is_whole=is_whole,
-                repeats_secret=arguments != declared,
+                repeats_secret=repeats_secret,
                 unknown=offered_as_known(evidence.unknown, mask),
-                script=await sliced(_excerpt, script, call, mask) if history.start_data.code else [],
-                decisions=decisions_on(call, mask),
+                script=_excerpt(script, call),
+                decisions=decisions_on(call),
             )
         )
     return cards
@@ -173,9 +174,15 @@ def as_arguments(arguments: Any) -> list[Argument]:
     return [
         Argument(name, value, False)
         if isinstance(value, str) and value and value == value.strip()
-        else Argument(name, encode(value).decode(), True)
+        else Argument(name, _as_json(value), True)
         for name, value in members
     ]
+
+
+def _as_json(value: Any) -> str:
+    """Write a value on one line, or on several if it is long and has members."""
+    json = encode(value)
+    return (msgspec.json.format(json, indent=2) if _ONE_LINE_BYTES < len(json) < _INDENTED_BYTES else json).decode()
 
 
 def _arguments_of(
@@ -189,7 +196,7 @@ def _arguments_of(
         is_unknown = origin.value in unknown
         starts = (path[: mark.start()] for mark in re.finditer(r"[.\[#]|\Z", path))
         name = max((start for start in starts if start in shown), key=len, default=next(iter(shown), ""))
-        label = "" if path == name and not is_unknown else spelt(mask.repeats(origin.value))
+        label = "" if path == name and not is_unknown else spelt(mask.data(origin.value))
         traced.setdefault(name, []).append((label, origin, is_unknown))
     return [one._replace(origins=traced.get(name, ())) for name, one in shown.items()]
 
@@ -200,14 +207,12 @@ def _shortened(arguments: Sequence[Argument]) -> Iterator[Argument]:
         yield one._replace(name=one.name[:_LINE_CHARACTERS], text=text)
 
 
-def _excerpt(script: Sequence[str], call: PastCall, mask: Mask) -> list[ScriptLine]:
+def _excerpt(script: Sequence[str], call: PastCall) -> list[ScriptLine]:
     """Give the line that made a call, with those around it. An older journal lacks it, and then none is marked."""
     name = as_identifier(call.record.tool)
     calling = call.line or next((number for number, line in enumerate(script, 1) if name in line), 0)
     numbers = range(max(1, calling - _LINES_AROUND), min(len(script), max(calling, 1) + _LINES_AROUND) + 1)
-    lines = (
-        ScriptLine(number, mask.script_line(script[number - 1]).rstrip(), number == call.line) for number in numbers
-    )
+    lines = (ScriptLine(number, script[number - 1], number == call.line) for number in numbers)
     return [
         line._replace(text=f"{line.text[:_LINE_CHARACTERS]}…") if len(line.text) > _LINE_CHARACTERS else line
         for line in lines

@@ -1,11 +1,12 @@
 """Putting the console together, and serving it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import urljoin
 
+import httpx
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -16,6 +17,7 @@ from toolweave._audit.filters import Filter
 from toolweave._audit.indexer import Indexer, indexing
 from toolweave._console import access
 from toolweave._console.actions import Actions
+from toolweave._console.background import Background
 from toolweave._console.notifier import Notifier
 from toolweave._console.pages import Pages
 from toolweave._console.web import Site
@@ -25,7 +27,7 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.principals import operator_name
 
 if TYPE_CHECKING:
-    from mcp.server.auth.provider import AccessToken, TokenVerifier
+    from mcp.server.auth.provider import TokenVerifier
 
     from toolweave._temporal.client import Runs
 
@@ -44,7 +46,7 @@ async def serving(
     port: int = 8001,
     reviewers: Mapping[str, Mapping[str, Any]] | None = None,
     verifier: "TokenVerifier | None" = None,
-    reviewer_of: "Callable[[AccessToken], Mapping[str, Any] | None] | None" = None,
+    reviewer_of: access.ReviewerOf | None = None,
     public_url: str | None = None,
     notify: str | None = None,
     temporal: "Runs | None" = None,
@@ -90,15 +92,16 @@ class Console:
         self._link = None
         if not authenticate:
             authenticate = self._link = access.OperatorLink(operator_name())
-        self._actions: Actions | None = None
+        self._background: Background | None = None
         self._site = Site(authenticate, self._public_url)
 
     def check_address(self, address: _http.Address) -> None:
         """Raise `UsageError` if the console must not listen there."""
         if self._link and not address.is_loopback:
-            raise UsageError(f"Others could reach {address}, so the console needs reviewers or a verifier there")
+            needed = "reviewers' tokens (--reviewers) or a verifier"
+            raise UsageError(f"Others could reach {address}, so the console needs {needed} to listen there")
         if self._notify and not self._public_url and address.is_unspecified:
-            raise UsageError(f"A link to {address} leads nowhere, so notifying needs the console's public URL")
+            raise UsageError(f"A link to {address} leads nowhere, so notifying needs the console's --public-url")
 
     def url_beside(self, other_url: str) -> str:
         return urljoin(other_url, PATH)
@@ -133,8 +136,9 @@ class Console:
         async with indexing(self._sessions) as indexer:
             # To refuse a location that cannot be used, before a reviewer finds out.
             await indexer.survey.stamps({})
-            actions = self._actions = Actions(self._engine, indexer.survey, temporal, deps)
-            Pages(self._site, self._engine, indexer, actions)
+            self._background = Background(self._engine, temporal, deps)
+            actions = Actions(self._engine, indexer.survey, self._background)
+            self._site.pages = Pages(self._site, self._engine, indexer, actions).by_name
             work = [indexer.keep_sweeping(), _take_up_decided(indexer, actions)]
             work += [Notifier(indexer, self._notify, url).keep_posting()] if self._notify else []
             tasks = [asyncio.Task(one) for one in work]
@@ -149,8 +153,8 @@ class Console:
 
     async def drain(self) -> None:
         """Go on with no further run, and give those that are going on their time to end."""
-        if self._actions:
-            await self._actions.drain(self._drain_seconds)
+        if self._background:
+            await self._background.drain(self._drain_seconds)
 
 
 async def _take_up_decided(indexer: Indexer, actions: Actions) -> None:
@@ -161,16 +165,8 @@ async def _take_up_decided(indexer: Indexer, actions: Actions) -> None:
 
 def _checked_url(url: object, name: str) -> str:
     """Give a URL of the web. The error does not repeat it, since a webhook's is a secret."""
-    try:
-        parts = urlsplit(url := url.strip()) if isinstance(url, str) else None
-        if (
-            parts
-            and parts.scheme in ("http", "https")
-            and parts.hostname
-            and parts.port != 0
-            and parts.geturl().isprintable()
-        ):
-            return parts.geturl()
-    except ValueError:
-        pass
+    with suppress(httpx.InvalidURL, ValueError):
+        parsed = httpx.URL(url.strip() if isinstance(url, str) else "")
+        if parsed.scheme in ("http", "https") and parsed.host and 0 < (parsed.port or 1) < 1 << 16:
+            return str(parsed)
     raise UsageError(f"`{name}` takes a URL that begins with https:// or http://")

@@ -23,12 +23,12 @@ from toolweave._audit.indexer import Indexer
 from toolweave._audit.summaries import CallSummary
 from toolweave._evidence import visible
 from toolweave._storage.interface import RunKey
-from toolweave_bridge.errors import StorageError, ToolweaveError
+from toolweave_bridge.errors import StorageError
 
 _POLL_SECONDS, _POST_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 10.0, 300.0
 # Another console leaves a request alone for so long once this one has begun to post it.
 _LEASE_SECONDS = 3 * _POST_SECONDS
-# A request is out of sight while its run goes on after another's decision, so it is not forgotten at once.
+# Another console's index may be behind, so a request that no longer waits here is not forgotten at once.
 _KEPT_SECONDS = 86400.0
 _NAMED_TOOLS = 5
 
@@ -61,6 +61,7 @@ class Notifier:
         self._document = f"notified-{sha256(webhook.encode()).hexdigest()[:32]}"
         self._posted: Collection[str] = ()
         self._waiting: Collection[str] = ()
+        self._last_tried: RunKey | None = None
 
     async def keep_posting(self) -> None:
         """Post until cancelled. After a failure it tries again, less and less often."""
@@ -71,7 +72,7 @@ class Notifier:
                 try:
                     await self._post_new(client)
                     pause = _POLL_SECONDS
-                except (_NotTaken, ToolweaveError) as error:
+                except Exception as error:
                     asked = error.seconds if isinstance(error, _NotTaken) else 0.0
                     pause = min(asked or 2 * pause, _LONGEST_PAUSE_SECONDS)
                     _logger.warning("Cannot notify, and will try again in %g s: %s", pause, error)
@@ -87,8 +88,10 @@ class Notifier:
             for _, run, call, _ in page:
                 if call and call.request and call.request not in self._posted:
                     by_run.setdefault(run.key, {})[call.request] = call
-        for key, calls in by_run.items():
-            await self._post_run(client, key, calls)
+        # One post that is always refused must not keep back the others.
+        for key in sorted(by_run, key=lambda key: key == self._last_tried):
+            self._last_tried = key
+            await self._post_run(client, key, by_run[key])
 
     async def _post_run(self, client: httpx.AsyncClient, key: RunKey, calls: dict[str, CallSummary]) -> None:
         own: list[str] = []
@@ -125,7 +128,7 @@ class Notifier:
 
     async def _update(self, change: Callable[[_Posted], None]) -> None:
         """Change the document, and do it again on top of what another console has written meanwhile."""
-        storage = await self._indexer.survey.storage_of("console")
+        storage = self._indexer.survey.shared
         while True:
             old, now, document = await storage.read_shared(self._document), time.time(), _Posted()
             # One that is damaged costs only a repeated post.

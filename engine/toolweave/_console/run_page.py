@@ -1,8 +1,9 @@
 """What the page of one run shows, and the files that it offers."""
 
+import asyncio
 import base64
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 from toolweave._audit.filters import Visible, is_visible
@@ -10,15 +11,14 @@ from toolweave._audit.indexer import is_going_on
 from toolweave._audit.masking import MAX_WHOLE_BYTES, Mask, decode_up_to
 from toolweave._audit.summaries import CallSummary, DecisionSummary, RunSummary, summarise
 from toolweave._console.cards import INBOX_CHARACTERS, Argument, Card, ScriptLine, as_arguments, cards_of
-from toolweave._core.recorded import request_ids
 from toolweave._core.spec import check_run_id
 from toolweave._journal.history import History, read_history
-from toolweave._journal.lines import AppliedPlan
+from toolweave._journal.lines import AppliedPlan, OutcomeData
 from toolweave._report.timeline import Bar, bars_of
 from toolweave._run_files import HandedFile, files_in
 from toolweave._storage.interface import RunKey, Storage, Survey
 from toolweave_bridge.errors import StorageError, UsageError
-from toolweave_bridge.slicing import checkpoint, sliced
+from toolweave_bridge.slicing import Pacer, sliced
 from toolweave_bridge.values.encoding import encode
 
 CALLS_PER_PAGE = 100
@@ -42,6 +42,8 @@ class PlanView(NamedTuple):
     writes: list[tuple[CallSummary, list[Argument]]]
     # Those that were too long to keep, and so are not approved.
     left_out: int
+    # Part of some write cannot be shown, so the console does not apply the plan.
+    is_hidden: bool
     applied: AppliedPlan | None
 
 
@@ -80,50 +82,38 @@ async def visible_run(survey: Survey, key: RunKey, visible: Visible) -> tuple[St
     return (storage, history) if history and is_visible(history.start_data.principal, visible) else None
 
 
-async def run_view(
-    key: RunKey, storage: Storage, history: History, secret_names: Iterable[str], page: int, only_call: str
-) -> RunView:
+async def run_view(key: RunKey, storage: Storage, history: History, page: int, only_call: str) -> RunView:
     """Gather a run's page. With `only_call`, that call alone gets a card, which shows much longer arguments."""
-    is_running, mask = await is_going_on(storage, history), await Mask.of(history, secret_names)
-    run = await summarise(key, history, is_running=is_running)
+    mask, run = await Mask.of(history), await summarise(key, history, is_running=await is_going_on(storage, history))
     summaries = {call.summary.id: call.summary for call in run.calls}
-    requests = {} if is_running else await request_ids(history)
-    carded = {
-        call: requests[call] for call in ([only_call] if only_call in requests else list(requests)[:CALLS_PER_PAGE])
-    }
-    calls = []
-    for bar in bars_of(history, [call.record for call in history.calls.values()])[page * CALLS_PER_PAGE :][
-        :CALLS_PER_PAGE
-    ]:
-        call = history.calls[bar.call.id]
-        result = None if call.result is None else await _shown(await call.result.load(), mask)
-        calls.append(CallView(bar, summaries[bar.call.id], call.line, result))
-    script = (history.start_data.code or "").rstrip().split("\n") if history.start_data.code else []
-    outcome = await history.outcome_data(history.outcomes[-1]) if history.outcomes else None
-    inputs = history.start_data.host_inputs
+    requests = {call.id: call.request for call in summaries.values() if call.request}
+    carded = (
+        {only_call: requests[only_call]} if only_call in requests else dict(islice(requests.items(), CALLS_PER_PAGE))
+    )
+    script, calling = (
+        await sliced(mask.script, history.start_data.code or ""),
+        {history.calls[one].line for one in requests},
+    )
+    outcome, inputs = await _latest_outcome(history), history.start_data.host_inputs
     return RunView(
         summary=run.summary,
         applies=history.start_data.plan,
         plan=await _plan_of(storage, history, run.summary, summaries, mask),
         cards=await cards_of(key, history, mask, carded, MAX_WHOLE_BYTES if only_call else INBOX_CHARACTERS),
         waiting=len(requests),
-        calls=calls,
+        calls=await _page_of_calls(history, summaries, mask, page),
         decisions=[(call, decision) for call in summaries.values() for decision in call.decisions],
-        script=await sliced(
-            _script_lines, script[:_SCRIPT_LINES], {history.calls[call].line for call in requests}, mask
-        ),
+        script=[ScriptLine(number, line, number in calling) for number, line in enumerate(script[:_SCRIPT_LINES], 1)],
         more_lines=max(0, len(script) - _SCRIPT_LINES),
         inputs="" if inputs == b"{}" else await _shown(inputs, mask),
-        text=await sliced(mask.text, outcome.text) if outcome and history.outcome else "",
-        files=[HandedFile(mask.text(one.name), one.mime_type, one.data) for one in files_in(outcome.output)]
-        if outcome
-        else [],
+        text=await sliced(mask.text, outcome.text) if history.outcome else "",
+        files=[replace(file, name=mask.text(file.name)) for file in files_in(outcome.output)],
     )
 
 
 async def file_of(history: History, number: int) -> tuple[str, bytes] | None:
     """Give the name and bytes of one of the run's files. Raise `UsageError` if it holds a secret."""
-    files = files_in((await history.outcome_data(history.outcomes[-1])).output) if history.outcomes else []
+    files = files_in((await _latest_outcome(history)).output)
     if not 0 <= number < len(files):
         return None
     mask, content = await Mask.of(history), base64.b64decode(files[number].data)
@@ -140,12 +130,19 @@ async def _shown(json: bytes, mask: Mask) -> str:
     return f"{text[:_SHOWN_CHARACTERS]}… ({len(json):,} bytes in all)" if is_cut else text
 
 
-def _script_lines(script: Sequence[str], calling: set[int | None], mask: Mask) -> list[ScriptLine]:
-    lines = []
-    for number, line in enumerate(script, 1):
-        checkpoint()
-        lines.append(ScriptLine(number, mask.script_line(line).rstrip(), number in calling))
-    return lines
+async def _latest_outcome(history: History) -> OutcomeData:
+    if not history.outcomes:
+        return OutcomeData(text="", calls=[], output=[])
+    return await history.outcome_data(history.outcomes[-1])
+
+
+async def _page_of_calls(history: History, summaries: dict[str, CallSummary], mask: Mask, page: int) -> list[CallView]:
+    bars, views = await asyncio.to_thread(bars_of, history, [call.record for call in history.calls.values()]), []
+    for bar in bars[page * CALLS_PER_PAGE : (page + 1) * CALLS_PER_PAGE]:
+        call = history.calls[bar.call.id]
+        result = None if call.result is None else await _shown(await call.result.load(), mask)
+        views.append(CallView(bar, summaries[bar.call.id], call.line, result))
+    return views
 
 
 async def _plan_of(
@@ -155,10 +152,13 @@ async def _plan_of(
         return None
     planned = [call for call in (await history.outcome_data(history.outcome)).calls if call.status == "planned"]
     # As in `approved_plan`, a write whose record is cut short is no part of the plan.
-    writes = []
+    writes, is_hidden, pacer = [], False, Pacer()
     for record in (record for record in planned if isinstance(record.arguments, dict)):
-        arguments = await sliced(mask.repeats, record.arguments)
-        writes.append((summaries[record.id], as_arguments(arguments)))
+        if pacer.must_wait:
+            await pacer.wait()
+        shown = await mask.arguments_of(history.calls[record.id])
+        writes.append((summaries[record.id], as_arguments(shown.value)))
+        is_hidden |= shown.repeats_secret or not shown.is_whole
     applying = await read_history(storage, run.applied_by)
     applied = applying.start_data.plan if applying else None
-    return PlanView(history.outcome.hash, writes, len(planned) - len(writes), applied)
+    return PlanView(history.outcome.hash, writes, len(planned) - len(writes), is_hidden, applied)

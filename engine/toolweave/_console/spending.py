@@ -60,8 +60,9 @@ class Spending:
 
 def add_up(spent: Sequence[Spent], charged: Sequence[Charged], rules: RuleSet | None, period: range) -> Spending:
     """Add up a period of days. A cap is named and sized as the present policy has it, or else as it last was."""
-    caps = {one.cap.key: one.cap for one in charged}
+    caps, unused = {one.cap.key: one.cap for one in charged}, list[CapUse]()
     for rule in rules.rules if rules else ():
+        unused += [CapUse(cap, None, 0.0) for cap in Cap.all_of(rule) if cap.key not in caps]
         caps |= {cap.key: cap for cap in Cap.all_of(rule) if cap.key in caps}
     measures = [Measure("cost", "Cost", is_money=True), Measure("calls", "Calls")]
     measures += [Measure(f"cap {key}", f"{cap.rule}: {cap.counts}", cap.is_money) for key, cap in caps.items()]
@@ -77,15 +78,14 @@ def add_up(spent: Sequence[Spent], charged: Sequence[Charged], rules: RuleSet | 
         return totals
 
     by_day, by_principal = table(lambda one: one.day), _largest_first(table(lambda one: one.who).items())
-    charted = range(min(by_day, default=period.stop), period.stop) if not period.start else period
     return Spending(
         measures=measures,
         totals=table(lambda one: None)[None],
         by_principal=[Row(decode(row.name), row.amounts) for row in by_principal],
         by_tool=_largest_first(table(lambda one: one.tool).items()),
         by_day=[Row(_EPOCH + timedelta(day), by_day[day]) for day in sorted(by_day, reverse=True)],
-        days=[Row(_EPOCH + timedelta(day), by_day[day]) for day in charted[-_CHARTED_DAYS:]],
-        caps=_fullest(charged, caps),
+        days=[Row(_EPOCH + timedelta(day), by_day[day]) for day in period[-_CHARTED_DAYS:]],
+        caps=[*_fullest(charged, caps), *unused],
     )
 
 
@@ -93,7 +93,7 @@ async def with_present_totals(uses: Sequence[CapUse], storage: Storage) -> list[
     """Put in what counts now against each cap of a principal. Its own totals have that, even once journals are gone."""
     present, now = [], time.time()
     for use in uses:
-        if use.cap.per == "principal":
+        if use.cap.per == "principal" and use.principal is not None:
             await (ledger := Ledger(storage, use.principal)).refresh()
             charge = Charge(use.cap.key, Decimal(0), NO_CAP, "principal", window=use.cap.window)
             use = use._replace(used=float(ledger.account.spent(charge, now)))

@@ -4,7 +4,7 @@ import hmac
 import logging
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from toolweave._audit.filters import FILTER_NAMES
 from toolweave._console.access import Authenticator, OperatorLink, Reviewer
+from toolweave._console.wording import Notice
 from toolweave._evidence import visible
 from toolweave._report.look import template_environment
 from toolweave_bridge.errors import ToolweaveError, UsageError
@@ -47,6 +48,8 @@ class Visit:
     form: Form | None
     # What each of this reviewer's forms must send back.
     form_key: str
+    # What the page is to say at its top, even if the rest of it cannot be shown.
+    notices: list[Notice] = field(default_factory=list)
 
     @property
     def filters(self) -> dict[str, str]:
@@ -78,7 +81,7 @@ class Site:
         self._script = files("toolweave._console").joinpath("templates/inbox.js").read_bytes()
 
     def render(self, template: str, visit: Visit | None, status: int = 200, **values: Any) -> Response:
-        page = self.templates.get_template(template).render({"notices": (), **values}, visit=visit)
+        page = self.templates.get_template(template).render(values, visit=visit)
         return HTMLResponse(to_valid_unicode(page), status)
 
     def refusal(self, visit: Visit | None, status: int, text: str) -> Response:

@@ -46,6 +46,8 @@ class ClaimedRun:
         self.journal = JournalWriter(claim, history.hash if history else b"")
         self._start = history.start if history else None
         self.start_data = history.start_data if history else None
+        # Set if the run is cancelled while it runs, to the message that it is to end with.
+        self.cancelled_as: str | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -70,6 +72,8 @@ class ClaimedRun:
             identity=spec.requester.identity.members if spec.requester else (),
             plan=spec.plan,
             command=spec.command,
+            secret=sorted(spec.toolbox.secret_names),
+            has_deps=spec.deps is not None,
         )
         if job.code is not None:
             if len(tool_list.json) > _INLINE_TOOL_LIST_BYTES:

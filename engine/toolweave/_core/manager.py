@@ -21,7 +21,7 @@ from toolweave._core.commit import find_history, require_history, run_entry_id
 from toolweave._core.direct import DirectRunner
 from toolweave._core.engine_state import EngineState, Runtime
 from toolweave._core.plans import approved_plan, rules_to_apply_under
-from toolweave._core.recorded import CANCELLED, RecordedRuns, check_is_retry, result_of
+from toolweave._core.recorded import CANCELLED, RecordedRuns, check_is_retry, end_for_good, result_of
 from toolweave._core.registry import empty_toolbox
 from toolweave._core.replay import ReplayRunner, ResumeRunner
 from toolweave._core.resume import ResumeOptions, check_tools, next_attempt, principal_now, replay_attempt
@@ -200,6 +200,7 @@ class RunManager:
         seconds, wanted = 0.0, (run_id, session.header.identity)
         for runner in self._engine.runtime.active if self._engine.runtime else ():
             if runner.claimed and (runner.claimed.run_id, runner.claimed.session.header.identity) == wanted:
+                runner.claimed.cancelled_as = message
                 runner.fail("aborted", message)
                 seconds = _WIND_DOWN_SECONDS
         return await RecordedRuns(session).cancel(run_id, seconds, message)
@@ -374,6 +375,9 @@ async def _run_recorded(runtime: Runtime, attempt: Attempt, claimed: ClaimedRun)
     try:
         seconds_left = attempt.spec.limits.timeout - result.usage.wall_ms / 1000
         await claimed.record_outcome(result, end, seconds=max(seconds_left, LEAST_WAIT_SECONDS))
+        # Under this same claim, or someone who waits to resume the run could get it first.
+        if claimed.cancelled_as and (history := await find_history(claimed.session, claimed.run_id)):
+            await end_for_good(claimed, history, claimed.cancelled_as)
     except StorageError as error:
         return await runner.result(RunEnd(RunError("aborted", str(error))))
     is_unfinished = RunStatus.after(result.status, result.error).is_unfinished(result.calls)

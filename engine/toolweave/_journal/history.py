@@ -78,6 +78,8 @@ class PastCall:
     # The digest of the planned write whose place it took.
     planned: str | None = None
     decisions: Sequence[lines.Decided] = ()
+    # How many calls the run had made at the first of those.
+    calls_when_decided: int = 0
     expires: int | None = None
     # What it has added to any total, once it has been counted against the policy's caps.
     amounts: Totals | None = None
@@ -154,6 +156,8 @@ class History:
         # The bytes of the service requests that were answered.
         self.bytes_in = self.bytes_out = 0
         self.outcomes: list[RecordedOutcome] = []
+        # How many calls it had made at the last of those.
+        self.calls_at_outcome = 0
         # What the run took from the one that it reuses.
         self.inherited: list[PastWrite] = []
         self.reused_run: str | None = None
@@ -276,7 +280,9 @@ class History:
                 call.record.status = "uncertain" if call.in_doubt else "pending"
                 self._note_taken(line.reused_from, call)
             case lines.Decided():
-                self.calls[line.call].decide(line, decode(json) if json else None)
+                call = self.calls[line.call]
+                call.decide(line, decode(json) if json else None)
+                call.calls_when_decided = call.calls_when_decided or len(self.calls)
                 # Waiting for a person does not count.
                 self._clock = max(self._clock, line.time)
             case lines.InPlan():
@@ -313,7 +319,7 @@ class History:
                     codec.check_outcome_data(json)
                 status = RunStatus.after(line.status, line.error, for_good=line.final)
                 self.outcomes.append(RecordedOutcome(line, status, read.hash.decode(), read.end, data))
-                self.spent_ms = line.usage.wall_ms
+                self.spent_ms, self.calls_at_outcome = line.usage.wall_ms, len(self.calls)
             case lines.Start():
                 raise ValueError("a journal has one `start`")
 

@@ -112,6 +112,9 @@ class StartData(msgspec.Struct, omit_defaults=True, kw_only=True):
     plan: AppliedPlan | None = None
     policy_file: str | None = None
     command: Command | None = None
+    # The names of all its tools' secret arguments, by which a reader masks those that no call has had yet.
+    secret: list[str] = []
+    has_deps: bool = False
 
     @property
     def host_inputs(self) -> bytes:

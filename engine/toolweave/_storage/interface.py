@@ -142,5 +142,9 @@ class Survey(Protocol):
     async def versions(self, group: str) -> dict[RunKey, str]:
         """List a group's runs, each with a text that changes when its journal does."""
 
+    @property
+    def shared(self) -> Storage:
+        """A storage that is only for the documents that the location's sessions share."""
+
     async def storage_of(self, session: str) -> Storage:
         """Give a storage that can read a session's journals at once. The session need not exist."""

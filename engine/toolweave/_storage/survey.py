@@ -23,7 +23,9 @@ _RECENT_NANOSECONDS = 2_000_000_000
 def survey_of(location: StrPath) -> Survey:
     """Give the survey of a folder or a database."""
     if not is_url(location):
-        return FolderSurvey(folder_at(location))
+        if (folder := folder_at(location)).is_file():
+            raise UsageError(f"{folder} is a file. Give the folder that holds the sessions, such as {folder.parent}")
+        return FolderSurvey(folder)
     require_extra("postgres")
     from toolweave._storage.postgres.survey import DatabaseSurvey
 
@@ -35,6 +37,7 @@ class FolderSurvey:
 
     def __init__(self, folder: Path) -> None:
         self.location = os.path.realpath(folder)
+        self.shared = FileStorage(Path(self.location, SUFFIX))
 
     async def stamps(self, open_runs: Mapping[str, Sequence[str]]) -> dict[str, str]:
         return await asyncio.to_thread(self._stamps, open_runs)

@@ -24,6 +24,7 @@ class DatabaseSurvey:
 
     def __init__(self, url: DatabaseUrl) -> None:
         self.location = url.shown
+        self.shared = PostgresStorage(url, "")
         self._url = url
 
     async def stamps(self, open_runs: Mapping[str, Sequence[str]]) -> dict[str, str]:
