@@ -1,7 +1,7 @@
 """The queries on the index. Each takes a connection, and so is called through `Index.run`."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
 from itertools import groupby, islice
@@ -75,6 +75,9 @@ def items(connection: sqlite3.Connection, kind: Kind, wanted: Filter, after: int
 
 def count(connection: sqlite3.Connection, kind: Kind, wanted: Filter, most: int) -> int:
     """Count the items, up to `most`."""
+    if kind == "waiting" and wanted == Filter():
+        # Each open inbox asks this every few seconds.
+        return min(most, int(connection.execute("SELECT count(*) FROM items WHERE request IS NOT NULL").fetchone()[0]))
     with _matching(connection, kind, wanted, "1") as rows:
         return sum(1 for _ in islice(rows, most))
 
@@ -122,15 +125,14 @@ def spending(connection: sqlite3.Connection, wanted: Filter) -> tuple[list[Spent
         return spent, [Charged._make((*place, read_cap(cap), amount)) for *place, cap, amount in rows]
 
 
-def _items_by_id(connection: sqlite3.Connection, ids: Iterable[int]) -> list[Item]:
+def _items_by_id(connection: sqlite3.Connection, ids: Sequence[int]) -> list[Item]:
     """Fetch items. One that has been replaced since its id was found is left out."""
-    statement = "SELECT r.summary, i.summary, r.version FROM items i JOIN runs r ON r.id = i.run WHERE i.id = ?"
-    read_run = cache(_read_run)
-    return [
-        Item(item_id, read_run(run), call and _read_call(call), version)
-        for item_id in ids
-        for run, call, version in connection.execute(statement, [item_id]).fetchall()
-    ]
+    statement = f"""
+        SELECT i.id, r.summary, i.summary, r.version FROM items i JOIN runs r ON r.id = i.run
+        WHERE i.id IN ({",".join("?" * len(ids))}) ORDER BY i.id
+    """
+    read_run, rows = cache(_read_run), connection.execute(statement, ids).fetchall()
+    return [Item(item_id, read_run(run), call and _read_call(call), version) for item_id, run, call, version in rows]
 
 
 @contextmanager
