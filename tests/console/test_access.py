@@ -89,7 +89,7 @@ async def test_a_verifier_lets_in_only_the_tokens_that_are_marked(shop):
 @everywhere
 async def test_a_reviewer_sees_and_decides_only_its_principals(shop, url, fay):
     code = "await tools.pay({amount: 7}); file('a.txt', 'x'); await tools.pay({amount: 150})"
-    others = [BOB, {"user": "cy", "team": "EU"}, {"user": "di", "other": "eu"}, {"user": "ed", "team": ["eu"]}]
+    others = [BOB, {"user": "cy", "team": "EU"}, {"user": "di", "other": "eu"}, {"user": "zoe", "team": ["eu"]}]
     for principal in (ANN, *others):
         await shop.run(code, principal, run_id="r")
     await shop.ask(150, principal=BOB, dry_run=True, run_id="dry")

@@ -14,8 +14,9 @@ import pytest
 
 from console.desk import ANN, BOB, everywhere, signed_in
 from toolweave import Decision, Limits, UsageError
-from toolweave._audit import export, indexer
+from toolweave._audit import export, index, indexer
 from toolweave._audit.filters import read_filter
+from toolweave._audit.index import Index
 from toolweave._audit.indexer import indexing
 from toolweave._journal import writer
 from toolweave._storage import survey
@@ -187,9 +188,9 @@ async def test_damage_hides_no_other_run(shop, location, fay, tmp_path):
 async def test_an_index_that_is_damaged_or_cannot_be_kept_is_built_again(shop, location, tmp_path):
     await shop.ask(1)
     rows = await record(location)
-    [index] = (tmp_path / "cache").rglob("*.sqlite")
-    assert index.stat().st_mode & 0o777 == 0o600
-    index.write_bytes(b"x" * 9000)
+    [file] = (tmp_path / "cache").rglob("*.sqlite")
+    assert file.stat().st_mode & 0o777 == 0o600
+    file.write_bytes(b"x" * 9000)
     assert await record(location) == rows
     shutil.rmtree(tmp_path / "cache")
     (tmp_path / "cache").write_text("a file")
@@ -287,3 +288,12 @@ async def test_an_index_that_nobody_has_used_for_a_month_is_removed(shop, locati
     os.utime(old, (0, 0))
     await record(location)
     assert not old.exists()
+
+
+async def test_several_readers_may_make_one_index_at_once(tmp_path):
+    for number in range(40):
+        indexes = [Index(tmp_path / f"{number}.sqlite") for _ in range(4)]
+        await asyncio.gather(*(one.open() for one in indexes))
+        assert await asyncio.gather(*(one.run(index.stamps) for one in indexes)) == [{}] * 4
+        for one in indexes:
+            one.close()

@@ -10,6 +10,7 @@ it. So any mix of filters is one lookup, which gives items in the order of time 
 import asyncio
 import os
 import sqlite3
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -151,17 +152,29 @@ class Index:
         if self._path and not self._path.exists():
             os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, PRIVATE_FILE))
         place = self._path or ":memory:"
-        connection = sqlite3.connect(place, _LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(place, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False)
         try:
-            connection.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON"
-            )
+            _use_write_ahead_log(connection)
+            connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON")
             if not connection.execute("PRAGMA user_version").fetchone()[0]:
                 connection.executescript(_TABLES)
         except BaseException:
             connection.close()
             raise
         return connection
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    """Let readers go on beside a writer. SQLite does not wait for another process that makes this change at once."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL").fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(0.01)
 
 
 def first_id_at(milliseconds: int) -> int:
