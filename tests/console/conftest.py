@@ -20,10 +20,8 @@ def location(request, folder):
     if getattr(request, "param", "files") == "files":
         yield folder
         return
-    postgres = request.getfixturevalue("postgres")
-    yield (url := postgres.new_database())
-    server, _, name = url.rpartition("/")
-    postgres.query(f"{server}/postgres", f"DROP DATABASE {name} WITH (FORCE)")
+    with request.getfixturevalue("postgres").temporary_database() as url:
+        yield url
 
 
 @pytest.fixture

@@ -57,11 +57,8 @@ def empty_database(request):
     if request.param == "files":
         yield None
         return
-    postgres = request.getfixturevalue("postgres")
-    yield (url := postgres.new_database())
-    # The engine keeps its connections to each database, and the server has only so many.
-    server, _, name = url.rpartition("/")
-    postgres.query(f"{server}/postgres", f"DROP DATABASE {name} WITH (FORCE)")
+    with request.getfixturevalue("postgres").temporary_database() as url:
+        yield url
 
 
 @pytest.fixture

@@ -78,6 +78,15 @@ class Postgres:
         self._run("psql", self._url("postgres"), "-c", f"CREATE DATABASE {name}")
         return self._url(name) + "?" * bool(parameters) + "&".join(f"{k}={v}" for k, v in parameters.items())
 
+    @contextmanager
+    def temporary_database(self):
+        """A new one, dropped afterwards: an engine keeps its connections to each, and the server has only so many."""
+        url = self.new_database()
+        try:
+            yield url
+        finally:
+            self.query(self._url("postgres"), f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
     def query(self, url, statement):
         return self._run("psql", url.partition("?")[0], "-Atc", statement).strip()
 
