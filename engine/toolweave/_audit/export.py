@@ -40,9 +40,9 @@ _OF_DECISION = {
 _OF_RUN = ("time", "session", "run", "run_status", "run_error", "dry_run", "principal")
 
 _SIGNS = "-+=@\uff0d\uff0b\uff1d\uff20"
-# What a spreadsheet would take for a formula, a number, a date or a truth value, and text that begins as ours does.
 _MONTH = r"(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _NUMERIC = r"[\d\s.,:/%$()-]"
+# What a spreadsheet would take for a formula, a number, a date or a truth value, and text that begins as ours does.
 _NOT_TEXT = re.compile(
     rf"\s*[{_SIGNS}']|(?:{_NUMERIC}++(?:e[-+]?\d+|[ap]m|{_MONTH}{_NUMERIC}*)?|{_MONTH}{_NUMERIC}+|true|false)\Z",
     re.IGNORECASE,

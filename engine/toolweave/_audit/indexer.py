@@ -82,7 +82,6 @@ class Indexer:
         # Why the last sweep failed, and since when the present one has waited for its survey.
         self._surveying_since: float | None = None
         self._problem: str | None = None
-        self._lock = asyncio.Lock()
         self._survey_seconds = self._swept_at = 0.0
         # When a journal that is damaged or running may next be read.
         self._due_at: dict[RunKey, float] = {}
@@ -97,21 +96,20 @@ class Indexer:
 
     async def sweep(self, on_progress: Callable[[float], None] = lambda share: None) -> None:
         """Read the journals that have changed, and drop those that are gone."""
-        async with self._lock:
-            began = self._surveying_since = time.monotonic()
-            stamps = await self.survey.stamps(await self.index.run(index.open_runs))
-            known = await self.index.run(index.stamps)
-            changed = [group for group, stamp in stamps.items() if known.get(group) != stamp]
-            changed += known.keys() - stamps.keys()
-            self._survey_seconds, self._surveying_since = time.monotonic() - began, None
-            batch = _Batch(self.index)
-            for done, group in enumerate(changed):
-                self.progress = done / len(changed)
-                on_progress(self.progress)
-                await self._sweep_group(group, stamps.get(group), batch)
-            await batch.write()
-            self._swept_at = time.monotonic()
-            self.is_built.set()
+        began = self._surveying_since = time.monotonic()
+        stamps = await self.survey.stamps(await self.index.run(index.open_runs))
+        known = await self.index.run(index.stamps)
+        changed = [group for group, stamp in stamps.items() if known.get(group) != stamp]
+        changed += known.keys() - stamps.keys()
+        self._survey_seconds, self._surveying_since = time.monotonic() - began, None
+        batch = _Batch(self.index)
+        for done, group in enumerate(changed):
+            self.progress = done / len(changed)
+            on_progress(self.progress)
+            await self._sweep_group(group, stamps.get(group), batch)
+        await batch.write()
+        self._swept_at = time.monotonic()
+        self.is_built.set()
 
     async def keep_sweeping(self) -> None:
         """Sweep until cancelled. A location that is out of reach is logged once, and tried again."""

@@ -87,7 +87,7 @@ class Mask:
         return call.record.tool if is_real else self.text(call.record.tool)
 
     async def arguments_of(self, call: PastCall) -> ShownArguments:
-        value, is_whole = decode_up_to(MAX_WHOLE_BYTES, await (call.final_arguments or call.arguments).load())
+        value, is_whole = decode_up_to(MAX_WHOLE_BYTES, await call.latest_arguments.load())
         if call.is_late and isinstance(value, str):
             value, is_whole = decode_start(value.encode()), False
         if call.secret:

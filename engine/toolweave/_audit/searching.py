@@ -17,8 +17,10 @@ from toolweave_bridge.values.encoding import decode
 # `record` is each call, and each run that made none. A `stalled` run needs someone to go on with it.
 Kind = Literal["run", "record", "waiting", "plan", "stalled"]
 
+# Spending is added up by days of this length since 1970.
+DAY_MS = 86_400_000
+
 _LAST_ID = (1 << 63) - 1
-_DAY = 86_400_000
 _SHOWN_MATCHES = 3
 # A shorter text is looked up by the trigrams that it begins. If those are many, it is common, and soon met by reading.
 _TRIGRAM, _MANY = 3, 100
@@ -112,7 +114,7 @@ def requests(connection: sqlite3.Connection) -> set[str]:
 
 def spending(connection: sqlite3.Connection, wanted: Filter) -> tuple[list[Spent], list[Charged]]:
     """Add up what was spent, and what was charged to caps. The charges are oldest first."""
-    shared = f"r.who, i.tool, i.time / {_DAY}"
+    shared = f"r.who, i.tool, i.time / {DAY_MS}"
     columns, ending = (
         f"{shared}, sum(i.has_executed), sum(i.cost)",
         "AND (i.has_executed OR i.cost) GROUP BY 1, 2, 3, 4",

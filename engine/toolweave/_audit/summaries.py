@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from toolweave._audit.masking import Mask, ShownArguments
-from toolweave._core.recorded import request_ids
+from toolweave._core.recorded import has_plan, request_ids
 from toolweave._core.spec import applying_run_id
 from toolweave._journal.history import History, PastCall, was_answered
 from toolweave._journal.recovery import waiting_calls
@@ -27,8 +27,8 @@ from toolweave_bridge.values.encoding import decode, encode
 # Where a run stands, for a person. `interrupted` is a run that stopped short with nobody left to finish it.
 Standing = Literal["completed", "failed", "paused", "running", "interrupted", "cancelled", "damaged"]
 
-MAX_ARGUMENT_CHARACTERS = 16_000
-MAX_SEARCHED_CHARACTERS = 64_000
+_MAX_ARGUMENT_CHARACTERS = 16_000
+_MAX_SEARCHED_CHARACTERS = 64_000
 _NAMED_TOOLS, _ERROR_CHARACTERS = 5, 500
 
 
@@ -135,9 +135,11 @@ class SummarisedRun(msgspec.Struct):
     calls: list[SummarisedCall] = []
 
 
-async def summarise(key: RunKey, history: History, *, is_running: bool = False) -> SummarisedRun:
-    """Summarise a run and its calls."""
-    mask, pacer = await Mask.of(history), Pacer()
+async def summarise(
+    key: RunKey, history: History, *, is_running: bool = False, mask: Mask | None = None
+) -> SummarisedRun:
+    """Summarise a run and its calls. A caller that already has the run's mask passes it."""
+    mask, pacer = mask or await Mask.of(history), Pacer()
     run = SummarisedRun(_summary_of(key, history, mask, is_running=is_running))
     caps = await _caps_of(history) if any(call.amounts for call in history.calls.values()) else {}
     requests, reasons = await request_ids(history), waiting_calls(history)
@@ -166,8 +168,7 @@ def _summary_of(key: RunKey, history: History, mask: Mask, *, is_running: bool) 
     # That of a cancelled run is not the script's, and says who cancelled it.
     if message and status is not RunStatus.CANCELLED:
         message = mask.text(message)
-    has_plan = start.dry_run and history.outcome and status not in (RunStatus.PAUSED, RunStatus.CANCELLED)
-    planned = sum(call.record.status == "planned" for call in history.calls.values()) if has_plan else 0
+    planned = sum(call.record.status == "planned" for call in history.calls.values()) if has_plan(history) else 0
     return RunSummary(
         key=key,
         standing=standing,
@@ -225,16 +226,16 @@ def _summary_of_call(call: PastCall, shown: ShownArguments, mask: Mask) -> tuple
     record, arguments = call.record, shown.value
     json, text, size = encode(arguments).decode(), [], 0
     for line in _lines_of(arguments, ""):
-        text.append(line[: MAX_SEARCHED_CHARACTERS - size])
-        if (size := size + len(line) + 1) >= MAX_SEARCHED_CHARACTERS:
+        text.append(line[: _MAX_SEARCHED_CHARACTERS - size])
+        if (size := size + len(line) + 1) >= _MAX_SEARCHED_CHARACTERS:
             break
     summary = CallSummary(
         id=record.id,
         tool=mask.tool_of(call),
         status=record.status,
         time=call.time,
-        arguments=json[:MAX_ARGUMENT_CHARACTERS],
-        is_cut=not shown.is_whole or len(json) > MAX_ARGUMENT_CHARACTERS,
+        arguments=json[:_MAX_ARGUMENT_CHARACTERS],
+        is_cut=not shown.is_whole or len(json) > _MAX_ARGUMENT_CHARACTERS,
         repeats_secret=shown.repeats_secret,
         verdict=record.verdict,
         rule=record.rule,

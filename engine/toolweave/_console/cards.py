@@ -120,16 +120,22 @@ class Cards:
             if not (history := await read_history(await self._survey.storage_of(key.session), key.run)):
                 return []
             waiting = {call: request for call, request in (await request_ids(history)).items() if request in requests}
-            return await cards_of(key, history, await Mask.of(history), waiting, INBOX_CHARACTERS)
+            mask = await Mask.of(history)
+            script = await sliced(mask.script, history.start_data.code or "") if waiting else []
+            return await cards_of(key, history, mask, script, waiting, INBOX_CHARACTERS)
         except StorageError:
             # One damaged journal must not close the inbox. The index soon has it as damaged, or as out of reach.
             return []
 
 
-async def cards_of(key: RunKey, history: History, mask: Mask, requests: Mapping[str, str], room: int) -> list[Card]:
-    """Make cards for calls, given with their requests' ids. Each shows up to `room` characters of arguments."""
+async def cards_of(
+    key: RunKey, history: History, mask: Mask, script: Sequence[str], requests: Mapping[str, str], room: int
+) -> list[Card]:
+    """Make cards for calls, given with their requests' ids and the masked script.
+
+    Each shows up to `room` characters of arguments.
+    """
     cards, reasons, pacer = [], waiting_calls(history), Pacer()
-    script = await sliced(mask.script, history.start_data.code or "") if requests else []
     for call_id, request in requests.items():
         if pacer.must_wait:
             await pacer.wait()
@@ -189,7 +195,7 @@ def _arguments_of(
     arguments: Any, origins: Mapping[str, Origin], unknown: Sequence[Scalar], mask: Mask
 ) -> list[Argument]:
     """Put each origin beside its argument, with a label unless it is about all of that, and whether it is not known."""
-    shown = {one.name: one._replace(origins=[]) for one in as_arguments(arguments)}
+    shown = {one.name: one for one in as_arguments(arguments)}
     traced: dict[str, list[tuple[str, Origin, bool]]] = {}
     for path, origin in origins.items():
         checkpoint()

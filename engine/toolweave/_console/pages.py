@@ -13,6 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from toolweave._audit import export, searching
 from toolweave._audit.filters import CALL_STATUSES, RUN_STATUSES, Filter, read_filter
 from toolweave._audit.indexer import Indexer
+from toolweave._audit.searching import DAY_MS
 from toolweave._console import spending
 from toolweave._console.access import Reviewer
 from toolweave._console.actions import Actions
@@ -33,7 +34,6 @@ _CARDS_PER_PAGE, _RUNS_PER_PAGE, _LISTED_RUNS = 100, 50, 10
 _MOST_COUNTED, _RENDERINGS_PER_CARD = 1000, 8
 _MAX_REASON_CHARACTERS = 2000
 _CATCH_UP_SECONDS = 2.0
-_DAY = 86_400_000
 _PLAN_DAYS, _SPENDING_DAYS = 7, 30
 # The inbox's choices of age, each with the filter that it stands for.
 _AGES = {
@@ -72,7 +72,7 @@ class Pages:
         items = await self._index.run(searching.items, "waiting", wanted, after, _CARDS_PER_PAGE + 1)
         whose = replace(wanted, tool="", text="")
         stalled = await self._index.run(searching.items, "stalled", whose, -1, 10 * _LISTED_RUNS)
-        lately = replace(whose, since=wanted.since or round(time.time() * 1000) - _PLAN_DAYS * _DAY)
+        lately = replace(whose, since=wanted.since or round(time.time() * 1000) - _PLAN_DAYS * DAY_MS)
         return await self._render(
             "inbox.html",
             visit,
@@ -113,11 +113,11 @@ class Pages:
 
     async def _spending(self, visit: Visit) -> Response:
         await self._indexer.catch_up_if_quick()
-        today = int(time.time() * 1000) // _DAY
+        today = int(time.time() * 1000) // DAY_MS
         wanted = _filter_of(visit)
-        last = today if wanted.until is None else min(today, (wanted.until - 1) // _DAY)
-        start = max(0, last - _SPENDING_DAYS + 1) * _DAY if wanted.since is None else wanted.since
-        wanted, period = replace(wanted, since=start), range(start // _DAY, last + 1)
+        last = today if wanted.until is None else min(today, (wanted.until - 1) // DAY_MS)
+        start = max(0, last - _SPENDING_DAYS + 1) * DAY_MS if wanted.since is None else wanted.since
+        wanted, period = replace(wanted, since=start), range(start // DAY_MS, last + 1)
         spent, charged = await self._index.run(searching.spending, wanted)
         totals = await asyncio.to_thread(spending.add_up, spent, charged, engine_state(self._engine).rules, period)
         totals.caps = await spending.with_present_totals(totals.caps, self._indexer.survey.shared)

@@ -11,6 +11,7 @@ from toolweave._audit.indexer import is_going_on
 from toolweave._audit.masking import MAX_WHOLE_BYTES, Mask, decode_up_to
 from toolweave._audit.summaries import CallSummary, DecisionSummary, RunSummary, summarise
 from toolweave._console.cards import INBOX_CHARACTERS, Argument, Card, ScriptLine, as_arguments, cards_of
+from toolweave._core.recorded import writes_in_plan
 from toolweave._core.spec import check_run_id
 from toolweave._journal.history import History, read_history
 from toolweave._journal.lines import AppliedPlan, OutcomeData
@@ -84,22 +85,21 @@ async def visible_run(survey: Survey, key: RunKey, visible: Visible) -> tuple[St
 
 async def run_view(key: RunKey, storage: Storage, history: History, page: int, only_call: str) -> RunView:
     """Gather a run's page. With `only_call`, that call alone gets a card, which shows much longer arguments."""
-    mask, run = await Mask.of(history), await summarise(key, history, is_running=await is_going_on(storage, history))
+    mask = await Mask.of(history)
+    run = await summarise(key, history, is_running=await is_going_on(storage, history), mask=mask)
     summaries = {call.summary.id: call.summary for call in run.calls}
     requests = {call.id: call.request for call in summaries.values() if call.request}
     carded = (
         {only_call: requests[only_call]} if only_call in requests else dict(islice(requests.items(), CALLS_PER_PAGE))
     )
-    script, calling = (
-        await sliced(mask.script, history.start_data.code or ""),
-        {history.calls[one].line for one in requests},
-    )
+    script = await sliced(mask.script, history.start_data.code or "")
+    calling = {history.calls[one].line for one in requests}
     outcome, inputs = await _latest_outcome(history), history.start_data.host_inputs
     return RunView(
         summary=run.summary,
         applies=history.start_data.plan,
-        plan=await _plan_of(storage, history, run.summary, summaries, mask),
-        cards=await cards_of(key, history, mask, carded, MAX_WHOLE_BYTES if only_call else INBOX_CHARACTERS),
+        plan=await _plan_of(storage, history, outcome, run.summary, summaries, mask),
+        cards=await cards_of(key, history, mask, script, carded, MAX_WHOLE_BYTES if only_call else INBOX_CHARACTERS),
         waiting=len(requests),
         calls=await _page_of_calls(history, summaries, mask, page),
         decisions=[(call, decision) for call in summaries.values() for decision in call.decisions],
@@ -146,14 +146,18 @@ async def _page_of_calls(history: History, summaries: dict[str, CallSummary], ma
 
 
 async def _plan_of(
-    storage: Storage, history: History, run: RunSummary, summaries: dict[str, CallSummary], mask: Mask
+    storage: Storage,
+    history: History,
+    outcome: OutcomeData,
+    run: RunSummary,
+    summaries: dict[str, CallSummary],
+    mask: Mask,
 ) -> PlanView | None:
     if not (run.applied_by and history.outcome):
         return None
-    planned = [call for call in (await history.outcome_data(history.outcome)).calls if call.status == "planned"]
-    # As in `approved_plan`, a write whose record is cut short is no part of the plan.
+    planned = [call for call in outcome.calls if call.status == "planned"]
     writes, is_hidden, pacer = [], False, Pacer()
-    for record in (record for record in planned if isinstance(record.arguments, dict)):
+    for record in writes_in_plan(planned):
         if pacer.must_wait:
             await pacer.wait()
         shown = await mask.arguments_of(history.calls[record.id])

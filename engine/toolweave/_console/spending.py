@@ -62,8 +62,11 @@ def add_up(spent: Sequence[Spent], charged: Sequence[Charged], rules: RuleSet | 
     """Add up a period of days. A cap is named and sized as the present policy has it, or else as it last was."""
     caps, unused = {one.cap.key: one.cap for one in charged}, list[CapUse]()
     for rule in rules.rules if rules else ():
-        unused += [CapUse(cap, None, 0.0) for cap in Cap.all_of(rule) if cap.key not in caps]
-        caps |= {cap.key: cap for cap in Cap.all_of(rule) if cap.key in caps}
+        for cap in Cap.all_of(rule):
+            if cap.key in caps:
+                caps[cap.key] = cap
+            else:
+                unused.append(CapUse(cap, None, 0.0))
     measures = [Measure("cost", "Cost", is_money=True), Measure("calls", "Calls")]
     measures += [Measure(f"cap {key}", f"{cap.rule}: {cap.counts}", cap.is_money) for key, cap in caps.items()]
     columns = {key: number for number, key in enumerate(caps, 2)}

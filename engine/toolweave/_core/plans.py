@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
+from toolweave._core.recorded import has_plan, writes_in_plan
 from toolweave._journal import lines
 from toolweave._journal.history import History
-from toolweave._results import RunStatus
 from toolweave._sessions.state import SessionState
 from toolweave_bridge.decisions import Decision, OperatorDecision
 from toolweave_bridge.errors import UsageError
@@ -33,18 +33,16 @@ async def approved_plan(
     run_id = dry_run.start.run_id
     if not dry_run.start.dry_run:
         raise UsageError(f"Run {run_id} was no dry run, so it has no plan to apply")
-    if not dry_run.outcome or dry_run.status in (RunStatus.PAUSED, RunStatus.CANCELLED):
+    if not (dry_run.outcome and has_plan(dry_run)):
         raise UsageError(f"The dry run {run_id} was cancelled or has not ended, so it has no plan to apply")
-    # A write that was too long to show whole is not approved.
-    records = (await dry_run.outcome_data(dry_run.outcome)).calls
-    shown = [record for record in records if record.status == "planned" and isinstance(record.arguments, dict)]
+    shown = writes_in_plan((await dry_run.outcome_data(dry_run.outcome)).calls)
     writes, pacer, reviewed = [], Pacer(), _ReviewedWrites(session, dry_run, present)
     for record in shown:
         if pacer.must_wait:
             await pacer.wait()
         with dry_run.decoding():
             call = dry_run.calls[record.id]
-            arguments = decode(await (call.final_arguments or call.arguments).load())
+            arguments = decode(await call.latest_arguments.load())
         # Found now, since a plan is applied only once. The pipeline checks each call again.
         conditions = await sliced(reviewed.conditions_on, record, arguments)
         if refusal := refusal_of(approval, conditions, dry_run.start_data.principal, identity):

@@ -1,7 +1,7 @@
 """What can be done to a session's runs with no engine: looking at them, deciding their calls, and cancelling them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from hashlib import sha256
 
 from toolweave._core.claimed_run import ClaimedRun, claim_begun_run, read_claimed_run, wait_for_claim
@@ -11,7 +11,7 @@ from toolweave._core.spec import Job, RunSpec, ToolList
 from toolweave._journal.history import History
 from toolweave._journal.recovery import pending_calls, restore_budget, waiting_calls
 from toolweave._model_text.result_text import Diagnosis, call_text, script_text
-from toolweave._results import RunEnd, RunError, RunResult, Usage, spending, still_running
+from toolweave._results import RunEnd, RunError, RunResult, RunStatus, Usage, spending, still_running
 from toolweave._sessions.state import SessionState
 from toolweave_bridge.decisions import ACTIONS, Decision
 from toolweave_bridge.errors import StorageError, UsageError
@@ -19,6 +19,7 @@ from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.state import Budget
 from toolweave_bridge.policy.reviewers import refusal_of
 from toolweave_bridge.principals import Identity
+from toolweave_bridge.records import CallRecord
 from toolweave_bridge.slicing import Pacer
 from toolweave_bridge.values.checked import json_bytes
 from toolweave_bridge.values.encoding import decode, digest_of
@@ -161,11 +162,21 @@ async def request_ids(history: History) -> dict[str, str]:
         if pacer.must_wait:
             await pacer.wait()
         call = history.calls[call_id]
-        arguments = sha256(await (call.final_arguments or call.arguments).load()).hexdigest()
+        arguments = sha256(await call.latest_arguments.load()).hexdigest()
         asked_by = [call.hold.rule, call.hold.reviewers] if call.hold and reason == "approval" else None
         facts = [call_id, call.record.tool, arguments, reason, asked_by, call.intents, len(call.decisions)]
         ids[call_id] = digest_of([history.start.seed, history.start.session, *facts])[:24]
     return ids
+
+
+def has_plan(run: History) -> bool:
+    """Say whether a run is a dry run that has come to its end."""
+    return bool(run.start.dry_run and run.outcome) and run.status not in (RunStatus.PAUSED, RunStatus.CANCELLED)
+
+
+def writes_in_plan(records: Iterable[CallRecord]) -> list[CallRecord]:
+    """List the calls that applying a dry run approves. A write that was too long to show whole is not one."""
+    return [record for record in records if record.status == "planned" and isinstance(record.arguments, dict)]
 
 
 def check_is_retry(history: History, job: Job, given_id: str, *, is_dry_run: bool) -> None:

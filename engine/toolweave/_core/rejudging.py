@@ -314,7 +314,7 @@ async def _learn_from(call: PastCall, run: _Run, rules: RuleSet) -> None:
 
 
 async def _arguments_of(call: PastCall) -> dict[str, Any]:
-    arguments = decode(await (call.final_arguments or call.arguments).load())
+    arguments = decode(await call.latest_arguments.load())
     return arguments if isinstance(arguments, dict) else {}
 
 

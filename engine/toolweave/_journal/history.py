@@ -89,6 +89,11 @@ class PastCall:
     # The line of the script that made it, or 0.
     line: int = 0
 
+    @property
+    def latest_arguments(self) -> Data:
+        """The arguments as hooks left them, which are those that a reviewer decides on."""
+        return self.final_arguments or self.arguments
+
     def add_child(self, child: "PastCall") -> None:
         # Few calls have children, and a list for each would slow the garbage collector in a long run.
         if not isinstance(self.children, list):

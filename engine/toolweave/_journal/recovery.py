@@ -67,7 +67,7 @@ async def pending_calls(history: History) -> list[PendingCall]:
             await pacer.wait()
         call = history.calls[call_id]
         with history.decoding():
-            arguments = decode(await (call.final_arguments or call.arguments).load())
+            arguments = decode(await call.latest_arguments.load())
         evidence = await evidence_of(history, call)
         pending.append(
             PendingCall(
