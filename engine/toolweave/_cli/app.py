@@ -30,6 +30,8 @@ _MODULES = {
     "tools": "tools",
     "serve": "serve",
     "worker": "worker",
+    "submit": "submit",
+    "schedule": "submit",
     "agent": "agent",
     "compile": "compile",
 }

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -22,16 +22,25 @@ if TYPE_CHECKING:
     from temporalio.client import Client
 
 
+def with_temporal_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that `connect_to_temporal` takes, which the command gets as `host` and `namespace`."""
+    for option in (
+        click.option("--namespace", help="In place of TEMPORAL_NAMESPACE or default."),
+        click.option("--temporal", "host", metavar="HOST:PORT", help="In place of TEMPORAL_ADDRESS or localhost:7233."),
+    ):
+        command = option(command)
+    return command
+
+
 @click.command()
 @with_setup
 @click.option("--sessions", "--session", metavar="LOCATION", required=True, help="The database that workers share.")
-@click.option("--temporal", "address", metavar="HOST:PORT", help="In place of TEMPORAL_ADDRESS or localhost:7233.")
-@click.option("--namespace", help="In place of TEMPORAL_NAMESPACE or default.")
+@with_temporal_options
 @click.option("--task-queue", default="toolweave", show_default=True, help="Workers of one queue need the same tools.")
 @click.option("--max-runs", type=click.IntRange(1), default=64, show_default=True, help="Runs at once.")
 @click.option("--drain", type=POSITIVE, default=25.0, help="Seconds that runs get to finish at shutdown (25).")
 @click.option("--retain", type=POSITIVE, metavar="DAYS", help="Remove the journals of runs that ended before that.")
-def worker(setup: Setup, address: str | None, namespace: str | None, retain: float | None, **options: Any) -> None:
+def worker(setup: Setup, host: str | None, namespace: str | None, retain: float | None, **options: Any) -> None:
     """Run the scripts that are submitted through Temporal."""
     require_extra("temporal")
     if setup.principal is not None:
@@ -39,7 +48,7 @@ def worker(setup: Setup, address: str | None, namespace: str | None, retain: flo
     engine = setup.unattended_engine(retain=retain and retain * DAY_SECONDS)
     for name in ("toolweave", "temporalio"):
         logging.getLogger(name).addHandler(TerminalLogHandler())
-    asyncio.run(_work(engine, policy_files(engine, setup.policy_file), address, namespace, options))
+    asyncio.run(_work(engine, policy_files(engine, setup.policy_file), host, namespace, options))
 
 
 async def _work(

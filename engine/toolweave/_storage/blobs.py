@@ -15,8 +15,8 @@ from toolweave._storage.interface import Chunk, Storage
 from toolweave._storage.pieces import PIECE_BYTES, pieces_of
 from toolweave_bridge.errors import StorageError
 
-# A long list of tools, stored values, the list of those, and a module's source as a string.
-BlobKind = Literal["tools", "value", "keys", "module"]
+# A long list of tools, stored values, the list of those, a module's source as a string, and a scheduled script.
+BlobKind = Literal["tools", "value", "keys", "module", "schedule"]
 # A name that is read from a file becomes a file's name, so it is checked.
 BlobName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z]+\.[0-9a-f]{32}\Z")]
 

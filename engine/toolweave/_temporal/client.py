@@ -5,16 +5,19 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.errordetails.v1 import NamespaceNotFoundFailure
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHandle
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from toolweave._arguments import check_decisions, identity_by, tool_patterns
+from toolweave._arguments import check_decisions, identity_by
 from toolweave._core import stored_sessions
 from toolweave._core.recorded import RecordedRuns, result_of
-from toolweave._core.spec import check_run_id, new_run_id, script_job
+from toolweave._core.spec import check_run_id, new_run_id
 from toolweave._journal.history import History
 from toolweave._results import RunResult, still_running
 from toolweave._sessions.state import SessionState
@@ -22,15 +25,44 @@ from toolweave._storage.locations import StrPath, lease_at
 from toolweave._temporal import submissions
 from toolweave._temporal.activities import needs_worker
 from toolweave._temporal.payloads import TASK_QUEUE, RunRequest
-from toolweave._temporal.submissions import Submission
 from toolweave._temporal.workflow import WAKE, WORKFLOW, workflow_id
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import StorageError, UsageError
-from toolweave_bridge.limits import Limits, overridden
-from toolweave_bridge.values.checked import json_object
+from toolweave_bridge.limits import Limits
 
 _FIRST_POLL_SECONDS = 0.02
 _LONGEST_POLL_SECONDS = 1.0
+
+
+class WorkflowStarter:
+    """Starts the workflows of runs, on one task queue."""
+
+    def __init__(self, client: Client, task_queue: str, lease: float) -> None:
+        self._client, self._task_queue, self._lease = client, task_queue, lease
+
+    async def start(self, session: str, run_id: str) -> None:
+        """Have a worker take up a submission."""
+        try:
+            await self._start(session, run_id, wakes=False)
+        except WorkflowAlreadyStartedError:
+            # It may still wait for the run that had this id in a deleted session.
+            await self.wake(session, run_id)
+
+    async def wake(self, session: str, run_id: str) -> None:
+        """Have a worker look at a run again, whether or not it has a workflow."""
+        await self._start(session, run_id, wakes=True)
+
+    async def _start(self, session: str, run_id: str, *, wakes: bool) -> None:
+        """Start the run's workflow. If it is running already, wake it or else raise `WorkflowAlreadyStartedError`."""
+        with as_storage_error():
+            await self._client.start_workflow(
+                WORKFLOW,
+                args=[RunRequest(session=session, run_id=run_id), self._lease],
+                id=workflow_id(session, run_id),
+                task_queue=self._task_queue,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING if wakes else WorkflowIDConflictPolicy.FAIL,
+                start_signal=WAKE if wakes else None,
+            )
 
 
 class Runs:
@@ -43,9 +75,9 @@ class Runs:
             raise UsageError("Runs takes a Temporal Client, and where the `sessions` are")
         self._client = client
         self._sessions = sessions
-        self._task_queue = task_queue
         self._identity = identity_by(identity)
         self._lease = lease_at(sessions)
+        self._workflows = WorkflowStarter(client, task_queue, self._lease)
 
     async def submit(
         self,
@@ -63,23 +95,11 @@ class Runs:
         if run_id is None:
             run_id = new_run_id()
         check_run_id(run_id)
-        # Only to check them.
-        overridden(Limits(), limits)
-        submission = Submission(
-            code=_checked_code(code),
-            inputs=json_object({} if inputs is None else inputs, "inputs"),
-            limits=limits.model_dump(exclude_unset=True) if limits else {},
-            tools=tool_patterns(tools),
-            dry_run=bool(dry_run),
-        )
+        submission = submissions.checked(code, inputs=inputs, limits=limits, tools=tools, dry_run=dry_run)
         owner = self._identity.checked(principal)
         stored = await stored_sessions.open_own(self._sessions, session, owner, self._identity)
         await submissions.save(stored, run_id, submission, 2 * self._lease)
-        try:
-            await self._start(session, run_id, wakes=False)
-        except WorkflowAlreadyStartedError:
-            # It may still wait for the run that had this id in a deleted session.
-            await self._start(session, run_id, wakes=True)
+        await self._workflows.start(session, run_id)
         return run_id
 
     async def follow(self, run_id: str, *, session: str) -> AsyncIterator[RunResult]:
@@ -122,12 +142,12 @@ class Runs:
         # With no decision this only wakes the run, which need not have begun.
         if decisions or not await submissions.read(stored, run_id):
             await RecordedRuns(stored).decide(run_id, decisions, 2 * self._lease)
-        await self._start(session, run_id, wakes=True)
+        await self._workflows.wake(session, run_id)
 
     async def cancel(self, run_id: str, *, session: str) -> RunResult:
         """End the run for good. Its finished writes stand."""
         stored = await self._open(session, run_id)
-        with _as_storage_error():
+        with as_storage_error():
             await self._handle(session, run_id).cancel()
         # Temporal tells the worker only at its next heartbeat, and no write may start meanwhile.
         await stored.storage.revoke(run_id)
@@ -137,25 +157,25 @@ class Runs:
         check_run_id(run_id)
         return await stored_sessions.open_existing(self._sessions, session)
 
-    async def _start(self, session: str, run_id: str, *, wakes: bool) -> None:
-        """Start the run's workflow. If it is running already, wake it or else raise `WorkflowAlreadyStartedError`."""
-        with _as_storage_error():
-            await self._client.start_workflow(
-                WORKFLOW,
-                args=[RunRequest(session=session, run_id=run_id), self._lease],
-                id=workflow_id(session, run_id),
-                task_queue=self._task_queue,
-                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING if wakes else WorkflowIDConflictPolicy.FAIL,
-                start_signal=WAKE if wakes else None,
-            )
-
     def _handle(self, session: str, run_id: str) -> WorkflowHandle[Any, Any]:
         return self._client.get_workflow_handle(workflow_id(session, run_id))
 
     async def _is_workflow_running(self, session: str, run_id: str) -> bool:
-        with _as_storage_error():
+        with as_storage_error():
             return (await self._handle(session, run_id).describe()).status == WorkflowExecutionStatus.RUNNING
         return False
+
+
+async def lacks_workers(client: Client, task_queue: str) -> bool:
+    """Say whether Temporal has seen no worker on a task queue lately."""
+    request = DescribeTaskQueueRequest(
+        namespace=client.namespace,
+        task_queue=TaskQueue(name=task_queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+    )
+    with as_storage_error():
+        return not (await client.workflow_service.describe_task_queue(request, retry=True)).pollers
+    return True
 
 
 async def _current_result(stored: SessionState, run_id: str, history: History | None) -> RunResult:
@@ -173,17 +193,8 @@ async def _current_result(stored: SessionState, run_id: str, history: History | 
     return still_running(run_id).model_copy(update={"calls": [call.record for call in history.calls.values()]})
 
 
-def _checked_code(code: object) -> str:
-    if not isinstance(code, str):
-        raise UsageError(f"A script is a str, not a {type(code).__name__}")
-    job = script_job(code)
-    if job.fault:
-        raise UsageError(job.fault.message)
-    return job.code or ""
-
-
 @contextmanager
-def _as_storage_error() -> Iterator[None]:
+def as_storage_error() -> Iterator[None]:
     """Turn Temporal's errors into `StorageError`. One that says that a workflow is not there is suppressed."""
     try:
         yield

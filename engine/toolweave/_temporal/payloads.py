@@ -5,6 +5,7 @@ from typing import Any
 
 TASK_QUEUE = "toolweave"
 RUN_ACTIVITY, CANCEL_ACTIVITY = "toolweave.run", "toolweave.cancel"
+FIRE_ACTIVITY = "toolweave.fire"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,3 +29,17 @@ class RunState:
     # Seconds until the first of its requests for approval expires.
     expires_in: float | None = None
     value: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleRequest:
+    """What a schedule gives the workflow of each firing."""
+
+    session: str
+    name: str
+    # The name of the session's blob that has the script.
+    blob: str
+    # As it was typed, since Temporal keeps only what it means.
+    cron: str
+    # The queue of the runs. The firings have one of their own.
+    task_queue: str

@@ -1,17 +1,20 @@
 """A script that waits for a worker. It lies beside its session's journals, so that Temporal carries only its id."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
+from toolweave._arguments import tool_patterns
 from toolweave._core.recorded import RecordedRuns, check_is_retry
-from toolweave._core.spec import Job, applying_run_id
+from toolweave._core.spec import Job, applying_run_id, script_job
 from toolweave._journal.lines import AppliedPlan, Approval
 from toolweave._results import RunResult
 from toolweave._sessions.state import SessionState
 from toolweave._storage.claims import require_claim
 from toolweave_bridge.errors import StorageError, UsageError
-from toolweave_bridge.limits import Limits
+from toolweave_bridge.limits import Limits, overridden
+from toolweave_bridge.values.checked import json_object
 from toolweave_bridge.values.encoding import decode, digest_of, encode
 
 # A worker of an earlier release would run a plan's script without its plan, so it must refuse that version.
@@ -38,6 +41,35 @@ class PlanSubmission(Submission, kw_only=True):
 
     applies: str
     approval: Approval
+
+
+def checked(
+    code: object,
+    *,
+    inputs: Mapping[str, Any] | None,
+    limits: Limits | None,
+    tools: Iterable[str] | None = None,
+    dry_run: bool,
+) -> Submission:
+    """Make a submission of what a caller gave, or raise `UsageError`."""
+    # Only to check them.
+    overridden(Limits(), limits)
+    return Submission(
+        code=_checked_code(code),
+        inputs=json_object({} if inputs is None else inputs, "inputs"),
+        limits=limits.model_dump(exclude_unset=True) if limits else {},
+        tools=tool_patterns(tools),
+        dry_run=bool(dry_run),
+    )
+
+
+def _checked_code(code: object) -> str:
+    if not isinstance(code, str):
+        raise UsageError(f"A script is a str, not a {type(code).__name__}")
+    job = script_job(code)
+    if job.fault:
+        raise UsageError(job.fault.message)
+    return job.code or ""
 
 
 def journal_name_of(run_id: str) -> str:

@@ -13,10 +13,12 @@ from toolweave._conversations import Conversations
 from toolweave._engine import Engine, engine_state
 from toolweave._storage.locations import StrPath, lease_at
 from toolweave._temporal.activities import Activities
+from toolweave._temporal.firing import FiringActivity
 from toolweave._temporal.orphans import OrphanFinder
 from toolweave._temporal.payload_limit import limit_of
 from toolweave._temporal.payloads import TASK_QUEUE
-from toolweave._temporal.workflow import RunWorkflow
+from toolweave._temporal.schedules import firing_queue_of
+from toolweave._temporal.workflow import FiringWorkflow, RunWorkflow
 from toolweave_bridge.errors import UsageError
 
 # Temporal first offers a workflow's next step to the worker that had the last, which may be gone.
@@ -50,10 +52,18 @@ async def working(
         sticky_queue_schedule_to_start_timeout=_STICKY_WAIT,
         graceful_shutdown_timeout=timedelta(seconds=drain),
     )
+    firing_worker = Worker(
+        client,
+        task_queue=firing_queue_of(task_queue),
+        workflows=[FiringWorkflow],
+        activities=[FiringActivity(client, conversations, sessions).fire],
+        # Its history is a few events long, and with no cache it never waits for a worker that is gone.
+        max_cached_workflows=0,
+    )
     sweeping = asyncio.Task(conversations.keep_expiring_journals())
     waking = asyncio.Task(OrphanFinder(client, sessions, task_queue).keep_waking(lease_at(sessions)))
     try:
-        async with worker:
+        async with firing_worker, worker:
             yield
     finally:
         sweeping.cancel()

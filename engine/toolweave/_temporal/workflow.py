@@ -1,4 +1,4 @@
-"""The workflow of one run. Open histories replay against it, so a change to its commands needs `workflow.patched`."""
+"""The workflows. Open histories replay against them, so a change to their commands needs `workflow.patched`."""
 
 import asyncio
 import re
@@ -9,14 +9,24 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, is_cancelled_exception
 
-from toolweave._temporal.payloads import CANCEL_ACTIVITY, RUN_ACTIVITY, RunRequest, RunState
+from toolweave._temporal.payloads import (
+    CANCEL_ACTIVITY,
+    FIRE_ACTIVITY,
+    RUN_ACTIVITY,
+    RunRequest,
+    RunState,
+    ScheduleRequest,
+)
 
 WORKFLOW, WAKE = "toolweave.run", "wake"
+FIRING_WORKFLOW = "toolweave.firing"
 _RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=30))
 # The run's own limits bound it, and heartbeats show a worker that has gone.
 _NO_TIMEOUT = timedelta(days=365)
 # An operator may finish a paused run with no word to Temporal.
 _LOOK_AGAIN_SECONDS = 3600.0
+# A firing only stores a script. If its worker dies meanwhile, another takes over after this long.
+_FIRING_TIMEOUT = timedelta(minutes=1)
 
 
 def workflow_id(session: str, run_id: str) -> str:
@@ -77,6 +87,22 @@ class RunWorkflow:
 
     def _must_look_again(self) -> bool:
         return self._is_woken and workflow.patched("look-again-at-the-end")
+
+
+@workflow.defn(name=FIRING_WORKFLOW, sandboxed=False)
+class FiringWorkflow:
+    """Submits the run for one of a schedule's times, and gives its id. The run then has a workflow like any other."""
+
+    @workflow.run
+    async def run(self, request: ScheduleRequest) -> str:
+        run_id: str = await workflow.execute_activity(
+            FIRE_ACTIVITY,
+            args=[request, workflow.info().workflow_start_time.timestamp()],
+            result_type=str,
+            start_to_close_timeout=_FIRING_TIMEOUT,
+            retry_policy=_RETRIES,
+        )
+        return run_id
 
 
 async def _execute(activity: str, request: RunRequest, lease: float) -> RunState:
