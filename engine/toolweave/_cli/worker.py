@@ -1,8 +1,10 @@
 """`toolweave worker`."""
 
 import asyncio
+import atexit
 import logging
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,8 @@ from toolweave_bridge.errors import UsageError
 
 if TYPE_CHECKING:
     from temporalio.client import Client
+
+_SECONDS_BEFORE_EXIT = 0.05
 
 
 def with_temporal_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -70,6 +74,9 @@ async def connect_to_temporal(address: str | None, namespace: str | None) -> tup
     from temporalio.client import Client
     from temporalio.envconfig import ClientConfig
 
+    # The SDK's thread that gave the last answer may still want the GIL. If Python is shutting down by then, the process
+    # aborts, and its exit code is lost (temporalio/sdk-python#300). The SDK has no way to wait for that thread.
+    atexit.register(time.sleep, _SECONDS_BEFORE_EXIT)
     config = ClientConfig.load_client_connect_config()
     host = config["target_host"] = address or config.get("target_host") or "localhost:7233"
     config["namespace"] = namespace or config.get("namespace") or "default"
