@@ -94,6 +94,15 @@ def test_check_reads_the_code_and_runs_none_of_it(cli, paid):
     assert (broken.returncode, "SyntaxError" in broken.stdout, "codemode.js:2" in broken.stdout) == (1, True, True)
 
 
+def test_check_fails_on_arguments_that_cannot_be_valid(cli, paid):
+    code = 'const id = 1;\nawait tools.refund({order: id, amount: "ten"})'
+    done, told = cli("check", "-e", code, *GRANT, "--json"), cli("check", "-e", code, *GRANT)
+    [call] = json.loads(done.stdout)["invalid"]
+    assert (done.returncode, told.returncode, call["tool"], call["line"], paid()) == (1, 1, "refund", 2, [])
+    assert call["message"].startswith("Invalid arguments for refund: amount: ")
+    assert f"Line 2: {call['message']}\n" in told.stdout
+
+
 def test_file_tools_reach_nothing_that_governs_them(cli, tmp_path):
     (tmp_path / "policy.toml").write_text('default = "allow"')
     (tmp_path / "mcp.json").write_text("{}")

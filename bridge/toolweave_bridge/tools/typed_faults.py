@@ -64,6 +64,14 @@ def nearest_faults(error: ValidationError, value: Any, names: PathNames) -> list
     return [fault.details | {"loc": fault.rest} for fault in chosen[: MAX_LISTED_FAULTS + 1]]
 
 
+def faults_of_nearest(
+    alternatives: Mapping[str, Sequence[ErrorDetails]], value: Any, names: PathNames
+) -> list[ErrorDetails]:
+    """Give the faults that a union has, from those of each alternative by its label."""
+    groups = {label: [_Fault(one["loc"], one) for one in faults] for label, faults in alternatives.items()}
+    return [fault.details | {"loc": fault.rest} for fault in _of_nearest(groups, value, names)]
+
+
 def _chosen(faults: list[_Fault], value: Any, names: PathNames) -> list[_Fault]:
     """Keep the faults that matter, with no label in a path where one alternative stands out."""
     checkpoint()

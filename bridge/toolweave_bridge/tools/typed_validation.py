@@ -6,7 +6,7 @@ union anew at every level. So ours are built from a rewritten schema, which acce
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ from toolweave_bridge.tools.core_schemas import (
 from toolweave_bridge.tools.fresh_validator import fresh_validator
 from toolweave_bridge.tools.rounding import ROUNDED, with_fractions
 from toolweave_bridge.tools.typed_faults import PathNames, nearest_faults
-from toolweave_bridge.tools.validation import InvalidArguments, Validator, containers_in
+from toolweave_bridge.tools.validation import InvalidArguments, Validator, containers_in, is_large
 from toolweave_bridge.values.encoding import encode
 
 _CONFIGURED = ("model", "dataclass", "typed-dict")
@@ -68,8 +68,8 @@ class TypedValidator(Validator):
         **options: Any,
     ) -> None:
         """`modes` are pydantic's, in the order in which they are tried. `options` go to each validation."""
-        self._schema: Node = schema
-        self._to_keywords, self._config, self._modes, self._options = to_keywords, config or {}, modes, options
+        self.schema: Node = schema
+        self._to_keywords, self.config, self._modes, self._options = to_keywords, config or {}, modes, options
         self._takes_base64 = takes_base64
         self._built: dict[tuple[bool, ...], SchemaValidator] = {}
 
@@ -87,6 +87,17 @@ class TypedValidator(Validator):
         # JSON is slower, but only so does a strict model take a date from text or a tuple from an array.
         return cls(model.__pydantic_core_schema__, to_keywords, modes=("python", "json"), takes_base64=True)
 
+    def with_schema(self, schema: Node) -> "TypedValidator":
+        """Make a validator that judges by another schema in the same way, and gives no keywords."""
+        return TypedValidator(
+            schema,
+            lambda _: {},
+            config=self.config,
+            modes=self._modes,
+            takes_base64=self._takes_base64,
+            **self._options,
+        )
+
     async def validate(self, arguments: dict[str, Any], *, is_large: bool) -> dict[str, Any]:
         if not is_large and (validator := self._plain_validator):
             try:
@@ -98,9 +109,18 @@ class TypedValidator(Validator):
                 return self._to_keywords(await self._build_in_slices(arguments, is_large))
             return self._to_keywords(self._build_values(arguments, is_large))
         except ValidationError as error:
-            nearest = nearest_faults(error, arguments, self._path_names)
-            faults = [at_path(tuple(map(_as_declared, fault["loc"])), fault["msg"]) for fault in nearest]
-            raise InvalidArguments(list_faults(faults)) from None
+            raise InvalidArguments(as_message(nearest_faults(error, arguments, self._path_names))) from None
+
+    def faults_in(self, arguments: dict[str, Any]) -> list[ErrorDetails]:
+        """Give the first faults of the arguments. This is for sliced work, and a schema with no code of a tool's."""
+        are_large = is_large(encode(arguments))
+        if are_large and self._has_keys_in_paths:
+            _check_keys(arguments, 0)
+        try:
+            self._build_values(arguments, are_large)
+        except ValidationError as error:
+            return nearest_faults(error, arguments, self._path_names)
+        return []
 
     async def refuse_rounded(self, arguments: dict[str, Any], *, is_large: bool) -> None:
         probe = await sliced(with_fractions, arguments)
@@ -115,10 +135,10 @@ class TypedValidator(Validator):
 
     @cached_property
     def renamed_fields(self) -> Mapping[str, Collection[str]]:
-        return fields_by_alias(self._schema)
+        return fields_by_alias(self.schema)
 
     def secret_names(self, declared: Collection[str]) -> Collection[str]:
-        return secret_fields(self._schema, declared)
+        return secret_fields(self.schema, declared)
 
     async def _build_in_slices(self, arguments: dict[str, Any], is_large: bool) -> Any:
         """Build the values in slices, unless the tool's own validators run and the arguments are small."""
@@ -181,7 +201,7 @@ class TypedValidator(Validator):
         """Give the validator with these flags of `_Rewriter`, which is built on first use."""
         if not (validator := self._built.get(key)):
             rewriter = _Rewriter(self._branching_unions, self._takes_base64, key[0], key[1], key[2])
-            validator = self._built[key] = rewriter.build(self._schema, self._config)
+            validator = self._built[key] = rewriter.build(self.schema, self.config)
         return validator
 
     @cached_property
@@ -192,40 +212,40 @@ class TypedValidator(Validator):
 
     @cached_property
     def _path_names(self) -> PathNames:
-        return PathNames(self._schema)
+        return PathNames(self.schema)
 
     @cached_property
     def _has_keys_in_paths(self) -> bool:
         """Whether a key that the caller chooses may lead to a value with many faults."""
-        values = (node.get("values_schema") or node.get("extras_schema") for node in reachable(self._schema, {}))
+        values = (node.get("values_schema") or node.get("extras_schema") for node in reachable(self.schema, {}))
         return any(schema and schema["type"] not in _QUICK_ITEMS for schema in values)
 
     @cached_property
     def _runs_own_code(self) -> bool:
-        return any(map(runs_own_code, reachable(self._schema, {})))
+        return any(map(runs_own_code, reachable(self.schema, {})))
 
     @cached_property
     def _may_edit_input(self) -> bool:
         """Whether a validator is given the arguments as they were sent. Its edits would be validated again."""
         kinds = ("function-before", "function-wrap", "function-plain")
-        return any(node.get("type") in kinds and runs_own_code(node) for node in reachable(self._schema, {}))
+        return any(node.get("type") in kinds and runs_own_code(node) for node in reachable(self.schema, {}))
 
     @cached_property
     def _depends_on_mode(self) -> bool:
         return any(
             node.get("strict") or node.get("config", {}).get("strict") or node.get("type") == "json-or-python"
-            for node in reachable(self._schema, {})
+            for node in reachable(self.schema, {})
         )
 
     @cached_property
     def _branching_unions(self) -> set[int]:
         """The identities of the unions with several choices that lead back to them. Each level would multiply work."""
-        definitions = definitions_in(self._schema)
+        definitions = definitions_in(self.schema)
 
         def leads_back(choice: Node, union: Node) -> bool:
             return any(node is union for node in reachable(choice, definitions))
 
-        unions = [node for node in reachable(self._schema, {}) if node.get("type") == "union"]
+        unions = [node for node in reachable(self.schema, {}) if node.get("type") == "union"]
         return {id(union) for union in unions if sum(leads_back(choice, union) for choice in children_of(union)) > 1}
 
 
@@ -369,6 +389,11 @@ def may_spell_infinity(arguments: dict[str, Any]) -> bool:
                 if isinstance(value, str | int) and not math.isfinite(float(str(value))):
                     return True
     return False
+
+
+def as_message(faults: Iterable[ErrorDetails]) -> str:
+    """Join the first few faults into one line, each after its path."""
+    return list_faults([at_path(tuple(map(_as_declared, fault["loc"])), fault["msg"]) for fault in faults])
 
 
 def _as_declared(part: int | str) -> int | str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from toolweave_bridge.slicing import checkpoint
 
+NOT_AN_OBJECT = "pass one object of named arguments, such as { name: value }"
 # Within these, no validator takes long, even to list every fault. Each fault may hold a copy of a long key.
 _FEW_MEMBERS, _FEW_COPIED_BYTES = 300, 1 << 18
 

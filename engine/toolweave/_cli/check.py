@@ -22,7 +22,7 @@ from toolweave_bridge.values.encoding import encode
 def check(setup: Setup, file: str | None, code: str | None, as_json: bool) -> None:
     """Show the tools that a script names and the policy's verdicts, without running it.
 
-    Exit with 1 on a syntax error, an unknown tool, or one that is always denied.
+    Exit with 1 on a syntax error, an unknown tool, one that is always denied, or arguments that cannot be valid.
     """
     script = read_script(file, code, MAX_CODE_BYTES)
     engine = setup.engine()
@@ -46,6 +46,8 @@ def _report(found: ScriptCheck) -> Iterator[str]:
         for verdict in tool.verdicts:
             parts = verdict["action"], verdict["if"], verdict["caps"] and f"up to {verdict['caps']}"
             yield one_line(f"  {' '.join(filter(None, parts))} ({verdict['rule'] or 'default'})")
+    for call in found.invalid:
+        yield one_line(f"Line {call['line']}: {call['message']}")
     if found.computed:
         where = _lines(found.computed)
         yield f"It computes a name, passes `tools` on or loads a module ({where}), so it may call any tool."

@@ -15,12 +15,12 @@ static const uint8_t *take_member(const uint8_t *pc, JSValueConst path, uint32_t
 static void collect_uses(JSFunctionBytecode *code, JSAtom global, JSValueConst uses, uint32_t *count)
 {
     const uint8_t *end = code->byte_code_buf + code->byte_code_len;
+    Lines lines = lines_of(code);
     for (const uint8_t *pc = code->byte_code_buf; pc < end; pc += short_opcode_info(*pc).size) {
         if (*pc != OP_get_var || get_u32(pc + 1) != global)
             continue;
-        int column;
         JSValue use = JS_NewArray(context);
-        JS_SetPropertyUint32(context, use, 0, js_int32(find_line_num(context, code, pc - code->byte_code_buf, &column)));
+        JS_SetPropertyUint32(context, use, 0, js_int32(line_at(&lines, pc)));
         const uint8_t *next = pc + 5;
         for (uint32_t index = 1; next; index++)
             next = take_member(next, use, index);

@@ -28,6 +28,9 @@ NATIVE(native_compile)
 /* usesOf(function, global): the function is one that `compile` gave. */
 NATIVE(native_uses_of) { return uses_of_global(JS_GetFunctionBytecode(argv[0]), argv[1]); }
 
+/* callsOf(function, global, spreadsArePlain): likewise. */
+NATIVE(native_calls_of) { return calls_of_global(JS_GetFunctionBytecode(argv[0]), argv[1], JS_ToBool(ctx, argv[2])); }
+
 /* launch(promise): the script ends when this promise settles. */
 NATIVE(native_launch)
 {
@@ -57,6 +60,7 @@ NATIVE(native_register)
 
 static const JSCFunctionListEntry NATIVES[] = {
     JS_CFUNC_DEF("attach", 1, native_attach),
+    JS_CFUNC_DEF("callsOf", 3, native_calls_of),
     JS_CFUNC_DEF("className", 1, native_class_name),
     JS_CFUNC_DEF("compile", 1, native_compile),
     JS_CFUNC_DEF("csvRecord", 4, native_csv_record),

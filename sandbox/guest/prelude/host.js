@@ -62,6 +62,10 @@ let identifiers;
 const known = () => (identifiers ??= new Set(allTools().map(({ name }) => name)));
 const isObjectMethod = (key) => key in Object.prototype && !known().has(key);
 
+// Whether reading these members of `tools`, one after the other, surely gives a function that asks the host.
+export const isToolPath = (names) =>
+  names.length > 0 && names.every((name, index) => !isProbe(name) && !(name in (index ? () => {} : {})));
+
 export const tools = new Proxy(
   {},
   {

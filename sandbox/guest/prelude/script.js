@@ -1,7 +1,8 @@
 // Starting a script, and finding the value of one that has no `return`.
 
-import { data, encode, launch, request, usesOf } from "native";
+import { data, encode, launch, request } from "native";
 import { tools } from "./host.js";
+import { inspect } from "./inspection.js";
 import { undoAmendmentsAfter } from "./levels.js";
 import { compileWithImports } from "./modules.js";
 import { hasPrinted, notes } from "./output.js";
@@ -33,10 +34,6 @@ function lastValue(value) {
   }
 }
 
-// Each of these could lead to `tools`.
-const indirectUses = (script) =>
-  ["globalThis", "eval", "Function", "require"].flatMap((name) => usesOf(script, name)).map(([line]) => [line]);
-
 export async function start(source) {
   const olderLevel = data(Slot.level);
   if (olderLevel) undoAmendmentsAfter(olderLevel);
@@ -45,7 +42,7 @@ export async function start(source) {
   if (!code.trim()) throw new SyntaxError("The script is empty");
   const [script, ending] = data(Slot.modules) ? compileWithImports(code) : compileEither(code);
   const mode = data(Slot.mode);
-  if (mode === "inspection") return launch([...usesOf(script, "tools"), ...indirectUses(script)]);
+  if (mode === "inspection") return launch(inspect(script, code));
   if (mode === "timers") grantTimers();
   launch(ending === "return" ? script() : script().then(ending === "call" ? call : lastValue));
 }
