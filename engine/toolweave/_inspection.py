@@ -67,7 +67,9 @@ async def check_script(engine: EngineState, code: str, toolbox: Toolbox) -> Scri
     check = ScriptCheck(computed=sorted(lines.pop("", ())))
     named: dict[str, CheckedTool] = {}
     tools: dict[str, Tool] = {}
+    pacer = Pacer()
     for spelling, places in lines.items():
+        await pacer.wait()
         tool = await toolbox.find(spelling)
         found = CheckedTool(name=spelling, lines=[], problem=str(tool))
         if isinstance(tool, Tool):
@@ -97,8 +99,7 @@ async def _invalid_calls(calls: list[list[Any]], tools: Mapping[str, Tool]) -> l
     checks = {tool: WrittenArgumentsCheck(backend_of(tool)) for tool in tools.values()}
     invalid, pacer = [], Pacer()
     for (line, *path), sketch in calls:
-        if pacer.must_wait:
-            await pacer.wait()
+        await pacer.wait()
         if (tool := tools.get(".".join(path))) and (message := await checks[tool].refusal(sketch)):
             invalid.append({"tool": tool.name, "line": line, "message": message})
     return sorted(invalid, key=itemgetter("line"))

@@ -7,7 +7,7 @@ from typing import Annotated
 import pytest
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from tests.engine.checked_tools import EXAMPLES, PREAMBLE, mutated, schema_tool, spelled
+from checked_tools import EXAMPLES, PREAMBLE, mutated, schema_tool, spelled
 from toolweave import Engine, tool
 
 TOOLS = [one for one, _ in EXAMPLES]

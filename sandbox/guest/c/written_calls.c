@@ -170,7 +170,8 @@ static bool follow_known(Walk *walk, CallSearch *search, const uint8_t *pc)
         walk->depth += short_opcode_info(*pc).n_push - 1;
         return true;
     case OP_get_field: case OP_get_field2: case OP_get_array_el: case OP_get_array_el2:
-        name = short_opcode_info(*pc).n_pop == 2 ? pop_operand(walk) : scalar(JS_AtomToString(context, get_u32(pc + 1)));
+        name = *pc == OP_get_field || *pc == OP_get_field2 ? scalar(JS_AtomToString(context, get_u32(pc + 1)))
+                                                           : pop_operand(walk);
         result = member_of(pop_operand(walk), name);
         walk->depth += short_opcode_info(*pc).n_push - 1;
         break;
@@ -181,7 +182,8 @@ static bool follow_known(Walk *walk, CallSearch *search, const uint8_t *pc)
         result = negated(pop_operand(walk));
         break;
     default:
-        result = *pc == OP_get_var && get_u32(pc + 1) == search->global ? global_at(walk, pc) : literal_at(walk->code, pc);
+        result = *pc == OP_get_var && get_u32(pc + 1) == search->global ? global_at(walk, pc)
+                                                                        : literal_at(walk->code, pc);
         if (result.kind == OPERAND_COMPUTED)
             return false;
     }

@@ -3,8 +3,7 @@
 Such code may have effects, and may answer otherwise once the script has made its earlier calls.
 """
 
-from enum import Enum
-from typing import Any
+from collections import namedtuple
 
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.tools.core_schemas import FIELD_SETS, Node, children_of, definitions_in, reachable, rebuilt
@@ -14,12 +13,14 @@ SCALARS = ("none", "bool", "int", "float", "str", "bytes", "date", "time", "date
 _KEPT = frozenset(
     (
         *(*SCALARS, "any", "decimal", "complex", "literal", "enum", "url", "multi-host-url", "is-instance"),
+        *("fraction", "json", "deque", "frozendict", "ordered-dict", "counter", "named-tuple", "named-tuple-field"),
         *("list", "tuple", "set", "frozenset", "dict", "model", "dataclass", *FIELD_SETS),
         *("model-field", "typed-dict-field", "dataclass-field", "default", "nullable", "union", "tagged-union"),
         *("definitions", "definition-ref", "lax-or-strict", "json-or-python", "custom-error"),
     )
 )
 _CALLING_KEYS = ("post_init", "generic_origin", "default_factory", "default_factory_takes_data")
+_PARSERS = ("ip_v4_", "ip_v6_", "pattern_", "fraction_")
 ANY: Node = {"type": "any"}
 
 
@@ -40,7 +41,7 @@ def without_own_code(root: Node) -> Node:
 def _pure(original: Node, node: Node) -> Node:
     """Give what stands in for one node. `node` is its copy, whose children are pure already."""
     kind = node.get("type")
-    if _module_called_by(node) == "pydantic.networks":
+    if _only_parses(node):
         return node
     if kind == "function-after":
         # Bytes that decode themselves are not read as base64 first.
@@ -54,6 +55,8 @@ def _pure(original: Node, node: Node) -> Node:
         has_fields = node.get("root_model") or node["schema"]["type"] in FIELD_SETS
         # Making an instance of the real class would run its code. Messages need only the name.
         return _without(node, *_CALLING_KEYS) | {"cls": type(node["cls"].__name__, (), {})} if has_fields else ANY
+    if kind == "named-tuple":
+        return node | {"cls": namedtuple(node["cls"].__name__, [field["name"] for field in node["fields"]])}
     if kind == "default":
         return _without(node, *_CALLING_KEYS) | {"default": None, "validate_default": False}
     if kind == "tagged-union" and callable(node["discriminator"]):
@@ -71,9 +74,11 @@ def _without(node: Node, *keys: str) -> Node:
     return {key: value for key, value in node.items() if key not in keys}
 
 
-def _module_called_by(node: Node) -> str | None:
-    function: Any = node.get("function")
-    return getattr(function.get("function"), "__module__", None) if isinstance(function, dict) else None
+def _only_parses(node: Node) -> bool:
+    """Say whether a node calls one of pydantic's own parsers, such as that of a URL or an IP address."""
+    function = node["function"].get("function") if isinstance(node.get("function"), dict) else None
+    module, name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
+    return module == "pydantic.networks" or (str(module).startswith("pydantic.") and name.startswith(_PARSERS))
 
 
 def _is_sequence(node: Node) -> bool:
@@ -84,7 +89,8 @@ def _is_sequence(node: Node) -> bool:
 
 def _has_own_lookup(node: Node) -> bool:
     """Say whether a node is that of an enum whose class may find a member for any value."""
-    return node["type"] == "enum" and any("_missing_" in vars(cls) for cls in node["cls"].__mro__ if cls is not Enum)
+    classes = node["cls"].__mro__ if node["type"] == "enum" else ()
+    return any("_missing_" in vars(cls) and cls.__module__ != "enum" for cls in classes)
 
 
 def _may_change_length(collection: Node, definitions: dict[str, Node]) -> bool:

@@ -113,15 +113,20 @@ class PartialTypedCheck:
         return faults_of_nearest(alternatives, value, self._names)
 
     def _tagged_faults(self, place: _Place, value: Partial) -> list[ErrorDetails]:
+        """Give the faults under the alternative that the tag chooses, or under all if that is in doubt."""
         name = place.node["discriminator"]
-        if isinstance(name, str) and isinstance(value, PartialObject):
-            if isinstance(tag := value.get(name), str) or (name not in value and not value.is_open):
-                for listed, choice in place.node["choices"].items():
-                    if tag is not None and getattr(listed, "value", listed) == tag and isinstance(choice, dict):
-                        return self._faults(place.at(choice), value)
-                faults = self._validate(place, {} if tag is None else {name: tag})
-                return [fault for fault in faults if fault["type"] in _TAG_FAULTS and not fault["loc"]]
-        return self._union_faults(place, value)
+        if not (isinstance(name, str) and isinstance(value, PartialObject)):
+            return self._union_faults(place, value)
+        if name not in value and not value.is_open:
+            outline = {}
+        elif isinstance(tag := value.get(name), str):
+            for listed, choice in place.node["choices"].items():
+                if getattr(listed, "value", listed) == tag and isinstance(choice, dict):
+                    return self._faults(place.at(choice), value)
+            outline = {name: tag}
+        else:
+            return self._union_faults(place, value)
+        return [fault for fault in self._validate(place, outline) if fault["type"] in _TAG_FAULTS and not fault["loc"]]
 
     def _item_faults(self, place: _Place, value: PartialArray) -> Iterator[ErrorDetails]:
         node = place.node
@@ -175,7 +180,7 @@ def _outline(node: Node, *, needs_members: bool = True) -> Node:
     kind = node["type"]
 
     def change(child: Node) -> Node:
-        if child["type"] in FIELD_SETS and kind in ("model", "dataclass") or child["type"].endswith("-field"):
+        if (kind in ("model", "dataclass") and child["type"] in FIELD_SETS) or child["type"].endswith("-field"):
             return _outline(child, needs_members=needs_members)
         if child["type"] == "default" or (kind.endswith("-field") and not needs_members):
             return {"type": "default", "schema": ANY, "default": None}

@@ -5,7 +5,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Annotated, Literal
+from ipaddress import IPv4Address
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -66,9 +67,16 @@ class Point:
     y: float = 0
 
 
+class Span(NamedTuple):
+    start: int
+    end: int = 0
+
+
 class Options(TypedDict, total=False):
     count: int
     tags: Sequence[str]
+    span: Span
+    host: IPv4Address
 
 
 class Deep(BaseModel):
@@ -171,7 +179,8 @@ CAT, DOG, TREE = {"kind": "cat", "lives": 9}, {"kind": "dog", "name": "a"}, {"si
 BASKET = {"order": 1, "color": "red", "pet": CAT, "tree": TREE, "pair": [1, "a"], "tags": ["a", "b"]}
 BASKET |= {"sizes": {"name": "a", "x": 1}}
 EXACT = {"count": 1, "day": "2020-01-02", "pair": [1, "a"]}
-PLANTED = {"tree": TREE, "at": {"x": 1.5}, "options": {"tags": ["a"]}, "sizes": {"x": 1}, "tags": ["a"]}
+OPTIONS = {"tags": ["a"], "span": [1, 2], "host": "192.0.2.1"}
+PLANTED = {"tree": TREE, "at": {"x": 1.5}, "options": OPTIONS, "sizes": {"x": 1}, "tags": ["a"]}
 LENIENT = {"deep": {"pair": [1]}, "anything": {}, "mood": "red", "count": "a", "size": -1, "sizes": [1, "a"]}
 # Each tool with valid arguments.
 EXAMPLES = [
