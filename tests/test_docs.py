@@ -17,7 +17,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These tell the reader to work in a copy of examples/refunds. The others start in an empty folder.
-USE_THE_REFUNDS_EXAMPLE = {"README.md", "cli.md", "observing.md", "policy.md"}
+USE_THE_REFUNDS_EXAMPLE = {"README.md", "cli.md", "observing.md", "policy.md", "saved-scripts.md"}
 
 BLOCK = re.compile(r"(?:\bas\s`(?P<file>[\w.]+)`:\n\n)?^```(?P<language>\w+)\n(?P<body>.*?)^```", re.DOTALL | re.M)
 COMMAND = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)

@@ -83,6 +83,6 @@ class LimitExceeded(Exception):
     """A run exceeded one of its limits, and must end. The message advises the model."""
 
     def __init__(self, limits: Limits, name: str) -> None:
-        value = getattr(limits, name)
+        self.limits, value = limits, getattr(limits, name)
         amount = f"{value:g}" if isinstance(value, float) else f"{value:,}"
         super().__init__(f"The run passed its `{name}` limit of {amount}{_UNITS.get(name, '')}. {_ADVICE[name]}.")

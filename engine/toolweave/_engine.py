@@ -26,6 +26,7 @@ from toolweave._core.modules import read_modules
 from toolweave._core.overview import SessionSummary, WaitingCall
 from toolweave._core.recorded import RecordedRuns
 from toolweave._core.registry import ToolRegistry, workspace_at
+from toolweave._core.saved_scripts import read_scripts
 from toolweave._core.spec import call_job, check_run_id, run_id_of, script_job
 from toolweave._core.stored_sessions import Finding
 from toolweave._inspection import ScriptCheck, check_script
@@ -77,6 +78,7 @@ class Engine:
         shell: bool = False,
         timers: bool = False,
         modules: Mapping[str, StrPath] | None = None,
+        scripts: StrPath | None = None,
         protect: Iterable[StrPath] = (),
         policy: Policy | None = None,
         identity: Iterable[str] | None = None,
@@ -105,14 +107,14 @@ class Engine:
         check_callbacks(encoder=encoder)
         rules = rules_by(policy)
         server_pool = ServerPool(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
-        granted = read_modules(modules)
-        if granted.paths and not isinstance(protect, str | os.PathLike):
-            protect = [*protect, *granted.paths]
+        granted, saved = read_modules(modules), read_scripts(scripts)
+        if (granted.paths or saved.paths) and not isinstance(protect, str | os.PathLike):
+            protect = [*protect, *granted.paths, *saved.paths]
         folder = workspace_at(workspace, shell, protect, server_pool, rules)
         own = [*tools, *(folder.tools(shell=shell) if folder else ())]
         self._policy = policy
         self._state = EngineState(
-            registry=ToolRegistry(own, server_pool, models, semantic, rules, folder),
+            registry=ToolRegistry(own, saved.scripts, server_pool, models, semantic, rules, folder),
             limits=overridden(_DEFAULT_LIMITS, limits),
             live_rules=LiveRules(rules),
             identity=identity_by(identity),

@@ -325,3 +325,16 @@ async def test_a_run_that_had_deps_goes_on_only_with_deps(shop, fay):
     assert shop.paid == []
     async with shop.console(deps="a database"):
         await fay.until("completed", "run", session="ann", run=run.run_id)
+
+
+async def test_a_call_inside_a_saved_script_shows_that_script_and_goes_on(shop, tmp_path):
+    (scripts := tmp_path / "scripts").mkdir()
+    (scripts / "job.js").write_text('// @tool: {"tools": ["pay"]}\nconst amount = 150;\nreturn tools.pay({amount})')
+    policy = Policy(rules=[{"tools": "job", "action": "allow"}, *RULES])
+    async with Engine(tools=shop.tools, scripts=scripts, policy=policy, identity=["user"]) as engine:
+        await engine.run("\nawait tools.job()", session=await shop.session(), run_id="run")
+        async with shop.console(engine) as url, signed_in(url) as fay:
+            page = await fay.until("1 call waits")
+            assert '<mark data-line="3">return tools.pay({amount})</mark>' in page.html
+            await fay.send(page, "approve", call=page.calls)
+            await until(lambda: shop.paid == [150])

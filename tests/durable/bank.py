@@ -89,7 +89,8 @@ def _die_at(number, share):
 
 
 async def _host(folder, code=None, die_at=None, limits=None):
-    async with Engine(tools=TOOLS) as engine:
+    scripts = Path(folder, "scripts")
+    async with Engine(tools=TOOLS, scripts=scripts if scripts.is_dir() else None) as engine:
         session = await engine.session(folder, id="s")
         if die_at:
             _die_at(*die_at)

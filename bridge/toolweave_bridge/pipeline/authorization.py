@@ -25,6 +25,9 @@ async def judge_call(call: CallState, backend: ToolBackend) -> None:
     if policy.live.rules is not policy.adopted:
         await _adopt_live_policy(call.pipeline)
     call.judged_under, call.cost = policy.adopted, backend.estimate_cost(call.validated)
+    if earlier and earlier.is_under_way:
+        # It was judged as it began, and each call of its script is judged.
+        return
     if (backend.has_aliases or backend.approval_rule) and call.pipeline.recorder:
         call.pipeline.recorder.named(call.record, backend.names_for(call.validated), backend.approval_rule)
     call.verdict = await _verdict_on(call, backend) if policy.rule_sets else None
@@ -132,11 +135,14 @@ async def correct_cost(call: CallState, spent: Spent) -> None:
     if difference := spent.cost - (call.cost or 0):
         charges += Charge(COST, difference, NO_CAP, "run"), Charge(COST, difference, NO_CAP, "session")
         charges += (charge._replace(amount=difference, cap=NO_CAP) for charge in call.caps if charge.is_cost)
+        charges += (Charge(key, difference, NO_CAP, "run") for key in call.pipeline.cost_limits or ())
     await _apply(call, charges)
 
 
 def _charges_of(call: CallState) -> Sequence[Charge]:
-    return call.caps if call.cost is None else [*call.caps, *call.pipeline.policy.cost_charges(call.cost)]
+    if call.cost is None:
+        return call.caps
+    return [*call.caps, *call.pipeline.policy.cost_charges(call.cost, call.pipeline.cost_limits)]
 
 
 async def _apply(call: CallState, charges: Sequence[Charge]) -> None:

@@ -114,14 +114,17 @@ class CallState(msgspec.Struct, eq=False):
     # The semaphore of which the call holds a slot, or at which it is queued for its first.
     _slots: FastSemaphore | None = None
     _variables: contextvars.Context | None = None
-    _children: "CallGroup | None" = None
+    # The calls that its tool makes.
+    children: "CallGroup | None" = None
+    # The calls of its script that were left for a later attempt.
+    waiting_beneath: Sequence[CallRecord] = ()
 
     @property
     def only_waits(self) -> bool:
         """Whether it waits for a person or in a queue, or has made calls that all do."""
         if self.is_queued or self.record.id in self.pipeline.waits or self in self.group.held:
             return True
-        return bool(self._children and self._children.open and self._children.only_waits)
+        return bool(self.children and self.children.open and self.children.only_waits)
 
     def stop_if_ended(self) -> None:
         """Unwind the stages of a call that has ended, in case a hook swallowed the cancellation."""
@@ -132,7 +135,7 @@ class CallState(msgspec.Struct, eq=False):
 
     def start(self) -> None:
         """Have the stages begun, or queue for a slot. Till then it has no task, so a long queue is cheap to end."""
-        if self.group.depth:
+        if self.group.depth and not self.group.serves_script:
             # A tool's own calls go on in that tool's context. A script's arrive in none.
             self._variables = contextvars.copy_context()
         # Waiting for a server takes no slot, so that it keeps no other call waiting.
@@ -207,9 +210,9 @@ class CallState(msgspec.Struct, eq=False):
         return self.pipeline.trace is not None
 
     async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> Any:
-        if not self._children:
-            self._children = self.group.beneath(self)
-        return await self._children.call(name, arguments)
+        if not self.children:
+            self.children = self.group.beneath(self)
+        return await self.children.call(name, arguments)
 
     async def mask(self, message: str) -> str:
         """Hide the call's secrets in a message, and cut it to a size that can be kept."""
@@ -234,8 +237,8 @@ class CallState(msgspec.Struct, eq=False):
     def stop_executing(self) -> None:
         """Note that the tool has returned or been cut off. Its own calls are cancelled, and it can make no more."""
         self.is_executing = False
-        if self._children:
-            self._children.close()
+        if self.children:
+            self.children.close()
 
     def succeed(self, json: bytes, error: str | None) -> None:
         """End the call with a result, and reply.
@@ -255,7 +258,7 @@ class CallState(msgspec.Struct, eq=False):
             return
         reply = Reply(json)
         if status == "reused":
-            self.pipeline.budget.calls -= 1
+            self.pipeline.budget.uncount_call()
         try:
             self.pipeline.budget.count_transfer(len(json))
         except LimitExceeded as exceeded:
@@ -322,6 +325,8 @@ class CallState(msgspec.Struct, eq=False):
         self.is_open = False
         if self.is_executing:
             self.stop_executing()
+        if self.waiting_beneath:
+            self._cancel_waiting_beneath()
         record.status = status
         if self.started:
             record.duration_ms = int((time.perf_counter() - self.started) * 1e6) / 1000
@@ -338,6 +343,14 @@ class CallState(msgspec.Struct, eq=False):
         if pipeline.waits.open_questions:
             pipeline.waits.note_change()
         return True
+
+    def _cancel_waiting_beneath(self) -> None:
+        for record in self.waiting_beneath:
+            if record.status == "pending":
+                record.status, record.error = "cancelled", f"{record.tool} was cancelled"
+                if self.pipeline.recorder:
+                    self.pipeline.recorder.ended(record, None, record.error, None)
+                self.pipeline.announce(record)
 
     def __repr__(self) -> str:
         # The default would show secret arguments.
@@ -367,6 +380,8 @@ class CallGroup:
     # How many of this group's calls have been given an id.
     count: int = 0
     is_closed: bool = False
+    # Told as the group closes, before its calls are cancelled.
+    on_close: Callable[[], None] | None = None
 
     # These are set where the parent is a tool.
     depth: int = 0
@@ -437,6 +452,7 @@ class CallGroup:
         record.status, record.error = "pending", None
         found = self._resolve(record.tool)
         call = CallState(self.pipeline, self, record, found, json, None, on_reply, earlier, in_doubt=earlier.in_doubt)
+        call.passed_secrets, call.waiting_beneath = earlier.secret, earlier.waiting_beneath
         self._add(call)
         call.start()
 
@@ -496,14 +512,20 @@ class CallGroup:
             turn_holders={**(self.turn_holders or {}), **{limit.name: parent.id for limit in parent.turns}},
         )
 
-    def suspend(self) -> None:
-        """Leave the held calls for a later attempt."""
+    def suspend(self) -> list[CallRecord]:
+        """Leave the held calls for a later attempt. Give their records, and those of the calls that they wait for."""
+        records: list[CallRecord] = []
         while self.held:
-            self.held.pop().suspend()
+            (call := self.held.pop()).suspend()
+            records += call.record, *call.waiting_beneath
+        return records
 
     def close(self) -> None:
         """Cancel what is still open. Every record is final when this returns."""
         self.is_closed = True
+        if on_close := self.on_close:
+            self.on_close = None
+            on_close()
         self.held.clear()
         for call in list(self.open):
             call.cancel()

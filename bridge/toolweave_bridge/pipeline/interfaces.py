@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -12,7 +12,8 @@ from toolweave_bridge.decisions import Decision, Origin, Reason, Scalar
 from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.principals import Identity
 from toolweave_bridge.records import CallRecord
-from toolweave_bridge.tools.context import Note
+from toolweave_bridge.tools.context import Note, RunningCall
+from toolweave_bridge.tools.tool import ToolBackend
 from toolweave_bridge.values.encoding import Json
 
 # How much of the latest results is searched for origins. A run holds up to three times this, once a call has waited.
@@ -106,6 +107,16 @@ class CallRecorder(Protocol):
         """The call ended. `reused_from` is the id of the earlier call whose place it took."""
 
 
+class ScriptHost(Protocol):
+    """Runs the scripts of the tools whose backend `runs_script`."""
+
+    async def keep(self, backend: ToolBackend) -> None:
+        """Fix the tool's script for the rest of the run, before anyone is asked about a call of it."""
+
+    async def run(self, backend: ToolBackend, inputs: dict[str, Any], call: RunningCall) -> Any:
+        """Run the tool's script, or go on with it, and give its value."""
+
+
 @dataclass(slots=True, kw_only=True)
 class UnfinishedCall:
     """A call that an earlier attempt made and did not see through."""
@@ -125,6 +136,11 @@ class UnfinishedCall:
     expires: int | None
     # Whether it has been counted against the policy's caps.
     is_counted: bool
+    # The names of the arguments that must not be shown.
+    secret: Collection[str] = ()
+    # Whether its script has begun, and that script's calls which wait, at any depth.
+    is_under_way: bool = False
+    waiting_beneath: Sequence[CallRecord] = ()
 
 
 class RecordedJson(Protocol):

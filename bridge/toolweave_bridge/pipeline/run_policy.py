@@ -82,6 +82,7 @@ class RunPolicy:
         self.knowledge_so_far: Knowledge | None = None
         self._fixed, self._limits, self._inputs, self._open_ledger = rule_sets, limits, inputs, open_ledger
         self._ledger: Ledger | None = None
+        self._limits_of_scripts: dict[str, Limits] = {}
         # What a dry run's writes would have added to the totals of the session and of the principal.
         self._planned: dict[Scope, Totals] = {}
         self._put_under(rule_sets)
@@ -130,13 +131,17 @@ class RunPolicy:
 
     # Charges.
 
-    def cost_charges(self, cost: Decimal) -> list[Charge]:
-        """Give the charges for a cost: one against the run's limit, and one against the session's."""
+    def cost_charges(self, cost: Decimal, of_scripts: Mapping[str, Limits] | None) -> list[Charge]:
+        """Give the charges for a cost: against the run's limit, the session's, and those of the saved scripts above."""
         limits = self._limits
-        return [
+        charges = [
             Charge(COST, cost, as_decimal(limits.cost), "run"),
             Charge(COST, cost, as_decimal(limits.session_cost), "session"),
         ]
+        if of_scripts:
+            self._limits_of_scripts |= of_scripts
+            charges += (Charge(key, cost, as_decimal(own.cost), "run") for key, own in of_scripts.items())
+        return charges
 
     async def check(self, charges: Sequence[Charge]) -> Charge | None:
         """Do as `charge` would as things stand, but charge nothing."""
@@ -165,10 +170,11 @@ class RunPolicy:
                 add_amounts(self.totals, own, -1)
         return self._raise_if_cost(over)
 
-    def remaining(self) -> dict[str, float]:
+    def remaining(self, of_scripts: Mapping[str, Limits] | None) -> dict[str, float]:
         limits = self._limits
+        by_key = {COST: limits, **(of_scripts or {})}
         return {
-            "cost": max(0.0, float(as_decimal(limits.cost) - self.totals.get(COST, 0))),
+            "cost": max(0.0, float(min(as_decimal(one.cost) - self.totals.get(key, 0) for key, one in by_key.items()))),
             "session_cost": max(0.0, float(as_decimal(limits.session_cost) - self.branch.totals.get(COST, 0))),
         }
 
@@ -197,7 +203,8 @@ class RunPolicy:
 
     def _raise_if_cost(self, over: Charge | None) -> Charge | None:
         if over and not over.rule:
-            raise LimitExceeded(self._limits, "cost" if over.per == "run" else "session_cost")
+            limits = self._limits_of_scripts.get(over.key, self._limits)
+            raise LimitExceeded(limits, "cost" if over.per == "run" else "session_cost")
         return over
 
 

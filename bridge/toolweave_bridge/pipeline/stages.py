@@ -72,6 +72,8 @@ async def _pass_through(call: CallState) -> bytes:
     if not isinstance(backend, ToolBackend) or (call.group.read_only and not backend.tool.read_only):
         raise await _refusal(backend)
     await _validate(call, backend)
+    if backend.runs_script and pipeline.scripts:
+        await pipeline.scripts.keep(backend)
     # Taken before the hooks, which may add something that differs each time.
     digest = recovery.digest_for_reuse(call, backend) if pipeline.reusable.count else None
     if pipeline.hooks.before_call or pipeline.hooks.after_call or call.earlier:
@@ -99,7 +101,7 @@ async def _pass_through(call: CallState) -> bytes:
             _count_execution(call, backend)
             if call.cost is not None or call.caps:
                 await authorization.charge(call)
-            if pipeline.recorder and not backend.tool.read_only:
+            if pipeline.recorder and not (backend.tool.read_only or backend.runs_script):
                 # On disk before the write, so that no crash can lead to its being repeated.
                 await pipeline.recorder.intend(
                     call.record, idempotent=backend.tool.idempotent, is_hinted_read=backend.is_hinted_read
@@ -282,8 +284,8 @@ def _count_execution(call: CallState, backend: ToolBackend) -> None:
     pipeline = call.pipeline
     call.stop_if_ended()
     # A tool's own calls still run, so that the write which the run waits for can finish.
-    if pipeline.exceeded and not call.group.depth:
-        raise pipeline.exceeded
+    if (exceeded := pipeline.exceeded or (pipeline.outer and pipeline.exceeded_above)) and not call.group.depth:
+        raise exceeded
     pipeline.budget.count_execution()
     if call.task and backend.must_finish:
         pipeline.must_finish.add(call.task)
@@ -294,7 +296,7 @@ async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None
     tool, is_read = backend.tool, backend.seems_to_read
     call.stop_if_ended()
     call.started, call.is_executing, call.in_doubt = time.perf_counter(), True, False
-    call.if_interrupted = "cancelled" if is_read else "uncertain"
+    call.if_interrupted = "cancelled" if is_read or backend.runs_script else "uncertain"
     timer = asyncio.get_running_loop().call_later(tool.timeout, _time_out, call, tool) if tool.timeout else None
     try:
         call.result = await backend.invoke(call.validated, call, admitted)
@@ -302,7 +304,7 @@ async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None
         if is_read:
             raise CallFailed("error", str(lost)) from None
         raise CallFailed("uncertain", f"{lost}, so {tool.name} may have taken effect") from None
-    except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+    except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit, CallHeld):
         raise
     except BaseException as error:
         raise CallFailed("error", await failures.report(call, error)) from None
@@ -365,8 +367,8 @@ async def _run_after_hooks(call: CallState, for_hooks: Call) -> None:
 
 
 async def _end_run(call: CallState, exceeded: LimitExceeded) -> None:
-    """End the run at a limit, once the calls that must finish have."""
-    pipeline = call.pipeline
+    """End the run, or the saved script whose limit it is, once the calls that must finish have."""
+    pipeline = call.pipeline.held_to(exceeded.limits)
     pipeline.exceeded = pipeline.exceeded or exceeded
     # The calls above this one wait for it, so they never would finish.
     pipeline.must_finish -= {call.task, *call.group.callers}

@@ -16,7 +16,14 @@ from toolweave_bridge.learning.memory import ShapeOwner, SharedDocuments
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
 from toolweave_bridge.pipeline.eager import ReadyCalls
-from toolweave_bridge.pipeline.interfaces import NO_REUSABLE_WRITES, CallRecorder, Plan, ResultLoader, ReusableWrites
+from toolweave_bridge.pipeline.interfaces import (
+    NO_REUSABLE_WRITES,
+    CallRecorder,
+    Plan,
+    ResultLoader,
+    ReusableWrites,
+    ScriptHost,
+)
 from toolweave_bridge.pipeline.run_policy import RunPolicy
 from toolweave_bridge.pipeline.semaphore import FastSemaphore
 from toolweave_bridge.pipeline.turns import Turns
@@ -53,6 +60,9 @@ class Budget:
             raise LimitExceeded(self.limits, "calls")
         self.calls += 1
         self.count_transfer(0, size)
+
+    def uncount_call(self) -> None:
+        self.calls -= 1
 
     def count_execution(self) -> None:
         if self.executed >= self.limits.calls:
@@ -126,7 +136,7 @@ class _Queued(msgspec.Struct, gc=False):
 
 @dataclass(slots=True, kw_only=True)
 class PipelineState:
-    """What all the calls of one run share."""
+    """What all the calls of one run share. A saved script's calls have a copy, with its own tools and limits."""
 
     # What the run was given.
     run_id: str
@@ -153,6 +163,11 @@ class PipelineState:
     plan: Plan | None = None
     # Gives the results that the journals of the run and its branch hold.
     load_results: ResultLoader | None = None
+    # Set if the run has saved scripts.
+    scripts: ScriptHost | None = None
+    # In a saved script's copy: its caller's state, and the limits on cost of the scripts above, by their totals' keys.
+    outer: "PipelineState | None" = None
+    cost_limits: Mapping[str, Limits] | None = None
 
     # How the pipeline tells the run that a limit ends it, and that a call waits for a decision.
     on_limit: Callable[[LimitExceeded], None]
@@ -190,6 +205,15 @@ class PipelineState:
     @property
     def identity(self) -> Identity:
         return self.requester.identity if self.requester else WHOLE_PRINCIPAL
+
+    @property
+    def exceeded_above(self) -> LimitExceeded | None:
+        """The limit, if any, that is about to end a caller of this saved script."""
+        return (self.outer.exceeded or self.outer.exceeded_above) if self.outer else None
+
+    def held_to(self, limits: Limits) -> "PipelineState":
+        """Give the state, of this one and its callers', whose limits these are. The run's own is the default."""
+        return self.outer.held_to(limits) if self.outer and self.budget.limits is not limits else self
 
     def open_origin_finder(self) -> "OriginFinder":
         """Give the run's `OriginFinder`, which is from now on handed each result."""

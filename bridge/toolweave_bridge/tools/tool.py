@@ -94,6 +94,9 @@ class ToolBackend:
     kind: ClassVar[str]
     # What a write gives in a dry run, as JSON. With None it runs, which suits a tool that writes only by its own calls.
     dry_run_result: ClassVar[bytes | None] = b"null"
+    # Whether it runs a script in the run's own journal. Such a call has no effect but that of its calls, and a later
+    # attempt goes on inside it. So it is never in doubt, and it may be held.
+    runs_script: ClassVar[bool] = False
     # Whether a script may get a failure as a result that it must look at. Otherwise the call throws.
     errors_are_results: ClassVar[bool] = False
     # Whether the input schema may mark arguments as secret, which hides them from whoever approves the call.
@@ -167,7 +170,7 @@ class ToolBackend:
     @cached_property
     def must_finish(self) -> bool:
         """Whether a run that exceeds a limit waits for the call. Cutting off a write would leave it uncertain."""
-        return not self.tool.read_only
+        return not (self.tool.read_only or self.runs_script)
 
     @cached_property
     def seems_to_read(self) -> bool:

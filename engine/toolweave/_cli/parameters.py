@@ -8,15 +8,18 @@ from typing import Any
 import click
 
 from toolweave._arguments import identity_by
+from toolweave._core.saved_scripts import SavedScript, is_script_name, read_folder
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.principals import Identity
 from toolweave_bridge.values.encoding import NotJson, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_mcp.config.places import PROJECT_FILE
 
 POSITIVE = click.FloatRange(0, min_open=True)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 DAY_SECONDS = 86400
+SCRIPTS_FOLDER = PROJECT_FILE.with_name("scripts")
 
 
 def read_json(text: str, subject: str) -> Any:
@@ -81,6 +84,21 @@ def read_script(file: str | None, code: str | None, max_characters: int) -> str:
         raise UsageError(f"Cannot read {file}: {error.strerror}") from None
     except UnicodeError:
         raise UsageError(f"Cannot read {file}: it is not UTF-8 text. Save it as UTF-8") from None
+
+
+def saved_script(name: str, folder: Path) -> SavedScript:
+    found = read_folder(folder)
+    if script := next((script for script in found.scripts if script.name == name), None):
+        return script
+    others = f"It has {', '.join(script.name for script in found.scripts)}" if found.scripts else "It has none"
+    raise UsageError(found.problems.get(name) or f"{folder} has no saved script {name!r}. {others}")
+
+
+def saved_script_for(file: str | None, code: str | None, folder: Path | None) -> SavedScript | None:
+    """Give the saved script that a command's FILE names, if it is no file and there is a folder of those."""
+    if file is None or code is not None or not is_script_name(file) or Path(file).is_file():
+        return None
+    return saved_script(file, folder or SCRIPTS_FOLDER) if folder or SCRIPTS_FOLDER.is_dir() else None
 
 
 def read_tokens(path: Path) -> Any:

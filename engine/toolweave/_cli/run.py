@@ -1,25 +1,40 @@
 """`toolweave run`."""
 
+from dataclasses import replace
 from functools import partial
+from glob import has_magic
 from pathlib import Path
+from typing import Any
 
 import click
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
 from toolweave._cli.foreground import Display, run_in_foreground
-from toolweave._cli.parameters import read_inputs, read_script
+from toolweave._cli.parameters import SCRIPTS_FOLDER, read_inputs, read_script, saved_script_for
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._core.spec import MAX_CODE_BYTES
+from toolweave._cli.terminal import warn
+from toolweave._core.registry import missing_tools
+from toolweave._core.saved_scripts import SavedScript, calling_code
+from toolweave._core.spec import MAX_CODE_BYTES, check_run_id
+from toolweave._engine import engine_state
 from toolweave._results import RunResult
+from toolweave._sessions.session import access_of, session_state
+from toolweave_bridge.errors import UsageError
+from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.tool import backend_of
+from toolweave_bridge.tools.validation import InvalidArguments
 
 
 @click.command()
-@click.argument("file", required=False)
+@click.argument("file", metavar="[FILE|NAME]", required=False)
 @click.option("-e", "code", metavar="CODE", help="The script itself, in place of FILE.")
 @click.option("--input", "pairs", metavar="NAME=TEXT|NAME:=JSON", multiple=True, help="A member of `inputs`.")
 @session_option(required=False)
+@click.option(
+    "--run-id", metavar="ID", help="Name the run. If the session has it, go on with that run, and start none."
+)
 @click.option("--at", metavar="ENTRY", help="Branch from this entry of the session.")
 @click.option("--reuse", metavar="RUN", help="Take this run's finished writes, and do not repeat them.")
 @click.option("--dry-run", is_flag=True, help="Execute reads, and only list the writes.")
@@ -33,6 +48,7 @@ def run(
     code: str | None,
     pairs: tuple[str, ...],
     address: Address | None,
+    run_id: str | None,
     at: str | None,
     reuse: str | None,
     dry_run: bool,
@@ -40,10 +56,17 @@ def run(
     strict: bool,
     as_json: bool,
 ) -> None:
-    """Run a script from FILE, or from standard input if FILE is -."""
+    """Run a script from FILE, or from standard input if FILE is -, or the saved script NAME."""
     if not address and (at is not None or reuse is not None):
         raise click.UsageError("--at and --reuse need a --session.")
-    script = read_script(file, code, MAX_CODE_BYTES)
+    if run_id is not None:
+        check_run_id(run_id)
+        if not address:
+            raise click.UsageError("--run-id needs a --session, which is what remembers the run.")
+    if saved := saved_script_for(file, code, setup.scripts):
+        script, setup = calling_code(saved.name), replace(setup, scripts=setup.scripts or SCRIPTS_FOLDER)
+    else:
+        script = read_script(file, code, MAX_CODE_BYTES)
     inputs = read_inputs(pairs)
     engine = setup.engine(can_pause=address is not None)
 
@@ -54,7 +77,17 @@ def run(
             session = await address.for_run(at, setup.principal, create=may_create, identity=setup.identity)
         elif setup.principal is not None:
             session = await engine.session(principal=setup.principal)
-        return await engine.run(script, session=session, inputs=inputs, reuse=reuse, dry_run=dry_run, **display)
+        is_repeat = session is not None and run_id in session_state(session).tree.runs
+        if saved and not is_repeat:
+            await _check_can_run(
+                saved, inputs, engine_state(engine).toolbox_for(access_of(session) if session else None)
+            )
+        result = await engine.run(
+            script, session=session, inputs=inputs, run_id=run_id, reuse=reuse, dry_run=dry_run, **display
+        )
+        if is_repeat:
+            warn(f"The session already had run {run_id}, so it was not started again.")
+        return result
 
     run_in_foreground(
         engine,
@@ -64,3 +97,13 @@ def run(
         output=output,
         advise=partial(advice_on, address, options=setup.options_to_go_on(output)) if address else None,
     )
+
+
+async def _check_can_run(saved: SavedScript, inputs: dict[str, Any], toolbox: Toolbox) -> None:
+    """Refuse wrong inputs and missing tools now, so that they neither use up the run's id nor stop it midway."""
+    try:
+        await backend_of(saved.as_tool()).validator.validate(inputs, is_large=False)
+    except InvalidArguments as error:
+        raise UsageError(f"{saved.name} cannot take these inputs: {error}. --input NAME:=JSON gives JSON") from None
+    if missing := await missing_tools(toolbox, (name for name in saved.header.tools if not has_magic(name))):
+        raise UsageError(f"{saved.name} has tools that are not granted: {missing}")

@@ -47,6 +47,7 @@ _OPTIONS = [
     click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
     click.option("--timers", is_flag=True, help="Let scripts wait, with setTimeout and setInterval."),
     click.option("--module", "modules", metavar="NAME=PATH", multiple=True, help="Let scripts import this file."),
+    click.option("--scripts", type=_FOLDER, help="Grant the saved scripts in this folder."),
     click.option("--policy", "policy_file", type=EXISTING_FILE, help="A TOML file that says what scripts may do."),
     click.option("--limit", "limits", metavar="NAME=VALUE", multiple=True, help="Set a limit, such as timeout=30."),
     click.option("--require-walls", is_flag=True, help="Refuse to start unless workers have every Linux wall."),
@@ -72,6 +73,7 @@ class Setup:
     shell: bool
     timers: bool
     modules: tuple[str, ...]
+    scripts: Path | None
     policy_file: Path | None
     limits: tuple[str, ...]
     require_walls: bool
@@ -104,6 +106,7 @@ class Setup:
             "--models": self.providers,
             "--workspace": [spell(self.workspace)] if self.workspace else [],
             "--module": [f"{name}={spell(Path(path))}" for name, path in modules.items()],
+            "--scripts": [spell(self.scripts)] if self.scripts else [],
             "--identity": self.members,
             "--encoder": [self.encoder] if self.encoder else [],
             "--mcp-errors": ["throw"] if self.mcp_errors == "throw" else [],
@@ -152,6 +155,7 @@ class Setup:
             shell=self.shell,
             timers=self.timers,
             modules=split_pairs(self.modules, "--module", "NAME=PATH"),
+            scripts=self.scripts,
             require_walls=self.require_walls,
             protect=[*protect, *code_files],
             limits=read_limits(self.limits),

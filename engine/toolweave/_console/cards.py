@@ -136,6 +136,7 @@ async def cards_of(
     Each shows up to `room` characters of arguments.
     """
     cards, reasons, pacer = [], waiting_calls(history), Pacer()
+    saved = {name: await sliced(mask.script, (await history.saved_data(name)).text) for name in history.saved}
     for call_id, request in requests.items():
         if pacer.must_wait:
             await pacer.wait()
@@ -161,7 +162,7 @@ async def cards_of(
                 is_whole=is_whole,
                 repeats_secret=repeats_secret,
                 unknown=offered_as_known(evidence.unknown, mask),
-                script=_excerpt(script, call),
+                script=_excerpt(saved[call.parent.record.tool] if call.parent and call.parent.script else script, call),
                 decisions=decisions_on(call),
             )
         )

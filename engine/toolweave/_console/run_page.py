@@ -13,7 +13,7 @@ from toolweave._audit.summaries import CallSummary, DecisionSummary, RunSummary,
 from toolweave._console.cards import INBOX_CHARACTERS, Argument, Card, ScriptLine, as_arguments, cards_of
 from toolweave._core.recorded import writes_in_plan
 from toolweave._core.spec import check_run_id
-from toolweave._journal.history import History, read_history
+from toolweave._journal.history import History, PastCall, read_history
 from toolweave._journal.lines import AppliedPlan, OutcomeData
 from toolweave._report.timeline import Bar, bars_of
 from toolweave._run_files import HandedFile, files_in
@@ -93,7 +93,7 @@ async def run_view(key: RunKey, storage: Storage, history: History, page: int, o
         {only_call: requests[only_call]} if only_call in requests else dict(islice(requests.items(), CALLS_PER_PAGE))
     )
     script = await sliced(mask.script, history.start_data.code or "")
-    calling = {history.calls[one].line for one in requests}
+    calling = {_outermost(history.calls[one]).line for one in requests}
     outcome, inputs = await _latest_outcome(history), history.start_data.host_inputs
     return RunView(
         summary=run.summary,
@@ -141,8 +141,13 @@ async def _page_of_calls(history: History, summaries: dict[str, CallSummary], ma
     for bar in bars[page * CALLS_PER_PAGE : (page + 1) * CALLS_PER_PAGE]:
         call = history.calls[bar.call.id]
         result = None if call.result is None else await _shown(await call.result.load(), mask)
-        views.append(CallView(bar, summaries[bar.call.id], call.line, result))
+        views.append(CallView(bar, summaries[bar.call.id], 0 if call.parent else call.line, result))
     return views
+
+
+def _outermost(call: PastCall) -> PastCall:
+    """Give the call of the run's own script that a call is, or is beneath."""
+    return _outermost(call.parent) if call.parent else call
 
 
 async def _plan_of(

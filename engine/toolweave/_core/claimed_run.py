@@ -75,7 +75,8 @@ class ClaimedRun:
             secret=sorted(spec.toolbox.secret_names),
             has_deps=spec.deps is not None,
         )
-        if job.code is not None:
+        # A direct call may lead to a saved script.
+        if job.code is not None or spec.has_saved_scripts:
             if len(tool_list.json) > _INLINE_TOOL_LIST_BYTES:
                 data.tools_in = await self._keep(_tool_list_name(tool_list.json), tool_list.json)
             else:
@@ -89,7 +90,7 @@ class ClaimedRun:
             elif store.outside_json:
                 data.outside = msgspec.Raw(store.outside_json)
             # Now, since the run may first import one after a pause, when the host grants another.
-            if spec.modules.sources and may_import(job.code):
+            if spec.modules.sources and may_import(job.code or ""):
                 for name, source in spec.modules.sources.items():
                     await self._keep(name, source)
         self._start = lines.Start(

@@ -2,7 +2,7 @@
 
 from toolweave._core.engine_state import Runtime
 from toolweave._core.runner import Attempt, Runner
-from toolweave._model_text.result_text import call_text
+from toolweave._model_text.result_text import Diagnosis, call_text, script_text
 from toolweave._results import RunEnd, RunError
 from toolweave_bridge.pipeline.interfaces import ScriptRequest
 from toolweave_bridge.records import Reply
@@ -51,4 +51,9 @@ class DirectRunner(Runner[Reply]):
     def text_for_model(self, end: RunEnd) -> str:
         kept_id = self.spec.run_id if self.spec.session else None
         pipeline = self.pipeline
+        if self.saved and self.saved.has_output:
+            diagnosis = Diagnosis(
+                code="", toolbox=pipeline.toolbox, calls=pipeline.records, result_notes=pipeline.notes
+            )
+            return script_text(end, self.output, diagnosis, self.limits.output_tokens, run_id=kept_id)
         return call_text(end, pipeline.records, self.limits.output_tokens, kept_id, pipeline.toolbox, pipeline.notes)

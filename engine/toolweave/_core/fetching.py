@@ -4,10 +4,20 @@ import msgspec
 
 from toolweave._core.spec import RunSpec
 from toolweave._journal.lines import StartData
+from toolweave._sessions.state import SessionState
 from toolweave._sessions.store import Placement, Placements, ValueReader
 from toolweave_bridge.errors import StorageError
 from toolweave_sandbox.host.execution import Execution
 from toolweave_sandbox.host.memory import RunQuota
+
+
+async def placements_of(data: StartData, session: SessionState, run_id: str) -> Placements:
+    """Give where the large stored values lay as a run began."""
+    json = await session.blobs.read(data.outside_in) if data.outside_in else data.outside
+    try:
+        return msgspec.json.decode(json or b"{}", type=Placements)
+    except ValueError as error:
+        raise StorageError(f"The list of stored values of run {run_id} is damaged: {error}") from None
 
 
 class Fetches:
@@ -43,12 +53,7 @@ class Fetches:
     async def _keys(self) -> bytes:
         if not (self._start_data and self._spec.session):
             raise LookupError("keys")
-        name = self._start_data.outside_in
-        json = await self._spec.session.blobs.read(name) if name else self._start_data.outside
-        try:
-            self._outside = list(msgspec.json.decode(json, type=Placements).items())
-        except ValueError as error:
-            raise StorageError(f"The list of stored values of run {self._spec.run_id} is damaged: {error}") from None
+        self._outside = list((await placements_of(self._start_data, self._spec.session, self._spec.run_id)).items())
         return msgspec.json.encode([(key, placement.bytes) for key, placement in self._outside])
 
     async def _module(self, name: str) -> bytes:

@@ -1,11 +1,10 @@
 """`RunManager`: the things that an engine can do to a run, and the way from each to an attempt."""
 
 import asyncio
-import re
 import time
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -27,8 +26,10 @@ from toolweave._core.replay import ReplayRunner, ResumeRunner
 from toolweave._core.resume import ResumeOptions, check_tools, next_attempt, principal_now, replay_attempt
 from toolweave._core.reuse import load_reusable, record_reuse
 from toolweave._core.runner import ABANDONED, LEAST_WAIT_SECONDS, Attempt, Runner, Startup
+from toolweave._core.saved_runner import host_saved_scripts
+from toolweave._core.saved_scripts import SavedScript
 from toolweave._core.script import ScriptRunner
-from toolweave._core.spec import Job, RunSpec, ToolList, applying_run_id, new_run_id
+from toolweave._core.spec import Job, RunSpec, ToolList, applying_run_id, may_list_tools, new_run_id
 from toolweave._core.stored_sessions import expire_journals_if_due
 from toolweave._journal.history import History
 from toolweave._journal.lines import AppliedPlan
@@ -45,8 +46,9 @@ from toolweave_bridge.limits import Limits, overridden
 from toolweave_bridge.policy.policy import tainting_tools
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 
-# The list of tools is fixed as a script starts. A false match only makes it wait for servers that are connecting.
-_LISTS_TOOLS = re.compile(r"ALL_TOOLS|\btools\b(?![.\[])")
+if TYPE_CHECKING:
+    from toolweave._core.recordings import Recording
+
 # For the last try at a claim to be answered, which tells a run that is going on from storage that hangs.
 _LAST_TRY_SECONDS = 0.1
 # How long a cancelled run has to record its outcome and give up its claim.
@@ -185,7 +187,7 @@ class RunManager:
         history = await require_history(session, run_id)
         if history.start_data.code is None:
             return await result_of(history)
-        runner = ReplayRunner(runtime, await replay_attempt(session, history), history)
+        runner = ReplayRunner(runtime, await replay_attempt(session, history))
         result = await runner.result(await runner.execute())
         if result.status == "paused":
             result.pending = await pending_calls(history)
@@ -211,6 +213,12 @@ class RunManager:
         spec = RunSpec(run_id="check", job=job, is_inspection=True, modules=modules, toolbox=toolbox, limits=Limits())
         return await _run_unrecorded(spec, Startup(self._engine.require_open(), spec.limits), ToolList())
 
+    async def test(self, script: SavedScript, recording: "Recording") -> str | None:
+        """Run a saved script on a recording's answers, and tell the first difference. No tool executes."""
+        from toolweave._core.recording_runner import first_difference
+
+        return await first_difference(self._engine, script, recording)
+
     def _new_spec(
         self,
         run_id: str,
@@ -228,6 +236,7 @@ class RunManager:
             has_timers=engine.has_timers,
             mcp_errors=engine.mcp_errors,
             modules=engine.modules,
+            has_saved_scripts=bool(engine.registry.scripts),
             session=session.state if session and not job.fault else None,
             principal=session.principal if session else None,
             requester=engine.requester if session else None,
@@ -335,7 +344,7 @@ async def _begin(spec: RunSpec, startup: Startup, claimed: ClaimedRun, reuse: st
 async def _list_tools(spec: RunSpec, startup: Startup) -> tuple[ToolList, bool]:
     """Give the tools that the script can list, and whether servers had to be waited for."""
     toolbox = spec.toolbox
-    if must_wait := bool(toolbox.all_sources and _LISTS_TOOLS.search(spec.job.code or "")):
+    if must_wait := bool(toolbox.all_sources and may_list_tools(spec.job.code or "")):
         # Half of the time, so that one server that hangs does not fail a script that can do without it.
         wait = startup.wait(spec.limits.timeout / 2 - startup.waited, is_optional=True)
         async with startup.claimed.journal.resting() if startup.claimed else nullcontext(), wait:
@@ -344,9 +353,11 @@ async def _list_tools(spec: RunSpec, startup: Startup) -> tuple[ToolList, bool]:
 
 
 def _new_runner(runtime: Runtime, attempt: Attempt) -> Runner[Any]:
-    if attempt.spec.job.code is None:
-        return DirectRunner(runtime, attempt)
-    return ResumeRunner(runtime, attempt, attempt.history) if attempt.history else ScriptRunner(runtime, attempt)
+    kind = DirectRunner if attempt.spec.job.code is None else ResumeRunner if attempt.history else ScriptRunner
+    runner: Runner[Any] = kind(runtime, attempt)
+    if attempt.spec.has_saved_scripts:
+        host_saved_scripts(runner)
+    return runner
 
 
 async def _run_unrecorded(spec: RunSpec, startup: Startup, tool_list: ToolList) -> RunResult:

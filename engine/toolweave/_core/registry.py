@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from toolweave._core.saved_scripts import SavedScript
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
@@ -15,7 +16,7 @@ from toolweave_bridge.learning.memory import ShapeMemory
 from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.policy.review import warn_of_dropped_totals, warn_of_unmatched_patterns
 from toolweave_bridge.search.ranking import Embedder
-from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import digest_of
 from toolweave_mcp.config.places import private_paths
@@ -38,6 +39,7 @@ class ToolRegistry:
     def __init__(
         self,
         tools: Iterable[Tool],
+        scripts: Iterable[SavedScript],
         server_pool: ServerPool,
         models: Iterable["Provider"],
         semantic: bool | StrPath,
@@ -48,7 +50,12 @@ class ToolRegistry:
         self._expects_more = False
         self._unmatched_patterns: set[tuple[str, str]] = set()
         server_pool.on_listed = self._review_policy
+        self.scripts = {script.name: script for script in scripts}
         self._own, self._semantic = Catalog(tools), semantic
+        if taken := [name for name in self.scripts if self._own.has_exact_name(name)]:
+            raise UsageError(f"The saved script {taken[0]} has the name of another tool. Rename its file")
+        if self.scripts:
+            self._own = Catalog((*self._own.all, *(script.as_tool() for script in self.scripts.values())))
         self._embedder: Embedder | None = None
         self._shapes = ShapeMemory()
         self._toolboxes: dict[str | None, Toolbox] = {}
@@ -81,6 +88,16 @@ class ToolRegistry:
         extended._review_policy()
         return extended
 
+    def with_scripts(self, scripts: Iterable[SavedScript]) -> Self:
+        """Give a registry in which these saved scripts take the place of any tools of their names."""
+        if not (changed := {script.name: script for script in scripts if self.scripts.get(script.name) != script}):
+            return self
+        others = (tool for tool in self._own.all if tool.name not in changed)
+        registry: Self = copy.copy(self)
+        registry._own = Catalog((*others, *(script.as_tool() for script in changed.values())))
+        registry.scripts, registry._toolboxes = self.scripts | changed, {}
+        return registry
+
     def take_rules(self, rules: RuleSet | None) -> None:
         """Keep a new policy's file from the workspace tools, and warn of its patterns that match no tool."""
         if self._workspace and rules and rules.path:
@@ -111,6 +128,13 @@ class ToolRegistry:
 def empty_toolbox() -> Toolbox:
     """Give the toolbox of a run that is granted nothing, such as a replay."""
     return Toolbox(Catalog(()), built_ins=[TOOL_SEARCH])
+
+
+async def missing_tools(toolbox: Toolbox, names: Iterable[str]) -> str:
+    """Name those of these tools that a toolbox lacks, with why their servers cannot be used. Give "" if it has all."""
+    found = {name: await toolbox.find(name) for name in sorted(names)}
+    missing = {name: why for name, why in found.items() if not isinstance(why, Tool)}
+    return ", ".join(missing) + "".join({f". {why}" for why in missing.values() if isinstance(why, Unavailable)})
 
 
 def workspace_at(

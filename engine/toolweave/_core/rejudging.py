@@ -229,7 +229,7 @@ class _Judging(NamedTuple):
             case lines.Call() if (call := calls.get(line.call)) and not call.is_late:
                 if call.record.verdict or call.record.status not in ("invalid", "denied", "cancelled"):
                     await self._judge(call, run, now)
-            case lines.Charged() | lines.Intent() if line.call in run.open_calls:
+            case lines.Charged() | lines.Intent() | lines.Enter() if line.call in run.open_calls:
                 self.close(calls[line.call], run, now)
             case lines.Result() if call := calls.get(line.call):
                 if line.call in run.open_calls and (line.status != "cancelled" or call.record.status == "cancelled"):

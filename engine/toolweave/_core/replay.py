@@ -13,7 +13,7 @@ from toolweave._core.script import ScriptRunner, as_answer
 from toolweave._core.services import read_options
 from toolweave._journal import lines
 from toolweave._journal.codec import as_data
-from toolweave._journal.history import History, PastCall, PastReply, reply_in
+from toolweave._journal.history import QUOTED_BYTES, History, PastCall, PastReply, PastScript, reply_in
 from toolweave._journal.reading import CheckedLine, Data
 from toolweave._model_text.truncate import cut
 from toolweave._results import RunEnd, RunError
@@ -26,7 +26,6 @@ from toolweave_sandbox.wire import State
 
 # A replay repeats the computing of its run, perhaps on a slower machine.
 _TIME_FACTOR, _SPARE_SECONDS = 2, 1.0
-_SHOWN_BYTES = 1500
 
 
 class _Diverged(Exception):
@@ -44,15 +43,17 @@ class _Expected(NamedTuple):
 
 
 class _Playback:
-    """Gives the journal's steps in turn, and holds the script's requests to the recorded ones.
+    """Gives a script's recorded steps in turn, and holds its requests to the recorded ones.
 
-    It reads the journal again as the script goes, and keeps one step of it in memory at a time.
+    For the run's own script it reads the journal again as that goes, and keeps one step in memory at a time.
     """
 
-    def __init__(self, history: History) -> None:
-        self._history, self._reader = history, history.read_again()
+    def __init__(self, history: History, script: PastScript) -> None:
+        self._history, self._script, self._reader = history, script, history.read_again()
+        self._kept_lines = None if script.kept_lines is None else iter(script.kept_lines)
+        self._has_begun = False
         # The first step only starts the script.
-        self._steps_left, self._matched = max(0, history.step_count - 1), 0
+        self._steps_left, self._matched = max(0, script.step_count - 1), 0
         # The requests that the script makes before the next step.
         self._expected: dict[int, _Expected] = {}
         self._step: lines.Step | None = None
@@ -61,11 +62,12 @@ class _Playback:
 
     @property
     def is_exhausted(self) -> bool:
-        return not self._steps_left and self._matched == self._history.request_count
+        return not self._steps_left and self._matched == self._script.request_count
 
     async def begin(self) -> None:
         """Read what the script asks for in its first step, unless that has been done."""
-        if not self._reader.count:
+        if not self._has_begun:
+            self._has_begun = True
             await self._read_to_next_step()
             await self._read_to_next_step()
 
@@ -94,7 +96,8 @@ class _Playback:
 
     def _later_call(self) -> _Expected | None:
         """Find the next request among the calls, for a script that ended some steps before it."""
-        call = next((call for call in self._history.calls.values() if call.request == self._matched), None)
+        own = (call for call in self._history.calls.values() if call.made_by is self._script)
+        call = next((call for call in own if call.request == self._matched), None)
         if not call:
             return None
         return _Expected(f"tools.{call.record.tool}", call.arguments, encode(call.record.arguments), call)
@@ -102,7 +105,9 @@ class _Playback:
     async def _read_to_next_step(self) -> None:
         self._step = None
         self._reader.renew()
-        while read := await self._reader.next():
+        while read := next(self._kept_lines, None) if self._kept_lines else await self._reader.next():
+            if self._history.saved and self._history.script_of(read.line) is not self._script:
+                continue
             match line := read.line:
                 case lines.Step():
                     self._step = line
@@ -121,7 +126,7 @@ class _Playback:
         # A later attempt records again a request that had got no answer.
         if number not in self._replies and read.data is not None:
             self._replies[number] = None
-            self._expected[number] = _Expected(name, read.data, read.beginning[:_SHOWN_BYTES], call)
+            self._expected[number] = _Expected(name, read.data, read.beginning[:QUOTED_BYTES], call)
 
     def _divergence(self, past: _Expected | None, instead: str) -> _Diverged:
         place = f"call {past.call.record.id}" if past and past.call else f"request {self._matched + 1}"
@@ -132,17 +137,21 @@ class _Playback:
 
 
 def _describe_request(name: str, json: Json) -> str:
-    return f"{name[:256]}({cut(json[:_SHOWN_BYTES].decode(errors='replace'), 300)})"
+    return f"{name[:256]}({cut(json[:QUOTED_BYTES].decode(errors='replace'), 300)})"
 
 
 class ResumeRunner(ScriptRunner):
     """Replays its journal, and then goes on live. No tool executes until every recorded request was made again."""
 
-    def __init__(self, runtime: Runtime, attempt: Attempt, history: History) -> None:
+    def __init__(self, runtime: Runtime, attempt: Attempt) -> None:
         super().__init__(runtime, attempt)
-        self.first_clock = history.first_clock
-        self.records_by_request = {c.request: c.record for c in history.calls.values() if c.request is not None}
-        self._history, self._playback, self._is_live = history, _Playback(history), False
+        history = attempt.history
+        assert history
+        script = attempt.past_script or history.script
+        calls = history.calls[self.script_id].children if self.script_id else history.calls.values()
+        self.first_clock = script.first_clock
+        self.records_by_request = {c.request: c.record for c in calls if c.made_by is script and c.request is not None}
+        self._history, self._playback, self._is_live = history, _Playback(history, script), False
         self._stepping: asyncio.Task[None] | None = None
 
     @property
@@ -267,11 +276,14 @@ class ReplayRunner(ResumeRunner):
             return None
         if end.status != line.status:
             return f"it {end.status}, and the run had {line.status}"
-        replayed = msgspec.Raw(end.json or b""), execution.output, end.store_changes, end.stored_outside
+        output, fuel = execution.output, execution.fuel
+        if self.saved:
+            end, output, fuel = self.saved.with_stored(end, ()), self.saved.output_with(output), fuel + self.saved.fuel
+        replayed = msgspec.Raw(end.json or b""), output, end.store_changes, end.stored_outside
         if replayed != (data.value, data.output, data.store_changes, data.stored_outside):
             return "its value, output or stored values differ"
         if len(self.pipeline.records) != len(self._history.calls):
             return "the calls that it made as it ended differ"
-        if is_same_guest and execution.fuel != line.usage.fuel:
-            return f"it used {execution.fuel:,} fuel, and the run had used {line.usage.fuel:,}"
+        if is_same_guest and fuel != line.usage.fuel:
+            return f"it used {fuel:,} fuel, and the run had used {line.usage.fuel:,}"
         return None

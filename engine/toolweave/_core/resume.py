@@ -1,6 +1,5 @@
 """Making a later attempt at a run from its journal."""
 
-import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,13 +11,21 @@ from toolweave._core.claimed_run import ClaimedRun, recorded_tool_list
 from toolweave._core.engine_state import EngineState, Runtime
 from toolweave._core.modules import Modules
 from toolweave._core.recorded import new_decisions, result_of
-from toolweave._core.registry import empty_toolbox
+from toolweave._core.registry import empty_toolbox, missing_tools
 from toolweave._core.reuse import recorded_reuse, reuse_run
 from toolweave._core.runner import Attempt, Startup
-from toolweave._core.spec import Job, RunSpec, ToolList
+from toolweave._core.saved_scripts import SavedScript, parse_script
+from toolweave._core.saved_work import SavedWork
+from toolweave._core.spec import Job, RunSpec, ToolList, named_tools
 from toolweave._journal import lines
 from toolweave._journal.history import History, PastCall
-from toolweave._journal.recovery import open_requests, tools_heard_from, waiting_calls, writes_for_resume
+from toolweave._journal.recovery import (
+    open_requests,
+    tools_heard_from,
+    unfinished_calls,
+    waiting_calls,
+    writes_for_resume,
+)
 from toolweave._journal.writer import clock_ms
 from toolweave._results import RunEnd, RunResult, RunStatus
 from toolweave._sessions.state import SessionState
@@ -30,14 +37,12 @@ from toolweave_bridge.models import CLASSIFY, GENERATE_IMAGES
 from toolweave_bridge.policy.policy import recorded_rules, tainting_tools
 from toolweave_bridge.principals import Principal, is_equal
 from toolweave_bridge.records import OutputCallback, ProgressCallback
-from toolweave_bridge.toolbox import Toolbox, Unavailable
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.values.encoding import decode, encode
 from toolweave_sandbox.paths import guest_fingerprint
 
 # The VM enforces these, so under lower ones it might not get as far as its journal.
 _REPLAYED_LIMITS = ("fuel", "memory", "calls", "transfer")
-_NAMED_TOOL = re.compile(r"""\btools\s*[.\[]\W?([\w$]+)""")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,8 +72,10 @@ async def next_attempt(
 
     first = history.start_data
     principal = principal_now(claimed.session, first.principal, options.principal)
+    saved = await SavedWork.of(history) if history.saved else None
+    registry = engine.registry.with_scripts(_recorded_scripts(saved, history)) if saved else engine.registry
     # A run may never use more tools than it could at first, nor more than its session allows now.
-    toolbox = engine.registry.toolbox_of(principal).narrowed((*first.allowed_tools, *options.allowed_tools))
+    toolbox = registry.toolbox_of(principal).narrowed((*first.allowed_tools, *options.allowed_tools))
     tool_list, past_writes = await recorded_tool_list(claimed.session, first), await writes_for_resume(history)
     startup = Startup(runtime, limits, options.waited)
     startup.claimed = claimed
@@ -89,6 +96,7 @@ async def next_attempt(
     spec = msgspec.structs.replace(
         _recorded_spec(claimed.session, history, toolbox),
         modules=Modules(first.modules, engine.modules.sources),
+        has_saved_scripts=bool(registry.scripts),
         principal=principal,
         requester=engine.requester_after(first, principal),
         limits=limits,
@@ -126,7 +134,8 @@ async def next_attempt(
         history=history,
         earlier_output=await _earlier_output(history) if options.on_output else 0,
         past_writes=past_writes,
-        open_requests=deque(await open_requests(history)),
+        open_requests=deque(await open_requests(history.script)),
+        saved=saved,
     )
 
 
@@ -139,7 +148,14 @@ async def replay_attempt(session: SessionState, history: History) -> Attempt:
         reused=recorded_reuse(history),
         history=history,
         past_writes=await writes_for_resume(history),
+        saved=await SavedWork.of(history) if history.saved else None,
     )
+
+
+def _recorded_scripts(saved: SavedWork, history: History) -> list[SavedScript]:
+    """Give the saved scripts that a run has called, as they were then."""
+    with history.decoding():
+        return [parse_script(name, data.text) for name, data in saved.kept.items()]
 
 
 def principal_now(session: SessionState, first: Principal, callers: Principal) -> Principal:
@@ -191,10 +207,12 @@ async def check_tools(toolbox: Toolbox, history: History, tool_list: ToolList) -
 
     Going on without them would fail the run for good, for what is only a forgotten option.
     """
-    found = {name: await toolbox.find(name) for name in sorted(_needed_tools(history, tool_list))}
-    if missing := {name: why for name, why in found.items() if not isinstance(why, Tool)}:
-        causes = "".join({f". {why}" for why in missing.values() if isinstance(why, Unavailable)})
-        raise UsageError(f"Run {history.start.run_id} had tools that are not granted now: {', '.join(missing)}{causes}")
+    needed = _needed_tools(history, tool_list)
+    for name in {call.record.tool for call in unfinished_calls(history.script)} & history.saved.keys():
+        data = await history.saved_data(name)
+        needed |= named_tools(data.text) & _names_in(bytes(data.tools))
+    if missing := await missing_tools(toolbox, needed):
+        raise UsageError(f"Run {history.start.run_id} had tools that are not granted now: {missing}")
 
 
 def _needed_tools(history: History, tool_list: ToolList) -> set[str]:
@@ -202,12 +220,15 @@ def _needed_tools(history: History, tool_list: ToolList) -> set[str]:
     calls, code = history.calls.values(), history.start_data.code
     if code is None:
         return {call.record.tool for call in calls if _has_begun(call) or call.record.read_only}
-    named = {*_NAMED_TOOL.findall(code), *(call.record.tool for call in calls)}
-    listed = {tool["name"] for tool in decode(tool_list.json)}
-    begun = {call.record.tool for call in calls if _has_begun(call) and not call.parent}
+    named, listed = {*named_tools(code), *(call.record.tool for call in calls)}, _names_in(tool_list.json)
+    begun = {call.record.tool for call in calls if _has_begun(call) and call.made_by}
     reads = {call.record.tool for call in calls if call.record.read_only}
     return (named & listed) | begun | (reads & {CLASSIFY, GENERATE_IMAGES})
 
 
+def _names_in(tools: bytes) -> set[str]:
+    return {tool["name"] for tool in decode(tools)}
+
+
 def _has_begun(call: PastCall) -> bool:
-    return bool(call.intents or call.held or call.record.status == "planned")
+    return bool(call.intents or call.script or call.held or call.record.status == "planned")

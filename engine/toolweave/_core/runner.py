@@ -22,8 +22,9 @@ from toolweave._core.engine_state import CLOSED, Runtime
 from toolweave._core.plans import plan_of
 from toolweave._core.received import received_results
 from toolweave._core.reuse import ReusedRun
+from toolweave._core.saved_work import SavedWork
 from toolweave._core.spec import RunSpec, ToolList
-from toolweave._journal.history import History
+from toolweave._journal.history import History, PastScript
 from toolweave._journal.recovery import OpenRequest, restore_budget
 from toolweave._results import ErrorKind, RunEnd, RunError, RunResult, Usage, spending
 from toolweave_bridge.callbacks import notify
@@ -38,6 +39,7 @@ from toolweave_bridge.pipeline.interfaces import PastWrite, ReusableWrites
 from toolweave_bridge.pipeline.run_policy import Branch, RunPolicy
 from toolweave_bridge.pipeline.stages import run_stages
 from toolweave_bridge.pipeline.state import Budget, PipelineState, Waits
+from toolweave_bridge.records import CallRecord
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.telemetry import begin_trace
 from toolweave_bridge.values.memory import RunMemory
@@ -45,6 +47,7 @@ from toolweave_sandbox.host.messages import OutputItem
 
 if TYPE_CHECKING:
     from toolweave_bridge.policy.ledger import Ledger
+    from toolweave_bridge.telemetry.spans import RunTrace
 
 # A tiny timeout still leaves storage the time to record the run, or to find that it has ended.
 LEAST_WAIT_SECONDS = 1.0
@@ -139,6 +142,10 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True):
     earlier_output: int = 0
     # The run takes them out, so that their JSON does not stay in memory.
     open_requests: deque[OpenRequest] | None = None
+    # What its saved scripts have done so far.
+    saved: SavedWork | None = None
+    # Set if it is not the run's own script that goes on, but this saved one.
+    past_script: PastScript | None = None
 
 
 class Runner(ABC, Generic[Completion]):
@@ -164,6 +171,14 @@ class Runner(ABC, Generic[Completion]):
         self._deadline = asyncio.timeout_at(self.began + spec.limits.timeout)
         self._clock_stopped_at: float | None = None
         self._is_clock_review_due = self._is_interruptible = False
+        self.saved = attempt.saved
+        # The calls that a pause has left for a later attempt.
+        self.suspended: Sequence[CallRecord] = ()
+        self.connect(parent_id)
+
+    def connect(self, parent_id: str | None) -> None:
+        """Make the pipeline and the group of its calls, as earlier attempts left them, and listen to the journal."""
+        attempt, spec = self.attempt, self.spec
         self.pipeline = self._new_pipeline()
         self.calls = CallGroup(self.pipeline, parent_id, run_stages, serves_script=parent_id is not None, can_hold=True)
         if self.journal:
@@ -205,7 +220,7 @@ class Runner(ABC, Generic[Completion]):
             plan=plan_of(spec.plan, self.attempt.history) if spec.plan else None,
             load_results=partial(received_results, self.claimed, branch) if self.claimed else None,
             memory=RunMemory(self.runtime.memory),
-            waits=Waits(self._review_clock_soon),
+            waits=Waits(self.review_clock_soon),
         )
 
     def _restore(self, history: History) -> None:
@@ -226,7 +241,7 @@ class Runner(ABC, Generic[Completion]):
     async def execute(self) -> RunEnd:
         """Drive the run under its deadline, and clean up however it ends."""
         self.runtime.active.add(self)
-        trace = self.pipeline.trace = begin_trace(self.spec.run_id, is_script=self.spec.job.code is not None)
+        trace = self.begin_trace()
         began, used_before, end = self.loop.time(), self._used() if trace else {}, ABANDONED
         try:
             try:
@@ -248,14 +263,19 @@ class Runner(ABC, Generic[Completion]):
             self.calls.close()
             self._review_clock()
             self.release()
-            self._stop_listening()
+            self.disconnect()
             self.announce_output(self.output)
+            if self.saved:
+                self.output = self.saved.output_with(self.output)
+                self.usage.fuel += self.saved.fuel
             for task in self.pipeline.tasks:
                 self.runtime.stragglers.add(task)
                 task.add_done_callback(self.runtime.stragglers.discard)
             if trace:
                 used = {name: amount - used_before[name] for name, amount in self._used().items()}
                 trace.end(end.status, end.error.kind if end.error else None, self.loop.time() - began, used)
+        if self.saved:
+            end = self.saved.with_stored(end, self.attempt.branch.tainted_by)
         if knowledge := self.pipeline.policy.knowledge_so_far:
             return replace(end, known=knowledge.new_to_branch())
         return end
@@ -287,10 +307,16 @@ class Runner(ABC, Generic[Completion]):
 
     def announce_output(self, output: list[OutputItem]) -> None:
         """Show the `on_output` callback a copy of each item of the output so far that it has not seen."""
+        if self.saved:
+            output = self.saved.output_with(output)
         if callback := self.spec.on_output:
             for item in output[self._announced_output :]:
                 self._announced_output += 1
                 notify(callback, replace(item), self.pipeline.variables, "on_output")
+
+    def begin_trace(self) -> "RunTrace | None":
+        self.pipeline.trace = begin_trace(self.spec.run_id, is_script=self.spec.job.code is not None)
+        return self.pipeline.trace
 
     # What a subclass provides.
 
@@ -324,7 +350,7 @@ class Runner(ABC, Generic[Completion]):
     def pause_if_stuck(self) -> None:
         """Pause the run if nothing more can happen in it until someone decides."""
         if self.calls.is_stuck:
-            self.calls.suspend()
+            self.suspended = self.calls.suspend()
             self.end(RunEnd(is_paused=True))
 
     @contextmanager
@@ -336,13 +362,14 @@ class Runner(ABC, Generic[Completion]):
         finally:
             self._is_interruptible = False
 
-    def _stop_listening(self) -> None:
+    def disconnect(self) -> None:
         """Drop the callbacks that lead back here.
 
         Each makes a cycle, which would keep the run and its whole session in memory until a full garbage collection.
         """
         pipeline = self.pipeline
-        pipeline.on_limit = pipeline.on_hold = pipeline.waits.on_change = _ignore
+        pipeline.on_limit = pipeline.on_hold = pipeline.waits.on_change = ignore
+        pipeline.scripts = None
         if self.journal:
             self.journal.on_failure = self.journal.on_idle = None
 
@@ -382,7 +409,7 @@ class Runner(ABC, Generic[Completion]):
         """Whether a person is being asked, and nothing else of the run goes on."""
         return bool(self.pipeline.waits.open_questions) and self.calls.only_waits
 
-    def _review_clock_soon(self) -> None:
+    def review_clock_soon(self) -> None:
         """Review the clock once for all that changes in this turn of the loop."""
         if not self._is_clock_review_due:
             self._is_clock_review_due = True
@@ -419,5 +446,5 @@ def _open_ledger(spec: RunSpec) -> "Ledger | None":
     return Ledger(storage, who) if storage and who else None
 
 
-def _ignore(*_: object) -> None:
-    pass
+def ignore(*_: object) -> None:
+    """Stand in for a callback that is no longer wanted."""

@@ -1,7 +1,8 @@
 """The runner of a script: it passes the VM's requests to the pipeline and the services, and their answers back."""
 
 import asyncio
-from contextlib import nullcontext
+from collections.abc import Collection
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -21,8 +22,9 @@ from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.models import MODELS_PREFIX
 from toolweave_bridge.pipeline.interfaces import ReusableWrites, ScriptRequest
 from toolweave_bridge.records import CallRecord, Reply
+from toolweave_bridge.tools.secrecy import PATTERN_PREFIX, names_holding
 from toolweave_bridge.values.encoding import Json, NotJson, encode
-from toolweave_bridge.values.memory import RunMemory, TooLargeToDecode
+from toolweave_bridge.values.memory import RunMemory, TooLargeToDecode, decode_untrusted
 from toolweave_sandbox.host.execution import Execution
 from toolweave_sandbox.host.messages import Answer, OutputItem, Program, Request, VmExit
 from toolweave_sandbox.host.pool import Worker
@@ -36,8 +38,9 @@ _CALL_PREFIXES = (_TOOL_PREFIX, MODELS_PREFIX)
 _SPARE_REQUESTS = 1000
 # A dead supervisor takes its idle workers with it, and a run may be handed each before the pool notices.
 _MAX_RESTARTS = 300
+_SEARCHED_BYTES = 1 << 18
 
-_LIMIT_BY_STATE = {
+LIMIT_BY_STATE = {
     State.OVER_MEMORY: "memory",
     State.OVER_REQUESTS: "calls",
     State.OVER_TRANSFER: "transfer",
@@ -65,6 +68,9 @@ class _Restart(NamedTuple):
 class ScriptRunner(Runner[VmExit | _Restart]):
     """Runs a script in a worker, and is the listener of that `Execution`."""
 
+    # The id of the call that runs it, if it is a saved script.
+    script_id: str | None = None
+
     def __init__(self, runtime: Runtime, attempt: Attempt) -> None:
         super().__init__(runtime, attempt, parent_id=attempt.spec.call_id or attempt.spec.run_id)
         self.execution: Execution | None = None
@@ -73,15 +79,18 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         # The record of each call, by the number of its request.
         self.records_by_request: dict[int, CallRecord] = {}
         self._reused = attempt.reused
-        self._worker: Worker | None = None
+        self.worker: Worker | None = None
         self._services: ServiceRequests | None = None
         self._fetches: Fetches | None = None
         self._fetching: asyncio.Task[None] | None = None
         self._latest_results = LatestResults()
         # For the script's next step.
         self._answers: list[Answer] = []
+
+    def connect(self, parent_id: str | None) -> None:
+        super().connect(parent_id)
         if self.journal:
-            self.journal.on_idle = self._deliver
+            self.journal.on_idle = self.deliver
 
     # From the start to the end.
 
@@ -89,14 +98,14 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         for _ in range(_MAX_RESTARTS):
             try:
                 with self.interruptible():
-                    await self._borrow_worker()
+                    await self.borrow_worker()
                     await self.prepare()
             except SandboxUnavailable as error:
                 self.fail("sandbox", f"The sandbox could not start: {error}")
             except StorageError as error:
                 self.fail("aborted", str(error))
-            if self._worker and not self.ending.done():
-                self._start_script(self._worker)
+            if self.worker and not self.ending.done():
+                self._start_script(self.worker)
             how = await self.ending
             if not isinstance(how, _Restart):
                 return how if isinstance(how, RunEnd) else await self.end_from_exit(how)
@@ -108,10 +117,10 @@ class ScriptRunner(Runner[VmExit | _Restart]):
                 return RunEnd(RunError("aborted", CLOSED))
         return RunEnd(RunError("sandbox", "Worker processes die as they start"))
 
-    async def _borrow_worker(self) -> None:
+    async def borrow_worker(self) -> None:
         pool = self.runtime.pool
         async with self.journal.resting() if self.journal and pool.is_full else nullcontext():
-            self._worker = await pool.borrow()
+            self.worker = await pool.borrow()
 
     async def prepare(self) -> None:
         """Get ready to start the script, now that it has a worker."""
@@ -124,14 +133,14 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         names_like_mcp = encode(tools.names_like_mcp) if tools.names_like_mcp else b""
         level = encode(spec.older_level) if spec.older_level else b""
         modules = encode(list(spec.modules.blobs)) if spec.modules.blobs else b""
-        start_data, history = self._start_data, self.attempt.history
+        start_data, history = self.start_data, self.attempt.history
         has_outside = bool(start_data and (start_data.outside or start_data.outside_in))
         # A script may catch the error of a full store, so it keeps the limit that it began with.
         limit = history.start.limits.get("store", spec.limits.store) if history else spec.limits.store
         store_settings = b'{"limit":%d,"hasOutside":%d}' % (limit, has_outside)
         program = Program(
             code=(spec.job.code or "").encode(),
-            seed=reused.seed if reused else spec.seed,
+            seed=self.seed,
             fuel=spec.limits.fuel,
             memory=spec.limits.memory,
             open_requests=spec.limits.calls + _SPARE_REQUESTS + (len(reused.writes) if reused else 0),
@@ -155,7 +164,11 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             self.journal.flush()
 
     @property
-    def _start_data(self) -> lines.StartData | None:
+    def seed(self) -> bytes:
+        return self._reused.seed if self._reused else self.spec.seed
+
+    @property
+    def start_data(self) -> lines.StartData | None:
         """What the run was given, as its journal has it."""
         recorded = self.claimed or self.attempt.history
         return recorded.start_data if recorded else None
@@ -176,7 +189,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         """Give the run's end, now that its VM has stopped."""
         if self.calls.open:
             await self.calls.close_in_slices()
-        late_calls = [request for request in vm_exit.late_requests if request.name.startswith(_CALL_PREFIXES)]
+        late_calls = [request for request in vm_exit.late_requests if is_call(request)]
         await self.record_late_calls(late_calls)
         if self.pipeline.exceeded:
             return RunEnd(RunError("budget", str(self.pipeline.exceeded)))
@@ -205,7 +218,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         for request in requests:
             if pacer.must_wait:
                 await pacer.wait()
-            self.calls.record_as_cancelled(request.name.removeprefix(_TOOL_PREFIX), request.json)
+            self.calls.record_as_cancelled(tool_named_by(request), request.json)
 
     async def wind_down(self) -> None:
         if self.execution:
@@ -221,9 +234,9 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             reusable = execution.close()
             self.output, self.usage.fuel = execution.output, execution.fuel
             self.usage.peak_memory = execution.peak_memory
-        if self._worker:
-            self.runtime.pool.give_back(self._worker, reusable=reusable)
-        self._worker = self.execution = self._services = None
+        if self.worker:
+            self.runtime.pool.give_back(self.worker, reusable=reusable)
+        self.worker = self.execution = self._services = None
         self._answers = []
 
     def text_for_model(self, end: RunEnd) -> str:
@@ -256,7 +269,10 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             return
         name, made_by = request.name.removeprefix(_TOOL_PREFIX), ScriptRequest(request.id, request.name, request.line)
         on_reply = partial(self.answer, request.id)
-        if call := self.calls.start(name, request.json, on_reply, reservation=request.reservation, request=made_by):
+        secret = _names_of_secrets(request.json, self.calls.secrets) if self.calls.secrets else ()
+        if call := self.calls.start(
+            name, request.json, on_reply, reservation=request.reservation, request=made_by, passed_secrets=secret
+        ):
             self.records_by_request[request.id] = call.record
             if not len(self.records_by_request) % 1000:
                 # The deadline allows for recording the calls so far.
@@ -275,7 +291,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             self._fetching = asyncio.Task(self._fetch(name, self.execution))
 
     async def _fetch(self, name: str, execution: Execution) -> None:
-        self._fetches = self._fetches or Fetches(self.spec, self._start_data, self.pipeline.memory.queued)
+        self._fetches = self._fetches or Fetches(self.spec, self.start_data, self.pipeline.memory.queued)
         try:
             await self._fetches.serve(name, execution)
         except StorageError as error:
@@ -285,7 +301,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             self.fail("sandbox", "The script asked for a blob that its run does not have")
 
     def waiting(self) -> None:
-        self._deliver()
+        self.deliver()
         self.pause_if_stuck()
         self.pipeline.waits.note_change()
 
@@ -314,7 +330,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             self.fail("script", str(error))
             return
         if self.journal and not self.ending.done():
-            self.journal.write(lines.Request(request=request_id, name=name), as_data(json))
+            self.journal.write(lines.Request(request=request_id, name=name, script=self.script_id), as_data(json))
         self._count_transfer(bytes_out=len(json))
         if reply:
             on_reply(reply)
@@ -322,7 +338,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
     def _answer_for_service(self, request_id: int, reply: Reply) -> None:
         self._count_transfer(bytes_in=len(reply.json))
         if self.journal and not self.ending.done():
-            self.journal.write(lines.Answer(request=request_id, error=reply.error), reply.json)
+            self.journal.write(lines.Answer(request=request_id, error=reply.error, script=self.script_id), reply.json)
         self.answer(request_id, reply)
 
     def _count_transfer(self, **sizes: int) -> None:
@@ -360,12 +376,13 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         self._answers.append(as_answer(request_id, reply))
         if record and not self.calls.open:
             # No other call could join the batch.
-            self._deliver()
+            self.deliver()
         elif len(self._answers) == 1:
             # Calls that finish in this turn of the loop go in one batch.
-            self.loop.call_soon(self._deliver)
+            self.loop.call_soon(self.deliver)
 
-    def _deliver(self) -> None:
+    def deliver(self) -> None:
+        """Start the script's next step, if it waits and has answers."""
         # A script may be faster than its journal, whose queue would then grow without bound.
         if self.journal and self.journal.is_busy:
             return
@@ -379,7 +396,9 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         """Record which answers a step brings, and give the time that the script's clock shows in it."""
         clock = clock_ms()
         if self.journal:
-            self.journal.write(lines.Step(clock=clock, answers=[answer.id for answer in answers]))
+            self.journal.write(
+                lines.Step(clock=clock, answers=[answer.id for answer in answers], script=self.script_id)
+            )
         return clock
 
     @property
@@ -397,10 +416,26 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         return self.execution is not None and not (self.execution.in_step or self._answers)
 
 
+def is_call(request: Request) -> bool:
+    return request.name.startswith(_CALL_PREFIXES)
+
+
+def tool_named_by(request: Request) -> str:
+    return request.name.removeprefix(_TOOL_PREFIX)
+
+
 def as_answer(request_id: int, reply: Reply) -> Answer:
     """Put a reply in the form in which the VM takes it."""
     ok = reply.error is None
     return Answer(request_id, ok, reply.json if ok else encode({"message": reply.error}))
+
+
+def _names_of_secrets(json: Json, secrets: Collection[str]) -> Collection[str]:
+    """List the arguments in which a saved script passes on a secret. If they are too long to search, name them all."""
+    if len(json) <= _SEARCHED_BYTES:
+        with suppress(NotJson):
+            return names_holding(decode_untrusted(json), secrets)
+    return [PATTERN_PREFIX]
 
 
 async def _read_exit(vm_exit: VmExit, limits: Limits, memory: RunMemory) -> RunEnd:
@@ -431,6 +466,6 @@ async def _read_exit(vm_exit: VmExit, limits: Limits, memory: RunMemory) -> RunE
 def _error_of(vm_exit: VmExit, limits: Limits) -> RunError:
     if thrown := vm_exit.report.error:
         return RunError("script", thrown.message, thrown.stack or None)
-    if vm_exit.state in _LIMIT_BY_STATE:
-        return RunError("budget", str(LimitExceeded(limits, _LIMIT_BY_STATE[vm_exit.state])))
+    if vm_exit.state in LIMIT_BY_STATE:
+        return RunError("budget", str(LimitExceeded(limits, LIMIT_BY_STATE[vm_exit.state])))
     return RunError(*_ERROR_BY_STATE[vm_exit.state])

@@ -87,7 +87,8 @@ class Service(NamedTuple):
 
 
 def _remaining(run: ServedRun, _: Json) -> dict[str, float]:
-    return run.remaining_in_vm() | run.pipeline.budget.remaining() | run.pipeline.policy.remaining()
+    pipeline = run.pipeline
+    return run.remaining_in_vm() | pipeline.budget.remaining() | pipeline.policy.remaining(pipeline.cost_limits)
 
 
 def _options(run: ServedRun, json: Json) -> None:

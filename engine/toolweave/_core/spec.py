@@ -29,6 +29,8 @@ from toolweave_sandbox.wire import MAX_VALUE_BYTES
 MAX_CODE_BYTES = 1 << 20
 
 _RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_LISTS_TOOLS = re.compile(r"ALL_TOOLS|\btools\b(?![.\[])")
+_NAMED_TOOL = re.compile(r"""\btools\s*[.\[]\W?([\w$]+)""")
 _NO_HOOKS, _DEFAULT_TOOL_SETTINGS = Hooks(), ToolSettings()
 
 
@@ -54,6 +56,7 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True):
     has_timers: bool = False
     mcp_errors: McpErrors = "resolve"
     modules: Modules = NO_MODULES
+    has_saved_scripts: bool = False
     # None unless an earlier release began the run, whose behaviour it then keeps.
     older_level: int | None = None
     # The script is only compiled, and its value is the places where it uses `tools`.
@@ -86,6 +89,16 @@ class ToolList(msgspec.Struct, frozen=True):
     json: bytes = b"[]"
     # The host's own tools whose names the guest would otherwise take for MCP tools'.
     names_like_mcp: Sequence[str] = ()
+
+
+def may_list_tools(code: str) -> bool:
+    """Say whether a script looks as if it lists its tools. A wrong yes only makes it wait for servers to connect."""
+    return bool(_LISTS_TOOLS.search(code))
+
+
+def named_tools(code: str) -> set[str]:
+    """Give the names that follow `tools` in a script's text."""
+    return set(_NAMED_TOOL.findall(code))
 
 
 def script_job(code: str, inputs: bytes = b"{}") -> Job:

@@ -5,7 +5,7 @@ It keeps every call, but of the other requests only those still open, and of lon
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -25,6 +25,8 @@ from toolweave_bridge.tools.context import Note
 from toolweave_bridge.values.encoding import decode
 
 _NO_DATA = InMemory(b"")
+# As much of a request as a message about it quotes.
+QUOTED_BYTES = 1500
 
 
 def was_answered(call: CallRecord | lines.Result) -> bool:
@@ -57,8 +59,11 @@ class PastCall:
     children: Sequence["PastCall"] = ()
     # Made as its script ended, so it never began.
     is_late: bool = False
-    # The number of the script's request, unless a tool made it or it is late.
+    # The script that made it and the number of that request, unless a tool made it or it is late.
+    made_by: "PastScript | None" = None
     request: int | None = None
+    # The saved script that it runs, once that has begun.
+    script: "PastScript | None" = None
     # Set if hooks changed the arguments.
     final_arguments: Data | None = None
     has_ended: bool = False
@@ -122,6 +127,44 @@ class PastRequest:
     reply: PastReply | None = None
 
 
+@dataclass(slots=True, eq=False)
+class PastScript:
+    """How far a script has come: the run's own, or the saved one of a call."""
+
+    # The requests whose answer no step has delivered.
+    open_requests: dict[int, PastRequest] = field(default_factory=dict)
+    request_count: int = 0
+    step_count: int = 0
+    first_clock: int | None = None
+
+    # The rest is for a saved script. Its steps, requests and answers are kept until its call has a result, since
+    # each of many scripts that go on would otherwise read the whole journal.
+    kept_lines: list[CheckedLine] | None = None
+    seed: str = ""
+    inputs: Data = _NO_DATA
+    # As it began: the milliseconds that the run had spent, and how many saved scripts had stored something.
+    began_ms: float = 0.0
+    stored_before: int = 0
+    # How many items of output it has given, and once it has ended, its fuel.
+    printed: int = 0
+    fuel: int = 0
+    has_stored: bool = False
+
+    def add_request(self, number: int, request: PastRequest) -> None:
+        # A later attempt records again a request that had got no answer.
+        if number not in self.open_requests:
+            self.request_count += 1
+        self.open_requests[number] = request
+
+    def add_step(self, line: lines.Step) -> None:
+        if not self.step_count:
+            self.first_clock = line.clock
+        self.step_count += 1
+        for number in line.answers:
+            if not self.open_requests.pop(number).reply:
+                raise ValueError(f"request {number} has no answer")
+
+
 class RecordedOutcome(NamedTuple):
     """An outcome in a journal, with the journal's hash and size once it was written."""
 
@@ -154,10 +197,12 @@ class History:
         self.location = storage.journal_location(name)
         self.hash, self.size = b"", 0
         self.calls: dict[str, PastCall] = {}
-        # The requests whose answer no step has delivered.
-        self.open_requests: dict[int, PastRequest] = {}
-        self.request_count = self.step_count = 0
-        self.first_clock: int | None = None
+        self.script = PastScript()
+        # Of its saved scripts: each `SavedData` by name, what they printed and stored, and the fuel that they used.
+        self.saved: dict[str, Data] = {}
+        self.printed: list[tuple[lines.Printed, Data]] = []
+        self.stored: list[Data] = []
+        self.saved_fuel = 0
         # The bytes of the service requests that were answered.
         self.bytes_in = self.bytes_out = 0
         self.outcomes: list[RecordedOutcome] = []
@@ -212,6 +257,20 @@ class History:
             self._begin(read)
         self.hash, self.size = read.hash, read.end
 
+    def script_of(self, line: lines.Line) -> PastScript | None:
+        """Give the script whose step, request or answer a line is, or None if it is no such line."""
+        match line:
+            case lines.Step() | lines.Request() | lines.Answer():
+                return self._script_named(line.script)
+            case lines.Call() | lines.Result() if call := self.calls.get(line.call):
+                return call.made_by
+        return None
+
+    async def saved_data(self, name: str) -> lines.SavedData:
+        """Load a saved script as the run has it."""
+        with self.decoding():
+            return msgspec.json.decode(await self.saved[name].load(), type=lines.SavedData)
+
     def read_again(self) -> Reader:
         """Give a reader of the same lines, from the first."""
         return Reader(self._storage, self._name, self.size)
@@ -259,9 +318,9 @@ class History:
             case lines.Step():
                 self._add_step(line)
             case lines.Request():
-                self._add_request(line.request, PastRequest(line.name, data))
+                self._script_named(line.script).add_request(line.request, PastRequest(line.name, data))
             case lines.Answer():
-                request = self.open_requests[line.request]
+                request = self._script_named(line.script).open_requests[line.request]
                 request.reply = reply_in(line, read.data)
                 self.bytes_in, self.bytes_out = self.bytes_in + len(data), self.bytes_out + len(request.json)
             case lines.Call():
@@ -325,8 +384,41 @@ class History:
                 status = RunStatus.after(line.status, line.error, for_good=line.final)
                 self.outcomes.append(RecordedOutcome(line, status, read.hash.decode(), read.end, data))
                 self.spent_ms, self.calls_at_outcome = line.usage.wall_ms, len(self.calls)
+            case lines.Saved():
+                self.saved[line.tool] = data
+            case lines.Enter():
+                self._enter(self.calls[line.call], line, data)
+            case lines.Printed():
+                self._script_named(line.script).printed += line.count
+                self.printed.append((line, data))
+            case lines.Leave():
+                self._leave(self._script_named(line.script), line, read.data)
             case lines.Start():
                 raise ValueError("a journal has one `start`")
+        if self.saved and (script := self.script_of(line)) and script.kept_lines is not None:
+            script.kept_lines.append(msgspec.structs.replace(read, beginning=json[:QUOTED_BYTES]))
+
+    def _script_named(self, call_id: str | None) -> PastScript:
+        if not (script := self.script if call_id is None else self.calls[call_id].script):
+            raise ValueError(f"call {call_id} runs no script")
+        return script
+
+    def _enter(self, call: PastCall, line: lines.Enter, inputs: Data) -> None:
+        if call.record.tool not in self.saved:
+            raise ValueError(f"it lacks the script {call.record.tool}")
+        call.script = call.script or PastScript(
+            kept_lines=[], seed=line.seed, inputs=inputs, began_ms=self.spent_ms, stored_before=len(self.stored)
+        )
+        call.record.status, call.record.error = "pending", None
+        call.held = call.decision = call.expires = None
+        self._set_reply(call, None)
+
+    def _leave(self, script: PastScript, line: lines.Leave, stored: Data | None) -> None:
+        # It ends again if its host crashed before its call had the result.
+        self.saved_fuel, script.fuel = self.saved_fuel + line.fuel - script.fuel, line.fuel
+        if stored is not None:
+            self.stored.append(stored)
+            script.has_stored = True
 
     def _add_call(self, line: lines.Call, arguments: Data, beginning: bytes) -> None:
         record = CallRecord(
@@ -341,22 +433,16 @@ class History:
         call.secret, call.time, call.line = line.secret or (), self._clock, line.line
         if call.parent:
             call.parent.add_child(call)
-        elif line.request is None:
-            call.is_late = True
+        if line.request is None:
+            call.is_late = not call.parent
         else:
-            call.request = line.request
-            self._add_request(line.request, PastRequest(line.name or "", arguments, call))
-
-    def _add_request(self, number: int, request: PastRequest) -> None:
-        # A later attempt records again a request that had got no answer.
-        if number not in self.open_requests:
-            self.request_count += 1
-        self.open_requests[number] = request
+            call.made_by, call.request = self._script_named(line.parent if call.parent else None), line.request
+            call.made_by.add_request(line.request, PastRequest(line.name or "", arguments, call))
 
     def _set_reply(self, call: PastCall, reply: PastReply | None) -> None:
         call.has_ended, call.result = reply is not None, reply.data if reply else None
-        if call.request in self.open_requests:
-            self.open_requests[call.request].reply = reply
+        if call.made_by and call.request in call.made_by.open_requests:
+            call.made_by.open_requests[call.request].reply = reply
 
     def _end_call(self, call: PastCall, line: lines.Result, data: Data | None) -> None:
         record = call.record
@@ -368,16 +454,13 @@ class History:
         # A hint is not enough to send a call again.
         call.in_doubt |= call.is_hinted_read and line.status == "cancelled"
         self._note_taken(line.reused_from, call)
+        if call.script and line.status != "cancelled":
+            call.script.kept_lines, call.in_doubt = None, False
 
     def _add_step(self, line: lines.Step) -> None:
-        if not self.step_count:
-            self.first_clock = line.clock
-        self.step_count += 1
+        self._script_named(line.script).add_step(line)
         self.spent_ms += max(0, line.clock - self._clock)
         self._clock = line.clock
-        for number in line.answers:
-            if not self.open_requests.pop(number).reply:
-                raise ValueError(f"request {number} has no answer")
 
     def _note_taken(self, reused_from: str | None, call: PastCall) -> None:
         if reused_from:

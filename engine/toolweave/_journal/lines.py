@@ -165,6 +165,22 @@ class Step(Line):
 
     clock: Time
     answers: list[int]
+    # Here and in other lines, the id of a saved script's call. With None the script is the run's own.
+    script: str | None = None
+
+
+class Saved(Line):
+    """The run calls a saved script for the first time. Data: a `SavedData`, which holds for the rest of the run."""
+
+    tool: str
+
+
+class SavedData(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """A saved script's file, and the tools that it can list."""
+
+    text: str = msgspec.field(name="source")
+    tools: msgspec.Raw
+    names_like_mcp: list[str] = []
 
 
 class Call(Line):
@@ -268,6 +284,35 @@ class Intent(Judged, kw_only=True):
     hinted_read: bool = False
 
 
+class Enter(Judged, kw_only=True):
+    """A call's saved script begins, or goes on in a later attempt. Data: its inputs, the first time."""
+
+    seed: Seed
+
+
+class Printed(Line):
+    """A saved script has added to the run's output. Data: the items."""
+
+    script: str
+    count: int
+    # How many items the run's own script had added by then.
+    after: int
+
+
+class Leave(Line):
+    """A saved script has ended. Data: a `Stored`, if it completed and stored something."""
+
+    script: str
+    fuel: int
+
+
+class Stored(msgspec.Struct, omit_defaults=True):
+    """What a saved script gave to `store`."""
+
+    changes: dict[str, str | None] = msgspec.field(default_factory=dict, name="writes")
+    outside: Placements = {}
+
+
 class Noted(Line, tag="note"):
     """The model is to be told something of a call's result, if its script reads one of `members` or there are none."""
 
@@ -292,6 +337,7 @@ class Request(Line):
 
     request: int
     name: str
+    script: str | None = None
 
 
 class Answer(Line):
@@ -299,6 +345,7 @@ class Answer(Line):
 
     request: int
     error: str | None = None
+    script: str | None = None
 
 
 class Shown(Line):
@@ -336,6 +383,8 @@ class OutcomeData(msgspec.Struct, omit_defaults=True, kw_only=True):
     known: dict[str, list[str]] = {}
 
 
-AnyLine = (Start | Resume | PolicyChange | Inherited | Reuse | Step | Request | Answer | Shown | Outcome) | (
-    Call | Bound | Named | Rewrite | Hold | InPlan | Known | Charged | Decided | Intent | Noted | Result
+AnyLine = (
+    (Start | Resume | PolicyChange | Inherited | Reuse | Step | Request | Answer | Shown | Outcome)
+    | (Call | Bound | Named | Rewrite | Hold | InPlan | Known | Charged | Decided | Intent | Noted | Result)
+    | (Saved | Enter | Printed | Leave)
 )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from toolweave._journal.history import History, PastCall, PastRequest
+from toolweave._journal.history import History, PastCall, PastRequest, PastScript
 from toolweave._journal.reading import Data, InMemory
 from toolweave_bridge.decisions import PendingCall, Reason, as_time
 from toolweave_bridge.pipeline.interfaces import Evidence, PastWrite, UnfinishedCall
@@ -37,10 +37,10 @@ class _Write(NamedTuple):
     beneath: str | None
 
 
-async def open_requests(history: History) -> list[OpenRequest]:
-    """List the requests that the next attempt must answer or start again."""
+async def open_requests(script: PastScript) -> list[OpenRequest]:
+    """List the requests of a script that the next attempt must answer or start again."""
     found, pacer = [], Pacer()
-    for number, request in history.open_requests.items():
+    for number, request in script.open_requests.items():
         if pacer.must_wait:
             await pacer.wait()
         call = _unfinished_call(request)
@@ -53,10 +53,17 @@ async def open_requests(history: History) -> list[OpenRequest]:
     return found
 
 
+def unfinished_calls(script: PastScript) -> Iterator[PastCall]:
+    """Give the calls that the next attempt goes on with: a script's, and those of the saved scripts among them."""
+    for call in filter(None, map(_unfinished_call, script.open_requests.values())):
+        yield call
+        if call.script:
+            yield from unfinished_calls(call.script)
+
+
 def waiting_calls(history: History) -> dict[str, Reason]:
     """Give why each call that needs a decision does, by its id."""
-    calls = filter(None, map(_unfinished_call, history.open_requests.values()))
-    return {call.record.id: reason for call in calls if (reason := _reason_to_wait(call))}
+    return {call.record.id: reason for call in unfinished_calls(history.script) if (reason := _reason_to_wait(call))}
 
 
 async def pending_calls(history: History) -> list[PendingCall]:
@@ -97,7 +104,7 @@ async def writes_for_resume(history: History) -> list[PastWrite]:
 
     Those are the inherited ones that are left, and those that a call which runs again had finished through its context.
     """
-    calls = filter(None, map(_unfinished_call, history.open_requests.values()))
+    calls = (call for call in unfinished_calls(history.script) if not call.script)
     beneath = (write for call in calls for child in call.children for write in _writes(child, history, call.record.id))
     finished = await _with_digests((write for write in beneath if write.result is not None), history)
     return [*_still_inherited(history), *finished]
@@ -122,7 +129,14 @@ def tools_heard_from(history: History) -> list[str]:
 
 def restore_budget(history: History, budget: Budget) -> None:
     """Add to a budget what earlier attempts used."""
-    for call in history.calls.values():
+    count_calls(history.calls.values(), budget)
+    budget.bytes_out += history.bytes_out
+    budget.bytes_in += history.bytes_in
+
+
+def count_calls(calls: Iterable[PastCall], budget: Budget) -> None:
+    """Add to a budget what these calls used."""
+    for call in calls:
         if call.is_late:
             continue
         if call.record.status != "reused":
@@ -131,8 +145,13 @@ def restore_budget(history: History, budget: Budget) -> None:
             budget.executed += 1
         budget.bytes_out += len(call.arguments)
         budget.bytes_in += len(call.result or b"")
-    budget.bytes_out += history.bytes_out
-    budget.bytes_in += history.bytes_in
+
+
+def calls_beneath(call: PastCall) -> Iterator[PastCall]:
+    """Give the calls that a call's tool made, at any depth."""
+    for child in call.children:
+        yield child
+        yield from calls_beneath(child)
 
 
 def _unfinished_call(request: PastRequest) -> PastCall | None:
@@ -156,6 +175,9 @@ async def _as_unfinished(call: PastCall, arguments: bytes) -> UnfinishedCall:
         is_in_plan=call.planned is not None,
         expires=call.expires,
         is_counted=call.amounts is not None,
+        secret=call.secret,
+        is_under_way=call.script is not None,
+        waiting_beneath=[one.record for one in calls_beneath(call) if not one.has_ended] if call.script else (),
     )
 
 
@@ -185,14 +207,17 @@ def _has_succeeded(call: PastCall) -> bool:
 
 
 def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_Write]:
-    """Give a call's write, or its children's. What an uncertain call wrote stays beneath it, and shares its fate."""
+    """Give a call's write, or its children's. What an uncertain call wrote stays beneath it, and shares its fate.
+
+    A saved script runs again, as its caller does, so its writes count as that caller's.
+    """
     record = call.record
     if record.read_only or record.id in history.taken:
         return
-    if _has_succeeded(call):
+    if _has_succeeded(call) and not call.script:
         yield _Write(call, call.result or InMemory(b"null"), beneath)
         return
-    if _needs_decision(call):
+    if _needs_decision(call) and not call.script:
         yield _Write(call, None, beneath)
         beneath = beneath or record.id
     for child in call.children:

@@ -252,8 +252,9 @@ def _backends_of(calls: Iterable[CallRecord], toolbox: Toolbox | None) -> dict[s
 
 def _finished_writes(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
     finished = [call for call in calls if not call.read_only and (call.ran or call.status in ("ok", "reused"))]
-    reading = {name for name, backend in _backends_of(finished, toolbox).items() if backend.is_hinted_read}
-    return [call for call in finished if call.tool not in reading]
+    backends = _backends_of(finished, toolbox)
+    harmless = {name for name, backend in backends.items() if backend.is_hinted_read or backend.runs_script}
+    return [call for call in finished if call.tool not in harmless]
 
 
 def _has_reusable(calls: Sequence[CallRecord], toolbox: Toolbox) -> bool:
@@ -293,7 +294,10 @@ def _notes_on_calls(
     planned = [call for call in calls if call.status == "planned"]
     notes = _list_calls(_PLANNED, planned, with_verdicts=True, most=_LISTED_PLANS)
     if end.is_paused:
-        notes += _list_calls("These calls wait for approval:", [call for call in calls if call.status == "pending"])
+        # A saved script's call is open while its own calls wait.
+        parents = {call.parent_id for call in calls}
+        held = [call for call in calls if call.status == "pending" and call.id not in parents]
+        notes += _list_calls("These calls wait for approval:", held)
     notes += _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
     is_complete = end.status == "completed"
     checkpoint()

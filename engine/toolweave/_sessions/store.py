@@ -68,6 +68,11 @@ class Store:
                     inline[key] = text
         return Store(inline, outside)
 
+    def changed(self, changes: StoreChanges, placed: Placements) -> "Store":
+        """Give the store after one script's changes."""
+        inline = {key: text for key, text in {**self._inline, **changes}.items() if text is not None}
+        return Store(inline, {key: where for key, where in self._outside.items() if key not in changes} | placed)
+
     async def values(self, blobs: Blobs) -> dict[str, Any]:
         """Decode every value, inline or outside."""
         values, reader = {key: decode(text) for key, text in self._inline.items()}, ValueReader(blobs)

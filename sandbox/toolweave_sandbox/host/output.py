@@ -26,6 +26,11 @@ _BASE64_DIGITS = (string.ascii_letters + string.digits + "+/").encode()
 _read_item = msgspec.json.Decoder(OutputItem).decode
 
 
+def folded_name(name: str) -> str:
+    """Give what a file's name has in common with those that some file systems take for the same."""
+    return unicodedata.normalize("NFC", name.upper().lower())
+
+
 class OutputReader:
     """Adds to one script's `items` from lines of output, as guest/c/output.c writes them."""
 
@@ -72,7 +77,7 @@ class OutputReader:
         is_sound = len(name.encode()) <= _MAX_NAME_BYTES and _FILE_NAME.fullmatch(name)
         if not (is_sound and _MIME_TYPE.fullmatch(item.mime_type or "") and item.text is item.data is None):
             raise ProtocolError("a malformed file item")
-        folded = unicodedata.normalize("NFC", name.upper().lower())
+        folded = folded_name(name)
         if folded in self._file_names or len(self._file_names) == _MAX_FILES:
             raise ProtocolError("too many files, or two of one name")
         self._file_names.add(folded)

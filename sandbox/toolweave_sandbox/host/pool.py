@@ -1,7 +1,8 @@
 """The pool of worker processes.
 
-At most `max_workers` are lent at once, and callers beyond that are served in arrival order. The worker lent is the
-one that was idle for the shortest time: its pages are the warmest, and the rest can then age and be trimmed.
+At most `max_workers` are lent at once, and callers beyond that are served in arrival order. Only a caller that holds a
+worker and needs another may pass the limit, since all of them could be waiting for that. The worker lent is the one
+that was idle for the shortest time: its pages are the warmest, and the rest can then age and be trimmed.
 """
 
 import asyncio
@@ -30,6 +31,8 @@ class Worker:
     # The first of `Program.data`, which it loads into each new VM.
     preloaded: bytes | None = None
     idle_since: float = 0.0
+    # Whether it is lent beyond the pool's limit.
+    is_extra: bool = False
 
     def stop(self) -> None:
         """Have the process ended. If it is inside a step, it first sends the output so far."""
@@ -62,26 +65,31 @@ class WorkerPool:
         self.give_back(await self.borrow(), reusable=True)
         self._trim()
 
-    async def borrow(self) -> Worker:
+    async def borrow(self, *, holds_one: bool = False) -> Worker:
         """Wait until a worker may be lent, and give an idle one or a new one. Raise `SandboxUnavailable`."""
-        await self._capacity.acquire()
+        if not (is_extra := holds_one and self.is_full):
+            await self._capacity.acquire()
         try:
             while self._idle:
                 worker = self._idle.pop()
                 if not worker.channel.closed:
+                    worker.is_extra = is_extra
                     return worker
             supervisor = await self._live_supervisor()
             number = next(self._numbers)
-            return Worker(number, Channel(supervisor.start_worker(number), self._scratch), supervisor)
+            channel = Channel(supervisor.start_worker(number), self._scratch)
+            return Worker(number, channel, supervisor, is_extra=is_extra)
         except BaseException as error:
-            self._capacity.release()
+            if not is_extra:
+                self._capacity.release()
             if isinstance(error, OSError):
                 raise SandboxUnavailable(str(error)) from error
             raise
 
     def give_back(self, worker: Worker, *, reusable: bool) -> None:
         """Keep a borrowed worker for the next script, or stop it if it is not `reusable`."""
-        self._capacity.release()
+        if not worker.is_extra:
+            self._capacity.release()
         if not reusable or self.is_closed or worker.channel.closed:
             self._retire(worker)
             return

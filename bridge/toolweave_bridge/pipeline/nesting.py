@@ -1,0 +1,81 @@
+"""The pipeline as a saved script has it: its caller's, with fewer tools and perhaps lower limits."""
+
+import contextvars
+from collections.abc import Callable
+from dataclasses import replace
+
+from toolweave_bridge.limits import LimitExceeded, Limits
+from toolweave_bridge.pipeline.calls import CallGroup, CallState
+from toolweave_bridge.pipeline.state import Budget
+from toolweave_bridge.toolbox import Toolbox
+
+
+class _InnerBudget(Budget):
+    """Counts a saved script's calls and bytes, and has its caller's budget count them first."""
+
+    def __init__(self, limits: Limits, outer: Budget) -> None:
+        super().__init__(limits)
+        self._outer = outer
+
+    def count_call(self, size: int, reusable: int) -> None:
+        self._outer.count_call(0, reusable)
+        if self.calls >= self.limits.calls + reusable:
+            self._outer.uncount_call()
+        super().count_call(size, reusable)
+
+    def uncount_call(self) -> None:
+        self._outer.uncount_call()
+        super().uncount_call()
+
+    def count_execution(self) -> None:
+        self._outer.count_execution()
+        super().count_execution()
+
+    def count_transfer(self, bytes_in: int = 0, bytes_out: int = 0) -> None:
+        self._outer.count_transfer(bytes_in, bytes_out)
+        super().count_transfer(bytes_in, bytes_out)
+
+    def remaining(self) -> dict[str, int]:
+        own = super().remaining()
+        return {name: min(amount, own[name]) for name, amount in self._outer.remaining().items()}
+
+
+def group_for_script(
+    call: CallState,
+    toolbox: Toolbox,
+    limits: Limits,
+    *,
+    on_limit: Callable[[LimitExceeded], None],
+    on_hold: Callable[[], None],
+) -> CallGroup:
+    """Make the group for the calls of the script that `call` runs. `on_limit` is told only of `limits` themselves."""
+    outer, above = call.pipeline, call.group
+    cost_limits = outer.cost_limits
+    if limits.cost < outer.budget.limits.cost:
+        cost_limits = {**(cost_limits or {}), f"cost of {call.id}": limits}
+    pipeline = replace(
+        outer,
+        outer=outer,
+        toolbox=toolbox,
+        budget=_InnerBudget(limits, outer.budget),
+        cost_limits=cost_limits,
+        on_limit=lambda exceeded: (on_limit if exceeded.limits is limits else outer.on_limit)(exceeded),
+        on_hold=on_hold,
+        variables=contextvars.copy_context(),
+        exceeded=None,
+        tasks=set(),
+        told=set(),
+    )
+    # The script stands where its caller does: it can pause, and be reused, exactly if that can.
+    call.children = replace(
+        above.beneath(call),
+        pipeline=pipeline,
+        serves_script=True,
+        can_hold=above.can_hold,
+        depth=above.depth,
+        root_id=above.root_id,
+    )
+    if call.reservation:
+        # Its calls need room too, and would wait for this for ever.
+        call.reservation.release()
+    return call.children

@@ -1,0 +1,96 @@
+"""What a run's saved scripts add to it beside their calls: output, stored values and fuel."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import PurePosixPath
+
+import msgspec
+
+from toolweave._journal import lines
+from toolweave._journal.history import History
+from toolweave._results import RunEnd
+from toolweave._sessions.store import Placements
+from toolweave_sandbox.host.messages import OutputItem
+from toolweave_sandbox.host.output import MAX_FILE_BYTES, MAX_OUTPUT_CHARACTERS, MAX_OUTPUT_ITEMS, folded_name
+
+
+class SavedWork:
+    """Gathers that for a whole run, over all its attempts, and joins it to what the run's own script gives."""
+
+    def __init__(self) -> None:
+        # The scripts that the run has called, by name.
+        self.kept: dict[str, lines.SavedData] = {}
+        # In the order in which their scripts ended.
+        self.stored: list[lines.Stored] = []
+        self.fuel = 0
+        # The output of the run's own script, as last seen, and how much of it has been joined.
+        self.own_output: list[OutputItem] = []
+        self.joined_count = 0
+        self._joined: list[OutputItem] = []
+        # Saved scripts' items that wait for so many of the run's own.
+        self._waiting: deque[tuple[int, Sequence[OutputItem]]] = deque()
+        self._file_names: set[str] = set()
+        self._items = self._characters = self._file_bytes = 0
+
+    @classmethod
+    async def of(cls, history: History) -> "SavedWork":
+        """Read what earlier attempts left."""
+        work = cls()
+        work.kept, work.fuel = {name: await history.saved_data(name) for name in history.saved}, history.saved_fuel
+        with history.decoding():
+            work.stored = [msgspec.json.decode(await data.load(), type=lines.Stored) for data in history.stored]
+            for line, data in history.printed:
+                work.add_output(msgspec.json.decode(await data.load(), type=list[OutputItem]), line.after)
+        return work
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._items)
+
+    def add_output(self, items: Sequence[OutputItem], after: int) -> bool:
+        """Take items that follow so many of the run's own. Give False, and take none, if they are too much."""
+        characters = self._characters + sum(len(one.text or one.data or "") for one in items if one.type != "file")
+        file_bytes = self._file_bytes + sum(len(one.data or "") // 4 * 3 - 2 for one in items if one.type == "file")
+        total = self._items + len(items)
+        if total > MAX_OUTPUT_ITEMS or characters > MAX_OUTPUT_CHARACTERS or file_bytes > MAX_FILE_BYTES:
+            return False
+        self._items, self._characters, self._file_bytes = total, characters, file_bytes
+        self._waiting.append((after, items))
+        return True
+
+    def output_with(self, own: list[OutputItem]) -> list[OutputItem]:
+        """Give the run's whole output so far, from that of its own script. It only ever grows at its end."""
+        self.own_output = own
+        while True:
+            if self._waiting and self._waiting[0][0] <= self.joined_count:
+                self._joined += map(self._with_free_name, self._waiting.popleft()[1])
+            elif self.joined_count < len(own):
+                self._joined.append(self._with_free_name(own[self.joined_count]))
+                self.joined_count += 1
+            else:
+                return self._joined
+
+    def _with_free_name(self, item: OutputItem) -> OutputItem:
+        """Rename a file whose name another script of the run has used, as a script's second one of a name is."""
+        if item.name is None:
+            return item
+        path = PurePosixPath(item.name)
+        names = (f"{path.stem} ({number}){path.suffix}" if number > 1 else item.name for number in count(1))
+        name = next(name for name in names if folded_name(name) not in self._file_names)
+        self._file_names.add(folded_name(name))
+        return replace(item, name=name)
+
+    def with_stored(self, end: RunEnd, tainted_by: Collection[str]) -> RunEnd:
+        """Add what saved scripts stored to the end of a run that has completed. Its own script has the last word."""
+        if not self.stored or end.status != "completed":
+            return end
+        changes: dict[str, str | None] = {}
+        outside = Placements()
+        for stored in (*self.stored, lines.Stored(end.store_changes, end.stored_outside)):
+            changes |= stored.changes
+            for key in stored.changes:
+                outside.pop(key, None)
+            outside |= stored.outside
+        return replace(end, store_changes=changes, stored_outside=outside, tainted_by=sorted(tainted_by))
