@@ -146,6 +146,15 @@ def test_a_test_names_what_differs(cli, save, folder, tmp_path, file, old, new, 
     assert tested.returncode == 1 and told in tested.stdout
 
 
+def test_check_holds_a_saved_script_to_its_own_tools(cli, save, folder):
+    save()
+    edit(folder / "job.js", "amount: one.amount", "amount: 'all'")
+    checked = cli("check", "job", *GRANTS)
+    assert checked.returncode == 1
+    assert "Line 5: Invalid arguments for refund: amount" in checked.stdout
+    assert "sign_in (line 6): There is no tool named" in checked.stdout
+
+
 def test_a_test_passes_a_harmless_edit_and_files_from_windows(cli, save, folder):
     save()
     edit(folder / "job.js", "{order: one.id, amount: one.amount,", "{amount: one.amount, order: one.id,")

@@ -23,7 +23,7 @@ from toolweave_bridge.toolbox import Unavailable
 from toolweave_bridge.tools.rounding import LARGE_DOUBLE_MARK
 from toolweave_bridge.tools.secrecy import remember_prefixes, secret_values
 from toolweave_bridge.tools.tool import AnswerLost, ConcurrencyLimit, Tool, ToolBackend, backend_of
-from toolweave_bridge.tools.validation import InvalidArguments, is_large
+from toolweave_bridge.tools.validation import NOT_AN_OBJECT, InvalidArguments, is_large
 from toolweave_bridge.values.encoding import TOO_SHORT_TO_BE_DEEP, NotJson, check_depth, decode, encode
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_bridge.values.results import encode_result
@@ -193,7 +193,7 @@ async def _check_arguments(call: CallState, backend: ToolBackend, *, are_large: 
             call.secrets = values.union(call.secrets)
             remember_prefixes(call.pipeline.secrets, values)
         if not isinstance(arguments, dict):
-            raise InvalidArguments("pass one object of named arguments, such as { name: value }")
+            raise InvalidArguments(NOT_AN_OBJECT)
         call.validated = await backend.validator.validate(arguments, is_large=are_large)
         if may_be_rounded:
             await backend.validator.refuse_rounded(arguments, is_large=are_large)

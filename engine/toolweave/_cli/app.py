@@ -22,6 +22,7 @@ _MODULES = {
     "apply": "resume",
     "replay": "resume",
     "cancel": "resume",
+    "script": "script",
     "console": "console",
     "audit": "audit",
     "session": "session",

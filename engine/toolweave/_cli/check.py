@@ -3,10 +3,11 @@
 import asyncio
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import click
 
-from toolweave._cli.parameters import read_script
+from toolweave._cli.parameters import SCRIPTS_FOLDER, read_script, saved_script_for
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import ExitCode, one_line, say
 from toolweave._core.spec import MAX_CODE_BYTES
@@ -15,7 +16,7 @@ from toolweave_bridge.values.encoding import encode
 
 
 @click.command()
-@click.argument("file", required=False)
+@click.argument("file", metavar="[FILE|NAME]", required=False)
 @click.option("-e", "code", metavar="CODE", help="The script itself, in place of FILE.")
 @with_setup
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -24,12 +25,16 @@ def check(setup: Setup, file: str | None, code: str | None, as_json: bool) -> No
 
     Exit with 1 on a syntax error, an unknown tool, one that is always denied, or arguments that cannot be valid.
     """
-    script = read_script(file, code, MAX_CODE_BYTES)
+    if saved := saved_script_for(file, code, setup.scripts):
+        script, setup = saved.code, replace(setup, scripts=setup.scripts or SCRIPTS_FOLDER)
+    else:
+        script = read_script(file, code, MAX_CODE_BYTES)
     engine = setup.engine()
 
     async def work() -> ScriptCheck:
         async with engine:
-            return await engine.check(script, session=await engine.session(principal=setup.principal))
+            session = await engine.session(principal=setup.principal)
+            return await engine.check(script, session=session, tools=saved.header.tools if saved else None)
 
     found = asyncio.run(work())
     say(encode(found).decode() if as_json else "\n".join(_report(found)))

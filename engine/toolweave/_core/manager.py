@@ -208,7 +208,7 @@ class RunManager:
         return await RecordedRuns(session).cancel(run_id, seconds, message)
 
     async def inspect(self, job: Job) -> RunResult:
-        """Compile a script and do not run it. The result's value is the places where it uses `tools`."""
+        """Compile a script and do not run it. The result's value is its uses and calls of `tools`."""
         modules, toolbox = self._engine.modules, empty_toolbox()
         spec = RunSpec(run_id="check", job=job, is_inspection=True, modules=modules, toolbox=toolbox, limits=Limits())
         return await _run_unrecorded(spec, Startup(self._engine.require_open(), spec.limits), ToolList())

@@ -67,7 +67,7 @@ class Recording(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown
 def parse_recording(text: str) -> Recording:
     """Read a recording's file. Raise `ValueError` with what is wrong."""
     given = decode(text)
-    if isinstance(given, dict) and given.get("version", VERSION) != VERSION:
+    if isinstance(given, dict) and isinstance(given.get("version"), int) and given["version"] != VERSION:
         raise ValueError(f"it has format version {given['version']}, not {VERSION}. Upgrade Toolweave")
     recording = msgspec.convert(given, Recording)
     answered = [number for step in recording.steps for number in step.answers]

@@ -59,7 +59,7 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True):
     has_saved_scripts: bool = False
     # None unless an earlier release began the run, whose behaviour it then keeps.
     older_level: int | None = None
-    # The script is only compiled, and its value is the places where it uses `tools`.
+    # The script is only compiled, and its value is its uses and calls of `tools`.
     is_inspection: bool = False
 
     session: SessionState | None = None
