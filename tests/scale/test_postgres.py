@@ -146,7 +146,7 @@ def test_a_host_that_was_frozen_past_its_lease_does_no_more(cli, url, tmp_path):
     code = 'await tools.pay({to: "ann"}); await tools.wait({ms: 3000}); await tools.pay({to: "bo"})'
     options = ["--session", f"{url}#s", "--tools", TOOLS]
     with subprocess.Popen([*COMMAND, "run", "-e", code, *options], cwd=tmp_path, stdout=subprocess.PIPE) as frozen:
-        wait_until((tmp_path / "ledger").exists)
+        wait_until(lambda: (tmp_path / "ledger").exists() and (tmp_path / "ledger").read_text())
         frozen.send_signal(signal.SIGSTOP)
         try:
             wait_until(lambda: json.loads(cli("session", "pending", url, "--json").stdout))

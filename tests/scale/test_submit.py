@@ -376,3 +376,19 @@ async def test_a_script_that_a_later_release_scheduled_is_refused(tmp_path):
     await stored.blobs.keep(name := blob_name("schedule", b'{"version":2}'), b'{"version":2}')
     with pytest.raises(StorageError, match="format version 2, not 1"):
         await read_script(stored, name)
+
+
+async def test_a_saved_script_is_scheduled_by_name_and_goes_on_in_another_worker(operator, runs, fleet, tmp_path):
+    (scripts := tmp_path / ".toolweave" / "scripts").mkdir(parents=True)
+    header = {"tools": ["pay"], "inputs": {"properties": {"due": {"type": "string"}}, "required": ["due"]}}
+    (scripts / "job.js").write_text(f"// @tool: {json.dumps(header)}\n{PAY_FOR_YEAR}; await tools.pay({{to: 'big'}})")
+    assert "cannot take these inputs" in (await operator.submit("job", status=2)).stderr
+    await operator.submit("job", "--schedule", LEAP_DAYS, "--time-input", "due")
+    first = fleet.start("--scripts", scripts)
+    paused = await runs.result(await operator.fire(2024), session=operator.session)
+    first.kill()
+    (scripts / "job.js").write_text("// @tool: {}\nthrow 'edited'")
+    fleet.start("--scripts", scripts)
+    await runs.decide(paused.run_id, {paused.pending[0].id: Decision("approve")}, session=operator.session)
+    assert (await runs.result(paused.run_id, session=operator.session)).ok
+    assert fleet.ledger() == ["2024", "big"]

@@ -43,7 +43,7 @@ def run_in_foreground(
         is_saved = show_result(result, as_json=as_json, output=output)
         if advise and (advice := advise(result)):
             warn(advice)
-        return exit_soon(ExitCode.INTERRUPTED if interrupted else _exit_code_of(result, strict, is_saved))
+        return exit_soon(ExitCode.INTERRUPTED if interrupted else exit_code_of(result, strict, is_saved))
 
     sys.exit(asyncio.run(main()))
 
@@ -91,7 +91,7 @@ def show_result(result: RunResult, *, as_json: bool, output: Path | None) -> boo
     return not saved.problems
 
 
-def _exit_code_of(result: RunResult, strict: bool, is_saved: bool) -> ExitCode:
+def exit_code_of(result: RunResult, strict: bool, is_saved: bool) -> ExitCode:
     if result.status == "paused":
         return ExitCode.PAUSED
     failed_call = any(call.status not in ("ok", "reused", "planned") for call in result.calls)

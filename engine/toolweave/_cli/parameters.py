@@ -1,7 +1,9 @@
 """Parsing the values of options: JSON, NAME=VALUE pairs, limits and scripts."""
 
+import asyncio
 import json
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from toolweave._core.saved_scripts import SavedScript, is_script_name, read_fold
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.principals import Identity
+from toolweave_bridge.tools.tool import backend_of
+from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import NotJson, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_mcp.config.places import PROJECT_FILE
@@ -20,6 +24,8 @@ POSITIVE = click.FloatRange(0, min_open=True)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 DAY_SECONDS = 86400
 SCRIPTS_FOLDER = PROJECT_FILE.with_name("scripts")
+
+scripts_option = partial(click.option, "--scripts", "folder", type=click.Path(file_okay=False, path_type=Path))
 
 
 def read_json(text: str, subject: str) -> Any:
@@ -99,6 +105,14 @@ def saved_script_for(file: str | None, code: str | None, folder: Path | None) ->
     if file is None or code is not None or not is_script_name(file) or Path(file).is_file():
         return None
     return saved_script(file, folder or SCRIPTS_FOLDER) if folder or SCRIPTS_FOLDER.is_dir() else None
+
+
+def check_inputs(saved: SavedScript, inputs: dict[str, Any]) -> None:
+    """Refuse inputs that a saved script cannot take, before they use up a run's id."""
+    try:
+        asyncio.run(backend_of(saved.as_tool()).validator.validate(inputs, is_large=False))
+    except InvalidArguments as error:
+        raise UsageError(f"{saved.name} cannot take these inputs: {error}. --input NAME:=JSON gives JSON") from None
 
 
 def read_tokens(path: Path) -> Any:

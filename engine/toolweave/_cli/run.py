@@ -4,27 +4,23 @@ from dataclasses import replace
 from functools import partial
 from glob import has_magic
 from pathlib import Path
-from typing import Any
 
 import click
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
 from toolweave._cli.foreground import Display, run_in_foreground
-from toolweave._cli.parameters import SCRIPTS_FOLDER, read_inputs, read_script, saved_script_for
+from toolweave._cli.parameters import SCRIPTS_FOLDER, check_inputs, read_inputs, read_script, saved_script_for
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import warn
 from toolweave._core.registry import missing_tools
-from toolweave._core.saved_scripts import SavedScript, calling_code
+from toolweave._core.saved_scripts import calling_code
 from toolweave._core.spec import MAX_CODE_BYTES, check_run_id
 from toolweave._engine import engine_state
 from toolweave._results import RunResult
 from toolweave._sessions.session import access_of, session_state
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.toolbox import Toolbox
-from toolweave_bridge.tools.tool import backend_of
-from toolweave_bridge.tools.validation import InvalidArguments
 
 
 @click.command()
@@ -63,11 +59,12 @@ def run(
         check_run_id(run_id)
         if not address:
             raise click.UsageError("--run-id needs a --session, which is what remembers the run.")
+    inputs = read_inputs(pairs)
     if saved := saved_script_for(file, code, setup.scripts):
+        check_inputs(saved, inputs)
         script, setup = calling_code(saved.name), replace(setup, scripts=setup.scripts or SCRIPTS_FOLDER)
     else:
         script = read_script(file, code, MAX_CODE_BYTES)
-    inputs = read_inputs(pairs)
     engine = setup.engine(can_pause=address is not None)
 
     async def work(display: Display) -> RunResult:
@@ -79,9 +76,10 @@ def run(
             session = await engine.session(principal=setup.principal)
         is_repeat = session is not None and run_id in session_state(session).tree.runs
         if saved and not is_repeat:
-            await _check_can_run(
-                saved, inputs, engine_state(engine).toolbox_for(access_of(session) if session else None)
-            )
+            # Now, or the run would use up its id, and perhaps stop midway.
+            toolbox = engine_state(engine).toolbox_for(access_of(session) if session else None)
+            if missing := await missing_tools(toolbox, (name for name in saved.header.tools if not has_magic(name))):
+                raise UsageError(f"{saved.name} has tools that are not granted: {missing}")
         result = await engine.run(
             script, session=session, inputs=inputs, run_id=run_id, reuse=reuse, dry_run=dry_run, **display
         )
@@ -97,13 +95,3 @@ def run(
         output=output,
         advise=partial(advice_on, address, options=setup.options_to_go_on(output)) if address else None,
     )
-
-
-async def _check_can_run(saved: SavedScript, inputs: dict[str, Any], toolbox: Toolbox) -> None:
-    """Refuse wrong inputs and missing tools now, so that they neither use up the run's id nor stop it midway."""
-    try:
-        await backend_of(saved.as_tool()).validator.validate(inputs, is_large=False)
-    except InvalidArguments as error:
-        raise UsageError(f"{saved.name} cannot take these inputs: {error}. --input NAME:=JSON gives JSON") from None
-    if missing := await missing_tools(toolbox, (name for name in saved.header.tools if not has_magic(name))):
-        raise UsageError(f"{saved.name} has tools that are not granted: {missing}")

@@ -12,7 +12,7 @@ from msgspec import UNSET
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.drafting import call_of_saved_script, draft_script, draft_test, require_completed
-from toolweave._cli.parameters import SCRIPTS_FOLDER, read_limits, read_script, saved_script
+from toolweave._cli.parameters import SCRIPTS_FOLDER, read_limits, read_script, saved_script, scripts_option
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import ExitCode, one_line, say, warn
 from toolweave._core.engine_state import EngineState
@@ -31,14 +31,7 @@ from toolweave_bridge.values.encoding import encode
 
 _MAX_TEST_CHARACTERS = 1 << 30
 
-_folder_option = click.option(
-    "--scripts",
-    "folder",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=SCRIPTS_FOLDER,
-    show_default=True,
-    help="The folder of saved scripts.",
-)
+_folder_option = scripts_option(default=SCRIPTS_FOLDER, show_default=True, help="The folder of saved scripts.")
 
 
 @click.group()

@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,23 @@ import click
 
 from toolweave._cli.address import Address
 from toolweave._cli.advice import advice_on, recorded_advice
-from toolweave._cli.foreground import show_result
-from toolweave._cli.parameters import read_identity, read_inputs, read_json, read_limits, read_script
+from toolweave._cli.foreground import exit_code_of, show_result
+from toolweave._cli.parameters import (
+    check_inputs,
+    read_identity,
+    read_inputs,
+    read_json,
+    read_limits,
+    read_script,
+    saved_script_for,
+    scripts_option,
+)
 from toolweave._cli.saving import output_option
 from toolweave._cli.terminal import ExitCode, one_line, say, warn
 from toolweave._cli.worker import connect_to_temporal, with_temporal_options
 from toolweave._core import stored_sessions
 from toolweave._core.recorded import RecordedRuns
+from toolweave._core.saved_scripts import calling_code
 from toolweave._core.spec import MAX_CODE_BYTES
 from toolweave._extras import require_extra
 from toolweave._storage.files import SUFFIX
@@ -61,8 +72,9 @@ class _Order:
 
 
 @click.command()
-@click.argument("file", required=False)
+@click.argument("file", metavar="[FILE|NAME]", required=False)
 @click.option("-e", "code", metavar="CODE", help="The script itself, in place of FILE.")
+@scripts_option(default=None, help="Where to check a saved script's NAME. Workers run their own copy.")
 @click.option("--input", "pairs", metavar="NAME=TEXT|NAME:=JSON", multiple=True, help="A member of `inputs`.")
 @click.option("--session", "address", type=Address, metavar="LOCATION#ID", required=True, help="Where workers look.")
 @click.option("--run-id", metavar="ID", help="The run's id, which makes it safe to repeat the command.")
@@ -83,6 +95,7 @@ class _Order:
 def submit(
     file: str | None,
     code: str | None,
+    folder: Path | None,
     pairs: tuple[str, ...],
     address: Address,
     run_id: str | None,
@@ -111,9 +124,12 @@ def submit(
         raise click.UsageError("--task-queue needs a name.")
     location, session = _location_and_id(address)
     identity = read_identity(members)
+    inputs = read_inputs(pairs)
+    if saved := saved_script_for(file, code, folder):
+        check_inputs(saved, inputs | ({time_input: f"{datetime.now(UTC):%FT%TZ}"} if time_input else {}))
     order = _Order(
-        code=read_script(file, code, MAX_CODE_BYTES),
-        inputs=read_inputs(pairs),
+        code=calling_code(saved.name) if saved else read_script(file, code, MAX_CODE_BYTES),
+        inputs=inputs,
         limits=read_limits(limits),
         address=address,
         location=location,
@@ -178,10 +194,7 @@ async def _queue(
     if advice_on(order.address, result, ()):
         # The journal has the worker's options, which give the run its tools.
         warn(recorded_advice(order.address, result, await RecordedRuns(await order.address.read()).history(run_id)))
-    if result.status == "paused":
-        return ExitCode.PAUSED
-    is_sound = not strict or all(call.status in ("ok", "reused", "planned") for call in result.calls)
-    return ExitCode.COMPLETED if result.ok and is_saved and is_sound else ExitCode.FAILED
+    return exit_code_of(result, strict, is_saved)
 
 
 async def _schedule(
