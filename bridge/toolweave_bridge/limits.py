@@ -57,6 +57,10 @@ class Limits(BaseModel):
             raise UsageError(f"Bad limit: {describe_invalid(error)}") from None
 
 
+class ScriptLimits(Limits):
+    """The limits of a saved script, within those of its run."""
+
+
 def overridden(base: Limits, override: Limits | None) -> Limits:
     """Give `base` with the fields that were set in `override`."""
     if override is None:
@@ -85,4 +89,5 @@ class LimitExceeded(Exception):
     def __init__(self, limits: Limits, name: str) -> None:
         self.limits, value = limits, getattr(limits, name)
         amount = f"{value:g}" if isinstance(value, float) else f"{value:,}"
-        super().__init__(f"The run passed its `{name}` limit of {amount}{_UNITS.get(name, '')}. {_ADVICE[name]}.")
+        who = "The saved script" if isinstance(limits, ScriptLimits) else "The run"
+        super().__init__(f"{who} passed its `{name}` limit of {amount}{_UNITS.get(name, '')}. {_ADVICE[name]}.")

@@ -8,7 +8,7 @@ import pytest
 
 import toolweave
 from saved.shop import ASKS_ABOUT_LARGE
-from toolweave import Decision, Engine, Hooks, Limits, UsageError, tool
+from toolweave import Context, Decision, Engine, Hooks, Limits, UsageError, tool
 
 REFUND_ALL = "const all = await tools.orders(); for (const amount of all) await tools.refund({amount}); return all"
 
@@ -184,7 +184,7 @@ async def test_a_dry_run_plans_its_writes_and_the_plan_covers_them(shop):
     async with shop.engine(ASKS_ABOUT_LARGE) as engine:
         session = await engine.session()
         dry = await engine.run("await tools.lucky(); await tools.lucky()", session=session, dry_run=True)
-        notes = {call.arguments["note"] for call in dry.calls if call.status == "planned"}
+        notes = {call.arguments["note"] for call in dry.calls if call.tool == "refund"}
         assert len(notes) == 2 and not shop.paid
         assert (await engine.apply(dry.run_id, session=session)).ok
     assert shop.paid == [200, 200]
@@ -291,7 +291,7 @@ async def test_a_file_that_cannot_be_used_spoils_no_other(shop, name, content, c
 
 def test_a_folder_that_cannot_be_granted(shop, tmp_path):
     shop.save("refund", "return 1")
-    with pytest.raises(UsageError, match="refund has the name of another tool"):
+    with pytest.warns(UserWarning, match="refund cannot be used: another tool has its name"):
         shop.engine()
     with pytest.raises(UsageError, match=r"Cannot read the saved scripts in .*missing"):
         Engine(scripts=tmp_path / "missing")
@@ -311,3 +311,62 @@ async def test_being_shown_its_shape_is_receiving_from_its_tools(shop):
         await engine.call("inbox")
         result = await engine.run("text(await api('inbox')); await tools.refund({amount: 1})")
     assert "subject" in result.output[0].text and result.calls[0].status == "denied"
+
+
+async def test_fuel_adds_up_over_callers_and_scripts_that_work_at_once(shop):
+    shop.save("burn", "for (let n = 0; n < 10; n++) { for (let i = 0; i < 3e4; i++); await tools.orders() }")
+    async with shop.engine() as engine:
+        once = (await engine.call("burn")).usage.fuel
+    shop.save("bounded", "await tools.burn(); await tools.burn()", limits={"fuel": once * 3 // 2})
+    async with shop.engine(limits=Limits(fuel=2 * once)) as engine:
+        result = await engine.run("await Promise.allSettled([1, 2, 3, 4].map(() => tools.burn()))")
+        assert "run passed its `fuel` limit" in result.error.message and len(result.calls) < 30
+        result = await engine.run("await tools.burn(); for (let i = 0; i < 4e5; i++);")
+        assert "run passed its `fuel` limit" in result.error.message
+        assert "saved script passed its `fuel`" in (await engine.run("return tools.bounded().catch(String)")).value
+
+
+async def test_the_policy_sees_a_default(shop):
+    shop.save("job", "return tools.refund(inputs)", inputs={"properties": {"amount": {"default": 5000}}})
+    policy = (
+        'default = "allow"\n[[rule]]\ntools = "job"\nwhen = "has(args.amount) && args.amount > 100"\naction = "deny"'
+    )
+    async with shop.engine(policy) as engine:
+        assert (await engine.call("job")).calls[0].status == "denied"
+
+
+@pytest.mark.parametrize("action", ["allow", "ask"])
+async def test_neither_a_dry_run_nor_reuse_uses_up_its_cap(shop, action):
+    shop.save("job", "await tools.refund({amount: inputs.amount, note: String(Math.random())})")
+    policy = f'default = "allow"\n[[rule]]\ntools = "job"\nmax_calls = 3\nper = "session"\naction = "{action}"'
+    asked = []
+    async with shop.engine(policy, approver=lambda request: asked.append(request) or Decision("approve")) as engine:
+        session = await engine.session()
+        dry = await engine.run("await tools.job({amount: 1})", session=session, dry_run=True)
+        assert [call.status for call in dry.calls] == ["planned", "planned"]
+        assert (await engine.apply(dry.run_id, session=session)).ok and not asked
+        failed = await engine.run("await tools.job({amount: 2}); await tools.job({amount: 3}); oops", session=session)
+        again = await engine.run("await tools.job({amount: 3}); oops", session=session, reuse=failed.run_id)
+        assert (await engine.run("await tools.job({amount: 3})", session=session, reuse=again.run_id)).ok
+        assert (await engine.call("job", {"amount": 3}, session=session)).calls[0].status == "denied"
+    assert shop.paid == [1, 2, 3]
+
+
+async def test_a_tool_that_scripts_wait_for_can_call_one(shop):
+    @tool(concurrency=1)
+    async def single(ctx: Context) -> int:
+        await asyncio.sleep(0.05)
+        return await ctx.call("inner")
+
+    shop.save("inner", "return 1")
+    shop.save("outer", "return tools.single()")
+    async with shop.engine(tools=[single], limits=Limits(timeout=20)) as engine:
+        result = await engine.run("return Promise.all([tools.single(), ...[1, 2, 3, 4].map(() => tools.outer())])")
+    assert result.value == [1] * 5
+
+
+async def test_the_model_is_told_why_its_calls_were_cancelled(shop):
+    shop.save("job", "await tools.wait({ms: 60000})", limits={"timeout": 0.2})
+    async with shop.engine() as engine:
+        result = await engine.run("return tools.job().catch(String)")
+    assert "cancelled because the tool that made them failed:\n- wait" in result.text

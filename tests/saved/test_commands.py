@@ -172,6 +172,7 @@ def test_a_run_of_the_edited_script_becomes_its_test(cli, save, folder):
     assert "saved already" in cli("script", "save", "job", "--session", "s.jsonl", "second", "--force").stderr
     assert cli("script", "save", "job", "--session", "s.jsonl", "second", "--test").returncode == 0
     assert (folder / "job.js").read_text() == edited
+    assert "one.amount + 1" in cli("session", "show", "s.jsonl", "second").stdout
     assert cli("script", "test", *GRANTS).returncode == 0
 
 
@@ -246,3 +247,26 @@ def test_the_nightly_example():
     assert "refund_late: passed" in printed and "2030-01-31/1/3  approval (large refunds)" in printed
     assert "it limits args.amount to 400 a principal in 24h" in printed
     assert printed.endswith("The orders that were paid: [1, 2, 3, 4]\n")
+
+
+def test_what_a_secret_was_made_of_is_secret_too(cli, save, folder):
+    code = "await tools.sign_in({token: inputs.bank.key}); await tools.sign_in({token: `Bearer ${inputs.pass}`})"
+    save(code, 'bank:={"key": "first-key", "name": "Acme"}', "pass=second-key")
+    header = json.loads((folder / "job.js").read_text().split("\n")[0].removeprefix("// @tool:"))
+    assert header["inputs"]["properties"]["pass"]["writeOnly"]
+    assert header["inputs"]["properties"]["bank"]["properties"] == {
+        "key": {"type": "string", "writeOnly": True},
+        "name": {"type": "string"},
+    }
+    assert "-key" not in (folder / "job.test.json").read_text()
+    assert cli("script", "test", *GRANTS).returncode == 0
+
+
+def test_a_script_with_a_tools_name_is_never_taken_for_that_tool(cli, save, folder, tmp_path):
+    save()
+    assert "choose another name" in cli("script", "save", "refund", "--session", "s.jsonl", "first").stderr
+    (folder / "refund.js").write_text("// @tool: {}\nreturn 1")
+    refused = cli("run", "refund", "--input", "order:=1", "--input", "amount:=1", *GRANTS)
+    assert refused.returncode == 2 and "another tool has its name" in refused.stderr
+    assert not (tmp_path / "paid").exists()
+    assert cli("run", "job", "--input", "days:=1", *GRANTS).returncode == 0

@@ -185,3 +185,11 @@ async def test_a_kill_at_any_write_to_disk_repeats_no_payment(tmp_path, share):
         marks = sorted(bank.marks(folder))
         assert marks[:4] == ["first 1", "first 2", "first 3", "last"] and len(marks) == 5
     assert number > 10
+
+
+async def test_its_time_stands_still_while_it_is_held_and_others_work(shop):
+    shop.save("job", "return tools.refund({amount: 200})", limits={"timeout": 1})
+    code = "const job = tools.job(); await tools.wait({ms: 1200}); await tools.orders(); return job"
+    async with shop.engine(ASKS_ABOUT_LARGE) as engine:
+        result = await engine.run(code, session=(session := await engine.session()))
+        assert (await engine.resume(result.run_id, session=session, decisions=approvals(result))).value == "paid 200"

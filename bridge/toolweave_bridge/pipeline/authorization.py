@@ -91,13 +91,16 @@ async def _add_history(case: Case, rules: Sequence[Rule], pipeline: PipelineStat
 
 
 async def plan(call: CallState, backend: ToolBackend) -> bytes | None:
-    """Check a dry run's call against the caps. For a write, count it as planned and give its empty result."""
+    """Check a dry run's call against the caps. For a write, count it as planned and give its empty result.
+
+    A saved script is planned and runs too, so that its own writes are.
+    """
     async with call.group.check_lock:
         await check_caps(call)
-        if backend.tool.read_only or backend.dry_run_result is None:
+        if backend.tool.read_only or (backend.dry_run_result is None and not backend.runs_script):
             return None
         call.pipeline.policy.plan(_charges_of(call))
-        call.is_planned = True
+        call.is_planned, call.caps = True, ()
         if isinstance(call.record.arguments, str):
             await _record_whole(call, backend)
     return backend.dry_run_result

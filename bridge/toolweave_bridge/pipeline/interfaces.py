@@ -110,7 +110,7 @@ class CallRecorder(Protocol):
 class ScriptHost(Protocol):
     """Runs the scripts of the tools whose backend `runs_script`."""
 
-    async def keep(self, backend: ToolBackend) -> None:
+    async def pin(self, backend: ToolBackend) -> None:
         """Fix the tool's script for the rest of the run, before anyone is asked about a call of it."""
 
     async def run(self, backend: ToolBackend, inputs: dict[str, Any], call: RunningCall) -> Any:

@@ -11,7 +11,7 @@ from toolweave_bridge.toolbox import Toolbox
 
 
 class _InnerBudget(Budget):
-    """Counts a saved script's calls and bytes, and has its caller's budget count them first."""
+    """Counts a saved script's calls, bytes and fuel, and has its caller's budget count them first."""
 
     def __init__(self, limits: Limits, outer: Budget) -> None:
         super().__init__(limits)
@@ -35,6 +35,13 @@ class _InnerBudget(Budget):
         self._outer.count_transfer(bytes_in, bytes_out)
         super().count_transfer(bytes_in, bytes_out)
 
+    def count_fuel(self, amount: int) -> None:
+        self._outer.count_fuel(amount)
+        super().count_fuel(amount)
+
+    def fuel_left(self) -> int:
+        return min(self._outer.fuel_left(), super().fuel_left())
+
     def remaining(self) -> dict[str, int]:
         own = super().remaining()
         return {name: min(amount, own[name]) for name, amount in self._outer.remaining().items()}
@@ -53,6 +60,7 @@ def group_for_script(
     cost_limits = outer.cost_limits
     if limits.cost < outer.budget.limits.cost:
         cost_limits = {**(cost_limits or {}), f"cost of {call.id}": limits}
+    # Every object of the caller's state that is not replaced here is shared with it.
     pipeline = replace(
         outer,
         outer=outer,

@@ -73,7 +73,7 @@ async def _pass_through(call: CallState) -> bytes:
         raise await _refusal(backend)
     await _validate(call, backend)
     if backend.runs_script and pipeline.scripts:
-        await pipeline.scripts.keep(backend)
+        await pipeline.scripts.pin(backend)
     # Taken before the hooks, which may add something that differs each time.
     digest = recovery.digest_for_reuse(call, backend) if pipeline.reusable.count else None
     if pipeline.hooks.before_call or pipeline.hooks.after_call or call.earlier:
@@ -87,14 +87,14 @@ async def _pass_through(call: CallState) -> bytes:
         return planned
     if pipeline.plan:
         asking.match_plan(call, backend)
-    if call.verdict and call.verdict.action == "ask":
+    if call.verdict and call.verdict.action == "ask" and not call.is_planned:
         await asking.obtain_approval(call, backend, call.verdict)
 
     try:
         admission = turn = None
         try:
             if limits := backend.turn_limits():
-                turn = await _take_turn(call, limits)
+                turn = await _take_turn(call, backend, limits)
             admission, admitted = await _admit(call, needed) if (needed := backend.admit()) else (None, None)
             if pipeline.policy.live.rules is not call.judged_under:
                 await asking.judge_again(call, backend)
@@ -253,10 +253,14 @@ async def _run_before_hooks(
     return None if json == given else json
 
 
-async def _take_turn(call: CallState, limits: tuple[ConcurrencyLimit, ...]) -> Turn:
+async def _take_turn(call: CallState, backend: ToolBackend, limits: tuple[ConcurrencyLimit, ...]) -> Turn:
     """Wait until the call may execute under each of these limits."""
     turns = call.pipeline.turns = call.pipeline.turns or Turns()
-    turn = turns.ask(limits, call.group.turn_holders or {})
+    holders = call.group.turn_holders or {}
+    if backend.runs_script and call.group.depth and call.group.parent_id:
+        # The scripts that have the run's turns may all be waiting for the tool that calls this one.
+        holders = {limit.name: call.group.parent_id for limit in limits}
+    turn = turns.ask(limits, holders)
     if not turn.has_begun:
         with call.pipeline.waits.in_queue(call.record.id):
             await turn.wait()

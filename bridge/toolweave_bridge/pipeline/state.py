@@ -50,6 +50,8 @@ class Budget:
         # Those of them whose tool was run.
         self.executed = 0
         self.bytes_in = self.bytes_out = 0
+        # Counted only where a run may have saved scripts, since each VM enforces the limit only on itself.
+        self.fuel = 0
 
     def count_call(self, size: int, reusable: int) -> None:
         """Count a call and its bytes as it is made. An invalid or denied one counts too, since it leaves a record.
@@ -74,6 +76,14 @@ class Budget:
         self.bytes_out += bytes_out
         if self.bytes_in + self.bytes_out > self.limits.transfer:
             raise LimitExceeded(self.limits, "transfer")
+
+    def count_fuel(self, amount: int) -> None:
+        self.fuel += amount
+        if self.fuel > self.limits.fuel:
+            raise LimitExceeded(self.limits, "fuel")
+
+    def fuel_left(self) -> int:
+        return self.limits.fuel - self.fuel
 
     def remaining(self) -> dict[str, int]:
         return {
@@ -210,6 +220,11 @@ class PipelineState:
     def exceeded_above(self) -> LimitExceeded | None:
         """The limit, if any, that is about to end a caller of this saved script."""
         return (self.outer.exceeded or self.outer.exceeded_above) if self.outer else None
+
+    def setter_of(self, limit: str) -> "PipelineState":
+        """Give the state, of this one and its callers', that made a limit as low as it is here."""
+        is_inherited = self.outer and getattr(self.outer.budget.limits, limit) <= getattr(self.budget.limits, limit)
+        return self.outer.setter_of(limit) if self.outer and is_inherited else self
 
     def held_to(self, limits: Limits) -> "PipelineState":
         """Give the state, of this one and its callers', whose limits these are. The run's own is the default."""

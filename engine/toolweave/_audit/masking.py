@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from toolweave._journal.history import History, PastCall
+from toolweave_bridge.policy.knowledge import scalars_in
 from toolweave_bridge.slicing import Pacer, checkpoint, sliced
 from toolweave_bridge.tools.secrecy import MASK, PATTERN_PREFIX, SecretFinder, masked, masked_whole, secret_values
 from toolweave_bridge.values.encoding import NotJson, check_depth, decode_start, encode
@@ -59,6 +60,12 @@ class Mask:
                     for secret in await sliced(_secrets_in, await data.load(), call.secret):
                         values.setdefault(secret, count)
         return await sliced(cls, names, values)
+
+    def with_parts(self, data: Any) -> "Mask":
+        """Give a mask that also hides those texts of some data that a secret was made of, such as a bearer's token."""
+        secrets = "\0".join(self._values)
+        texts = (one for one in scalars_in(data) if isinstance(one, str) and len(one) >= _MIN_LINE_CHARACTERS)
+        return Mask(self._names, {**{text: 0 for text in texts if secrets and text in secrets}, **self._values})
 
     def finds(self, text: str) -> bool:
         """Say whether a text holds a secret."""

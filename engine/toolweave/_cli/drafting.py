@@ -10,7 +10,6 @@ from msgspec import UNSET
 from toolweave._audit.masking import Mask
 from toolweave._core.recordings import Recording, record
 from toolweave._core.saved_scripts import HEADER_MARK, Header, parse_script
-from toolweave._core.spec import named_tools
 from toolweave._journal.history import History, PastCall
 from toolweave._results import RunStatus
 from toolweave._sessions.state import SessionState
@@ -23,6 +22,7 @@ from toolweave_bridge.values.encoding import decode, encode
 _FENCED = re.compile(r"\s*(```+|~~~+)[\w ]*\n(.*)\n\s*\1\s*", re.DOTALL)
 _OPTIONS = re.compile(r"\s*//[ \t]*@options:(.*)\n")
 _FIRST_COMMENT = re.compile(r"\s*//[ \t]*([^@\s].*)")
+_NAMED_TOOL = re.compile(r"""\btools(?:\.([\w$]+)|\[["']([^"'\n]+)["']\])""")
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -56,13 +56,16 @@ async def draft_script(name: str, history: History, description: str | None, lim
     # A tool's own calls need a place in the list too.
     used = [call.record for call in history.calls.values() if _was_used(call)]
     tools = sorted({one.tool for one in used})
-    # A script's text gives a name only up to its first dot or dash.
-    known = {normalize_name(spelling) for tool in tools for spelling in (tool, re.split(r"[^\w$]", tool)[0])}
-    unused = sorted(one for one in named_tools(code) if normalize_name(one) not in known)
+    if normalize_name(name) in map(normalize_name, tools):
+        raise UsageError(f"The run used a tool named {name}, so choose another name")
+    # `tools.files.read` names `files`.
+    known = {normalize_name(spelling) for tool in tools for spelling in (tool, tool.partition(".")[0])}
+    named = {dotted or quoted for dotted, quoted in _NAMED_TOOL.findall(code)}
+    unused = sorted(one for one in named if normalize_name(one) not in known)
     comment, inputs = _FIRST_COMMENT.match(code), decode(bytes(first.inputs))
     header = Header(
         description=description or (comment[1].strip() if comment else f"Calls {', '.join(tools) or 'no tool'}."),
-        inputs=_inputs_schema(inputs, mask.data(inputs)),
+        inputs=_schema_of([inputs], mask.with_parts(inputs)) | {"additionalProperties": False},
         tools=tuple(tools),
         read_only=not unused and all(one.read_only for one in used),
         limits=limits.model_dump(exclude_unset=True),
@@ -110,16 +113,7 @@ def _spaced_json(value: object) -> str:
     )
 
 
-def _inputs_schema(inputs: dict[str, Any], shown: dict[str, Any]) -> dict[str, Any]:
-    """Give a schema for inputs like these. `shown` has them masked, which tells those that are secret."""
-    schema = _schema_of([inputs])
-    for name, member in schema["properties"].items():
-        if shown.get(name) == MASK:
-            member["writeOnly"] = True
-    return schema | {"additionalProperties": False}
-
-
-def _schema_of(values: list[Any]) -> dict[str, Any]:
+def _schema_of(values: list[Any], mask: Mask) -> dict[str, Any]:
     """Give a schema that these values fit. A null says nothing of what else may stand in its place."""
     types = {_TYPES.get(type(value)) for value in values}
     if types == {"integer", "number"}:
@@ -127,23 +121,32 @@ def _schema_of(values: list[Any]) -> dict[str, Any]:
     if len(types) != 1 or not (kind := types.pop()):
         return {}
     schema: dict[str, Any] = {"type": kind}
-    if kind == "array" and (items := _schema_of([item for value in values for item in value])):
+    if kind == "array" and (items := _schema_of([item for value in values for item in value], mask)):
         schema["items"] = items
     if kind == "object":
         members: dict[str, list[Any]] = {}
         for name, member in (pair for value in values for pair in value.items()):
             members.setdefault(name, []).append(member)
-        schema["properties"] = {name: _schema_of(given) for name, given in members.items()}
+        schema["properties"] = {name: _member_schema(name, given, mask) for name, given in members.items()}
         if required := [name for name, given in members.items() if len(given) == len(values)]:
             schema["required"] = required
     return schema
+
+
+def _member_schema(name: str, values: list[Any], mask: Mask) -> dict[str, Any]:
+    """Give a member's schema, which marks it as secret if it held one and has no members that could be marked."""
+    schema = _schema_of(values, mask)
+    has_members = "properties" in schema or "properties" in schema.get("items", {})
+    shown = [mask.data({name: value}).get(name) for value in values]
+    return schema | {"writeOnly": True} if MASK in shown or (shown != values and not has_members) else schema
 
 
 async def draft_test(session: SessionState, history: History, code: str, call: PastCall | None) -> Recording:
     """Record a run's own script, or the saved one that `call` ran, with the run's secrets masked."""
     with history.decoding():
         recording = await record(session, history, code, call)
-    mask = await Mask.of(history)
+    results = [one.result for one in recording.exchanges if one.result is not UNSET]
+    mask = (await Mask.of(history)).with_parts([recording.inputs, recording.store, results])
     recording.inputs, recording.store, recording.value = map(
         mask.data, (recording.inputs, recording.store, recording.value)
     )

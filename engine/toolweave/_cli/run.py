@@ -66,6 +66,8 @@ def run(
     else:
         script = read_script(file, code, MAX_CODE_BYTES)
     engine = setup.engine(can_pause=address is not None)
+    if saved and saved.name not in engine_state(engine).registry.scripts:
+        raise UsageError(f"Rename the saved script {saved.name}")
 
     async def work(display: Display) -> RunResult:
         session = None

@@ -77,6 +77,10 @@ def save(
         if call := call_of_saved_script(history, name):
             if not with_test:
                 raise UsageError(f"Run {run_id} only ran {name}, which is saved already. --test makes it the test")
+            if description or limits:
+                raise UsageError(
+                    f"Run {run_id} only ran {name}, so only its test is saved. Edit its @tool line yourself"
+                )
             code = (await history.saved_data(name)).text
         else:
             _check_is_free(folder, path, force)
@@ -93,6 +97,8 @@ def save(
     lines = [f"Saved {path}. Review it before you commit it.", *remarks] if path in texts else []
     if with_test:
         lines.append(f"Saved {test_path}. It holds real data: the run's inputs, calls and results.")
+    elif test_path.exists():
+        lines.append(f"{test_path} is still the test of an earlier script. --test replaces it.")
     if path in texts:
         option = [] if folder == SCRIPTS_FOLDER else ["--scripts", str(folder)]
         lines.append(f"With its tools' options, this runs it: {shlex.join(['toolweave', 'run', name, *option])}")

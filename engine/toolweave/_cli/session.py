@@ -87,6 +87,7 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
         start_data = history.start_data
         if await RecordedRuns(stored).is_running(run_id):
             result.status, result.pending, result.text = "running", [], ""
+        saved = {name: (await history.saved_data(name)).text for name in history.saved}
         if as_json:
             shown = {
                 "source": start_data.code,
@@ -97,9 +98,9 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
                 "principal": start_data.principal,
                 "result": result,
             }
-            say(encode(shown).decode())
+            say(encode(shown | ({"saved_scripts": saved} if saved else {})).decode())
         else:
-            _print_run(history, result)
+            _print_run(history, result, saved)
 
     asyncio.run(work())
 
@@ -246,8 +247,12 @@ def _branch_lines(tree: Tree) -> Iterator[str]:
         yield line.lead + one_line(f"{line.entry_id[:64]} {line.label}") + mark
 
 
-def _print_run(history: History, result: RunResult) -> None:
-    """Print a recorded run: its code, its calls, the decisions on them, and its result."""
+def _numbered(code: str) -> str:
+    return "".join(f"{number:>4}  {line}\n" for number, line in enumerate(code.split("\n"), 1))
+
+
+def _print_run(history: History, result: RunResult, saved: dict[str, str]) -> None:
+    """Print a recorded run: its code and that of its saved scripts, its calls, the decisions on them, and its result."""
     code = history.start_data.code
     usage = result.usage
     say(f"Run {result.run_id} {result.status}: {usage.wall_ms:,.1f} ms, {usage.fuel:,} fuel")
@@ -261,7 +266,9 @@ def _print_run(history: History, result: RunResult) -> None:
         say(one_line(f"Inputs: {shown[:_SHOWN_INPUTS]}{rest}"))
     say("")
     if code is not None:
-        say("\n".join(f"{number:>4}  {line}" for number, line in enumerate(code.split("\n"), 1)) + "\n")
+        say(_numbered(code))
+    for name, text in saved.items():
+        say(f"The saved script {name}:\n{_numbered(text.rstrip())}")
     _print(call_tree(f"Calls: {len(result.calls):,}", result.calls, len(result.calls), with_ids=True))
     if planned := [call for call in result.calls if call.status == "planned"]:
         say("\nThe plan:")

@@ -2,7 +2,6 @@
 
 import heapq
 from collections import defaultdict, deque
-from fnmatch import fnmatchcase
 
 from msgspec import UNSET
 
@@ -15,11 +14,11 @@ from toolweave._core.script import ScriptRunner, as_answer, is_call, tool_named_
 from toolweave._core.spec import Job, RunSpec, ToolList
 from toolweave._model_text.truncate import cut
 from toolweave._results import RunEnd
-from toolweave_bridge.catalog import as_pattern, normalize_name
+from toolweave_bridge.catalog import Catalog, normalize_name
 from toolweave_bridge.limits import overridden
 from toolweave_bridge.records import Reply
 from toolweave_bridge.tools.secrecy import masked
-from toolweave_bridge.tools.tool import as_identifier
+from toolweave_bridge.tools.tool import Tool, no_handler
 from toolweave_bridge.values.encoding import NotJson, digest_of, encode
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_sandbox.host.messages import Request
@@ -110,8 +109,7 @@ class _RecordingRunner(ScriptRunner):
         return number
 
     def _may_call(self, tool: str) -> bool:
-        patterns = self._script.header.tools
-        return any(fnmatchcase(tool, one) or fnmatchcase(as_identifier(tool), as_pattern(one)) for one in patterns)
+        return bool(Catalog([Tool(name=tool, handler=no_handler)], (self._script.header.tools,)).tools)
 
     def waiting(self) -> None:
         if self.ending.done() or not self.execution:

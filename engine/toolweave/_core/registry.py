@@ -50,10 +50,11 @@ class ToolRegistry:
         self._expects_more = False
         self._unmatched_patterns: set[tuple[str, str]] = set()
         server_pool.on_listed = self._review_policy
-        self.scripts = {script.name: script for script in scripts}
         self._own, self._semantic = Catalog(tools), semantic
-        if taken := [name for name in self.scripts if self._own.has_exact_name(name)]:
-            raise UsageError(f"The saved script {taken[0]} has the name of another tool. Rename its file")
+        self.scripts = {script.name: script for script in scripts}
+        for name in [name for name in self.scripts if self._own.has_exact_name(name)]:
+            warnings.warn(f"The saved script {name} cannot be used: another tool has its name", stacklevel=3)
+            del self.scripts[name]
         if self.scripts:
             self._own = Catalog((*self._own.all, *(script.as_tool() for script in self.scripts.values())))
         self._embedder: Embedder | None = None

@@ -155,7 +155,7 @@ async def replay_attempt(session: SessionState, history: History) -> Attempt:
 def _recorded_scripts(saved: SavedWork, history: History) -> list[SavedScript]:
     """Give the saved scripts that a run has called, as they were then."""
     with history.decoding():
-        return [parse_script(name, data.text) for name, data in saved.kept.items()]
+        return [parse_script(name, data.text) for name, data in saved.scripts.items()]
 
 
 def principal_now(session: SessionState, first: Principal, callers: Principal) -> Principal:

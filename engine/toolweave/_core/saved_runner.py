@@ -5,7 +5,7 @@ its call, so a later attempt replays it as it does the run's own script. When it
 its VM is given up and its call is held.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from hashlib import sha256
 from typing import Any, cast
@@ -28,10 +28,12 @@ from toolweave._model_text.code_reading import location_in
 from toolweave._results import RunEnd, RunError
 from toolweave._sessions.store import Store
 from toolweave_bridge.errors import StorageError, ToolError
-from toolweave_bridge.limits import LimitExceeded, Limits
+from toolweave_bridge.limits import LimitExceeded, Limits, ScriptLimits
 from toolweave_bridge.pipeline.calls import CallHeld, CallState
 from toolweave_bridge.pipeline.nesting import group_for_script
+from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.context import Note, RunningCall
+from toolweave_bridge.tools.secrecy import secret_values
 from toolweave_bridge.tools.tool import Tool, ToolBackend
 from toolweave_bridge.values.encoding import decode, encode
 from toolweave_bridge.values.results import Encoded
@@ -55,10 +57,8 @@ class _Host:
         self.work = root.saved = root.saved or SavedWork()
         # The saved scripts that are running, by the ids of their calls.
         self._running: dict[str, _SavedRunner] = {}
-        history = root.attempt.history
-        self._begun = (
-            Counter(call.record.tool for call in history.calls.values() if call.script) if history else Counter()
-        )
+        calls = root.attempt.history.calls.values() if root.attempt.history else ()
+        self._seeds = {bytes.fromhex(call.script.seed) for call in calls if call.script}
         # The store after so many saved scripts have stored something.
         self._store: tuple[int, Store] | None = None
         root.pipeline.waits.on_change = self._also_for_each(root.review_clock_soon, _SavedRunner.review_clock_soon)
@@ -73,9 +73,9 @@ class _Host:
 
         return tell_all
 
-    async def keep(self, backend: ToolBackend) -> None:
+    async def pin(self, backend: ToolBackend) -> None:
         script, root = cast(SavedScriptBackend, backend).script, self.root
-        if script.name in self.work.kept:
+        if script.name in self.work.scripts:
             return
         toolbox = root.spec.toolbox.narrowed((script.header.tools,))
         if may_list_tools(script.code):
@@ -83,10 +83,10 @@ class _Host:
         if root.claimed and may_import(script.code):
             for name, source in root.spec.modules.sources.items():
                 await root.claimed.session.blobs.keep(name, source)
-        if script.name not in self.work.kept and not root.ending.done():
+        if script.name not in self.work.scripts and not root.ending.done():
             tools = msgspec.Raw(toolbox.catalog.all_tools_json)
             data = lines.SavedData(text=script.text, tools=tools, names_like_mcp=toolbox.names_like_mcp)
-            self.work.kept[script.name] = data
+            self.work.scripts[script.name] = data
             self.write(lines.Saved(tool=script.name), data)
 
     def write(self, line: lines.Line, data: object = None) -> None:
@@ -98,6 +98,9 @@ class _Host:
         script, state = cast(SavedScriptBackend, backend).script, cast(CallState, call)
         if _depth_of(state) >= _MAX_DEPTH:
             raise ToolError(f"Saved scripts call each other more than {_MAX_DEPTH} levels deep")
+        if backend.secret_names:
+            # A default may be one too.
+            state.secrets = (await sliced(secret_values, inputs, backend.secret_names)).union(state.secrets)
         first_record = 0 if state.earlier else len(state.pipeline.records)
         try:
             runner = await self._runner_for(script, inputs, state)
@@ -128,15 +131,16 @@ class _Host:
 
     async def _runner_for(self, script: SavedScript, inputs: dict[str, Any], call: CallState) -> "_SavedRunner":
         """Record that a script begins or goes on, and give its runner."""
-        root, history, kept = self.root, self.root.attempt.history, self.work.kept[script.name]
+        root, history, kept = self.root, self.root.attempt.history, self.work.scripts[script.name]
         past = history.calls[call.id].script if history and call.earlier else None
         stored_before = past.stored_before if past else None
         requests = deque(await open_requests(past)) if past else None
-        given = await past.inputs.load() if past else encode(script.with_defaults(inputs))
+        given = await past.inputs.load() if past else encode(inputs)
         store = await self._store_after(stored_before)
         call.stop_if_ended()
-        seed = bytes.fromhex(past.seed) if past else self._next_seed(script.name)
+        seed = bytes.fromhex(past.seed) if past else self._next_seed(script.name, given)
         line = lines.Enter(call=call.id, verdict=call.record.verdict, rule=call.record.rule, seed=seed.hex())
+        line.reused_from = call.reused_from
         self.write(line, None if past else msgspec.Raw(given))
         spec = msgspec.structs.replace(
             root.spec,
@@ -158,12 +162,16 @@ class _Host:
         )
         return (_ResumedSavedRunner if past else _SavedRunner)(self, call, attempt, store)
 
-    def _next_seed(self, name: str) -> bytes:
-        """Derive a script's seed from the run's, so that a corrected or an applied run draws the same numbers."""
-        self._begun[name] += 1
+    def _next_seed(self, name: str, inputs: bytes) -> bytes:
+        """Derive a seed from the run's and the call, so that a corrected or an applied run draws the same numbers."""
         root = self.root
-        seed = root.seed if isinstance(root, ScriptRunner) else root.spec.seed
-        return sha256(seed + f"{name}/{self._begun[name]}".encode()).digest()
+        seed = sha256(
+            (root.seed if isinstance(root, ScriptRunner) else root.spec.seed) + name.encode() + inputs
+        ).digest()
+        while seed in self._seeds:
+            seed = sha256(seed).digest()
+        self._seeds.add(seed)
+        return seed
 
     async def _store_after(self, count: int | None) -> Store | None:
         """Give the store once so many saved scripts, or all so far, have stored. Give None if it is as it began."""
@@ -180,17 +188,12 @@ class _Host:
         self._store = count, store
         return store
 
-    def limits_left(self) -> Limits:
-        """Give the run's limits, with the fuel that its scripts have left."""
-        root = self.root
-        own = root.execution.fuel if isinstance(root, ScriptRunner) and root.execution else 0
-        return root.limits.model_copy(update={"fuel": max(1, root.limits.fuel - own - self.work.fuel)})
-
     def _limits_for(self, script: SavedScript, call: CallState) -> Limits:
-        bounds = (self.limits_left(), call.pipeline.budget.limits)
+        """Give the lowest of the run's limits, which its `@options` may have lowered, its caller's and its own."""
+        bounds = (self.root.limits, call.pipeline.budget.limits)
         lowest = {name: min(getattr(one, name) for one in bounds) for name in Limits.model_fields}
         own = {name: min(lowest[name], getattr(script.limits, name)) for name in script.limits.model_fields_set}
-        return bounds[0].model_copy(update=lowest | own)
+        return ScriptLimits.model_construct(**lowest | own)
 
     def _leave(self, runner: "_SavedRunner", end: RunEnd) -> None:
         """Record what a script that has ended used and stored."""
@@ -209,7 +212,6 @@ class _SavedRunner(ScriptRunner):
 
     def __init__(self, host: _Host, call: CallState, attempt: Attempt, store: Store | None) -> None:
         self.call, self.script_id, self._host, self._store = call, call.id, host, store
-        self._run_limits = host.limits_left()
         self._printed = attempt.past_script.printed if attempt.past_script else 0
         super().__init__(host.root.runtime, attempt)
 
@@ -260,10 +262,11 @@ class _SavedRunner(ScriptRunner):
             host.root.fail("budget", _TOO_MUCH_OUTPUT)
 
     async def end_from_exit(self, vm_exit: VmExit) -> RunEnd:
-        name, root = LIMIT_BY_STATE.get(vm_exit.state), self._host.root
-        if name and getattr(self.limits, name) == getattr(self._run_limits, name):
-            # The limit is the run's, which can then go on with a higher one.
-            root.pipeline.on_limit(LimitExceeded(root.limits, name))
+        if name := LIMIT_BY_STATE.get(vm_exit.state):
+            # If the limit is a caller's, that caller ends. A run can then go on with a higher one.
+            setter = self.pipeline.setter_of(name)
+            setter.on_limit(LimitExceeded(setter.budget.limits, name))
+            self.count_fuel()
         return await super().end_from_exit(vm_exit)
 
 
@@ -274,7 +277,7 @@ class _ResumedSavedRunner(_SavedRunner, ResumeRunner):
         past = self.attempt.past_script
         assert past
         count_calls(calls_beneath(history.calls[self.call.id]), self.pipeline.budget)
-        self.began = self.loop.time() - (history.spent_ms - past.began_ms) / 1000
+        self.began = self.loop.time() - past.spent_ms / 1000
         self.set_deadline(self.limits.timeout)
 
 
@@ -289,8 +292,7 @@ def _depth_of(call: CallState) -> int:
 def _failure_of(script: SavedScript, error: RunError) -> str:
     location = location_in(error.stack, script.code)
     where = f" at its line {location.number}" if location else ""
-    message = error.message if error.kind == "script" else error.message.replace("The run passed", "It passed", 1)
-    return f"{script.name} failed{where}: {message}"
+    return f"{script.name} failed{where}: {error.message}"
 
 
 def _on_unlisted_tool(runner: _SavedRunner) -> str:

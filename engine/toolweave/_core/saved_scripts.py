@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Awaitable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +19,7 @@ from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.calls import CallState
 from toolweave_bridge.tools.context import RunningCall
 from toolweave_bridge.tools.tool import ConcurrencyLimit, Tool, ToolBackend, no_handler
+from toolweave_bridge.tools.validation import Validator
 from toolweave_bridge.values.encoding import NotJson, encode
 
 SUFFIXES = (".js", ".ts")
@@ -70,6 +71,19 @@ class SavedScript(NamedTuple):
         return inputs | {name: value for name, value in defaults.items() if name not in inputs}
 
 
+class _WithDefaults(Validator):
+    """Checks a script's inputs, and then adds their defaults, so that the policy judges what the script will get."""
+
+    def __init__(self, validator: Validator, script: SavedScript) -> None:
+        self._validator, self._script = validator, script
+
+    async def validate(self, arguments: dict[str, Any], *, is_large: bool) -> dict[str, Any]:
+        return self._script.with_defaults(await self._validator.validate(arguments, is_large=is_large))
+
+    async def refuse_rounded(self, arguments: dict[str, Any], *, is_large: bool) -> None:
+        await self._validator.refuse_rounded(arguments, is_large=is_large)
+
+
 class SavedScriptBackend(ToolBackend):
     """Has the run that calls a saved script run it."""
 
@@ -80,6 +94,10 @@ class SavedScriptBackend(ToolBackend):
     def __init__(self, tool: Tool, script: SavedScript) -> None:
         super().__init__(tool)
         self.script = script
+
+    @cached_property
+    def validator(self) -> Validator:
+        return _WithDefaults(super().validator, self.script)
 
     def turn_limits(self) -> tuple[ConcurrencyLimit, ...]:
         return _AT_ONCE

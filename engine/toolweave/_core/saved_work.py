@@ -17,11 +17,11 @@ from toolweave_sandbox.host.output import MAX_FILE_BYTES, MAX_OUTPUT_CHARACTERS,
 
 
 class SavedWork:
-    """Gathers that for a whole run, over all its attempts, and joins it to what the run's own script gives."""
+    """Gathers the output, stored values and fuel of a run's saved scripts, and joins them to its own script's."""
 
     def __init__(self) -> None:
         # The scripts that the run has called, by name.
-        self.kept: dict[str, lines.SavedData] = {}
+        self.scripts: dict[str, lines.SavedData] = {}
         # In the order in which their scripts ended.
         self.stored: list[lines.Stored] = []
         self.fuel = 0
@@ -38,7 +38,7 @@ class SavedWork:
     async def of(cls, history: History) -> "SavedWork":
         """Read what earlier attempts left."""
         work = cls()
-        work.kept, work.fuel = {name: await history.saved_data(name) for name in history.saved}, history.saved_fuel
+        work.scripts, work.fuel = {name: await history.saved_data(name) for name in history.saved}, history.saved_fuel
         with history.decoding():
             work.stored = [msgspec.json.decode(await data.load(), type=lines.Stored) for data in history.stored]
             for line, data in history.printed:

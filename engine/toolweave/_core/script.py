@@ -86,6 +86,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         self._latest_results = LatestResults()
         # For the script's next step.
         self._answers: list[Answer] = []
+        self._counted_fuel = 0
 
     def connect(self, parent_id: str | None) -> None:
         super().connect(parent_id)
@@ -110,6 +111,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             if not isinstance(how, _Restart):
                 return how if isinstance(how, RunEnd) else await self.end_from_exit(how)
             self.release()
+            self._counted_fuel = 0
             self.ending = self.loop.create_future()
             if how.reuse is not None and (fault := await self._reuse(how.reuse)):
                 return RunEnd(fault)
@@ -301,12 +303,25 @@ class ScriptRunner(Runner[VmExit | _Restart]):
             self.fail("sandbox", "The script asked for a blob that its run does not have")
 
     def waiting(self) -> None:
+        if self.pipeline.scripts:
+            self.count_fuel()
         self.deliver()
         self.pause_if_stuck()
         self.pipeline.waits.note_change()
 
     def ended(self, vm_exit: VmExit) -> None:
+        if self.pipeline.scripts and vm_exit.state not in LIMIT_BY_STATE:
+            self.count_fuel()
         self.end(vm_exit)
+
+    def count_fuel(self) -> None:
+        """Count a step's fuel against the limits that this script shares with saved ones, or with its callers."""
+        if self.execution:
+            used, self._counted_fuel = self.execution.fuel - self._counted_fuel, self.execution.fuel
+            try:
+                self.pipeline.budget.count_fuel(used)
+            except LimitExceeded as exceeded:
+                self.pipeline.on_limit(exceeded)
 
     def lost(self, reason: str, *, never_began: bool) -> None:
         if never_began:
@@ -351,7 +366,7 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         assert self.execution
         return {
             "timeout": round(self.began + self.limits.timeout - self.loop.time(), 3),
-            "fuel": self.limits.fuel - self.execution.fuel,
+            "fuel": self.pipeline.budget.fuel_left() - (self.execution.fuel - self._counted_fuel),
             "memory": max(0, self.limits.memory - self.execution.peak_memory),
         }
 

@@ -142,8 +142,10 @@ class PastScript:
     kept_lines: list[CheckedLine] | None = None
     seed: str = ""
     inputs: Data = _NO_DATA
-    # As it began: the milliseconds that the run had spent, and how many saved scripts had stored something.
-    began_ms: float = 0.0
+    # The milliseconds that it has spent, and those that the run had at its latest step. While it is held, none count.
+    spent_ms: float = 0.0
+    run_ms: float = 0.0
+    # How many saved scripts had stored something as it began.
     stored_before: int = 0
     # How many items of output it has given, and once it has ended, its fuel.
     printed: int = 0
@@ -156,9 +158,12 @@ class PastScript:
             self.request_count += 1
         self.open_requests[number] = request
 
-    def add_step(self, line: lines.Step) -> None:
-        if not self.step_count:
+    def add_step(self, line: lines.Step, run_ms: float) -> None:
+        if self.step_count:
+            self.spent_ms += run_ms - self.run_ms
+        else:
             self.first_clock = line.clock
+        self.run_ms = run_ms
         self.step_count += 1
         for number in line.answers:
             if not self.open_requests.pop(number).reply:
@@ -407,9 +412,11 @@ class History:
         if call.record.tool not in self.saved:
             raise ValueError(f"it lacks the script {call.record.tool}")
         call.script = call.script or PastScript(
-            kept_lines=[], seed=line.seed, inputs=inputs, began_ms=self.spent_ms, stored_before=len(self.stored)
+            kept_lines=[], seed=line.seed, inputs=inputs, stored_before=len(self.stored)
         )
+        call.script.run_ms = self.spent_ms
         call.record.status, call.record.error = "pending", None
+        self._note_taken(line.reused_from, call)
         call.held = call.decision = call.expires = None
         self._set_reply(call, None)
 
@@ -458,9 +465,9 @@ class History:
             call.script.kept_lines, call.in_doubt = None, False
 
     def _add_step(self, line: lines.Step) -> None:
-        self._script_named(line.script).add_step(line)
         self.spent_ms += max(0, line.clock - self._clock)
         self._clock = line.clock
+        self._script_named(line.script).add_step(line, self.spent_ms)
 
     def _note_taken(self, reused_from: str | None, call: PastCall) -> None:
         if reused_from:

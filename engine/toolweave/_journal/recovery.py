@@ -143,6 +143,8 @@ def count_calls(calls: Iterable[PastCall], budget: Budget) -> None:
             budget.calls += 1
         if call.record.ran and call.record.status == "ok":
             budget.executed += 1
+        if call.script:
+            budget.fuel += call.script.fuel
         budget.bytes_out += len(call.arguments)
         budget.bytes_in += len(call.result or b"")
 
@@ -209,15 +211,19 @@ def _has_succeeded(call: PastCall) -> bool:
 def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_Write]:
     """Give a call's write, or its children's. What an uncertain call wrote stays beneath it, and shares its fate.
 
-    A saved script runs again, as its caller does, so its writes count as that caller's.
+    A saved script runs again, as its caller does, so both its call and its writes are given.
     """
     record = call.record
-    if record.read_only or record.id in history.taken:
+    is_taken = record.id in history.taken
+    if record.read_only or (is_taken and not call.script):
         return
-    if _has_succeeded(call) and not call.script:
+    if call.script:
+        if not is_taken:
+            yield _Write(call, InMemory(b"null"), beneath)
+    elif _has_succeeded(call):
         yield _Write(call, call.result or InMemory(b"null"), beneath)
         return
-    if _needs_decision(call) and not call.script:
+    elif _needs_decision(call):
         yield _Write(call, None, beneath)
         beneath = beneath or record.id
     for child in call.children:

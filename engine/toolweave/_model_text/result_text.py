@@ -308,7 +308,11 @@ def _notes_on_calls(
     notes += _list_calls(_REUSED, [call for call in calls if call.status == "reused"])
     if is_complete:
         cancelled = [call for call in calls if call.status == "cancelled"]
-        notes += _list_calls("These calls were cancelled because nothing awaited them:", cancelled)
+        erring = {call.id for call in calls if call.status == "error"}
+        unawaited = [call for call in cancelled if call.parent_id not in erring]
+        notes += _list_calls("These calls were cancelled because nothing awaited them:", unawaited)
+        cut_off = [call for call in cancelled if call.parent_id in erring]
+        notes += _list_calls("These calls were cancelled because the tool that made them failed:", cut_off)
     return notes
 
 
