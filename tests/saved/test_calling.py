@@ -320,7 +320,7 @@ async def test_fuel_adds_up_over_callers_and_scripts_that_work_at_once(shop):
     shop.save("bounded", "await tools.burn(); await tools.burn()", limits={"fuel": once * 3 // 2})
     async with shop.engine(limits=Limits(fuel=2 * once)) as engine:
         result = await engine.run("await Promise.allSettled([1, 2, 3, 4].map(() => tools.burn()))")
-        assert "run passed its `fuel` limit" in result.error.message and len(result.calls) < 30
+        assert "run passed its `fuel` limit" in result.error.message and 2 * once < result.usage.fuel < 3 * once
         result = await engine.run("await tools.burn(); for (let i = 0; i < 4e5; i++);")
         assert "run passed its `fuel` limit" in result.error.message
         assert "saved script passed its `fuel`" in (await engine.run("return tools.bounded().catch(String)")).value

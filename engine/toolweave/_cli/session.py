@@ -252,7 +252,7 @@ def _numbered(code: str) -> str:
 
 
 def _print_run(history: History, result: RunResult, saved: dict[str, str]) -> None:
-    """Print a recorded run: its code and that of its saved scripts, its calls, the decisions on them, and its result."""
+    """Print a recorded run: its code, its saved scripts, its calls, the decisions on them, and its result."""
     code = history.start_data.code
     usage = result.usage
     say(f"Run {result.run_id} {result.status}: {usage.wall_ms:,.1f} ms, {usage.fuel:,} fuel")

@@ -267,7 +267,9 @@ class Runner(ABC, Generic[Completion]):
             self.announce_output(self.output)
             if self.saved:
                 self.output = self.saved.output_with(self.output)
-                self.usage.fuel += self.saved.fuel
+                # The budget also has that of saved scripts which were cut off, which a replay could not tell.
+                counted = 0 if end.by_script else self.pipeline.budget.fuel
+                self.usage.fuel = max(self.usage.fuel + self.saved.fuel, counted)
             for task in self.pipeline.tasks:
                 self.runtime.stragglers.add(task)
                 task.add_done_callback(self.runtime.stragglers.discard)
