@@ -19,6 +19,7 @@ DISTRIBUTIONS = {
     "opentelemetry": "opentelemetry-api",
     "pydantic_ai": "pydantic-ai-slim",
     "re2": "google-re2",
+    "yaml": "pyyaml",
 }
 # The files and folders that may import what each extra installs.
 EXTRAS = {

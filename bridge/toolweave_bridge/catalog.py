@@ -14,7 +14,7 @@ from toolweave_bridge.tools.tool import Tool, as_identifier, backend_of
 from toolweave_bridge.values.encoding import encode
 
 CODEMODE = "codemode"
-MCP_PREFIX = "mcp__"
+MCP_PREFIX, API_PREFIX = "mcp__", "api__"
 _SHORTLIST = 16
 _PUNCTUATION = re.compile(r"[\W_]+")
 # As in guest/prelude/mcp.js.
@@ -49,10 +49,18 @@ def normalize_name(name: str) -> str:
 
 
 def as_pattern(pattern: str) -> str:
-    """Convert a glob over MCP names to one over identifiers, so that it may spell names as the server does."""
-    if not pattern.startswith(MCP_PREFIX):
-        return pattern
+    """Convert a glob over a source's names to one over identifiers, so that it may spell names as the source does."""
+    return as_identifier_pattern(pattern) if pattern.startswith((MCP_PREFIX, API_PREFIX)) else pattern
+
+
+def as_identifier_pattern(pattern: str) -> str:
+    """Give a glob with `_` for each character that is no wildcard, and that an identifier cannot have."""
     return re.sub(r"(\[[^]]*\])|[^A-Za-z0-9_*?]", lambda match: match[1] or "_", pattern)
+
+
+def without_prefix(name: str) -> str:
+    """Give the name of a tool or namespace without the `mcp__` or `api__` that tells its kind of source."""
+    return name.removeprefix(API_PREFIX if name.startswith(API_PREFIX) else MCP_PREFIX)
 
 
 class Catalog:

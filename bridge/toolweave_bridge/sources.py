@@ -1,7 +1,7 @@
-"""What the bridge needs of an MCP server, whose tools arrive late and may change."""
+"""What the bridge needs of an MCP server or an HTTP API, whose tools arrive late and may change."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from toolweave_bridge.tools.tool import Namespace, Tool
@@ -10,7 +10,7 @@ SourceState = Literal["connecting", "connected", "disconnected", "failed", "need
 
 
 class ToolSource(Protocol):
-    """A supplier of tools that arrive late or change. The bridge knows an MCP server only as this."""
+    """A supplier of tools that arrive late or change. The bridge knows a server or an API only as this."""
 
     @property
     def name(self) -> str: ...
@@ -29,6 +29,10 @@ class ToolSource(Protocol):
     @property
     def tools(self) -> Sequence[Tool]:
         """The tools that it last listed."""
+
+    @property
+    def skipped(self) -> Sequence[str]:
+        """The operations of an API that became no tools, each with the reason."""
 
     @property
     def exposures(self) -> frozenset[str]:
@@ -54,15 +58,25 @@ class ToolSource(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServerStatus:
-    """An MCP server's state and tools. `problem` says why it cannot be used."""
+    """The state and tools of an MCP server or an API. `problem` says why it cannot be used.
+
+    `skipped` names each operation of an API that became no tool, with the reason.
+    """
 
     name: str
     state: SourceState
     problem: str | None
     tools: list[Tool]
+    skipped: list[str] = field(default_factory=list)
 
 
 async def status_of(source: ToolSource) -> ServerStatus:
     """Connect a source if need be, and give its status."""
     await source.ready()
-    return ServerStatus(name=source.name, state=source.state, problem=source.problem, tools=list(source.tools))
+    return ServerStatus(
+        name=source.name,
+        state=source.state,
+        problem=source.problem,
+        tools=list(source.tools),
+        skipped=list(source.skipped),
+    )

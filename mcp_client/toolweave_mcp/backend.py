@@ -1,7 +1,7 @@
 """The backend of an MCP tool: it waits for a connection, its answer can be lost, and its errors are results."""
 
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
@@ -63,15 +63,42 @@ class ToolServer(Protocol):
         """Make a request in the slot that it was admitted to. If it `may_repeat`, some failures are tried again."""
 
 
-class McpBackend(ToolBackend):
+class SourceBackend(ToolBackend):
+    """What the tools of MCP servers and of APIs have in common: someone else wrote their names and schemas."""
+
+    # A server could mark every argument.
+    may_mark_secrets = False
+    has_foreign_schema = True
+
+    def __init__(self, tool: Tool, aliases: Sequence[str], approval_rule: str | None) -> None:
+        """`aliases` are for a name that was shortened or given a suffix, and end with its owner's own spelling.
+
+        A rule must still find the tool by the name that it would have.
+        """
+        super().__init__(tool)
+        self._aliases, self.has_aliases, self.approval_rule = tuple(aliases), bool(aliases), approval_rule
+
+    def names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        return super().names_for(arguments) + self._aliases
+
+    @property
+    def original_name(self) -> str:
+        return self._aliases[-1] if self._aliases else self.tool.name
+
+    def direct_schema(self) -> dict[str, Any] | None:
+        # Providers refuse a whole request over one name that they do not take.
+        schema = super().direct_schema()
+        return (
+            schema if schema and all(map(_PROVIDER_NAME.fullmatch, [self.tool.name, *schema["properties"]])) else None
+        )
+
+
+class McpBackend(SourceBackend):
     """Sends a tool's calls to its MCP server. A result is a `CallToolResult`."""
 
     kind = "mcp"
     dry_run_result = b'{"content":[]}'
     errors_are_results = True
-    # A server could mark every argument.
-    may_mark_secrets = False
-    has_foreign_schema = True
     parsed_kinds = ("json", "python", "markdown")
     shared_types = (
         "/** `data` is the structured content, or the text itself if that is absent or only wraps the text, as "
@@ -82,19 +109,13 @@ class McpBackend(ToolBackend):
 
     def __init__(self, server: ToolServer, listed: ListedTool, given_name: str, tool: Tool) -> None:
         """`given_name` is the name that we gave the listed tool. A user's copy of it may have another."""
-        super().__init__(tool)
-        self.listed, self._server = listed, server
-        self.is_hinted_read = not (listed.writes or tool.read_only)
-        if server.entry and server.entry.asks_before(listed.name):
-            self.approval_rule = f"`ask` of the server {server.name}"
-        # A name that was shortened or given a suffix. A rule must still find the tool by the name that it would have.
         namespace = server.namespace.name
         plain = plain_name(namespace, listed.name)
-        self._aliases = () if plain == given_name else (plain, f"{namespace}__{listed.name}")
-        self.has_aliases = bool(self._aliases)
-
-    def names_for(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
-        return super().names_for(arguments) + self._aliases
+        aliases = () if plain == given_name else (plain, f"{namespace}__{listed.name}")
+        asks = server.entry and server.entry.asks_before(listed.name)
+        super().__init__(tool, aliases, f"`ask` of the server {server.name}" if asks else None)
+        self.listed, self._server = listed, server
+        self.is_hinted_read = not (listed.writes or tool.read_only)
 
     def admit(self) -> AbstractAsyncContextManager[Admitted]:
         return self._server.slot(self.listed)
@@ -130,17 +151,6 @@ class McpBackend(ToolBackend):
 
     def with_data(self, result: Any) -> Any:
         return with_data(result)
-
-    @property
-    def original_name(self) -> str:
-        return self._aliases[-1] if self._aliases else self.tool.name
-
-    def direct_schema(self) -> dict[str, Any] | None:
-        # Providers refuse a whole request over one name that they do not take.
-        schema = super().direct_schema()
-        return (
-            schema if schema and all(map(_PROVIDER_NAME.fullmatch, [self.tool.name, *schema["properties"]])) else None
-        )
 
     def result_type(self, output_type: str) -> str:
         if not self.tool.output_schema:

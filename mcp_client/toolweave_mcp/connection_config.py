@@ -1,7 +1,10 @@
 """What a connection is given, and how it fails."""
 
 import logging
+import re
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +19,8 @@ logger = logging.getLogger("toolweave.mcp")
 # A server's chatter stays out of a program's standard error, unless the program sets up logging.
 logger.addHandler(logging.NullHandler())
 
+_FIRST_RETRY_PAUSE, _MAX_THROTTLED_TRIES = 0.2, 5
+
 
 class NeedsSignIn(ToolError):
     """The server wants credentials that we do not have."""
@@ -26,6 +31,13 @@ class Transient(ToolError):
 
     # The seconds that the server asked us to wait.
     retry_after: float | None = None
+
+    def pause_after(self, tries: int, *, longest: float) -> float | None:
+        """Give the seconds after which a read that has failed so often is sent again, or None if it is not."""
+        is_told_to_wait = isinstance(self, Throttled) or self.retry_after is not None
+        pause = max(self.retry_after or 0, _FIRST_RETRY_PAUSE * 2.0 ** (tries - 1))
+        has_tries_left = tries < (_MAX_THROTTLED_TRIES if is_told_to_wait else 2)
+        return pause if has_tries_left and pause <= longest else None
 
 
 class Throttled(Transient):
@@ -58,3 +70,16 @@ class ConnectionConfig:
         """Log a line under the server's name, with its secrets masked."""
         if logger.isEnabledFor(level):
             logger.log(level, "[%s] %s", self.name, self.secrets.mask(text)[:4000])
+
+
+def seconds_in(retry_after: str) -> float | None:
+    """Read a `Retry-After` header, which holds seconds or a date."""
+    if re.fullmatch(r"\d{1,9}(\.\d+)?", retry_after):
+        return float(retry_after)
+    # It takes milliseconds to import, and every engine loads this module.
+    from email.utils import mktime_tz, parsedate_tz
+
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(retry_after):
+            return max(mktime_tz(date) - time.time(), 0.0)
+    return None

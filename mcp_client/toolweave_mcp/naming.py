@@ -1,4 +1,4 @@
-"""The names of MCP tools: `mcp__<server>__<tool>`."""
+"""The names of tools: `mcp__<server>__<tool>`, and `api__<name>__<operation>`."""
 
 import re
 from collections import Counter
@@ -10,15 +10,15 @@ from toolweave_bridge.catalog import MCP_PREFIX
 _MAX_PART = 100
 
 
-def namespace_of(server: str) -> str:
-    """Give a server's namespace, `mcp__<server>`.
+def namespace_of(server: str, prefix: str = MCP_PREFIX) -> str:
+    """Give a server's namespace, such as `mcp__<server>`.
 
     It holds no second `__` and ends in no `_`, so one server's prefix never begins another's.
     """
     words = re.findall(r"[A-Za-z0-9]+", server[:_MAX_PART])
     if not (words and server.isascii()):
         words.append(_digest(server))
-    return MCP_PREFIX + "_".join(words)
+    return prefix + "_".join(words)
 
 
 def plain_name(namespace: str, tool: str) -> str:

@@ -1,4 +1,4 @@
-"""An engine's MCP servers, and the tasks that keep them connected."""
+"""An engine's MCP servers and HTTP APIs, and the tasks that keep them connected."""
 
 import asyncio
 import contextvars
@@ -11,16 +11,16 @@ from typing import Any
 
 from toolweave_bridge.errors import UsageError
 from toolweave_mcp.callbacks import Answerer, CredentialSource
-from toolweave_mcp.config.entries import ServerEntry
+from toolweave_mcp.config.entries import ApiEntry, ServerEntry
 from toolweave_mcp.config.loading import ConfiguredServer, McpConfig, load
 from toolweave_mcp.config.places import PROJECT_FILE
 from toolweave_mcp.config.variables import Expander
 from toolweave_mcp.connection_config import ConnectionConfig
 from toolweave_mcp.limiter import CallLimiter
-from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.sdk import sdk_problem
 from toolweave_mcp.secrets import Secrets
 from toolweave_mcp.server import Server
+from toolweave_mcp.source import Source
 
 _CLOSE_SECONDS = 3.0
 # A principal's own connections end when they have not been used for so long.
@@ -28,7 +28,7 @@ _IDLE_SECONDS = 300.0
 
 
 class ServerPool:
-    """Loads the configuration, and holds a `Server` for each server in it and the tasks of their connections."""
+    """Loads the configuration, and holds a `Source` for each entry in it and the tasks of their connections."""
 
     def __init__(
         self,
@@ -47,21 +47,24 @@ class ServerPool:
         # `files` are kept from the workspace tools.
         if self._workspace:
             self.files.append(self._workspace / PROJECT_FILE.parent)
-        self.prefixes = tuple(f"{namespace_of(one.name)}__" for one in self.configured)
+        self.prefixes = tuple(f"{one.namespace}__" for one in self.configured)
         # Whether some server has a connection for each principal.
-        self.is_personal = any(map(self._takes_credentials, self.configured))
+        self.is_personal = any(map(self._is_personal, self.configured))
         self.is_open = False
         self.on_listed: Callable[[], None] = lambda: None
-        self._shared = {one.name: Server(one, self, None) for one in self.configured}
+        self._shared = self._new_sources()
         self._limiters: dict[str, CallLimiter] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def _new_sources(self) -> dict[str, Source]:
+        return {one.name: _api_source(one, self) if one.is_api else Server(one, self, None) for one in self.configured}
 
     def _check_sdk(self) -> None:
         """If the SDK cannot be used, refuse servers that the host named, and switch off those of the usual files.
 
         The usual files serve every environment, so they must not keep Python tools from working in this one.
         """
-        enabled = [one for one in self.configured if one.entry]
+        enabled = [one for one in self.configured if one.entry and not one.is_api]
         if enabled and (problem := sdk_problem()):
             if any(one.scope in ("file", "program") for one in enabled):
                 raise UsageError(problem)
@@ -74,7 +77,7 @@ class ServerPool:
         for problem in dict.fromkeys(one.problem for one in self.configured if one.problem):
             warnings.warn(problem, stacklevel=1)
         for one in self.configured:
-            if not (one.problem or self._takes_credentials(one)):
+            if not (one.problem or self._is_personal(one)):
                 self._shared[one.name].start()
 
     @asynccontextmanager
@@ -94,17 +97,17 @@ class ServerPool:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks, timeout=_CLOSE_SECONDS)
-        self._shared = {one.name: Server(one, self, None) for one in self.configured}
+        self._shared = self._new_sources()
         self._limiters = {}
 
-    def servers_of(self, principal: Mapping[str, Any] | None) -> list[Server]:
+    def servers_of(self, principal: Mapping[str, Any] | None) -> list[Source]:
         """Give the servers as a principal has them.
 
         Where the host supplies credentials, each principal has a connection and a list of tools of their own.
         """
-        servers = []
+        servers: list[Source] = []
         for configured in self.configured:
-            if principal is not None and self._takes_credentials(configured):
+            if principal is not None and self._is_personal(configured):
                 servers.append(Server(configured, self, principal))
             else:
                 servers.append(self._shared[configured.name])
@@ -137,9 +140,22 @@ class ServerPool:
             idle_seconds=None if principal is None else _IDLE_SECONDS,
         )
 
+    def _is_personal(self, configured: ConfiguredServer) -> bool:
+        """Say whether each principal connects anew. An API's tools are shared, and each call asks for its token."""
+        return not configured.is_api and self._takes_credentials(configured)
+
     def _takes_credentials(self, configured: ConfiguredServer) -> bool:
         """Say whether the host's `credentials` serve a server. They never go to one that a project names."""
         entry = configured.entry
         if not (self._credentials and entry and entry.url) or configured.scope == "project":
             return False
+        if isinstance(entry, ApiEntry) and entry.security:
+            return False
         return entry.oauth is None and not entry.headers_helper and "authorization" not in map(str.lower, entry.headers)
+
+
+def _api_source(configured: ConfiguredServer, pool: ServerPool) -> Source:
+    # Only an engine that has an API imports this.
+    from toolweave_mcp.openapi.source import ApiSource
+
+    return ApiSource(configured, pool)

@@ -14,6 +14,7 @@ from toolweave_bridge.tools.tool import Namespace, PythonBackend, Tool
 from toolweave_bridge.values.encoding import encode
 from toolweave_mcp.paging import TooLong, all_pages
 from toolweave_mcp.server import Server
+from toolweave_mcp.source import Source
 
 _NAMESPACE = Namespace("mcp_resources", "The resources that MCP servers offer")
 _MAX_PAGES, _MAX_ITEMS = 100, 1_000_000
@@ -46,7 +47,8 @@ class _ResourceBackend(PythonBackend):
 class ResourceTools:
     """The three resource tools, over the servers that are not hidden."""
 
-    def __init__(self, servers: Sequence[Server]) -> None:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        servers = (source for source in sources if isinstance(source, Server))
         self._servers = [server for server in servers if server.entry and server.entry.exposure != "hidden"]
 
     def __call__(self) -> Sequence[Tool]:

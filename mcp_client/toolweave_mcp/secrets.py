@@ -7,12 +7,13 @@ import re
 from typing import Any
 from urllib.parse import parse_qsl, quote, quote_plus, urlsplit
 
+from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.tools.secrecy import MASK
 from toolweave_bridge.values.encoding import encode
 
 _SECRET_NAME = re.compile(r"(token|secret|key|password|passwd|credentials?|auth|authorization|cookie|[\W_]pat)$", re.I)
 # A shorter value would turn up in ordinary text. Changing data does more harm than changing a message.
-_MIN_CHARACTERS, _MIN_IN_DATA = 8, 16
+_MIN_CHARACTERS, MIN_IN_DATA = 8, 16
 # Refreshed tokens keep coming.
 _MAX_COUNT = 256
 
@@ -66,7 +67,7 @@ class Secrets:
 
     def may_be_in(self, json: bytes) -> bool:
         """Say whether a server's JSON, which reports no error, may hold a secret. If so, it must be decoded to tell."""
-        sought = [form for secret, form in self._as_json.items() if len(secret) >= _MIN_IN_DATA]
+        sought = [form for secret, form in self._as_json.items() if len(secret) >= MIN_IN_DATA]
         # Only by these escapes can JSON spell a text otherwise than we do.
         return bool(sought) and any(form in json for form in (b"\\u", b"\\/", *sought))
 
@@ -74,7 +75,7 @@ class Secrets:
         """Mask the secrets in a result. Short ones are masked only in an error. With none, give the same object."""
         if not self._as_json:
             return result
-        shortest = 0 if result.get("isError") else _MIN_IN_DATA
+        shortest = 0 if result.get("isError") else MIN_IN_DATA
         sought = [form for secret, form in self._as_json.items() if len(secret) >= shortest]
         if not sought:
             return result
@@ -84,7 +85,23 @@ class Secrets:
         self.has_masked_data = True
         return dict(self._masked(result, shortest))
 
+    def mask_bytes(self, content: bytes | bytearray, shortest: int = 0) -> bytes | bytearray:
+        """Do as `mask`, for content that need not be text."""
+        for secret in sorted(self._as_json, key=len, reverse=True):
+            if len(secret) >= shortest and (encoded := secret.encode(errors="replace")) in content:
+                content = content.replace(encoded, MASK.encode())
+        return content
+
+    def is_in(self, text: str) -> bool:
+        """Say whether a text holds a secret, however short."""
+        return any(secret in text for secret in self._as_json)
+
+    def mask_value(self, value: Any) -> Any:
+        """Copy a JSON value with every secret in it masked, however short. It suits sliced work."""
+        return self._masked(value, 0) if self._as_json else value
+
     def _masked(self, value: Any, shortest: int) -> Any:
+        checkpoint()
         if isinstance(value, dict):
             return {self.mask(key, shortest): self._masked(member, shortest) for key, member in value.items()}
         if isinstance(value, list):

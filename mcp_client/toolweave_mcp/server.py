@@ -1,13 +1,11 @@
 """One server as the bridge sees it: its tools, its state, and a connection that is made again when it drops."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -15,99 +13,34 @@ from toolweave_bridge.errors import ToolError, ToolweaveError, describe
 from toolweave_bridge.sources import SourceState
 from toolweave_bridge.tools.tool import AnswerLost, Namespace, Tool
 from toolweave_mcp.backend import Admitted, ListedTool, Request, Result
-from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.config.loading import ConfiguredServer
-from toolweave_mcp.connection_config import ConnectionConfig, NeedsSignIn, Throttled, TimedOut, Transient, logger
+from toolweave_mcp.connection_config import NeedsSignIn, TimedOut, Transient, logger
 from toolweave_mcp.limiter import CallLimiter, CallSlot
 from toolweave_mcp.listing import make_tools
-from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.secrets import Secrets
+from toolweave_mcp.source import ServerOwner, Source
 
 if TYPE_CHECKING:
     from toolweave_mcp.client.connection import Connection
 
-# How long after a server first began to connect its tools are still waited for.
-_FIRST_CONNECTION_SECONDS = 10.0
-# After a failure: until a call that names the server tries again, and until a search or a prompt does.
-_CALL_PAUSE, _BACKGROUND_PAUSE = 1.0, 30.0
-_FIRST_RETRY_PAUSE, _MAX_THROTTLED_TRIES = 0.2, 5
 # How long a server's old process is waited for, since it may hold a lock or a port that the new one needs.
 _EXIT_SECONDS = 3.0
 
 
-class ServerOwner(Protocol):
-    """What a server needs of the pool that it is in."""
-
-    is_open: bool
-    on_listed: Callable[[], None]
-
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None: ...
-
-    def limiter_of(self, name: str, entry: ServerEntry) -> CallLimiter: ...
-
-    def connection_config(
-        self, configured: ConfiguredServer, principal: Mapping[str, Any] | None, secrets: Secrets
-    ) -> ConnectionConfig: ...
-
-
-class Server:
+class Server(Source):
     """The `ToolSource` of one MCP server. It connects when it is needed, and keeps the tools that were last listed."""
 
     def __init__(self, configured: ConfiguredServer, pool: ServerOwner, principal: Mapping[str, Any] | None) -> None:
-        self.name, self.entry, self.problem = configured.name, configured.entry, configured.problem
-        self.namespace = Namespace(namespace_of(self.name), self.entry.description if self.entry else "")
-        self.prefix = f"{self.namespace.name}__"
-        self.tools: Sequence[Tool] = ()
-        self.instructions, self.has_resources = "", False
-        self.exposures = frozenset({self.entry.exposure, *self.entry.tool_exposure.values()} if self.entry else ())
-        self.secret_names = frozenset(self.entry.secret if self.entry else ())
-        self._configured, self._pool, self._principal = configured, pool, principal
-        self._state: SourceState
-        if self.entry:
-            self._state = "connecting"
-        elif self.problem:
-            self._state = "invalid"
-        else:
-            self._state = "disabled"
-            self.problem = f"The MCP server {self.name!r} is disabled"
+        super().__init__(configured, pool)
+        self._principal, self.has_resources = principal, False
         self._offered: dict[ListedTool, Tool] = {}
         self.listed: Sequence[Mapping[str, Any]] = ()
         self._connection: Connection | None = None
-        # Of the latest try to connect. It is set once that has succeeded or failed.
-        self._connect_done: asyncio.Event | None = None
-        self._first_began = self._failed_at = float("-inf")
 
     @property
     def state(self) -> SourceState:
         has_dropped = self._state == "connected" and not (self._connection and self._connection.is_usable)
         return "disconnected" if has_dropped else self._state
-
-    def start(self, pause: float = 0.0) -> None:
-        """Begin to connect, unless that is done, is under way, or failed less than `pause` seconds ago."""
-        is_due = self.state != "connected" and time.monotonic() - self._failed_at >= pause
-        is_connecting = self._connect_done is not None and not self._connect_done.is_set()
-        if self.entry and self._pool.is_open and is_due and not is_connecting:
-            if not self._connect_done:
-                self._first_began = time.monotonic()
-            self._connect_done = asyncio.Event()
-            self._pool.spawn(self._run_connection(self._connect_done))
-
-    async def ready(self) -> None:
-        """Connect if need be, and return once that has succeeded or failed."""
-        # A sign-in may have just happened, and asking again is cheap.
-        self.start(0 if self._state == "needs sign-in" else _CALL_PAUSE)
-        if self._connect_done:
-            await self._connect_done.wait()
-
-    async def wait_for_tools(self) -> None:
-        """Wait briefly for a first connection, so that one slow server cannot hold up the rest."""
-        if not self.tools:
-            self.start(_BACKGROUND_PAUSE)
-        if self._connect_done and not self._connect_done.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._connect_done.wait(), self._first_began + _FIRST_CONNECTION_SECONDS - time.monotonic()
-                )
 
     def slot(self, listed: ListedTool | None = None) -> "_Admission":
         """Give a block that begins once a call may start and the server is connected. No tool means a read."""
@@ -172,15 +105,15 @@ class Server:
             if connect_done.is_set():
                 logger.warning("[%s] the connection ended: %s", self.name, cause)
             else:
-                self._fail(cause, needs_sign_in=isinstance(error, NeedsSignIn))
+                self._fail_to_connect(cause, needs_sign_in=isinstance(error, NeedsSignIn))
         finally:
             connect_done.set()
 
-    def _fail(self, cause: str, *, needs_sign_in: bool) -> None:
-        self._state = "needs sign-in" if needs_sign_in else "failed"
-        self._failed_at = time.monotonic()
-        self.problem = cause if needs_sign_in else f"The MCP server {self.name!r} could not connect: {cause}"
-        logger.log(logging.WARNING, "%s", self.problem)
+    def _fail_to_connect(self, cause: str, *, needs_sign_in: bool) -> None:
+        if needs_sign_in:
+            self._fail("needs sign-in", cause)
+        else:
+            self._fail("failed", f"The MCP server {self.name!r} could not connect: {cause}")
 
     def _on_tools(
         self, connect_done: asyncio.Event, connection: "Connection", listed: Sequence[Mapping[str, Any]]
@@ -231,10 +164,7 @@ class _Admission(msgspec.Struct):
 async def _pause_after(failure: ToolError, connection: "Connection", tries: int) -> float | None:
     """Give the seconds after which a read that has failed so often is sent again, or None if it is not."""
     if isinstance(failure, Transient):
-        is_told_to_wait = isinstance(failure, Throttled) or failure.retry_after is not None
-        pause = max(failure.retry_after or 0, _FIRST_RETRY_PAUSE * 2.0 ** (tries - 1))
-        has_tries_left = tries < (_MAX_THROTTLED_TRIES if is_told_to_wait else 2)
-        return pause if has_tries_left and pause <= connection.config.entry.timeout else None
+        return failure.pause_after(tries, longest=connection.config.entry.timeout)
     if tries > 1 or isinstance(failure, TimedOut) or not connection.health.is_in_doubt:
         return None
     # A refusal may mean only that the session has expired.

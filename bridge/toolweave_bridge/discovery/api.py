@@ -2,11 +2,11 @@
 
 import asyncio
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary
 
-from toolweave_bridge.catalog import Catalog, normalize_name
+from toolweave_bridge.catalog import API_PREFIX, Catalog, normalize_name
 from toolweave_bridge.declarations.render import Entry, declare, entry_of
 from toolweave_bridge.discovery.answer import Answer, Asker, fitting_entries, unasked_entries
 from toolweave_bridge.discovery.lookups import (
@@ -25,6 +25,7 @@ from toolweave_bridge.tools.tool import Tool
 
 _WHOLE_NAMESPACE_CHARACTERS = 6000
 _INSTRUCTIONS_CHARACTERS = 1500
+_MOST_BEGINNINGS = 60
 # A name that fits more tools than this is searched for instead.
 _MAX_SAME_NAME = 5
 # How many matches a search gives by default, and how many of them may be declared. The rest get a line each.
@@ -150,10 +151,20 @@ class _Lookup:
             self.answer.add(entries)
             return
         name = contents.namespace.name
-        names = ", ".join(identifier.removeprefix(f"{name}__") for identifier in contents.tools)
+        own_names = [identifier.removeprefix(f"{name}__") for identifier in contents.tools]
+        names = ", ".join(own_names)
+        if name.startswith(API_PREFIX) and len(names) > _WHOLE_NAMESPACE_CHARACTERS:
+            names = _beginnings(own_names)
         self.answer.remarks.append(f"{name} has {len(contents.tools)} tools: {names}".removesuffix(": "))
         if names:
             self.answer.remarks.append(f'api("{name}", "a name, or words to search for", ...) declares some.')
+
+
+def _beginnings(names: Sequence[str]) -> str:
+    """Count names by their first words. An API may have a thousand, which would fill a script's output."""
+    counts = Counter(re.split(r"(?<=[^_])_|(?<=[a-z])(?=[A-Z])", name, maxsplit=1)[0] for name in names)
+    listed = [f"{word}… ({count})" for word, count in counts.most_common(_MOST_BEGINNINGS)]
+    return ", ".join(listed) + (", and others" if len(counts) > _MOST_BEGINNINGS else "")
 
 
 def _whole_entries(tools: Iterable[tuple[str, Tool]]) -> dict[str, Entry]:
@@ -207,7 +218,7 @@ def _spellings(identifier: str, tool: Tool) -> set[str]:
         normalize_name(tool.name),
         short,
         namespace + short,
-        namespace.removeprefix("mcp") + short,
+        namespace.removeprefix("api" if identifier.startswith(API_PREFIX) else "mcp") + short,
     }
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from toolweave_bridge.catalog import MCP_PREFIX, normalize_name
+from toolweave_bridge.catalog import API_PREFIX, MCP_PREFIX, normalize_name
 from toolweave_bridge.declarations.render import entry_of
 from toolweave_bridge.discovery.answer import Answer, Asker
 from toolweave_bridge.errors import ToolError
@@ -42,7 +42,7 @@ async def find_namespace(toolbox: Toolbox, name: str) -> NamespaceContents | Non
     """Find a namespace in any spelling, waiting for its server."""
     sources = {source.namespace.name: source for source in toolbox.sources}
     names = {*sources, *toolbox.catalog.namespaces}
-    spellings = {name, MCP_PREFIX + name}
+    spellings = {name, MCP_PREFIX + name, API_PREFIX + name}
     normal_forms = set(map(normalize_name, spellings))
     fitting = names & spellings or {one for one in names if normalize_name(one) in normal_forms}
     if name not in fitting and len(fitting) != 1:

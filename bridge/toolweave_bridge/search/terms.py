@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from toolweave_bridge.catalog import MCP_PREFIX
+from toolweave_bridge.catalog import without_prefix
 from toolweave_bridge.declarations.text import first_sentence
 from toolweave_bridge.search.synonyms import synonyms
 from toolweave_bridge.tools.tool import Tool
@@ -54,7 +54,7 @@ def fields_of(tool: Tool) -> Fields:
     parameters = " ".join(_parameter_texts(tool.input_schema, _SCHEMA_DEPTH))
     results = " ".join(_parameter_texts(tool.output_schema, 1))
     summary = first_sentence(str(tool.description))
-    texts = name, tool.description, namespace.removeprefix(MCP_PREFIX), about, parameters, summary, results
+    texts = name, tool.description, without_prefix(namespace), about, parameters, summary, results
     return Fields(*(str(text)[:_MAX_CHARACTERS] for text in texts))
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from opentelemetry import context, metrics, trace
 
-from toolweave_bridge.catalog import CODEMODE, UnknownTool
+from toolweave_bridge.catalog import CODEMODE, UnknownTool, normalize_name
 from toolweave_bridge.records import CallRecord
 from toolweave_bridge.telemetry.background import end_later, run_later
 from toolweave_bridge.tools.tool import ToolBackend
@@ -15,7 +15,10 @@ from toolweave_bridge.values.encoding import encode
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _SUCCESSES = ("ok", "reused", "planned", "pending")
-_ATTRIBUTES_BY_KIND = {"mcp": {"gen_ai.tool.type": "extension", "mcp.method.name": "tools/call"}}
+_ATTRIBUTES_BY_KIND = {
+    "mcp": {"gen_ai.tool.type": "extension", "mcp.method.name": "tools/call"},
+    "api": {"gen_ai.tool.type": "extension"},
+}
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 2.5, 10, 30, 120)
 
 _tracer, _meter = trace.get_tracer("toolweave"), metrics.get_meter("toolweave")
@@ -39,13 +42,13 @@ class RunTrace:
         self._captures_arguments = os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event")
 
     def begin_call(self, record: CallRecord, found: ToolBackend | UnknownTool | None) -> None:
-        """Start a call's span. With nothing `found` yet, the call is for an MCP server that is still connecting."""
+        """Start a call's span. With nothing `found` yet, the call is for a server or an API that is not ready."""
         if isinstance(found, ToolBackend):
             kind = found.kind
         elif found:
             kind = "python"
         else:
-            kind = "mcp"
+            kind = "api" if normalize_name(record.tool).startswith("api") else "mcp"
         parent = trace.set_span_in_context(self._call_spans.get(record.parent_id or "", self._run_span))
         attributes = _tool_attributes(record.tool, record.id, kind)
         self._call_spans[record.id] = _start(f"execute_tool {record.tool}", parent, attributes)

@@ -1,6 +1,7 @@
 """`toolweave mcp`: adding, importing, listing and trusting servers, and signing in to them."""
 
 import asyncio
+import os
 import re
 import sys
 import threading
@@ -21,7 +22,7 @@ from toolweave_mcp.config import trust as project_trust
 from toolweave_mcp.config.clients.base import ConfigFile
 from toolweave_mcp.config.dialects import servers_in
 from toolweave_mcp.config.editing import editing
-from toolweave_mcp.config.entries import check_entry
+from toolweave_mcp.config.entries import check_entry, is_url
 from toolweave_mcp.config.places import PROJECT_FILE, global_file
 from toolweave_mcp.config.reading import parse, read_bytes
 from toolweave_mcp.connection_config import ConnectionConfig
@@ -29,6 +30,8 @@ from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.sdk import require_sdk
 from toolweave_mcp.secrets import Secrets
+
+_MOST_LISTED_OPERATIONS = 100
 
 mcp_files = click.option(
     "--mcp",
@@ -48,19 +51,19 @@ file_to_change = click.option(
 
 
 @click.group()
-@click.pass_context
-def mcp(context: click.Context) -> None:
-    """Manage MCP servers."""
-    # Without the SDK, it must still be possible to be rid of a server.
-    if context.invoked_subcommand not in ("remove", "trust"):
-        require_sdk()
+def mcp() -> None:
+    """Manage MCP servers and HTTP APIs."""
     log_servers_to_file()
 
 
 @mcp.command()
 @click.argument("name")
 @click.argument("command", metavar="[-- COMMAND [ARGUMENT]...]", nargs=-1)
-@click.option("--url", help="The address of an HTTP server.")
+@click.option("--url", help="The address of an HTTP server, or the one beneath which an API's requests go.")
+@click.option("--openapi", metavar="DOCUMENT", help="The file or URL of an HTTP API's OpenAPI document.")
+@click.option(
+    "--security", multiple=True, metavar="SCHEME=VALUE", help="A credential for a security scheme of that document."
+)
 @click.option("--env", multiple=True, metavar="NAME=VALUE", help="For a secret, write NAME='${VARIABLE}'.")
 @click.option("--header", multiple=True, metavar="NAME=VALUE", help="For a secret, write NAME='${VARIABLE}'.")
 @click.option("--bearer-token-env-var", "token_variable", metavar="VARIABLE", help="Send this variable as a token.")
@@ -73,12 +76,19 @@ def add(
     command: tuple[str, ...],
     env: tuple[str, ...],
     header: tuple[str, ...],
+    security: tuple[str, ...],
     token_variable: str | None,
     read_only: tuple[str, ...],
     path: Path,
     **plain: str | None,
 ) -> None:
-    """Add a server that COMMAND starts, or one at --url."""
+    """Add a server that COMMAND starts or one at --url, or with --openapi an HTTP API at --url."""
+    if plain["openapi"] is not None:
+        plain["openapi"] = _document_to_save(plain["openapi"], path)
+    elif security:
+        raise UsageError("--security needs --openapi")
+    else:
+        require_sdk()
     headers = dict(map(_split_header, header))
     if len(command) == 1 and command[0].startswith(("http://", "https://")) and not plain["url"]:
         plain["url"], command = command[0], ()
@@ -87,10 +97,13 @@ def add(
     # A global entry is used from any folder.
     if path != PROJECT_FILE and any(part[:1] != "/" and len(part) < 255 and Path(part).exists() for part in command):
         plain["cwd"] = str(Path.cwd())
+    if plain["openapi"] and not plain["url"]:
+        raise UsageError("--openapi needs --url, such as https://api.example.com/v1. Requests go only there")
     if token_variable:
         headers["Authorization"] = f"Bearer ${{{token_variable}}}"
     given: dict[str, Any] = {"command": command and command[0], "args": list(command[1:]), **plain}
     given |= {"env": split_pairs(env, "--env", "NAME=VALUE"), "headers": headers, "readOnly": list(read_only)}
+    given["security"] = split_pairs(security, "--security", "SCHEME=VALUE")
     entry = {key: value for key, value in given.items() if value}
     try:
         check_entry(entry)
@@ -101,6 +114,16 @@ def add(
             raise UsageError(f"{path} already has {taken[0]!r}. Remove it first")
         servers[name] = entry
     say(one_line(f"Added {name} to {path}. Check it with: toolweave mcp list"))
+
+
+def _document_to_save(location: str, config_file: Path) -> str:
+    """Spell a document's location so that it means the same in a file of servers, where paths begin at that file."""
+    if is_url(location) or "${" in location:
+        return location
+    if not os.path.isfile(file := os.path.expanduser(location)):  # noqa: PTH111, PTH113 (pathlib raises for a long name)
+        raise UsageError(f"--openapi takes a file or an HTTP URL, and there is no file {location!r}")
+    is_shared = config_file == PROJECT_FILE and not Path(file).is_absolute()
+    return os.path.relpath(file, config_file.parent) if is_shared else str(Path(file).absolute())
 
 
 def _split_header(header: str) -> tuple[str, str]:
@@ -127,6 +150,8 @@ def remove(name: str, path: Path) -> None:
 def list_servers(files: tuple[Path, ...], as_json: bool) -> None:
     """Connect to each server and show how it stands. Exit with 1 if one that is enabled cannot be used."""
     server_pool = ServerPool(files or True)
+    if not any(one.is_api for one in server_pool.configured):
+        require_sdk()
 
     async def work() -> list[ServerStatus]:
         async with server_pool.opened():
@@ -139,6 +164,7 @@ def list_servers(files: tuple[Path, ...], as_json: bool) -> None:
             "state": status.state,
             "problem": status.problem,
             "tools": [{"name": t.name, "exposure": t.exposure, "read_only": t.read_only} for t in status.tools],
+            **({"api": True, "skipped": status.skipped} if configured.is_api else {}),
         }
         for configured, status in zip(server_pool.configured, asyncio.run(work()), strict=True)
     ]
@@ -160,7 +186,15 @@ def _describe(row: dict[str, Any]) -> str:
 
     detail = "" if row["state"] == "disabled" else row["problem"] or ", ".join(map(marked, row["tools"]))
     heading = f"{row['name']}: {row['state']}, tools: {len(row['tools'])} ({row['file']})"
-    return "\n".join(map(one_line, [heading, *(f"  {line}" for line in detail.splitlines())]))
+    lines = detail.splitlines()
+    if row.get("api"):
+        # Nothing was sent to the API itself.
+        state = "loaded" if row["state"] == "connected" else row["state"]
+        heading = f"{row['name']}: API, {state}, operations: {len(row['tools'])} ({row['file']})"
+        if len(row["tools"]) > _MOST_LISTED_OPERATIONS:
+            lines = ["`toolweave tools QUERY` searches them, and --json lists them."]
+        lines += [f"Skipped {skipped}" for skipped in row["skipped"]]
+    return "\n".join(map(one_line, [heading, *(f"  {line}" for line in lines)]))
 
 
 @mcp.command()
@@ -187,6 +221,8 @@ def import_servers(file: Path, accept: bool, no_connect: bool, path: Path) -> No
 
     It proposes which of their tools are read-only, and prints the entry that starts the gateway in that client.
     """
+    # It ends with the entry that starts the gateway.
+    require_sdk()
     from toolweave._cli.mcp_import import import_file
 
     skipped = import_file(file, path, accept=accept, connect=not no_connect)
@@ -199,6 +235,7 @@ def import_servers(file: Path, accept: bool, no_connect: bool, path: Path) -> No
 @click.option("--no-browser", is_flag=True, help="Only print the address, for a browser on another machine.")
 def login(name: str, files: tuple[Path, ...], no_browser: bool) -> None:
     """Sign in to a server with OAuth."""
+    config = _connection_config_of(name, files)
     from toolweave_mcp.client.sign_in import sign_in
 
     async def visit(url: str) -> str | None:
@@ -207,7 +244,7 @@ def login(name: str, files: tuple[Path, ...], no_browser: bool) -> None:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
         return await read_line("If the browser ends on a page that does not load, paste its address here:")
 
-    asyncio.run(sign_in(_connection_config_of(name, files), visit))
+    asyncio.run(sign_in(config, visit))
     say(one_line(f"Signed in to {name}"))
 
 
@@ -216,15 +253,19 @@ def login(name: str, files: tuple[Path, ...], no_browser: bool) -> None:
 @mcp_files
 def logout(name: str, files: tuple[Path, ...]) -> None:
     """Revoke and delete a server's tokens."""
+    config = _connection_config_of(name, files)
     from toolweave_mcp.client.sign_in import sign_out
 
-    asyncio.run(sign_out(_connection_config_of(name, files)))
+    asyncio.run(sign_out(config))
     say(one_line(f"Signed out of {name}"))
 
 
 def _connection_config_of(name: str, files: tuple[Path, ...]) -> ConnectionConfig:
     server_pool = ServerPool(files or True)
     configured = next((one for one in server_pool.configured if one.name == name), None)
+    if configured and configured.is_api:
+        raise UsageError(f"{configured.label} has no sign-in. Give it credentials with `headers` or `security`")
+    require_sdk()
     if not configured:
         raise UsageError(f"There is no MCP server {name!r}")
     if not configured.entry:

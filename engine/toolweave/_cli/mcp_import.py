@@ -16,13 +16,14 @@ from toolweave_mcp.client.process import CERTIFICATE_VARIABLES
 from toolweave_mcp.config.clients.base import Client, ConfigFile
 from toolweave_mcp.config.dialects import document_in, servers_in
 from toolweave_mcp.config.editing import editing
-from toolweave_mcp.config.entries import check_entry, matches
+from toolweave_mcp.config.entries import check_entry, is_url, matches
 from toolweave_mcp.config.places import PROJECT_FILE, global_file
 from toolweave_mcp.config.reading import Members, members, parse, read_bytes
 from toolweave_mcp.config.variables import host_variables
 from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.read_only_guess import read_only_patterns
+from toolweave_mcp.server import Server
 
 # They say where our files and the host's certificates are. A client may not pass them on, and they are no secrets.
 _PLACE_VARIABLES = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", *CERTIFICATE_VARIABLES)
@@ -44,7 +45,7 @@ def import_file(source: Path, target: Path, *, accept: bool, connect: bool) -> i
     document = document_in(read_bytes(source), source)
     found = servers_in(ConfigFile(document, source, is_for_any_folder=target != PROJECT_FILE))
     entries = {
-        name: entry
+        name: _with_whole_path(entry, source)
         for name, written in found.entries.items()
         if (entry := _importable_entry(name, written, found.problems.get(name)))
     }
@@ -52,7 +53,7 @@ def import_file(source: Path, target: Path, *, accept: bool, connect: bool) -> i
     undecided = {
         name: entry
         for name, entry in entries.items()
-        if not _clash(name, entry, saved) and "readOnly" not in saved.get(name, entry)
+        if not _clash(name, entry, saved) and "readOnly" not in saved.get(name, entry) and "openapi" not in entry
     }
     proposals = asyncio.run(_propose_read_only(undecided)) if connect else {}
     is_asking = not accept and bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
@@ -89,6 +90,14 @@ def _importable_entry(name: str, written: object, problem: str | None) -> Member
         warn(one_line(f"Skipped {name}: {error}"))
         return None
     return entry.model_dump(by_alias=True, exclude_defaults=True)
+
+
+def _with_whole_path(entry: Members, source: Path) -> Members:
+    """Make the path of an API's document, which begins at the file that names it, mean the same in another file."""
+    location = entry.get("openapi", "")
+    if not location or is_url(location) or location.startswith(("~", "$")):
+        return entry
+    return entry | {"openapi": str(source.absolute().parent / location)}
 
 
 def _is_gateway(command: list[str]) -> bool:
@@ -136,7 +145,7 @@ async def _propose_read_only(entries: dict[str, Members]) -> dict[str, _Proposal
     server_pool = ServerPool({"mcpServers": entries})
     proposals = {}
     async with server_pool.opened():
-        servers = server_pool.servers_of(None)
+        servers = [one for one in server_pool.servers_of(None) if isinstance(one, Server)]
         await asyncio.gather(*(server.ready() for server in servers))
         for server in servers:
             if server.problem and server.state != "disabled":

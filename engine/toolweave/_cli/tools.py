@@ -26,6 +26,9 @@ def tools(setup: Setup, query: tuple[str, ...], top: int, as_json: bool) -> None
             for server in await engine.servers():
                 if server.state in ("failed", "needs sign-in"):
                     warn(f"Warning: {server.problem}")
+                if server.skipped:
+                    count = len(server.skipped)
+                    warn(f"Warning: operations skipped in {server.name}: {count}. `toolweave mcp list` says why")
             catalog = engine_state(engine).registry.toolbox_of(None).catalog
             chosen = await engine.search(" ".join(query), limit=top) if query else catalog.tools.values()
             return {catalog.identifiers[tool.name]: tool for tool in chosen}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from toolweave._model_text.code_reading import CodeLocation, Script, WrittenCall, whole_name
-from toolweave_bridge.catalog import MCP_PREFIX, Catalog, normalize_name
+from toolweave_bridge.catalog import API_PREFIX, Catalog, normalize_name, without_prefix
 from toolweave_bridge.declarations.text import member_name
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.tools.tool import Tool, backend_of
@@ -109,7 +109,9 @@ def _tool_meant(path: Sequence[str], catalog: Catalog) -> str | None:
     within_server, by_name = [], []
     for identifier in catalog.tools:
         checkpoint()
-        server, _, own = identifier.removeprefix(MCP_PREFIX).rpartition("__")
+        short = without_prefix(identifier)
+        # An operation's own name may hold `__`, as FastAPI's do.
+        server, _, own = short.partition("__") if identifier.startswith(API_PREFIX) else short.rpartition("__")
         whole, server, own = normalize_name(identifier), normalize_name(server), normalize_name(own)
         if last == whole or (len(path) > 1 and last_two in (whole, own, server + own)):
             within_server.append(identifier)

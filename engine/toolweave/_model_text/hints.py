@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from toolweave._model_text import call_hints, substitutes
 from toolweave._model_text.code_reading import CodeLocation, Script, whole_name
 from toolweave._results import RunError
-from toolweave_bridge.catalog import MCP_PREFIX, Catalog
+from toolweave_bridge.catalog import API_PREFIX, MCP_PREFIX, Catalog
 
 _SAMPLE = 4096
 _UNDEFINED = re.compile(r"ReferenceError: '?([\w$]{1,200})'? is not defined")
@@ -142,6 +142,8 @@ def _on_undefined(name: str, failure: Failure) -> str | None:
         return "JavaScript has `true`, `false` and `null`."
     if MCP_PREFIX + name in failure.catalog.namespaces:
         return f'`await api("{name}")` declares the tools of that server, which are members of `tools`.'
+    if API_PREFIX + name in failure.catalog.namespaces:
+        return f'`await api("{name}")` declares the operations of that API, which are members of `tools`.'
     return _other_language(line) or _on_variable(name, failure)
 
 
@@ -185,6 +187,8 @@ def _on_parsing(failure: Failure) -> str | None:
             "For an MCP result, use its `.json()` in place of JSON.parse. That also reads Python's literals and JSON "
             "within Markdown. Other text is in `.data`."
         )
+    if any(tool.startswith(API_PREFIX) for tool in failure.answered_tools):
+        return "An API's answer has its body in `.data`, which is already parsed if it is JSON."
     return "A tool's result is already parsed, unless its shape is string." if failure.answered_tools else None
 
 

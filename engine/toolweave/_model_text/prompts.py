@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from toolweave_bridge.catalog import CODEMODE, MCP_PREFIX
+from toolweave_bridge.catalog import API_PREFIX, CODEMODE, MCP_PREFIX
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.declarations.text import member_name
 from toolweave_bridge.discovery.overview import overview
@@ -62,6 +62,10 @@ _MCP_ADVICE = """\
 Scripts reach %s as `tools.mcp__server__tool({...})`. First look up what you need, all at once: \
 `return api("server", "a need", "another need", "other server", "a need")`. A result's `.data` is its structured \
 content or text, `.json()` parses that, even from Python's syntax or Markdown, and `.content` has its blocks."""
+
+_API_ADVICE = """\
+Scripts reach %s as `tools.api__name__operation({...parameters, body})`. First look up what you need, all at once: \
+`return api("name", "a need", "another need")`. A call gives `{status, headers, data}`, and throws from status 400."""
 
 _MODEL_OPERATIONS = {
     "classifier": """\
@@ -135,8 +139,13 @@ async def instructions(toolbox: Toolbox, limits: Limits) -> str:
     """Give the section of the system prompt that tells a model how to use scripts."""
     await toolbox.wait_for_tools(source for source in toolbox.sources if "direct" in source.exposures)
     lines = ["# Scripts", _ADVICE, *_example(toolbox), _on_limits(limits), *_on_other_tools(toolbox)]
-    if _server_names(toolbox):
-        lines += [_MCP_ADVICE % "the MCP servers below", *(f"- {line}" for line in overview(toolbox))]
+    servers, apis = _source_names(toolbox, MCP_PREFIX), _source_names(toolbox, API_PREFIX)
+    if servers:
+        lines.append(_MCP_ADVICE % "the MCP servers below")
+    if apis:
+        lines.append(_API_ADVICE % "the HTTP APIs below")
+    if servers or apis:
+        lines += (f"- {line}" for line in overview(toolbox))
     return "\n".join(lines)
 
 
@@ -146,10 +155,7 @@ def whole_description(toolbox: Toolbox, limits: Limits, settings: ScriptSettings
     A client may cut it short. So it begins with how to write a script and with the name of each server, and what
     `api()` can give as well comes last.
     """
-    servers, own = _server_names(toolbox), list(_own_tools(toolbox))
-    on_scripts, on_servers = _on_scripts(toolbox, settings), ""
-    if servers:
-        on_servers = _MCP_ADVICE % "MCP servers" + f" The servers: {', '.join(servers)}."
+    on_scripts, on_servers, own = _on_scripts(toolbox, settings), _on_sources(toolbox), list(_own_tools(toolbox))
     start = [on_scripts, on_servers]
     if len(_paragraphs(*start).encode()) > _SURELY_SHOWN_BYTES:
         start = [_BRIEF + _on_errors(toolbox, settings), on_servers, on_scripts]
@@ -158,7 +164,7 @@ def whole_description(toolbox: Toolbox, limits: Limits, settings: ScriptSettings
         on_own = f"Scripts also have {', '.join(own[:_NAMED_TOOLS])}{', …' if own[_NAMED_TOOLS:] else ''}. "
         on_own += "`api(name)` declares each, as is done below."
     details = [_ADVICE, *_example(toolbox), *_on_other_tools(toolbox)]
-    details += (f"- {line}" for line in (overview(toolbox) if servers else ()))
+    details += (f"- {line}" for line in (overview(toolbox) if on_servers else ()))
     return _paragraphs(
         *start,
         on_own,
@@ -176,6 +182,16 @@ def _paragraphs(*texts: str) -> str:
 
 def _on_scripts(toolbox: Toolbox, settings: ScriptSettings) -> str:
     return _DESCRIPTION % _on_errors(toolbox, settings)
+
+
+def _on_sources(toolbox: Toolbox) -> str:
+    """Say how scripts reach the MCP servers and the APIs, and name each."""
+    texts = []
+    if servers := _source_names(toolbox, MCP_PREFIX):
+        texts.append(_MCP_ADVICE % "MCP servers" + f" The servers: {', '.join(servers)}.")
+    if apis := _source_names(toolbox, API_PREFIX):
+        texts.append(_API_ADVICE % "HTTP APIs" + f" The APIs: {', '.join(apis)}.")
+    return _paragraphs(*texts)
 
 
 def _on_built_ins(settings: ScriptSettings) -> str:
@@ -200,7 +216,7 @@ def _example(toolbox: Toolbox) -> list[str]:
 
     tool = reading[name := min(reading, key=effort)]
     arguments = ", ".join(f"{member_name(parameter[:100])}: …" for parameter in _required(tool)[:_NAMED_TOOLS])
-    return [_EXAMPLE % ("{data}" if backend_of(tool).kind == "mcp" else "data", name, f"{{{arguments}}}")]
+    return [_EXAMPLE % ("{data}" if backend_of(tool).kind in ("mcp", "api") else "data", name, f"{{{arguments}}}")]
 
 
 def _required(tool: Tool) -> list[str]:
@@ -209,7 +225,7 @@ def _required(tool: Tool) -> list[str]:
 
 
 def _on_errors(toolbox: Toolbox, settings: ScriptSettings) -> str:
-    return _RESOLVED_ERRORS if settings.mcp_errors == "resolve" and _server_names(toolbox) else ""
+    return _RESOLVED_ERRORS if settings.mcp_errors == "resolve" and _source_names(toolbox, MCP_PREFIX) else ""
 
 
 def _on_limits(limits: Limits) -> str:
@@ -228,9 +244,10 @@ def _on_other_tools(toolbox: Toolbox) -> list[str]:
     return lines
 
 
-def _server_names(toolbox: Toolbox) -> list[str]:
-    """Name the servers that are switched on, as their tools' names have them."""
-    return [s.namespace.name.removeprefix(MCP_PREFIX) for s in toolbox.sources if s.state != "disabled"]
+def _source_names(toolbox: Toolbox, prefix: str) -> list[str]:
+    """Name the MCP servers or the APIs that are switched on, as their tools' names have them."""
+    names = (source.namespace.name for source in toolbox.sources if source.state != "disabled")
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
 def _own_tools(toolbox: Toolbox) -> dict[str, Tool]:

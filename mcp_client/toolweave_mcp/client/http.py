@@ -1,10 +1,8 @@
 """Streamable HTTP and legacy SSE: the SDK's transports, with credentials and a view of each response."""
 
 import re
-import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from email.utils import mktime_tz, parsedate_tz
+from contextlib import asynccontextmanager
 from typing import Any
 
 import httpx2
@@ -14,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 from toolweave_mcp.client.credentials import auth_for
 from toolweave_mcp.client.exchange import current_exchange
 from toolweave_mcp.client.http_body import Body, words_in
-from toolweave_mcp.connection_config import ConnectionConfig
+from toolweave_mcp.connection_config import ConnectionConfig, seconds_in
 
 # Each request has a deadline of its own, which progress moves.
 _TIMEOUT = httpx2.Timeout(30, read=None, pool=None)
@@ -62,7 +60,7 @@ def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> h
         response.stream = body if start is None else httpx2.ByteStream(start)
         if exchange and (sent or is_sse_stream):
             exchange.status, exchange.words = response.status_code, words_in(start) if start else ""
-            exchange.retry_after = _seconds_in(response.headers.get("retry-after", "")) if response.is_error else None
+            exchange.retry_after = seconds_in(response.headers.get("retry-after", "")) if response.is_error else None
             exchange.has_session = "mcp-session-id" in request.headers
         if on_closed and response.is_error and response.status_code not in (401, 403):
             on_closed()
@@ -77,13 +75,3 @@ def _client(config: ConnectionConfig, on_closed: Callable[[], None] | None) -> h
         limits=_CONNECTIONS,
         event_hooks={"request": [note_token], "response": [watch]},
     )
-
-
-def _seconds_in(retry_after: str) -> float | None:
-    """Read a `Retry-After` header, which holds seconds or a date."""
-    if re.fullmatch(r"\d{1,9}(\.\d+)?", retry_after):
-        return float(retry_after)
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(retry_after):
-            return max(mktime_tz(date) - time.time(), 0.0)
-    return None

@@ -74,7 +74,7 @@ def _clients_of(file: ConfigFile) -> list[Client]:
 
 def _outside_any_section(file: ConfigFile) -> FoundServers | None:
     """Read a document that is itself a map of servers. Refuse one whose section's name is misspelt."""
-    if file.document and all({"command", "url"} & members(entry).keys() for entry in file.document.values()):
+    if file.document and all({"command", "url", "openapi"} & members(entry).keys() for entry in file.document.values()):
         return servers_in(replace(file, document={"mcpServers": file.document}))
     for key, value in file.document.items():
         if value and re.fullmatch(r"(?i)\W*(mcp|context)?[\W_]?servers?\W*", str(key)):

@@ -16,6 +16,7 @@ _WAYS_IN = (
     *("command", "args", "env", "pass_env", "env_file", "cwd"),
     *("url", "headers", "headers_helper", "oauth", "auth", "type"),
 )
+_ONLY_FOR_MCP = ("command", "args", "pass_env", "oauth", "auth", "protocol", "roots", "trust_hints")
 
 # People write ports and switches without quotes.
 Text = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, int | float) else value)]
@@ -157,6 +158,38 @@ class ObjectEntry(ServerEntry):
             raise ValueError(f"a server object runs in this process, so it takes no `{to_camel(given[0])}`")
 
 
+class ApiEntry(ServerEntry):
+    """The settings of an HTTP API that an OpenAPI document describes. See docs/openapi.md."""
+
+    # The document's path or URL.
+    openapi: Annotated[str, Field(min_length=1, repr=False)]
+    # Credentials, by the names of the document's security schemes.
+    security: dict[str, Text] = Field(default={}, repr=False)
+
+    def _check_way_in(self) -> None:
+        if given := [name for name in _ONLY_FOR_MCP if name in self.model_fields_set and getattr(self, name)]:
+            raise ValueError(f"an entry with `openapi` takes no `{to_camel(given[0])}`")
+        if self.type not in (None, "http"):
+            raise ValueError(f"an entry with `openapi` cannot have the type {self.type}")
+        if not self.url:
+            raise ValueError(
+                "it needs a `url` beside `openapi`, such as https://api.example.com/v1. "
+                "Requests go only there, whatever servers the document names"
+            )
+
+
+def names_api(written: object) -> bool:
+    """Say whether an entry, which need not be valid, is meant for an HTTP API."""
+    return isinstance(written, dict) and any(
+        str(key).lower() == "openapi" and written[key] is not None for key in written
+    )
+
+
+def is_url(location: str) -> bool:
+    """Say whether an entry's `openapi` is an address, and no path."""
+    return location.lower().startswith(("http://", "https://"))
+
+
 def matches(tool: str, patterns: list[str]) -> bool:
     return any(tool == pattern or fnmatchcase(tool, pattern) for pattern in patterns)
 
@@ -177,11 +210,11 @@ def simplified(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
 
 
-def check_entry(given: object, kind: type[ServerEntry] = ServerEntry) -> ServerEntry:
+def check_entry(given: object, kind: type[ServerEntry] | None = None) -> ServerEntry:
     """Validate an entry, or raise `UsageError`. The message holds no value, since any may be a secret."""
     if not isinstance(given, dict):
         raise UsageError("it must be an object with a `command` or a `url`")
     try:
-        return kind.model_validate(given)
+        return (kind or (ApiEntry if names_api(given) else ServerEntry)).model_validate(given)
     except ValidationError as error:
         raise UsageError(describe_invalid(error).replace("Value error, ", "")) from None

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from toolweave_bridge.catalog import API_PREFIX, MCP_PREFIX
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.values.checked import json_object
 from toolweave_mcp.config import trust
 from toolweave_mcp.config.clients.base import ConfigFile
 from toolweave_mcp.config.dialects import document_in, servers_in
-from toolweave_mcp.config.entries import ObjectEntry, ServerEntry, check_entry
+from toolweave_mcp.config.entries import ApiEntry, ObjectEntry, ServerEntry, check_entry, is_url, names_api
 from toolweave_mcp.config.objects import ServerObject, is_server_object, without_objects
 from toolweave_mcp.config.places import PROJECT_FILE, global_file
 from toolweave_mcp.config.reading import read_bytes
@@ -41,6 +42,21 @@ class ConfiguredServer:
     problem: str | None = None
     # The server itself, if it runs in this process.
     server_object: ServerObject | None = None
+    # An API's OpenAPI document, if that is a file.
+    document_file: Path | None = None
+
+    @property
+    def is_api(self) -> bool:
+        return names_api(self.written)
+
+    @property
+    def label(self) -> str:
+        """The words with which a message about it begins."""
+        return f"The {'API' if self.is_api else 'MCP server'} {self.name!r}"
+
+    @property
+    def namespace(self) -> str:
+        return namespace_of(self.name, API_PREFIX if self.is_api else MCP_PREFIX)
 
 
 @dataclass(slots=True)
@@ -89,19 +105,25 @@ def load(config: McpConfig, workspace: Path) -> tuple[list[ConfiguredServer], li
 
 def _cannot_be_used(server: ConfiguredServer, cause: str) -> str:
     where = f" (its entry is in {server.path})" if server.path else ""
-    return f"The MCP server {server.name!r} cannot be used: {cause}{where}"
+    return f"{server.label} cannot be used: {cause}{where}"
 
 
 def _checked(server: ConfiguredServer, expander: Expander) -> ServerEntry | None:
     """Validate a server's entry and its variables, running no command. Give None for one that is switched off."""
     if isinstance(server.written, dict) and server.written.get("enabled") is False:
         return None
-    entry = check_entry(server.written, ServerEntry if server.server_object is None else ObjectEntry)
+    entry = check_entry(server.written, None if server.server_object is None else ObjectEntry)
     if entry.auth and server.scope not in ("global", "program"):
         raise UsageError(f"`auth` is allowed only in {global_file()}, so that no other file can redirect a token")
     if not entry.enabled:
         return None
-    expander.entry(entry)
+    expanded = expander.entry(entry)
+    if isinstance(expanded, ApiEntry) and not is_url(expanded.openapi):
+        if "\0" in expanded.openapi:
+            raise UsageError("its `openapi` has a NUL character")
+        server.document_file = (server.path.parent if server.path else Path()).absolute() / expanded.openapi
+        # Whoever can change the document chooses what is requested with the user's credentials.
+        expander.files.append(server.document_file)
     if entry.headers_helper:
         # Helpers that were written for Claude Code read this.
         return entry.model_copy(update={"env": {"CLAUDE_CODE_MCP_SERVER_NAME": server.name} | entry.env})
@@ -128,7 +150,7 @@ def _overridden(entry: dict[str, Any], changes: dict[str, Any], path: Path | Non
 
 def _is_override(written: object) -> bool:
     """Say whether an entry names no server of its own, and so only changes an earlier one."""
-    return isinstance(written, dict) and not written.keys() & {"command", "url", "type"}
+    return isinstance(written, dict) and not (written.keys() & {"command", "url", "type"} or names_api(written))
 
 
 def _documents(config: object) -> list[_Document]:

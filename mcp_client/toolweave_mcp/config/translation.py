@@ -151,14 +151,14 @@ def _translate_oauth(entry: Members) -> None:
 
 
 def _translate_values(entry: Members) -> None:
-    """Translate the ways in which `env` and `headers` name variables."""
+    """Translate the ways in which `env`, `headers` and `security` name variables."""
     # Codex leaves out a header whose variable is not set.
     headers = {name: f"${{{variable}:-}}" for name, variable in members(entry.pop("env_http_headers", None)).items()}
     if variable := entry.pop("bearer_token_env_var", None):
         headers["Authorization"] = f"Bearer ${{{variable}}}"
     if headers:
         entry["headers"] = members(entry, "headers") | headers
-    for key in ("env", "headers"):
+    for key in ("env", "headers", "security"):
         if isinstance(entry.get(key), dict):
             entry[key] = {name: _with_braces(value) for name, value in entry[key].items() if value is not None}
 

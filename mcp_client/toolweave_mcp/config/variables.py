@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from toolweave_bridge.errors import UsageError
-from toolweave_mcp.config.entries import OAuth, ServerEntry
+from toolweave_mcp.config.entries import ApiEntry, OAuth, ServerEntry, is_url
 from toolweave_mcp.config.reading import as_text, lookalike_in, read_bytes
 from toolweave_mcp.secrets import Secrets
 
@@ -80,6 +80,8 @@ class _Expansion:
             values = self._for_process(entry.command)
         elif entry.url:
             values = self._for_http(entry.url)
+        if isinstance(entry, ApiEntry):
+            values |= self._for_api(entry)
         return entry.model_copy(update={"roots": roots, **values})
 
     def _for_process(self, command: str) -> dict[str, object]:
@@ -124,6 +126,17 @@ class _Expansion:
                 found = f", and has {character}" if (character := lookalike_in(value)) else ""
                 raise UsageError(f"the header {name} must be one line of ASCII{found}")
         return {"url": url, "headers": headers, "oauth": oauth}
+
+    def _for_api(self, entry: ApiEntry) -> dict[str, object]:
+        location = self._path(entry.openapi.strip())
+        if is_url(location):
+            self._secrets.note_url(location)
+        security = {name: self._value(name, value).strip() for name, value in entry.security.items()}
+        for name, value in security.items():
+            self._secrets.remember("secret", value)
+            if not value.isprintable():
+                raise UsageError(f"the credential for {name} in its `security` must be one line of text")
+        return {"openapi": location, "security": security}
 
     def _helper_headers(self, command: str, url: str) -> dict[str, str]:
         """Run `headersHelper`, and give the headers that it prints."""
