@@ -1,4 +1,4 @@
-"""Measure loading GitHub's OpenAPI document against `json.loads`, as a ratio in one run. A missed goal is only marked."""
+"""Measure loading GitHub's OpenAPI document against `json.loads`, as a ratio in one run. A miss is only marked."""
 
 import asyncio
 import gc

@@ -92,13 +92,16 @@ class Secrets:
                 content = content.replace(encoded, MASK.encode())
         return content
 
-    def is_in(self, text: str) -> bool:
-        """Say whether a text holds a secret, however short."""
-        return any(secret in text for secret in self._as_json)
-
     def mask_value(self, value: Any) -> Any:
-        """Copy a JSON value with every secret in it masked, however short. It suits sliced work."""
-        return self._masked(value, 0) if self._as_json else value
+        """Mask every secret in a JSON value, however short. With none, give the same object. It suits sliced work."""
+        if not self._as_json:
+            return value
+        encoded = encode(value)
+        for form in self._as_json.values():
+            checkpoint()
+            if form in encoded:
+                return self._masked(value, 0)
+        return value
 
     def _masked(self, value: Any, shortest: int) -> Any:
         checkpoint()

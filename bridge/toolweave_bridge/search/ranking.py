@@ -3,13 +3,13 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from heapq import nlargest
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
-from toolweave_bridge.catalog import Catalog, normalize_name
+from toolweave_bridge.catalog import API_PREFIX, Catalog, normalize_name
 from toolweave_bridge.search.intent import Intents
 from toolweave_bridge.search.terms import Fields, fields_of, query_terms, terms
 from toolweave_bridge.slicing import checkpoint, sliced_once
@@ -23,6 +23,8 @@ _SATURATION, _LENGTH_SHARE = 1.2, 0.75
 Scorer = Callable[[str], Sequence[float]]
 
 _SEMANTIC_SHARE = 0.65
+# What is left of an operation's score if the query has no word of its summary.
+_UNCOVERED_SHARE = 0.5
 
 
 class Match(NamedTuple):
@@ -72,6 +74,29 @@ class LexicalIndex:
         return best
 
 
+class _Summaries:
+    """Favours the operations of an API whose summaries say little more than the query.
+
+    Hundreds of them share their few words, and only what else they say tells "Get an issue" from "Get an issue event".
+    """
+
+    def __init__(self, identifiers: Iterable[str], documents: Sequence[Fields]) -> None:
+        self._terms = {
+            number: found
+            for number, (identifier, fields) in enumerate(zip(identifiers, documents, strict=True))
+            if identifier.startswith(API_PREFIX) and (found := frozenset(terms(fields.summary)))
+        }
+
+    def weigh(self, scores: list[float], query: str) -> None:
+        if not self._terms:
+            return
+        sought = {term: weight for choices in query_terms(query) for term, weight in choices.items()}
+        for number, found in self._terms.items():
+            checkpoint()
+            covered = sum(sought.get(term, 0.0) for term in found) / len(found)
+            scores[number] *= _UNCOVERED_SHARE + covered
+
+
 class Embedder(Protocol):
     """A model that compares texts by their meaning."""
 
@@ -85,6 +110,7 @@ class _Index:
     def __init__(self, tools: Mapping[str, Tool], embedder: Embedder | None) -> None:
         documents = [fields_of(tool) for tool in tools.values()]
         self._tools, self._intents = tools, Intents(documents)
+        self._summaries = _Summaries(tools, documents)
         self._normal_names = [_normal_names(name, fields) for name, fields in zip(tools, documents, strict=True)]
         self._scorers: list[tuple[float, Scorer]] = [(1 - _SEMANTIC_SHARE, LexicalIndex(documents).scores)]
         if embedder:
@@ -98,6 +124,7 @@ class _Index:
             if (best := max(scores)) > 0:
                 totals = [total + share * score / best for total, score in zip(totals, scores, strict=True)]
         self._intents.demote(totals, query)
+        self._summaries.weigh(totals, query)
         # A tool's own name always finds it first.
         name_sought = normalize_name(query)
         totals = [total + 2 * (name_sought in names) for total, names in zip(totals, self._normal_names, strict=True)]

@@ -5,13 +5,13 @@ import re
 from base64 import b64encode
 from contextlib import suppress
 from email.message import Message
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import quote, unquote
 
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.context import Note, RunningCall
-from toolweave_bridge.values.encoding import encode
+from toolweave_bridge.values.encoding import decode, encode
 from toolweave_bridge.values.long_json import decode_in_pieces
 from toolweave_mcp.connection_config import Dropped, Throttled, Transient, seconds_in
 from toolweave_mcp.openapi.media import essence_of, kind_of
@@ -34,8 +34,11 @@ class AnswerReader:
     async def result(self, response: Response, security: Security, declared_data: str | None) -> dict[str, Any]:
         """Give what the call resolves to. `declared_data` is the kind of content that the operation declares."""
         headers = {name: value for name, value in response.headers.items() if not security.is_private_header(name)}
-        data = await self._data(response, declared_data) if response.content else _empty(response)
-        return {"status": response.status, "headers": self._secrets.mask_value(headers), "data": data}
+        if response.content:
+            data = await self._data(response, declared_data)
+        else:
+            data = "" if declared_data == "text" and response.status == 200 else None
+        return {"status": response.status, "headers": await self._masked(headers), "data": data}
 
     async def _data(self, response: Response, declared: str | None) -> Any:
         media_type = response.headers.get("content-type", "")
@@ -50,18 +53,15 @@ class AnswerReader:
         # Many servers send JSON under another type.
         if kind == "json" or (declared == "json" and _JSON_START.match(text)):
             if (value := await _parsed(text)) is not _NOT_JSON:
-                return await self._masked(value, text)
+                return await self._masked(value)
             self._note("is not valid JSON, so `.data` is its text.")
         elif declared == "json" and response.status < 300:
             self._note(f"is {essence_of(media_type)[:100] or 'text'}, and not the JSON that is declared.")
-        return await self._masked(text, text)
+        return await self._masked(text)
 
-    async def _masked(self, value: Any, text: str) -> Any:
-        """Mask a value that was read from this text. Only by escapes can it hold what the text does not."""
-        if not (self._secrets.is_in(text) or (value is not text and ("\\u" in text or "\\/" in text))):
-            return value
+    async def _masked(self, value: Any) -> Any:
         masked = await sliced(self._secrets.mask_value, value)
-        if masked != value:
+        if masked is not value:
             self._call.add_note(Note(MASK_NOTE))
         return masked
 
@@ -106,12 +106,6 @@ def _error_text(response: Response, secrets: Secrets) -> str:
     return " ".join(secrets.mask(text).split())
 
 
-def _empty(response: Response) -> str | None:
-    """Give the data of an answer with no content: empty text if it is to be text, and otherwise null."""
-    is_text = response.status == 200 and kind_of(response.headers.get("content-type", "")) == "text"
-    return "" if is_text else None
-
-
 def _header(response: Response, name: str) -> Message:
     """Give one header in the form in which the standard library reads its parameters."""
     message = Message()
@@ -133,10 +127,6 @@ async def _parsed(text: str) -> Any:
     with suppress(ValueError):
         return await sliced(decode_in_pieces, text.encode())
     with suppress(ValueError, RecursionError):
-        # This also takes a repeated key, and half a surrogate pair.
-        return json.loads(text, parse_constant=_refuse)
+        # This also takes a repeated key and half a surrogate pair. Encoding refuses NaN and infinity.
+        return decode(encode(json.loads(text)))
     return _NOT_JSON
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")

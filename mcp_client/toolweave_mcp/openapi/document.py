@@ -6,9 +6,11 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+import msgspec
+
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.tools.schema_graph import at_pointer
-from toolweave_bridge.values.long_json import decode_in_pieces
 from toolweave_mcp.config.reading import Members, fence_in, members
 
 MAX_MEBIBYTES = 128
@@ -18,13 +20,20 @@ _CONVERT = (
     "it is Swagger 2, and only OpenAPI 3 is read. Convert it with: npx swagger2openapi DOCUMENT --outfile openapi.json"
 )
 
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+# Unlike msgspec, this takes half a surrogate pair and a number that is out of range.
+_decode = json.JSONDecoder(parse_constant=str).decode
+
 
 class Unreadable(Exception):
     """A part of a document cannot be used. The message says why, in words that may follow the part's name."""
 
 
 class Document:
-    """An OpenAPI 3 document. Making one raises `UsageError` if it is none, and suits sliced work."""
+    """An OpenAPI 3 document. Making one raises `UsageError` if it is none, and suits sliced work.
+
+    In JSON, each path and component is decoded only when it is asked for, so those are not to be read from `root`.
+    """
 
     def __init__(self, content: bytes) -> None:
         self.root = _checked(_parsed(content.removeprefix(b"\xef\xbb\xbf")))
@@ -33,8 +42,20 @@ class Document:
     def target_of(self, reference: str) -> object:
         """Give what a reference leads to, or None if that is nothing or lies in another document."""
         if reference not in self._targets:
-            self._targets[reference] = at_pointer(self.root, unquote(reference[1:])) if reference[:2] == "#/" else None
+            self._targets[reference] = self._at(unquote(reference[1:])) if reference.startswith("#/") else None
         return self._targets[reference]
+
+    def section(self, *keys: str) -> Members:
+        """Give the object that some keys lead to, such as the paths, or an empty one."""
+        found = members(self._at("".join(f"/{key}" for key in keys)))
+        return {name: _decoded_in(found, name) for name in list(found)}
+
+    def _at(self, pointer: str) -> object:
+        part: object = self.root
+        for segment in pointer.split("/")[1:]:
+            key = segment.replace("~1", "/").replace("~0", "~")
+            part = _decoded_in(part, key) if isinstance(part, dict) else at_pointer(part, f"/{segment}")
+        return part
 
     def resolved(self, part: object, what: str) -> Members:
         """Give an object, or the one that it refers to. Raise `Unreadable`, which calls it `what`, if there is none."""
@@ -81,9 +102,6 @@ def server_urls(part: Members) -> list[str]:
 
 def _parsed(content: bytes) -> Any:
     """Parse JSON or YAML. The content decides, since a name or a media type is often wrong."""
-    if is_json := _JSON_START.match(content):
-        with suppress(ValueError):
-            return decode_in_pieces(content)
     try:
         text = content.decode()
     except UnicodeError:
@@ -92,16 +110,47 @@ def _parsed(content: bytes) -> Any:
         raise UsageError("it is not UTF-8 text. Save it as UTF-8")
     if text.lstrip().startswith("<"):
         raise UsageError("it is HTML or XML. Give the JSON or YAML itself, and not a page that shows it")
+    checkpoint()
+    if is_json := _JSON_START.match(content):
+        with suppress(ValueError, RecursionError):
+            return _outline(content)
     try:
         if is_json:
-            # This takes a repeated key and half a surrogate pair, and names the line of a fault.
-            return json.loads(text, parse_constant=str)
+            # This names the line of a fault.
+            return _decode(text)
         from toolweave_mcp.openapi.yaml_reading import parse_yaml
 
         return parse_yaml(text)
     except (ValueError, RecursionError) as error:
         fence = fence_in(text.lstrip().partition("\n")[0])
         raise UsageError(fence or f"it is not valid {'JSON' if is_json else 'YAML'}: {error}") from None
+
+
+def _outline(content: bytes) -> Members:
+    """Split JSON into its paths and components. Much of a large document is examples and events that nothing uses."""
+    root: Members = _split(content)
+    for key in root.keys() & {"paths", "components"}:
+        checkpoint()
+        root[key] = _split(root[key])
+    components = members(root, "components")
+    for kind in components:
+        checkpoint()
+        with suppress(msgspec.ValidationError):
+            components[kind] = _split(components[kind])
+    for key in ("openapi", "info", "servers", "security"):
+        _decoded_in(root, key)
+    return root
+
+
+def _decoded_in(holder: Members, key: str) -> Any:
+    """Give an object's member, and first decode it if it is still JSON."""
+    if isinstance(member := holder.get(key), msgspec.Raw):
+        checkpoint()
+        holder[key] = None
+        # What cannot be decoded is reported as missing, by whatever needs it.
+        with suppress(ValueError, RecursionError):
+            holder[key] = _decode(bytes(member).decode())
+    return holder.get(key)
 
 
 def _checked(root: Any) -> Members:

@@ -94,7 +94,7 @@ def _loaded(document: Document, access: Access, namespace: Namespace, limiter: C
     found = list(read_operations(document, access.base, caller.security))
     skipped = [one for one in found if isinstance(one, Skipped)]
     named = _named(namespace.name, [one for one in found if isinstance(one, Operation)], skipped)
-    notice = f"{len(skipped)} operations cannot be used. `toolweave mcp list` tells the user why." if skipped else ""
+    notice = f"Operations that are left out: {len(skipped)}. `toolweave mcp list` says why." if skipped else ""
     instructions = "\n".join(filter(None, [notice, text_at(info, "description")]))
     tools = _make_tools(named, skipped, namespace, access, caller)
     return LoadedApi(namespace, instructions, tools, list(map(str, skipped)))

@@ -83,8 +83,8 @@ class Skipped(NamedTuple):
 def read_operations(document: Document, base: BaseUrl, security: Security) -> Iterator[Operation | Skipped]:
     """Give each of a document's operations, or why it cannot be used."""
     reader = _Reader(document, base, security)
-    for path, written in members(document.root, "paths").items():
-        if path.startswith("x-") or written is None:
+    for path, written in document.section("paths").items():
+        if path.startswith("x-"):
             continue
         try:
             item = document.resolved(written, "the path")
@@ -235,7 +235,7 @@ class _Reader:
         parts = list(parts_of(self._document, schema))
         if essence_of(media_type) not in ("*/*", "application/*") or not schema or any(map(is_binary, parts)):
             return "binary"
-        return "json"
+        return "text" if schema.get("type") == "string" else "json"
 
     def _files_in(self, schema: Members) -> frozenset[str]:
         """Name a form's members that are files, or lists of them."""
@@ -262,12 +262,9 @@ class _Reader:
                 option = {} if kind is None else _TEXT if kind in ("text", "form") else FILE_RESULT
             options += [] if option in options else [option]
         data = _NOTHING if method == "HEAD" else _any_of(options)
+        answer_kind = None if method == "HEAD" else next(iter(accepted.values()), None)
         whole = {"type": "object", "properties": _ANSWER | {"data": data}, "required": [*_ANSWER, "data"]}
-        return (
-            ", ".join(accepted) or "*/*",
-            next(iter(accepted.values()), None),
-            _with_definitions(whole, self._answers, uses),
-        )
+        return ", ".join(accepted) or "*/*", answer_kind, _with_definitions(whole, self._answers, uses)
 
 
 def _any_of(options: list[Members]) -> Members:
@@ -324,7 +321,7 @@ def _description(method: str, path: str, item: Members, operation: Members) -> s
         # A search's list shows only the first sentence.
         summary += "."
     texts = [] if about.startswith(summary) else [summary]
-    route = f"{method} {path}{' (deprecated)' if is_true(operation.get('deprecated')) else ''}"
+    route = f"{method} {path}{' (DEPRECATED)' if is_true(operation.get('deprecated')) else ''}"
     return "\n".join(filter(None, [*texts, about[:_MAX_DESCRIPTION_CHARACTERS], route]))
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from toolweave_bridge.errors import UsageError
 from toolweave_mcp.config.entries import ApiEntry
-from toolweave_mcp.config.reading import members
 from toolweave_mcp.openapi.addresses import BaseUrl
 from toolweave_mcp.openapi.document import Document, text_at
 from toolweave_mcp.secrets import Secrets
@@ -138,7 +137,7 @@ def configured_credentials(entry: ApiEntry, base: BaseUrl, secrets: Secrets) -> 
 
 def schemes_of(document: Document) -> dict[str, Scheme | None]:
     """Give a document's security schemes by name. None stands for one that takes more than a fixed credential."""
-    declared = members(document.root, "components", "securitySchemes")
+    declared = document.section("components", "securitySchemes")
     return {name: _scheme(document.resolved_or_empty(scheme)) for name, scheme in declared.items()}
 
 
