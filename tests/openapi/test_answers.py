@@ -121,6 +121,7 @@ def stalled():
         ((401, {}, b""), "error", "HTTP 401"),
         ((201, {"Content-Length": 9}, iter([b"{"])), "uncertain", "it answered HTTP 201 Created, but the connection"),
         ((409, {"Content-Length": 9}, iter([b"taken"])), "error", "taken"),
+        ((200, {"Content-Disposition": "a; filename*=idna''%ff"}, b"\0"), "uncertain", "cannot be read"),
         ((200, {}, stalled()), "uncertain", "the body did not end in 1 s"),
         ((200, {"Content-Encoding": "gzip"}, b"plain"), "uncertain", "not compressed as"),
     ],

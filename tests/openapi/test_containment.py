@@ -176,7 +176,7 @@ async def test_a_path_value_cannot_reach_another_operation(open_shop, server):
     routes = {"/u/{id}": "get", "/u/all": "all", "/u/{id}/keys": "keys", "/u/{id}:reset": "reset"}
     written = document({path: {"get": operation(name)} for path, name in routes.items()})
     shop = await open_shop(written, includeTools=["get"])
-    for value, rival in {"all": "all", "1/keys": "keys", "1/keys/": "keys", "1:reset": "reset"}.items():
+    for value, rival in {"ALL": "all", "1/keys": "keys", "1/keys/": "keys", "1:reset": "reset"}.items():
         assert (await shop.failure("get", {"id": value}))[1].endswith(f"the operation api__shop__{rival}")
     await shop.value("get", {"id": "keys"})
     assert server.targets == ["/v1/u/keys"]

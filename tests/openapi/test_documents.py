@@ -6,7 +6,7 @@ import json
 import pytest
 
 from openapi.serving import THINGS, config, document, opened, operation, parameter
-from toolweave import Engine, Policy
+from toolweave import Decision, Engine, Policy
 
 YAML = """\
 openapi: 3.1
@@ -56,6 +56,8 @@ async def test_yaml_means_what_it_says(open_shop, content):
             "not valid JSON: Expecting property name enclosed in double quotes: line 2",
         ),
         (b"openapi: 3.0.0\n\tpaths: {}", "not valid YAML: line 2"),
+        ("a:\u00a01\nb: 2".encode(), "line 1 has a no-break space"),
+        (b"// note\n{}", "not valid JSON: Expecting value: line 1"),
         (b"<!DOCTYPE html>", "it is HTML"),
         (b"```yaml\nopenapi: 3.0.0\n```", "Markdown fence"),
         (YAML.encode("utf-16"), "Save it as UTF-8"),
@@ -130,8 +132,22 @@ async def test_settings_take_either_spelling(open_shop, server, save, delete):
     assert [tool.exposure for tool in tools.values()] == ["codemode", "hidden", "codemode", "hidden", "direct"]
     assert tools["pets_delete_one"].cost == 2
     result = await shop.run("pets_delete_one", {"petId": 1})
-    assert (result.calls[0].status in ("denied", "pending"), server.received) == (True, [])
+    assert (result.calls[0].rule, server.received) == ("`ask` of the API shop", [])
     assert [one["name"] for one in await shop.engine.definitions()] == ["codemode", "api__shop__pets_find"]
+
+
+async def test_a_paused_write_is_sent_once_by_a_later_engine(tmp_path, server):
+    mcp = config(tmp_path, THINGS, server.url, ask=["create"])
+    code = "await tools.api__shop__list(); return (await tools.api__shop__create({body: 1})).status"
+    async with Engine(mcp=mcp) as engine:
+        paused = await engine.run(code, session=await engine.session(tmp_path / "sessions", id="s"))
+    async with Engine(mcp=mcp) as engine:
+        session = await engine.session(tmp_path / "sessions", id="s")
+        resumed = await engine.resume(
+            paused.run_id, session=session, decisions={paused.calls[1].id: Decision("approve")}
+        )
+        replayed = await engine.replay(paused.run_id, session=session)
+    assert (resumed.value, replayed.value, [got.method for got in server.received]) == (200, 200, ["GET", "POST"])
 
 
 async def test_a_rule_finds_an_operation_by_its_id(open_shop, tmp_path):

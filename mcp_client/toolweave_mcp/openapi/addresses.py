@@ -89,7 +89,7 @@ class Route(NamedTuple):
 
 def route_of(name: str, method: str, template: str) -> Route:
     literals = PLACEHOLDER.split(template)[::2]
-    pattern = "?*".join(glob.escape(unquote(literal)) for literal in literals)
+    pattern = "?*".join(glob.escape(unquote(literal).lower()) for literal in literals)
     return Route(name, method, _segments(pattern), sum(len(literal.replace("/", "")) for literal in literals))
 
 
@@ -103,8 +103,8 @@ class Router:
 
     def rival_of(self, own: Route, path: str) -> str | None:
         """Name an operation that fits an encoded path better than the one that it was made for."""
-        # Many servers decode `%2F` before they look for the route.
-        for segments in ([unquote(segment) for segment in _segments(path)], _segments(unquote(path))):
+        # Many servers ignore case, and many decode `%2F` before they look for the route.
+        for segments in ([unquote(segment).lower() for segment in _segments(path)], _segments(unquote(path).lower())):
             least = own.fixed_length + (len(segments) == len(own.segments))
             for route in self._routes.get((own.method, len(segments)), ()):
                 if route.fixed_length >= least and all(map(fnmatchcase, segments, route.segments)):

@@ -11,7 +11,7 @@ from toolweave_bridge.callbacks import call_back
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.context import Note, RunningCall
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import AnswerLost, Tool
 from toolweave_mcp.callbacks import CredentialRequest
 from toolweave_mcp.config.entries import ApiEntry
 from toolweave_mcp.config.variables import is_secure
@@ -128,7 +128,10 @@ class Caller:
             raise kind(f"{tool.name}: {secrets.mask(str(failure))}") from None
         if response.is_redirect:
             call.add_note(Note(self._on_redirect(tool, request, response)))
-        return await AnswerReader(tool.name, call, secrets).result(response, self.security, operation.answer_kind)
+        try:
+            return await AnswerReader(tool.name, call, secrets).result(response, self.security, operation.answer_kind)
+        except (ValueError, RecursionError):
+            raise AnswerLost(f"{tool.name}: it answered {response.status_line}, which cannot be read") from None
 
     async def _send_until_answered(
         self, request: Request, credentials: Credentials, slot: CallSlot, *, may_repeat: bool, secrets: Secrets

@@ -15,7 +15,7 @@ from toolweave_mcp.config.reading import Members, fence_in, members
 
 MAX_MEBIBYTES = 128
 _LONGEST_CHAIN = 32
-_JSON_START = re.compile(rb"\s*[{\[]")
+_JSON_START = re.compile(rb"\s*(?:[{\[]|/[/*])")
 _CONVERT = (
     "it is Swagger 2, and only OpenAPI 3 is read. Convert it with: npx swagger2openapi DOCUMENT --outfile openapi.json"
 )

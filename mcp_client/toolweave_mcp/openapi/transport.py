@@ -90,7 +90,10 @@ class Transport:
                     await _read(response, answer, deadline, max_bytes)
                 finally:
                     await response.aclose()
-        except (TimeoutError, httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
+        except ToolError:
+            raise
+        # Whatever else goes wrong, the caller must learn whether the request was sent.
+        except Exception as error:
             # The status of a refusal or a redirect tells all that matters.
             if not (answer and answer.status >= 300):
                 raise _failure(error, seconds, answer, is_sent=is_sent) from None

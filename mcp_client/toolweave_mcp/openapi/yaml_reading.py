@@ -23,6 +23,7 @@ _WORDS = {
 } | {"~": None, "": None}
 # With a leading zero it is a code, such as a month or a postcode.
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99})(\.[0-9]*)?([eE][-+]?[0-9]+)?")
+_PASTED_SPACE = re.compile(r"^ *+(?:-|[\w$]++:)?\u00a0", re.MULTILINE)
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -49,6 +50,10 @@ def parse_yaml(text: str) -> Any:
             except ValueError as error:
                 raise ValueError(f"{_where(event.start_mark)}{error}") from None
     except yaml.MarkedYAMLError as error:
+        # The parser takes it for a letter, and so stops somewhere later.
+        if pasted := _PASTED_SPACE.search(text):
+            line = text.count("\n", 0, pasted.end()) + 1
+            raise ValueError(f"line {line} has a no-break space (U+00A0). Type it again") from None
         raise ValueError(f"{_where(error.problem_mark)}{error.problem} {error.context or ''}".strip()) from None
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from None
