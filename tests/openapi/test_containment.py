@@ -247,7 +247,8 @@ def random_value(rng, pieces, depth=0):
     if depth < 2 and roll < 0.15:
         return [random_value(rng, pieces, depth + 1) for _ in range(rng.randrange(3))]
     if depth < 2 and roll < 0.3:
-        return {rng.choice(pieces): random_value(rng, pieces, depth + 1) for _ in range(rng.randrange(3))}
+        keys = rng.sample(["k", "sid", *rng.choices(pieces, k=4)], rng.randrange(3))
+        return {key: random_value(rng, pieces, depth + 1) for key in keys}
     return "".join(rng.choices(pieces, k=rng.randrange(5)))
 
 
