@@ -58,7 +58,7 @@ async def test_definitions_stay_the_same_as_servers_connect(tmp_path):
 
 
 async def test_the_first_prompt_waits_only_so_long_for_direct_tools(tmp_path, monkeypatch):
-    monkeypatch.setattr("toolweave_mcp.server._FIRST_CONNECTION_SECONDS", 3)
+    monkeypatch.setattr("toolweave_mcp.source._FIRST_CONNECTION_SECONDS", 3)
     direct = {"exposure": "direct"}
     async with Engine(
         mcp=config(a=plain(tmp_path, entry=direct), b=plain(tmp_path, entry=direct, delay=300))
