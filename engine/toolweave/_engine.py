@@ -367,7 +367,7 @@ class Engine:
         return [match.tool for match in matches]
 
     async def servers(self, session: BaseSession | None = None) -> list[ServerStatus]:
-        """Connect to each MCP server that is not connected, and tell how they stand."""
+        """Connect to each MCP server and load each API, if need be, and tell how they stand."""
         toolbox = self._toolbox_for(session)
         self._state.require_open()
         return await asyncio.gather(*map(status_of, toolbox.all_sources))

@@ -61,7 +61,7 @@ class ToolRegistry:
         self._shapes = ShapeMemory()
         self._toolboxes: dict[str | None, Toolbox] = {}
         if taken := [name for name in self._own.identifiers.values() if name.startswith(server_pool.prefixes)]:
-            raise UsageError(f"The name {taken[0]} belongs to an MCP server")
+            raise UsageError(f"The name {taken[0]} belongs to an MCP server or an API")
         self._models = _operations_of(models, self._own)
 
     async def open(self) -> None:
