@@ -149,6 +149,10 @@ class McpBackend(SourceBackend):
     def error_after_hooks(self, result: Any, error: str) -> str:
         return failure_of(result) or f"{self.tool.name} failed"
 
+    def promised_by_schema(self, result: Any) -> Payload | None:
+        content = result.get("structuredContent") if isinstance(result, dict) else None
+        return None if content is None else Payload(None, content)
+
     def with_data(self, result: Any) -> Any:
         return with_data(result)
 

@@ -52,7 +52,7 @@ async def test_head_has_headers_and_no_data(open_shop):
     ("media_type", "content", "data", "note"),
     [
         ("text/plain", b"[1]", [1], None),
-        ("application/json", b"[NaN]", "[NaN]", "is not valid JSON"),
+        ("application/json", b"[NaN]", "[NaN]", "is flawed or no JSON"),
         ("text/html", b"<p>Sign in", "<p>Sign in", "is text/html, and not the JSON that is declared"),
         ("text/plain", b"\xe9", {"uri": "x", "mimeType": "text/plain", "blob": "6Q=="}, "is not in the character set"),
     ],

@@ -214,7 +214,57 @@ async def test_a_read_follows_redirects_only_beneath_the_url(open_shop, server, 
 async def test_a_write_follows_no_redirect(open_shop, server, status):
     server.queue = [(status, {"Location": "/v1/things/"}, b"")]
     result = await (await open_shop()).run("create", {"body": 1})
-    assert (result.value["status"], len(server.received), "never sent twice" in result.text) == (status, 1, True)
+    assert len(server.received) == 1
+    if status in (307, 308):
+        assert result.calls[0].status == "error" and "was not carried out" in result.error.message
+    else:
+        assert result.value["status"] == status and "never sent twice" in result.text
+
+
+async def test_no_spelling_or_redirect_reaches_a_hidden_operation(open_shop, server):
+    routes = {"/u/{id}": "get", "/u/all": "all", "/{a}/list": "list", "/shop/{b}": "shop", "/u/me": "me"}
+    written = document({path: {"get": operation(name)} for path, name in routes.items()})
+    shop = await open_shop(written, excludeTools=["all", "shop"])
+    for name, arguments in [("get", {"id": "all.json"}), ("get", {"id": "all;x"}), ("list", {"a": "shop"})]:
+        assert (await shop.failure(name, arguments))[0] == "invalid"
+    server.queue = [(302, {"Location": "/v1/u/me"}, b""), (302, {"Location": "/v1/u/all"}, b"")]
+    assert "redirects to the operation api__shop__all" in (await shop.failure("get", {"id": "me.json"}))[1]
+    assert server.targets == ["/v1/u/me.json", "/v1/u/me"]
+
+
+async def test_a_read_that_is_spelt_twice_is_no_rival(open_shop, server):
+    routes = {"/compare/{range}": "compare", "/compare/{from}...{to}": "older"}
+    shop = await open_shop(document({path: {"get": operation(name)} for path, name in routes.items()}))
+    await shop.value("compare", {"range": "main...dev"})
+    assert server.targets == ["/v1/compare/main...dev"]
+
+
+async def test_an_objects_key_cannot_pass_for_another_parameter(open_shop, server):
+    form = {"application/x-www-form-urlencoded": {"encoding": {"extra": {"style": "form"}}}}
+    refund = operation("refund", parameter("amount"), parameter("meta"), requestBody={"content": form})
+    shop = await open_shop(document({"/refunds": {"post": refund}}))
+    for more in (
+        *({"meta": {key: 9999}} for key in ("amount", "Amount", "amount[]", "_method")),
+        {"body": {"to": "ann", "extra": {"to": "bo"}}},
+        {"body": {"_method": "DELETE"}},
+    ):
+        assert (await shop.failure("refund", {"amount": 1, **more}))[0] == "invalid"
+    await shop.value("refund", {"amount": 1, "meta": {"why": "late"}})
+    assert server.targets == ["/v1/refunds?amount=1&why=late"]
+
+
+async def test_a_principals_token_takes_a_header_and_no_proxy(open_shop, server, outside, monkeypatch):
+    monkeypatch.setenv("http_proxy", outside.url)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    schemes = {
+        "cookie": {"type": "apiKey", "in": "cookie", "name": "sessionid"},
+        "basic": {"type": "http", "scheme": "basic"},
+        "token": {"type": "apiKey", "in": "header", "name": "Authorization"},
+    }
+    written = document({"/x": {"get": operation("get")}}, components={"securitySchemes": schemes})
+    await (await open_shop(written, options={"credentials": lambda request: "Token of-ann-1234"})).value("get")
+    assert ([got.headers["authorization"] for got in server.received], outside.received) == (["Token of-ann-1234"], [])
 
 
 async def test_the_environments_proxy_is_used(open_shop, server, outside, monkeypatch):

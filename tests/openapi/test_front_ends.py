@@ -155,3 +155,16 @@ async def test_the_gateway_serves_an_api(server, tmp_path):
         result = await client.call_tool("codemode", {"code": CALL})
     assert "The APIs: shop." in description[:2000] and "MCP" not in description
     assert "api__shop__list(" in found.content[0].text and '{"ok":true}' in result.content[0].text
+
+
+def test_a_run_that_used_an_api_is_saved_and_tested(cli, server, tmp_path):
+    assert cli("mcp", "add", "shop", "--openapi", "shop.json", "--url", server.url).returncode == 0
+    code = "return (await tools.api__shop__create({body: 1})).data"
+    assert cli("run", "-e", code, "--session", "s.jsonl", "--run-id", "first").returncode == 0
+    assert cli("script", "save", "job", "--session", "s.jsonl", "first", "--test").returncode == 0
+    assert (cli("script", "test").stdout, len(server.received)) == ("job: passed, calls: 1\n", 1)
+    assert cli("run", "job").stdout == '{"ok":true}\n'
+    (tmp_path / "project/shop.json").write_text(
+        json.dumps(THINGS).replace('"schema": {}', '"schema": {"type": "object"}')
+    )
+    assert "schema of api__shop__create no longer fits" in cli("script", "test").stdout

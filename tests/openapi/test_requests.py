@@ -169,3 +169,29 @@ async def test_a_dry_run_sends_only_reads(open_shop, server):
     result = await shop.engine.run(code, dry_run=True)
     assert result.value == {"status": 200, "headers": {}, "data": {}}
     assert ([call.status for call in result.calls], len(server.received)) == (["ok", "planned"], 1)
+
+
+async def test_an_empty_filter_is_never_dropped_in_silence(open_shop, server):
+    ids = parameter("ids")
+    form = {"application/x-www-form-urlencoded": {}}
+    item = {"get": operation("list", ids), "delete": operation("remove", ids), "post": operation("tag", body=form)}
+    shop = await open_shop(document({"/x": item, "/y": {"get": operation("pick", ids | {"required": True})}}))
+    for name in ("remove", "pick"):
+        assert "an empty value cannot be sent" in (await shop.failure(name, {"ids": []}))[1]
+    assert "was called without ids" in (await shop.run("list", {"ids": []})).text
+    assert "without body.tags, body.note" in (await shop.run("tag", {"body": {"tags": [], "note": None, "n": 0}})).text
+    assert [got.method for got in server.received] == ["GET", "POST"]
+
+
+async def test_a_body_takes_the_media_type_that_can_hold_it(open_shop, server):
+    upload = {"type": "object", "properties": {"file": BINARY, "title": TEXT}}
+    patches = {"application/json-patch+json": {"type": "array"}, "application/merge-patch+json": {"type": "object"}}
+    item = {
+        "post": operation("create", body={"application/json": upload, "multipart/form-data": upload}),
+        "patch": operation("change", body=patches),
+    }
+    shop = await open_shop(document({"/x": item}))
+    for name, body in [("create", {"title": "a"}), ("create", {"file": {"text": "b"}}), ("change", []), ("change", {})]:
+        await shop.value(name, {"body": body})
+    sent = [got.headers["content-type"].partition(";")[0] for got in server.received]
+    assert sent == ["application/json", "multipart/form-data", *patches]

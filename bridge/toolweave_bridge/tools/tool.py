@@ -196,6 +196,10 @@ class ToolBackend:
         """Give the message of such a result, now that `after_call` hooks may have changed it."""
         return error
 
+    def promised_by_schema(self, result: Any) -> Payload | None:
+        """Give the part of a result that must fit the output schema, or None if nothing holds the tool to that."""
+        return Payload(None, result)
+
     def with_data(self, result: Any) -> Any:
         """Give a decoded result with any member that a script sees beside those of its JSON. A trust reads this."""
         return result

@@ -25,7 +25,7 @@ from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.schema_validation import SchemaValidator
 from toolweave_bridge.tools.secrecy import MASK
-from toolweave_bridge.tools.tool import Payload, Tool, backend_of
+from toolweave_bridge.tools.tool import Tool, backend_of
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import encode
 
@@ -257,9 +257,8 @@ async def _misfit(tool: Tool, recorded: Exchange) -> str | None:
     result = recorded.result
     if result is UNSET or not (recorded.ran and tool.output_schema) or MASK.encode() in encode(result):
         return None
-    payload = Payload(None, result) if isinstance(result, str) else backend.payload_of(result, is_cut=False)
     try:
-        if payload and payload.texts is None:
+        if payload := backend.promised_by_schema(result):
             SchemaValidator(tool.output_schema, is_foreign=backend.has_foreign_schema).check(payload.value)
     except InvalidArguments as error:
         return f"its result: {error}"

@@ -4,8 +4,9 @@ import glob
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
 
@@ -14,6 +15,7 @@ import httpx2
 from toolweave_bridge.errors import UsageError
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+_ANY = "?*"
 # Each proxy on the way may decode a path once more.
 _MOST_DECODINGS = 4
 # Some servers end a segment at `;`, `?`, `#` or NUL, take `\` for `/`, or ignore white space.
@@ -57,13 +59,17 @@ class BaseUrl:
         """Give it with nothing that may be secret."""
         return str(self._origin).rstrip("/") + self.path
 
-    def joined(self, target: str) -> httpx2.URL:
+    def url_of(self, target: str) -> httpx2.URL:
         """Give the URL of a path and query that are already encoded. Nothing in them can change the host."""
         return self._origin.copy_with(raw_path=(self.path + target).encode("ascii"))
 
     def is_origin_of(self, url: httpx2.URL) -> bool:
         origin = self._origin
         return (url.scheme, url.raw_host, url.port) == (origin.scheme, origin.raw_host, origin.port)
+
+    def path_within(self, url: httpx2.URL) -> str:
+        """Give the encoded path of a URL that this one holds, from where an operation's begins."""
+        return _path_of(url).removeprefix(self.path)
 
     def holds(self, url: httpx2.URL) -> bool:
         """Say whether a URL lies beneath this one, however its server reads it."""
@@ -85,16 +91,24 @@ class Route(NamedTuple):
     segments: list[str]
     # How many of its characters no parameter gives.
     fixed_length: int
+    # Whether scripts may not call it freely: it is hidden, skipped, or needs approval.
+    is_restricted: bool
+
+    @property
+    def fixed_segments(self) -> set[int]:
+        """The places of the segments that have no parameter."""
+        return {place for place, segment in enumerate(self.segments) if _ANY not in segment}
 
 
-def route_of(name: str, method: str, template: str) -> Route:
+def route_of(name: str, method: str, template: str, *, is_restricted: bool) -> Route:
     literals = PLACEHOLDER.split(template)[::2]
-    pattern = "?*".join(glob.escape(unquote(literal).lower()) for literal in literals)
-    return Route(name, method, _segments(pattern), sum(len(literal.replace("/", "")) for literal in literals))
+    pattern = _ANY.join(glob.escape(unquote(literal).lower()) for literal in literals)
+    fixed_length = sum(len(literal.replace("/", "")) for literal in literals)
+    return Route(name, method, _segments(pattern), fixed_length, is_restricted)
 
 
-class Router:
-    """Tells when the values in a path turn it into that of another operation, which may be hidden or need approval."""
+class Routes:
+    """Tells when a path may lead to another operation than the one that was called."""
 
     def __init__(self, routes: Iterable[Route]) -> None:
         self._routes: dict[tuple[str, int], list[Route]] = defaultdict(list)
@@ -102,14 +116,39 @@ class Router:
             self._routes[route.method, len(route.segments)].append(route)
 
     def rival_of(self, own: Route, path: str) -> str | None:
-        """Name an operation that fits an encoded path better than the one that it was made for."""
+        """Name an operation that a server may choose for an encoded path, in place of the one that it was made for."""
+        fitting = (route for route in self._fitting(own.method, path) if _may_win(route, own))
+        # Some servers also take an ending such as `.json` for a format, and pass over what follows a semicolon.
+        bare = (route for route in self._fitting(own.method, _without_ending(path)) if route.is_restricted)
+        return next((route.name for route in chain(fitting, (one for one in bare if _may_win(one, own)))), None)
+
+    def restricted_at(self, own: Route, path: str) -> str | None:
+        """Name a restricted operation, other than `own`, that fits an encoded path best."""
+        best = max(self._fitting(own.method, path), key=lambda one: (one.fixed_length, one.is_restricted), default=own)
+        return best.name if best.is_restricted and best is not own else None
+
+    def _fitting(self, method: str, path: str) -> Iterator[Route]:
         # Many servers ignore case, and many decode `%2F` before they look for the route.
         for segments in ([unquote(segment).lower() for segment in _segments(path)], _segments(unquote(path).lower())):
-            least = own.fixed_length + (len(segments) == len(own.segments))
-            for route in self._routes.get((own.method, len(segments)), ()):
-                if route.fixed_length >= least and all(map(fnmatchcase, segments, route.segments)):
-                    return route.name
-        return None
+            for route in self._routes.get((method, len(segments)), ()):
+                if all(map(fnmatchcase, segments, route.segments)):
+                    yield route
+
+
+def _may_win(rival: Route, own: Route) -> bool:
+    """Say whether a server may prefer a rival to the operation that was called, and that would matter."""
+    if len(rival.segments) != len(own.segments):
+        return rival.fixed_length >= own.fixed_length
+    fixes_more = bool(rival.fixed_segments - own.fixed_segments)
+    if rival.is_restricted:
+        return fixes_more or rival.fixed_length > own.fixed_length
+    # Reads that only divide a segment otherwise, as `{range}` and `{from}...{to}` do, are one operation spelt twice.
+    return rival.fixed_length > own.fixed_length and (fixes_more or own.method not in ("GET", "HEAD"))
+
+
+def _without_ending(path: str) -> str:
+    folder, _, last = path.rpartition("/")
+    return f"{folder}/{re.split(r'[.;]|%3[Bb]', last)[0] or last}"
 
 
 def _segments(path: str) -> list[str]:

@@ -20,6 +20,8 @@ from toolweave_mcp.openapi.transport import Response
 from toolweave_mcp.secrets import MASK_NOTE, Secrets
 
 _MAX_ERROR_CHARACTERS = 4000
+# Mending flawed JSON cannot pause, so a longer answer would hold up the event loop.
+_MENDED_CHARACTERS = 1 << 17
 _NOT_JSON = object()
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _JSON_START = re.compile(r"\s*+[{\[]")
@@ -54,7 +56,7 @@ class AnswerReader:
         if kind == "json" or (declared == "json" and _JSON_START.match(text)):
             if (value := await _parsed(text)) is not _NOT_JSON:
                 return await self._masked(value)
-            self._note("is not valid JSON, so `.data` is its text.")
+            self._note("is flawed or no JSON, so `.data` is its text.")
         elif declared == "json" and response.status < 300:
             self._note(f"is {essence_of(media_type)[:100] or 'text'}, and not the JSON that is declared.")
         return await self._masked(text)
@@ -128,5 +130,5 @@ async def _parsed(text: str) -> Any:
         return await sliced(decode_in_pieces, text.encode())
     with suppress(ValueError, RecursionError):
         # This also takes a repeated key and half a surrogate pair. Encoding refuses NaN and infinity.
-        return decode(encode(json.loads(text)))
+        return decode(encode(json.loads(text))) if len(text) <= _MENDED_CHARACTERS else _NOT_JSON
     return _NOT_JSON

@@ -44,6 +44,9 @@ class ApiBackend(SourceBackend):
     def invoke(self, arguments: dict[str, Any], call: RunningCall, admitted: CallSlot) -> Awaitable[Any]:
         return self._caller.call(self.tool, self._builder, arguments, call, admitted)
 
+    def promised_by_schema(self, result: Any) -> None:
+        """Give none, since many APIs answer otherwise than their documents say."""
+
     def describe_result(self, result: Any, shape_of: Callable[[Any], str]) -> str:
         if isinstance(result, dict) and "data" in result:
             return f"{{status, headers, data}}, whose .data is {shape_of(result['data'])}"

@@ -17,7 +17,7 @@ from toolweave_mcp.config.entries import ApiEntry
 from toolweave_mcp.config.variables import is_secure
 from toolweave_mcp.connection_config import ConnectionConfig, TimedOut, Transient
 from toolweave_mcp.limiter import CallLimiter, CallSlot
-from toolweave_mcp.openapi.addresses import BaseUrl
+from toolweave_mcp.openapi.addresses import BaseUrl, without_secrets
 from toolweave_mcp.openapi.answers import AnswerReader, refusal_of
 from toolweave_mcp.openapi.requests import Request, RequestBuilder, joined
 from toolweave_mcp.openapi.security import Credentials, Scheme, Security
@@ -48,8 +48,11 @@ class Access:
         """Give the transport, which is made on first use, since loading certificates is slow."""
         async with self._preparing:
             if not self._transport:
+                # A principal's token goes unencrypted only to this machine, and so past any proxy.
+                url = str(self.base)
+                is_direct = bool(self.config.credentials) and url.startswith("http:") and is_secure(url)
                 try:
-                    self._transport = await asyncio.to_thread(Transport)
+                    self._transport = await asyncio.to_thread(Transport, is_direct=is_direct)
                 except (ImportError, ValueError, OSError) as error:
                     raise ToolError(f"The environment's proxy or certificates cannot be used: {error}") from None
             return self._transport
@@ -121,11 +124,14 @@ class Caller:
         try:
             credentials = self.security.credentials(operation.security, token, secrets)
             response = await self._send_until_answered(
-                request, credentials, slot, may_repeat=tool.read_only, secrets=secrets
+                builder, request, credentials, slot, may_repeat=tool.read_only, secrets=secrets
             )
         except (ToolError, UsageError) as failure:
             kind = type(failure) if isinstance(failure, ToolError) else ToolError
             raise kind(f"{tool.name}: {secrets.mask(str(failure))}") from None
+        if request.left_out:
+            names = ", ".join(request.left_out[:20])
+            call.add_note(Note(f"{tool.name} was called without {names}, since an empty value cannot be sent there."))
         if response.is_redirect:
             call.add_note(Note(self._on_redirect(tool, request, response)))
         try:
@@ -134,12 +140,19 @@ class Caller:
             raise AnswerLost(f"{tool.name}: it answered {response.status_line}, which cannot be read") from None
 
     async def _send_until_answered(
-        self, request: Request, credentials: Credentials, slot: CallSlot, *, may_repeat: bool, secrets: Secrets
+        self,
+        builder: RequestBuilder,
+        request: Request,
+        credentials: Credentials,
+        slot: CallSlot,
+        *,
+        may_repeat: bool,
+        secrets: Secrets,
     ) -> Response:
         tries = 1
         while True:
             try:
-                response = await self._send(request, credentials, slot)
+                response = await self._send(builder, request, credentials, slot)
                 if response.status < 400:
                     return response
                 self._is_refused |= response.status == 401 and not self._access.config.credentials
@@ -152,7 +165,9 @@ class Caller:
             await asyncio.sleep(pause)
             await self._limiter.take_turn(slot)
 
-    async def _send(self, request: Request, credentials: Credentials, slot: CallSlot) -> Response:
+    async def _send(
+        self, builder: RequestBuilder, request: Request, credentials: Credentials, slot: CallSlot
+    ) -> Response:
         """Send a request once. For GET and HEAD, follow its redirects as far as they stay beneath `url`."""
         access, url = self._access, request.url
         headers = {**request.headers, **({"cookie": joined(request.cookies, "; ")} if request.cookies else {})}
@@ -169,8 +184,13 @@ class Caller:
                 slot.is_unanswered = True
                 raise
             target = response.redirect_target
+            if response.status in (307, 308) and request.method not in ("GET", "HEAD"):
+                where = without_secrets(str(target or "another address"))[:500]
+                raise ToolError(f"it was not carried out, since it answered {response.status_line} for {where}")
             if not (target and request.method in ("GET", "HEAD") and access.base.holds(target)):
                 return response
+            if rival := builder.routes.restricted_at(builder.route, access.base.path_within(target)):
+                raise ToolError(f"it redirects to the operation {rival}, which scripts may not call freely")
             url = target
         raise ToolError(f"it redirected more than {MAX_REDIRECTS} times")
 
@@ -185,5 +205,4 @@ class Caller:
         start = f"{tool.name} answered {response.status_line}, which was not followed"
         if request.method in ("GET", "HEAD"):
             return f"{start}, since it leads outside the API. `.headers.location` has the address."
-        meaning = "It was not carried out. " if response.status in (307, 308) else ""
-        return f"{start}, since a {request.method} is never sent twice. {meaning}`.headers.location` has the address."
+        return f"{start}, since a {request.method} is never sent twice. `.headers.location` has the address."

@@ -18,7 +18,7 @@ from toolweave_mcp.config.entries import ApiEntry, matches
 from toolweave_mcp.config.reading import members, read_bytes
 from toolweave_mcp.limiter import CallLimiter
 from toolweave_mcp.naming import plain_name, tool_names
-from toolweave_mcp.openapi.addresses import Router, route_of, without_secrets
+from toolweave_mcp.openapi.addresses import Route, Routes, route_of, without_secrets
 from toolweave_mcp.openapi.backend import ApiBackend
 from toolweave_mcp.openapi.caller import MAX_REDIRECTS, Access, Caller
 from toolweave_mcp.openapi.document import MAX_MEBIBYTES, Document, server_urls, text_at
@@ -125,15 +125,20 @@ def _make_tools(
     plain = {name: plain_name(namespace.name, operation.name) for name, operation in named.items()}
     suffixed = {name.removeprefix(prefix): one.removeprefix(prefix) for name, one in plain.items() if one != name}
     entry = _with_tool_names(access.entry, suffixed)
-    routes = {name: route_of(name, operation.method, operation.path) for name, operation in named.items()}
-    router = Router(
-        [*routes.values(), *(route_of(f"{one.method} {one.path}", one.method, one.path) for one in skipped)]
-    )
+
+    def route(name: str, operation: Operation) -> Route:
+        own_name = name.removeprefix(prefix)
+        is_restricted = entry.exposure_of(own_name) == "hidden" or entry.asks_before(own_name)
+        return route_of(name, operation.method, operation.path, is_restricted=is_restricted)
+
+    by_name = {name: route(name, operation) for name, operation in named.items()}
+    left_out = (route_of(f"{one.method} {one.path}", one.method, one.path, is_restricted=True) for one in skipped)
+    routes = Routes([*by_name.values(), *left_out])
     tools = []
     for name, operation in named.items():
         checkpoint()
         own_name = name.removeprefix(prefix)
-        builder = RequestBuilder(operation, routes[name], router, access.base, caller.security)
+        builder = RequestBuilder(operation, by_name[name], routes, access.base, caller.security)
         aliases = () if plain[name] == name else (plain[name], prefix + operation.name)
         approval_rule = f"`ask` of the API {access.config.name}" if entry.asks_before(own_name) else None
         tools.append(

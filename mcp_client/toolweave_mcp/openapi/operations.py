@@ -17,6 +17,7 @@ from toolweave_mcp.openapi.styles import STYLES, Style
 
 _METHODS = ("get", "head", "post", "put", "patch", "delete", "options", "trace", "query")
 _PREFERRED: tuple[MediaKind, ...] = ("json", "multipart", "form", "text", "binary")
+_JSON_PATCH = "application/json-patch+json"
 _MAX_DESCRIPTION_CHARACTERS = 1 << 14
 _ANSWER = {"status": {"type": "number"}, "headers": {"type": "object", "additionalProperties": {"type": "string"}}}
 _TEXT, _NOTHING = {"type": "string"}, {"type": "null"}
@@ -30,6 +31,7 @@ class Parameter(NamedTuple):
     style: Style
     # What is sent for one that is required and not given.
     default: Any = None
+    is_required: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,19 @@ class Body:
     styles: Mapping[str, Style] = field(default_factory=dict)
     part_types: Mapping[str, str] = field(default_factory=dict)
     files: frozenset[str] = frozenset()
+    # All the members that a form declares.
+    declared: frozenset[str] = frozenset()
+    # The way to send what this one cannot: a form with a file, or the list of a JSON Patch.
+    other: "Body | None" = None
+
+    def for_value(self, value: Any) -> "Body":
+        """Choose between this and the other way."""
+        if not self.other:
+            return self
+        if self.other.kind == "json":
+            return self.other if isinstance(value, list) else self
+        has_file = isinstance(value, dict) and any(value.get(name) is not None for name in self.other.files)
+        return self.other if has_file else self
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -170,7 +185,7 @@ class _Reader:
         self, written: list[Members], body: Body | None, body_schema: object
     ) -> tuple[dict[str, Parameter], Members]:
         """Give the parameters by the names of their arguments, and the schema of all the arguments."""
-        schemas = self._uploads if body and body.kind == "multipart" else self._requests
+        schemas = self._uploads if body and (body.other or body).kind == "multipart" else self._requests
         parameters: dict[str, Parameter] = {}
         properties: Members = {}
         required, uses = [], list[str]()
@@ -184,7 +199,7 @@ class _Reader:
             is_required = location == "path" or is_true(parameter.get("required"))
             style = _style(parameter, location, is_json=bool(media_type) and kind_of(media_type) == "json")
             default = schema.get("default") if is_required else None
-            parameters[argument] = Parameter(location, parameter["name"], style, default)
+            parameters[argument] = Parameter(location, parameter["name"], style, default, is_required)
             if is_required and default is None:
                 required.append(argument)
         if body:
@@ -200,13 +215,29 @@ class _Reader:
             return None, {}
         if not (choices := self._choices(content)):
             raise Unreadable(f"its body has no media type that can be sent: {', '.join(content)[:200]}")
-        kind, media_type, media = choices[0]
+        patches = [one for one in choices if essence_of(one[1]) == _JSON_PATCH]
+        first = next((one for one in choices if one[0] == "json" and one not in patches), choices[0])
+        body, schema = self._way_to_send(written, *first)
+        if body.kind != "json" or first in patches:
+            return body, schema
+        for other, other_schema in (self._way_to_send(written, *one) for one in choices if one[0] == "multipart"):
+            if other.files:
+                return replace(body, other=other), other_schema
+        if patches and not any(part.get("type") == "array" for part in parts_of(self._document, schema)):
+            other, other_schema = self._way_to_send(written, *patches[0])
+            return replace(body, other=other), {"anyOf": [schema, {"type": "array"} | other_schema]}
+        return body, schema
+
+    def _way_to_send(self, written: Members, kind: MediaKind, media_type: str, media: Members) -> tuple[Body, Members]:
         schema, is_required = members(media, "schema"), is_true(written.get("required"))
         if kind in ("form", "multipart"):
             encodings = {name: members(encoding) for name, encoding in members(media, "encoding").items()}
             styles = {name: _member_style(encoding) for name, encoding in encodings.items()}
             part_types = {name: text_at(encoding, "contentType") for name, encoding in encodings.items()}
-            body = Body(kind, media_type, is_required, styles, part_types, self._files_in(schema))
+            declared = frozenset(
+                name for part in parts_of(self._document, schema) for name in members(part, "properties")
+            )
+            body = Body(kind, media_type, is_required, styles, part_types, self._files_in(schema), declared)
             return body, _described({"type": "object"} | schema, written)
         if kind == "binary":
             schema = file_argument(written)

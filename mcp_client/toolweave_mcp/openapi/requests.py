@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64decode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote
@@ -11,16 +11,18 @@ import httpx2
 
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import encode
-from toolweave_mcp.openapi.addresses import PLACEHOLDER, BaseUrl, Route, Router, has_dot_segment
+from toolweave_mcp.openapi.addresses import PLACEHOLDER, BaseUrl, Route, Routes, has_dot_segment
 from toolweave_mcp.openapi.media import MEDIA_TYPE, essence_of, kind_of
 from toolweave_mcp.openapi.operations import Body, Operation, Parameter
-from toolweave_mcp.openapi.security import Security
+from toolweave_mcp.openapi.security import Security, folded_name
 from toolweave_mcp.openapi.styles import Style, as_text, items_of
 
 # Servers take far less, and encoding is slow enough to need a bound.
 _MAX_PARAMETER_BYTES = 60_000
 _PATH_CHARACTERS = "/%:@!$&'()*+,;="
 _BYTES = "application/octet-stream"
+# Many frameworks take a request with this for one of another method.
+_METHOD_OVERRIDE = "_method"
 _Pairs = list[tuple[str, str]]
 # A part of a multipart body: its file's name, its content and its media type.
 _Part = tuple[str | None, bytes, str | None]
@@ -35,6 +37,8 @@ class Request:
     headers: Mapping[str, str]
     cookies: _Pairs
     content: bytes | None = None
+    # The arguments whose empty values cannot be written, and which the API therefore does not get.
+    left_out: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +47,7 @@ class RequestBuilder:
 
     operation: Operation
     route: Route
-    router: Router
+    routes: Routes
     base: BaseUrl
     security: Security
 
@@ -57,6 +61,7 @@ class RequestBuilder:
             raise InvalidArguments(f"its parameters, apart from `body`, may take {_MAX_PARAMETER_BYTES:,} bytes")
         in_path, headers = dict[str, str](), {"accept": operation.accept}
         pairs: dict[str, _Pairs] = {"query": [], "cookie": []}
+        left_out = []
         for argument, parameter in operation.parameters.items():
             value = parameter.default if arguments.get(argument) is None else arguments[argument]
             if parameter.location == "path":
@@ -64,15 +69,24 @@ class RequestBuilder:
             elif value is not None and parameter.location == "header":
                 headers[parameter.name.lower()] = _header_text(argument, parameter, value)
             elif value is not None:
-                pairs[parameter.location] += self._pairs(argument, parameter, value)
+                pairs[parameter.location] += (own := self._pairs(argument, parameter, value))
+                left_out += [] if own else [argument]
         url, content = self._url(in_path, pairs["query"]), None
         if (body := operation.body) and (body.is_required or arguments.get("body") is not None):
-            headers["content-type"], content = _encoded_body(body, arguments.get("body"))
-        return Request(operation.method, url, headers, pairs["cookie"], content)
+            body = body.for_value(given := arguments.get("body", {} if body.kind in ("form", "multipart") else None))
+            headers["content-type"], content = _encoded_body(body, given)
+            if body.kind in ("form", "multipart"):
+                left_out += (f"body.{name[:100]}" for name, member in given.items() if member in (None, []))
+        return Request(operation.method, url, headers, pairs["cookie"], content, left_out)
 
     def _pairs(self, argument: str, parameter: Parameter, value: Any) -> _Pairs:
         """Give a parameter's names and values. An object's keys may become names, so each is checked."""
         pairs = parameter.style.pairs(parameter.name, value)
+        if not pairs and (parameter.is_required or self.operation.method not in ("GET", "HEAD")):
+            # `DELETE /items` is not what `DELETE /items?ids=…` means.
+            raise InvalidArguments(f"{argument}: an empty value cannot be sent, and without it the call means more")
+        others = (one.name for one in self.operation.parameters.values() if one.location == parameter.location)
+        _check_names(argument, parameter.name, pairs, others)
         fixed = {part.partition("=")[0] for part in self.operation.fixed_query.split("&") if part}
         for name in dict(pairs):
             is_fixed = name in fixed and unquote(name) != parameter.name
@@ -86,13 +100,21 @@ class RequestBuilder:
         path = "".join(in_path[piece] if at % 2 else quote(piece, _PATH_CHARACTERS) for at, piece in enumerate(pieces))
         if has_dot_segment(path):
             raise InvalidArguments(f"{', '.join(in_path)}: a value in the path cannot have `.` or `..` as a segment")
-        if in_path and (rival := self.router.rival_of(self.route, path)):
+        if in_path and (rival := self.routes.rival_of(self.route, path)):
             raise InvalidArguments(f"{', '.join(in_path)}: with this value, the path is that of the operation {rival}")
         whole_query = "&".join(filter(None, [quote(self.operation.fixed_query, _PATH_CHARACTERS), joined(query, "&")]))
         try:
-            return self.base.joined(f"{path}?{whole_query}" if whole_query else path)
+            return self.base.url_of(f"{path}?{whole_query}" if whole_query else path)
         except httpx2.InvalidURL as error:
             raise InvalidArguments(f"they make no URL: {error}") from None
+
+
+def _check_names(where: str, own: str, pairs: _Pairs, declared: Iterable[str]) -> None:
+    """Refuse an object whose key would pass for another parameter, which is not what a policy or an approver saw."""
+    taken = {folded_name(name) for name in (*declared, _METHOD_OVERRIDE)} - {folded_name(own)}
+    for name in map(unquote, dict(pairs)):
+        if not name.startswith(f"{own}[") and not taken.isdisjoint(map(folded_name, (name, name.partition("[")[0]))):
+            raise InvalidArguments(f"{where}: its key {name[:100]!r} would pass for another parameter")
 
 
 def joined(pairs: _Pairs, delimiter: str) -> str:
@@ -127,6 +149,8 @@ def _encoded_body(body: Body, value: Any) -> tuple[str, bytes]:
         return _BYTES if body.media_type == _BYTES else media_type or _BYTES, content
     if not isinstance(value, dict):
         raise InvalidArguments("body: a form must be an object")
+    if _METHOD_OVERRIDE in value and _METHOD_OVERRIDE not in body.declared:
+        raise InvalidArguments(f"body: {_METHOD_OVERRIDE} could make this another operation")
     if body.kind == "form":
         return body.media_type, joined(list(_form_pairs(body, value)), "&").encode()
     parts = [(name, part) for name, member in value.items() for part in _parts(body, name, member)]
@@ -146,7 +170,10 @@ def _form_pairs(body: Body, form: Mapping[str, Any]) -> Iterator[tuple[str, str]
     for name, value in form.items():
         if value is not None:
             # With no style of its own, an object is JSON.
-            yield from body.styles.get(name, Style(is_json=isinstance(value, dict))).pairs(name, value)
+            pairs = body.styles.get(name, Style(is_json=isinstance(value, dict))).pairs(name, value)
+            if name in body.styles:
+                _check_names(f"body.{name}", name, pairs, (*body.declared, *form))
+            yield from pairs
 
 
 def _parts(body: Body, name: str, value: Any) -> Iterator[_Part]:

@@ -76,8 +76,8 @@ class Security:
         if wrong := [name for name in entry.headers if not HEADER_NAME.fullmatch(name)]:
             raise UsageError(f"{wrong[0]!r} in its `headers` cannot be the name of a header")
         configured = self.credentials(None, None, secrets).values
-        self._taken = {(place, _folded(name)) for place, named in configured.items() for name in named}
-        self._taken |= {(scheme.location, _folded(scheme.name)) for scheme in self._schemes.values()}
+        self._taken = {(place, folded_name(name)) for place, named in configured.items() for name in named}
+        self._taken |= {(scheme.location, folded_name(scheme.name)) for scheme in self._schemes.values()}
         for place, name, _ in self._schemes.values():
             # A credential may be under a name that does not suggest one.
             secrets.remember("secret", configured[place].get(name.lower() if place == "header" else name, ""))
@@ -86,7 +86,7 @@ class Security:
 
     def is_reserved(self, location: str, name: str) -> bool:
         """Say whether a name is the host's to set, and so no argument's."""
-        folded = _folded(name)
+        folded = folded_name(name)
         if location != "header":
             # Servers read `key[]` as `key`.
             return (location, folded) in self._taken or (location, folded.partition("[")[0]) in self._taken
@@ -94,7 +94,7 @@ class Security:
 
     def is_private_header(self, name: str) -> bool:
         """Say whether a header is configured or carries a credential, and so is taken out of answers."""
-        folded = _folded(name)
+        folded = folded_name(name)
         is_taken = ("header", folded) in self._taken and folded != "content-type"
         return is_taken or bool(_CREDENTIAL_HEADER.fullmatch(folded))
 
@@ -118,7 +118,8 @@ class Security:
         """Send the host's token as a bearer's, unless the operation takes only other kinds."""
         names = [name for alternative in required or [list(self._schemes)] for name in alternative]
         schemes = [self._schemes[name] for name in names if name in self._schemes]
-        return BEARER if BEARER in schemes or not schemes else schemes[0]
+        # A cookie is mostly a browser's session, and a basic login is no token.
+        return min(schemes or [BEARER], key=lambda one: (one != BEARER, one.location == "cookie", one == _BASIC))
 
 
 def configured_credentials(entry: ApiEntry, base: BaseUrl, secrets: Secrets) -> Credentials:
@@ -148,10 +149,10 @@ def _scheme(declared: dict[str, object]) -> Scheme | None:
     if kind == "http":
         return {"bearer": BEARER, "basic": _BASIC}.get(text_at(declared, "scheme").lower())
     is_sound = bool(name) if location == "query" else location in ("header", "cookie") and HEADER_NAME.fullmatch(name)
-    is_routing = location == "header" and _ROUTING_HEADER.fullmatch(_folded(name))
+    is_routing = location == "header" and _ROUTING_HEADER.fullmatch(folded_name(name))
     return Scheme(location, name) if kind == "apikey" and is_sound and not is_routing else None
 
 
-def _folded(name: str) -> str:
+def folded_name(name: str) -> str:
     """Spell a name as the loosest server would read it."""
     return name.strip().lower().replace("_", "-").replace(".", "-").replace(" ", "-")

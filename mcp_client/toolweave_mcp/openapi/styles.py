@@ -20,7 +20,16 @@ _DELIMITERS = {"spaceDelimited": "%20", "pipeDelimited": "%7C"}
 # `allowReserved` lets these through. The others would end the value, or change its meaning.
 _HARMLESS_RESERVED = ":/?@!$'()*,[]"
 
-escaped: Callable[[str], str] = partial(quote, safe="")
+_ESCAPED_AT_ONCE = 1 << 14
+
+
+def escaped(text: str, safe: str = "") -> str:
+    """Percent-encode a text. It suits sliced work, since a form's value may be long."""
+    pieces = []
+    for start in range(0, len(text), _ESCAPED_AT_ONCE):
+        checkpoint()
+        pieces.append(quote(text[start : start + _ESCAPED_AT_ONCE], safe))
+    return "".join(pieces)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,25 +47,25 @@ class Style:
         if self.name == "matrix":
             return "".join(f";{key}={text}" if text else f";{key}" for key, text in self.pairs(name, value))
         if self.name == "label":
-            return "." + self._joined(value, "." if self.explodes else ",", escaped)
-        return self._joined(value, ",", escaped)
+            return "." + self._delimited(value, "." if self.explodes else ",", escaped)
+        return self._delimited(value, ",", escaped)
 
     def in_header(self, value: Any) -> str:
-        return self._joined(value, ",", str)
+        return self._delimited(value, ",", str)
 
     def pairs(self, name: str, value: Any) -> list[tuple[str, str]]:
         """Give the encoded names and values for a query, cookie or form."""
-        escape = partial(quote, safe=_HARMLESS_RESERVED) if self.allows_reserved else escaped
+        escape = partial(escaped, safe=_HARMLESS_RESERVED) if self.allows_reserved else escaped
         if self.is_json or not isinstance(value, dict | list):
-            return [(escaped(name), self._joined(value, "", escape))]
+            return [(escaped(name), self._delimited(value, "", escape))]
         if self.name == "deepObject":
             return [(escaped(key), escape(text)) for key, text in _bracketed(name, value)]
         if not self.explodes:
-            return [(escaped(name), self._joined(value, _DELIMITERS.get(self.name, ","), escape))]
+            return [(escaped(name), self._delimited(value, _DELIMITERS.get(self.name, ","), escape))]
         members = value.items() if isinstance(value, dict) else [(name, value)]
         return [(escaped(key), escape(as_text(item))) for key, member in members for item in items_of(member)]
 
-    def _joined(self, value: Any, delimiter: str, escape: Callable[[str], str]) -> str:
+    def _delimited(self, value: Any, delimiter: str, escape: Callable[[str], str]) -> str:
         if self.is_json:
             return escape(encode(value).decode())
         if not isinstance(value, dict):

@@ -59,12 +59,14 @@ class _UnloggedUrl(httpx2.URL):
 
 
 class Transport:
-    """The connections to one API, through the environment's proxy if it has one. Making it blocks for a moment."""
+    """The connections to one API, through any proxy unless it `is_direct`. Making it blocks for a moment."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_direct: bool) -> None:
         # Principals share the connections, so no answer may leave anything behind.
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
-        self._client = httpx2.AsyncClient(cookies=no_cookies, timeout=None, limits=_CONNECTIONS)
+        self._client = httpx2.AsyncClient(
+            cookies=no_cookies, timeout=None, limits=_CONNECTIONS, trust_env=not is_direct
+        )
 
     async def close(self) -> None:
         await self._client.aclose()
