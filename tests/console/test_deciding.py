@@ -338,3 +338,6 @@ async def test_a_call_inside_a_saved_script_shows_that_script_and_goes_on(shop, 
             assert '<mark data-line="3">return tools.pay({amount})</mark>' in page.html
             await fay.send(page, "approve", call=page.calls)
             await until(lambda: shop.paid == [150])
+            assert (
+                "const amount = 150" in (await fay.until("The saved script job", "run", session="ann", run="run")).text
+            )

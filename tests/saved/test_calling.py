@@ -336,20 +336,43 @@ async def test_the_policy_sees_a_default(shop):
 
 
 @pytest.mark.parametrize("action", ["allow", "ask"])
-async def test_neither_a_dry_run_nor_reuse_uses_up_its_cap(shop, action):
-    shop.save("job", "await tools.refund({amount: inputs.amount, note: String(Math.random())})")
-    policy = f'default = "allow"\n[[rule]]\ntools = "job"\nmax_calls = 3\nper = "session"\naction = "{action}"'
-    asked = []
-    async with shop.engine(policy, approver=lambda request: asked.append(request) or Decision("approve")) as engine:
+async def test_a_dry_run_does_not_use_up_its_cap_and_reuse_does_not_get_round_it(shop, action):
+    shop.save("job", "await tools.refund({amount: 1, note: String(Date.now())})")
+    policy = f'default = "allow"\n[[rule]]\ntools = "job"\nmax_calls = 1\nper = "session"\naction = "{action}"'
+    async with shop.engine(policy) as engine:
         session = await engine.session()
-        dry = await engine.run("await tools.job({amount: 1})", session=session, dry_run=True)
+        dry = await engine.run("await tools.job()", session=session, dry_run=True)
         assert [call.status for call in dry.calls] == ["planned", "planned"]
-        assert (await engine.apply(dry.run_id, session=session)).ok and not asked
-        failed = await engine.run("await tools.job({amount: 2}); await tools.job({amount: 3}); oops", session=session)
-        again = await engine.run("await tools.job({amount: 3}); oops", session=session, reuse=failed.run_id)
-        assert (await engine.run("await tools.job({amount: 3})", session=session, reuse=again.run_id)).ok
-        assert (await engine.call("job", {"amount": 3}, session=session)).calls[0].status == "denied"
-    assert shop.paid == [1, 2, 3]
+        applied = await engine.apply(dry.run_id, session=session)
+        again = await engine.run("await tools.job()", session=session, reuse=applied.run_id)
+    assert (applied.ok, again.calls[0].status, shop.paid) == (True, "denied", [1])
+
+
+async def test_a_plan_does_not_cover_it_once_it_is_edited(shop):
+    shop.save("job", "await tools.refund({amount: 1})")
+    policy = 'default = "allow"\n[[rule]]\ntools = "job"\naction = "ask"'
+    async with shop.engine(policy) as engine:
+        dry = await engine.run("await tools.job()", session=(session := await engine.session()), dry_run=True)
+    shop.save("job", "await tools.refund({amount: 9999})")
+    async with shop.engine(policy) as engine:
+        assert [call.tool for call in (await engine.apply(dry.run_id, session=session)).pending] == ["job"]
+    assert not shop.paid
+
+
+async def test_its_random_numbers_go_by_its_inputs_and_not_by_its_place(shop):
+    shop.save("job", "await tools.refund({amount: inputs.amount, note: String(Math.random())})")
+    async with shop.engine() as engine:
+        session, code = await engine.session(), "await tools.job({amount: 2}); await tools.job({amount: 3, n: 0}); oops"
+        failed = await engine.run(code, session=session)
+        assert (await engine.run("await tools.job({n: 0, amount: 3})", session=session, reuse=failed.run_id)).ok
+    assert shop.paid == [2, 3]
+
+
+async def test_a_default_that_does_not_fit_is_refused(shop):
+    shop.save("job", "return inputs.n", inputs={"properties": {"n": {"type": "integer", "default": "99"}}})
+    async with shop.engine() as engine:
+        assert "a `default` in its @tool line does not fit" in (await engine.call("job")).error.message
+        assert (await engine.call("job", {"n": 1})).value == 1
 
 
 async def test_a_tool_that_scripts_wait_for_can_call_one(shop):

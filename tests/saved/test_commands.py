@@ -223,6 +223,9 @@ def test_what_cannot_be_saved_or_run(cli, save, folder):
     assert (folder / "job.js").read_text() == before
     assert "has no saved script 'jbo'. It has job" in cli("run", "jbo").stderr
     assert "broken.js cannot be used" in cli("run", "broken").stderr
+    edit(folder / "job.js", "const late", 'import {x} from "left-out"; const late')
+    assert "Grant it with --module" in cli("run", "job", "--input", "days:=1", *GRANTS).stderr
+    assert "Grant it with --module" in cli("script", "test", "job", *GRANTS).stdout
     assert cli("script", "list").returncode == cli("script", "test", "--no-mcp").returncode == 1
 
 

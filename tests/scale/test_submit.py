@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from temporalio.client import Client, ScheduleBackfill, WorkflowFailureError
+from temporalio.client import Client, ScheduleBackfill, ScheduleOverlapPolicy, WorkflowFailureError
 from temporalio.worker import Worker
 
 from cli.conftest import cli as cli
@@ -215,9 +215,10 @@ async def test_a_schedule_is_made_changed_listed_and_removed(operator, worker, s
 
 async def test_a_session_of_the_same_id_elsewhere_does_not_take_a_schedule_over(operator, tmp_path):
     await operator.schedule("1")
-    elsewhere = ["--session", f"{tmp_path}#{operator.session}", "--task-queue", "staging"]
-    refused = await operator.submit("-e", "2", "--schedule", LEAP_DAYS, "--name", "job", *elsewhere, status=2)
-    assert "belongs to another session" in refused.stderr
+    for queue in ("staging", operator.queue):
+        elsewhere = ["--session", f"{tmp_path}#{operator.session}", "--task-queue", queue]
+        refused = await operator.submit("-e", "2", "--schedule", LEAP_DAYS, "--name", "job", *elsewhere, status=2)
+        assert "belongs to another session" in refused.stderr
     assert (await operator.schedule("1", "--task-queue", "moved"))["change"] == "updated"
 
 
@@ -392,3 +393,31 @@ async def test_a_saved_script_is_scheduled_by_name_and_goes_on_in_another_worker
     await runs.decide(paused.run_id, {paused.pending[0].id: Decision("approve")}, session=operator.session)
     assert (await runs.result(paused.run_id, session=operator.session)).ok
     assert fleet.ledger() == ["2024", "big"]
+
+
+async def test_a_run_on_a_mistyped_queue_is_named_and_can_be_moved(operator, worker, shop, client):
+    job = ["-e", "await tools.pay({to: 'ann'})", "--run-id", "monday"]
+    await operator.submit(*job, "--task-queue", "mistyped")
+    refused = await operator.submit(*job, "--wait", status=2)
+    assert "is on the task queue mistyped" in refused.stderr
+    await client.get_workflow_handle(refused.stderr.split()[-1]).terminate()
+    async with worker():
+        await operator.submit(*job, "--wait")
+    assert shop.paid == ["ann"]
+
+
+async def test_a_backfill_into_the_future_displaces_no_earlier_time(operator, worker, shop):
+    await operator.schedule(PAY_FOR_YEAR, "--time-input", "due")
+    firings = await operator.backfill(2024, 2096)
+    async with worker():
+        assert [(await operator.outcome(one))[:8] for one in firings] == ["job-2024", "job-2096"]
+        await until(lambda: len(shop.paid) == 2)
+
+
+async def test_times_that_a_backfill_drops_are_listed(operator):
+    await operator.schedule("1")
+    years = datetime(2016, 1, 1, tzinfo=UTC), datetime(2025, 1, 1, tzinfo=UTC)
+    await operator.handle.backfill(ScheduleBackfill(*years, overlap=ScheduleOverlapPolicy.SKIP))
+    await operator.fired(1)
+    await operator.listed()
+    assert "--overlap-policy AllowAll: 2" in (await operator.manage("list")).stdout

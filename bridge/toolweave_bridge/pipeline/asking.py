@@ -28,7 +28,7 @@ def match_plan(call: CallState, backend: ToolBackend) -> None:
         return
     if call.earlier and call.earlier.is_in_plan:
         call.is_in_plan = True
-    elif plan.take(backend.tool.name, digest := digest_of(call.arguments)):
+    elif plan.take(backend.tool.name, digest := digest_of(backend.as_planned(call.arguments))):
         call.is_in_plan = True
         if recorder:
             recorder.matched_plan(call.record, digest)

@@ -35,8 +35,7 @@ async def follow_decision(call: CallState) -> bytes | None:
 
 def digest_for_reuse(call: CallState, backend: ToolBackend) -> str | None:
     """Give the digest by which a call is matched with past writes, or None if it cannot reuse one."""
-    is_under_way = call.earlier and call.earlier.is_under_way
-    return None if backend.tool.read_only or call.in_doubt or is_under_way else digest_of(call.arguments)
+    return None if backend.tool.read_only or backend.runs_script or call.in_doubt else digest_of(call.arguments)
 
 
 async def reuse_write(call: CallState, backend: ToolBackend, digest: str) -> bytes | None:
@@ -47,10 +46,6 @@ async def reuse_write(call: CallState, backend: ToolBackend, digest: str) -> byt
     pipeline, group, name = call.pipeline, call.group, backend.tool.name
     call.stop_if_ended()
     if not (write := pipeline.reusable.take(group.root_id or call.record.id, name, digest)):
-        return None
-    if backend.runs_script:
-        # It runs again and reuses its writes one by one. The session and the principal have counted it already.
-        call.reused_from, call.caps = write.call_id, [charge for charge in call.caps if charge.per == "run"]
         return None
     result = None
     if write.result is not None:

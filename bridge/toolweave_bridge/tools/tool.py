@@ -155,6 +155,10 @@ class ToolBackend:
         """Give the US dollars to charge before the call, or None if the tool is free."""
         return as_decimal(self.tool.cost) if self.tool.cost else None
 
+    def as_planned(self, arguments: dict[str, Any]) -> object:
+        """Give what must be as in a dry run, for the approval of that plan to cover a call."""
+        return arguments
+
     def turn_limits(self) -> tuple[ConcurrencyLimit, ...]:
         """Give the limits under which the call needs a turn, once it is ready to execute."""
         return self._own_turn_limits

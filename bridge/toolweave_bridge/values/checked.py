@@ -31,3 +31,10 @@ def json_object(value: Any, name: str) -> dict[str, Any]:
     """Check that the argument `name` is a JSON object, and give a copy that holds only plain JSON."""
     copy: dict[str, Any] = decode(json_object_bytes(value, name))
     return copy
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build an object for `json.loads`, and refuse a repeated key. The error does not name it: it may be a token."""
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("an object has the same key twice")
+    return members

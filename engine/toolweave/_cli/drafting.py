@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET
 
 from toolweave._audit.masking import Mask
+from toolweave._core.modules import may_import
 from toolweave._core.recordings import Recording, record
 from toolweave._core.saved_scripts import HEADER_MARK, Header, parse_script
 from toolweave._journal.history import History, PastCall
@@ -82,7 +83,11 @@ async def draft_script(name: str, history: History, description: str | None, lim
         )
     if mask.finds(code):
         draft.remarks.append("Its code holds the value of a secret argument. Make that an input before you commit it.")
-    needs = {"--timers": first.timers and "setTimeout" in code, "--mcp-errors throw": first.mcp_errors == "throw"}
+    needs = {
+        "--module": bool(first.modules) and may_import(code),
+        "--timers": first.timers and "setTimeout" in code,
+        "--mcp-errors throw": first.mcp_errors == "throw",
+    }
     draft.remarks += (f"The run had {option}, so its callers need that too." for option, had in needs.items() if had)
     return draft
 

@@ -16,6 +16,7 @@ from toolweave_bridge.limits import Limits
 from toolweave_bridge.principals import Identity
 from toolweave_bridge.tools.tool import backend_of
 from toolweave_bridge.tools.validation import InvalidArguments
+from toolweave_bridge.values.checked import without_repeats
 from toolweave_bridge.values.encoding import NotJson, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
 from toolweave_mcp.config.places import PROJECT_FILE
@@ -117,15 +118,8 @@ def check_inputs(saved: SavedScript, inputs: dict[str, Any]) -> None:
 
 def read_tokens(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        return json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path} as JSON: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build a JSON object, and refuse a repeated key. The error does not name it, since it is a token."""
-    if len(members := dict(pairs)) < len(pairs):
-        raise ValueError("an object has the same key twice")
-    return members

@@ -82,6 +82,8 @@ def run(
             toolbox = engine_state(engine).toolbox_for(access_of(session) if session else None)
             if missing := await missing_tools(toolbox, (name for name in saved.header.tools if not has_magic(name))):
                 raise UsageError(f"{saved.name} has tools that are not granted: {missing}")
+            if error := (await engine.check(saved.code, tools=())).error:
+                raise UsageError(f"{saved.name} does not compile: {error.message}\n{error.stack or ''}".rstrip())
         result = await engine.run(
             script, session=session, inputs=inputs, run_id=run_id, reuse=reuse, dry_run=dry_run, **display
         )

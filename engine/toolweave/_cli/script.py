@@ -19,8 +19,10 @@ from toolweave._core.engine_state import EngineState
 from toolweave._core.manager import RunManager
 from toolweave._core.recorded import RecordedRuns
 from toolweave._core.recordings import Exchange, Recording, parse_recording
+from toolweave._core.registry import empty_toolbox
 from toolweave._core.saved_scripts import SUFFIXES, SavedScript, check_script_name, read_folder
 from toolweave._engine import engine_state
+from toolweave._inspection import check_script
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.schema_validation import SchemaValidator
@@ -203,7 +205,9 @@ async def _run_test(engine: EngineState, setup: Setup, saved: SavedScript, path:
         fault: str | None = str(error) if isinstance(error, UsageError) else f"Cannot read {path}: {error}"
     else:
         toolbox = engine.registry.toolbox_of(setup.principal)
-        fault = await RunManager(engine).test(saved, recording)
+        bad = (await check_script(engine, saved.code, empty_toolbox())).error
+        fault = f"It does not compile: {bad.message}\n{bad.stack or ''}".rstrip() if bad else None
+        fault = fault or await RunManager(engine).test(saved, recording)
         fault = fault or await _first_misfit(saved, recording, toolbox, unchecked, has_tools=bool(setup.tool_files))
     if fault:
         lines = [f"{saved.name}: failed", *(f"  {line}" for line in fault.split("\n"))]

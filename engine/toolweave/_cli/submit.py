@@ -167,11 +167,17 @@ def _name_of(name: str | None, file: str | None) -> str:
 async def _queue(
     order: _Order, run_id: str | None, *, wait: bool, strict: bool, output: Path | None, as_json: bool
 ) -> ExitCode:
-    from toolweave._temporal.client import Runs, lacks_workers
+    from toolweave._temporal.client import Runs, lacks_workers, queue_of_open_run
+    from toolweave._temporal.workflow import workflow_id
 
     client, _ = await connect_to_temporal(order.host, order.namespace)
     # First, since it also finds a wrong namespace before anything is stored.
     is_unserved = await lacks_workers(client, order.task_queue)
+    if run_id and (queue := await queue_of_open_run(client, order.session, run_id)) not in (None, order.task_queue):
+        raise UsageError(
+            f"Run {run_id} of session {order.session} is on the task queue {queue}. Give another --run-id, or end it: "
+            f"temporal workflow terminate --workflow-id {workflow_id(order.session, run_id)}"
+        )
     runs = Runs(client, sessions=order.location, task_queue=order.task_queue, identity=order.identity.members or None)
     run_id = await runs.submit(
         order.code,
@@ -299,5 +305,7 @@ def _lines_of(summary: "ScheduleSummary") -> Iterator[str]:
         yield f"  Next at {summary.next_times[0]:%F %T} UTC"
     if summary.missed:
         yield f"  Times missed while Temporal was down: {summary.missed:,}"
+    if summary.overlapped:
+        yield f"  Times that a backfill dropped, for want of --overlap-policy AllowAll: {summary.overlapped:,}"
     for firing in summary.firings[-_SHOWN_FIRINGS:]:
         yield one_line(f"  {firing.run_id}  {firing.status}  {firing.reason or ''}".rstrip())

@@ -62,6 +62,8 @@ class RunView:
     decisions: list[tuple[CallSummary, DecisionSummary]]
     script: list[ScriptLine]
     more_lines: int
+    # The saved scripts that it called, by name.
+    saved: dict[str, list[ScriptLine]]
     inputs: str
     text: str
     files: list[HandedFile]
@@ -105,10 +107,18 @@ async def run_view(key: RunKey, storage: Storage, history: History, page: int, o
         decisions=[(call, decision) for call in summaries.values() for decision in call.decisions],
         script=[ScriptLine(number, line, number in calling) for number, line in enumerate(script[:_SCRIPT_LINES], 1)],
         more_lines=max(0, len(script) - _SCRIPT_LINES),
+        saved={name: await _saved_lines(history, name, mask) for name in history.saved},
         inputs="" if inputs == b"{}" else await _shown(inputs, mask),
         text=await sliced(mask.text, outcome.text) if history.outcome else "",
         files=[replace(file, name=mask.text(file.name)) for file in files_in(outcome.output)],
     )
+
+
+async def _saved_lines(history: History, name: str, mask: Mask) -> list[ScriptLine]:
+    lines = await sliced(mask.script, (await history.saved_data(name)).text)
+    if len(lines) > _SCRIPT_LINES:
+        lines[_SCRIPT_LINES:] = [f"… and {len(lines) - _SCRIPT_LINES:,} more lines"]
+    return [ScriptLine(number, line, False) for number, line in enumerate(lines, 1)]
 
 
 async def file_of(history: History, number: int) -> tuple[str, bytes] | None:

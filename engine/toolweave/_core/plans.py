@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from toolweave._core.recorded import has_plan, writes_in_plan
+from toolweave._core.saved_scripts import planned_call
 from toolweave._journal import lines
 from toolweave._journal.history import History
 from toolweave._sessions.state import SessionState
@@ -47,7 +48,8 @@ async def approved_plan(
         conditions = await sliced(reviewed.conditions_on, record, arguments)
         if refusal := refusal_of(approval, conditions, dry_run.start_data.principal, identity):
             raise UsageError(f"The plan of run {run_id} is for reviewers to apply, for {record.tool}: {refusal}")
-        writes.append((record.tool, digest_of(arguments)))
+        planned = planned_call((await dry_run.saved_data(record.tool)).text, arguments) if call.script else arguments
+        writes.append((record.tool, digest_of(planned)))
     who = lines.Approval(
         by=approval.by and to_valid_unicode(approval.by),
         reviewer=None if approval.reviewer is None else dict(approval.reviewer),

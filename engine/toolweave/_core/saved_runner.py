@@ -35,7 +35,7 @@ from toolweave_bridge.slicing import sliced
 from toolweave_bridge.tools.context import Note, RunningCall
 from toolweave_bridge.tools.secrecy import secret_values
 from toolweave_bridge.tools.tool import Tool, ToolBackend
-from toolweave_bridge.values.encoding import decode, encode
+from toolweave_bridge.values.encoding import decode, digest_of, encode
 from toolweave_bridge.values.results import Encoded
 from toolweave_sandbox.host.messages import OutputItem, VmExit
 
@@ -138,9 +138,8 @@ class _Host:
         given = await past.inputs.load() if past else encode(inputs)
         store = await self._store_after(stored_before)
         call.stop_if_ended()
-        seed = bytes.fromhex(past.seed) if past else self._next_seed(script.name, given)
+        seed = bytes.fromhex(past.seed) if past else self._next_seed(script.name, inputs)
         line = lines.Enter(call=call.id, verdict=call.record.verdict, rule=call.record.rule, seed=seed.hex())
-        line.reused_from = call.reused_from
         self.write(line, None if past else msgspec.Raw(given))
         spec = msgspec.structs.replace(
             root.spec,
@@ -162,12 +161,10 @@ class _Host:
         )
         return (_ResumedSavedRunner if past else _SavedRunner)(self, call, attempt, store)
 
-    def _next_seed(self, name: str, inputs: bytes) -> bytes:
+    def _next_seed(self, name: str, inputs: dict[str, Any]) -> bytes:
         """Derive a seed from the run's and the call, so that a corrected or an applied run draws the same numbers."""
-        root = self.root
-        seed = sha256(
-            (root.seed if isinstance(root, ScriptRunner) else root.spec.seed) + name.encode() + inputs
-        ).digest()
+        of_run = self.root.seed if isinstance(self.root, ScriptRunner) else self.root.spec.seed
+        seed = bytes.fromhex(digest_of([of_run.hex(), name, inputs]))
         while seed in self._seeds:
             seed = sha256(seed).digest()
         self._seeds.add(seed)

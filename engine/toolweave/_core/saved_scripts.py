@@ -19,7 +19,8 @@ from toolweave_bridge.limits import Limits
 from toolweave_bridge.pipeline.calls import CallState
 from toolweave_bridge.tools.context import RunningCall
 from toolweave_bridge.tools.tool import ConcurrencyLimit, Tool, ToolBackend, no_handler
-from toolweave_bridge.tools.validation import Validator
+from toolweave_bridge.tools.validation import InvalidArguments, Validator
+from toolweave_bridge.values.checked import without_repeats
 from toolweave_bridge.values.encoding import NotJson, encode
 
 SUFFIXES = (".js", ".ts")
@@ -78,7 +79,11 @@ class _WithDefaults(Validator):
         self._validator, self._script = validator, script
 
     async def validate(self, arguments: dict[str, Any], *, is_large: bool) -> dict[str, Any]:
-        return self._script.with_defaults(await self._validator.validate(arguments, is_large=is_large))
+        filled = self._script.with_defaults(await self._validator.validate(arguments, is_large=is_large))
+        try:
+            return await self._validator.validate(filled, is_large=is_large) if filled != arguments else filled
+        except InvalidArguments as error:
+            raise InvalidArguments(f"a `default` in its @tool line does not fit: {error}") from None
 
     async def refuse_rounded(self, arguments: dict[str, Any], *, is_large: bool) -> None:
         await self._validator.refuse_rounded(arguments, is_large=is_large)
@@ -98,6 +103,9 @@ class SavedScriptBackend(ToolBackend):
     @cached_property
     def validator(self) -> Validator:
         return _WithDefaults(super().validator, self.script)
+
+    def as_planned(self, arguments: dict[str, Any]) -> object:
+        return planned_call(self.script.text, arguments)
 
     def turn_limits(self) -> tuple[ConcurrencyLimit, ...]:
         return _AT_ONCE
@@ -136,6 +144,11 @@ def calling_code(name: str) -> str:
     return f"return (await tools[{encode(name).decode()}](inputs)) ?? undefined;"
 
 
+def planned_call(text: str, arguments: dict[str, Any]) -> object:
+    """Give what a plan has of a saved script's call, so that its approval covers no edited script."""
+    return [text, arguments]
+
+
 def parse_script(name: str, text: str) -> SavedScript:
     """Read a saved script's text. Raise `ValueError` with what is wrong."""
     if not (found := _HEADER.match(text)):
@@ -143,7 +156,7 @@ def parse_script(name: str, text: str) -> SavedScript:
     uncommented = re.sub(r"\n[ \t]*//", "\n", found[1])
     start = len(uncommented) - len(uncommented.lstrip())
     try:
-        given, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(uncommented, start)
+        given, end = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode(uncommented, start)
         if uncommented[end:].partition("\n")[0].strip():
             raise ValueError("something follows its JSON")
         header = msgspec.json.decode(encode(given), type=Header)
@@ -157,13 +170,6 @@ def parse_script(name: str, text: str) -> SavedScript:
         raise ValueError('its `inputs` must be the JSON Schema of an object, such as {"properties": {…}}')
     count = text.count("\n", 0, found.start(1)) + uncommented.count("\n", 0, end) + 1
     return SavedScript(name, text, header, "\n" * count + "".join(text.split("\n", count)[count:]), limits)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build an object. With a key twice, a reviewer could read one list of tools while another holds."""
-    if len(members := dict(pairs)) < len(pairs):
-        raise ValueError("an object has the same key twice")
-    return members
 
 
 def _limits_of(header: Header) -> Limits:

@@ -416,7 +416,6 @@ class History:
         )
         call.script.run_ms = self.spent_ms
         call.record.status, call.record.error = "pending", None
-        self._note_taken(line.reused_from, call)
         call.held = call.decision = call.expires = None
         self._set_reply(call, None)
 

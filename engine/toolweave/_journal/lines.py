@@ -288,7 +288,6 @@ class Enter(Judged, kw_only=True):
     """A call's saved script begins, or goes on in a later attempt. Data: its inputs, the first time."""
 
     seed: Seed
-    reused_from: str | None = msgspec.field(default=None, name="source")
 
 
 class Printed(Line):

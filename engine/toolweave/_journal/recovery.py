@@ -211,19 +211,15 @@ def _has_succeeded(call: PastCall) -> bool:
 def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_Write]:
     """Give a call's write, or its children's. What an uncertain call wrote stays beneath it, and shares its fate.
 
-    A saved script runs again, as its caller does, so both its call and its writes are given.
+    A saved script runs again, as its caller does, so its writes count as that caller's.
     """
     record = call.record
-    is_taken = record.id in history.taken
-    if record.read_only or (is_taken and not call.script):
+    if record.read_only or record.id in history.taken:
         return
-    if call.script:
-        if not is_taken:
-            yield _Write(call, InMemory(b"null"), beneath)
-    elif _has_succeeded(call):
+    if _has_succeeded(call) and not call.script:
         yield _Write(call, call.result or InMemory(b"null"), beneath)
         return
-    elif _needs_decision(call):
+    if _needs_decision(call) and not call.script:
         yield _Write(call, None, beneath)
         beneath = beneath or record.id
     for child in call.children:

@@ -54,7 +54,7 @@ class WorkflowStarter:
 
     async def _start(self, session: str, run_id: str, *, wakes: bool) -> None:
         """Start the run's workflow. If it is running already, wake it or else raise `WorkflowAlreadyStartedError`."""
-        with as_storage_error():
+        with unless_not_found():
             await self._client.start_workflow(
                 WORKFLOW,
                 args=[RunRequest(session=session, run_id=run_id), self._lease],
@@ -147,7 +147,7 @@ class Runs:
     async def cancel(self, run_id: str, *, session: str) -> RunResult:
         """End the run for good. Its finished writes stand."""
         stored = await self._open(session, run_id)
-        with as_storage_error():
+        with unless_not_found():
             await self._handle(session, run_id).cancel()
         # Temporal tells the worker only at its next heartbeat, and no write may start meanwhile.
         await stored.storage.revoke(run_id)
@@ -161,7 +161,7 @@ class Runs:
         return self._client.get_workflow_handle(workflow_id(session, run_id))
 
     async def _is_workflow_running(self, session: str, run_id: str) -> bool:
-        with as_storage_error():
+        with unless_not_found():
             return (await self._handle(session, run_id).describe()).status == WorkflowExecutionStatus.RUNNING
         return False
 
@@ -173,9 +173,17 @@ async def lacks_workers(client: Client, task_queue: str) -> bool:
         task_queue=TaskQueue(name=task_queue),
         task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
     )
-    with as_storage_error():
+    with unless_not_found():
         return not (await client.workflow_service.describe_task_queue(request, retry=True)).pollers
     return True
+
+
+async def queue_of_open_run(client: Client, session: str, run_id: str) -> str | None:
+    """Give the task queue of a run's workflow, if that has not ended."""
+    with unless_not_found():
+        described = await client.get_workflow_handle(workflow_id(session, run_id)).describe()
+        return described.task_queue if described.status == WorkflowExecutionStatus.RUNNING else None
+    return None
 
 
 async def _current_result(stored: SessionState, run_id: str, history: History | None) -> RunResult:
@@ -194,8 +202,8 @@ async def _current_result(stored: SessionState, run_id: str, history: History | 
 
 
 @contextmanager
-def as_storage_error() -> Iterator[None]:
-    """Turn Temporal's errors into `StorageError`. One that says that a workflow is not there is suppressed."""
+def unless_not_found() -> Iterator[None]:
+    """Leave the block if what it asks Temporal about is not there. Raise any other error as a `StorageError`."""
     try:
         yield
     except RPCError as error:

@@ -59,7 +59,8 @@ class FiringActivity:
             raise _skipped(fired, due, "Its schedule was removed")
         described, request = found
         # By when it fired and not when it was due, so that the times of a backfill do not displace each other.
-        if any(due_time_of(one) > max(due, fired_at) for one in recent_firing_ids(described)):
+        # A time that was backfilled before it is due displaces none either.
+        if any(max(due, fired_at) < due_time_of(one) <= datetime.now(UTC) for one in recent_firing_ids(described)):
             raise _skipped(fired, due, "No worker could take it before the schedule fired again")
         if not await self._has(request.session, request.blob):
             # It is not removed, since the fault may be that of a worker with the wrong location.

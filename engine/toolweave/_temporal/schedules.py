@@ -25,7 +25,7 @@ from temporalio.exceptions import ApplicationError
 
 from toolweave._sessions.state import SessionState
 from toolweave._storage.blobs import blob_name
-from toolweave._temporal.client import as_storage_error
+from toolweave._temporal.client import unless_not_found
 from toolweave._temporal.payloads import RunState, ScheduleRequest
 from toolweave._temporal.submissions import Submission
 from toolweave._temporal.timetables import Timetable
@@ -90,6 +90,8 @@ class ScheduleSummary:
     next_times: list[datetime]
     # How many times passed while Temporal itself was down.
     missed: int
+    # How many a backfill dropped, since they overlapped.
+    overlapped: int
     # The last few, oldest first.
     firings: list[Firing]
 
@@ -153,14 +155,15 @@ class Schedules:
         """Make a schedule, or make the one of that name be this."""
         blob = blob_name("schedule", content := encode(script))
         request = ScheduleRequest(session=session_id, name=name, blob=blob, cron=timetable.cron, task_queue=task_queue)
-        if found := await self.find(session_id, name):
-            await _check_is_ours(found[1], session, task_queue)
+        found = await self.find(session_id, name)
+        if found and not (found[0].schedule.state.note == SESSION_IS_GONE and found[1].task_queue == task_queue):
+            await _check_is_ours(found[1], session)
         # First, since it may fire at once.
         await session.blobs.keep(blob, content)
         wanted = _schedule_for(request, timetable)
         if not found:
             try:
-                with as_storage_error():
+                with unless_not_found():
                     await self._client.create_schedule(schedule_id(session_id, name), wanted)
             except ScheduleAlreadyRunningError:
                 return await self.put(session, session_id, name, script, timetable, task_queue)
@@ -169,7 +172,7 @@ class Schedules:
         state = ScheduleState() if present.state.note == SESSION_IS_GONE else present.state
         if (earlier, present.spec, present.state) == (request, timetable.spec, state):
             return "unchanged"
-        with as_storage_error():
+        with unless_not_found():
             handle = self._client.get_schedule_handle(schedule_id(session_id, name))
             await handle.update(lambda _: ScheduleUpdate(replace(wanted, state=state)))
             return "updated"
@@ -177,7 +180,7 @@ class Schedules:
 
     async def find(self, session: str, name: str) -> tuple[ScheduleDescription, ScheduleRequest] | None:
         """Give a schedule as it is now, or None if there is none."""
-        with as_storage_error():
+        with unless_not_found():
             described = await self._client.get_schedule_handle(schedule_id(session, name)).describe()
             action = described.schedule.action
             if not (isinstance(action, ScheduleActionStartWorkflow) and action.workflow == FIRING_WORKFLOW):
@@ -190,13 +193,13 @@ class Schedules:
         """End a schedule. The runs that it has submitted go on."""
         if not await self.find(session, name):
             raise UsageError(f"Session {session} has no schedule {name}. `toolweave schedule list` shows them")
-        with as_storage_error():
+        with unless_not_found():
             await self._client.get_schedule_handle(schedule_id(session, name)).delete()
 
     async def summaries(self, only_session: str | None) -> list[ScheduleSummary]:
         """List the schedules of one session, or of all. A new one may take a moment to appear."""
         names = []
-        with as_storage_error():
+        with unless_not_found():
             async for listed in await self._client.list_schedules():
                 action = listed.schedule and listed.schedule.action
                 if listed.id.startswith(_ID_PREFIX) and getattr(action, "workflow", None) == FIRING_WORKFLOW:
@@ -222,6 +225,7 @@ class Schedules:
             note=described.schedule.state.note,
             next_times=list(described.info.next_action_times),
             missed=described.info.num_actions_missed_catchup_window,
+            overlapped=described.info.num_actions_skipped_overlap,
             firings=[firing for firing in firings if firing],
         )
 
@@ -230,7 +234,7 @@ class Schedules:
         run_id = run_id_at(request.name, due_time_of(firing_id))
         firing = self._client.get_workflow_handle(firing_id)
         run = self._client.get_workflow_handle(workflow_id(request.session, run_id), result_type=RunState)
-        with as_storage_error():
+        with unless_not_found():
             if (await firing.describe()).status == WorkflowExecutionStatus.RUNNING:
                 return Firing(run_id, "waiting")
             try:
@@ -246,12 +250,12 @@ class Schedules:
         return None
 
 
-async def _check_is_ours(present: ScheduleRequest, session: SessionState, task_queue: str) -> None:
-    """Refuse to take over the schedule of a session that has the same id in another location, with other workers."""
-    if present.task_queue != task_queue and await session.storage.read_journal(present.blob, 0, 1) is None:
+async def _check_is_ours(present: ScheduleRequest, session: SessionState) -> None:
+    """Refuse to take over the schedule of a session that has the same id in another location."""
+    if await session.storage.read_journal(present.blob, 0, 1) is None:
         raise UsageError(
             f"The schedule {present.name} belongs to another session with the id {present.session}, on the task queue "
-            f"{present.task_queue}. Give another --name, or remove that schedule"
+            f"{present.task_queue}. Check the location, give another --name, or remove that schedule"
         )
 
 

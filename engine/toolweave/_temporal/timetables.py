@@ -10,7 +10,7 @@ from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 from temporalio.client import Client, Schedule, ScheduleActionStartWorkflow, ScheduleSpec, ScheduleState
 from temporalio.service import RPCError, RPCStatusCode
 
-from toolweave._temporal.client import as_storage_error
+from toolweave._temporal.client import unless_not_found
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.values.encoding import to_valid_unicode
 
@@ -60,7 +60,7 @@ async def read_timetable(client: Client, cron: str, time_zone: str | None) -> Ti
     # Temporal reads only the expression of a schedule that exists, so a paused one is made for a moment.
     check_id = f"toolweave-check/{os.urandom(8).hex()}"
     action = ScheduleActionStartWorkflow("toolweave.check", id=check_id, task_queue=check_id)
-    with as_storage_error():
+    with unless_not_found():
         try:
             check = await client.create_schedule(check_id, Schedule(action, spec, state=ScheduleState(paused=True)))
         except RPCError as error:
