@@ -11,7 +11,7 @@ from toolweave._audit.masking import Mask
 from toolweave._core.modules import may_import
 from toolweave._core.recordings import Recording, record
 from toolweave._core.saved_scripts import HEADER_MARK, Header, parse_script
-from toolweave._journal.history import History, PastCall
+from toolweave._journal.history import History, PastCall, was_answered
 from toolweave._results import RunStatus
 from toolweave._sessions.state import SessionState
 from toolweave_bridge.catalog import normalize_name
@@ -93,7 +93,7 @@ async def draft_script(name: str, history: History, description: str | None, lim
 
 
 def _was_used(call: PastCall) -> bool:
-    return call.record.ran or call.record.status in ("ok", "reused", "planned", "error", "uncertain") or bool(call.hold)
+    return was_answered(call.record) or call.record.status == "planned" or bool(call.hold)
 
 
 def _bare_code(code: str) -> str:

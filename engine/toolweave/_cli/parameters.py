@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from toolweave._arguments import identity_by
-from toolweave._core.saved_scripts import SavedScript, is_script_name, read_folder
+from toolweave._core.saved_scripts import SavedScript, ScriptFolder, is_script_name, read_folder
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
 from toolweave_bridge.principals import Identity
@@ -93,8 +93,8 @@ def read_script(file: str | None, code: str | None, max_characters: int) -> str:
         raise UsageError(f"Cannot read {file}: it is not UTF-8 text. Save it as UTF-8") from None
 
 
-def saved_script(name: str, folder: Path) -> SavedScript:
-    found = read_folder(folder)
+def saved_script(name: str, found: ScriptFolder, folder: Path) -> SavedScript:
+    """Pick a script from what was found in a folder, or raise `UsageError`."""
     if script := next((script for script in found.scripts if script.name == name), None):
         return script
     others = f"It has {', '.join(script.name for script in found.scripts)}" if found.scripts else "It has none"
@@ -105,7 +105,10 @@ def saved_script_for(file: str | None, code: str | None, folder: Path | None) ->
     """Give the saved script that a command's FILE names, if it is no file and there is a folder of those."""
     if file is None or code is not None or not is_script_name(file) or Path(file).is_file():
         return None
-    return saved_script(file, folder or SCRIPTS_FOLDER) if folder or SCRIPTS_FOLDER.is_dir() else None
+    if not (folder or SCRIPTS_FOLDER.is_dir()):
+        return None
+    folder = folder or SCRIPTS_FOLDER
+    return saved_script(file, read_folder(folder), folder)
 
 
 def check_inputs(saved: SavedScript, inputs: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from toolweave._core.manager import RunManager
 from toolweave._core.recorded import RecordedRuns
 from toolweave._core.recordings import Exchange, Recording, parse_recording
 from toolweave._core.registry import empty_toolbox
-from toolweave._core.saved_scripts import SUFFIXES, SavedScript, check_script_name, read_folder
+from toolweave._core.saved_scripts import SavedScript, check_script_name, read_folder
 from toolweave._engine import engine_state
 from toolweave._inspection import check_script
 from toolweave_bridge.errors import ToolError, UsageError
@@ -110,7 +110,7 @@ def save(
 def _check_is_free(folder: Path, path: Path, force: bool) -> None:
     """Refuse a name that a script has, in any letter case, since some file systems would take the two for one."""
     for other in read_folder(folder).paths[1:] if folder.is_dir() else ():
-        if other.suffix in SUFFIXES and other.stem.lower() == path.stem.lower():
+        if other.stem.lower() == path.stem.lower():
             if other.name != path.name:
                 raise UsageError(f"{folder / other.name} has that name. Choose another")
             if not force:
@@ -179,7 +179,7 @@ def test(setup: Setup, names: tuple[str, ...]) -> None:
     """
     folder = setup.scripts or SCRIPTS_FOLDER
     found = read_folder(folder)
-    scripts = [saved_script(name, folder) for name in names] or found.scripts
+    scripts = [saved_script(name, found, folder) for name in names] or found.scripts
     tested = [one for one in scripts if names or _test_path(folder, one.name).exists()]
     if not (tested or found.problems):
         raise UsageError(f"No saved script in {folder} has a test. `toolweave script save --test` makes one")

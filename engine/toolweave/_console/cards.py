@@ -48,6 +48,17 @@ class Choice(NamedTuple):
             raise UsageError("The form names no call. Load the page again") from None
 
 
+class Scripts(NamedTuple):
+    """The masked lines of a run's own script, and of its saved scripts by name."""
+
+    own: list[str]
+    saved: dict[str, list[str]]
+
+    def of(self, call: PastCall) -> list[str]:
+        """Give the script that made a call."""
+        return self.saved[call.parent.record.tool] if call.parent and call.parent.script else self.own
+
+
 class Argument(NamedTuple):
     """One argument as it is shown, with where its values were seen before."""
 
@@ -120,23 +131,25 @@ class Cards:
             if not (history := await read_history(await self._survey.storage_of(key.session), key.run)):
                 return []
             waiting = {call: request for call, request in (await request_ids(history)).items() if request in requests}
+            if not waiting:
+                return []
             mask = await Mask.of(history)
-            script = await sliced(mask.script, history.start_data.code or "") if waiting else []
-            return await cards_of(key, history, mask, script, waiting, INBOX_CHARACTERS)
+            return await cards_of(key, history, mask, await masked_scripts(history, mask), waiting, INBOX_CHARACTERS)
         except StorageError:
             # One damaged journal must not close the inbox. The index soon has it as damaged, or as out of reach.
             return []
 
 
-async def cards_of(
-    key: RunKey, history: History, mask: Mask, script: Sequence[str], requests: Mapping[str, str], room: int
-) -> list[Card]:
-    """Make cards for calls, given with their requests' ids and the masked script.
-
-    Each shows up to `room` characters of arguments.
-    """
-    cards, reasons, pacer = [], waiting_calls(history), Pacer()
+async def masked_scripts(history: History, mask: Mask) -> Scripts:
     saved = {name: await sliced(mask.script, (await history.saved_data(name)).text) for name in history.saved}
+    return Scripts(await sliced(mask.script, history.start_data.code or ""), saved)
+
+
+async def cards_of(
+    key: RunKey, history: History, mask: Mask, scripts: Scripts, requests: Mapping[str, str], room: int
+) -> list[Card]:
+    """Make cards for calls, given with their requests' ids. Each shows up to `room` characters of arguments."""
+    cards, reasons, pacer = [], waiting_calls(history), Pacer()
     for call_id, request in requests.items():
         if pacer.must_wait:
             await pacer.wait()
@@ -162,7 +175,7 @@ async def cards_of(
                 is_whole=is_whole,
                 repeats_secret=repeats_secret,
                 unknown=offered_as_known(evidence.unknown, mask),
-                script=_excerpt(saved[call.parent.record.tool] if call.parent and call.parent.script else script, call),
+                script=_excerpt(scripts.of(call), call),
                 decisions=decisions_on(call),
             )
         )

@@ -10,7 +10,15 @@ from toolweave._audit.filters import Visible, is_visible
 from toolweave._audit.indexer import is_going_on
 from toolweave._audit.masking import MAX_WHOLE_BYTES, Mask, decode_up_to
 from toolweave._audit.summaries import CallSummary, DecisionSummary, RunSummary, summarise
-from toolweave._console.cards import INBOX_CHARACTERS, Argument, Card, ScriptLine, as_arguments, cards_of
+from toolweave._console.cards import (
+    INBOX_CHARACTERS,
+    Argument,
+    Card,
+    ScriptLine,
+    as_arguments,
+    cards_of,
+    masked_scripts,
+)
 from toolweave._core.recorded import writes_in_plan
 from toolweave._core.spec import check_run_id
 from toolweave._journal.history import History, PastCall, read_history
@@ -94,30 +102,29 @@ async def run_view(key: RunKey, storage: Storage, history: History, page: int, o
     carded = (
         {only_call: requests[only_call]} if only_call in requests else dict(islice(requests.items(), CALLS_PER_PAGE))
     )
-    script = await sliced(mask.script, history.start_data.code or "")
+    scripts = await masked_scripts(history, mask)
     calling = {_outermost(history.calls[one]).line for one in requests}
     outcome, inputs = await _latest_outcome(history), history.start_data.host_inputs
     return RunView(
         summary=run.summary,
         applies=history.start_data.plan,
         plan=await _plan_of(storage, history, outcome, run.summary, summaries, mask),
-        cards=await cards_of(key, history, mask, script, carded, MAX_WHOLE_BYTES if only_call else INBOX_CHARACTERS),
+        cards=await cards_of(key, history, mask, scripts, carded, MAX_WHOLE_BYTES if only_call else INBOX_CHARACTERS),
         waiting=len(requests),
         calls=await _page_of_calls(history, summaries, mask, page),
         decisions=[(call, decision) for call in summaries.values() for decision in call.decisions],
-        script=[ScriptLine(number, line, number in calling) for number, line in enumerate(script[:_SCRIPT_LINES], 1)],
-        more_lines=max(0, len(script) - _SCRIPT_LINES),
-        saved={name: await _saved_lines(history, name, mask) for name in history.saved},
+        script=[ScriptLine(at, line, at in calling) for at, line in enumerate(scripts.own[:_SCRIPT_LINES], 1)],
+        more_lines=max(0, len(scripts.own) - _SCRIPT_LINES),
+        saved={name: _saved_lines(lines) for name, lines in scripts.saved.items()},
         inputs="" if inputs == b"{}" else await _shown(inputs, mask),
         text=await sliced(mask.text, outcome.text) if history.outcome else "",
         files=[replace(file, name=mask.text(file.name)) for file in files_in(outcome.output)],
     )
 
 
-async def _saved_lines(history: History, name: str, mask: Mask) -> list[ScriptLine]:
-    lines = await sliced(mask.script, (await history.saved_data(name)).text)
+def _saved_lines(lines: list[str]) -> list[ScriptLine]:
     if len(lines) > _SCRIPT_LINES:
-        lines[_SCRIPT_LINES:] = [f"… and {len(lines) - _SCRIPT_LINES:,} more lines"]
+        lines = [*lines[:_SCRIPT_LINES], f"… and {len(lines) - _SCRIPT_LINES:,} more lines"]
     return [ScriptLine(number, line, False) for number, line in enumerate(lines, 1)]
 
 

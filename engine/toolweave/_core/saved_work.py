@@ -38,7 +38,8 @@ class SavedWork:
     async def of(cls, history: History) -> "SavedWork":
         """Read what earlier attempts left."""
         work = cls()
-        work.scripts, work.fuel = {name: await history.saved_data(name) for name in history.saved}, history.saved_fuel
+        work.scripts = {name: await history.saved_data(name) for name in history.saved}
+        work.fuel = sum(call.script.fuel for call in history.calls.values() if call.script)
         with history.decoding():
             work.stored = [msgspec.json.decode(await data.load(), type=lines.Stored) for data in history.stored]
             for line, data in history.printed:

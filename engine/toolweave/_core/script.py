@@ -266,10 +266,10 @@ class ScriptRunner(Runner[VmExit | _Restart]):
     # What the execution tells its listener.
 
     def requested(self, request: Request) -> None:
-        if not request.name.startswith(_CALL_PREFIXES):
+        if not is_call(request):
             self.serve(request.id, request.name, request.json)
             return
-        name, made_by = request.name.removeprefix(_TOOL_PREFIX), ScriptRequest(request.id, request.name, request.line)
+        name, made_by = tool_named_by(request), ScriptRequest(request.id, request.name, request.line)
         on_reply = partial(self.answer, request.id)
         secret = _names_of_secrets(request.json, self.calls.secrets) if self.calls.secrets else ()
         if call := self.calls.start(

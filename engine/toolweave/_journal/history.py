@@ -207,7 +207,6 @@ class History:
         self.saved: dict[str, Data] = {}
         self.printed: list[tuple[lines.Printed, Data]] = []
         self.stored: list[Data] = []
-        self.saved_fuel = 0
         # The bytes of the service requests that were answered.
         self.bytes_in = self.bytes_out = 0
         self.outcomes: list[RecordedOutcome] = []
@@ -421,7 +420,7 @@ class History:
 
     def _leave(self, script: PastScript, line: lines.Leave, stored: Data | None) -> None:
         # It ends again if its host crashed before its call had the result.
-        self.saved_fuel, script.fuel = self.saved_fuel + line.fuel - script.fuel, line.fuel
+        script.fuel = line.fuel
         if stored is not None:
             self.stored.append(stored)
             script.has_stored = True

@@ -124,9 +124,8 @@ class Runs:
             if delay == _LONGEST_POLL_SECONDS:
                 # This raises if the session was deleted.
                 await stored.refresh()
-                has_stopped = not (
-                    await RecordedRuns(stored).is_running(run_id) or await self._is_workflow_running(session, run_id)
-                )
+                is_running = await RecordedRuns(stored).is_running(run_id)
+                has_stopped = not is_running and await queue_of_open_run(self._client, session, run_id) is None
             delay = min(1.5 * delay, _LONGEST_POLL_SECONDS)
 
     async def result(self, run_id: str, *, session: str) -> RunResult:
@@ -159,11 +158,6 @@ class Runs:
 
     def _handle(self, session: str, run_id: str) -> WorkflowHandle[Any, Any]:
         return self._client.get_workflow_handle(workflow_id(session, run_id))
-
-    async def _is_workflow_running(self, session: str, run_id: str) -> bool:
-        with unless_not_found():
-            return (await self._handle(session, run_id).describe()).status == WorkflowExecutionStatus.RUNNING
-        return False
 
 
 async def lacks_workers(client: Client, task_queue: str) -> bool:
