@@ -35,6 +35,7 @@ _MODULES = {
     "schedule": "submit",
     "agent": "agent",
     "compile": "compile",
+    "diagnose": "diagnose",
 }
 # These start their sandbox while the engine is being imported.
 _IN_A_HURRY = ("run", "check", "resume", "apply", "replay", "serve")
