@@ -17,6 +17,7 @@ DISTRIBUTIONS = {
     "dotenv": "python-dotenv",
     "linkify_it": "linkify-it-py",
     "opentelemetry": "opentelemetry-api",
+    "PIL": "pillow",
     "pydantic_ai": "pydantic-ai-slim",
     "re2": "google-re2",
     "yaml": "pyyaml",

@@ -13,8 +13,8 @@ from toolweave_bridge.tools.handler import Method
 from toolweave_bridge.tools.tool import Tool, as_identifier, backend_of
 from toolweave_bridge.values.encoding import encode
 
-CODEMODE = "codemode"
-MCP_PREFIX, API_PREFIX = "mcp__", "api__"
+CODEMODE, SUBAGENT = "codemode", "subagent"
+MCP_PREFIX, API_PREFIX, SKILL_PREFIX = "mcp__", "api__", "skill__"
 _SHORTLIST = 16
 _PUNCTUATION = re.compile(r"[\W_]+")
 # As in guest/prelude/mcp.js.
@@ -92,12 +92,16 @@ class Catalog:
         self.tools = {
             self.identifiers[name]: tool
             for name, tool in by_name.items()
-            if tool.exposure != "hidden" and all(self._matches(name, patterns) for patterns in allowed_tools)
+            if tool.exposure != "hidden" and (not allowed_tools or self.allows(name))
         }
 
     def narrowed(self, allowed_tools: AllowedTools) -> "Catalog":
         """Give the catalog with only these tools allowed."""
         return self._narrowed(allowed_tools)
+
+    def allows(self, name: str) -> bool:
+        """Say whether the tool with this name is allowed, though it may be hidden."""
+        return all(self._matches(name, patterns) for patterns in self.allowed_tools)
 
     def has_exact_name(self, name: str) -> bool:
         """Say whether this is the exact name or identifier of a tool, allowed or not."""

@@ -8,6 +8,7 @@ from toolweave_bridge.errors import UsageError, describe_invalid
 
 _MIB = 1 << 20
 _MAX_COUNT = 1 << 62
+NO_TOKEN_LIMIT = 1 << 50
 
 
 class Limits(BaseModel):
@@ -25,6 +26,7 @@ class Limits(BaseModel):
     cost: Annotated[float, Field(ge=0)] = 5.0
     session_cost: Annotated[float, Field(ge=0)] = 50.0
     output_tokens: Annotated[int, Field(gt=0)] = 10_000
+    tokens: Annotated[int, Field(ge=0, le=_MAX_COUNT)] = NO_TOKEN_LIMIT
 
     # Any number is taken, since `fuel=1e9` and `cost=Decimal(2)` work.
     @overload
@@ -42,6 +44,7 @@ class Limits(BaseModel):
         cost: SupportsFloat = ...,
         session_cost: SupportsFloat = ...,
         output_tokens: SupportsFloat = ...,
+        tokens: SupportsFloat = ...,
     ) -> None: ...
 
     # For `Limits(**mapping)`, whatever its values' type. A type checker assumes that it may hold the required name.
@@ -78,6 +81,7 @@ _ADVICE = {
     "calls": "Use tools that take a batch, or do part of the work and store() a cursor",
     "transfer": "Ask for less data, and pass ids in place of contents",
     "cost": "Make fewer paid calls. `await remaining()` tells what is left",
+    "tokens": "Ask models less often, or send them less text",
     "session_cost": "The session has spent its budget, so ask the user",
 }
 _UNITS = {"timeout": " s", "memory": " bytes", "transfer": " bytes", "cost": " USD", "session_cost": " USD"}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from toolweave_bridge.catalog import AllowedTools, Catalog, UnknownTool, as_pattern, normalize_name
 from toolweave_bridge.learning.memory import ShapeMemory
@@ -35,6 +35,8 @@ class _MergedCatalog:
     extras: Callable[[], Sequence[Tool]]
     catalog: Catalog
     built_from: list[Sequence[Tool]] = field(default_factory=list)
+    # By name, the same catalog without that one of the host's tools.
+    without: dict[str, "_MergedCatalog"] = field(default_factory=dict)
 
     def current(self) -> Catalog:
         """Give the catalog, and first rebuild it if a source's tools have changed."""
@@ -75,6 +77,16 @@ class Toolbox:
         narrowed = copy.copy(self)
         narrowed.allowed_tools = tuple(dict.fromkeys((*self.allowed_tools, *allowed_tools)))
         return narrowed
+
+    def without(self, name: str) -> Self:
+        """Give a toolbox that lacks one of the host's own tools, and has no built-in ones."""
+        merged = self._merged
+        if name not in merged.without:
+            own = Catalog(tool for tool in merged.own.all if tool.name != name)
+            merged.without[name] = _MergedCatalog(own, merged.sources, merged.extras, own)
+        toolbox: Self = copy.copy(self)
+        toolbox._merged, toolbox._built_ins = merged.without[name], {}
+        return toolbox
 
     @property
     def catalog(self) -> Catalog:

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
+from pathlib import Path
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -76,9 +77,11 @@ class Engine:
         semantic: bool | StrPath = False,
         workspace: StrPath | None = None,
         shell: bool = False,
+        hide_keys: bool = False,
         timers: bool = False,
         modules: Mapping[str, StrPath] | None = None,
         scripts: StrPath | None = None,
+        skills: bool | StrPath | Iterable[StrPath] = False,
         protect: Iterable[StrPath] = (),
         policy: Policy | None = None,
         identity: Iterable[str] | None = None,
@@ -108,10 +111,16 @@ class Engine:
         rules = rules_by(policy)
         server_pool = ServerPool(mcp, workspace=workspace, credentials=credentials, on_question=on_question)
         granted, saved = read_modules(modules), read_scripts(scripts)
-        if (granted.paths or saved.paths) and not isinstance(protect, str | os.PathLike):
-            protect = [*protect, *granted.paths, *saved.paths]
+        skill_tools, paths = list[Tool](), [*granted.paths, *saved.paths]
+        if skills:
+            from toolweave._instructions.skills import read_skills
+
+            skill_tools, skill_paths = read_skills(skills, Path(workspace or Path.cwd()))
+            paths += skill_paths
+        if paths and not isinstance(protect, str | os.PathLike):
+            protect = [*protect, *paths]
         folder = workspace_at(workspace, shell, protect, server_pool, rules)
-        own = [*tools, *(folder.tools(shell=shell) if folder else ())]
+        own = [*tools, *(folder.tools(shell=shell, hide_keys=bool(hide_keys)) if folder else ()), *skill_tools]
         self._policy = policy
         self._state = EngineState(
             registry=ToolRegistry(own, saved.scripts, server_pool, models, semantic, rules, folder),

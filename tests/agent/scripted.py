@@ -14,8 +14,9 @@ def streamed(deltas, finish="stop", *, tokens=100, cached=0):
         if not finish:
             return
         yield _event(choices=[{"index": 0, "delta": {}, "finish_reason": finish}])
-        counts = {"prompt_tokens": tokens, "completion_tokens": 10, "total_tokens": tokens + 10}
-        yield _event(choices=[], usage=counts | {"prompt_tokens_details": {"cached_tokens": cached}})
+        if tokens is not None:
+            counts = {"prompt_tokens": tokens, "completion_tokens": 10, "total_tokens": tokens + 10}
+            yield _event(choices=[], usage=counts | {"prompt_tokens_details": {"cached_tokens": cached}})
         yield b"data: [DONE]\n\n"
 
     return lambda body: Reply(chunks(), headers={"Content-Type": "text/event-stream"})

@@ -38,7 +38,6 @@ def is_summary_request(seen):
         (says("Part", "content_filter"), "refused the request", 0.1),
         (streamed([]), "said nothing", 0.1),
         (Reply(b"data: {]\n\n", headers={"Content-Type": "text/event-stream"}), "Failed to decode", 0),
-        (says("Half of a", finish=None), "broke off", 0),
     ],
 )
 async def test_a_failure_names_its_cause_and_keeps_usage_and_session(new_agent, service, session, reply, cause, cost):
@@ -49,6 +48,24 @@ async def test_a_failure_names_its_cause_and_keeps_usage_and_session(new_agent, 
     assert cause in result.error == last["errorMessage"] and "sk-very-secret" not in result.error
     service.will_answer(says("Done"))
     assert ((await new_agent().run()).text, sent(service)) == ("Done", [("user", "Go")])
+
+
+@pytest.mark.parametrize(
+    ("reply", "status"), [(says("x" * 3000, finish=None), "failed"), (says("x" * 3000, tokens=None), "completed")]
+)
+async def test_usage_that_a_stream_lacks_is_estimated(new_agent, service, session, reply, status):
+    service.will_answer(reply)
+    result = await new_agent(model=PAID).run("word " * 6000)
+    assert result.status == status and (await session.context())[-1]["usage"]["estimated"]
+    assert 10_000 < result.input_tokens < 12_000 and 1000 <= result.output_tokens < 1100
+    assert result.cost == result.input_tokens / 1000
+
+
+@pytest.mark.parametrize("tokens", [1000, None])
+async def test_the_limit_in_tokens_stops_a_model_that_costs_nothing(new_agent, service, tokens):
+    service.will_answer(calls("return 1", tokens=tokens))
+    result = await new_agent(max_tokens=2500).run("Go")
+    assert (result.status, result.turns, result.cost) == ("limited", 3, 0) and "2,500 tokens" in result.error
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ class ModelBackend(PythonBackend):
     """Runs a model operation. Its cost is known only afterwards, and a failure is a result."""
 
     kind = "model"
-    errors_are_results = True
+    errors_are_results = uses_tokens = True
     slot_limit = ConcurrencyLimit("models", 4)
 
     def __init__(self, tool: Tool, validator: Validator, estimate: Callable[[Mapping[str, Any]], Decimal]) -> None:

@@ -121,7 +121,19 @@ async def check_caps(call: CallState) -> None:
 
 async def charge(call: CallState) -> None:
     """Charge the call's cost and count it against the policy's caps. Raise `CallFailed` if a cap has no room."""
+    if isinstance(call.found, ToolBackend) and call.found.uses_tokens:
+        call.pipeline.policy.check_tokens()
     await _apply(call, _charges_of(call))
+
+
+async def charge_again(call: CallState, backend: ToolBackend, cost: Decimal) -> None:
+    """Charge a running call the estimate for one more request to a model. `correct_cost` follows it."""
+    # A call that goes on from an earlier attempt was not judged in this one.
+    if call.pipeline.policy.rule_sets and not call.verdict:
+        call.verdict = await _verdict_on(call, backend)
+    caps = call.verdict.charges if call.verdict else ()
+    call.cost, call.caps = cost, [cap._replace(amount=cost) for cap in caps if cap.is_cost]
+    await charge(call)
 
 
 async def count_as_reused(call: CallState) -> None:

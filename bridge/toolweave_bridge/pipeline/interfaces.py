@@ -138,7 +138,7 @@ class UnfinishedCall:
     is_counted: bool
     # The names of the arguments that must not be shown.
     secret: Collection[str] = ()
-    # Whether its script has begun, and that script's calls which wait, at any depth.
+    # Whether its script or subagent has begun, and that script's calls which wait, at any depth.
     is_under_way: bool = False
     waiting_beneath: Sequence[CallRecord] = ()
 

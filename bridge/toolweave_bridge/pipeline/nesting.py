@@ -1,4 +1,4 @@
-"""The pipeline as a saved script has it: its caller's, with fewer tools and perhaps lower limits."""
+"""The pipeline as a script inside a run has it: its caller's, with fewer tools and perhaps lower limits."""
 
 import contextvars
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.calls import CallGroup, CallState
 from toolweave_bridge.pipeline.state import Budget
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.tool import ToolBackend
 
 
 class _InnerBudget(Budget):
@@ -75,9 +76,15 @@ def group_for_script(
         told=set(),
     )
     # The script stands where its caller does: it can pause, and be reused, exactly if that can.
+    beneath = above.beneath(call)
     call.children = replace(
-        above.beneath(call),
+        beneath,
         pipeline=pipeline,
+        # A subagent runs one script after another.
+        count=(call.children or beneath).count,
+        read_only=above.read_only
+        if isinstance(call.found, ToolBackend) and call.found.delegates
+        else beneath.read_only,
         serves_script=True,
         can_hold=above.can_hold,
         depth=above.depth,

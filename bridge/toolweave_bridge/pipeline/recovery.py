@@ -35,6 +35,8 @@ async def follow_decision(call: CallState) -> bytes | None:
 
 def digest_for_reuse(call: CallState, backend: ToolBackend) -> str | None:
     """Give the digest by which a call is matched with past writes, or None if it cannot reuse one."""
+    if backend.delegates:
+        return None if call.earlier and call.earlier.is_under_way else digest_of(call.arguments)
     return None if backend.tool.read_only or backend.runs_script or call.in_doubt else digest_of(call.arguments)
 
 

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from toolweave_bridge.charges import (
     COST,
+    INPUT_TOKENS,
     NO_CAP,
+    OUTPUT_TOKENS,
     Charge,
     Scope,
     Totals,
@@ -142,6 +144,11 @@ class RunPolicy:
             self._limits_of_scripts |= of_scripts
             charges += (Charge(key, cost, as_decimal(own.cost), "run") for key, own in of_scripts.items())
         return charges
+
+    def check_tokens(self) -> None:
+        """Raise `LimitExceeded` if the run's models have used all the tokens that it may."""
+        if self.totals.get(INPUT_TOKENS, 0) + self.totals.get(OUTPUT_TOKENS, 0) >= self._limits.tokens:
+            raise LimitExceeded(self._limits, "tokens")
 
     async def check(self, charges: Sequence[Charge]) -> Charge | None:
         """Do as `charge` would as things stand, but charge nothing."""

@@ -72,7 +72,7 @@ async def _pass_through(call: CallState) -> bytes:
     if not isinstance(backend, ToolBackend) or (call.group.read_only and not backend.tool.read_only):
         raise await _refusal(backend)
     await _validate(call, backend)
-    if backend.runs_script and pipeline.scripts:
+    if backend.runs_script and pipeline.scripts and not backend.delegates:
         await pipeline.scripts.pin(backend)
     # Taken before the hooks, which may add something that differs each time.
     digest = recovery.digest_for_reuse(call, backend) if pipeline.reusable.count else None
@@ -93,6 +93,8 @@ async def _pass_through(call: CallState) -> bytes:
     try:
         admission = turn = None
         try:
+            if pipeline.take_subagent_slot:
+                await pipeline.take_subagent_slot()
             if limits := backend.turn_limits():
                 turn = await _take_turn(call, backend, limits)
             admission, admitted = await _admit(call, needed) if (needed := backend.admit()) else (None, None)
@@ -311,6 +313,9 @@ async def _execute(call: CallState, backend: ToolBackend, admitted: Any) -> None
     except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit, CallHeld):
         raise
     except BaseException as error:
+        # It is charged as it goes, so it may meet a cap or a limit.
+        if backend.delegates and isinstance(error, CallFailed | LimitExceeded):
+            raise
         raise CallFailed("error", await failures.report(call, error)) from None
     finally:
         if timer:

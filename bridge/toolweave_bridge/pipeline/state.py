@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -178,6 +178,8 @@ class PipelineState:
     # In a saved script's copy: its caller's state, and the limits on cost of the scripts above, by their totals' keys.
     outer: "PipelineState | None" = None
     cost_limits: Mapping[str, Limits] | None = None
+    # Set beneath a subagent. It gives up its slot while it waits for a person, and this waits until it has one.
+    take_subagent_slot: Callable[[], Awaitable[None]] | None = None
 
     # How the pipeline tells the run that a limit ends it, and that a call waits for a decision.
     on_limit: Callable[[LimitExceeded], None]

@@ -32,7 +32,7 @@ def trusts_in(call: CallState, backend: ToolBackend) -> Trusted | None:
     """Give what it takes to learn from a call that is about to run, or None if no trust names its tool."""
     names = backend.names_for(call.validated)
     trusts = {one.authority: one for rules in call.pipeline.policy.rule_sets for one in rules.trusts_for(names)}
-    if not trusts:
+    if not trusts or backend.delegates:
         return None
     forms = [encode(call.arguments)]
     # Validation may respell a value, as it does a URL or a path, and the tool then repeats that form.

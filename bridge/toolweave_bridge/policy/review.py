@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 
+from toolweave_bridge.catalog import SUBAGENT
 from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.policy.rules import CALLS, DOLLARS, Rule, matches
 from toolweave_bridge.toolbox import Toolbox, may_match
@@ -44,7 +45,8 @@ def warn_of_unmatched_patterns(rule_set: RuleSet, toolbox: Toolbox, warned: set[
 
     A pattern that a server may yet match is left until that server has listed its tools.
     """
-    names = toolbox.every_name()
+    # An agent grants its subagents only once the engine is open.
+    names = {*toolbox.every_name(), SUBAGENT}
     unlisted = [source.prefix for source in toolbox.all_sources if not source.tools and source.state != "connected"]
     tables = [(rule.label, (*(rule.tools or ()), *(rule.after or ()))) for rule in rule_set.rules]
     for label, patterns in (*tables, *((f"the trust {trust.name}", trust.tools) for trust in rule_set.trusts)):

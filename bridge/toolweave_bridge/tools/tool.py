@@ -97,6 +97,11 @@ class ToolBackend:
     # Whether it runs a script in the run's own journal. Such a call has no effect but that of its calls, and a later
     # attempt goes on inside it. So it is never in doubt, and it may be held.
     runs_script: ClassVar[bool] = False
+    # Whether it hands its work to a model that writes such scripts. It is read-only, and yet its calls may write
+    # wherever its caller's may. Its result is reused as a write's is, and makes no value known.
+    delegates: ClassVar[bool] = False
+    # Whether it asks a model, and so is held to the run's `tokens`.
+    uses_tokens: ClassVar[bool] = False
     # Whether a script may get a failure as a result that it must look at. Otherwise the call throws.
     errors_are_results: ClassVar[bool] = False
     # Whether the input schema may mark arguments as secret, which hides them from whoever approves the call.

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from decimal import Decimal
 
 from toolweave._agent.requests import ChatRequest
+from toolweave._agent.spending import AgentSpending
 from toolweave._agent.transcript import Transcript
 from toolweave_bridge.models.pricing import TokenCounts
 
@@ -18,12 +19,10 @@ _OUTPUT_TOKENS = 16
 
 
 @asynccontextmanager
-async def kept_warm(
-    request: ChatRequest, transcript: Transcript, can_spend: Callable[[Decimal], bool]
-) -> AsyncIterator[None]:
+async def kept_warm(transcript: Transcript, spending: AgentSpending, request: ChatRequest) -> AsyncIterator[None]:
     """Keep the cache of `request` alive while the block lasts."""
     done = asyncio.Event()
-    warming = asyncio.Task(_warm(request, transcript, can_spend, done))
+    warming = asyncio.Task(_warm(request, transcript, spending, done))
     try:
         yield
     except BaseException:
@@ -35,9 +34,7 @@ async def kept_warm(
     await warming
 
 
-async def _warm(
-    last: ChatRequest, transcript: Transcript, can_spend: Callable[[Decimal], bool], done: asyncio.Event
-) -> None:
+async def _warm(last: ChatRequest, transcript: Transcript, spending: AgentSpending, done: asyncio.Event) -> None:
     """Repeat the request just before its cache expires, until `done` is set or that no longer pays."""
     chat = last.chat
     usage = last.response.usage
@@ -53,14 +50,14 @@ async def _warm(
         with suppress(TimeoutError):
             await asyncio.wait_for(done.wait(), last.began + _SHARE_OF_LIFETIME * chat.cache_seconds - time.monotonic())
         is_lost = time.monotonic() > last.began + chat.cache_seconds
-        if done.is_set() or is_lost or not can_spend(refresh_cost):
+        if done.is_set() or is_lost or spending.limit_met(refresh_cost):
             return
         last = ChatRequest(chat, last.prompt, max_tokens=_OUTPUT_TOKENS)
         try:
             await last.send()
         finally:
-            tokens, cost = chat.bill(last.response.usage)
-            await transcript.add_usage("cache_warm", chat.provider, chat.id, await transcript.charge(tokens, cost))
+            await transcript.add_usage("cache_warm", chat.provider, chat.id, await spending.charge(last))
+        tokens, cost, _ = last.bill()
         if last.error or not tokens.cache_read:
             return
         saving -= cost

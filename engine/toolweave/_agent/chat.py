@@ -10,7 +10,8 @@ from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.settings import ModelSettings
 
-from toolweave._agent.local_servers import LLAMA_CPP, is_local, served_window
+from toolweave._agent.images import ImageLimits
+from toolweave._agent.local_servers import LLAMA_CPP, how_served, is_local
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.models.pricing import Price, TokenCounts, cost_of
 
@@ -19,6 +20,8 @@ _RESERVE_TOKENS = 16_384
 _KEEP_TOKENS = 20_000
 # A key that is shorter is a placeholder, which could also be a word of the message.
 _SHORTEST_KEY = 8
+_IMAGE_LIMITS = ImageLimits(side=2000, bytes=9 << 19)
+_LEAST_IMAGE_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class ChatModel:
     cache_seconds: float | None = None
     price: Price | None = None
     settings: ModelSettings | None = None
+    takes_images: bool | None = None
+    max_image_side: int | None = None
+    max_image_bytes: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | Model):
@@ -41,6 +47,11 @@ class ChatModel:
             value = getattr(self, name)
             if value is not None and not (type(value) in (int, float) and value > 0):
                 raise UsageError(f"`{name}` must be a positive number")
+        for name, least in (("max_image_side", 1), ("max_image_bytes", _LEAST_IMAGE_BYTES)):
+            if (value := getattr(self, name)) is not None and not (type(value) is int and value >= least):
+                raise UsageError(f"`{name}` must be a whole number, at least {least:,}")
+        if not isinstance(self.takes_images, bool | None):
+            raise UsageError("`takes_images` is True, False or None")
 
 
 class ChatClient:
@@ -54,6 +65,7 @@ class ChatClient:
         self.settings: ModelSettings = {"cache": True, **(self.model.settings or {}), **(spec.settings or {})}
         self.given_window = spec.context_window
         self._spec = spec
+        self._takes_images = self.model.profile.get("supports_image_input") is not False
         self._set_window(
             int(spec.context_window or self.model.context_window or _UNKNOWN_WINDOW),
             spec.reserve_tokens,
@@ -76,9 +88,23 @@ class ChatClient:
     def _has_room(self) -> bool:
         return self.reserve_tokens + self.keep_tokens < self.window
 
-    async def update_window(self) -> None:
-        """Take a local server's window, unless a smaller one was given. The server may have restarted with another."""
-        if not (served := await served_window(self.model)):
+    @property
+    def image_limits(self) -> ImageLimits | None:
+        """How large an image it takes, or None if it takes none."""
+        spec = self._spec
+        if not (self._takes_images if spec.takes_images is None else spec.takes_images):
+            return None
+        return ImageLimits(spec.max_image_side or _IMAGE_LIMITS.side, spec.max_image_bytes or _IMAGE_LIMITS.bytes)
+
+    async def ask_server(self) -> None:
+        """Learn from a local server how it runs the model, since it may have restarted with other settings.
+
+        Its window counts unless a smaller one was given.
+        """
+        served, takes_images = await how_served(self.model)
+        if takes_images is not None:
+            self._takes_images = takes_images
+        if not served:
             return
         given = int(self.given_window or served)
         if given > served:
@@ -118,22 +144,15 @@ class ChatClient:
             return response.cost().total_price
         except (LookupError, ValueError):
             if not is_local(model):
-                warnings.warn(f"The price of {self.name} is not known, so no limit on cost counts it", stacklevel=1)
+                unknown = f"The price of {self.name} is not known, so no limit on cost counts it"
+                warnings.warn(f"{unknown}. Bound it with `max_tokens` or --max-tokens", stacklevel=1)
             return Decimal(0)
 
-    def bill(self, usage: RequestUsage) -> tuple[TokenCounts, Decimal]:
-        """Give a response's tokens and cost. A price that the host gave wins over the provider's figure."""
-        tokens = TokenCounts(
-            input=usage.input_tokens,
-            output=usage.output_tokens,
-            cache_read=usage.cache_read_tokens,
-            cache_write=usage.cache_write_tokens,
-        )
-        if usage.cost is not None and not self._price:
-            return tokens, usage.cost
-        if tokens == TokenCounts():
-            return tokens, Decimal(0)
-        return tokens, self.cost_of(tokens)
+    def cost_of_response(self, tokens: TokenCounts, reported: Decimal | None) -> Decimal:
+        """Give a response's cost. A price that the host gave wins over the provider's figure."""
+        if reported is not None and not self._price:
+            return reported
+        return Decimal(0) if tokens == TokenCounts() else self.cost_of(tokens)
 
 
 def _connect(name: str) -> Model:

@@ -1,11 +1,12 @@
 """Letting a summary stand for older messages, before a model's window fills."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 
 from toolweave._agent.chat import ChatClient
 from toolweave._agent.messages import calls_of, has_failed, images_of, message_text
-from toolweave._agent.requests import ChatPrompt, ChatRequest
+from toolweave._agent.requests import TOKENS_PER_IMAGE, Bill, ChatPrompt, ChatRequest
+from toolweave._agent.spending import Spending
 from toolweave._agent.transcript import Transcript
 from toolweave._model_text.truncate import cut
 from toolweave._sessions.projection import Message
@@ -14,7 +15,6 @@ from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.values.encoding import encode
 
 _CHARACTERS_PER_TOKEN = 4
-_TOKENS_PER_IMAGE = 1600
 _RESULT_CHARACTERS = 2000
 _SUMMARY_TOKENS = 8192
 _SYSTEM = """\
@@ -37,8 +37,9 @@ def context_tokens(transcript: Transcript) -> int:
     tokens = 0
     for entry_id, message in reversed(transcript.context()):
         is_reply = message["role"] == "assistant" and not has_failed(message)
-        if is_reply and entry_id in countable and (counted := message.get("usage", {}).get("totalTokens")):
-            return tokens + int(counted)
+        usage = message.get("usage", {}) if is_reply and entry_id in countable else {}
+        if usage.get("totalTokens") and not usage.get("estimated"):
+            return tokens + int(usage["totalTokens"])
         tokens += _estimate_tokens(message)
     return tokens
 
@@ -46,8 +47,8 @@ def context_tokens(transcript: Transcript) -> int:
 class Compaction:
     """Replaces all but the last `keep_tokens` of the context with a summary."""
 
-    def __init__(self, transcript: Transcript, keep_tokens: int) -> None:
-        self._transcript = transcript
+    def __init__(self, transcript: Transcript, spending: Spending, keep_tokens: int) -> None:
+        self._transcript, self._spending = transcript, spending
         shown = [(entry, m) for entry, m in transcript.context() if m["role"] != "system" and not has_failed(m)]
         start = _first_kept([message for _, message in shown], keep_tokens)
         self._older = [message for _, message in shown[:start]]
@@ -58,7 +59,7 @@ class Compaction:
         """Whether there is anything to summarise besides an earlier summary."""
         return any(message["role"] != "compactionSummary" for message in self._older)
 
-    async def run(self, chat: ChatClient, check_cost: Callable[[], None]) -> None:
+    async def run(self, chat: ChatClient) -> None:
         """Write the summary and add it to the session.
 
         Raise `ToolError` if the model gives none. Its usage is kept all the same.
@@ -67,12 +68,12 @@ class Compaction:
         before = context_tokens(transcript)
         text = "\n\n".join(map(_as_text, self._older))
         summary = ""
-        spent: list[tuple[TokenCounts, Decimal]] = []
+        spent: list[Bill] = []
         # Half the window, so that the summary so far and the next one fit beside it.
         size = chat.window * _CHARACTERS_PER_TOKEN // 2
         try:
             for start in range(0, len(text), size):
-                check_cost()
+                self._spending.check()
                 summary = await self._extend(chat, summary, text[start : start + size], spent)
         except BaseException:
             if spent:
@@ -81,7 +82,7 @@ class Compaction:
         await transcript.session.compact(summary, keep_from=self._keep_from, tokens_before=before, usage=_total(spent))
         transcript.emit("compaction", tokens_before=before, summary=summary)
 
-    async def _extend(self, chat: ChatClient, summary: str, part: str, spent: list[tuple[TokenCounts, Decimal]]) -> str:
+    async def _extend(self, chat: ChatClient, summary: str, part: str, spent: list[Bill]) -> str:
         """Ask for a summary of the summary so far and the next part, and add its cost to `spent`."""
         earlier = f"<summary>\n{summary}\n</summary>\n\n" if summary else ""
         room = min(_SUMMARY_TOKENS, chat.window // 4)
@@ -90,11 +91,12 @@ class Compaction:
             "content": f"{earlier}<conversation>\n{part}\n</conversation>\n\nSummarise, in under {room // 3} words.",
         }
         request = ChatRequest(chat, ChatPrompt(_SYSTEM, [asked]), max_tokens=room)
+        await self._spending.reserve(request)
         try:
             await request.send()
         finally:
-            spent.append(chat.bill(request.response.usage))
-            await self._transcript.charge(*spent[-1])
+            spent.append(request.bill())
+            await self._spending.charge(request)
         text = (request.response.text or "").strip()
         if request.fault or not text or request.response.finish_reason == "length":
             raise ToolError(f"Cannot compact the conversation: {request.fault or 'the summary is empty or cut off'}")
@@ -125,7 +127,7 @@ def _estimate_tokens(message: Message) -> int:
         return 0
     whole = message if message["role"] == "system" else calls_of(message)
     characters = len(message_text(message)) + len(encode(whole))
-    return characters // _CHARACTERS_PER_TOKEN + _TOKENS_PER_IMAGE * len(images_of(message))
+    return characters // _CHARACTERS_PER_TOKEN + TOKENS_PER_IMAGE * len(images_of(message))
 
 
 def _as_text(message: Message) -> str:
@@ -136,6 +138,7 @@ def _as_text(message: Message) -> str:
     return "\n".join([f"[{speaker}] {message_text(message)}", *calls])
 
 
-def _total(spent: Sequence[tuple[TokenCounts, Decimal]]) -> dict[str, object]:
-    tokens = TokenCounts(**{name: sum(getattr(each, name) for each, _ in spent) for name in vars(TokenCounts())})
-    return tokens.as_usage(sum((cost for _, cost in spent), Decimal(0)))
+def _total(spent: Sequence[Bill]) -> dict[str, object]:
+    tokens = TokenCounts(**{name: sum(getattr(bill.tokens, name) for bill in spent) for name in vars(TokenCounts())})
+    cost = sum((bill.cost for bill in spent), Decimal(0))
+    return Bill(tokens, cost, any(bill.is_estimate for bill in spent)).as_usage()

@@ -16,6 +16,15 @@ from toolweave_sandbox.host.messages import OutputItem
 Status = Literal["completed", "failed", "aborted", "paused", "limited"]
 
 
+class StopAgent(Exception):
+    """Ends the agent's run at once. No hook or queued message can prolong it."""
+
+    def __init__(self, status: Status, error: str | None = None, paused: RunResult | None = None) -> None:
+        self.status = status
+        self.error = error
+        self.paused = paused
+
+
 class AgentResult(BaseModel):
     """How a run of the agent ended. Tokens and cost include those of its tools, summaries and cache refreshes."""
 

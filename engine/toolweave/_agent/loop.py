@@ -1,101 +1,79 @@
 """One run of the agent: the order of input, requests, calls and hooks."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any
+from typing import Any, Protocol
 
-from toolweave._agent.cache_warming import kept_warm
 from toolweave._agent.chat import ChatClient
 from toolweave._agent.compaction import Compaction, context_tokens
-from toolweave._agent.hooks import AgentHooks, Status, Turn, call_hook
+from toolweave._agent.hooks import AgentHooks, StopAgent, Turn, call_hook
 from toolweave._agent.local_servers import OLLAMA, is_local
 from toolweave._agent.messages import calls_of, has_failed, message_text, pair_results
 from toolweave._agent.requests import ChatPrompt, ChatRequest
 from toolweave._agent.routing import ModelSelector, Reason
-from toolweave._agent.tool_calls import CallRunner, open_calls
+from toolweave._agent.spending import Spending
 from toolweave._agent.transcript import Transcript
-from toolweave._engine import Engine, engine_state
-from toolweave._results import RunResult
 from toolweave._sessions.projection import Message, current_prompt
-from toolweave._sessions.session import access_of, session_state
-from toolweave._storage.interface import ClaimedJournal
-from toolweave_bridge.charges import as_decimal
+from toolweave._sessions.session import session_state
 from toolweave_bridge.errors import ToolError
-from toolweave_bridge.limits import Limits
 
-_CONTINUATION_TYPE = "toolweave-continuation"
+CONTINUATION_TYPE = "toolweave-continuation"
 
 
-class StopAgent(Exception):
-    """Ends the agent's run at once. No hook or queued message can prolong it."""
+class Calls(Protocol):
+    """Makes a model's calls: as runs of their own for an agent, and inside its caller's run for a subagent."""
 
-    def __init__(self, status: Status, error: str | None = None, paused: RunResult | None = None) -> None:
-        self.status = status
-        self.error = error
-        self.paused = paused
+    async def describe(self) -> tuple[list[dict[str, Any]], str | None]:
+        """Give the tools to declare, and the system prompt's section on them."""
+
+    async def go_on(self) -> None:
+        """Deal with the calls that were left open when the loop last ended."""
+
+    async def make_open(self, output_tokens: int) -> None:
+        """Make the latest reply's calls, and add their results, each in at most so many tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoopSettings:
-    """The arguments of an `Agent` that each of its runs needs."""
+    """What a loop is given beside its transcript, its calls and its spending."""
 
-    engine: Engine
     selector: ModelSelector
     hooks: AgentHooks
     max_turns: int
-    max_cost: float
-    warm_cache: bool
-    deps: Any
+    # Of the system prompt, by name.
+    sections: dict[str, str | None]
+    # Gives a block in which a request's calls are made.
+    during_calls: Callable[[ChatRequest], AbstractAsyncContextManager[None]] = lambda _: nullcontext()
 
 
 class AgentLoop:
     """One run of the agent: it asks the model and makes its calls, until no reply is due."""
 
-    def __init__(
-        self, settings: LoopSettings, transcript: Transcript, sections: dict[str, str | None], claim: ClaimedJournal
-    ) -> None:
-        self._claim = claim
+    def __init__(self, settings: LoopSettings, transcript: Transcript, calls: Calls, spending: Spending) -> None:
         self.turns = 0
         self.text = ""
         self._settings = settings
         self._transcript = transcript
-        self._sections = sections
-        self._engine = settings.engine
         self._session = transcript.session
-        self._calls = CallRunner(settings.engine, transcript, settings.deps)
-        self._limits = engine_state(settings.engine).limits_for(access_of(transcript.session))
+        self._calls = calls
+        self._spending = spending
         self._continuations = 0
-
-    async def add_prompt(self, prompt: str) -> None:
-        """Add the user's prompt, after closing the open calls.
-
-        A new prompt may be meant to stop what was cut off, so nothing more of that executes.
-        """
-        await self.close_calls()
-        await self._transcript.deliver("steer")
-        await self._transcript.add({"role": "user", "content": prompt})
 
     async def run(self) -> None:
         """Finish the calls that an earlier run left open, and then take turns. Raise `StopAgent` to end early."""
-        if await self._calls.are_journaled_here():
-            await self._make_calls(self._limits.output_tokens)
-        await self.close_calls()
+        await self._calls.go_on()
         while await self._is_reply_due():
             await self._take_turn()
             await self._run_continuation_hook("turn_end")
 
-    async def close_calls(self) -> None:
-        await self._calls.close_all()
-
     async def _compact(self, keep_tokens: int) -> bool:
         """Summarise the older messages. Give False if nothing is old enough."""
-        compaction = Compaction(self._transcript, keep_tokens)
+        compaction = Compaction(self._transcript, self._spending, keep_tokens)
         if not compaction.frees_room:
             return False
-        chat = await self._settings.selector.pick(self._transcript, "direct")
-        await compaction.run(chat, self._check_cost)
+        await compaction.run(await self._settings.selector.pick(self._transcript, "direct"))
         return True
 
     async def _is_reply_due(self) -> bool:
@@ -132,51 +110,38 @@ class AgentLoop:
             raise StopAgent("failed", reply["errorMessage"])
         self.text = message_text(reply)
         if calls_of(reply):
-            async with self._warming(request):
+            async with self._settings.during_calls(request):
                 # A result that is too new to be summarised must fit in what compaction keeps.
-                await self._make_calls(min(self._limits.output_tokens, request.chat.keep_tokens))
+                await self._calls.make_open(request.chat.keep_tokens)
         elif reply["stopReason"] == "length":
             raise StopAgent("limited", f"The reply of {request.chat.name} was cut off at its output limit")
 
     async def _request(self, reason: Reason) -> tuple[ChatRequest, Message]:
         """Bring the system prompt up to date, compact if need be, send a request, and add its reply."""
         transcript = self._transcript
-        tools = await self._engine.definitions(self._session)
-        sections = self._sections | {"scripts": await self._engine.instructions(self._session)}
+        tools, on_scripts = await self._calls.describe()
+        sections = self._settings.sections | {"scripts": on_scripts}
         # The sections of another program, such as Pi, describe tools that are not here.
         stale = dict.fromkeys((current_prompt(self._context()) or {}).get("sections", ()))
         await self._session.set_prompt(sections=stale | sections, tools=tools)
         chat = await self._settings.selector.pick(transcript, reason)
         if context_tokens(transcript) > chat.window - chat.reserve_tokens and await self._compact(chat.keep_tokens):
-            self._check_cost()
+            self._spending.check()
             await transcript.deliver("steer")
         _warn_of_silent_cuts(chat, transcript)
         turn = self._turn_for_hook()
         if self._settings.hooks.context:
             await call_hook(self._settings.hooks, "context", turn)
         request = ChatRequest(chat, ChatPrompt(_system_text(turn.messages), turn.messages, tools))
+        await self._spending.reserve(request)
         self.turns += 1
         transcript.emit("request", turn=self.turns, model=chat.name)
         try:
             await request.send(lambda kind, text: transcript.emit(kind, text=text))
         finally:
-            tokens, cost = chat.bill(request.response.usage)
-            reply = request.message(await transcript.charge(tokens, cost))
+            reply = request.message(await self._spending.charge(request))
             await transcript.add(reply)
         return request, reply
-
-    async def _make_calls(self, output_tokens: int) -> None:
-        for call in open_calls(self._transcript):
-            self._claim.check_claim()
-            left = max(0.0, float(as_decimal(self._settings.max_cost) - self._transcript.cost))
-            limits = Limits(cost=min(self._limits.cost, left), output_tokens=output_tokens)
-            if paused := await self._calls.make(call, limits):
-                raise StopAgent("paused", paused=paused)
-
-    def _warming(self, request: ChatRequest) -> AbstractAsyncContextManager[None]:
-        if not self._settings.warm_cache:
-            return nullcontext()
-        return kept_warm(request, self._transcript, lambda cost: not self._cost_limit_met(cost))
 
     async def _run_continuation_hook(self, hook: str) -> None:
         """Call a hook, and add the text that it gives to the context.
@@ -191,7 +156,7 @@ class AgentLoop:
             return
         if not (isinstance(text, str) and text.strip()):
             raise ToolError(f"The {hook} hook must give text or None, not {text!r}")
-        entry = {"type": "custom_message", "customType": _CONTINUATION_TYPE, "content": text, "display": True}
+        entry = {"type": "custom_message", "customType": CONTINUATION_TYPE, "content": text, "display": True}
         await session_state(self._session).add(lambda _: entry)
         self._continuations += 1
         self._transcript.emit("continuation", hook=hook, text=text)
@@ -199,23 +164,7 @@ class AgentLoop:
     def _check_limits(self) -> None:
         if self.turns >= self._settings.max_turns:
             raise StopAgent("limited", f"The agent reached its limit of {self._settings.max_turns} turns")
-        self._check_cost()
-
-    def _check_cost(self) -> None:
-        if limit := self._cost_limit_met(Decimal(0)):
-            raise StopAgent("limited", limit)
-
-    def _cost_limit_met(self, more: Decimal) -> str | None:
-        """Say which limit on cost is met once `more` is spent, if any. Under a limit of zero, a free model runs."""
-        spent = self._transcript.cost + more
-        most = self._settings.max_cost
-        if spent and spent >= as_decimal(most):
-            return f"The agent reached its limit of {most:g} USD"
-        session_spent = self._transcript.session_cost + more
-        session_most = self._limits.session_cost
-        if session_spent and session_spent >= as_decimal(session_most):
-            return f"The session reached its `session_cost` limit of {session_most:g} USD"
-        return None
+        self._spending.check()
 
     def _context(self) -> list[Message]:
         return [message for _, message in self._transcript.context()]

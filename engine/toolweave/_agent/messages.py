@@ -21,6 +21,7 @@ from pydantic_ai import (
 from toolweave._sessions.projection import Message, text_of
 from toolweave_bridge.values.encoding import NotJson, check_depth, to_valid_unicode
 from toolweave_bridge.values.memory import decode_untrusted
+from toolweave_sandbox.host.messages import OutputItem
 
 INTERRUPTED = "The call was interrupted, and its result is not known. Check its effects before you repeat it."
 # What a provider needs back with a block, such as the signature of its reasoning. Pi ignores this member.
@@ -61,18 +62,20 @@ def pair_results(messages: Sequence[Message]) -> list[Message]:
     return shown[::-1]
 
 
-def tool_result(call: dict[str, Any], text: str, *, is_error: bool) -> Message:
+def tool_result(call: dict[str, Any], text: str, *, is_error: bool, output: Sequence[OutputItem] = ()) -> Message:
+    """Make the message that answers a call, with the images among its `output`."""
+    images = [{"type": "image", "data": one.data, "mimeType": one.mime_type} for one in output if one.type == "image"]
     named = {"role": "toolResult", "toolCallId": call["id"], "toolName": call["name"]}
-    return named | {"content": [{"type": "text", "text": text}], "isError": is_error}
+    return named | {"content": [{"type": "text", "text": text}, *images], "isError": is_error}
 
 
-def for_model(messages: Sequence[Message], *, takes_images: bool) -> list[ModelMessage]:
+def for_model(messages: Sequence[Message]) -> list[ModelMessage]:
     """Convert a session's messages to pydantic-ai's."""
     history: list[ModelMessage] = []
     parts: list[ModelRequestPart] = []
     for message in pair_results(messages):
         if message["role"] != "assistant":
-            parts += _request_parts(message, takes_images)
+            parts += _request_parts(message)
         elif said := list(_response_parts(message)):
             if parts:
                 history.append(ModelRequest(parts))
@@ -108,15 +111,10 @@ def _blocks(message: Message) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
-def _request_parts(message: Message, takes_images: bool) -> list[ModelRequestPart]:
+def _request_parts(message: Message) -> list[ModelRequestPart]:
     text = to_valid_unicode(message_text(message))
-    images = [
-        BinaryContent(base64.b64decode(image["data"]), media_type=image["mimeType"])
-        if takes_images
-        else "[An image, which this model cannot see]"
-        for image in images_of(message)
-    ]
-    content = [text, *images] if images else text
+    images = [BinaryContent(base64.b64decode(one["data"]), media_type=one["mimeType"]) for one in images_of(message)]
+    content: str | list[str | BinaryContent] = [text, *images] if images else text
     if message["role"] == "toolResult":
         part = ToolReturnPart(message["toolName"], content, _call_id(message["toolCallId"]))
         part.outcome = "failed" if message.get("isError") else "success"

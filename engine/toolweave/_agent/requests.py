@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from pydantic_ai import (
     InstructionPart,
@@ -22,20 +24,39 @@ from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models import ModelRequestParameters, StreamedResponse
 
 from toolweave._agent.chat import ChatClient
+from toolweave._agent.images import with_fitted_images
 from toolweave._agent.local_servers import is_local
-from toolweave._agent.messages import for_model, from_model
+from toolweave._agent.messages import calls_of, for_model, from_model, images_of, message_text, pair_results
 from toolweave._sessions.projection import Message
 from toolweave_bridge.errors import describe
+from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.tools.secrecy import masked_text
+from toolweave_bridge.values.encoding import encode
 
+REFUSED = "refused the request"
 _FAULTS = {
     exceptions.ModelAuthenticationError: "refused the key",
     exceptions.ModelRateLimitError: "is rate limited",
-    exceptions.ContentFilterError: "refused the request",
+    exceptions.ContentFilterError: REFUSED,
     exceptions.UnexpectedModelBehavior: "gave a malformed answer",
     exceptions.ModelConnectionError: "cannot be reached",
 }
 _MAX_ERROR_CHARACTERS = 2000
+TOKENS_PER_IMAGE = 1600
+# It leans high, since a limit must hold where the provider counts nothing.
+_BYTES_PER_TOKEN = 3
+
+
+class Bill(NamedTuple):
+    """What a request used and cost."""
+
+    tokens: TokenCounts
+    cost: Decimal
+    # Whether the provider left out some of the counts.
+    is_estimate: bool = False
+
+    def as_usage(self) -> dict[str, Any]:
+        return self.tokens.as_usage(self.cost) | ({"estimated": True} if self.is_estimate else {})
 
 
 @dataclass(frozen=True)
@@ -45,6 +66,11 @@ class ChatPrompt:
     system: str
     messages: Sequence[Message]
     tools: Sequence[dict[str, Any]] = ()
+
+    @cached_property
+    def estimated_tokens(self) -> int:
+        sent = [self.system, self.tools, *([message_text(one), calls_of(one)] for one in pair_results(self.messages))]
+        return _tokens_in(sent) + TOKENS_PER_IMAGE * sum(len(images_of(one)) for one in self.messages)
 
 
 @dataclass
@@ -57,6 +83,8 @@ class ChatRequest:
     began: float = field(default_factory=time.monotonic)
     response: ModelResponse = field(default_factory=lambda: ModelResponse([]))
     error: BaseException | None = None
+    # Whether the provider may have begun to work on it.
+    is_billed: bool = False
 
     async def send(self, on_delta: Callable[[str, str], None] | None = None) -> None:
         """Stream the response.
@@ -65,7 +93,9 @@ class ChatRequest:
         """
         stream: StreamedResponse | None = None
         try:
-            async with self._open_stream() as stream:
+            messages = await with_fitted_images(self.prompt.messages, self.chat.image_limits)
+            self.is_billed = True
+            async with self._open_stream(messages) as stream:
                 async for event in stream:
                     if on_delta and (delta := _delta_of(event)):
                         on_delta(*delta)
@@ -73,9 +103,27 @@ class ChatRequest:
             self.error = error
             if isinstance(error, asyncio.CancelledError):
                 raise
+            self.is_billed = stream is not None
         finally:
             if stream:
                 self.response = stream.get()
+
+    def bill(self) -> Bill:
+        """Give what the request used. What the provider did not count is estimated from the text."""
+        usage = self.response.usage
+        counted = tokens = TokenCounts(
+            input=usage.input_tokens,
+            output=usage.output_tokens,
+            cache_read=usage.cache_read_tokens,
+            cache_write=usage.cache_write_tokens,
+        )
+        if self.is_billed and not tokens.input:
+            tokens = replace(tokens, input=self.prompt.estimated_tokens)
+        # Some providers count the output only at its end.
+        if self.response.parts and (not tokens.output or self.error or self.response.finish_reason is None):
+            written = [getattr(part, "content", None) or getattr(part, "args", None) for part in self.response.parts]
+            tokens = replace(tokens, output=max(tokens.output, _tokens_in(list(map(str, written)))))
+        return Bill(tokens, self.chat.cost_of_response(tokens, usage.cost), tokens != counted)
 
     @property
     def has_overflowed(self) -> bool:
@@ -110,7 +158,7 @@ class ChatRequest:
             if self._has_wrong_address:
                 what += ". The server's address usually ends in /v1"
         elif response.finish_reason == "content_filter":
-            what = f"refused the request: {(response.provider_details or {}).get('refusal') or 'it gave no reason'}"
+            what = f"{REFUSED}: {(response.provider_details or {}).get('refusal') or 'it gave no reason'}"
         elif response.finish_reason == "error" or response.state != "complete" or self._lacks_finish_reason:
             what = "broke off its answer"
         elif not (response.text or response.tool_calls or self._allows_empty_reply):
@@ -141,7 +189,7 @@ class ChatRequest:
         """Whether an empty reply is fine. Some models have nothing to add once their calls have their results."""
         return self.response.finish_reason != "length" and self.prompt.messages[-1]["role"] == "toolResult"
 
-    def _open_stream(self) -> Any:
+    def _open_stream(self, messages: Sequence[Message]) -> Any:
         chat = self.chat
         prompt = self.prompt
         settings = self.chat.settings.copy()
@@ -154,8 +202,12 @@ class ChatRequest:
             for tool in prompt.tools
         ]
         parameters = ModelRequestParameters(function_tools=tools, instruction_parts=[InstructionPart(prompt.system)])
-        history = for_model(prompt.messages, takes_images=chat.model.profile.get("supports_image_input") is not False)
+        history = for_model(messages)
         return model_request_stream(chat.model, history, model_settings=settings, model_request_parameters=parameters)
+
+
+def _tokens_in(value: object) -> int:
+    return len(encode(value)) // _BYTES_PER_TOKEN + 1
 
 
 def _delta_of(event: object) -> tuple[str, str] | None:

@@ -60,6 +60,10 @@ class ModelSelector:
             self._chats = {"": chat}
             self._names = {"provider": chat.provider, "modelId": chat.id}
 
+    @property
+    def name(self) -> str:
+        return self._router.name if self._router else self._chats[""].name
+
     async def record_selection(self, transcript: Transcript) -> None:
         """Add a `model_change` entry, unless the branch already names this model or router."""
         window = None if self._router else self._chats[""].given_window
@@ -73,7 +77,7 @@ class ModelSelector:
         A `direct` request is outside the conversation, and neither sees the router's state nor changes it.
         """
         chat = await self._route(transcript, reason)
-        await chat.update_window()
+        await chat.ask_server()
         return chat
 
     async def _route(self, transcript: Transcript, reason: Reason) -> ChatClient:

@@ -1,11 +1,14 @@
 """Answering the calls of the latest reply, whether they are new or an earlier process left them."""
 
+import sys
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
+from toolweave._agent.hooks import StopAgent
 from toolweave._agent.messages import INTERRUPTED, calls_of, tool_result
+from toolweave._agent.spending import AgentSpending
 from toolweave._agent.transcript import Transcript
 from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.spec import run_id_of
@@ -14,6 +17,8 @@ from toolweave._journal.history import History
 from toolweave._results import RunResult
 from toolweave._sessions.projection import Message
 from toolweave._sessions.session import session_state
+from toolweave._storage.interface import ClaimedJournal
+from toolweave_bridge.catalog import SUBAGENT
 from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits
@@ -52,15 +57,31 @@ def open_calls(transcript: Transcript) -> list[OpenCall]:
 class CallRunner:
     """Makes a model's calls through the engine, and adds their results to the transcript."""
 
-    def __init__(self, engine: Engine, transcript: Transcript, deps: Any) -> None:
-        self._engine = engine
-        self._transcript = transcript
+    def __init__(
+        self, engine: Engine, transcript: Transcript, spending: AgentSpending, claim: ClaimedJournal, deps: Any
+    ) -> None:
+        """`claim` is the agent's own on the session."""
+        self._engine, self._transcript, self._spending, self._claim = engine, transcript, spending, claim
         self._session = transcript.session
         self._call = partial(engine.call, session=self._session, deps=deps, progress=self._emit_call)
 
-    async def make(self, call: OpenCall, limits: Limits) -> RunResult | None:
+    async def describe(self) -> tuple[list[dict[str, Any]], str]:
+        return await self._engine.definitions(self._session), await self._engine.instructions(self._session)
+
+    async def go_on(self) -> None:
+        if await self._are_journaled_here():
+            await self.make_open(sys.maxsize)
+        await self.close_all()
+
+    async def make_open(self, output_tokens: int) -> None:
+        for call in open_calls(self._transcript):
+            self._claim.check_claim()
+            if paused := await self._make(call, self._spending.limits_for_call(output_tokens)):
+                raise StopAgent("paused", paused=paused)
+
+    async def _make(self, call: OpenCall, limits: Limits) -> RunResult | None:
         """Make the call, or go on from its journal. If it waits for approval, give its run and leave it open."""
-        if fault := _fault_of(call):
+        if fault := fault_of(call):
             await self._refuse(call, fault)
             return None
         # A run that has begun keeps its own limits.
@@ -70,7 +91,7 @@ class CallRunner:
 
     async def close_all(self) -> None:
         """Answer each open call with what has happened, and execute nothing more."""
-        are_journaled_here = await self.are_journaled_here()
+        are_journaled_here = await self._are_journaled_here()
         for call in open_calls(self._transcript):
             if history := await self._history(call):
                 result = await result_of(history)
@@ -78,7 +99,7 @@ class CallRunner:
             else:
                 await self._refuse(call, _NOT_BEGUN if are_journaled_here else INTERRUPTED)
 
-    async def are_journaled_here(self) -> bool:
+    async def _are_journaled_here(self) -> bool:
         """Tell whether this session's journals show what became of the open calls.
 
         Calls run in order. So if the first open one has a journal here, a later one with none never began. Otherwise
@@ -111,7 +132,7 @@ class CallRunner:
     async def _answer(self, call: OpenCall, result: RunResult) -> None:
         usage = result.usage
         message = _message_of(call, result)
-        self._transcript.count(usage.input_tokens, usage.output_tokens, as_decimal(usage.cost))
+        self._spending.count(usage.input_tokens, usage.output_tokens, as_decimal(usage.cost))
         # Before the call counts as answered, so that a crash in between hands them over again and loses none.
         self._transcript.hand_over(result)
         await self._transcript.add(message)
@@ -120,10 +141,14 @@ class CallRunner:
         await self._transcript.add(tool_result(call.block, text, is_error=True))
 
     def _emit_call(self, progress: Progress) -> None:
-        self._transcript.emit("call", run_id=progress.run_id, call=msgspec.to_builtins(progress.call))
+        run_id, call = progress.run_id, progress.call
+        if call.tool == SUBAGENT and progress.message:
+            self._transcript.emit("subagent", run_id=run_id, call_id=call.id, session=progress.message)
+        else:
+            self._transcript.emit("call", run_id=run_id, call=msgspec.to_builtins(call))
 
 
-def _fault_of(call: OpenCall) -> str | None:
+def fault_of(call: OpenCall) -> str | None:
     """Say why the call must not run, if there is a reason."""
     if call.is_cut_off:
         return "The call did not run, since the reply was cut off at its output limit. Send less at once."
@@ -132,10 +157,8 @@ def _fault_of(call: OpenCall) -> str | None:
 
 
 def _message_of(call: OpenCall, result: RunResult) -> Message:
-    message = tool_result(call.block, result.text, is_error=not result.ok)
+    message = tool_result(call.block, result.text, is_error=not result.ok, output=result.output)
     message["details"] = {"runId": result.run_id}
-    images = (item for item in result.output if item.type == "image")
-    message["content"] += ({"type": "image", "data": image.data, "mimeType": image.mime_type} for image in images)
     usage = result.usage
     if usage.cost or usage.input_tokens:
         message["usage"] = TokenCounts(input=usage.input_tokens, output=usage.output_tokens).as_usage(

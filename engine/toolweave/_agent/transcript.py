@@ -3,16 +3,13 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
-from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from toolweave._results import RunResult
 from toolweave._run_files import files_in
-from toolweave._sessions.entries import CHARGE_TYPE, QUEUED_TYPE, Entry, custom
+from toolweave._sessions.entries import QUEUED_TYPE, USER_TEXT, Entry, custom
 from toolweave._sessions.projection import Message, project
 from toolweave._sessions.session import Session, message_entry, session_state
-from toolweave_bridge.charges import COST
-from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.values.checked import json_object
 from toolweave_sandbox.host.messages import OutputItem
 
@@ -22,15 +19,20 @@ Queue = Literal["steer", "follow_up"]
 _logger = logging.getLogger("toolweave")
 
 
+class Prompt(NamedTuple):
+    """A message for the model. `user_text` has the user's own words, if they are not all of `text`."""
+
+    text: str
+    user_text: str | None = None
+
+
 class Transcript:
-    """Keeps an agent's messages, queued input and spending in its session, and sends events to the listener."""
+    """Keeps an agent's messages and queued input in its session, and sends events to the listener."""
 
     def __init__(self, session: Session, listener: Listener | None) -> None:
         self.session = session
         self._state = session_state(session)
         self._listener = listener
-        self.input_tokens = self.output_tokens = 0
-        self.cost = Decimal(0)
         self.files: list[OutputItem] = []
 
     def emit(self, kind: str, /, **members: Any) -> None:
@@ -66,18 +68,21 @@ class Transcript:
         self.emit("message", entry_id=entry_id, message=fields["message"])
         return entry_id
 
-    async def enqueue(self, queue: Queue, text: str) -> None:
-        await self._state.add(lambda _: custom(QUEUED_TYPE, {"queue": queue, "text": text}))
+    async def add_prompt(self, prompt: Prompt, **members: str) -> None:
+        await self.add({"role": "user", "content": prompt.text, **_marks_of(prompt), **members})
 
-    def queued(self, queue: Queue) -> list[tuple[str, str]]:
+    async def enqueue(self, queue: Queue, prompt: Prompt) -> None:
+        await self._state.add(lambda _: custom(QUEUED_TYPE, {"queue": queue, "text": prompt.text, **_marks_of(prompt)}))
+
+    def queued(self, queue: Queue) -> list[tuple[str, Prompt]]:
         """List the entry id and text of each message that still waits in a queue.
 
         The message that delivers a queued one names it, so each is delivered once whenever the process dies.
         """
-        waiting: dict[str, str] = {}
+        waiting: dict[str, Prompt] = {}
         for entry in self.path():
             if entry.is_custom(QUEUED_TYPE) and (data := entry.fields()["data"])["queue"] == queue:
-                waiting[entry.id] = data["text"]
+                waiting[entry.id] = Prompt(data["text"], data.get(USER_TEXT))
             elif waiting and entry.type == "message":
                 waiting.pop(entry.fields()["message"].get("queuedId"), None)
         return list(waiting.items())
@@ -86,22 +91,9 @@ class Transcript:
         """Move up to `most` queued messages into the conversation. Tell whether there were any."""
         await self._state.refresh()
         due = self.queued(queue)[:most]
-        for entry_id, text in due:
-            await self.add({"role": "user", "content": text, "queuedId": entry_id})
+        for entry_id, prompt in due:
+            await self.add_prompt(prompt, queuedId=entry_id)
         return bool(due)
-
-    def count(self, input_tokens: int, output_tokens: int, cost: Decimal) -> None:
-        """Add to this run's totals, and not to the session's."""
-        self.input_tokens += input_tokens
-        self.output_tokens += output_tokens
-        self.cost += cost
-
-    async def charge(self, tokens: TokenCounts, cost: Decimal) -> dict[str, Any]:
-        """Count a chat request against the run and the session, and give its usage in Pi's shape."""
-        self.count(tokens.input, tokens.output, cost)
-        if cost:
-            await self._state.add(lambda _: custom(CHARGE_TYPE, {"runId": None, "amounts": {COST: cost}}))
-        return tokens.as_usage(cost)
 
     async def add_usage(self, kind: str, provider: str, model: str, usage: dict[str, Any]) -> None:
         """Add an entry with the usage of a request that leaves no message."""
@@ -109,6 +101,6 @@ class Transcript:
         await self.session.add_entry({"type": "usage", **members})
         self.emit("usage", **members)
 
-    @property
-    def session_cost(self) -> Decimal:
-        return self._state.tree.totals.get(COST, Decimal(0))
+
+def _marks_of(prompt: Prompt) -> dict[str, str]:
+    return {} if prompt.user_text is None else {USER_TEXT: prompt.user_text}

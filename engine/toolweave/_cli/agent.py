@@ -1,6 +1,7 @@
 """`toolweave agent`."""
 
 import asyncio
+import dataclasses
 import os
 import sys
 from datetime import UTC, datetime
@@ -14,19 +15,14 @@ from platformdirs import user_data_path
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.foreground import exit_soon
 from toolweave._cli.saving import output_option
-from toolweave._cli.setup import Setup, with_setup
+from toolweave._cli.setup import Setup, default_model, with_setup
 from toolweave._cli.terminal import ExitCode
 from toolweave._extras import require_extra
 from toolweave._sessions.projection import selected_model
 from toolweave_bridge.errors import UsageError
 
 _MAX_PROMPT_CHARACTERS = 16 << 20
-# By the variable that shows that the user has the provider.
-_DEFAULT_MODELS = {
-    "ANTHROPIC_API_KEY": "anthropic:claude-sonnet-5-5",
-    "OPENAI_API_KEY": "openai:gpt-6.2-sol",
-    "LLAMA_BASE_URL": "llama.cpp:local",
-}
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
 @click.command()
@@ -37,6 +33,10 @@ _DEFAULT_MODELS = {
 @click.option("--continue", "-c", "is_continued", is_flag=True, help="Go on with this folder's latest conversation.")
 @click.option("--max-turns", type=click.IntRange(min=1), default=50, show_default=True, help="Requests a prompt.")
 @click.option("--max-cost", type=click.FloatRange(min=0), default=5.0, show_default=True, help="Dollars a prompt.")
+@click.option("--max-tokens", type=click.IntRange(min=1), help="Tokens a prompt, in and out, for any model.")
+@click.option("--no-images", is_flag=True, help="The model cannot see images, so tell it of them in words.")
+@click.option("--prompts", type=_FOLDER, multiple=True, help="A folder of prompt templates, in place of the usual.")
+@click.option("--all-context-files", is_flag=True, help="Also read CLAUDE.md and AGENTS.override.md, as Pi does.")
 @click.option("--warm-cache", is_flag=True, help="Keep the provider's cache alive while tools run, where that pays.")
 @with_setup
 @output_option
@@ -48,6 +48,8 @@ def agent(
     context_window: int | None,
     address: Address | None,
     is_continued: bool,
+    no_images: bool,
+    prompts: tuple[Path, ...],
     output: Path | None,
     as_json: bool,
     **options: Any,
@@ -55,6 +57,7 @@ def agent(
     """Let a model carry out PROMPT. With none, hold a conversation on a terminal, or read it from standard input."""
     require_extra("agent")
     from toolweave._agent.chat import ChatClient
+    from toolweave._agent.subagents import subagent_tool
     from toolweave._cli.agent_terminal import EventPrinter, InputLoop
     from toolweave.agent import Agent, ChatModel
 
@@ -64,21 +67,26 @@ def agent(
     if prompt is not None and not prompt.strip():
         raise click.UsageError("The prompt is empty.")
     place = address or (_latest_session() if is_continued else _new_session())
-    engine = setup.engine(can_pause=True)
+    name, window = asyncio.run(_choose_model(model_name, place))
+    model = ChatModel(name, context_window=context_window or window, takes_images=False if no_images else None)
+    # Check the key before a session is made, so that a missing one leaves no session for --continue to find.
+    ChatClient(model)
+    setup, subagent = setup.with_usual_skills(), None
+    if setup.subagents or setup.subagent_models:
+        # Named, so that the command that goes on with a paused run has the same ones.
+        setup = dataclasses.replace(setup, subagent_models=setup.subagent_models or (name,))
+        models = [model if one == name else one for one in setup.subagent_models]
+        subagent = subagent_tool(models, options["max_turns"])
+    engine = setup.engine(can_pause=True, subagent=subagent)
     printer = EventPrinter(place, setup.options_to_go_on(output), output, as_json=as_json)
+    options |= {"project": setup.workspace or Path.cwd(), "prompts": prompts or True, "on_event": printer.show}
 
     async def main() -> ExitCode:
-        name, window = await _choose_model(model_name, place)
-        model = ChatModel(name, context_window=context_window or window)
-        # Check the key before a session is made, so that a missing one leaves no session for --continue to find.
-        ChatClient(model)
         session = await place.for_run(None, setup.principal, create=not is_continued, identity=setup.identity)
         async with engine:
-            project = setup.workspace or Path.cwd()
-            input_loop = InputLoop(
-                Agent(engine, session, model=model, project=project, on_event=printer.show, **options)
-            )
-            printer.begin(is_interactive=is_interactive)
+            working = Agent(engine, session, model=model, **options)
+            input_loop = InputLoop(working)
+            printer.begin(working.commands if is_interactive else None)
             status = await (input_loop.converse(is_continued) if is_interactive else input_loop.answer(prompt))
         return exit_soon(ExitCode.FAILED if status is ExitCode.COMPLETED and printer.has_failed_to_save else status)
 
@@ -102,11 +110,7 @@ async def _choose_model(given: str | None, place: Address) -> tuple[str, int | N
         name = f"{last.get('provider')}:{last.get('modelId')}"
         if given in (None, name):
             return name, last.get("contextWindow")
-    found = (name for variable, name in _DEFAULT_MODELS.items() if os.environ.get(variable))
-    chosen = given or os.environ.get("TOOLWEAVE_MODEL") or next(found, None)
-    if not chosen:
-        raise UsageError(f"There is no model to use. Give --model, or set one of {', '.join(_DEFAULT_MODELS)}")
-    return chosen, None
+    return given or default_model("--model"), None
 
 
 def _conversations_folder() -> Path:

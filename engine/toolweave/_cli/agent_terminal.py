@@ -9,7 +9,7 @@ import select
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -30,7 +30,7 @@ from toolweave_bridge.values.encoding import encode
 
 _LATER = "/later "
 _EXIT_CODES = {"completed": ExitCode.COMPLETED, "paused": ExitCode.PAUSED, "aborted": ExitCode.INTERRUPTED}
-_SHOWN_CHARACTERS = 1000
+_SHOWN_CHARACTERS, _COMMAND_CHARACTERS = 1000, 120
 
 
 class InputLoop:
@@ -138,14 +138,16 @@ class EventPrinter:
         self._as_json = as_json
         self._is_mid_line = False
 
-    def begin(self, *, is_interactive: bool) -> None:
-        """Print where the session is, and how to steer the model."""
+    def begin(self, commands: Mapping[str, str] | None) -> None:
+        """Print where the session is. For a conversation, which has `commands`, also print how to hold it."""
         if self._as_json:
             self.show({"type": "session", "location": self._address.shown})
         else:
             warn(f"Session: {self._address.shown}")
-        if is_interactive:
+        if commands is not None:
             warn("Type while the model works to steer it, or begin with /later to wait for it. Ctrl-C stops it.")
+            for command, description in commands.items():
+                warn(one_line(f"  {command}  {description}")[:_COMMAND_CHARACTERS])
 
     def show(self, event: dict[str, Any]) -> None:
         if event["type"] == "settled" and event["paused"]:
@@ -187,6 +189,8 @@ class EventPrinter:
                 return _quoted(cut(text_of(blocks), _SHOWN_CHARACTERS), "<")
             case {"type": "call", "call": call} if call["parent_id"] and call["status"] != "pending":
                 return one_line(f"  {call['status']} {call['tool']} {cut(encode(call['arguments']).decode(), 80)}")
+            case {"type": "subagent", "call_id": call_id, "session": location}:
+                return one_line(f"  subagent {call_id.partition('/')[2]} works in {location}")
             case {"type": "compaction", "tokens_before": tokens}:
                 return f"Older messages were summarised, at about {tokens:,} tokens."
             case {"type": "settled"}:

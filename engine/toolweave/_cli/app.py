@@ -28,6 +28,7 @@ _MODULES = {
     "session": "session",
     "policy": "policy",
     "mcp": "mcp",
+    "trust": "trust",
     "tools": "tools",
     "serve": "serve",
     "worker": "worker",

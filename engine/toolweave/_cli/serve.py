@@ -72,6 +72,8 @@ def serve(
     if tokens_file and setup.principal is not None:
         raise click.UsageError("Tokens give the principals, so leave out --principal.")
     tokens = TokenTable(read_tokens(tokens_file), setup.identity) if tokens_file else None
+    # Over HTTP the clients may be other people, and the usual skills are this user's.
+    setup = setup if over_http else setup.with_usual_skills()
     engine = setup.unattended_engine(
         protect=list(filter(None, (tokens_file, reviewers_file))), retain=retain and retain * DAY_SECONDS
     )

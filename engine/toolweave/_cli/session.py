@@ -88,6 +88,8 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
         if await RecordedRuns(stored).is_running(run_id):
             result.status, result.pending, result.text = "running", [], ""
         saved = {name: (await history.saved_data(name)).text for name in history.saved}
+        where = stored.storage.journal_location
+        subagents = {call_id: where(call.subagent) for call_id, call in history.calls.items() if call.subagent}
         if as_json:
             shown = {
                 "source": start_data.code,
@@ -98,9 +100,10 @@ def show(address: Address, run_id: str | None, as_json: bool) -> None:
                 "principal": start_data.principal,
                 "result": result,
             }
-            say(encode(shown | ({"saved_scripts": saved} if saved else {})).decode())
+            nested = {"saved_scripts": saved, "subagents": subagents}
+            say(encode(shown | {name: found for name, found in nested.items() if found}).decode())
         else:
-            _print_run(history, result, saved)
+            _print_run(history, result, saved, subagents)
 
     asyncio.run(work())
 
@@ -251,7 +254,7 @@ def _numbered(code: str) -> str:
     return "".join(f"{number:>4}  {line}\n" for number, line in enumerate(code.split("\n"), 1))
 
 
-def _print_run(history: History, result: RunResult, saved: dict[str, str]) -> None:
+def _print_run(history: History, result: RunResult, saved: dict[str, str], subagents: dict[str, str]) -> None:
     """Print a recorded run: its code, its saved scripts, its calls, the decisions on them, and its result."""
     code = history.start_data.code
     usage = result.usage
@@ -270,6 +273,8 @@ def _print_run(history: History, result: RunResult, saved: dict[str, str]) -> No
     for name, text in saved.items():
         say(f"The saved script {name}:\n{_numbered(text.rstrip())}")
     _print(call_tree(f"Calls: {len(result.calls):,}", result.calls, len(result.calls), with_ids=True))
+    for call_id, location in subagents.items():
+        say(one_line(f"The session of the subagent {call_id}: {location}"))
     if planned := [call for call in result.calls if call.status == "planned"]:
         say("\nThe plan:")
         for call in planned:

@@ -49,13 +49,16 @@ class Choice(NamedTuple):
 
 
 class Scripts(NamedTuple):
-    """The masked lines of a run's own script, and of its saved scripts by name."""
+    """The masked lines of a run's own script, of its saved scripts by name, and of its subagents' open ones by call."""
 
     own: list[str]
     saved: dict[str, list[str]]
+    of_subagents: dict[str, list[str]]
 
     def of(self, call: PastCall) -> list[str]:
         """Give the script that made a call."""
+        if call.parent and call.parent.subagent:
+            return self.of_subagents.get(call.parent.record.id, [])
         return self.saved[call.parent.record.tool] if call.parent and call.parent.script else self.own
 
 
@@ -142,7 +145,12 @@ class Cards:
 
 async def masked_scripts(history: History, mask: Mask) -> Scripts:
     saved = {name: await sliced(mask.script, (await history.saved_data(name)).text) for name in history.saved}
-    return Scripts(await sliced(mask.script, history.start_data.code or ""), saved)
+    of_subagents = {
+        call.record.id: await sliced(mask.script, (await history.subagent_script(call.script)).code)
+        for call in history.calls.values()
+        if call.subagent and call.script and not call.script.has_left
+    }
+    return Scripts(await sliced(mask.script, history.start_data.code or ""), saved, of_subagents)
 
 
 async def cards_of(

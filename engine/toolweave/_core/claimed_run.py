@@ -76,13 +76,9 @@ class ClaimedRun:
             has_deps=spec.deps is not None,
         )
         # A direct call may lead to a saved script.
-        if job.code is not None or spec.has_saved_scripts:
-            if len(tool_list.json) > _INLINE_TOOL_LIST_BYTES:
-                data.tools_in = await self._keep(_tool_list_name(tool_list.json), tool_list.json)
-            else:
-                data.tools = msgspec.Raw(tool_list.json)
-            data.timers, data.names_like_mcp = spec.has_timers, list(tool_list.names_like_mcp)
-            data.level, data.mcp_errors = lines.LEVEL, spec.mcp_errors
+        if job.code is not None or spec.has_nested_scripts:
+            await self.add_tool_list(data, tool_list)
+            data.timers, data.level, data.mcp_errors = spec.has_timers, lines.LEVEL, spec.mcp_errors
             store = session.tree.store_at(place.entry)
             data.store, data.modules = msgspec.Raw(store.json), spec.modules.blobs
             if len(store.outside_json) > _INLINE_PLACEMENTS_BYTES:
@@ -113,6 +109,14 @@ class ClaimedRun:
             data.policy_file = rules.file_name
         self.journal.write(self._start, msgspec.json.encode(data))
         return store.json
+
+    async def add_tool_list(self, data: lines.StartData | lines.SubagentScript, tool_list: ToolList) -> None:
+        """Put the tools that a script can list into a line's data, or into a blob that it names."""
+        if len(tool_list.json) > _INLINE_TOOL_LIST_BYTES:
+            data.tools_in = await self._keep(_tool_list_name(tool_list.json), tool_list.json)
+        else:
+            data.tools = msgspec.Raw(tool_list.json)
+        data.names_like_mcp = list(tool_list.names_like_mcp)
 
     async def record_outcome(
         self, result: RunResult, end: RunEnd, *, for_good: bool = False, seconds: float | None = None
@@ -212,8 +216,8 @@ async def read_claimed_run(session: SessionState, run_id: str, claim: ClaimedJou
     return ClaimedRun(session, run_id, claim, history)
 
 
-async def recorded_tool_list(session: SessionState, data: lines.StartData) -> ToolList:
-    """Give the list of tools that a run began with."""
+async def recorded_tool_list(session: SessionState, data: lines.StartData | lines.SubagentScript) -> ToolList:
+    """Give the list of tools that a script began with."""
     if not data.tools_in:
         return ToolList(bytes(data.tools), data.names_like_mcp)
     return ToolList(bytes(await session.blobs.read(data.tools_in)), data.names_like_mcp)

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
@@ -30,6 +30,9 @@ from toolweave_sandbox.host.pool import WorkerPool
 from toolweave_sandbox.host.supervision import SandboxUnavailable
 from toolweave_sandbox.wire import Wall
 
+if TYPE_CHECKING:
+    from toolweave._core.subagent_queue import SubagentQueue
+
 CLOSED = "The engine was closed"
 
 
@@ -52,6 +55,8 @@ class Runtime:
     process_id: int
     loop: asyncio.AbstractEventLoop
     active: set[ActiveRun] = field(default_factory=set)
+    # Made when the first subagent comes.
+    subagents: "SubagentQueue | None" = None
     # Tools that outlived their run. The event loop itself keeps only weak references to tasks.
     stragglers: set["asyncio.Task[None]"] = field(default_factory=set)
 

@@ -26,7 +26,7 @@ from toolweave._core.replay import ReplayRunner, ResumeRunner
 from toolweave._core.resume import ResumeOptions, check_tools, next_attempt, principal_now, replay_attempt
 from toolweave._core.reuse import load_reusable, record_reuse
 from toolweave._core.runner import ABANDONED, LEAST_WAIT_SECONDS, Attempt, Runner, Startup
-from toolweave._core.saved_runner import host_saved_scripts
+from toolweave._core.saved_runner import host_nested_scripts
 from toolweave._core.saved_scripts import SavedScript
 from toolweave._core.script import ScriptRunner
 from toolweave._core.spec import Job, RunSpec, ToolList, applying_run_id, may_list_tools, new_run_id
@@ -236,7 +236,7 @@ class RunManager:
             has_timers=engine.has_timers,
             mcp_errors=engine.mcp_errors,
             modules=engine.modules,
-            has_saved_scripts=bool(engine.registry.scripts),
+            has_nested_scripts=engine.registry.has_nested_scripts,
             session=session.state if session and not job.fault else None,
             principal=session.principal if session else None,
             requester=engine.requester if session else None,
@@ -355,8 +355,8 @@ async def _list_tools(spec: RunSpec, startup: Startup) -> tuple[ToolList, bool]:
 def _new_runner(runtime: Runtime, attempt: Attempt) -> Runner[Any]:
     kind = DirectRunner if attempt.spec.job.code is None else ResumeRunner if attempt.history else ScriptRunner
     runner: Runner[Any] = kind(runtime, attempt)
-    if attempt.spec.has_saved_scripts:
-        host_saved_scripts(runner)
+    if attempt.spec.has_nested_scripts:
+        host_nested_scripts(runner)
     return runner
 
 

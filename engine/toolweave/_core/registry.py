@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from toolweave._core.saved_scripts import SavedScript
 from toolweave._storage.locations import StrPath
-from toolweave_bridge.catalog import Catalog
+from toolweave_bridge.catalog import SUBAGENT, Catalog
 from toolweave_bridge.discovery.tool_search import TOOL_SEARCH
 from toolweave_bridge.errors import StartError, UsageError, describe
 from toolweave_bridge.learning.memory import ShapeMemory
@@ -17,7 +17,7 @@ from toolweave_bridge.policy.policy import RuleSet
 from toolweave_bridge.policy.review import warn_of_dropped_totals, warn_of_unmatched_patterns
 from toolweave_bridge.search.ranking import Embedder
 from toolweave_bridge.toolbox import Toolbox, Unavailable
-from toolweave_bridge.tools.tool import Tool
+from toolweave_bridge.tools.tool import Tool, backend_of
 from toolweave_bridge.values.encoding import digest_of
 from toolweave_mcp.config.places import private_paths
 from toolweave_mcp.pool import ServerPool
@@ -57,6 +57,7 @@ class ToolRegistry:
             del self.scripts[name]
         if self.scripts:
             self._own = Catalog((*self._own.all, *(script.as_tool() for script in self.scripts.values())))
+        self.has_nested_scripts = bool(self.scripts) or _has_subagents(self._own)
         self._embedder: Embedder | None = None
         self._shapes = ShapeMemory()
         self._toolboxes: dict[str | None, Toolbox] = {}
@@ -86,6 +87,7 @@ class ToolRegistry:
             return self
         extended: Self = copy.copy(self)
         extended._own, extended._toolboxes, extended._expects_more = Catalog((*self._own.all, *more)), {}, False
+        extended.has_nested_scripts |= _has_subagents(extended._own)
         extended._review_policy()
         return extended
 
@@ -96,7 +98,7 @@ class ToolRegistry:
         others = (tool for tool in self._own.all if tool.name not in changed)
         registry: Self = copy.copy(self)
         registry._own = Catalog((*others, *(script.as_tool() for script in changed.values())))
-        registry.scripts, registry._toolboxes = self.scripts | changed, {}
+        registry.scripts, registry._toolboxes, registry.has_nested_scripts = self.scripts | changed, {}, True
         return registry
 
     def take_rules(self, rules: RuleSet | None) -> None:
@@ -124,6 +126,10 @@ class ToolRegistry:
         if len(self._toolboxes) > _REMEMBERED_PRINCIPALS:
             del self._toolboxes[next(iter(self._toolboxes))]
         return toolbox
+
+
+def _has_subagents(catalog: Catalog) -> bool:
+    return bool((tool := catalog.exact_match(SUBAGENT)) and backend_of(tool).delegates)
 
 
 def empty_toolbox() -> Toolbox:

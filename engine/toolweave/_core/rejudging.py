@@ -301,7 +301,7 @@ def _under_caps(verdict: Verdict, call: PastCall, run: _Run, now: float, *, is_c
 
 
 async def _learn_from(call: PastCall, run: _Run, rules: RuleSet) -> None:
-    if not (call.result and (trusts := rules.trusts_for(_names_of(call, run)))):
+    if call.subagent or not (call.result and (trusts := rules.trusts_for(_names_of(call, run)))):
         return
     result, arguments = decode(await call.result.load()), await _arguments_of(call)
     if call.record.tool.startswith("mcp__"):

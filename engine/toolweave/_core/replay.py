@@ -106,7 +106,7 @@ class _Playback:
         self._step = None
         self._reader.renew()
         while read := next(self._kept_lines, None) if self._kept_lines else await self._reader.next():
-            if self._history.saved and self._history.script_of(read.line) is not self._script:
+            if self._history.has_nested and self._history.script_of(read.line) is not self._script:
                 continue
             match line := read.line:
                 case lines.Step():

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from toolweave._core.claimed_run import ClaimedRun, recorded_tool_list
+from toolweave._core.commit import require_history
 from toolweave._core.engine_state import EngineState, Runtime
 from toolweave._core.modules import Modules
 from toolweave._core.recorded import new_decisions, result_of
@@ -29,7 +30,7 @@ from toolweave._journal.recovery import (
 from toolweave._journal.writer import clock_ms
 from toolweave._results import RunEnd, RunResult, RunStatus
 from toolweave._sessions.state import SessionState
-from toolweave_bridge.catalog import AllowedTools
+from toolweave_bridge.catalog import SUBAGENT, AllowedTools
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.limits import Limits, overridden
@@ -72,11 +73,17 @@ async def next_attempt(
 
     first = history.start_data
     principal = principal_now(claimed.session, first.principal, options.principal)
-    saved = await SavedWork.of(history) if history.saved else None
+    saved = await SavedWork.of(history) if history.has_nested else None
     registry = engine.registry.with_scripts(_recorded_scripts(saved, history)) if saved else engine.registry
     # A run may never use more tools than it could at first, nor more than its session allows now.
     toolbox = registry.toolbox_of(principal).narrowed((*first.allowed_tools, *options.allowed_tools))
     tool_list, past_writes = await recorded_tool_list(claimed.session, first), await writes_for_resume(history)
+    if decisions and not toolbox.catalog.has_exact_name(SUBAGENT) and SUBAGENT in _needed_tools(history, tool_list):
+        # Only its agent has the models, and acts on the decisions when it next runs.
+        for call_id, decision in decisions.items():
+            claimed.journal.decided(call_id, decision)
+        await claimed.journal.sync()
+        return await result_of(await require_history(claimed.session, claimed.run_id))
     startup = Startup(runtime, limits, options.waited)
     startup.claimed = claimed
     if toolbox.all_sources:
@@ -96,7 +103,7 @@ async def next_attempt(
     spec = msgspec.structs.replace(
         _recorded_spec(claimed.session, history, toolbox),
         modules=Modules(first.modules, engine.modules.sources),
-        has_saved_scripts=bool(registry.scripts),
+        has_nested_scripts=registry.has_nested_scripts,
         principal=principal,
         requester=engine.requester_after(first, principal),
         limits=limits,
@@ -148,7 +155,7 @@ async def replay_attempt(session: SessionState, history: History) -> Attempt:
         reused=recorded_reuse(history),
         history=history,
         past_writes=await writes_for_resume(history),
-        saved=await SavedWork.of(history) if history.saved else None,
+        saved=await SavedWork.of(history) if history.has_nested else None,
     )
 
 
@@ -231,4 +238,4 @@ def _names_in(tools: bytes) -> set[str]:
 
 
 def _has_begun(call: PastCall) -> bool:
-    return bool(call.intents or call.script or call.held or call.record.status == "planned")
+    return bool(call.intents or call.script or call.subagent or call.held or call.record.status == "planned")

@@ -1,4 +1,7 @@
-"""What a run's saved scripts add to it beside their calls: output, stored values and fuel."""
+"""What a run's saved scripts add to it beside their calls: output, stored values and fuel.
+
+A subagent's scripts add only their files and fuel.
+"""
 
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -39,7 +42,7 @@ class SavedWork:
         """Read what earlier attempts left."""
         work = cls()
         work.scripts = {name: await history.saved_data(name) for name in history.saved}
-        work.fuel = sum(call.script.fuel for call in history.calls.values() if call.script)
+        work.fuel = sum(call.fuel for call in history.calls.values())
         with history.decoding():
             work.stored = [msgspec.json.decode(await data.load(), type=lines.Stored) for data in history.stored]
             for line, data in history.printed:

@@ -1,7 +1,7 @@
 """The runner of a script: it passes the VM's requests to the pipeline and the services, and their answers back."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
@@ -68,7 +68,7 @@ class _Restart(NamedTuple):
 class ScriptRunner(Runner[VmExit | _Restart]):
     """Runs a script in a worker, and is the listener of that `Execution`."""
 
-    # The id of the call that runs it, if it is a saved script.
+    # The id of the call that runs it, if it is not the run's own script.
     script_id: str | None = None
 
     def __init__(self, runtime: Runtime, attempt: Attempt) -> None:
@@ -209,10 +209,15 @@ class ScriptRunner(Runner[VmExit | _Restart]):
     async def _keep_outside(self, values: dict[str, memoryview]) -> Placements:
         """Put large values into blobs, which must be safe before the outcome that names them. A replay keeps none."""
         placements, blobs = await asyncio.to_thread(place_outside, values)
-        if self.claimed:
+        if self.keeps_values and self.spec.session:
             for name, json in blobs.items():
-                await self.claimed.session.blobs.keep(name, json)
+                await self.spec.session.blobs.keep(name, json)
         return placements
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether what it stores outlasts it."""
+        return self.claimed is not None
 
     async def record_late_calls(self, requests: list[Request]) -> None:
         """Record the calls that the script made as it ended. They never start."""
@@ -241,22 +246,25 @@ class ScriptRunner(Runner[VmExit | _Restart]):
         self.worker = self.execution = self._services = None
         self._answers = []
 
-    def text_for_model(self, end: RunEnd) -> str:
+    def diagnosis_of(self, calls: Sequence[CallRecord]) -> Diagnosis:
         spec = self.spec
-        diagnosis = Diagnosis(
+        return Diagnosis(
             code=spec.job.code or "",
             toolbox=spec.toolbox,
-            calls=self.pipeline.records,
+            calls=calls,
             results=self._latest_results,
             result_notes=self.pipeline.notes,
             secrets=self.pipeline.secrets,
             has_timers=spec.has_timers,
             module_names=list(spec.modules.blobs),
         )
+
+    def text_for_model(self, end: RunEnd) -> str:
+        spec = self.spec
         return script_text(
             end,
             self.output,
-            diagnosis,
+            self.diagnosis_of(self.pipeline.records),
             self.limits.output_tokens,
             run_id=spec.run_id if spec.session else None,
             can_be_reused=bool(spec.session) and not spec.is_dry_run,

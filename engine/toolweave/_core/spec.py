@@ -56,7 +56,8 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True):
     has_timers: bool = False
     mcp_errors: McpErrors = "resolve"
     modules: Modules = NO_MODULES
-    has_saved_scripts: bool = False
+    # Whether it has saved scripts or subagents.
+    has_nested_scripts: bool = False
     # None unless an earlier release began the run, whose behaviour it then keeps.
     older_level: int | None = None
     # The script is only compiled, and its value is its uses and calls of `tools`.

@@ -10,9 +10,10 @@ from toolweave._core.commit import entries_of, find_history, is_finished, open_h
 from toolweave._sessions.entries import EXPIRY_TYPE, custom
 from toolweave._sessions.state import SessionState
 from toolweave._sessions.store import blobs_named_in
-from toolweave._storage.interface import ClaimedJournal, Storage
+from toolweave._storage.interface import ClaimedJournal, Storage, is_run
 from toolweave._storage.locations import StrPath, storage_at
 from toolweave._storage.pieces import pieces_of
+from toolweave._storage.subagents import run_of_subagent
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.principals import Identity, Principal
 from toolweave_bridge.slicing import Pacer
@@ -70,18 +71,20 @@ async def expire_journals_if_due(session: SessionState, retain: float) -> None:
     if session.expired_at is not None and now - session.expired_at < min(retain, _EXPIRY_INTERVAL_SECONDS):
         return
     session.expired_at, oldest = now, time.time() - retain
+    journals = await storage.journals()
     old = [
         run_id
-        for run_id, extent in (await run_journals(session)).items()
-        if extent.modified <= oldest
+        for run_id, extent in journals.items()
+        if is_run(run_id)
+        and extent.modified <= oldest
         and is_finished(session, run_id, extent.size)
         and not await storage.is_claimed(run_id)
     ]
     # The session says which journals expired, so that `verify` can tell them from ones that were taken away.
     if new := [run_id for run_id in old if run_id not in session.tree.expired]:
         await session.add_fact(custom(EXPIRY_TYPE, {"runIds": new}))
-    for run_id in old:
-        await storage.remove_journal(run_id)
+    for name in [*old, *(name for name in journals if run_of_subagent(name) in session.tree.expired)]:
+        await storage.remove_journal(name)
 
 
 async def copy_session(session: SessionState, target: Storage) -> None:

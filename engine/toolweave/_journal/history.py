@@ -62,8 +62,12 @@ class PastCall:
     # The script that made it and the number of that request, unless a tool made it or it is late.
     made_by: "PastScript | None" = None
     request: int | None = None
-    # The saved script that it runs, once that has begun.
+    # The saved script that it runs, once that has begun, or its subagent's latest script.
     script: "PastScript | None" = None
+    # The name of its subagent's session, once that has begun.
+    subagent: str | None = None
+    # What its scripts that have ended used.
+    fuel: int = 0
     # Set if hooks changed the arguments.
     final_arguments: Data | None = None
     has_ended: bool = False
@@ -129,7 +133,7 @@ class PastRequest:
 
 @dataclass(slots=True, eq=False)
 class PastScript:
-    """How far a script has come: the run's own, or the saved one of a call."""
+    """How far a script has come: the run's own, or that of a call."""
 
     # The requests whose answer no step has delivered.
     open_requests: dict[int, PastRequest] = field(default_factory=dict)
@@ -137,7 +141,7 @@ class PastScript:
     step_count: int = 0
     first_clock: int | None = None
 
-    # The rest is for a saved script. Its steps, requests and answers are kept until its call has a result, since
+    # The rest is for a call's script. Its steps, requests and answers are kept until its call has a result, since
     # each of many scripts that go on would otherwise read the whole journal.
     kept_lines: list[CheckedLine] | None = None
     seed: str = ""
@@ -151,6 +155,9 @@ class PastScript:
     printed: int = 0
     fuel: int = 0
     has_stored: bool = False
+    # For a subagent's script: which of its model's calls it is, and whether its session has the result.
+    model_call: str | None = None
+    has_left: bool = False
 
     def add_request(self, number: int, request: PastRequest) -> None:
         # A later attempt records again a request that had got no answer.
@@ -205,6 +212,8 @@ class History:
         self.script = PastScript()
         # Of its saved scripts: each `SavedData` by name, what they printed and stored, and the fuel that they used.
         self.saved: dict[str, Data] = {}
+        # Whether it has called a saved script or a subagent.
+        self.has_nested = False
         self.printed: list[tuple[lines.Printed, Data]] = []
         self.stored: list[Data] = []
         # The bytes of the service requests that were answered.
@@ -274,6 +283,11 @@ class History:
         """Load a saved script as the run has it."""
         with self.decoding():
             return msgspec.json.decode(await self.saved[name].load(), type=lines.SavedData)
+
+    async def subagent_script(self, script: PastScript) -> lines.SubagentScript:
+        """Load a script that a subagent wrote."""
+        with self.decoding():
+            return msgspec.json.decode(await script.inputs.load(), type=lines.SubagentScript)
 
     def read_again(self) -> Reader:
         """Give a reader of the same lines, from the first."""
@@ -389,17 +403,20 @@ class History:
                 self.outcomes.append(RecordedOutcome(line, status, read.hash.decode(), read.end, data))
                 self.spent_ms, self.calls_at_outcome = line.usage.wall_ms, len(self.calls)
             case lines.Saved():
-                self.saved[line.tool] = data
+                self.saved[line.tool], self.has_nested = data, True
+            case lines.Delegate():
+                self.calls[line.call].subagent, self.has_nested = line.session, True
+                self._go_on_with(self.calls[line.call])
             case lines.Enter():
                 self._enter(self.calls[line.call], line, data)
             case lines.Printed():
                 self._script_named(line.script).printed += line.count
                 self.printed.append((line, data))
             case lines.Leave():
-                self._leave(self._script_named(line.script), line, read.data)
+                self._leave(self.calls[line.script], line, read.data)
             case lines.Start():
                 raise ValueError("a journal has one `start`")
-        if self.saved and (script := self.script_of(line)) and script.kept_lines is not None:
+        if self.has_nested and (script := self.script_of(line)) and script.kept_lines is not None:
             script.kept_lines.append(msgspec.structs.replace(read, beginning=json[:QUOTED_BYTES]))
 
     def _script_named(self, call_id: str | None) -> PastScript:
@@ -408,19 +425,27 @@ class History:
         return script
 
     def _enter(self, call: PastCall, line: lines.Enter, inputs: Data) -> None:
-        if call.record.tool not in self.saved:
+        if not (call.subagent if line.model_call else call.record.tool in self.saved):
             raise ValueError(f"it lacks the script {call.record.tool}")
-        call.script = call.script or PastScript(
-            kept_lines=[], seed=line.seed, inputs=inputs, stored_before=len(self.stored)
-        )
+        if not call.script or call.script.model_call != line.model_call:
+            call.script = PastScript(
+                kept_lines=[], seed=line.seed, inputs=inputs, stored_before=len(self.stored), model_call=line.model_call
+            )
         call.script.run_ms = self.spent_ms
+        self._go_on_with(call)
+
+    def _go_on_with(self, call: PastCall) -> None:
         call.record.status, call.record.error = "pending", None
         call.held = call.decision = call.expires = None
         self._set_reply(call, None)
 
-    def _leave(self, script: PastScript, line: lines.Leave, stored: Data | None) -> None:
-        # It ends again if its host crashed before its call had the result.
-        script.fuel = line.fuel
+    def _leave(self, call: PastCall, line: lines.Leave, stored: Data | None) -> None:
+        script = self._script_named(line.script)
+        # A saved script ends again if its host crashed before its call had the result.
+        call.fuel, script.fuel = call.fuel + line.fuel - script.fuel, line.fuel
+        if call.subagent:
+            script.has_left, script.kept_lines = True, None
+            script.open_requests.clear()
         if stored is not None:
             self.stored.append(stored)
             script.has_stored = True

@@ -165,7 +165,7 @@ class Step(Line):
 
     clock: Time
     answers: list[int]
-    # Here and in other lines, the id of a saved script's call. With None the script is the run's own.
+    # Here and in other lines, the id of the call that runs the script. With None the script is the run's own.
     script: str | None = None
 
 
@@ -285,13 +285,34 @@ class Intent(Judged, kw_only=True):
 
 
 class Enter(Judged, kw_only=True):
-    """A call's saved script begins, or goes on in a later attempt. Data: its inputs, the first time."""
+    """A call's script begins, or goes on in a later attempt.
+
+    Data, the first time: a saved script's inputs, or a `SubagentScript`.
+    """
 
     seed: Seed
+    # Which of a subagent's calls the script is. Another than the last begins a new script.
+    model_call: str | None = None
+
+
+class Delegate(Judged, kw_only=True):
+    """A call's subagent begins, or goes on in a later attempt."""
+
+    # The name under which its session is kept among the journals.
+    session: str
+
+
+class SubagentScript(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """A script that a subagent wrote, and the tools that it can list, as `StartData` has them."""
+
+    code: str = msgspec.field(name="source")
+    tools: msgspec.Raw = NOTHING
+    tools_in: BlobName | None = None
+    names_like_mcp: list[str] = []
 
 
 class Printed(Line):
-    """A saved script has added to the run's output. Data: the items."""
+    """A call's script has added to the run's output. Data: the items."""
 
     script: str
     count: int
@@ -300,7 +321,10 @@ class Printed(Line):
 
 
 class Leave(Line):
-    """A saved script has ended. Data: a `Stored`, if it completed and stored something."""
+    """A call's script has ended. Data: a `Stored`, if it is a saved one that completed and stored something.
+
+    For a subagent's script, it is written once the subagent's session has the result.
+    """
 
     script: str
     fuel: int
@@ -386,5 +410,5 @@ class OutcomeData(msgspec.Struct, omit_defaults=True, kw_only=True):
 AnyLine = (
     (Start | Resume | PolicyChange | Inherited | Reuse | Step | Request | Answer | Shown | Outcome)
     | (Call | Bound | Named | Rewrite | Hold | InPlan | Known | Charged | Decided | Intent | Noted | Result)
-    | (Saved | Enter | Printed | Leave)
+    | (Saved | Delegate | Enter | Printed | Leave)
 )

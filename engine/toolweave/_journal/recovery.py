@@ -54,7 +54,7 @@ async def open_requests(script: PastScript) -> list[OpenRequest]:
 
 
 def unfinished_calls(script: PastScript) -> Iterator[PastCall]:
-    """Give the calls that the next attempt goes on with: a script's, and those of the saved scripts among them."""
+    """Give the calls that the next attempt goes on with: a script's, and those of the scripts that these run."""
     for call in filter(None, map(_unfinished_call, script.open_requests.values())):
         yield call
         if call.script:
@@ -143,8 +143,7 @@ def count_calls(calls: Iterable[PastCall], budget: Budget) -> None:
             budget.calls += 1
         if call.record.ran and call.record.status == "ok":
             budget.executed += 1
-        if call.script:
-            budget.fuel += call.script.fuel
+        budget.fuel += call.fuel
         budget.bytes_out += len(call.arguments)
         budget.bytes_in += len(call.result or b"")
 
@@ -178,7 +177,7 @@ async def _as_unfinished(call: PastCall, arguments: bytes) -> UnfinishedCall:
         expires=call.expires,
         is_counted=call.amounts is not None,
         secret=call.secret,
-        is_under_way=call.script is not None,
+        is_under_way=bool(call.script or call.subagent),
         waiting_beneath=[one.record for one in calls_beneath(call) if not one.has_ended] if call.script else (),
     )
 
@@ -211,12 +210,13 @@ def _has_succeeded(call: PastCall) -> bool:
 def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_Write]:
     """Give a call's write, or its children's. What an uncertain call wrote stays beneath it, and shares its fate.
 
-    A saved script runs again, as its caller does, so its writes count as that caller's.
+    A saved script runs again, as its caller does, so its writes count as that caller's. So do those of a subagent that
+    has not finished. One that has finished counts as a write, since it would not do the same again.
     """
     record = call.record
-    if record.read_only or record.id in history.taken:
+    if (record.read_only and not (call.subagent or record.status == "reused")) or record.id in history.taken:
         return
-    if _has_succeeded(call) and not call.script:
+    if _has_succeeded(call) and (call.subagent or not call.script):
         yield _Write(call, call.result or InMemory(b"null"), beneath)
         return
     if _needs_decision(call) and not call.script:

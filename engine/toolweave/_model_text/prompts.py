@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from toolweave_bridge.catalog import API_PREFIX, CODEMODE, MCP_PREFIX
+from toolweave_bridge.catalog import API_PREFIX, CODEMODE, MCP_PREFIX, SKILL_PREFIX
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.declarations.text import member_name
 from toolweave_bridge.discovery.overview import overview
@@ -67,6 +67,9 @@ _API_ADVICE = """\
 Scripts reach %s as `tools.api__name__operation({...parameters, body})`. First look up what you need, all at once: \
 `return api("name", "a need", "another need")`. A call gives `{status, headers, data}`, and throws from status 400."""
 
+_SKILL_ADVICE = """\
+A skill has instructions for one kind of task. When a task fits a skill, read that first: `return tools.%s()`."""
+
 _MODEL_OPERATIONS = {
     "classifier": """\
 `await models.classify({provider, id}, {state: {...}, images?, questions: {name: question}})` judges one item. \
@@ -94,11 +97,22 @@ _CODE_SCHEMA = {
 class ScriptSettings(Protocol):
     """Those of an engine's settings that change what a model is told."""
 
-    has_timers: bool
-    mcp_errors: McpErrors
+    @property
+    def has_timers(self) -> bool: ...
+
+    @property
+    def mcp_errors(self) -> McpErrors: ...
 
     @property
     def module_names(self) -> Sequence[str]: ...
+
+
+class GivenSettings(NamedTuple):
+    """The `ScriptSettings` of a run."""
+
+    has_timers: bool
+    mcp_errors: McpErrors
+    module_names: Sequence[str]
 
 
 async def definitions(toolbox: Toolbox, loaded: Sequence[str], settings: ScriptSettings) -> list[dict[str, Any]]:
@@ -146,6 +160,9 @@ async def instructions(toolbox: Toolbox, limits: Limits) -> str:
         lines.append(_API_ADVICE % "the HTTP APIs below")
     if servers or apis:
         lines += (f"- {line}" for line in overview(toolbox))
+    if skills := _skills(toolbox):
+        lines += "\n# Skills", _SKILL_ADVICE % f"{SKILL_PREFIX}NAME"
+        lines += (f"- {name}: {tool.description}" for name, tool in skills.items())
     return "\n".join(lines)
 
 
@@ -168,12 +185,25 @@ def whole_description(toolbox: Toolbox, limits: Limits, settings: ScriptSettings
     return _paragraphs(
         *start,
         on_own,
+        _on_finding_skills(toolbox),
         _on_limits(limits),
         _on_built_ins(settings),
         "\n".join(details),
         _declarations(toolbox),
         _on_models(toolbox),
     )
+
+
+async def only_definition(toolbox: Toolbox, limits: Limits, settings: ScriptSettings) -> dict[str, Any]:
+    """Give `codemode` for a model that has no other tool. It declares each tool that scripts have, if they are few."""
+    await toolbox.wait_for_tools()
+    tools = toolbox.catalog.tools
+    if len(tools) > _NAMED_TOOLS:
+        tools = {name: tool for name, tool in tools.items() if toolbox.is_own(tool) and tool.exposure != "deferred"}
+    on_others = "`api` finds more tools than these." if len(tools) < len(toolbox.catalog.tools) else ""
+    declared = f"```ts\n{await sliced(declare_tools, tools)}\n```" if tools else ""
+    on_scripts = [_on_scripts(toolbox, settings), _on_sources(toolbox), _on_limits(limits), _on_built_ins(settings)]
+    return script_definition(_paragraphs(*on_scripts, _ADVICE, declared, on_others, _on_models(toolbox)))
 
 
 def _paragraphs(*texts: str) -> str:
@@ -194,6 +224,18 @@ def _on_sources(toolbox: Toolbox) -> str:
     return _paragraphs(*texts)
 
 
+def _skills(toolbox: Toolbox) -> dict[str, Tool]:
+    named = {name: tool for name, tool in toolbox.catalog.tools.items() if name.startswith(SKILL_PREFIX)}
+    return {name: tool for name, tool in named.items() if backend_of(tool).kind == "skill"}
+
+
+def _on_finding_skills(toolbox: Toolbox) -> str:
+    if not (names := list(_skills(toolbox))):
+        return ""
+    listed = ", ".join(names[:_NAMED_TOOLS]) + (", …" if names[_NAMED_TOOLS:] else "")
+    return f"{_SKILL_ADVICE % f'{SKILL_PREFIX}NAME'} `tool_search` finds them by task. They are {listed}."
+
+
 def _on_built_ins(settings: ScriptSettings) -> str:
     modules = ", ".join(settings.module_names)
     return _BUILT_INS % (
@@ -207,6 +249,7 @@ def _on_built_ins(settings: ScriptSettings) -> str:
 def _example(toolbox: Toolbox) -> list[str]:
     """Give an example with the tool that is simplest to call among those that read, or nothing if none does."""
     reading = {name: tool for name, tool in toolbox.catalog.tools.items() if backend_of(tool).seems_to_read}
+    reading = {name: tool for name, tool in reading.items() if backend_of(tool).kind not in ("subagent", "skill")}
     if not reading:
         return []
 

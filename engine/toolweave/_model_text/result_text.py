@@ -13,6 +13,7 @@ from toolweave._model_text.hints import Failure, hint_for
 from toolweave._model_text.shapes import describe_sample
 from toolweave._model_text.truncate import Item, cut, fit
 from toolweave._results import RunEnd, RunError
+from toolweave_bridge.catalog import SUBAGENT
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord
 from toolweave_bridge.slicing import checkpoint
@@ -151,14 +152,16 @@ def script_text(
     tokens: int,
     *,
     run_id: str | None,
+    has_store: bool = False,
     can_be_reused: bool = False,
     unreached: int = 0,
 ) -> str:
     """Give the text of a script's run, in at most so many tokens.
 
-    `run_id` is given if a session keeps the run. `unreached` counts the reusable writes that the script did not make.
+    `run_id` is given if a session keeps the run. Without it, what it stored is kept only if it `has_store`. `unreached`
+    counts the reusable writes that the script did not make.
     """
-    calls = diagnosis.calls
+    calls, has_store = diagnosis.calls, has_store or bool(run_id)
     notes: list[str] = []
     files = [item for item in output if item.type == "file"]
     shown = [item for item in output if item.type != "file"]
@@ -167,7 +170,7 @@ def script_text(
         items.append(_value_item(end))
     if error := end.error:
         notes += f"Script error: {error.message}", *diagnosis.notes_on_error(error)
-        if run_id and calls and Script(diagnosis.code).has(r"(?<![\w$.])store\("):
+        if has_store and calls and Script(diagnosis.code).has(r"(?<![\w$.])store\("):
             notes.append("A script that fails stores nothing.")
     elif end.is_paused:
         notes.append(_PAUSED)
@@ -175,8 +178,8 @@ def script_text(
         notes += diagnosis.notes_on_silence()
     elif len(items) == 1 and items[0].text.strip() in _EMPTY:
         notes += diagnosis.notes_on_empty_output()
-    if end.store_changes and not (run_id and items):
-        notes.append(_on_store(end.store_changes, has_session=bool(run_id)))
+    if end.store_changes and not (has_store and items):
+        notes.append(_on_store(end.store_changes, has_session=has_store))
     if files:
         notes += describe_files(files)
     # Once a script has completed, nothing is said of the calls that went well.
@@ -188,9 +191,11 @@ def script_text(
     notes += diagnosis.notes_on_results()
     if unreached and not end.is_paused:
         notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
-    if error and can_be_reused and (unreached or _has_reusable(calls, diagnosis.toolbox)):
+    has_answers = bool(error) and _has_answered_subagents(calls)
+    if error and can_be_reused and (unreached or has_answers or _has_reusable(calls, diagnosis.toolbox)):
+        skipped = "finished subagents and writes" if has_answers else "writes"
         notes.append(
-            "To skip the writes whose arguments stay the same, begin the corrected script with\n"
+            f"To skip the {skipped} whose arguments stay the same, begin the corrected script with\n"
             f'// @options: {{"reuse": "{run_id}"}}'
         )
     latest = [*(item.text for item in items[-_LISTED_CALLS:]), *(str(call.arguments) for call in calls[-3:])]
@@ -261,6 +266,15 @@ def _has_reusable(calls: Sequence[CallRecord], toolbox: Toolbox) -> bool:
     return any(call.status == "uncertain" for call in calls) or bool(_finished_writes(calls, toolbox))
 
 
+def _has_answered_subagents(calls: Sequence[CallRecord]) -> bool:
+    return any(call.tool == SUBAGENT and call.read_only and call.status in ("ok", "reused") for call in calls)
+
+
+def _shown_arguments(call: CallRecord) -> str:
+    """Give a call's arguments as JSON. A subagent's task may hold text that the model is not meant to read."""
+    return "{…}" if call.tool == SUBAGENT and call.read_only else encode(call.arguments).decode()
+
+
 def _failed_calls(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
     """List the failures that a model may miss. A script cannot have missed the error of a tool that always throws."""
     erring = _backends_of((call for call in calls if call.status == "error"), toolbox)
@@ -322,7 +336,7 @@ def _notes_of_guest(end: RunEnd) -> list[str]:
 
 
 def _failure_of(call: CallRecord) -> object:
-    return call.tool, call.error, call.arguments
+    return call.tool, call.error, None if call.tool == SUBAGENT else call.arguments
 
 
 def _list_calls(
@@ -340,7 +354,7 @@ def _list_calls(
     for _, alike in islice(groupby(chosen, _failure_of if with_errors else id), most):
         call, *repeats = alike
         listed += 1 + len(repeats)
-        line = f"- {call.tool} {cut(encode(call.arguments).decode(), _LINE if with_verdicts else 120)}"
+        line = f"- {call.tool} {cut(_shown_arguments(call), _LINE if with_verdicts else 120)}"
         if repeats:
             line += f", {1 + len(repeats):,} times"
         if with_verdicts and call.verdict:

@@ -25,6 +25,8 @@ KNOWN_TYPE = "toolweave-known"
 CHARGE_TYPE = "toolweave-charge"
 QUEUED_TYPE = "toolweave-queued"
 PRINCIPAL_TYPE = "toolweave-principal"
+# The member of a user's message that has the user's own words, if its content is not all theirs.
+USER_TEXT = "userText"
 
 
 class Header(msgspec.Struct):

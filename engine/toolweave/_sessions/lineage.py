@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from toolweave._sessions.entries import KNOWN_TYPE, Entry
+from toolweave._sessions.entries import KNOWN_TYPE, USER_TEXT, Entry
 from toolweave._sessions.tree import Tree
 from toolweave_bridge.decisions import Scalar
 from toolweave_bridge.policy.knowledge import BranchKnowledge
@@ -58,7 +58,7 @@ class Lineage:
                 known.update((fingerprint, position) for fingerprint in fingerprints if fingerprint not in known)
         elif entry.type == "message" and b'"user"' in entry.line:
             if (message := entry.fields()["message"])["role"] == "user":
-                self.messages.append(_Message(position, _words_in(message["content"]), []))
+                self.messages.append(_Message(position, _words_in(message.get(USER_TEXT, message["content"])), []))
                 self._messages_by_id[entry.id] = self.messages[-1]
         elif entry.type == "context_edit" and (edited := self._messages_by_id.get(entry.fields()["targetId"])):
             replacement = entry.fields().get("replacement")

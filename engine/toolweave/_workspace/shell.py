@@ -12,6 +12,7 @@ from typing import Any
 import anyio
 
 from toolweave._workspace.access import describe_failure
+from toolweave._workspace.keys import environment_without_keys
 from toolweave_bridge.errors import ToolError
 from toolweave_sandbox.host.forking import withhold
 
@@ -53,11 +54,11 @@ class _Output:
         return (self._kept[:_KEPT_BYTES] + gap + self._kept[_KEPT_BYTES:]).decode(errors="replace")
 
 
-async def run_command(folder: Path, command: str, timeout: float | None) -> dict[str, Any]:
+async def run_command(folder: Path, command: str, timeout: float | None, *, hide_keys: bool = False) -> dict[str, Any]:
     """Run a command and give the result of `bash`. A timeout or a cancellation kills its whole process group."""
     started = time.monotonic()
     owner = os.getpid()
-    process = _start(folder, command)
+    process = _start(folder, command, environment_without_keys() if hide_keys else None)
     assert process.stdout
     with withhold(process.stdout) as pipe, closing(_Output(pipe.fileno())) as output:
         try:
@@ -82,7 +83,7 @@ async def run_command(folder: Path, command: str, timeout: float | None) -> dict
     }
 
 
-def _start(folder: Path, command: str) -> subprocess.Popen[bytes]:
+def _start(folder: Path, command: str, environment: dict[bytes, bytes] | None) -> subprocess.Popen[bytes]:
     if "\0" in command:
         raise ToolError("Cannot run a command that has a NUL character")
     try:
@@ -90,6 +91,7 @@ def _start(folder: Path, command: str) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             ["bash", "-c", command],
             cwd=folder,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

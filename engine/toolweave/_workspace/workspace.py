@@ -11,6 +11,7 @@ import anyio
 from pydantic import BaseModel, Field
 
 from toolweave._workspace.access import Access
+from toolweave._workspace.keys import erase_keys_from_proc
 from toolweave._workspace.listing import find_paths, list_folder
 from toolweave._workspace.protection import Protection
 from toolweave._workspace.reading import read_file
@@ -24,7 +25,7 @@ from toolweave_bridge.tools.tool import Namespace, Tool
 _Result = TypeVar("_Result")
 _Count = Annotated[int, Field(ge=0)]
 
-_NAMESPACE = Namespace("workspace", "The files of one folder. Paths are relative to it.")
+NAMESPACE = Namespace("workspace", "The files of one folder. Paths are relative to it.")
 
 
 def _object_schema(**properties: dict[str, str]) -> dict[str, Any]:
@@ -53,7 +54,7 @@ class Workspace:
             raise UsageError(f"The workspace {os.fspath(root)!r} is not a folder")
         if isinstance(protect, str | os.PathLike):
             raise UsageError("`protect` takes a list of paths, not one path")
-        self._protection = Protection()
+        self._protection, self._hides_keys = Protection(), False
         for path in protect:
             self.protect(path)
         # Each thread for files may hold a whole file. Searches have their own, so that long ones hold up no read.
@@ -64,8 +65,11 @@ class Workspace:
         """Put a file or a whole folder, which need not exist yet, out of the file tools' reach."""
         self._protection.add(path)
 
-    def tools(self, *, shell: bool) -> list[Tool]:
-        """Make the file tools, and with `shell` also `bash`."""
+    def tools(self, *, shell: bool, hide_keys: bool = False) -> list[Tool]:
+        """Make the file tools, and with `shell` also `bash`, which with `hide_keys` gets no provider's key."""
+        self._hides_keys = hide_keys
+        if shell and hide_keys:
+            erase_keys_from_proc()
         tools = [
             replace(tool(self._read, name="read", read_only=True), output_schema=_READ_RESULT),
             tool(self._write, name="write", idempotent=True),
@@ -76,7 +80,7 @@ class Workspace:
         ]
         if shell:
             tools.append(replace(tool(self._bash, name="bash"), output_schema=_BASH_RESULT))
-        return [replace(each, namespace=_NAMESPACE, description=" ".join(each.description.split())) for each in tools]
+        return [replace(each, namespace=NAMESPACE, description=" ".join(each.description.split())) for each in tools]
 
     # The tools. A model reads their docstrings.
 
@@ -152,7 +156,7 @@ class Workspace:
         """Run a bash command in the workspace. A non-zero exit is a result too; passing `timeout` (seconds) is an
         error. `output` is stdout and stderr together, without its middle when over 1 MiB.
         """
-        return await run_command(self._root, command, timeout)
+        return await run_command(self._root, command, timeout, hide_keys=self._hides_keys)
 
     async def _in_thread(self, threads: anyio.CapacityLimiter, work: Callable[[Access], _Result]) -> _Result:
         """Run file work in a thread, which cannot be killed and so is told when nobody waits for it."""

@@ -1,0 +1,154 @@
+"""Fitting the images of a request to its model. The session keeps the originals.
+
+An image and its limits always give the same bytes, so a provider's prompt cache lasts.
+"""
+
+import asyncio
+import base64
+import io
+import threading
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from PIL import ExifTags, Image, ImageOps
+
+from toolweave._agent.messages import images_of
+from toolweave._sessions.projection import Message
+
+# Decoded, it takes four bytes for each.
+_MAX_PIXELS = 64_000_000
+_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
+# Every provider takes these.
+_SENT_AS_THEY_ARE = {"PNG": "image/png", "JPEG": "image/jpeg", "MPO": "image/jpeg"}
+_JPEG_QUALITY = 80
+# Gemini takes 20 MB in a request, and Anthropic 100 images.
+_REQUEST_BYTES, _REQUEST_IMAGES = 18_000_000, 100
+_CACHED_BYTES = 64 << 20
+
+
+class ImageLimits(NamedTuple):
+    """The most pixels that an image may have on a side, and the most bytes that its base64 may take."""
+
+    side: int
+    bytes: int
+
+
+class _Fitted(NamedTuple):
+    """What a model gets for an image. With no `mime_type` it gets only the note, and with no `data` the original."""
+
+    note: str = ""
+    mime_type: str = ""
+    data: str = ""
+
+
+# One image is decoded at a time, which bounds the memory. The lock also guards the cache.
+_lock = threading.Lock()
+_cache: dict[tuple[bytes, ImageLimits | None], _Fitted] = {}
+
+
+async def with_fitted_images(messages: Sequence[Message], limits: ImageLimits | None) -> Sequence[Message]:
+    """Give the messages with each image as the model takes it, and a note on any change. With None it takes none."""
+    if not any(map(images_of, messages)):
+        return messages
+    # Newest first, since those are the ones to keep. A thread each, so that a cancellation stops after one image.
+    images = [image for message in reversed(messages) for image in reversed(images_of(message))]
+    fitted: list[_Fitted] = []
+    room = _REQUEST_BYTES
+    for image in images[:_REQUEST_IMAGES]:
+        one = await asyncio.to_thread(_cached_fit, str(image.get("data")), limits)
+        if (room := room - (len(one.data or image["data"]) if one.mime_type else 0)) < 0 and fitted:
+            break
+        fitted.append(one)
+    left_out = _Fitted("is no longer shown, since a request has room only for the newer ones")
+    in_order = reversed(fitted + [left_out] * (len(images) - len(fitted)))
+    return [_with_images(message, in_order) if images_of(message) else message for message in messages]
+
+
+def _with_images(message: Message, in_order: Iterator[_Fitted]) -> Message:
+    blocks: list[dict[str, Any]] = []
+    count, number = len(images_of(message)), 0
+    for block in message["content"]:
+        if block.get("type") != "image":
+            blocks.append(block)
+            continue
+        fitted, number = next(in_order), number + 1
+        if fitted.note:
+            which = f"Image {number} of {count}" if count > 1 else "The image"
+            blocks.append({"type": "text", "text": f"[{which} {fitted.note}]"})
+        if fitted.mime_type:
+            blocks.append({"type": "image", "data": fitted.data or block["data"], "mimeType": fitted.mime_type})
+    return message | {"content": blocks}
+
+
+def _cached_fit(data: str, limits: ImageLimits | None) -> _Fitted:
+    key = sha256(data.encode(errors="replace")).digest(), limits
+    with _lock:
+        # The one that was used last goes to the end.
+        fitted = _cache[key] = _cache.pop(key) if key in _cache else _fit(data, limits)
+        size = sum(len(one.data) + 1024 for one in _cache.values())
+        while size > _CACHED_BYTES:
+            size -= len(_cache.pop(next(iter(_cache))).data) + 1024
+    return fitted
+
+
+def _fit(data: str, limits: ImageLimits | None) -> _Fitted:
+    too_large = _Fitted(f"is not shown, since it has more than {_MAX_PIXELS:,} pixels")
+    try:
+        with Image.open(io.BytesIO(base64.b64decode(data)), formats=_FORMATS) as image:
+            if not limits:
+                return _Fitted(f"is not shown, since this model cannot see images. It is {_size_of(image)}")
+            return too_large if image.width * image.height > _MAX_PIXELS else _fit_opened(image, len(data), limits)
+    except Image.DecompressionBombError:
+        return too_large
+    except Exception:
+        # Pillow raises many kinds of error for a damaged file. A provider would refuse every request that had it.
+        return _Fitted("is not shown, since it is damaged, or is no PNG, JPEG, GIF or WebP")
+
+
+def _fit_opened(opened: Image.Image, size: int, limits: ImageLimits) -> _Fitted:
+    opened.load()
+    is_upright = opened.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    if opened.format in _SENT_AS_THEY_ARE and is_upright and max(opened.size) <= limits.side and size <= limits.bytes:
+        return _Fitted(mime_type=_SENT_AS_THEY_ARE[opened.format])
+    is_photo, is_animated = opened.format in ("JPEG", "MPO"), getattr(opened, "is_animated", False)
+    ImageOps.exif_transpose(opened, in_place=True)
+    original, side = _in_eight_bits(opened), min(limits.side, max(opened.size))
+    while True:
+        scale = side / max(original.size)
+        wanted = max(1, round(original.width * scale)), max(1, round(original.height * scale))
+        image = original.resize(wanted, Image.Resampling.LANCZOS, reducing_gap=3.0)
+        # Text and drawings stay sharp as PNG.
+        for mime_type in ("image/jpeg",) if is_photo else ("image/png", "image/jpeg"):
+            if len(data := _encode(image, mime_type)) <= limits.bytes:
+                notes = [f"is shown at {_size_of(image)}, and is really {_size_of(original)}"] if scale < 1 else []
+                notes += ["shows only its first frame"] if is_animated and not is_photo else []
+                return _Fitted(". It ".join(notes), mime_type, data)
+        if side == 1:
+            return _Fitted("is not shown, since it cannot be made small enough")
+        side = max(1, side * 3 // 4)
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Give an image in RGB, with alpha if it has any."""
+    if image.mode == "I;16":
+        # Converting would turn every value above 255 to white.
+        image = image.point(lambda value: value / 256)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _encode(image: Image.Image, mime_type: str) -> str:
+    """Give an image in base64, without its metadata."""
+    file, image.info = io.BytesIO(), {}
+    if mime_type == "image/png":
+        image.save(file, "PNG")
+    else:
+        on_white = Image.new("RGB", image.size, "white")
+        on_white.paste(image, mask=image if image.mode == "RGBA" else None)
+        on_white.save(file, "JPEG", quality=_JPEG_QUALITY)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _size_of(image: Image.Image) -> str:
+    return f"{image.width}x{image.height} pixels"

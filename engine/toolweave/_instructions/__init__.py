@@ -1,0 +1,1 @@
+"""Markdown that people write for a model: context files, skills and prompt templates."""
