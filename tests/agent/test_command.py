@@ -176,3 +176,30 @@ def test_agents_files_come_from_the_repository_alone(cli, service, tmp_path):
     file.unlink()
     file.symlink_to(tmp_path / "AGENTS.md")
     assert "leads out of" in cli("agent", "Go", "--workspace", "repository").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--hide-keys"]])
+def test_an_option_keeps_the_providers_key_from_bash(cli, service, monkeypatch, options):
+    monkeypatch.setenv("MY_HEADER", "Bearer sk-very-secret")
+    monkeypatch.setenv("MY_SETTING", "kept")
+    command = "{ env; cat /proc/$PPID/environ; } | tr '\\\\0' '\\\\n' | grep -e very-secret -e MY_SETTING"
+    service.will_answer(calls(f'return (await tools.bash({{command: "{command}"}})).output'), says("Done"))
+    assert cli("agent", "Go", "--workspace", ".", "--shell", *options).returncode == 0
+    printed = sent(service)[-1][1]
+    assert (printed.count("sk-very-secret"), printed.count("MY_SETTING=kept")) == (0 if options else 4, 2)
+    assert service.seen[-1].headers["Authorization"] == "Bearer sk-very-secret"
+
+
+@pytest.mark.slow
+def test_the_printed_command_goes_on_with_a_subagent_that_waits(cli, service, ledger, tmp_path):
+    (tmp_path / "policy.toml").write_text('[[rule]]\ntools = "append"\naction = "ask"')
+    delegate = calls('return tools.subagent({task: "Append", tools: ["append"]})')
+    service.will_answer(delegate, calls('await tools.append({text: "a"})'), says("Appended"), says("Done"))
+    options = ["--tools", "tools.py", "--policy", "policy.toml", "--subagents"]
+    paused = cli("agent", "Go", *options)
+    (command,) = [line.split()[1:] for line in paused.stderr.split("\n") if line.startswith("  toolweave resume")]
+    assert (paused.returncode, ledger()) == (3, [])
+    assert (cli(*command).stdout, ledger()) == ("Appended\n", ["a"])
+    assert ".runs/subagent." in cli("session", "show", command[3], command[1]).stdout
+    assert cli("agent", "--continue", *options).stdout == "Done\n"

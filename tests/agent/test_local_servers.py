@@ -6,6 +6,7 @@ import warnings
 import pytest
 
 from agent.scripted import says, sent
+from agent.test_images import encoded, noise
 from models import stand_in
 from models.stand_in import Reply, Seen
 from toolweave.agent import ChatModel
@@ -34,7 +35,10 @@ def serve(service, monkeypatch):
             case "/v1/models":
                 return Reply({"data": [{"id": name, "max_model_len": size} for name, size in windows.items()]})
             case "/props":
-                return Reply({"default_generation_settings": {"n_ctx": windows.get("tiny")}})
+                settings = {"n_ctx": windows.get("tiny")}
+                return Reply({"default_generation_settings": settings, "modalities": {"vision": False}})
+            case "/api/show":
+                return Reply({"capabilities": ["completion", "tools"]})
         return Reply(b"404 page not found", 404)
 
     def get(handler):
@@ -94,3 +98,12 @@ async def test_a_model_in_ollamas_cloud_is_not_taken_for_free(new_agent, serve):
 async def test_an_address_without_its_path_is_named(new_agent, service, serve, monkeypatch):
     monkeypatch.setenv("OLLAMA_BASE_URL", service.url)
     assert "usually ends in /v1" in (await new_agent(model="ollama:tiny").run("Hello")).error
+
+
+@pytest.mark.parametrize("name", ["ollama:tiny", "llama.cpp:tiny"])
+async def test_a_server_tells_that_its_model_has_no_vision(new_agent, service, session, serve, name):
+    serve(8192)
+    image = {"type": "image", "data": encoded(noise(2, 2)), "mimeType": "image/png"}
+    await session.add_message({"role": "user", "content": [image]})
+    await new_agent(model=name).run()
+    assert "cannot see images" in sent(service)[0][1]

@@ -1,6 +1,7 @@
 """Subagents: their order, bounds and reach, and what becomes of them at a pause or a crash."""
 
 import asyncio
+import itertools
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
 from agent.scripted import MODEL, calls, says
 from cli.conftest import cli as cli
+from durable import bank
 from npm import programs
 from ports import wait_until
 from toolweave import Decision, Engine, Limits, Policy, UsageError, tool
@@ -417,3 +419,28 @@ def test_after_a_kill_no_finished_one_is_asked_again_and_the_others_go_on(cli, s
     assert done.stdout == ",".join(map(str, range(50))) + "\n", done.stderr
     assert sorted(map(int, (tmp_path / "ledger").read_text().split())) == list(range(50))
     assert len(service.seen) == 2 + 50 * 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*torn line")
+@pytest.mark.parametrize("share", [0.5, 1])
+async def test_a_kill_at_any_write_to_disk_repeats_no_payment_and_one_request_at_most(tmp_path, share):
+    task = 'await tools.pay({to: `lucky ${Math.random()}`}); store("first", 6); file("a.txt", "A")'
+    code = f'return tools.subagent({{task: {json.dumps(task)}, tools: ["*"]}})'
+    for number in itertools.count(1):
+        (folder := tmp_path / str(number)).mkdir()
+        if not await bank.was_killed(str(folder), code=code, die_at=[number, share], subagents=True):
+            break
+        async with Engine(tools=bank.TOOLS) as plain:
+            session = await plain.session(folder, id="s")
+            engine = bank.with_subagents(plain, session, folder)
+            result = await engine.run(code, session=session, run_id="run", deps=folder)
+            while result.pending:
+                (call,) = result.pending
+                is_paid = call.arguments["to"] in bank.marks(folder)
+                decision = Decision("resolve", value="paid later") if is_paid else Decision("retry")
+                result = await engine.resume("run", session=session, decisions={call.id: decision}, deps=folder)
+            assert result.value.endswith('[6,"paid later"]') and [item.name for item in result.output] == ["a.txt"]
+            assert (await engine.replay("run", session=session)).ok and not await engine.unfinished(session)
+        assert len(bank.marks(folder)) == 2 and len((folder / "requests").read_text().split()) in (3, 4)
+    assert number > 20

@@ -88,10 +88,32 @@ def _die_at(number, share):
     disk.write_all = dying
 
 
-async def _host(folder, code=None, die_at=None, limits=None):
+def with_subagents(engine, session, folder):
+    """Give the engine with subagents that run their task as a script, and then another. Each request leaves a line."""
+    from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+
+    from toolweave.agent import Agent, ChatModel
+    from toolweave.models import Price
+
+    async def answer(messages, info):
+        with Path(folder, "requests").open("a") as file:
+            file.write("request\n")
+        scripts = [messages[0].parts[0].content, 'return [load("first"), await tools.pay({to: "later"})]']
+        if left := scripts[len(messages) // 2 :]:
+            yield {0: DeltaToolCall("codemode", json.dumps({"code": left[0]}), tool_call_id="c")}
+        else:
+            yield messages[-1].parts[-1].content
+
+    model = ChatModel(FunctionModel(stream_function=answer), price=Price(input=1))
+    return Agent(engine, session, model=model, subagents=True).engine
+
+
+async def _host(folder, code=None, die_at=None, limits=None, subagents=False):
     scripts = Path(folder, "scripts")
     async with Engine(tools=TOOLS, scripts=scripts if scripts.is_dir() else None) as engine:
         session = await engine.session(folder, id="s")
+        if subagents:
+            engine = with_subagents(engine, session, folder)
         if die_at:
             _die_at(*die_at)
         if code:

@@ -114,7 +114,7 @@ def _blocks(message: Message) -> list[dict[str, Any]]:
 def _request_parts(message: Message) -> list[ModelRequestPart]:
     text = to_valid_unicode(message_text(message))
     images = [BinaryContent(base64.b64decode(one["data"]), media_type=one["mimeType"]) for one in images_of(message)]
-    content: str | list[str | BinaryContent] = [text, *images] if images else text
+    content: str | list[str | BinaryContent] = [*filter(None, [text]), *images] if images else text
     if message["role"] == "toolResult":
         part = ToolReturnPart(message["toolName"], content, _call_id(message["toolCallId"]))
         part.outcome = "failed" if message.get("isError") else "success"

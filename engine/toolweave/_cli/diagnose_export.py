@@ -25,6 +25,7 @@ from toolweave._cli.diagnose_credentials import Credentials, without_lookalikes
 from toolweave._cli.setup import Setup
 from toolweave._storage.interface import is_run
 from toolweave._storage.locations import storage_at
+from toolweave._storage.subagents import run_of_subagent
 from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.policy.knowledge import scalars_in
 from toolweave_bridge.tools.secrecy import MASK, PATTERN_PREFIX, masked, secret_values
@@ -51,7 +52,6 @@ _PROGRAMS = re.compile(r"npx|node|bunx?|deno|uvx?|pipx|python[\d.]{0,4}|docker|p
 # An entry's settings that validation has held to a number, a switch or one of our own words.
 _PLAIN_SETTINGS = ("type", "protocol", "exposure", "timeout", "startup_timeout", "concurrency", "trust_hints")
 
-_SUBAGENT_PREFIX = "subagent."
 # With a line's hashes, a short secret could be guessed. The seed gives what a script drew at random.
 _REVEALING_MEMBERS = ("hash", "digest", "seed")
 _PERSON_MEMBERS = ("principal", "reviewer")
@@ -140,7 +140,7 @@ async def session_members(address: Address, credentials: Credentials, secret_nam
     for name in sorted(await storage.journals()):
         if is_run(name):
             member, holds = f"session/runs/{name}.jsonl", "a run's script, inputs, calls and results"
-        elif name.startswith(_SUBAGENT_PREFIX):
+        elif run_of_subagent(name):
             member, holds = f"session/{name}.jsonl", "A SUBAGENT'S WHOLE CONVERSATION"
         else:
             continue
