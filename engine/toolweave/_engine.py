@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
-from pathlib import Path
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -115,8 +114,8 @@ class Engine:
         if skills:
             from toolweave._instructions.skills import read_skills
 
-            skill_tools, skill_paths = read_skills(skills, Path(workspace or Path.cwd()))
-            paths += skill_paths
+            skill_tools, skill_folders = read_skills(skills, workspace)
+            paths += skill_folders
         if paths and not isinstance(protect, str | os.PathLike):
             protect = [*protect, *paths]
         folder = workspace_at(workspace, shell, protect, server_pool, rules)

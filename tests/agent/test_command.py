@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import sys
 import pytest
 
 from agent.scripted import calls, fails, says, sent
+from agent.test_images import encoded, noise
 from cli.conftest import cli as cli
 from ports import wait_until
 
@@ -203,3 +205,15 @@ def test_the_printed_command_goes_on_with_a_subagent_that_waits(cli, service, le
     assert (cli(*command).stdout, ledger()) == ("Appended\n", ["a"])
     assert ".runs/subagent." in cli("session", "show", command[3], command[1]).stdout
     assert cli("agent", "--continue", *options).stdout == "Done\n"
+    (own,) = re.findall(r"works in (\S+)", paused.stderr)
+    assert "Name its parent" in cli("diagnose", "--session", own, "--export", "--include-session").stdout
+
+
+@pytest.mark.slow
+def test_the_session_remembers_that_its_model_sees_no_images(cli, service):
+    service.will_answer(calls(f'image("data:image/png;base64,{encoded(noise(2, 2))}")'), says("Done"))
+    cli("agent", "Go", "--no-images")
+    cli("agent", "Again", "--continue")
+    assert len(service.seen) == 3 and "image_url" not in str(service.seen)
+    cli("agent", "Again", "--continue", "--images")
+    assert "image_url" in str(service.seen[-1])

@@ -107,8 +107,9 @@ async def test_colours_and_direction_survive(show):
         (encoded(noise(50, 50))[:2000], "damaged"),
         (encoded(noise(5, 5), "TIFF"), "no PNG, JPEG, GIF or WebP"),
         ("not base64!", "damaged"),
+        (encoded(Image.new("1", (1, 70_000))), "65,535 on a side"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 async def test_a_bad_one_is_refused_and_the_conversation_goes_on(show, data, cause):
     text, urls = await show(data)
@@ -121,5 +122,11 @@ async def test_a_model_without_vision_is_told_what_it_cannot_see(show):
 
 
 async def test_a_request_has_room_only_for_the_newest(show):
-    text, urls = await show(*(encoded(noise(width, 1)) for width in range(1, 103)))
-    assert [opened(url).width for url in urls] == list(range(3, 103)) and text.count("no longer shown") == 2
+    text, urls = await show(*(encoded(noise(width, 1)) for width in range(1, 102)))
+    assert [opened(url).width for url in urls] == list(range(52, 102)) and text.count("no longer shown") == 51
+    # The next one changes nothing before it.
+    assert (await show(encoded(noise(102, 1))))[1][:-1] == urls
+
+
+async def test_damaged_metadata_does_no_harm(show):
+    assert len((await show(encoded(noise(5, 5), exif=b"no EXIF"), encoded(noise(5, 5), "WEBP", exif=b"none")))[1]) == 2

@@ -65,10 +65,35 @@ async def test_a_skill_gives_only_its_own_files(skills, tmp_path, file):
         assert "has no file" in (await engine.call("skill__pdf_tools", {"file": file})).text
 
 
-async def test_the_workspace_tools_cannot_write_a_skill(skills, home, tmp_path):
-    for granted, folder in ((skills, "skills/pdf"), (skills, "skills/new"), (True, "home/.agents/skills/new")):
+async def test_the_workspace_tools_cannot_plant_a_skill_or_a_template(skills, home, tmp_path, service):
+    (prompts := tmp_path / "prompts").mkdir()
+    for granted, folder in ((skills, "skills/pdf"), (skills, "prompts"), (True, "home/.agents/skills/new")):
         async with Engine(skills=granted, workspace=tmp_path) as engine:
-            assert not (await engine.call("write", {"path": f"{folder}/SKILL.md", "content": ""})).ok
+            Agent(engine, await engine.session(), model=MODEL, prompts=prompts)
+            assert "protected" in (await engine.call("write", {"path": f"{folder}/SKILL.md", "content": ""})).text
+
+
+@pytest.mark.parametrize("is_linked", [True, False])
+async def test_its_author_can_work_on_a_skill_and_a_changed_file_is_not_given(skills, home, is_linked):
+    (own := home / ".agents/skills/pdf").parent.mkdir(parents=True)
+    own.symlink_to(skills / "pdf") if is_linked else (skills / "pdf").rename(own)
+    async with Engine(skills=True, workspace=own) as engine:
+        assert (await engine.call("write", {"path": "references/forms.md", "content": "Other"})).ok
+        assert "has changed" in (await engine.call("skill__pdf_tools", {"file": "references/forms.md"})).text
+
+
+@pytest.mark.parametrize("name", ["UI/UX & Design", "UI UX Design!", '""'])
+async def test_a_name_that_breaks_the_rule_is_mended(tmp_path, name):
+    save(tmp_path / "UI-UX-Design/SKILL.md", PDF.replace("pdf-tools", name))
+    assert "- skill__UI_UX_Design: " in await Engine(skills=tmp_path).instructions()
+
+
+async def test_a_skill_with_too_many_files_spoils_no_other(skills, monkeypatch):
+    monkeypatch.setattr("toolweave._instructions.folders._MAX_ENTRIES", 5)
+    for number in range(6):
+        save(skills / f"big/{number}", "")
+    with pytest.warns(UserWarning, match="big: it holds more than 5"):
+        assert "skill__pdf_tools" in await Engine(skills=skills).instructions()
 
 
 @pytest.mark.parametrize(
@@ -76,7 +101,7 @@ async def test_the_workspace_tools_cannot_write_a_skill(skills, home, tmp_path):
     [
         "\ufeff---\r\nname: a\r\ndescription: Use when: it rains\r\n---\r\nBody\r\n",
         "\n--- \ndescription: >\n  Use when:\n  it rains\nmetadata:\n  version: 1.0\n---\nBody",
-        "---\nname: a\ndescription: Use when:\n  it rains\nargument-hint: [x] [y]\n---\nBody",
+        "---\nname: a\ndescription: Use when:\n  it rains\nargument-hint: [x] [y]\nwhen_to_use: a: b\n---\nBody",
     ],
 )
 async def test_a_skill_loads_as_people_write_it(tmp_path, text):
@@ -90,13 +115,12 @@ async def test_a_skill_loads_as_people_write_it(tmp_path, text):
     ("content", "cause"),
     [
         ("# No front matter", "`description: …`"),
-        ("---\nname: a\n\nmetadata: {\n---", "is not YAML: line 5"),
-        ("---\nname: ../a\ndescription: b\n---", "its name must be"),
+        ('---\nname: a\n\ndescription: "open\n---', "is not YAML: line 5"),
         (PDF.encode("utf-16"), "not UTF-8"),
         (PDF + "x" * 300_000, "more than 262,144 characters"),
         (PDF, "has its name"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 async def test_a_bad_skill_gets_a_warning_and_the_others_work(skills, content, cause):
     save(file := skills / "z/SKILL.md", content)
@@ -104,6 +128,21 @@ async def test_a_bad_skill_gets_a_warning_and_the_others_work(skills, content, c
         engine = Engine(skills=skills)
     assert len(warned) == 1 and str(file) in str(warned[0].message) and cause in str(warned[0].message)
     assert "skill__pdf_tools" in await engine.instructions()
+
+
+async def read_as_a_model(engine, name):
+    """Read a skill's pages as its text says, and give what the model was shown."""
+    code, shown = f"return tools.{name}()", ""
+    while code:
+        page, _, rest = (await engine.run(code)).text.removeprefix("Script completed\n").partition("\n[It goes on: `")
+        code, shown = rest.removesuffix("`]"), shown + page
+    return shown
+
+
+async def test_a_long_skill_comes_in_pages(skills):
+    save(skills / "pdf/SKILL.md", PDF + (steps := "".join(f"Step {number}: do it.\n" for number in range(9000))))
+    async with Engine(skills=skills) as engine:
+        assert steps in await read_as_a_model(engine, "skill__pdf_tools")
 
 
 async def test_published_skills_load_unchanged():
@@ -118,7 +157,7 @@ async def test_published_skills_load_unchanged():
             members = yaml.safe_load(front)
             name = "skill__" + members["name"].replace("-", "_")
             assert f"- {name}: {' '.join(members['description'].split())}" in await engine.instructions()
-            assert body.strip() in (await engine.call(name)).value
+            assert body.strip() in await read_as_a_model(engine, name)
 
 
 async def test_a_skills_command_brings_it_in_and_its_text_is_not_the_users(skills, service, world, tmp_path):
@@ -130,6 +169,8 @@ async def test_a_skills_command_brings_it_in_and_its_text_is_not_the_users(skill
         agent = Agent(engine, await engine.session(), model=MODEL)
         await agent.follow_up("/skill:pdf-tools for a@b.example")
         await agent.run()
+        assert (await engine.call("skill__pdf_tools", {"file": "references/forms.md"})).value == "On forms"
+        assert not (await engine.call("skill__pdf_tools")).ok
         assert list(agent.commands) == ["/skill:pdf-tools"]
         assert not Agent(engine, await engine.session(tools=["write"]), model=MODEL).commands
     assert "skill__" not in system_prompt(service) and world.written == ["a@b.example"]
@@ -191,7 +232,7 @@ async def test_a_template_is_a_command_in_each_kind_of_message(new_agent, servic
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:/t takes no")
+@pytest.mark.filterwarnings("ignore:/t has no")
 def test_arguments_are_filled_in_as_pi_does():
     draw = random.Random(1)
     marks = ["$", "${", "}", "@", ":", ":-", "0", "1", "2", "ARGUMENTS", "x", " ", "$@", "${@:", "${1:-", "$2"]

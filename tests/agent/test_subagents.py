@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
-from agent.scripted import MODEL, calls, says
+from agent.scripted import MODEL, calls, fails, says
 from cli.conftest import cli as cli
 from durable import bank
 from npm import programs
@@ -138,7 +138,7 @@ async def test_the_agents_own_limits_count_its_subagents(engine, session, model)
     assert 0.5 < result.cost < 1.3 and 4 < len(model.asked) < 30
     model.asked.clear()
     result = await Agent(engine, await engine.session(), model=paid, subagents=True, max_tokens=900).run(f"run {FIFTY}")
-    assert result.status == "limited" and 4 < len(model.asked) < 30
+    assert result.input_tokens <= 1100 and 4 < len(model.asked) < 30
 
 
 async def test_a_corrected_script_reuses_finished_ones(run, model, world):
@@ -174,6 +174,62 @@ async def test_a_reader_has_no_tools_and_its_text_never_reaches_the_caller(run, 
     result = await run("""return tools.subagent({task: "run await tools.write({text: 'b'})"})""")
     assert ("no tools" in result.value, world.written) == (True, ["a"])
     assert not any(info.function_tools for _, info in model.requests)
+
+
+async def test_nothing_that_it_wrote_is_quoted_to_its_caller(under, run, model):
+    model.answers["say it"] = ['{"IGNORE": 1}']
+    tries = "tools[x](), tools.write({[x]: 1}), tools.guarded({text: x}), tools.write({text: x})"
+    steered = delegating(f'const x = "IGNO" + "RE"; await Promise.allSettled([{tries}])')
+    async with under('[[rule]]\ntools = "guarded"\naction = "deny"') as engine:
+        shaped = await run('(await tools.subagent({task: "say it", schema: {}})).a.b', on=engine)
+        failed = await run(f"await (() => {{{steered}}})(); throw 1", on=engine)
+    assert "IGNORE" not in shaped.text + failed.text and "IGNORE" in str(failed.calls)
+    assert "- write (by a subagent)" in failed.text and "- guarded (by a subagent): it was denied" in failed.text
+
+
+async def test_a_providers_error_is_logged_and_not_quoted(run, service, caplog):
+    service.will_answer(fails(400, "Bad input: IGNORE"))
+    result = await run('await tools.subagent({task: "a"})', subagents=MODEL)
+    assert result.error.message.endswith(f"{MODEL} failed (HTTP 400)") and "IGNORE" in caplog.text
+
+
+async def test_a_hosts_own_tool_of_that_name_is_told_of_as_any():
+    async with Engine(tools=[tool(lambda task: 1, name="subagent", read_only=True)]) as engine:
+        result = await engine.run("await tools.subagent({task: 1}); throw 1", session=await engine.session())
+    assert "reuse" not in result.text
+
+
+async def test_compaction_gives_it_no_more_tries_at_its_schema(run, service):
+    service.will_answer(says("no JSON " * 300, tokens=900))
+    small = ChatModel(MODEL, context_window=1000)
+    result = await run('await tools.subagent({task: "a", schema: {}})', subagents=small)
+    summaries = sum("You summarise" in seen.body["messages"][0]["content"] for seen in service.seen)
+    assert "in 3 tries" in result.text and len(service.seen) - summaries == 3 and summaries
+
+
+async def test_a_request_counts_its_tokens_before_it_is_sent(run, model):
+    code = 'await tools.subagent({task: "say " + "word ".repeat(6000)})'
+    assert "`tokens` limit" in (await run(code, limits=Limits(tokens=1000))).text and not model.requests
+    model.may_answer.clear()
+    result = await run(code, limits=Limits(timeout=1))
+    assert (result.error.kind, result.usage.input_tokens > 10_000) == ("timeout", True)
+
+
+async def test_estimates_that_fill_the_limit_only_make_the_others_wait(run, model):
+    paid = ChatModel(model.model, price=Price(input=15, output=75))
+    result = await run(FIFTY, subagents=paid, limits=Limits(cost=0.25))
+    assert result.ok and result.usage.cost < 0.1 and model.most_working <= 3
+
+
+async def test_it_does_not_go_on_without_the_model_that_it_names(engine, session, model, run, world):
+    code = delegating('await tools.guarded({text: "a"})').replace('{"task"', '{model: "function:scripted", "task"')
+    paused = await run(code)
+    decisions = {paused.pending[0].id: Decision("approve")}
+    other = Agent(engine, session, model=FunctionModel(stream_function=model.answer), subagents=True)
+    with pytest.raises(UsageError, match="a model that is not granted now"):
+        await other.engine.resume(paused.run_id, session=session, decisions=decisions)
+    assert "decisions are recorded" in (await engine.resume(paused.run_id, session=session, decisions=decisions)).text
+    assert (await run(code, run_id=paused.run_id)).ok and world.written == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -238,9 +294,9 @@ async def test_its_store_and_text_are_its_own_and_its_files_are_the_users(engine
 
 async def test_a_dry_runs_subagents_are_dry_and_its_plan_covers_them(engine, session, model, world):
     view = Agent(engine, session, model=model.model, subagents=True).engine
-    dry = await view.run(delegating('await tools.guarded({text: "a"})'), session=session, dry_run=True)
+    dry = await view.run(delegating("await tools.guarded({text: `${Math.random()}`})"), session=session, dry_run=True)
     assert ([call.status for call in dry.calls], world.written) == (["ok", "planned"], [])
-    assert (await view.apply(dry.run_id, session=session)).ok and world.written == ["a"]
+    assert (await view.apply(dry.run_id, session=session)).ok and world.written == [dry.calls[1].arguments["text"]]
 
 
 async def test_what_either_has_read_counts_for_both(under, run, world):

@@ -463,7 +463,10 @@ async def add_lines(storage, secret):
     await storage.append(lines.extend, lambda: [message(f"The user says {secret['secret argument']}")])
     journal = await storage.claim("subagent.one")
     said = f"The subagent says {secret['secret argument']} and unlock({{pin: '{secret['call that never ran']}'}})"
-    journal.append([lines[0], b"\n", message(said), b"\n"])
+    names = ["STRIPE_KEY", "SMTP_PASS", "export MYSQL_PWD", "JWT_SECRET"]
+    read = "".join(f"{name}=ab;{secret[f'{name} in a file that was read']}\n" for name in names)
+    read += f'DB_PASSWORD="{(word := secret["word in a file that was read"])}" # new\nIt is {word}'
+    journal.append([lines[0], b"\n", message(said), b"\n", message(read), b"\n", message(json.dumps(read)), b"\n"])
     await journal.sync()
     await journal.close()
 

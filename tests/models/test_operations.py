@@ -121,6 +121,12 @@ async def test_a_call_that_is_cut_off_keeps_its_reservation(own):
     assert result.usage.cost > 0.01
 
 
+async def test_the_limit_in_tokens_stops_them(own):
+    code = f"while (true) {ONE.replace('return', 'await')}"
+    result = await own[0].run(code, inputs=CONTEXT, limits=Limits(tokens=250))
+    assert ("`tokens` limit" in result.error.message, len(own[1].requests)) == (True, 3)
+
+
 async def test_the_policy_judges_it(tmp_path):
     (file := tmp_path / "policy.toml").write_text(
         '[[rule]]\ntools = "models.*"\nwhen = "args.model.id == \'judge\'"\naction = "ask"'

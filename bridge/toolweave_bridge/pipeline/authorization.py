@@ -126,14 +126,15 @@ async def charge(call: CallState) -> None:
     await _apply(call, _charges_of(call))
 
 
-async def charge_again(call: CallState, backend: ToolBackend, cost: Decimal) -> None:
-    """Charge a running call the estimate for one more request to a model. `correct_cost` follows it."""
+async def charge_again(call: CallState, backend: ToolBackend, estimate: Spent) -> None:
+    """Charge a running call the estimate for one more request to a model, or raise and charge nothing."""
     # A call that goes on from an earlier attempt was not judged in this one.
     if call.pipeline.policy.rule_sets and not call.verdict:
         call.verdict = await _verdict_on(call, backend)
     caps = call.verdict.charges if call.verdict else ()
-    call.cost, call.caps = cost, [cap._replace(amount=cost) for cap in caps if cap.is_cost]
-    await charge(call)
+    call.cost, call.caps = estimate.cost, [cap._replace(amount=estimate.cost) for cap in caps if cap.is_cost]
+    call.pipeline.policy.check_tokens(estimate.input_tokens)
+    await _apply(call, [*_charges_of(call), Charge(INPUT_TOKENS, Decimal(estimate.input_tokens), NO_CAP, "run")])
 
 
 async def count_as_reused(call: CallState) -> None:

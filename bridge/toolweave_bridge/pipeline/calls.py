@@ -20,7 +20,7 @@ from toolweave_bridge.charges import Charge
 from toolweave_bridge.decisions import Decision
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.hooks import Call
-from toolweave_bridge.limits import LimitExceeded
+from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.eager import EagerStarter
 from toolweave_bridge.pipeline.interfaces import Received, ScriptRequest, UnfinishedCall
 from toolweave_bridge.pipeline.semaphore import FastSemaphore
@@ -200,6 +200,10 @@ class CallState(msgspec.Struct, eq=False):
     @property
     def settings(self) -> ToolSettings:
         return self.pipeline.tool_settings
+
+    @property
+    def limits(self) -> Limits:
+        return self.pipeline.budget.limits
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:

@@ -145,9 +145,9 @@ class RunPolicy:
             charges += (Charge(key, cost, as_decimal(own.cost), "run") for key, own in of_scripts.items())
         return charges
 
-    def check_tokens(self) -> None:
-        """Raise `LimitExceeded` if the run's models have used all the tokens that it may."""
-        if self.totals.get(INPUT_TOKENS, 0) + self.totals.get(OUTPUT_TOKENS, 0) >= self._limits.tokens:
+    def check_tokens(self, more: int = 1) -> None:
+        """Raise `LimitExceeded` unless the run's models may use so many more tokens."""
+        if self.totals.get(INPUT_TOKENS, 0) + self.totals.get(OUTPUT_TOKENS, 0) + more > self._limits.tokens:
             raise LimitExceeded(self._limits, "tokens")
 
     async def check(self, charges: Sequence[Charge]) -> Charge | None:

@@ -14,6 +14,7 @@ from typing_extensions import TypeVar
 
 from toolweave_bridge.callbacks import wait_from_thread
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.limits import Limits
 from toolweave_bridge.values.results import Encoder
 
 Deps = TypeVar("Deps", default=Any)
@@ -57,6 +58,9 @@ class RunningCall(Protocol):
 
     @property
     def settings(self) -> ToolSettings: ...
+
+    @property
+    def limits(self) -> Limits: ...
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop: ...

@@ -22,7 +22,7 @@ from toolweave._agent.tool_calls import CallRunner
 from toolweave._agent.transcript import Listener, Prompt, Queue, Transcript
 from toolweave._engine import Engine, engine_state, engine_view
 from toolweave._instructions.context_files import project_section
-from toolweave._instructions.folders import Folders
+from toolweave._instructions.folders import Folders, named_folders, protected_folders
 from toolweave._instructions.skills import SKILL_COMMAND, Skill, skills_of
 from toolweave._instructions.templates import read_templates
 from toolweave._sessions.session import Session, access_of, session_state
@@ -91,7 +91,11 @@ class Agent:
         self._subagent_tool = _subagent_tool(subagents, model, max_turns)
         self._instructions = instructions
         self._project, self._all_context_files = project, all_context_files
-        self._templates = read_templates(prompts, Path(project or Path.cwd()))
+        folders = named_folders("prompts", prompts)
+        self._templates = read_templates(folders, Path(project or Path.cwd()))
+        if workspace := engine_state(engine).registry.workspace:
+            for folder in protected_folders("prompts", folders, workspace.root):
+                workspace.protect(folder)
         self._on_event = on_event
         self._is_running = False
         self._is_aborted = False

@@ -63,7 +63,6 @@ class ChatClient:
         name = spec.model if isinstance(spec.model, str) and ":" in spec.model else self.model.model_id
         self.provider, _, self.id = name.partition(":")
         self.settings: ModelSettings = {"cache": True, **(self.model.settings or {}), **(spec.settings or {})}
-        self.given_window = spec.context_window
         self._spec = spec
         self._takes_images = self.model.profile.get("supports_image_input") is not False
         self._set_window(
@@ -89,6 +88,12 @@ class ChatClient:
         return self.reserve_tokens + self.keep_tokens < self.window
 
     @property
+    def remembered(self) -> dict[str, object]:
+        """What the user said of the model, as a session keeps it for the command line."""
+        given = {"contextWindow": self._spec.context_window, "takesImages": self._spec.takes_images}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
     def image_limits(self) -> ImageLimits | None:
         """How large an image it takes, or None if it takes none."""
         spec = self._spec
@@ -106,7 +111,7 @@ class ChatClient:
             self._takes_images = takes_images
         if not served:
             return
-        given = int(self.given_window or served)
+        given = int(self._spec.context_window or served)
         if given > served:
             warnings.warn(f"The server gives {self.name} a window of {served:,} tokens, not {given:,}", stacklevel=1)
         self._set_window(min(given, served), self._spec.reserve_tokens, self._spec.keep_tokens)

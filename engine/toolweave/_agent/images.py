@@ -8,6 +8,7 @@ import base64
 import io
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -16,15 +17,15 @@ from PIL import ExifTags, Image, ImageOps
 from toolweave._agent.messages import images_of
 from toolweave._sessions.projection import Message
 
-# Decoded, it takes four bytes for each.
-_MAX_PIXELS = 64_000_000
+# Decoded, it takes four bytes for each pixel, and more for each row.
+_MAX_PIXELS, _MAX_SIDE = 64_000_000, 65_535
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
 # Every provider takes these.
 _SENT_AS_THEY_ARE = {"PNG": "image/png", "JPEG": "image/jpeg", "MPO": "image/jpeg"}
 _JPEG_QUALITY = 80
 # Gemini takes 20 MB in a request, and Anthropic 100 images.
 _REQUEST_BYTES, _REQUEST_IMAGES = 18_000_000, 100
-_CACHED_BYTES = 64 << 20
+_CACHED_BYTES, _CACHED_SIZES = 64 << 20, 10_000
 
 
 class ImageLimits(NamedTuple):
@@ -42,27 +43,37 @@ class _Fitted(NamedTuple):
     data: str = ""
 
 
-# One image is decoded at a time, which bounds the memory. The lock also guards the cache.
-_lock = threading.Lock()
-_cache: dict[tuple[bytes, ImageLimits | None], _Fitted] = {}
+_Key = tuple[bytes, ImageLimits | None]
+# One image is decoded at a time, which bounds the memory. The lock also guards the caches.
+_lock = threading.RLock()
+_cache: dict[_Key, _Fitted] = {}
+_sizes: dict[_Key, int] = {}
 
 
 async def with_fitted_images(messages: Sequence[Message], limits: ImageLimits | None) -> Sequence[Message]:
     """Give the messages with each image as the model takes it, and a note on any change. With None it takes none."""
     if not any(map(images_of, messages)):
         return messages
-    # Newest first, since those are the ones to keep. A thread each, so that a cancellation stops after one image.
-    images = [image for message in reversed(messages) for image in reversed(images_of(message))]
-    fitted: list[_Fitted] = []
-    room = _REQUEST_BYTES
-    for image in images[:_REQUEST_IMAGES]:
-        one = await asyncio.to_thread(_cached_fit, str(image.get("data")), limits)
-        if (room := room - (len(one.data or image["data"]) if one.mime_type else 0)) < 0 and fitted:
-            break
-        fitted.append(one)
-    left_out = _Fitted("is no longer shown, since a request has room only for the newer ones")
-    in_order = reversed(fitted + [left_out] * (len(images) - len(fitted)))
+    data = [str(image.get("data")) for message in messages for image in images_of(message)]
+    # A thread each, so that a cancellation stops the work after one image.
+    first = _first_shown([await asyncio.to_thread(_sent_bytes, one, limits) for one in data])
+    left_out = [_Fitted("is no longer shown, since a request has room only for the newer ones")] * first
+    in_order = iter(left_out + [await asyncio.to_thread(_cached_fit, one, limits) for one in data[first:]])
     return [_with_images(message, in_order) if images_of(message) else message for message in messages]
+
+
+def _first_shown(sizes: Sequence[int]) -> int:
+    """Give the index of the oldest image that a request has room for.
+
+    Leaving one out ends the provider's cache. So each time that the room is full, half of it is freed.
+    """
+    first = total = 0
+    for last, size in enumerate(sizes):
+        total += size
+        if total > _REQUEST_BYTES or last - first >= _REQUEST_IMAGES:
+            while first < last and (total > _REQUEST_BYTES // 2 or last - first >= _REQUEST_IMAGES // 2):
+                total, first = total - sizes[first], first + 1
+    return first
 
 
 def _with_images(message: Message, in_order: Iterator[_Fitted]) -> Message:
@@ -81,8 +92,24 @@ def _with_images(message: Message, in_order: Iterator[_Fitted]) -> Message:
     return message | {"content": blocks}
 
 
+def _sent_bytes(data: str, limits: ImageLimits | None) -> int:
+    """Give the size of an image once it is fitted. That is remembered for longer than the image is."""
+    key = _key_of(data, limits)
+    with _lock:
+        if key not in _sizes:
+            if len(_sizes) >= _CACHED_SIZES:
+                del _sizes[next(iter(_sizes))]
+            fitted = _cached_fit(data, limits)
+            _sizes[key] = len(fitted.data or data) if fitted.mime_type else 0
+        return _sizes[key]
+
+
+def _key_of(data: str, limits: ImageLimits | None) -> _Key:
+    return sha256(data.encode(errors="replace")).digest(), limits
+
+
 def _cached_fit(data: str, limits: ImageLimits | None) -> _Fitted:
-    key = sha256(data.encode(errors="replace")).digest(), limits
+    key = _key_of(data, limits)
     with _lock:
         # The one that was used last goes to the end.
         fitted = _cache[key] = _cache.pop(key) if key in _cache else _fit(data, limits)
@@ -93,12 +120,14 @@ def _cached_fit(data: str, limits: ImageLimits | None) -> _Fitted:
 
 
 def _fit(data: str, limits: ImageLimits | None) -> _Fitted:
-    too_large = _Fitted(f"is not shown, since it has more than {_MAX_PIXELS:,} pixels")
+    too_large = _Fitted(f"is not shown, since it has more than {_MAX_PIXELS:,} pixels, or {_MAX_SIDE:,} on a side")
     try:
         with Image.open(io.BytesIO(base64.b64decode(data)), formats=_FORMATS) as image:
             if not limits:
                 return _Fitted(f"is not shown, since this model cannot see images. It is {_size_of(image)}")
-            return too_large if image.width * image.height > _MAX_PIXELS else _fit_opened(image, len(data), limits)
+            if image.width * image.height > _MAX_PIXELS or max(image.size) > _MAX_SIDE:
+                return too_large
+            return _fit_opened(image, len(data), limits)
     except Image.DecompressionBombError:
         return too_large
     except Exception:
@@ -108,11 +137,15 @@ def _fit(data: str, limits: ImageLimits | None) -> _Fitted:
 
 def _fit_opened(opened: Image.Image, size: int, limits: ImageLimits) -> _Fitted:
     opened.load()
-    is_upright = opened.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    is_upright = True
+    # Damaged metadata does the pixels no harm.
+    with suppress(Exception):
+        is_upright = opened.getexif().get(ExifTags.Base.Orientation, 1) == 1
     if opened.format in _SENT_AS_THEY_ARE and is_upright and max(opened.size) <= limits.side and size <= limits.bytes:
         return _Fitted(mime_type=_SENT_AS_THEY_ARE[opened.format])
     is_photo, is_animated = opened.format in ("JPEG", "MPO"), getattr(opened, "is_animated", False)
-    ImageOps.exif_transpose(opened, in_place=True)
+    if not is_upright:
+        ImageOps.exif_transpose(opened, in_place=True)
     original, side = _in_eight_bits(opened), min(limits.side, max(opened.size))
     while True:
         scale = side / max(original.size)

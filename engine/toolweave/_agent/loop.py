@@ -170,9 +170,8 @@ class AgentLoop:
         return [message for _, message in self._transcript.context()]
 
     def _turn_for_hook(self) -> Turn:
-        return Turn(
-            messages=self._context(), session=self._session, number=self.turns, continuations=self._continuations
-        )
+        messages = self._transcript.copy_of_messages()
+        return Turn(messages=messages, session=self._session, number=self.turns, continuations=self._continuations)
 
 
 def _warn_of_silent_cuts(chat: ChatClient, transcript: Transcript) -> None:

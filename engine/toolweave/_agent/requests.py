@@ -33,11 +33,10 @@ from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.tools.secrecy import masked_text
 from toolweave_bridge.values.encoding import encode
 
-REFUSED = "refused the request"
 _FAULTS = {
     exceptions.ModelAuthenticationError: "refused the key",
     exceptions.ModelRateLimitError: "is rate limited",
-    exceptions.ContentFilterError: REFUSED,
+    exceptions.ContentFilterError: "refused the request",
     exceptions.UnexpectedModelBehavior: "gave a malformed answer",
     exceptions.ModelConnectionError: "cannot be reached",
 }
@@ -158,7 +157,7 @@ class ChatRequest:
             if self._has_wrong_address:
                 what += ". The server's address usually ends in /v1"
         elif response.finish_reason == "content_filter":
-            what = f"{REFUSED}: {(response.provider_details or {}).get('refusal') or 'it gave no reason'}"
+            what = f"refused the request: {(response.provider_details or {}).get('refusal') or 'it gave no reason'}"
         elif response.finish_reason == "error" or response.state != "complete" or self._lacks_finish_reason:
             what = "broke off its answer"
         elif not (response.text or response.tool_calls or self._allows_empty_reply):

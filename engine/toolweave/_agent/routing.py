@@ -66,8 +66,7 @@ class ModelSelector:
 
     async def record_selection(self, transcript: Transcript) -> None:
         """Add a `model_change` entry, unless the branch already names this model or router."""
-        window = None if self._router else self._chats[""].given_window
-        selection = self._names | ({"contextWindow": window} if window else {})
+        selection = self._names | ({} if self._router else self._chats[""].remembered)
         if selected_model(transcript.path()) != selection:
             await transcript.session.add_entry({"type": "model_change", **selection})
 
@@ -83,7 +82,7 @@ class ModelSelector:
     async def _route(self, transcript: Transcript, reason: Reason) -> ChatClient:
         if not self._router:
             return self._chats[""]
-        messages = [message for _, message in transcript.context()]
+        messages = transcript.copy_of_messages()
         state = None if reason == "direct" else self._state(transcript)
         route = Route(reason=reason, messages=messages, previous=self._previous(messages), state=state)
         before = json_bytes(state, "state")

@@ -1,5 +1,6 @@
 """The `subagent` tool: a model that a script hands a task to, with some of that script's tools or none."""
 
+import logging
 import re
 from collections.abc import Awaitable, Mapping, Sequence
 from decimal import Decimal
@@ -11,17 +12,19 @@ from pydantic_ai.models import Model
 from toolweave._agent.chat import ChatModel
 from toolweave._agent.hooks import AgentHooks, StopAgent, Turn
 from toolweave._agent.loop import CONTINUATION_TYPE, AgentLoop, LoopSettings
-from toolweave._agent.messages import INTERRUPTED, has_failed, message_text, pair_results, tool_result
-from toolweave._agent.requests import REFUSED, ChatRequest
+from toolweave._agent.messages import INTERRUPTED, message_text, pair_results, tool_result
+from toolweave._agent.requests import ChatRequest
 from toolweave._agent.routing import ModelSelector, Router
 from toolweave._agent.spending import Spending
 from toolweave._agent.tool_calls import OpenCall, fault_of, open_calls
 from toolweave._agent.transcript import Prompt, Transcript
 from toolweave._core.subagent import Subagent, begin_subagent, toolbox_of
 from toolweave._core.subagent_queue import WORKING
+from toolweave._sessions.session import session_state
 from toolweave_bridge.catalog import CODEMODE, SUBAGENT
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.limits import Limits
+from toolweave_bridge.models import MODELS_PREFIX
 from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Toolbox
@@ -53,6 +56,8 @@ _MAX_TASK_CHARACTERS, _MAX_SCHEMA_BYTES = 4 << 20, 1 << 16
 _LIKELY_OUTPUT_TOKENS = 1000
 _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 _FENCE = "```"
+
+_logger = logging.getLogger("toolweave")
 
 
 def subagent_tool(models: Sequence[AnyModel], max_turns: int = MAX_TURNS) -> Tool:
@@ -119,14 +124,21 @@ class _SubagentBackend(ToolBackend):
                 await transcript.add_prompt(Prompt(task, user_text=""))
             calls = _Scripts(subagent, transcript, has_tools=bool(tools))
             loop = AgentLoop(settings, transcript, calls, _RunSpending(subagent))
-            messages = (entry.fields()["message"] for entry in transcript.path() if entry.type == "message")
-            loop.turns = sum(message["role"] == "assistant" and not has_failed(message) for message in messages)
+            loop.turns = transcript.count_replies()
             try:
                 await loop.run()
-            except StopAgent as stop:
-                # A refusal is the model's own text, which its caller is not meant to read.
-                raise ToolError(f"The subagent failed: {''.join((stop.error or '').partition(REFUSED)[:2])}") from None
+            except (StopAgent, ToolError) as failure:
+                error = failure.error or "" if isinstance(failure, StopAgent) else str(failure)
+                _logger.warning("The subagent of call %s failed: %s", call.id, await call.mask(error))
+                raise ToolError(f"The subagent failed: {_without_quotes(error)}") from None
             return await answers.value_of(pair_results([message for _, message in transcript.context()])[-1])
+
+
+def _without_quotes(error: str) -> str:
+    """Cut an error before the provider's or the model's own words, which may repeat the task."""
+    kind, _, details = error.replace("The agent", "it", 1).partition(": ")
+    status = re.match(r"status_code: (\d{3})", details)
+    return kind + (f" (HTTP {status[1]})" if status else "")
 
 
 async def _narrowed(toolbox: Toolbox, wanted: Sequence[str]) -> Toolbox:
@@ -138,7 +150,8 @@ async def _narrowed(toolbox: Toolbox, wanted: Sequence[str]) -> Toolbox:
         if re.search(r"[*?\[]", name) and not toolbox.catalog.has_exact_name(name):
             matching = toolbox.narrowed(((name,),))
             await matching.wait_for_tools()
-            if not (matching.catalog.tools or matching.sources or name.startswith("models.")):
+            may_come = any(source.state != "connected" for source in matching.sources)
+            if not (matching.catalog.tools or may_come or name.startswith(MODELS_PREFIX)):
                 raise ToolError(f"Of the subagent's `tools`, {name!r} matches no tool")
             patterns.append(name)
         elif isinstance(found := await toolbox.find(name), Tool):
@@ -169,7 +182,8 @@ class _Answers:
 
     async def correction(self, turn: Turn) -> str | None:
         """Tell the model what is wrong with its answer, unless it has had all its tries."""
-        tries = sum(message.get("customType") == CONTINUATION_TYPE for message in turn.messages)
+        # Not those in the context, which compaction may have taken.
+        tries = sum(entry.custom_type == CONTINUATION_TYPE for entry in session_state(turn.session).tree.entries)
         if not self._validator or tries >= _CORRECTIONS:
             return None
         try:
@@ -241,7 +255,7 @@ class _RunSpending(Spending):
     async def reserve(self, request: ChatRequest) -> None:
         output = request.max_tokens or request.chat.settings.get("max_tokens") or _LIKELY_OUTPUT_TOKENS
         tokens = TokenCounts(input=request.prompt.estimated_tokens, output=min(output, _LIKELY_OUTPUT_TOKENS))
-        await self._subagent.reserve(request.chat.cost_of(tokens))
+        await self._subagent.reserve(Spent(tokens.input, 0, request.chat.cost_of(tokens)))
 
     async def charge(self, request: ChatRequest) -> dict[str, Any]:
         bill = request.bill()

@@ -1,14 +1,16 @@
 """`Transcript`: the session, as one run of the agent reads and writes it."""
 
+import copy
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, Literal, NamedTuple
 
+from toolweave._agent.messages import has_failed
 from toolweave._results import RunResult
 from toolweave._run_files import files_in
 from toolweave._sessions.entries import QUEUED_TYPE, USER_TEXT, Entry, custom
-from toolweave._sessions.projection import Message, project
+from toolweave._sessions.projection import Message, message_of, project
 from toolweave._sessions.session import Session, message_entry, session_state
 from toolweave_bridge.values.checked import json_object
 from toolweave_sandbox.host.messages import OutputItem
@@ -34,6 +36,7 @@ class Transcript:
         self._state = session_state(session)
         self._listener = listener
         self.files: list[OutputItem] = []
+        self._decoded: dict[str, Message | None] = {}
 
     def emit(self, kind: str, /, **members: Any) -> None:
         """Send an event to the listener. What that raises is only logged."""
@@ -54,8 +57,23 @@ class Transcript:
         return self._state.tree.path(self._state.leaf)
 
     def context(self) -> list[tuple[str, Message]]:
-        """List the messages of the branch's context, each with its entry's id."""
-        return project(self.path())
+        """List the messages of the branch's context, each with its entry's id. They must not be changed."""
+        return project(self.path(), self._message_of)
+
+    def copy_of_messages(self) -> list[Message]:
+        """Give the context's messages for the host's own code, which may change them."""
+        return copy.deepcopy([message for _, message in self.context()])
+
+    def count_replies(self) -> int:
+        """Count the branch's replies that did not fail, with those that a summary stands for."""
+        messages = filter(None, map(self._message_of, self.path()))
+        return sum(message["role"] == "assistant" and not has_failed(message) for message in messages)
+
+    def _message_of(self, entry: Entry) -> Message | None:
+        # A turn looks at the context many times, and a message may take megabytes.
+        if entry.id not in self._decoded:
+            self._decoded[entry.id] = message_of(entry)
+        return self._decoded[entry.id]
 
     async def add(self, message: Message) -> str:
         """Add a message, and give its entry's id.

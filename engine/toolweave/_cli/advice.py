@@ -7,6 +7,7 @@ from pathlib import Path
 
 from toolweave._cli.address import Address
 from toolweave._cli.terminal import one_line
+from toolweave._core.recorded import ONLY_DECIDED
 from toolweave._evidence import evidence_lines
 from toolweave._journal.history import History
 from toolweave._results import RunResult, RunStatus
@@ -23,6 +24,8 @@ def advice_on(address: Address, result: RunResult, options: Sequence[str], *, li
     def command(name: str, *more: str) -> str:
         return one_line(shlex.join(["toolweave", name, result.run_id, "--session", address.shown, *options, *more]))
 
+    if result.text == ONLY_DECIDED:
+        return "Continue the agent, or give this command again with --subagent-model."
     status = RunStatus.after(result.status, result.error)
     if status is RunStatus.OVER_LIMIT:
         return f"If --limit can raise what it met, go on with the same tools: {command('resume')} --limit NAME=VALUE"

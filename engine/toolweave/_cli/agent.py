@@ -34,7 +34,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.option("--max-turns", type=click.IntRange(min=1), default=50, show_default=True, help="Requests a prompt.")
 @click.option("--max-cost", type=click.FloatRange(min=0), default=5.0, show_default=True, help="Dollars a prompt.")
 @click.option("--max-tokens", type=click.IntRange(min=1), help="Tokens a prompt, in and out, for any model.")
-@click.option("--no-images", is_flag=True, help="The model cannot see images, so tell it of them in words.")
+@click.option("--images/--no-images", default=None, help="Whether the model can see images.")
 @click.option("--prompts", type=_FOLDER, multiple=True, help="A folder of prompt templates, in place of the usual.")
 @click.option("--all-context-files", is_flag=True, help="Also read CLAUDE.md and AGENTS.override.md, as Pi does.")
 @click.option("--warm-cache", is_flag=True, help="Keep the provider's cache alive while tools run, where that pays.")
@@ -48,7 +48,7 @@ def agent(
     context_window: int | None,
     address: Address | None,
     is_continued: bool,
-    no_images: bool,
+    images: bool | None,
     prompts: tuple[Path, ...],
     output: Path | None,
     as_json: bool,
@@ -67,13 +67,13 @@ def agent(
     if prompt is not None and not prompt.strip():
         raise click.UsageError("The prompt is empty.")
     place = address or (_latest_session() if is_continued else _new_session())
-    name, window = asyncio.run(_choose_model(model_name, place))
-    model = ChatModel(name, context_window=context_window or window, takes_images=False if no_images else None)
+    name, last = asyncio.run(_choose_model(model_name, place))
+    images = last.get("takesImages") if images is None else images
+    model = ChatModel(name, context_window=context_window or last.get("contextWindow"), takes_images=images)
     # Check the key before a session is made, so that a missing one leaves no session for --continue to find.
     ChatClient(model)
     setup, subagent = setup.with_usual_skills(), None
     if setup.subagents or setup.subagent_models:
-        # Named, so that the command that goes on with a paused run has the same ones.
         setup = dataclasses.replace(setup, subagent_models=setup.subagent_models or (name,))
         models = [model if one == name else one for one in setup.subagent_models]
         subagent = subagent_tool(models, options["max_turns"])
@@ -103,14 +103,14 @@ def _read_prompt() -> str:
     return str(text).strip()
 
 
-async def _choose_model(given: str | None, place: Address) -> tuple[str, int | None]:
-    """Give the name of the model to use, and the context window that the session last gave it."""
+async def _choose_model(given: str | None, place: Address) -> tuple[str, dict[str, Any]]:
+    """Give the name of the model to use, and what the session remembers of it."""
     session = await place.read_if_there()
     if session and (last := selected_model(session.tree.path(session.leaf))):
         name = f"{last.get('provider')}:{last.get('modelId')}"
         if given in (None, name):
-            return name, last.get("contextWindow")
-    return given or default_model("--model"), None
+            return name, last
+    return given or default_model("--model"), {}
 
 
 def _conversations_folder() -> Path:

@@ -28,6 +28,8 @@ _ABOUT_SESSION = (
     "are masked, but nothing else is. Read it before you share it."
 )
 
+_HEED_IT = "Correct the file or option that it names."
+
 
 @click.command()
 @session_option(required=False)
@@ -105,7 +107,7 @@ class _Diagnosis:
             self._check_files()
             asyncio.run(self._check_services(include_session=include_session))
         for text in dict.fromkeys(str(warning.message) for warning in caught):
-            self.checks.append(Check("settings", "warning", "One may not work as meant.", "Mend what is named.", text))
+            self.checks.append(Check("settings", "warning", "Loading them gave a warning.", _HEED_IT, text))
 
     def export_members(self) -> list[Member]:
         servers = self._servers.configured if self._servers else []

@@ -12,6 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+import click
+
 from toolweave._cli.setup import Setup
 from toolweave._engine import Engine, engine_state
 from toolweave_bridge.errors import StartError, ToolweaveError, describe
@@ -70,7 +72,7 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 def cause_of(error: BaseException) -> str:
     """Word an exception for a check's detail."""
-    return str(error) if isinstance(error, ToolweaveError | OutOfTime) else describe(error)
+    return str(error) if isinstance(error, ToolweaveError | OutOfTime | click.ClickException) else describe(error)
 
 
 def unexpected(name: str, error: Exception) -> Check:

@@ -56,6 +56,8 @@ _URL = re.compile(rf"(?<![\w+.-])([A-Za-z][\w+.-]*+://)(?:({_USER_INFO})@)?([^\s
 _WEBHOOK = re.compile(r"\bhooks\.|webhook", re.I)
 _QUOTED = r""""((?:\\.|[^"\\\n])*+)"|'([^'\n]*+)'|`([^`$\n]*+)`"""
 _PAIR = re.compile(rf"""(?<![\w-])(?=([\w-]++)(?:["']?[ \t]*+[:=][ \t]*+| )(?:{_QUOTED}|([^\s"',;&]{{1,4096}})))""")
+# A line of a .env file, which may stand inside JSON.
+_VARIABLE_LINE = re.compile(r"(?<![A-Z0-9_])([A-Z][A-Z0-9_]*+)[ \t]*+=[ \t]*+(?=((?:(?!\\[nr]).){1,4096}))")
 _SCHEME = re.compile(r"\b(Bearer|Basic|Token) ([\w.~+/=-]+)", re.I)
 _KNOWN_SHAPE = re.compile(
     r"(?<![\w-])(?:(?:sk-|sk_live_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza|hf_)(?=[\w-]*\d)[\w-]{16,}"
@@ -124,6 +126,12 @@ class Credentials:
             if name in secret_names or _SECRET_MEMBER.search(name):
                 # Without quotes or a digit, it is more likely a variable, a type or the next word.
                 self.add_secret("".join(quoted) or (bare.rstrip(".)}") if re.search(r"\d", bare) else ""))
+        for name, value in _VARIABLE_LINE.findall(text):
+            if _SECRET_SETTING.search(name) and not _PLAIN_VARIABLE.fullmatch(name) and not _is_path(value):
+                # Whole, and without the quotes or the comment that it may have.
+                for form in (value, *re.split(r"""\\?["']|\s#""", value.lstrip("\\\"'"))[:1]):
+                    if not _PLAIN_VALUE.fullmatch(form.strip()):
+                        self.add_secret(form)
 
     def add_machine(self) -> None:
         """Add what is in the environment, in the files of PostgreSQL and Temporal, and among the stored tokens."""

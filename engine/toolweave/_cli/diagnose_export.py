@@ -38,7 +38,8 @@ from toolweave_sandbox.paths import guest_fingerprint
 
 _PACKAGES = (
     *("toolweave", "wasmtime", "pyseccomp", "py-landlock", "mcp", "anyio", "click", "httpx", "httpx2", "msgspec"),
-    *("pydantic", "asyncpg", "temporalio", "pydantic-ai-slim", "langchain-core", "langgraph", "openai-agents"),
+    *("pydantic", "asyncpg", "temporalio", "pydantic-ai-slim", "pillow"),
+    *("langchain-core", "langgraph", "openai-agents"),
     "onnxruntime",
 )
 # Of these, the export tells only which are set.
@@ -136,6 +137,9 @@ async def session_members(address: Address, credentials: Credentials, secret_nam
     await storage.read(own.extend)
     if not own or _decoded(own[0]).get("type") != "session":
         raise StorageError("There is no session there")
+    if "parentCall" in _decoded(own[0]):
+        # Only the parent's journals tell which values are secret.
+        raise StorageError("It is a subagent's session. Name its parent, whose export includes it")
     files = {"session/session.jsonl": ("THE WHOLE CONVERSATION", list(map(_decoded, own)))}
     for name in sorted(await storage.journals()):
         if is_run(name):

@@ -119,6 +119,9 @@ class Setup:
         """Give the setup of a command that has the usual skills, unless its user said otherwise."""
         return dataclasses.replace(self, usual_skills=self.usual_skills is not False and not self.skills)
 
+    def _subagent_models(self) -> Sequence[str]:
+        return self.subagent_models or ([default_model("--subagent-model")] if self.subagents else [])
+
     def options_to_go_on(self, output: Path | None) -> list[str]:
         """List the options that give another command in this folder the same tools, policy and folder for files."""
         paths = {"--policy": self.policy_file, "--output": output}
@@ -135,7 +138,8 @@ class Setup:
             "--module": [f"{name}={spell(Path(path))}" for name, path in modules.items()],
             "--scripts": [spell(self.scripts)] if self.scripts else [],
             "--skills": map(spell, self.skills),
-            "--subagent-model": self.subagent_models,
+            # Named, since another shell may have another default.
+            "--subagent-model": self._subagent_models(),
             "--identity": self.members,
             "--encoder": [self.encoder] if self.encoder else [],
             "--mcp-errors": ["throw"] if self.mcp_errors == "throw" else [],
@@ -146,7 +150,6 @@ class Setup:
             "--shell": self.shell,
             "--hide-keys": self.hide_keys,
             "--usual-skills": self.usual_skills and _has_usual_skills(self.workspace or Path.cwd()),
-            "--subagents": self.subagents and not self.subagent_models,
             "--require-walls": self.require_walls,
             "--mask-errors": self.mask_errors,
             "--drop-undeclared": self.drop_undeclared,
@@ -178,11 +181,11 @@ class Setup:
             defined = load_tools_files(self.tool_files, self.workspace, self.encoder)
             providers, code_files, options = defined.providers, defined.code, defined.engine_options() | options
         limits = read_limits(self.limits)
-        if self.subagents or self.subagent_models:
+        if models := self._subagent_models():
             require_extra("agent")
             from toolweave._agent.subagents import DEFAULT_LIMITS, subagent_tool
 
-            subagent = subagent or subagent_tool(self.subagent_models or [default_model("--subagent-model")])
+            subagent = subagent or subagent_tool(models)
             options["tools"], limits = [*options.get("tools", ()), subagent], overridden(DEFAULT_LIMITS, limits)
         log_servers_to_file()
         log_tools_to_terminal()

@@ -44,10 +44,11 @@ class NestedScripts:
         self.work = root.saved = root.saved or SavedWork()
         # Held by a subagent from getting its slot to its first request, so that they begin in order.
         self.starting = asyncio.Lock()
+        # One for each subagent's request that has been charged only its estimate. It is done once that is corrected.
+        self.estimates: set[asyncio.Future[None]] = set()
         # The scripts that are running, by the ids of their calls.
         self._running: dict[str, NestedRunner] = {}
-        calls = root.attempt.history.calls.values() if root.attempt.history else ()
-        self._seeds = {bytes.fromhex(call.script.seed) for call in calls if call.script}
+        self._seeds = set(map(bytes.fromhex, root.attempt.history.nested_seeds if root.attempt.history else ()))
         root.pipeline.waits.on_change = self._also_for_each(root.review_clock_soon, lambda one: one.review_clock_soon())
         if root.journal:
             root.journal.on_idle = self._also_for_each(root.journal.on_idle or ignore, NestedRunner.deliver)

@@ -25,6 +25,7 @@ from toolweave_bridge.values.checked import json_bytes
 from toolweave_bridge.values.encoding import decode, digest_of
 
 CANCELLED = "The run was cancelled"
+ONLY_DECIDED = "The decisions are recorded. The run has subagents, so it goes on when its agent does."
 
 
 class RecordedRuns:

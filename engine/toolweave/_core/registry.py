@@ -46,7 +46,7 @@ class ToolRegistry:
         rules: RuleSet | None,
         workspace: "Workspace | None",
     ) -> None:
-        self.server_pool, self._rules, self._workspace = server_pool, rules, workspace
+        self.server_pool, self._rules, self.workspace = server_pool, rules, workspace
         self._expects_more = False
         self._unmatched_patterns: set[tuple[str, str]] = set()
         server_pool.on_listed = self._review_policy
@@ -103,8 +103,8 @@ class ToolRegistry:
 
     def take_rules(self, rules: RuleSet | None) -> None:
         """Keep a new policy's file from the workspace tools, and warn of its patterns that match no tool."""
-        if self._workspace and rules and rules.path:
-            self._workspace.protect(rules.path)
+        if self.workspace and rules and rules.path:
+            self.workspace.protect(rules.path)
         if rules and self._rules:
             warn_of_dropped_totals(self._rules, rules)
         self._rules = rules

@@ -11,7 +11,7 @@ from toolweave._core.claimed_run import ClaimedRun, recorded_tool_list
 from toolweave._core.commit import require_history
 from toolweave._core.engine_state import EngineState, Runtime
 from toolweave._core.modules import Modules
-from toolweave._core.recorded import new_decisions, result_of
+from toolweave._core.recorded import ONLY_DECIDED, new_decisions, result_of
 from toolweave._core.registry import empty_toolbox, missing_tools
 from toolweave._core.reuse import recorded_reuse, reuse_run
 from toolweave._core.runner import Attempt, Startup
@@ -39,6 +39,7 @@ from toolweave_bridge.policy.policy import recorded_rules, tainting_tools
 from toolweave_bridge.principals import Principal, is_equal
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import decode, encode
 from toolweave_sandbox.paths import guest_fingerprint
 
@@ -83,7 +84,9 @@ async def next_attempt(
         for call_id, decision in decisions.items():
             claimed.journal.decided(call_id, decision)
         await claimed.journal.sync()
-        return await result_of(await require_history(claimed.session, claimed.run_id))
+        result = await result_of(await require_history(claimed.session, claimed.run_id))
+        result.text = ONLY_DECIDED
+        return result
     startup = Startup(runtime, limits, options.waited)
     startup.claimed = claimed
     if toolbox.all_sources:
@@ -220,6 +223,12 @@ async def check_tools(toolbox: Toolbox, history: History, tool_list: ToolList) -
         needed |= named_tools(data.text) & _names_in(bytes(data.tools))
     if missing := await missing_tools(toolbox, needed):
         raise UsageError(f"Run {history.start.run_id} had tools that are not granted now: {missing}")
+    for call in unfinished_calls(history.script):
+        if (backend := toolbox.backend_named(call.record.tool)) and backend.delegates and _has_begun(call):
+            try:
+                await backend.validator.validate(decode(await call.latest_arguments.load()), is_large=True)
+            except InvalidArguments as error:
+                raise UsageError(f"Run {history.start.run_id} had a model that is not granted now: {error}") from None
 
 
 def _needed_tools(history: History, tool_list: ToolList) -> set[str]:

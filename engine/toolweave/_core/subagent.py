@@ -8,7 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from decimal import Decimal
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import msgspec
@@ -33,13 +33,14 @@ from toolweave._storage.memory import MemoryStorage
 from toolweave._storage.subagents import SubagentStorage, subagent_name
 from toolweave._workspace.workspace import NAMESPACE
 from toolweave_bridge.errors import StorageError
-from toolweave_bridge.limits import Limits
+from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline import authorization
-from toolweave_bridge.pipeline.calls import CallState
+from toolweave_bridge.pipeline.calls import CallFailed, CallState
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.context import RunningCall
 from toolweave_bridge.tools.tool import Spent, ToolBackend
+from toolweave_bridge.values.encoding import digest_of
 from toolweave_sandbox.host.messages import OutputItem
 
 # One script that hangs must not use up the time of all the run's subagents.
@@ -79,6 +80,7 @@ async def begin_subagent(backend: ToolBackend, call: RunningCall, toolbox: Toolb
             storage = await SubagentStorage.open(parent.storage if parent else MemoryStorage(), name)
             stack.push_async_callback(storage.close)
             subagent = Subagent(host, state, backend, toolbox, ticket, storage, starting)
+            stack.callback(subagent.end_estimate)
             await subagent.open(name)
             yield subagent
     except StorageError as error:
@@ -113,6 +115,8 @@ class Subagent:
         self._state, history = SessionState(storage), host.root.attempt.history
         self.session = Session(SessionAccess(self._state, call.principal))
         self.limits = Limits.model_construct(**host.limits_beneath(call, _SCRIPT_LIMITS))
+        self._estimated_tokens = 0
+        self._corrected: asyncio.Future[None] | None = None
         # The script that an earlier attempt began last.
         self._past = history.calls[call.id].script if history and call.earlier else None
 
@@ -141,23 +145,47 @@ class Subagent:
 
     # Requests to its model.
 
-    async def reserve(self, cost: Decimal) -> None:
+    async def reserve(self, estimate: Spent) -> None:
         """Get ready for a request, and charge its estimate. Raise if a limit or a cap has no room for it."""
-        call = self._call
+        call, host = self._call, self._host
         await self._ticket.take_slot()
-        _stop_at_limit(call)
-        await authorization.charge_again(call, self._backend, cost)
-        if journal := self._host.root.journal:
+        while not await self._charge(estimate):
+            await asyncio.wait(host.estimates, return_when=asyncio.FIRST_COMPLETED)
+        self._estimated_tokens, self._corrected = estimate.input_tokens, call.loop.create_future()
+        host.estimates.add(self._corrected)
+        if journal := host.root.journal:
             journal.claim.check_claim()
         await self._starting.aclose()
         if task := asyncio.current_task():
             # It is paid for either way, so a run that meets a limit waits for the answer.
             call.pipeline.must_finish.add(task)
 
+    async def _charge(self, estimate: Spent) -> bool:
+        """Charge an estimate. Give False if it may fit once the estimates of others have been corrected."""
+        record, judged = self._call.record, (self._call.record.verdict, self._call.record.rule)
+        _stop_at_limit(self._call)
+        try:
+            await authorization.charge_again(self._call, self._backend, estimate)
+        except (LimitExceeded, CallFailed):
+            if not self._host.estimates:
+                raise
+            record.verdict, record.rule = judged
+            return False
+        return True
+
     async def correct(self, spent: Spent) -> None:
         """Charge what a request used in place of its estimate. Once the call has ended, the estimate stands."""
         if self._call.is_open:
-            await authorization.correct_cost(self._call, spent)
+            beyond_estimate = spent._replace(input_tokens=spent.input_tokens - self._estimated_tokens)
+            await authorization.correct_cost(self._call, beyond_estimate)
+        self.end_estimate()
+
+    def end_estimate(self) -> None:
+        """Let those go on that wait for its estimate to be corrected."""
+        if corrected := self._corrected:
+            self._corrected = None
+            self._host.estimates.discard(corrected)
+            corrected.set_result(None)
 
     # Its scripts.
 
@@ -209,7 +237,7 @@ class Subagent:
             if root.claimed:
                 await root.claimed.add_tool_list(data, tools)
         call.stop_if_ended()
-        seed = bytes.fromhex(past.seed) if past else host.next_seed(call.id, model_call)
+        seed = bytes.fromhex(past.seed) if past else host.next_seed(self._digest, data.code)
         record = call.record
         line = lines.Enter(
             call=call.id, verdict=record.verdict, rule=record.rule, seed=seed.hex(), model_call=model_call
@@ -240,6 +268,10 @@ class Subagent:
         runner = (_ResumedSubagentRunner if past else _SubagentRunner)(host, call, attempt, store)
         runner.hold(self._ticket)
         return runner
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest_of(self._call.arguments)
 
     def _store(self) -> Store:
         """Give the store at its last message. What follows that was stored by this very script, before a crash."""

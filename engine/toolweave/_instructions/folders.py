@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from hashlib import file_digest
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +25,7 @@ Folders = bool | StrPath | Iterable[StrPath]
 # Where other agents look too.
 _SHARED_SKILLS = Path(".agents", "skills")
 # Running a skill's programs makes these.
-_SKIPPED = ("node_modules", "__pycache__")
+_SKIPPED = ("node_modules", "venv", "__pycache__")
 _MAX_ENTRIES, _MAX_TRUSTED_BYTES = 20_000, 256 << 20
 
 
@@ -55,10 +56,10 @@ def project_folders(kind: Kind, project: Path) -> list[Path]:
     return [folder for folder in found if os.path.isdir(folder) and os.path.realpath(folder) not in own]  # noqa: PTH112
 
 
-def listings_of(kind: Kind, given: Folders, project: Path) -> Iterator[Listing]:
+def listings_of(kind: Kind, given: Literal[True] | list[Path], project: Path) -> Iterator[Listing]:
     """List the folders that were given, or with True the project's trusted ones and then the user's."""
     if given is not True:
-        for folder in _checked(kind, given):
+        for folder in given:
             try:
                 yield list_folder(folder)
             except ValueError as error:
@@ -77,7 +78,10 @@ def listings_of(kind: Kind, given: Folders, project: Path) -> Iterator[Listing]:
             warnings.warn(f"Cannot read the {kind} in {folder}: {error}", stacklevel=1)
 
 
-def _checked(kind: Kind, given: Any) -> list[Path]:
+def named_folders(kind: Kind, given: Any) -> Literal[True] | list[Path]:
+    """Check the argument that names folders of a kind, which may be True."""
+    if given is True:
+        return True
     paths = [given] if isinstance(given, str | os.PathLike) else [] if given in (None, False) else given
     paths = list(paths) if isinstance(paths, Iterable) else [paths]
     if not all(isinstance(one, str | os.PathLike) for one in paths):
@@ -87,32 +91,55 @@ def _checked(kind: Kind, given: Any) -> list[Path]:
 
 def list_folder(folder: Path, project: Path | None = None) -> Listing:
     """Find a folder's files, or raise `ValueError`. If it is a `project`'s, no link may lead out of that."""
-    root, count = project and up_to_root(project)[-1], 0
-    files: list[Path] = []
+    root, files = project and up_to_root(project)[-1], list[Path]()
+    for path in _entries_of(folder, root):
+        # One skill that is too large spoils no other.
+        if len(found := list(islice(_walk(path, root, os.path.realpath(folder)), _MAX_ENTRIES + 1))) > _MAX_ENTRIES:
+            warnings.warn(f"Cannot read {path}: it holds more than {_MAX_ENTRIES:,} files and folders", stacklevel=1)
+        else:
+            files += filter(os.path.isfile, found)
+    return Listing(folder, files)
+
+
+def _walk(top: Path, root: Path | None, parent: str) -> Iterator[Path]:
+    """Give a path and all beneath it, in order. Warn of each that cannot be read, and leave it out."""
     # Each with the real paths of the folders above it, to which a link may lead back.
-    waiting: list[tuple[Path, tuple[str, ...]]] = [(folder, ())]
+    waiting: list[tuple[Path, tuple[str, ...]]] = [(top, (parent,))]
     while waiting:
         path, above = waiting.pop()
-        real = os.path.realpath(path)
         try:
-            if root and not Path(real).is_relative_to(root):
-                raise ValueError(f"it is a link that leads out of {root}")
-            if is_among_saved_files(path):
-                raise ValueError("a script made it")
-            if above and path.is_file():
-                files.append(path)
-            elif real not in above:
-                inner = [one for one in path.iterdir() if not one.name.startswith(".") and one.name not in _SKIPPED]
-                waiting += ((one, (*above, real)) for one in sorted(inner, reverse=True))
-                count += len(inner)
-        except (OSError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            if not above:
-                raise ValueError(cause) from None
-            warnings.warn(f"Cannot read {path}: {cause}", stacklevel=1)
-        if count > _MAX_ENTRIES:
-            raise ValueError(f"it holds more than {_MAX_ENTRIES:,} files and folders")
-    return Listing(folder, files)
+            if (real := os.path.realpath(path)) not in above:
+                waiting += ((one, (*above, real)) for one in reversed(_entries_of(path, root, may_be_file=True)))
+                yield path
+        except ValueError as error:
+            warnings.warn(f"Cannot read {path}: {error}", stacklevel=1)
+
+
+def _entries_of(path: Path, root: Path | None, *, may_be_file: bool = False) -> list[Path]:
+    """List what a folder directly holds. Raise `ValueError` if the path must not or cannot be read."""
+    if root and not Path(os.path.realpath(path)).is_relative_to(root):
+        raise ValueError(f"it is a link that leads out of {root}")
+    if is_among_saved_files(path):
+        raise ValueError("a script made it")
+    try:
+        if may_be_file and path.is_file():
+            return []
+        return sorted(one for one in path.iterdir() if not one.name.startswith(".") and one.name not in _SKIPPED)
+    except NotADirectoryError:
+        raise ValueError("it is no ordinary file" if may_be_file else "it is no folder") from None
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+
+
+def protected_folders(kind: Kind, given: Literal[True] | list[Path], workspace: StrPath | None) -> list[Path]:
+    """List the folders that count without being trusted, and so must be out of a script's reach.
+
+    One that holds the workspace is left out, since the user means to work on it.
+    """
+    folders = user_folders(kind) if given is True else given
+    return [
+        one for one in folders if not (workspace and Path(workspace).resolve().is_relative_to(os.path.realpath(one)))
+    ]
 
 
 def manifest_of(listing: Listing) -> bytes:

@@ -9,7 +9,7 @@ from toolweave_bridge.values.encoding import encode
 _MAX_CHARACTERS = 256 << 10
 _DELIMITER = re.compile(r"^---[ \t]*$", re.MULTILINE)
 # A member whose value is on its own line and those indented beneath it, and is neither a block nor in quotes.
-_PLAIN_MEMBER = re.compile(r"""^(description|argument-hint):[ \t]++([^|>"'\n].*(?:\n[ \t]+\S.*)*)""", re.MULTILINE)
+_PLAIN_MEMBER = re.compile(r"""^([\w-]++):[ \t]++([^|>"'\n].*(?:\n[ \t]+\S.*)*)""", re.MULTILINE)
 
 
 def read_text(file: Path, max_characters: int = _MAX_CHARACTERS) -> str:

@@ -1,20 +1,22 @@
 """Skills, in the open Agent Skills format. Each is a tool that gives its text, so a search finds it as it does any."""
 
 import asyncio
-import os
 import posixpath
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from toolweave._instructions.folders import Folders, Listing, listings_of, user_folders
+from toolweave._instructions.folders import Folders, Listing, listings_of, named_folders, protected_folders
 from toolweave._instructions.markdown import read_markdown, read_text
+from toolweave._storage.locations import StrPath
 from toolweave_bridge.catalog import SKILL_PREFIX
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.toolbox import Toolbox
+from toolweave_bridge.tools.context import Context, running_call
 from toolweave_bridge.tools.tool import Namespace, PythonBackend, Tool, backend_of
 from toolweave_bridge.values.encoding import to_valid_unicode
 
@@ -24,13 +26,26 @@ _FILE = "SKILL.md"
 _NAMESPACE = Namespace("skills", "Instructions for particular kinds of task.")
 _INPUT_SCHEMA = {
     "type": "object",
-    "properties": {"file": {"type": "string", "description": "Another of its files, to read in place of its text."}},
+    "properties": {
+        "file": {"type": "string", "description": "Another of its files, to read in place of its text."},
+        "offset": {"type": "integer", "minimum": 0, "description": "Where to go on in a long text."},
+    },
     "additionalProperties": False,
 }
+_ONLY_FILES = "Gives the files of a skill that only the user can bring in."
 # Wider than the format's rule, which published skills break.
-_NAME = re.compile(r"\w[\w.:-]{0,63}")
+_NOT_IN_NAME = re.compile(r"[^\w.:-]+")
+# Of the four that a token stands for in a result. The rest is for notes, and for escapes.
+_CHARACTERS_PER_TOKEN = 3
 _MAX_DESCRIPTION_CHARACTERS, _MAX_FILE_CHARACTERS = 1024, 4 << 20
 _LISTED_FILES = 50
+
+
+class _File(NamedTuple):
+    """A file of a skill, with the stamp that it had when the skill was read."""
+
+    path: Path
+    stamp: tuple[int, int] | None
 
 
 class Skill(NamedTuple):
@@ -40,7 +55,7 @@ class Skill(NamedTuple):
     description: str
     body: str
     folder: Path
-    files: dict[str, Path]
+    files: dict[str, "_File"]
     # Whether only its command brings it in.
     is_for_user: bool
 
@@ -53,34 +68,47 @@ class Skill(NamedTuple):
         folder, lines = to_valid_unicode(str(self.folder)), []
         if self.files:
             names = [*list(self.files)[:_LISTED_FILES], *["…"][: len(self.files) > _LISTED_FILES]]
-            how = "" if self.is_for_user else f" `tools.{self.tool_name}({{file}})` reads one."
-            lines.append(f"Its paths are relative to {folder}, which also has: {', '.join(names)}.{how}\n")
+            how = f"`tools.{self.tool_name}({{file}})` reads one"
+            lines.append(f"Its paths are relative to {folder}, which also has: {', '.join(names)}. {how}.\n")
         return "\n".join([f'<skill name="{self.name}">', *lines, self.body, "</skill>"])
 
     def as_tool(self) -> Tool:
         return Tool(
             name=self.tool_name,
-            description=self.description,
+            description=_ONLY_FILES if self.is_for_user else self.description,
             input_schema=_INPUT_SCHEMA,
             output_schema={"type": "string"},
             handler=self._read,
             read_only=True,
-            exposure="hidden" if self.is_for_user else "deferred",
+            exposure="hidden" if self.is_for_user and not self.files else "deferred",
             namespace=_NAMESPACE,
-            _make_backend=partial(_SkillBackend, skill=self),
+            _make_backend=partial(_UsersSkillBackend if self.is_for_user else _SkillBackend, skill=self),
         )
 
-    async def _read(self, file: str = _FILE) -> str:
+    async def _read(self, ctx: Context, file: str = _FILE, offset: int = 0) -> str:
         name = posixpath.normpath(file.removeprefix(f"{self.folder}/"))
-        if name == _FILE:
-            return self.as_text()
+        if name == _FILE and not self.is_for_user:
+            return self._page(int(offset), running_call(ctx).limits.output_tokens * _CHARACTERS_PER_TOKEN)
         if name not in self.files:
             others = ", ".join(list(self.files)[:_LISTED_FILES]) or "none"
             raise ToolError(f"The skill {self.name} has no file {file[:200]!r}. It has: {others}")
+        path, stamp = self.files[name]
         try:
-            return await asyncio.to_thread(read_text, self.files[name], _MAX_FILE_CHARACTERS)
+            text = await asyncio.to_thread(read_text, path, _MAX_FILE_CHARACTERS)
+            # The user trusted what was there at the start.
+            if _stamp_of(path) != stamp:
+                raise ValueError("it has changed since the host started")
         except ValueError as error:
             raise ToolError(f"Cannot read {name} of the skill {self.name}: {error}") from None
+        return text[int(offset) :]
+
+    def _page(self, offset: int, size: int) -> str:
+        """Give as much of its text as a model is shown of one result, and say how to get the rest."""
+        text = self.as_text()
+        if len(text) - offset <= size:
+            return text[offset:]
+        end = text.rfind("\n", offset + size // 2, offset + size) + 1 or offset + size
+        return f"{text[offset:end]}\n[It goes on: `return tools.{self.tool_name}({{offset: {end}}})`]"
 
 
 class _SkillBackend(PythonBackend):
@@ -94,27 +122,23 @@ class _SkillBackend(PythonBackend):
         self.skill = skill
 
 
-class Skills(NamedTuple):
-    """The tools of an engine's skills, and the folders in which no script may put or change one."""
+class _UsersSkillBackend(_SkillBackend):
+    """Reads the files of a skill that no prompt lists."""
 
-    tools: list[Tool]
-    paths: list[Path]
+    kind = "skill files"
 
 
-def read_skills(given: Folders, project: Path) -> Skills:
-    """Read the skills in these folders. Of two with one name, the first counts."""
+def read_skills(given: Folders, workspace: StrPath | None) -> tuple[list[Tool], list[Path]]:
+    """Give the tools for the skills in these folders, and the folders that the workspace must protect."""
     skills: dict[str, Skill] = {}
-    paths = user_folders("skills") if given is True else []
-    for listing in listings_of("skills", given, project):
-        paths.append(listing.folder)
+    folders = named_folders("skills", given)
+    for listing in listings_of("skills", folders, Path(workspace or Path.cwd())):
         for skill in skills_in(listing):
             first = skills.setdefault(skill.tool_name, skill)
             if not first.folder.samefile(skill.folder):
-                warnings.warn(
-                    f"The skill {skill.folder / _FILE} is not used: {first.folder} has its name", stacklevel=1
-                )
-    paths += (skill.folder for skill in skills.values())
-    return Skills([skill.as_tool() for skill in skills.values()], paths)
+                unused = f"The skill {skill.folder / _FILE} is not used"
+                warnings.warn(f"{unused}: {first.folder} has its name", stacklevel=1)
+    return [skill.as_tool() for skill in skills.values()], protected_folders("skills", folders, workspace)
 
 
 def skills_in(listing: Listing) -> Iterator[Skill]:
@@ -136,22 +160,35 @@ def _read_skill(file: Path, files: list[Path]) -> Skill:
     description, given = members.get("description"), members.get("name")
     if not (isinstance(description, str) and description.strip()):
         raise ValueError("it does not begin with a `description: …` between two lines of `---`")
-    name = "-".join(str(file.parent.name if given is None else given).split())
-    if not _NAME.fullmatch(name):
-        raise ValueError(f"its name must be up to 64 letters, digits and hyphens, and is {name[:100]!r}")
+    name = _as_name(given) or _as_name(file.parent.name)
+    if not name:
+        raise ValueError("it has no `name` with a letter or a digit")
     if len(description := " ".join(description.split())) > _MAX_DESCRIPTION_CHARACTERS:
         warnings.warn(f"The description in {file} is cut to {_MAX_DESCRIPTION_CHARACTERS:,} characters", stacklevel=1)
-    real = os.path.realpath(file.parent)
+    # Its files may each be a link to those of another folder.
+    homes = file.parent.resolve(), file.resolve().parent
     # A link could otherwise have any file of the user's sent to a model.
-    others = (one for one in files if one != file and Path(os.path.realpath(one)).is_relative_to(real))
+    others = (one for one in files if one != file and any(map(one.resolve().is_relative_to, homes)))
     return Skill(
         name=name,
         description=description[:_MAX_DESCRIPTION_CHARACTERS],
         body=body,
         folder=file.parent,
-        files={to_valid_unicode(one.relative_to(file.parent).as_posix()): one for one in others},
+        files={to_valid_unicode(one.relative_to(file.parent).as_posix()): _File(one, _stamp_of(one)) for one in others},
         is_for_user=str(members.get("disable-model-invocation")).lower() in ("true", "yes"),
     )
+
+
+def _as_name(given: object) -> str:
+    return "" if given is None else _NOT_IN_NAME.sub("-", str(given)).strip("-.:")[:64]
+
+
+def _stamp_of(path: Path) -> tuple[int, int] | None:
+    """Give what changes when a file is written or replaced, or None if it is gone."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_ctime_ns
+    return None
 
 
 def skills_of(toolbox: Toolbox) -> dict[str, Skill]:

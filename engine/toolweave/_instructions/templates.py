@@ -4,9 +4,9 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from toolweave._instructions.folders import Folders, Listing, listings_of
+from toolweave._instructions.folders import Listing, listings_of
 from toolweave._instructions.markdown import read_markdown
 
 # A quote counts only at the start of an argument, and only if it is closed.
@@ -43,11 +43,11 @@ class Template(NamedTuple):
 
         text, places = _PLACEHOLDER.subn(value_of, self.body)
         if arguments and not places:
-            warnings.warn(f"/{self.name} takes no arguments, so they are left out. `$@` in it would", stacklevel=1)
+            warnings.warn(f"/{self.name} has no `$@` or `$1`, so its arguments are left out", stacklevel=1)
         return text.strip()
 
 
-def read_templates(given: Folders, project: Path) -> dict[str, Template]:
+def read_templates(given: Literal[True] | list[Path], project: Path) -> dict[str, Template]:
     """Read the templates in these folders, by name. Of two with one name, the first counts."""
     templates: dict[str, Template] = {}
     for listing in listings_of("prompts", given, project):

@@ -214,6 +214,7 @@ class History:
         self.saved: dict[str, Data] = {}
         # Whether it has called a saved script or a subagent.
         self.has_nested = False
+        self.nested_seeds: set[str] = set()
         self.printed: list[tuple[lines.Printed, Data]] = []
         self.stored: list[Data] = []
         # The bytes of the service requests that were answered.
@@ -432,6 +433,7 @@ class History:
                 kept_lines=[], seed=line.seed, inputs=inputs, stored_before=len(self.stored), model_call=line.model_call
             )
         call.script.run_ms = self.spent_ms
+        self.nested_seeds.add(line.seed)
         self._go_on_with(call)
 
     def _go_on_with(self, call: PastCall) -> None:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from toolweave_bridge.catalog import API_PREFIX, CODEMODE, MCP_PREFIX, SKILL_PREFIX
+from toolweave_bridge.catalog import API_PREFIX, CODEMODE, MCP_PREFIX, SKILL_PREFIX, SUBAGENT
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.declarations.text import member_name
 from toolweave_bridge.discovery.overview import overview
@@ -249,7 +249,7 @@ def _on_built_ins(settings: ScriptSettings) -> str:
 def _example(toolbox: Toolbox) -> list[str]:
     """Give an example with the tool that is simplest to call among those that read, or nothing if none does."""
     reading = {name: tool for name, tool in toolbox.catalog.tools.items() if backend_of(tool).seems_to_read}
-    reading = {name: tool for name, tool in reading.items() if backend_of(tool).kind not in ("subagent", "skill")}
+    reading = {name: tool for name, tool in reading.items() if name != SUBAGENT and not name.startswith(SKILL_PREFIX)}
     if not reading:
         return []
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby, islice
 
@@ -32,6 +32,8 @@ _SAMPLE_BYTES, _SAMPLED_TOOLS = 1 << 18, 3
 _LISTED_CALLS, _LISTED_PLANS, _COUNTED_TOOLS = 10, 200, 50
 _LINE = 300
 _NAMED_TOOLS = 3
+# These stand for the arguments of a subagent's call, and of the calls that it made.
+_TASK, _OF_SUBAGENT = "{…}", "(by a subagent)"
 # What reading a member that is not there tends to leave.
 _EMPTY = ("", "undefined", "{}", "[]")
 # A script that goes through an MCP result's blocks need not be told of them.
@@ -64,6 +66,8 @@ class LatestResults:
         lines = [
             f"- {tool}: {describe_sample(sample, toolbox.backend_named(tool), is_cut=len(sample) == _SAMPLE_BYTES)}"
             for tool, sample in reversed(self._samples.items())
+            # The keys of its answer are a model's text, which may come from what it read.
+            if not _is_subagent(tool, toolbox)
         ]
         return ["The latest results had these shapes:", *lines] if lines else []
 
@@ -128,7 +132,9 @@ class Diagnosis:
 
     def declare_misused_tools(self) -> Iterator[str]:
         """Give the declarations of the first few tools that were called with invalid arguments."""
-        names = dict.fromkeys(call.tool for call in self.calls if call.status == "invalid")
+        names = dict.fromkeys(
+            call.tool for call in _as_caller_sees(self.calls, self.toolbox) if call.status == "invalid"
+        )
         found = [tool for tool in map(self.toolbox.resolve, list(names)[:_SIGNATURES]) if isinstance(tool, Tool)]
         identifiers = self.toolbox.catalog.identifiers
         if tools := {identifiers[tool.name]: tool for tool in found if tool.name in identifiers}:
@@ -161,7 +167,7 @@ def script_text(
     `run_id` is given if a session keeps the run. Without it, what it stored is kept only if it `has_store`. `unreached`
     counts the reusable writes that the script did not make.
     """
-    calls, has_store = diagnosis.calls, has_store or bool(run_id)
+    calls, has_store = _as_caller_sees(diagnosis.calls, diagnosis.toolbox), has_store or bool(run_id)
     notes: list[str] = []
     files = [item for item in output if item.type == "file"]
     shown = [item for item in output if item.type != "file"]
@@ -191,7 +197,7 @@ def script_text(
     notes += diagnosis.notes_on_results()
     if unreached and not end.is_paused:
         notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
-    has_answers = bool(error) and _has_answered_subagents(calls)
+    has_answers = bool(error) and any(call.arguments is _TASK and call.status in ("ok", "reused") for call in calls)
     if error and can_be_reused and (unreached or has_answers or _has_reusable(calls, diagnosis.toolbox)):
         skipped = "finished subagents and writes" if has_answers else "writes"
         notes.append(
@@ -216,7 +222,7 @@ def call_text(
     result_notes: Iterable[Note] = (),
 ) -> str:
     """Give the text of a direct call, in at most so many tokens. `run_id` is given if a session keeps the run."""
-    on_calls = []
+    on_calls, calls = [], _as_caller_sees(calls, toolbox)
     if _needs_notes(end, calls):
         on_calls = _notes_on_calls(end, calls, _failed_calls(end, calls, toolbox), toolbox)
     notes = "\n".join([*on_calls, *(note.text for note in result_notes if not note.members)])
@@ -266,13 +272,37 @@ def _has_reusable(calls: Sequence[CallRecord], toolbox: Toolbox) -> bool:
     return any(call.status == "uncertain" for call in calls) or bool(_finished_writes(calls, toolbox))
 
 
-def _has_answered_subagents(calls: Sequence[CallRecord]) -> bool:
-    return any(call.tool == SUBAGENT and call.read_only and call.status in ("ok", "reused") for call in calls)
+def _as_caller_sees(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> Sequence[CallRecord]:
+    """Leave out all that a subagent was told or wrote, which may be text that its caller is not meant to read.
+
+    Its calls keep only their tool and status, and those that failed by its own mistake go.
+    """
+    if not any(call.tool == SUBAGENT and call.read_only for call in calls) or not _is_subagent(SUBAGENT, toolbox):
+        return calls
+    seen, hidden = [], set[str | None]()
+    for call in calls:
+        checkpoint()
+        if call.parent_id in hidden:
+            hidden.add(call.id)
+            if call.status not in ("invalid", "error", "cancelled"):
+                seen.append(replace(call, arguments=_OF_SUBAGENT, error=call.error and f"it was {call.status}"))
+        elif call.tool == SUBAGENT:
+            hidden.add(call.id)
+            seen.append(replace(call, arguments=_TASK))
+        else:
+            seen.append(call)
+    return seen
+
+
+def _is_subagent(tool: str, toolbox: Toolbox | None) -> bool:
+    """Say whether a tool is ours of that name. A run that is read from its journal has no tools to tell by."""
+    backend = toolbox.backend_named(tool) if toolbox and tool == SUBAGENT else None
+    return backend.delegates if backend else tool == SUBAGENT
 
 
 def _shown_arguments(call: CallRecord) -> str:
-    """Give a call's arguments as JSON. A subagent's task may hold text that the model is not meant to read."""
-    return "{…}" if call.tool == SUBAGENT and call.read_only else encode(call.arguments).decode()
+    is_hidden = call.arguments is _TASK or call.arguments is _OF_SUBAGENT
+    return str(call.arguments) if is_hidden else encode(call.arguments).decode()
 
 
 def _failed_calls(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
@@ -336,7 +366,7 @@ def _notes_of_guest(end: RunEnd) -> list[str]:
 
 
 def _failure_of(call: CallRecord) -> object:
-    return call.tool, call.error, None if call.tool == SUBAGENT else call.arguments
+    return call.tool, call.error, call.arguments
 
 
 def _list_calls(

@@ -1,6 +1,6 @@
 """From a branch's entries to the messages that a model sees, by the rules of Pi's session format."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from toolweave._sessions.entries import Entry, milliseconds
@@ -12,10 +12,11 @@ _BLOCK_ROLES = ("assistant", "toolResult")
 _SHOWN_TYPES = ("message", "custom_message", "branch_summary")
 
 
-def project(path: Sequence[Entry]) -> list[tuple[str, Message]]:
+def project(path: Sequence[Entry], read: Callable[[Entry], Message | None] | None = None) -> list[tuple[str, Message]]:
     """Give the messages that a model sees on a branch, each with the id of the entry that it comes from.
 
     The last compaction stands for the entries before those that it keeps, and the last edit of a message counts.
+    `read` takes the place of `message_of`.
     """
     cut = next((at for at in reversed(range(len(path))) if path[at].type == "compaction"), None)
     shown: list[tuple[str, Message]] = []
@@ -26,8 +27,8 @@ def project(path: Sequence[Entry]) -> list[tuple[str, Message]]:
         start = next((at for at in range(cut) if path[at].id == fields.get("firstKeptEntryId")), cut)
         kept, path = path[start:cut], path[cut + 1 :]
     # The checkpoint stands for the system messages before it.
-    shown += [(entry_id, message) for entry_id, message in _messages(kept) if message.get("role") != "system"]
-    shown += _messages(path)
+    shown += [(entry_id, message) for entry_id, message in _messages(kept, read) if message.get("role") != "system"]
+    shown += _messages(path, read)
     edits = (entry.fields() for entry in (*kept, *path) if entry.type == "context_edit")
     replacements = {str(edit.get("targetId")): edit.get("replacement") for edit in edits}
     messages = []
@@ -58,11 +59,11 @@ def message_of(entry: Entry) -> Message | None:
 
 
 def selected_model(path: Sequence[Entry]) -> dict[str, Any] | None:
-    """Give the `provider`, `modelId` and any `contextWindow` that were last selected on a branch."""
+    """Give the `provider`, `modelId` and any `contextWindow` and `takesImages` that were last selected on a branch."""
     change = next((entry.fields() for entry in reversed(path) if entry.type == "model_change"), None)
     if change is None:
         return None
-    return {name: change[name] for name in ("provider", "modelId", "contextWindow") if name in change}
+    return {name: change[name] for name in ("provider", "modelId", "contextWindow", "takesImages") if name in change}
 
 
 def as_content(role: str, content: Any) -> Any:
@@ -116,8 +117,8 @@ def _system(content: str, **members: Any) -> Message:
     return {"role": "system", "content": content} | {name: value for name, value in members.items() if value}
 
 
-def _messages(entries: Iterable[Entry]) -> list[tuple[str, Message]]:
-    return [(entry.id, message) for entry in entries if (message := message_of(entry))]
+def _messages(entries: Iterable[Entry], read: Callable[[Entry], Message | None] | None) -> list[tuple[str, Message]]:
+    return [(entry.id, message) for entry in entries if (message := (read or message_of)(entry))]
 
 
 def _checkpoint(compaction: Message) -> list[Message]:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 # The variables from which pydantic-ai and the providers' own clients read a key.
 _KEY_NAME = re.compile(
-    rb".*_(API_KEY|API_TOKEN|AUTH_TOKEN|AD_TOKEN|ADMIN_KEY)|AWS_(BEARER_TOKEN_BEDROCK|SECRET_ACCESS_KEY|SESSION_TOKEN)"
-    rb"|HF_TOKEN|SNOWFLAKE_TOKEN|VERCEL_OIDC_TOKEN|HEROKU_INFERENCE_KEY"
+    rb".*_(API_KEY|API_TOKEN|AUTH_TOKEN|AD_TOKEN|ADMIN_KEY|CUSTOM_HEADERS)"
+    rb"|AWS_(BEARER_TOKEN_BEDROCK|SECRET_ACCESS_KEY|SESSION_TOKEN)"
+    rb"|(HF|HUGGING_FACE_HUB|SNOWFLAKE|VERCEL_OIDC)_TOKEN|HEROKU_INFERENCE_KEY"
 )
 # A key that is shorter is a placeholder, which may also be a word of another variable.
 _SHORTEST_KEY = 8

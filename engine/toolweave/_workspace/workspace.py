@@ -49,8 +49,8 @@ class Workspace:
     """A folder that scripts may work in, less its protected paths."""
 
     def __init__(self, root: str | os.PathLike[str], *, protect: Iterable[str | os.PathLike[str]] = ()) -> None:
-        self._root = Path(os.path.realpath(root))
-        if not os.fspath(root) or not self._root.is_dir():
+        self.root = Path(os.path.realpath(root))
+        if not os.fspath(root) or not self.root.is_dir():
             raise UsageError(f"The workspace {os.fspath(root)!r} is not a folder")
         if isinstance(protect, str | os.PathLike):
             raise UsageError("`protect` takes a list of paths, not one path")
@@ -156,14 +156,14 @@ class Workspace:
         """Run a bash command in the workspace. A non-zero exit is a result too; passing `timeout` (seconds) is an
         error. `output` is stdout and stderr together, without its middle when over 1 MiB.
         """
-        return await run_command(self._root, command, timeout, hide_keys=self._hides_keys)
+        return await run_command(self.root, command, timeout, hide_keys=self._hides_keys)
 
     async def _in_thread(self, threads: anyio.CapacityLimiter, work: Callable[[Access], _Result]) -> _Result:
         """Run file work in a thread, which cannot be killed and so is told when nobody waits for it."""
         cancelled = threading.Event()
         try:
             return await anyio.to_thread.run_sync(
-                lambda: work(Access(self._root, self._protection, cancelled)), abandon_on_cancel=True, limiter=threads
+                lambda: work(Access(self.root, self._protection, cancelled)), abandon_on_cancel=True, limiter=threads
             )
         finally:
             cancelled.set()
