@@ -217,3 +217,11 @@ def test_the_session_remembers_that_its_model_sees_no_images(cli, service):
     assert len(service.seen) == 3 and "image_url" not in str(service.seen)
     cli("agent", "Again", "--continue", "--images")
     assert "image_url" in str(service.seen[-1])
+
+
+@pytest.mark.slow
+def test_a_dry_run_shows_a_person_what_its_subagent_planned(cli, service, ledger):
+    service.will_answer(calls('await tools.append({text: "a"})'), says("Appended"))
+    code = 'await tools.subagent({task: "Append", tools: ["append"]})'
+    done = cli("run", "--tools", "tools.py", "--subagents", "--dry-run", "-e", code)
+    assert 'By a subagent, planned: append {"text":"a"}' in done.stderr and not ledger()

@@ -88,11 +88,19 @@ async def test_a_name_that_breaks_the_rule_is_mended(tmp_path, name):
     assert "- skill__UI_UX_Design: " in await Engine(skills=tmp_path).instructions()
 
 
+async def test_skills_that_link_to_each_other_are_each_read_once(tmp_path):
+    for number in range(30):
+        save(tmp_path / f"s{number}/SKILL.md", PDF.replace("pdf-tools", f"s{number}"))
+        for other in range(30):
+            (tmp_path / f"s{number}/{other}").symlink_to(tmp_path / f"s{other}")
+    assert (await Engine(skills=tmp_path).instructions()).count("- skill__s") == 30
+
+
 async def test_a_skill_with_too_many_files_spoils_no_other(skills, monkeypatch):
     monkeypatch.setattr("toolweave._instructions.folders._MAX_ENTRIES", 5)
     for number in range(6):
         save(skills / f"big/{number}", "")
-    with pytest.warns(UserWarning, match="big: it holds more than 5"):
+    with pytest.warns(UserWarning, match="big: .* holds more than 5"):
         assert "skill__pdf_tools" in await Engine(skills=skills).instructions()
 
 

@@ -184,7 +184,7 @@ async def test_nothing_that_it_wrote_is_quoted_to_its_caller(under, run, model):
         shaped = await run('(await tools.subagent({task: "say it", schema: {}})).a.b', on=engine)
         failed = await run(f"await (() => {{{steered}}})(); throw 1", on=engine)
     assert "IGNORE" not in shaped.text + failed.text and "IGNORE" in str(failed.calls)
-    assert "- write (by a subagent)" in failed.text and "- guarded (by a subagent): it was denied" in failed.text
+    assert "- write (by the subagent of call 1)" in failed.text and "call 1): its status is denied" in failed.text
 
 
 async def test_a_providers_error_is_logged_and_not_quoted(run, service, caplog):
@@ -219,6 +219,49 @@ async def test_estimates_that_fill_the_limit_only_make_the_others_wait(run, mode
     paid = ChatModel(model.model, price=Price(input=15, output=75))
     result = await run(FIFTY, subagents=paid, limits=Limits(cost=0.25))
     assert result.ok and result.usage.cost < 0.1 and model.most_working <= 3
+
+
+async def test_no_estimate_is_missed_while_it_is_being_charged(run, model):
+    paid = ChatModel(model.model, price=Price(output=1000))
+    code = f"await Promise.all(Array.from({{length: 8}}, () => {{{delegating('1', '2', '3')}}}))"
+    assert (await run(code, subagents=paid, limits=Limits(cost=1.9))).ok
+
+
+async def test_a_write_whose_result_is_lost_is_still_told_of(run):
+    async with Engine(tools=[tool(lambda: object(), name="pay")]) as engine:
+        result = await run(f"await (() => {{{delegating('await tools.pay()')}}})(); throw 1", on=engine)
+    assert "are not undone:\n- pay (by" in result.text
+
+
+async def test_the_saved_scripts_that_it_calls_have_its_output_and_store(under, run, session, tmp_path):
+    count = 'text(`n is ${load("n")}`); store("n", (load("n") ?? 0) + 1); file("a.txt", "A")'
+    (tmp_path / "count.js").write_text(f"// @tool: {{}}\n{count}")
+    first = 'text("before"); await tools.count(); await tools.count(); await tools.guarded({text: "a"}); text("after")'
+    async with under('[[rule]]\ntools = "guarded"\naction = "ask"', scripts=tmp_path) as engine:
+        await engine.run('store("n", 50)', session=session)
+        for scripts, told in (([first], "before\nn is undefined\nn is 1\nafter"), ([first, 'load("n")'], "\n2")):
+            paused = await run(delegating(*scripts), on=engine)
+            decisions = {paused.pending[0].id: Decision("approve")}
+            await engine.resume(paused.run_id, session=session, decisions=decisions)
+            result = await run(delegating(*scripts), on=engine, run_id=paused.run_id)
+            assert told in result.value and [item.name for item in result.output] == ["a.txt", "a (2).txt"]
+            assert (await engine.replay(paused.run_id, session=session)).ok
+    assert await session.store() == {"n": 50}
+
+
+async def test_a_writer_keeps_its_turn_while_the_run_is_paused(model, session, tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    (folder / "n").write_text("0")
+    (policy := tmp_path / "ask.toml").write_text('[[rule]]\ntools = "write"\naction = "ask"')
+    add = delegating('await tools.write({path: "n", content: `${+await tools.read({path: "n"}) + 1}`})')
+    async with Engine(workspace=folder, policy=Policy.load(policy)) as plain:
+        engine = Agent(plain, session, model=model.model, subagents=True).engine
+        result = await engine.run(f"await Promise.all([1, 2, 3].map(() => {{{add}}}))", session=session)
+        while result.pending:
+            (call,) = result.pending
+            assert "- subagent" not in result.text
+            result = await engine.resume(result.run_id, session=session, decisions={call.id: Decision("approve")})
+    assert (result.ok, (folder / "n").read_text()) == (True, "3")
 
 
 async def test_it_does_not_go_on_without_the_model_that_it_names(engine, session, model, run, world):

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn, TypedDict
 
 from toolweave._cli.saving import tell_where
-from toolweave._cli.terminal import ExitCode, say, warn
+from toolweave._cli.terminal import ExitCode, one_line, say, warn
 from toolweave._engine import Engine
 from toolweave._results import RunResult
 from toolweave._run_files import files_in, save_files
+from toolweave_bridge.catalog import SUBAGENT
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.values.encoding import encode
 
@@ -73,6 +74,8 @@ def stop_on_signal() -> asyncio.Event:
 def show_result(result: RunResult, *, as_json: bool, output: Path | None) -> bool:
     """Save a run's files and print its result. Tell whether each file is where it was meant to go."""
     text = result.text.removeprefix("Script completed\n")
+    if not as_json:
+        _tell_of_subagents_writes(result)
     if not (files := files_in(result.output)):
         say(result.model_dump_json() if as_json else text)
         return True
@@ -89,6 +92,16 @@ def show_result(result: RunResult, *, as_json: bool, output: Path | None) -> boo
     if not saved.is_complete:
         warn("The result is printed as JSON, which holds each file as base64.")
     return not saved.problems
+
+
+def _tell_of_subagents_writes(result: RunResult) -> None:
+    """Show a person the arguments that a model's text leaves out: of a plan, or of a run that failed."""
+    above: set[str | None] = set()
+    for call in result.calls:
+        if call.parent_id in above or (call.tool == SUBAGENT and call.read_only):
+            above.add(call.id)
+            if call.status in ("planned", "uncertain") or (result.error and call.ran and not call.read_only):
+                warn(one_line(f"By a subagent, {call.status}: {call.tool} {encode(call.arguments).decode()}"))
 
 
 def exit_code_of(result: RunResult, strict: bool, is_saved: bool) -> ExitCode:

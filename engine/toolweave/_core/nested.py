@@ -8,6 +8,7 @@ its VM is given up and its call is held.
 import asyncio
 from collections.abc import Callable
 from hashlib import sha256
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -46,6 +47,10 @@ class NestedScripts:
         self.starting = asyncio.Lock()
         # One for each subagent's request that has been charged only its estimate. It is done once that is corrected.
         self.estimates: set[asyncio.Future[None]] = set()
+        # Held while an estimate is charged, until it is among those.
+        self.charging = asyncio.Lock()
+        # Whether a subagent that may write to the workspace waits for a decision.
+        self.has_held_writer = False
         # The scripts that are running, by the ids of their calls.
         self._running: dict[str, NestedRunner] = {}
         self._seeds = set(map(bytes.fromhex, root.attempt.history.nested_seeds if root.attempt.history else ()))
@@ -60,6 +65,11 @@ class NestedScripts:
                 method(runner)
 
         return tell_all
+
+    def subagent_above(self, call: CallState) -> "NestedRunner | None":
+        """Give the runner of the subagent's script that a call is beneath, if there is one."""
+        above = (runner for runner in self._running.values() if call.id.startswith(f"{runner.call.id}/"))
+        return next((runner for runner in above if runner.saved), None) if call.pipeline.take_subagent_slot else None
 
     def write(self, line: lines.Line, data: object = None) -> None:
         if journal := self.root.journal:
@@ -111,10 +121,14 @@ class NestedScripts:
 
 
 class NestedRunner(ScriptRunner):
-    """Runs the script of one call. `store` is given unless it is the one that the run began with."""
+    """Runs the script of one call. `store` is given unless it is the one that the run began with.
+
+    Only a subagent's has `saved`. For a saved script beneath that, it is the `owner`, which gets its text and store.
+    """
 
     def __init__(self, host: NestedScripts, call: CallState, attempt: Attempt, store: Store | None) -> None:
-        self.call, self.script_id, self._host, self._store = call, call.id, host, store
+        self.call, self.script_id, self._host, self.store = call, call.id, host, store
+        self.owner = host.subagent_above(call)
         self._printed = attempt.past_script.printed if attempt.past_script else 0
         super().__init__(host.root.runtime, attempt)
 
@@ -144,26 +158,32 @@ class NestedRunner(ScriptRunner):
     @property
     def start_data(self) -> lines.StartData | None:
         data = super().start_data
-        if not self._store:
+        if not self.store:
             return data
         data = data or lines.StartData(inputs=lines.NOTHING)
-        return msgspec.structs.replace(data, outside=msgspec.Raw(self._store.outside_json), outside_in=None)
+        return msgspec.structs.replace(data, outside=msgspec.Raw(self.store.outside_json), outside_in=None)
 
     def apply_options(self, options: Options) -> None:
         if options.reuse is not None:
             raise BadRequest("A saved script or a subagent cannot reuse a run. Its caller can")
         super().apply_options(options)
 
+    @property
+    def keeps_values(self) -> bool:
+        return bool(self.claimed or self.owner or self.saved)
+
     def printed(self, output: list[OutputItem]) -> None:
-        host, items = self._host, output[self._printed :]
-        if not (items and self.call.is_open):
+        host, new = self._host, output[self._printed :]
+        if not (new and self.call.is_open):
             return
-        self._printed, after = len(output), host.work.joined_count
-        if host.work.add_output(items, after):
-            host.write(lines.Printed(script=self.call.id, count=len(items), after=after), items)
-            host.root.announce_output(host.work.own_output)
-        else:
-            host.root.fail("budget", _TOO_MUCH_OUTPUT)
+        self._printed = len(output)
+        for is_text, group in groupby(new, lambda item: bool(self.owner) and item.type != "file"):
+            work, items = (is_text and self.owner and self.owner.saved) or host.work, list(group)
+            if not work.add_output(items, after := work.joined_count):
+                host.root.fail("budget", _TOO_MUCH_OUTPUT)
+                return
+            host.write(lines.Printed(script=self.call.id, count=len(items), after=after, for_subagent=is_text), items)
+        host.root.announce_output(host.work.own_output)
 
     async def end_from_exit(self, vm_exit: VmExit) -> RunEnd:
         if (name := LIMIT_BY_STATE.get(vm_exit.state)) and self.shares_limit(name):

@@ -82,13 +82,14 @@ class _Host(NestedScripts):
         stored_before = past.stored_before if past else None
         requests = deque(await open_requests(past)) if past else None
         given = await past.inputs.load() if past else encode(inputs)
-        store = await self._store_after(stored_before)
+        owner = self.subagent_above(call)
+        store = _store_of(owner, stored_before) if owner else await self._store_after(stored_before)
         call.stop_if_ended()
         seed = bytes.fromhex(past.seed) if past else self.next_seed(script.name, inputs)
         line = lines.Enter(call=call.id, verdict=call.record.verdict, rule=call.record.rule, seed=seed.hex())
         self.write(line, None if past else msgspec.Raw(given))
         spec = msgspec.structs.replace(
-            root.spec,
+            (owner or root).spec,
             job=Job(code=script.code, inputs=given),
             seed=seed,
             toolbox=call.pipeline.toolbox.narrowed((script.header.tools,)),
@@ -130,7 +131,17 @@ class _Host(NestedScripts):
             stored = None
         self.write(lines.Leave(script=runner.call.id, fuel=runner.usage.fuel), stored)
         self.work.fuel += runner.usage.fuel - past.fuel
-        self.work.stored += [stored] if stored else []
+        if stored:
+            ((runner.owner and runner.owner.saved) or self.work).stored.append(stored)
+
+
+def _store_of(subagent: NestedRunner, count: int | None) -> Store:
+    """Give a subagent's store once so many of its script's saved scripts, or all so far, have stored."""
+    assert subagent.store and subagent.saved
+    store = subagent.store
+    for stored in subagent.saved.stored[:count]:
+        store = store.changed(stored.changes, stored.outside)
+    return store
 
 
 def _depth_of(call: CallState) -> int:

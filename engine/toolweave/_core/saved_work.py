@@ -1,6 +1,6 @@
 """What a run's saved scripts add to it beside their calls: output, stored values and fuel.
 
-A subagent's scripts add only their files and fuel.
+A subagent's script adds only its files and fuel. It gathers the text and stored values of the saved scripts beneath it.
 """
 
 from collections import deque
@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 import msgspec
 
 from toolweave._journal import lines
-from toolweave._journal.history import History
+from toolweave._journal.history import History, PastScript
 from toolweave._results import RunEnd
 from toolweave._sessions.store import Placements
 from toolweave_sandbox.host.messages import OutputItem
@@ -40,12 +40,18 @@ class SavedWork:
     @classmethod
     async def of(cls, history: History) -> "SavedWork":
         """Read what earlier attempts left."""
-        work = cls()
+        work = await cls.beneath(history.script, history)
         work.scripts = {name: await history.saved_data(name) for name in history.saved}
         work.fuel = sum(call.fuel for call in history.calls.values())
+        return work
+
+    @classmethod
+    async def beneath(cls, script: PastScript, history: History) -> "SavedWork":
+        """Read what the saved scripts beneath one script printed and stored."""
+        work = cls()
         with history.decoding():
-            work.stored = [msgspec.json.decode(await data.load(), type=lines.Stored) for data in history.stored]
-            for line, data in history.printed:
+            work.stored = [msgspec.json.decode(await one.load(), type=lines.Stored) for one in script.stored_beneath]
+            for line, data in script.printed_beneath:
                 work.add_output(msgspec.json.decode(await data.load(), type=list[OutputItem]), line.after)
         return work
 

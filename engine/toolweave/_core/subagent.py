@@ -16,6 +16,7 @@ import msgspec
 from toolweave._core.claimed_run import recorded_tool_list
 from toolweave._core.nested import NestedRunner, NestedScripts, ResumedNestedRunner
 from toolweave._core.runner import Attempt
+from toolweave._core.saved_work import SavedWork
 from toolweave._core.spec import Job, script_job
 from toolweave._core.subagent_queue import SubagentQueue, Ticket
 from toolweave._journal import lines
@@ -35,7 +36,7 @@ from toolweave._workspace.workspace import NAMESPACE
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline import authorization
-from toolweave_bridge.pipeline.calls import CallFailed, CallState
+from toolweave_bridge.pipeline.calls import CallFailed, CallHeld, CallState
 from toolweave_bridge.slicing import sliced
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.context import RunningCall
@@ -74,6 +75,9 @@ async def begin_subagent(backend: ToolBackend, call: RunningCall, toolbox: Toolb
             stack.callback(ticket.give_back)
             with state.pipeline.waits.in_queue(call.id):
                 await ticket.enter(writes_workspace=writes)
+            if writes and host.has_held_writer and state.group.can_hold:
+                # What that one has read must still be true when it is approved.
+                raise CallHeld
             starting = await stack.enter_async_context(AsyncExitStack())
             await starting.enter_async_context(host.starting)
             _stop_at_limit(state)
@@ -82,7 +86,11 @@ async def begin_subagent(backend: ToolBackend, call: RunningCall, toolbox: Toolb
             subagent = Subagent(host, state, backend, toolbox, ticket, storage, starting)
             stack.callback(subagent.end_estimate)
             await subagent.open(name)
-            yield subagent
+            try:
+                yield subagent
+            except CallHeld:
+                host.has_held_writer |= writes
+                raise
     except StorageError as error:
         # The caller must not catch this, or an attempt that finds the storage would go another way.
         host.root.fail("aborted", str(error))
@@ -150,9 +158,8 @@ class Subagent:
         call, host = self._call, self._host
         await self._ticket.take_slot()
         while not await self._charge(estimate):
-            await asyncio.wait(host.estimates, return_when=asyncio.FIRST_COMPLETED)
-        self._estimated_tokens, self._corrected = estimate.input_tokens, call.loop.create_future()
-        host.estimates.add(self._corrected)
+            if host.estimates:
+                await asyncio.wait(host.estimates, return_when=asyncio.FIRST_COMPLETED)
         if journal := host.root.journal:
             journal.claim.check_claim()
         await self._starting.aclose()
@@ -162,15 +169,19 @@ class Subagent:
 
     async def _charge(self, estimate: Spent) -> bool:
         """Charge an estimate. Give False if it may fit once the estimates of others have been corrected."""
-        record, judged = self._call.record, (self._call.record.verdict, self._call.record.rule)
-        _stop_at_limit(self._call)
-        try:
-            await authorization.charge_again(self._call, self._backend, estimate)
-        except (LimitExceeded, CallFailed):
-            if not self._host.estimates:
-                raise
-            record.verdict, record.rule = judged
-            return False
+        call, host = self._call, self._host
+        async with host.charging:
+            _stop_at_limit(call)
+            judged, may_fall = (call.record.verdict, call.record.rule), bool(host.estimates)
+            try:
+                await authorization.charge_again(call, self._backend, estimate)
+            except (LimitExceeded, CallFailed):
+                if not may_fall:
+                    raise
+                call.record.verdict, call.record.rule = judged
+                return False
+            self._estimated_tokens, self._corrected = estimate.input_tokens, call.loop.create_future()
+            host.estimates.add(self._corrected)
         return True
 
     async def correct(self, spent: Spent) -> None:
@@ -232,8 +243,9 @@ class Subagent:
         if past and history:
             data = await history.subagent_script(past)
             tools, requests = await recorded_tool_list(self._state, data), deque(await open_requests(past))
+            saved = await SavedWork.beneath(past, history)
         else:
-            tools, requests = await host.prepare(data.code, self._toolbox), None
+            tools, requests, saved = await host.prepare(data.code, self._toolbox), None, SavedWork()
             if root.claimed:
                 await root.claimed.add_tool_list(data, tools)
         call.stop_if_ended()
@@ -264,6 +276,7 @@ class Subagent:
             history=history,
             open_requests=requests,
             past_script=past,
+            saved=saved,
         )
         runner = (_ResumedSubagentRunner if past else _SubagentRunner)(host, call, attempt, store)
         runner.hold(self._ticket)
@@ -306,14 +319,13 @@ class _SubagentRunner(NestedRunner):
         if not self.ending.done() and self.only_waits:
             self._ticket.release_slot()
 
-    @property
-    def keeps_values(self) -> bool:
-        return True
-
     def shares_limit(self, name: str) -> bool:
         return name != "memory"
 
     def printed(self, output: list[OutputItem]) -> None:
+        if self.execution:
+            # This places the text of its saved scripts among its own.
+            self.announce_output(output)
         super().printed([item for item in output if item.type == "file"])
 
     def text_for_model(self, end: RunEnd) -> str:

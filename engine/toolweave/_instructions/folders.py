@@ -8,7 +8,6 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from hashlib import file_digest
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -90,43 +89,53 @@ def named_folders(kind: Kind, given: Any) -> Literal[True] | list[Path]:
 
 
 def list_folder(folder: Path, project: Path | None = None) -> Listing:
-    """Find a folder's files, or raise `ValueError`. If it is a `project`'s, no link may lead out of that."""
-    root, files = project and up_to_root(project)[-1], list[Path]()
-    for path in _entries_of(folder, root):
-        # One skill that is too large spoils no other.
-        if len(found := list(islice(_walk(path, root, os.path.realpath(folder)), _MAX_ENTRIES + 1))) > _MAX_ENTRIES:
-            warnings.warn(f"Cannot read {path}: it holds more than {_MAX_ENTRIES:,} files and folders", stacklevel=1)
-        else:
-            files += filter(os.path.isfile, found)
-    return Listing(folder, files)
+    """Find a folder's files, or raise `ValueError`. If it is a `project`'s, no link may lead out of that.
+
+    It goes a level at a time, so that a skill with too many files loses its deepest ones and spoils no other.
+    """
+    root, files, seen = project and up_to_root(project)[-1], list[Path](), {os.path.realpath(folder)}
+    level, left_out = _entries_of(folder, root), list[Path]()
+    if (room := _MAX_ENTRIES - len(level)) < 0:
+        raise ValueError(f"it holds more than {_MAX_ENTRIES:,} files and folders")
+    while level:
+        deeper = []
+        # A folder is listed once, and by its own path if that is as near as a link to it.
+        for path in sorted(level, key=os.path.islink):
+            try:
+                if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises where a folder cannot be read)
+                    _check_place(path, root)
+                    files.append(path)
+                elif (real := os.path.realpath(path)) not in seen:
+                    seen.add(real)
+                    if len(inner := _entries_of(path, root)) > room:
+                        left_out.append(path)
+                    else:
+                        deeper += inner
+                        room -= len(inner)
+            except ValueError as error:
+                warnings.warn(f"Cannot read {path}: {error}", stacklevel=1)
+        level = deeper
+    if left_out:
+        which = f"{left_out[0]}{' and others' if left_out[1:] else ''}"
+        warnings.warn(f"Cannot read {which}: {folder} holds more than {_MAX_ENTRIES:,} files", stacklevel=1)
+    return Listing(folder, sorted(files))
 
 
-def _walk(top: Path, root: Path | None, parent: str) -> Iterator[Path]:
-    """Give a path and all beneath it, in order. Warn of each that cannot be read, and leave it out."""
-    # Each with the real paths of the folders above it, to which a link may lead back.
-    waiting: list[tuple[Path, tuple[str, ...]]] = [(top, (parent,))]
-    while waiting:
-        path, above = waiting.pop()
-        try:
-            if (real := os.path.realpath(path)) not in above:
-                waiting += ((one, (*above, real)) for one in reversed(_entries_of(path, root, may_be_file=True)))
-                yield path
-        except ValueError as error:
-            warnings.warn(f"Cannot read {path}: {error}", stacklevel=1)
-
-
-def _entries_of(path: Path, root: Path | None, *, may_be_file: bool = False) -> list[Path]:
-    """List what a folder directly holds. Raise `ValueError` if the path must not or cannot be read."""
+def _check_place(path: Path, root: Path | None) -> None:
+    """Raise `ValueError` if a path must not be read."""
     if root and not Path(os.path.realpath(path)).is_relative_to(root):
         raise ValueError(f"it is a link that leads out of {root}")
     if is_among_saved_files(path):
         raise ValueError("a script made it")
+
+
+def _entries_of(folder: Path, root: Path | None) -> list[Path]:
+    """List what a folder directly holds, or raise `ValueError`."""
+    _check_place(folder, root)
     try:
-        if may_be_file and path.is_file():
-            return []
-        return sorted(one for one in path.iterdir() if not one.name.startswith(".") and one.name not in _SKIPPED)
+        return sorted(one for one in folder.iterdir() if not one.name.startswith(".") and one.name not in _SKIPPED)
     except NotADirectoryError:
-        raise ValueError("it is no ordinary file" if may_be_file else "it is no folder") from None
+        raise ValueError("it is no folder") from None
     except OSError as error:
         raise ValueError(error.strerror) from None
 

@@ -105,6 +105,8 @@ class Skill(NamedTuple):
     def _page(self, offset: int, size: int) -> str:
         """Give as much of its text as a model is shown of one result, and say how to get the rest."""
         text = self.as_text()
+        if offset >= len(text):
+            raise ToolError(f"The skill {self.name} has only {len(text):,} characters")
         if len(text) - offset <= size:
             return text[offset:]
         end = text.rfind("\n", offset + size // 2, offset + size) + 1 or offset + size

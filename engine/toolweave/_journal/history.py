@@ -140,6 +140,9 @@ class PastScript:
     request_count: int = 0
     step_count: int = 0
     first_clock: int | None = None
+    # What the saved scripts beneath it printed and stored, if it is the run's own or a subagent's.
+    printed_beneath: list[tuple[lines.Printed, Data]] = field(default_factory=list)
+    stored_beneath: list[Data] = field(default_factory=list)
 
     # The rest is for a call's script. Its steps, requests and answers are kept until its call has a result, since
     # each of many scripts that go on would otherwise read the whole journal.
@@ -210,13 +213,11 @@ class History:
         self.hash, self.size = b"", 0
         self.calls: dict[str, PastCall] = {}
         self.script = PastScript()
-        # Of its saved scripts: each `SavedData` by name, what they printed and stored, and the fuel that they used.
+        # The `SavedData` of each of its saved scripts, by name.
         self.saved: dict[str, Data] = {}
         # Whether it has called a saved script or a subagent.
         self.has_nested = False
         self.nested_seeds: set[str] = set()
-        self.printed: list[tuple[lines.Printed, Data]] = []
-        self.stored: list[Data] = []
         # The bytes of the service requests that were answered.
         self.bytes_in = self.bytes_out = 0
         self.outcomes: list[RecordedOutcome] = []
@@ -412,7 +413,8 @@ class History:
                 self._enter(self.calls[line.call], line, data)
             case lines.Printed():
                 self._script_named(line.script).printed += line.count
-                self.printed.append((line, data))
+                owner = self._owner_of(self.calls[line.script]) if line.for_subagent else self.script
+                owner.printed_beneath.append((line, data))
             case lines.Leave():
                 self._leave(self.calls[line.script], line, read.data)
             case lines.Start():
@@ -425,13 +427,19 @@ class History:
             raise ValueError(f"call {call_id} runs no script")
         return script
 
+    def _owner_of(self, call: PastCall) -> PastScript:
+        """Give the script whose store a call's saved script has: that of a subagent above, or else the run's own."""
+        above = call.parent
+        while above and not above.subagent:
+            above = above.parent
+        return self._script_named(above.record.id if above else None)
+
     def _enter(self, call: PastCall, line: lines.Enter, inputs: Data) -> None:
         if not (call.subagent if line.model_call else call.record.tool in self.saved):
             raise ValueError(f"it lacks the script {call.record.tool}")
         if not call.script or call.script.model_call != line.model_call:
-            call.script = PastScript(
-                kept_lines=[], seed=line.seed, inputs=inputs, stored_before=len(self.stored), model_call=line.model_call
-            )
+            call.script = PastScript(kept_lines=[], seed=line.seed, inputs=inputs, model_call=line.model_call)
+            call.script.stored_before = len(self._owner_of(call).stored_beneath)
         call.script.run_ms = self.spent_ms
         self.nested_seeds.add(line.seed)
         self._go_on_with(call)
@@ -449,7 +457,7 @@ class History:
             script.has_left, script.kept_lines = True, None
             script.open_requests.clear()
         if stored is not None:
-            self.stored.append(stored)
+            self._owner_of(call).stored_beneath.append(stored)
             script.has_stored = True
 
     def _add_call(self, line: lines.Call, arguments: Data, beginning: bytes) -> None:

@@ -318,6 +318,8 @@ class Printed(Line):
     count: int
     # How many items the run's own script had added by then.
     after: int
+    # They go to the script of the subagent above it, and `after` counts that script's items.
+    for_subagent: bool = False
 
 
 class Leave(Line):

@@ -32,8 +32,7 @@ _SAMPLE_BYTES, _SAMPLED_TOOLS = 1 << 18, 3
 _LISTED_CALLS, _LISTED_PLANS, _COUNTED_TOOLS = 10, 200, 50
 _LINE = 300
 _NAMED_TOOLS = 3
-# These stand for the arguments of a subagent's call, and of the calls that it made.
-_TASK, _OF_SUBAGENT = "{…}", "(by a subagent)"
+_TASK = "{…}"
 # What reading a member that is not there tends to leave.
 _EMPTY = ("", "undefined", "{}", "[]")
 # A script that goes through an MCP result's blocks need not be told of them.
@@ -44,6 +43,10 @@ _PLANNED = (
     "This was a dry run, so nothing was written or stored. Each write gave an empty result, "
     "and a real run may differ where the script reads one. It planned:"
 )
+
+
+class _NotShown(str):
+    """What a model reads in place of a call's arguments."""
 
 
 class LatestResults:
@@ -197,7 +200,7 @@ def script_text(
     notes += diagnosis.notes_on_results()
     if unreached and not end.is_paused:
         notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
-    has_answers = bool(error) and any(call.arguments is _TASK and call.status in ("ok", "reused") for call in calls)
+    has_answers = bool(error) and any(call.arguments == _TASK and call.status in ("ok", "reused") for call in calls)
     if error and can_be_reused and (unreached or has_answers or _has_reusable(calls, diagnosis.toolbox)):
         skipped = "finished subagents and writes" if has_answers else "writes"
         notes.append(
@@ -279,16 +282,17 @@ def _as_caller_sees(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> Seq
     """
     if not any(call.tool == SUBAGENT and call.read_only for call in calls) or not _is_subagent(SUBAGENT, toolbox):
         return calls
-    seen, hidden = [], set[str | None]()
+    # By the id of a subagent's call or one beneath it, which of the run's calls that subagent is.
+    seen, subagents = [], dict[str | None, str]()
     for call in calls:
         checkpoint()
-        if call.parent_id in hidden:
-            hidden.add(call.id)
-            if call.status not in ("invalid", "error", "cancelled"):
-                seen.append(replace(call, arguments=_OF_SUBAGENT, error=call.error and f"it was {call.status}"))
+        if which := subagents.get(call.parent_id):
+            subagents[call.id], shown = which, _NotShown(f"(by the subagent of call {which})")
+            if call.ran or call.status not in ("invalid", "error", "cancelled"):
+                seen.append(replace(call, arguments=shown, error=call.error and f"its status is {call.status}"))
         elif call.tool == SUBAGENT:
-            hidden.add(call.id)
-            seen.append(replace(call, arguments=_TASK))
+            subagents[call.id] = call.id.partition("/")[2] or "1"
+            seen.append(replace(call, arguments=_NotShown(_TASK)))
         else:
             seen.append(call)
     return seen
@@ -301,8 +305,7 @@ def _is_subagent(tool: str, toolbox: Toolbox | None) -> bool:
 
 
 def _shown_arguments(call: CallRecord) -> str:
-    is_hidden = call.arguments is _TASK or call.arguments is _OF_SUBAGENT
-    return str(call.arguments) if is_hidden else encode(call.arguments).decode()
+    return call.arguments if isinstance(call.arguments, _NotShown) else encode(call.arguments).decode()
 
 
 def _failed_calls(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
@@ -341,6 +344,8 @@ def _notes_on_calls(
         # A saved script's call is open while its own calls wait.
         parents = {call.parent_id for call in calls}
         held = [call for call in calls if call.status == "pending" and call.id not in parents]
+        # A subagent may only wait for its turn at the workspace.
+        held = [call for call in held if call.arguments != _TASK or call.verdict == "ask"]
         notes += _list_calls("These calls wait for approval:", held)
     notes += _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
     is_complete = end.status == "completed"
