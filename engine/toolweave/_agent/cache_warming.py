@@ -56,8 +56,9 @@ async def _warm(last: ChatRequest, transcript: Transcript, spending: AgentSpendi
         try:
             await last.send()
         finally:
-            await transcript.add_usage("cache_warm", chat.provider, chat.id, await spending.charge(last))
-        tokens, cost, _ = last.bill()
-        if last.error or not tokens.cache_read:
+            bill = last.bill()
+            await spending.charge(bill)
+            await transcript.add_usage("cache_warm", chat.provider, chat.id, bill.as_usage())
+        if last.error or not bill.tokens.cache_read:
             return
-        saving -= cost
+        saving -= bill.cost

@@ -8,13 +8,12 @@ from toolweave._agent.messages import calls_of, has_failed, images_of, message_t
 from toolweave._agent.requests import TOKENS_PER_IMAGE, Bill, ChatPrompt, ChatRequest
 from toolweave._agent.spending import Spending
 from toolweave._agent.transcript import Transcript
-from toolweave._model_text.truncate import cut
+from toolweave._model_text.truncate import CHARACTERS_PER_TOKEN, cut
 from toolweave._sessions.projection import Message
 from toolweave_bridge.errors import ToolError
 from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.values.encoding import encode
 
-_CHARACTERS_PER_TOKEN = 4
 _RESULT_CHARACTERS = 2000
 _SUMMARY_TOKENS = 8192
 _SYSTEM = """\
@@ -70,7 +69,7 @@ class Compaction:
         summary = ""
         spent: list[Bill] = []
         # Half the window, so that the summary so far and the next one fit beside it.
-        size = chat.window * _CHARACTERS_PER_TOKEN // 2
+        size = chat.window * CHARACTERS_PER_TOKEN // 2
         try:
             for start in range(0, len(text), size):
                 self._spending.check()
@@ -96,7 +95,7 @@ class Compaction:
             await request.send()
         finally:
             spent.append(request.bill())
-            await self._spending.charge(request)
+            await self._spending.charge(spent[-1])
         text = (request.response.text or "").strip()
         if request.fault or not text or request.response.finish_reason == "length":
             raise ToolError(f"Cannot compact the conversation: {request.fault or 'the summary is empty or cut off'}")
@@ -127,7 +126,7 @@ def _estimate_tokens(message: Message) -> int:
         return 0
     whole = message if message["role"] == "system" else calls_of(message)
     characters = len(message_text(message)) + len(encode(whole))
-    return characters // _CHARACTERS_PER_TOKEN + TOKENS_PER_IMAGE * len(images_of(message))
+    return characters // CHARACTERS_PER_TOKEN + TOKENS_PER_IMAGE * len(images_of(message))
 
 
 def _as_text(message: Message) -> str:

@@ -43,7 +43,21 @@ class _Fitted(NamedTuple):
     data: str = ""
 
 
-_Key = tuple[bytes, ImageLimits | None]
+class _Key(NamedTuple):
+    """What decides how an image is fitted."""
+
+    digest: bytes
+    limits: ImageLimits | None
+
+
+class _Measured(NamedTuple):
+    """An original image, and its size once it is fitted."""
+
+    key: _Key
+    data: str
+    sent_bytes: int
+
+
 # One image is decoded at a time, which bounds the memory. The lock also guards the caches.
 _lock = threading.RLock()
 _cache: dict[_Key, _Fitted] = {}
@@ -56,9 +70,11 @@ async def with_fitted_images(messages: Sequence[Message], limits: ImageLimits | 
         return messages
     data = [str(image.get("data")) for message in messages for image in images_of(message)]
     # A thread each, so that a cancellation stops the work after one image.
-    first = _first_shown([await asyncio.to_thread(_sent_bytes, one, limits) for one in data])
+    measured = [await asyncio.to_thread(_measure, one, limits) for one in data]
+    first = _first_shown([image.sent_bytes for image in measured])
     left_out = [_Fitted("is no longer shown, since a request has room only for the newer ones")] * first
-    in_order = iter(left_out + [await asyncio.to_thread(_cached_fit, one, limits) for one in data[first:]])
+    shown = [await asyncio.to_thread(_cached_fit, image.key, image.data) for image in measured[first:]]
+    in_order = iter(left_out + shown)
     return [_with_images(message, in_order) if images_of(message) else message for message in messages]
 
 
@@ -92,27 +108,25 @@ def _with_images(message: Message, in_order: Iterator[_Fitted]) -> Message:
     return message | {"content": blocks}
 
 
-def _sent_bytes(data: str, limits: ImageLimits | None) -> int:
-    """Give the size of an image once it is fitted. That is remembered for longer than the image is."""
-    key = _key_of(data, limits)
+def _measure(data: str, limits: ImageLimits | None) -> _Measured:
+    """Find the size of an image once it is fitted. That is remembered for longer than the image is."""
+    key = _Key(sha256(data.encode(errors="replace")).digest(), limits)
     with _lock:
         if key not in _sizes:
             if len(_sizes) >= _CACHED_SIZES:
                 del _sizes[next(iter(_sizes))]
-            fitted = _cached_fit(data, limits)
+            fitted = _cached_fit(key, data)
             _sizes[key] = len(fitted.data or data) if fitted.mime_type else 0
-        return _sizes[key]
+        return _Measured(key, data, _sizes[key])
 
 
-def _key_of(data: str, limits: ImageLimits | None) -> _Key:
-    return sha256(data.encode(errors="replace")).digest(), limits
-
-
-def _cached_fit(data: str, limits: ImageLimits | None) -> _Fitted:
-    key = _key_of(data, limits)
+def _cached_fit(key: _Key, data: str) -> _Fitted:
     with _lock:
-        # The one that was used last goes to the end.
-        fitted = _cache[key] = _cache.pop(key) if key in _cache else _fit(data, limits)
+        if key in _cache:
+            # The one that was used last goes to the end.
+            fitted = _cache[key] = _cache.pop(key)
+            return fitted
+        fitted = _cache[key] = _fit(data, key.limits)
         size = sum(len(one.data) + 1024 for one in _cache.values())
         while size > _CACHED_BYTES:
             size -= len(_cache.pop(next(iter(_cache))).data) + 1024

@@ -139,7 +139,9 @@ class AgentLoop:
         try:
             await request.send(lambda kind, text: transcript.emit(kind, text=text))
         finally:
-            reply = request.message(await self._spending.charge(request))
+            bill = request.bill()
+            await self._spending.charge(bill)
+            reply = request.message(bill.as_usage())
             await transcript.add(reply)
         return request, reply
 

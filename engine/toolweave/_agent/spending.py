@@ -1,17 +1,17 @@
 """What one run of the agent spends on models and tools, and its limits on that."""
 
 from decimal import Decimal
-from typing import Any
+from typing import Protocol
 
 from toolweave._agent.hooks import StopAgent
-from toolweave._agent.requests import ChatRequest
+from toolweave._agent.requests import Bill, ChatRequest
 from toolweave._sessions.entries import CHARGE_TYPE, custom
 from toolweave._sessions.state import SessionState
 from toolweave_bridge.charges import COST, as_decimal
 from toolweave_bridge.limits import Limits
 
 
-class Spending:
+class Spending(Protocol):
     """Pays for requests to a chat model. Each has a `reserve` before it, and a `charge` after it however it ended."""
 
     def check(self) -> None:
@@ -20,13 +20,12 @@ class Spending:
     async def reserve(self, request: ChatRequest) -> None:
         """Get ready to pay for a request."""
 
-    async def charge(self, request: ChatRequest) -> dict[str, Any]:
-        """Pay for a request, and give its usage in Pi's shape."""
-        raise NotImplementedError
+    async def charge(self, bill: Bill) -> None:
+        """Pay for a request."""
 
 
-class AgentSpending(Spending):
-    """The totals of one run of an agent. Its requests are charged to its session too."""
+class AgentSpending:
+    """The `Spending` of one run of an agent, with its totals. Its requests are charged to its session too."""
 
     def __init__(self, session: SessionState, limits: Limits, max_cost: float, max_tokens: int | None) -> None:
         self._session, self._limits = session, limits
@@ -38,12 +37,13 @@ class AgentSpending(Spending):
         if limit := self.limit_met():
             raise StopAgent("limited", limit)
 
-    async def charge(self, request: ChatRequest) -> dict[str, Any]:
-        bill = request.bill()
+    async def reserve(self, request: ChatRequest) -> None:
+        """Reserve nothing, since an agent's limits count only what it has spent."""
+
+    async def charge(self, bill: Bill) -> None:
         self.count(bill.tokens.input, bill.tokens.output, bill.cost)
         if bill.cost:
             await self._session.add(lambda _: custom(CHARGE_TYPE, {"runId": None, "amounts": {COST: bill.cost}}))
-        return bill.as_usage()
 
     def count(self, input_tokens: int, output_tokens: int, cost: Decimal) -> None:
         """Add to this run's totals, and not to the session's."""

@@ -13,9 +13,8 @@ from toolweave._agent.chat import ChatModel
 from toolweave._agent.hooks import AgentHooks, StopAgent, Turn
 from toolweave._agent.loop import CONTINUATION_TYPE, AgentLoop, LoopSettings
 from toolweave._agent.messages import INTERRUPTED, message_text, pair_results, tool_result
-from toolweave._agent.requests import ChatRequest
+from toolweave._agent.requests import Bill, ChatRequest
 from toolweave._agent.routing import ModelSelector, Router
-from toolweave._agent.spending import Spending
 from toolweave._agent.tool_calls import OpenCall, fault_of, open_calls
 from toolweave._agent.transcript import Prompt, Transcript
 from toolweave._core.subagent import Subagent, begin_subagent, toolbox_of
@@ -246,18 +245,19 @@ class _Scripts:
         return fault_of(call) or (None if is_script else advice)
 
 
-class _RunSpending(Spending):
-    """Charges a subagent's requests to the run that called it. An estimate comes first, since several work at once."""
+class _RunSpending:
+    """The `Spending` of a subagent, whose caller's run pays. An estimate comes first, since several work at once."""
 
     def __init__(self, subagent: Subagent) -> None:
         self._subagent = subagent
+
+    def check(self) -> None:
+        """Check nothing, since `reserve` raises at the run's limits."""
 
     async def reserve(self, request: ChatRequest) -> None:
         output = request.max_tokens or request.chat.settings.get("max_tokens") or _LIKELY_OUTPUT_TOKENS
         tokens = TokenCounts(input=request.prompt.estimated_tokens, output=min(output, _LIKELY_OUTPUT_TOKENS))
         await self._subagent.reserve(Spent(tokens.input, 0, request.chat.cost_of(tokens)))
 
-    async def charge(self, request: ChatRequest) -> dict[str, Any]:
-        bill = request.bill()
+    async def charge(self, bill: Bill) -> None:
         await self._subagent.correct(Spent(bill.tokens.input, bill.tokens.output, bill.cost))
-        return bill.as_usage()

@@ -14,6 +14,7 @@ from platformdirs import user_data_path
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.foreground import exit_soon
+from toolweave._cli.parameters import EXISTING_FOLDER
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, default_model, with_setup
 from toolweave._cli.terminal import ExitCode
@@ -22,7 +23,6 @@ from toolweave._sessions.projection import selected_model
 from toolweave_bridge.errors import UsageError
 
 _MAX_PROMPT_CHARACTERS = 16 << 20
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
 @click.command()
@@ -35,7 +35,9 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.option("--max-cost", type=click.FloatRange(min=0), default=5.0, show_default=True, help="Dollars a prompt.")
 @click.option("--max-tokens", type=click.IntRange(min=1), help="Tokens a prompt, in and out, for any model.")
 @click.option("--images/--no-images", default=None, help="Whether the model can see images.")
-@click.option("--prompts", type=_FOLDER, multiple=True, help="A folder of prompt templates, in place of the usual.")
+@click.option(
+    "--prompts", type=EXISTING_FOLDER, multiple=True, help="A folder of prompt templates, in place of the usual."
+)
 @click.option("--all-context-files", is_flag=True, help="Also read CLAUDE.md and AGENTS.override.md, as Pi does.")
 @click.option("--warm-cache", is_flag=True, help="Keep the provider's cache alive while tools run, where that pays.")
 @with_setup

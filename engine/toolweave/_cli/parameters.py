@@ -23,6 +23,7 @@ from toolweave_mcp.config.places import PROJECT_FILE
 
 POSITIVE = click.FloatRange(0, min_open=True)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 DAY_SECONDS = 86400
 SCRIPTS_FOLDER = PROJECT_FILE.with_name("scripts")
 

@@ -24,6 +24,7 @@ from toolweave._core.saved_scripts import SavedScript, check_script_name, read_f
 from toolweave._engine import engine_state
 from toolweave._inspection import check_script
 from toolweave_bridge.errors import ToolError, UsageError
+from toolweave_bridge.models import MODELS_PREFIX
 from toolweave_bridge.toolbox import Toolbox, Unavailable
 from toolweave_bridge.tools.schema_validation import SchemaValidator
 from toolweave_bridge.tools.secrecy import MASK
@@ -246,7 +247,7 @@ def _is_gone(name: str, why: Exception, toolbox: Toolbox, *, has_tools: bool) ->
     """Say whether a tool that was not found would have been, by the options that were given, if it were still there."""
     if any(name.startswith(source.prefix) for source in toolbox.all_sources):
         return not isinstance(why, Unavailable)
-    return has_tools and "__" not in name and not name.startswith("models.")
+    return has_tools and "__" not in name and not name.startswith(MODELS_PREFIX)
 
 
 async def _misfit(tool: Tool, recorded: Exchange) -> str | None:

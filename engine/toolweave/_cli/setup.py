@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolweave._cli.dialogs import approve_in_terminal, ask_in_terminal, deny_without_session
-from toolweave._cli.parameters import EXISTING_FILE, read_identity, read_json, read_limits, split_pairs
+from toolweave._cli.parameters import EXISTING_FILE, EXISTING_FOLDER, read_identity, read_json, read_limits, split_pairs
 from toolweave._cli.server_log import log_servers_to_file
 from toolweave._cli.terminal import log_tools_to_terminal, reserve_stdout
 from toolweave._engine import Engine, engine_state
@@ -29,7 +29,6 @@ from toolweave_mcp.results import McpErrors
 if TYPE_CHECKING:
     from toolweave_bridge.models.provider import Provider
 
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 # The class in `toolweave.models` for each choice of --models.
 _PROVIDERS = {"typesafe": "SystemOne", "openai": "OpenAIDecisions", "openrouter": "OpenRouter", "llama.cpp": "LlamaCpp"}
 # By the variable that shows that the user has the provider.
@@ -53,13 +52,15 @@ _OPTIONS = [
     ),
     click.option("--models", "providers", type=click.Choice(_PROVIDERS), multiple=True, help="Grant these models."),
     click.option("--semantic", is_flag=True, help="Also search for tools by meaning. It needs the semantic extra."),
-    click.option("--workspace", type=_FOLDER, help="Grant the file tools inside this folder."),
+    click.option("--workspace", type=EXISTING_FOLDER, help="Grant the file tools inside this folder."),
     click.option("--shell", is_flag=True, help="Also grant bash, which no workspace boundary holds."),
     click.option("--hide-keys", is_flag=True, help="Keep the keys of model providers from bash."),
     click.option("--timers", is_flag=True, help="Let scripts wait, with setTimeout and setInterval."),
     click.option("--module", "modules", metavar="NAME=PATH", multiple=True, help="Let scripts import this file."),
-    click.option("--scripts", type=_FOLDER, help="Grant the saved scripts in this folder."),
-    click.option("--skills", type=_FOLDER, multiple=True, help="Grant the skills in this folder, and not the usual."),
+    click.option("--scripts", type=EXISTING_FOLDER, help="Grant the saved scripts in this folder."),
+    click.option(
+        "--skills", type=EXISTING_FOLDER, multiple=True, help="Grant the skills in this folder, and not the usual."
+    ),
     click.option("--usual-skills/--no-skills", default=None, help="Grant your skills and the trusted project's."),
     click.option("--subagents", is_flag=True, help="Let scripts hand tasks to a model. It needs the agent extra."),
     click.option(

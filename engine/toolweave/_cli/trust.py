@@ -5,6 +5,7 @@ from typing import get_args
 
 import click
 
+from toolweave._cli.parameters import EXISTING_FOLDER
 from toolweave._cli.terminal import one_line, say
 from toolweave._instructions.folders import Kind, list_folder, manifest_of, project_folders
 from toolweave._instructions.skills import skills_in
@@ -14,7 +15,7 @@ from toolweave_mcp.config import trust as project_trust
 
 
 @click.command()
-@click.argument("project", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("project", default=".", type=EXISTING_FOLDER)
 @click.option("--revoke", is_flag=True, help="Stop trusting them.")
 def trust(project: Path, revoke: bool) -> None:
     """Trust a project's skills and prompt templates, as they are now. For its servers, use `toolweave mcp trust`."""

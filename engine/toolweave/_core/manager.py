@@ -35,7 +35,7 @@ from toolweave._journal.history import History
 from toolweave._journal.lines import AppliedPlan
 from toolweave._journal.recovery import pending_calls, tools_heard_from
 from toolweave._results import RunEnd, RunError, RunResult, RunStatus, still_running
-from toolweave._sessions.branch import taint_entry
+from toolweave._sessions.branch import carry_taint
 from toolweave._sessions.session import SessionAccess
 from toolweave._sessions.state import SessionState
 from toolweave._storage.interface import ClaimLost
@@ -171,8 +171,7 @@ class RunManager:
         await check_tools(spec.toolbox, dry_run, await recorded_tool_list(state, first))
         # The script may hold what its own branch had received.
         carried = state.tree.tainted_by.get(run_entry_id(dry_run.outcomes[-1]), frozenset())
-        if new := carried.difference(state.tree.tainted_by.get(state.leaf, ())):
-            await state.add(lambda _: taint_entry(new), durable=True)
+        await carry_taint(state, carried, durable=True)
         startup, reuse = Startup(runtime, spec.limits), dry_run.start.reuse
         return await self._start_in_session(spec, state, startup, may_exist=True, own_limits=limits, reuse=reuse)
 

@@ -25,7 +25,7 @@ from toolweave._journal.recovery import open_requests
 from toolweave._model_text import prompts
 from toolweave._model_text.result_text import script_text
 from toolweave._results import RunEnd
-from toolweave._sessions.branch import taint_entry
+from toolweave._sessions.branch import carry_taint
 from toolweave._sessions.entries import OUTSIDE_TYPE, STORE_TYPE, custom, new_id
 from toolweave._sessions.session import Session, SessionAccess
 from toolweave._sessions.state import SessionState
@@ -299,9 +299,7 @@ class Subagent:
 
     async def _note_taint(self) -> None:
         """Copy the branch's taint to its session, in case someone goes on with that alone."""
-        state = self._state
-        if new := self._call.pipeline.policy.branch.tainted_by.difference(state.tree.tainted_by.get(state.leaf, ())):
-            await state.add(lambda _: taint_entry(new))
+        await carry_taint(self._state, self._call.pipeline.policy.branch.tainted_by)
 
 
 class _SubagentRunner(NestedRunner):

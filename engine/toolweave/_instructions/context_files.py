@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from toolweave._instructions.folders import up_to_root
+from toolweave._instructions.folders import check_inside, up_to_root
 from toolweave._instructions.markdown import read_text
 from toolweave._run_files import is_among_saved_files
 from toolweave_bridge.errors import UsageError
@@ -27,10 +27,8 @@ def project_section(folder: Path, *, all_names: bool = False) -> str | None:
 
 
 def _read(file: Path, root: Path) -> str:
-    # A cloned repository could otherwise have any file of the user's sent to the provider.
-    if not file.resolve().is_relative_to(root):
-        raise UsageError(f"Cannot read {file}: it is a link that leads out of {root}")
     try:
+        check_inside(file, root)
         return read_text(file).strip()
     except ValueError as error:
         raise UsageError(f"Cannot read {file}: {error}") from None

@@ -121,10 +121,17 @@ def list_folder(folder: Path, project: Path | None = None) -> Listing:
     return Listing(folder, sorted(files))
 
 
+def check_inside(path: Path, root: Path) -> None:
+    """Raise `ValueError` if a project's path leads out of it."""
+    # A cloned repository could otherwise have any file of the user's sent to the provider.
+    if not Path(os.path.realpath(path)).is_relative_to(root):
+        raise ValueError(f"it is a link that leads out of {root}")
+
+
 def _check_place(path: Path, root: Path | None) -> None:
     """Raise `ValueError` if a path must not be read."""
-    if root and not Path(os.path.realpath(path)).is_relative_to(root):
-        raise ValueError(f"it is a link that leads out of {root}")
+    if root:
+        check_inside(path, root)
     if is_among_saved_files(path):
         raise ValueError("a script made it")
 

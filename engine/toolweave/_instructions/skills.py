@@ -36,7 +36,7 @@ _ONLY_FILES = "Gives the files of a skill that only the user can bring in."
 # Wider than the format's rule, which published skills break.
 _NOT_IN_NAME = re.compile(r"[^\w.:-]+")
 # Of the four that a token stands for in a result. The rest is for notes, and for escapes.
-_CHARACTERS_PER_TOKEN = 3
+_PAGE_CHARACTERS_PER_TOKEN = 3
 _MAX_DESCRIPTION_CHARACTERS, _MAX_FILE_CHARACTERS = 1024, 4 << 20
 _LISTED_FILES = 50
 
@@ -88,7 +88,7 @@ class Skill(NamedTuple):
     async def _read(self, ctx: Context, file: str = _FILE, offset: int = 0) -> str:
         name = posixpath.normpath(file.removeprefix(f"{self.folder}/"))
         if name == _FILE and not self.is_for_user:
-            return self._page(int(offset), running_call(ctx).limits.output_tokens * _CHARACTERS_PER_TOKEN)
+            return self._page(int(offset), running_call(ctx).limits.output_tokens * _PAGE_CHARACTERS_PER_TOKEN)
         if name not in self.files:
             others = ", ".join(list(self.files)[:_LISTED_FILES]) or "none"
             raise ToolError(f"The skill {self.name} has no file {file[:200]!r}. It has: {others}")

@@ -67,8 +67,9 @@ _API_ADVICE = """\
 Scripts reach %s as `tools.api__name__operation({...parameters, body})`. First look up what you need, all at once: \
 `return api("name", "a need", "another need")`. A call gives `{status, headers, data}`, and throws from status 400."""
 
-_SKILL_ADVICE = """\
-A skill has instructions for one kind of task. When a task fits a skill, read that first: `return tools.%s()`."""
+_SKILL_ADVICE = f"""\
+A skill has instructions for one kind of task. When a task fits a skill, read that first: \
+`return tools.{SKILL_PREFIX}NAME()`."""
 
 _MODEL_OPERATIONS = {
     "classifier": """\
@@ -161,7 +162,7 @@ async def instructions(toolbox: Toolbox, limits: Limits) -> str:
     if servers or apis:
         lines += (f"- {line}" for line in overview(toolbox))
     if skills := _skills(toolbox):
-        lines += "\n# Skills", _SKILL_ADVICE % f"{SKILL_PREFIX}NAME"
+        lines += "\n# Skills", _SKILL_ADVICE
         lines += (f"- {name}: {tool.description}" for name, tool in skills.items())
     return "\n".join(lines)
 
@@ -178,7 +179,7 @@ def whole_description(toolbox: Toolbox, limits: Limits, settings: ScriptSettings
         start = [_BRIEF + _on_errors(toolbox, settings), on_servers, on_scripts]
     on_own = ""
     if own:
-        on_own = f"Scripts also have {', '.join(own[:_NAMED_TOOLS])}{', …' if own[_NAMED_TOOLS:] else ''}. "
+        on_own = f"Scripts also have {_first_names(own)}. "
         on_own += "`api(name)` declares each, as is done below."
     details = [_ADVICE, *_example(toolbox), *_on_other_tools(toolbox)]
     details += (f"- {line}" for line in (overview(toolbox) if on_servers else ()))
@@ -232,8 +233,11 @@ def _skills(toolbox: Toolbox) -> dict[str, Tool]:
 def _on_finding_skills(toolbox: Toolbox) -> str:
     if not (names := list(_skills(toolbox))):
         return ""
-    listed = ", ".join(names[:_NAMED_TOOLS]) + (", …" if names[_NAMED_TOOLS:] else "")
-    return f"{_SKILL_ADVICE % f'{SKILL_PREFIX}NAME'} `tool_search` finds them by task. They are {listed}."
+    return f"{_SKILL_ADVICE} `tool_search` finds them by task. They are {_first_names(names)}."
+
+
+def _first_names(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED_TOOLS]) + (", …" if names[_NAMED_TOOLS:] else "")
 
 
 def _on_built_ins(settings: ScriptSettings) -> str:

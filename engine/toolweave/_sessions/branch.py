@@ -102,6 +102,12 @@ class SessionBranch(Branch):
         return exceeded
 
 
+async def carry_taint(state: SessionState, names: Collection[str], *, durable: bool = False) -> None:
+    """Taint the branch at the leaf with those of the tools' names that it does not have yet."""
+    if new := set(names).difference(state.tree.tainted_by.get(state.leaf, ())):
+        await state.add(lambda _: taint_entry(new), durable=durable)
+
+
 def taint_entry(names: Collection[str]) -> Fields:
     """Make the entry which says that a branch has received data from these tools."""
     return custom(TAINT_TYPE, {"tools": sorted(names)})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from toolweave._sessions import projection
-from toolweave._sessions.branch import taint_entry
+from toolweave._sessions.branch import carry_taint
 from toolweave._sessions.entries import OWN_TYPE_PREFIX, STORE_TYPE, now
 from toolweave._sessions.projection import Message
 from toolweave._sessions.state import Fields, SessionState
@@ -86,8 +86,7 @@ class Session(BaseSession):
         self._state.move(entry_id)
         if summary:
             # A summary carries data across.
-            if carried := left.difference(self._tree.tainted_by.get(entry_id, ())):
-                await self._add(lambda _: taint_entry(carried))
+            await carry_taint(self._state, left)
             await self._add(lambda _: fields)
 
     async def add_message(self, message: Mapping[str, Any]) -> str:
