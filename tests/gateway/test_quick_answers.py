@@ -95,6 +95,8 @@ async def test_a_client_that_gives_up_at_once_ends_its_run(shop, era):
         await until(lambda: shop.held)
         call.cancel()
         await until(lambda: not shop.held)
+        # The SDK's client fails if the cancelled call's answer arrives while it closes.
+        await script(client, "1")
 
 
 @pytest.mark.parametrize("ends_session", [False, True])

@@ -83,6 +83,8 @@ async def test_a_frozen_worker_is_killed_after_its_grace(engine, gate):
 
 
 async def test_the_supervisor_forgets_workers_that_died(engine):
+    # Just after a fork it still has the new worker's socket.
+    await until(lambda: supervisor(engine).status() == psutil.STATUS_SLEEPING)
     # Each worker that it remembers holds two of its descriptors.
     before = supervisor(engine).num_fds()
     for _ in range(5):
