@@ -56,6 +56,9 @@ class Scripted:
         else:
             yield str(last.content)
 
+    async def until_working(self, count):
+        await asyncio.to_thread(wait_until, lambda: self.working == count)
+
 
 def delegating(*scripts, tools=("*",)):
     """A script that has one subagent run these scripts."""
@@ -97,8 +100,12 @@ async def test_it_is_off_until_it_is_granted(engine, session, run):
 
 async def test_fifty_start_in_order_and_four_work_at_once(engine, session, model):
     events = []
-    result = await Agent(engine, session, model=model.model, subagents=True, on_event=events.append).run(f"run {FIFTY}")
-    assert json.loads(result.text.split("\n")[1]) == [f"document {n}" for n in range(50)]
+    agent = Agent(engine, session, model=model.model, subagents=True, on_event=events.append)
+    model.may_answer.clear()
+    running = asyncio.Task(agent.run(f"run {FIFTY}"))
+    await model.until_working(4)
+    model.may_answer.set()
+    assert json.loads((await running).text.split("\n")[1]) == [f"document {n}" for n in range(50)]
     assert (model.asked, model.most_working) == ([f"say document {n}" for n in range(50)], 4)
     began = [event for event in events if event["type"] == "subagent"]
     header = json.loads(Path(began[7]["session"]).read_text().split("\n")[0])
@@ -207,12 +214,16 @@ async def test_compaction_gives_it_no_more_tries_at_its_schema(run, service):
     assert "in 3 tries" in result.text and len(service.seen) - summaries == 3 and summaries
 
 
-async def test_a_request_counts_its_tokens_before_it_is_sent(run, model):
-    code = 'await tools.subagent({task: "say " + "word ".repeat(6000)})'
-    assert "`tokens` limit" in (await run(code, limits=Limits(tokens=1000))).text and not model.requests
+async def test_a_request_counts_its_tokens_before_it_is_sent(run, model, world):
+    call = 'tools.subagent({task: "say " + "word ".repeat(6000)})'
+    assert "`tokens` limit" in (await run(f"await {call}", limits=Limits(tokens=1000))).text and not model.requests
     model.may_answer.clear()
-    result = await run(code, limits=Limits(timeout=1))
-    assert (result.error.kind, result.usage.input_tokens > 10_000) == ("timeout", True)
+    # The script ends while the request is under way.
+    running = asyncio.Task(run(f"await Promise.race([{call}, tools.wait()])"))
+    await model.until_working(1)
+    world.may_go.set()
+    result = await running
+    assert (result.calls[0].status, result.usage.input_tokens > 10_000) == ("cancelled", True)
 
 
 async def test_estimates_that_fill_the_limit_only_make_the_others_wait(run, model):
@@ -450,14 +461,17 @@ async def test_cancelling_the_parent_ends_them_and_frees_their_places(engine, se
     model.may_answer.clear()
     agent = Agent(engine, session, model=model.model, subagents=True)
     running = asyncio.Task(agent.run(f"run {FIFTY}"))
-    await asyncio.to_thread(wait_until, lambda: model.working == 4)
+    await model.until_working(4)
     agent.abort()
     assert (await running).status == "aborted"
-    await asyncio.to_thread(wait_until, lambda: not model.working)
-    result = await run(FIFTY, limits=Limits(timeout=0.5))
-    assert (result.error.kind, len(model.asked)) == ("timeout", 8)
+    await model.until_working(0)
+    assert (await run(FIFTY, limits=Limits(timeout=0.5))).error.kind == "timeout"
+    await model.until_working(0)
+    model.asked.clear()
+    running = asyncio.Task(run(FIFTY))
+    await model.until_working(4)
     model.may_answer.set()
-    assert len((await run(FIFTY)).value) == 50 and model.most_working == 4
+    assert len((await running).value) == len(model.asked) == 50 and model.most_working == 4
 
 
 async def test_their_sessions_expire_with_their_run(run, tmp_path):
