@@ -2,11 +2,15 @@
 
 import pytest
 from mcp.server import MCPServer
+from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
+from models.samples import ANSWERS, CONTEXT
 from policy.office import ANN, BOB, EVE, REVIEWED, SENDING, send
-from toolweave import Decision, Engine, Limits, Policy
+from toolweave import Decision, Engine, Limits, Policy, tool
 from toolweave._core.rejudging import rejudge
 from toolweave._sessions.session import session_state
+from toolweave.agent import Agent, ChatModel
+from toolweave.models import Model, Price, Provider
 from toolweave_bridge.catalog import Catalog
 from toolweave_bridge.policy.policy import rules_of
 from toolweave_bridge.principals import WHOLE_PRINCIPAL
@@ -70,6 +74,65 @@ async def test_losing_its_reviewers_is_a_change(office):
     await engine.run(REFUND(1), session=(session := await office.session(engine)))
     assert await changes(engine.policy, session) == []
     assert await changes(Policy(default="ask"), session) == [("refund", "ask")]
+
+
+class Underestimated(Provider):
+    async def classify(self, request):
+        request.report(input=3000)
+        return ANSWERS
+
+
+async def pays_and_answers(messages, info):
+    yield "paid" if messages[1:] else {0: DeltaToolCall("codemode", '{"code": "await tools.pay()"}', tool_call_id="c")}
+
+
+@pytest.fixture
+def six_times(tmp_path):
+    """Make a call six times under a rule, and give the session and the verdicts."""
+    (tmp_path / "outer.js").write_text('// @tool: {"tools": ["pay"]}\nawait tools.pay()')
+    tools = [tool(lambda: None, name="pay"), tool(lambda: None, name="priced", cost=0.4)]
+    models = [Underestimated("own", [Model("judge", price=Price(input=100))])]
+    model = ChatModel(FunctionModel(stream_function=pays_and_answers), price=Price(input=200))
+
+    async def run_under(policy, call):
+        async with Engine(tools=tools, models=models, scripts=tmp_path, policy=policy) as engine:
+            session = await engine.session()
+            result = await Agent(engine, session, model=model, subagents=True).engine.run(
+                f"for (let n = 0; n < 6; n++) await {call}.catch(() => null)", session=session, inputs=CONTEXT
+            )
+        return session, [(call.tool, call.verdict) for call in result.calls]
+
+    return run_under
+
+
+SUBAGENT = 'tools.subagent({task: "Pay", tools: ["pay"]})'
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "caps"),
+    [
+        ("priced", "tools.priced()", [0.3, 1, 9]),
+        ("models.classify", 'models.classify({provider: "own", id: "judge"}, inputs)', [0.001, 0.5, 9]),
+        ("subagent", SUBAGENT, [0.001, 0.2, 9]),
+    ],
+)
+async def test_a_cap_on_cost_judges_each_estimate_and_counts_each_correction(six_times, name, call, caps):
+    policies = [Policy(rules=[{"tools": name, "max_cost": cap, "action": "allow"}]) for cap in caps]
+    runs = [await six_times(policy, call) for policy in policies]
+    none, some, most = (verdicts.count((name, "allow")) for _, verdicts in runs)
+    assert 0 == none < some < most == 6
+    for policy, (session, _) in zip(policies, runs, strict=True):
+        assert await changes(policy, session) == []
+    assert await changes(policies[1], runs[2][0]) == [(name, "deny")] * (6 - some)
+    assert await changes(policies[2], runs[1][0]) == [(name, "allow")] * (6 - some)
+
+
+@pytest.mark.parametrize(("name", "call"), [("outer", "tools.outer()"), ("subagent", SUBAGENT)])
+async def test_a_call_counts_before_the_calls_beneath_it(six_times, name, call):
+    session, _ = await six_times(None, call)
+    capped = Policy(rules=[{"tools": [name, "pay"], "max_calls": 11, "action": "allow"}])
+    _, verdicts = await six_times(capped, call)
+    assert await changes(capped, session) == [one for one in verdicts if one[1] == "deny"] == [("pay", "deny")]
 
 
 async def test_a_rule_on_a_server_covers_its_resources():

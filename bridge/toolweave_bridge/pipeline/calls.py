@@ -337,7 +337,7 @@ class CallState(msgspec.Struct, eq=False):
         if error is not None:
             record.error = error[:MAX_ERROR_CHARACTERS]
         if pipeline.recorder:
-            pipeline.recorder.ended(record, json, error, self.reused_from)
+            pipeline.recorder.ended(record, json, error, self.reused_from, self.cost)
         if pipeline.origin_finder and (self.started or status in ("ok", "reused")):
             pipeline.origin_finder.keep(Received(record.id, record.tool, json or encode(error)))
         if pipeline.trace:
@@ -353,7 +353,7 @@ class CallState(msgspec.Struct, eq=False):
             if record.status == "pending":
                 record.status, record.error = "cancelled", f"{record.tool} was cancelled"
                 if self.pipeline.recorder:
-                    self.pipeline.recorder.ended(record, None, record.error, None)
+                    self.pipeline.recorder.ended(record, None, record.error, None, None)
                 self.pipeline.announce(record)
 
     def __repr__(self) -> str:

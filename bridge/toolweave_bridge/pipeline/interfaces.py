@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -103,8 +104,10 @@ class CallRecorder(Protocol):
     def shown(self, tools: Sequence[str]) -> None:
         """A lookup gives shapes that were learned from these tools."""
 
-    def ended(self, record: CallRecord, json: bytes | None, error: str | None, reused_from: str | None) -> None:
-        """The call ended. `reused_from` is the id of the earlier call whose place it took."""
+    def ended(
+        self, record: CallRecord, json: bytes | None, error: str | None, reused_from: str | None, cost: Decimal | None
+    ) -> None:
+        """The call ended. `reused_from` is the earlier call whose place it took, and `cost` its last estimate."""
 
 
 class ScriptHost(Protocol):

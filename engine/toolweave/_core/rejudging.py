@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from toolweave._sessions.state import SessionState
 from toolweave._sessions.tree import Tree
 from toolweave._storage.interface import Storage
 from toolweave_bridge.catalog import Catalog
-from toolweave_bridge.charges import COST, Scope, Totals
+from toolweave_bridge.charges import COST, NO_CAP, OUTPUT_TOKENS, Scope, Totals
 from toolweave_bridge.decisions import Scalar
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.policy.cel.errors import Unevaluable
@@ -61,20 +61,21 @@ class Report:
 
 
 class _Event(NamedTuple):
-    """A line of a journal, with its time in seconds. `fingerprints` are the data of a `Known` line."""
+    """A line of a journal, with its time in seconds, and the data of a `Known` or `Charged` line."""
 
     time: float
     line: lines.Line
     fingerprints: Sequence[str] = ()
+    amounts: Totals | None = None
 
 
 class _Timeline(History):
-    """A history that also keeps the order in which calls were made and answered, and what each cost."""
+    """A history that also keeps the order in which calls were made and answered, and their first estimates."""
 
     def __init__(self, storage: Storage, name: str) -> None:
         super().__init__(storage, name)
         self.events: list[_Event] = []
-        self.costs: Totals = defaultdict(Decimal)
+        self.estimates: dict[str, Decimal] = {}
         self.named: dict[str, lines.Named] = {}
         self._now = 0
 
@@ -82,14 +83,20 @@ class _Timeline(History):
         super().add(read)
         line = read.line
         self._now = max(self._now, line.clock if isinstance(line, lines.Step) else getattr(line, "time", None) or 0)
-        if isinstance(line, lines.Known):
-            self.events.append(_Event(self._now / 1000, line, decode(read.beginning)))
-        elif isinstance(line, lines.Call | lines.Charged | lines.Intent | lines.Result | lines.Shown | lines.Resume):
-            self.events.append(_Event(self._now / 1000, line))
-        elif isinstance(line, lines.Named):
-            self.named[line.call] = line
-        if isinstance(line, lines.Charged) and (cost := msgspec.json.decode(read.beginning, type=Totals).get(COST)):
-            self.costs[line.call] += cost
+        event = _Event(self._now / 1000, line)
+        match line:
+            case lines.Known():
+                event = event._replace(fingerprints=decode(read.beginning))
+            case lines.Charged():
+                event = event._replace(amounts=(amounts := msgspec.json.decode(read.beginning, type=Totals)))
+                if COST in amounts:
+                    self.estimates.setdefault(line.call, amounts[COST])
+            case lines.Result() if line.refused_cost is not None:
+                self.estimates.setdefault(line.call, line.refused_cost)
+            case lines.Named():
+                self.named[line.call] = line
+        if isinstance(line, lines.Call | lines.Charged | lines.Judged | lines.Known | lines.Shown | lines.Resume):
+            self.events.append(event)
 
 
 @dataclass(slots=True)
@@ -119,8 +126,10 @@ class _Run(BranchKnowledge):
         }
         # What a dry run plans counts only for its own later writes.
         self.planned: dict[Scope, Account | None] | None = None
-        # The verdicts on the calls that have not yet run or ended, and the principals that they are judged for.
+        # The verdicts on the calls that have not yet run or ended, and on those that have.
         self.open_calls: dict[str, Verdict] = {}
+        self.closed_calls: dict[str, Verdict] = {}
+        # The principals that its calls are judged for.
         self.principals = [first.principal]
         # Its branch where it began, and where it ended. Other runs are followed in the order of time.
         self._recorded = self._words = session.state.known_at(_if_in(tree, history.start.entry))
@@ -183,16 +192,34 @@ async def rejudge(sessions: dict[str, SessionState], rules: RuleSet, identity: I
             who = (identity if identity.members else Identity(first.identity)).key_of(first.principal)
             runs.append(run := _Run(session, history, accounts[who] if first.principal else None))
             events += ((event, run) for event in history.events)
-    judging = _Judging(rules, tools, report)
+    judging = _Judging(rules, tools)
     for event, run in sorted(events, key=lambda pair: pair[0].time):
         with run.history.decoding():
             await judging.follow(event, run)
     for run in runs:
         for call_id in list(run.open_calls):
-            judging.close(run.history.calls[call_id], run, now=None)
+            _close(run.history.calls[call_id], run, now=None)
+        report.calls += len(run.closed_calls)
+        report.changes += _changes_in(run)
     report.runs = len(runs)
     report.changes.sort(key=lambda change: (change.session, change.run_id))
     return report
+
+
+def _changes_in(run: _Run) -> Iterator[Change]:
+    for call_id, verdict in run.closed_calls.items():
+        call = run.history.calls[call_id]
+        has_other_reviewers = verdict.action == "ask" and call.hold and set(call.hold.reviewers) != {*verdict.reviewers}
+        if verdict.action != (call.record.verdict or "allow") or has_other_reviewers:
+            yield Change(
+                session=run.session.name,
+                run_id=run.history.start.run_id,
+                call=call.record,
+                verdict=verdict.action,
+                rule=verdict.rule,
+                reason=verdict.reason,
+                reviewers=verdict.reviewers,
+            )
 
 
 async def _timelines_of(session: SessionState) -> list[_Timeline]:
@@ -211,7 +238,6 @@ class _Judging(NamedTuple):
 
     rules: RuleSet
     tools: Catalog
-    report: Report
 
     async def follow(self, event: _Event, run: _Run) -> None:
         line, calls, now = event.line, run.history.calls, event.time
@@ -230,34 +256,23 @@ class _Judging(NamedTuple):
                 if call.record.verdict or call.record.status not in ("invalid", "denied", "cancelled"):
                     await self._judge(call, run, now)
             case lines.Charged() | lines.Intent() | lines.Enter() if line.call in run.open_calls:
-                self.close(calls[line.call], run, now)
+                _close(calls[line.call], run, now)
+            case lines.Charged() if event.amounts and COST in event.amounts:
+                # Only a correction tells the output's tokens.
+                is_correction = OUTPUT_TOKENS in event.amounts
+                # Any other call that is estimated again runs again, and was counted the first time.
+                if is_correction or calls[line.call].subagent:
+                    _add_cost(calls[line.call], run, now, event.amounts[COST], is_correction=is_correction)
             case lines.Result() if call := calls.get(line.call):
+                if call.subagent and line.refused_cost:
+                    _add_cost(call, run, now, line.refused_cost, is_correction=False)
                 if line.call in run.open_calls and (line.status != "cancelled" or call.record.status == "cancelled"):
                     is_refused = call.hold and not call.approval and run.open_calls[line.call].action == "ask"
-                    self.close(call, run, None if line.status == "cancelled" or is_refused else now)
+                    _close(call, run, None if line.status == "cancelled" or is_refused else now)
                 if was_answered(line):
                     run.hear_from(tainting_tools([self.rules], _names_of(call, run)), now)
                 if line.ran and line.status == "ok":
                     await _learn_from(call, run, self.rules)
-
-    def close(self, call: PastCall, run: _Run, now: float | None) -> None:
-        """Count a call against its caps, unless `now` is None because it would not run. Report its verdict."""
-        verdict, record = run.open_calls.pop(call.record.id), call.record
-        if now is not None:
-            verdict = _under_caps(verdict, call, run, now, is_charged=True)
-        self.report.calls += 1
-        has_other_reviewers = verdict.action == "ask" and call.hold and set(call.hold.reviewers) != {*verdict.reviewers}
-        if verdict.action != (record.verdict or "allow") or has_other_reviewers:
-            change = Change(
-                session=run.session.name,
-                run_id=run.history.start.run_id,
-                call=record,
-                verdict=verdict.action,
-                rule=verdict.rule,
-                reason=verdict.reason,
-                reviewers=verdict.reviewers,
-            )
-            self.report.changes.append(change)
 
     async def _judge(self, call: PastCall, run: _Run, now: float) -> None:
         record, arguments, account = call.record, await _arguments_of(call), run.accounts["principal"]
@@ -270,7 +285,7 @@ class _Judging(NamedTuple):
             tool=tool,
             arguments=arguments,
             principal=None,
-            cost=run.history.costs.get(record.id) or (backend_of(tool).estimate_cost(arguments) if tool else None),
+            cost=run.history.estimates.get(record.id, backend_of(tool).estimate_cost(arguments) if tool else None),
             tainted_by=run.tainted_by(),
             received_ago={name: now - at for name, at in account.received.items()} if account else None,
             knowledge=run.knowledge,
@@ -281,7 +296,22 @@ class _Judging(NamedTuple):
         # Nobody is asked about a call that could not run.
         run.open_calls[record.id] = _under_caps(verdict, call, run, now) if verdict.action == "ask" else verdict
         if run.open_calls[record.id].action == "deny" or (verdict.action == "allow" and call.hold):
-            self.close(call, run, now)
+            _close(call, run, now)
+
+
+def _close(call: PastCall, run: _Run, now: float | None) -> None:
+    """Count a call against its caps, unless `now` is None because it would not run."""
+    verdict = run.open_calls.pop(call.record.id)
+    run.closed_calls[call.record.id] = verdict if now is None else _under_caps(verdict, call, run, now, is_charged=True)
+
+
+def _add_cost(call: PastCall, run: _Run, now: float, cost: Decimal, *, is_correction: bool) -> None:
+    """Count more of a running call's cost. A cap may refuse an estimate, but not a correction, which is spent."""
+    if verdict := run.closed_calls.get(call.record.id):
+        caps = [one._replace(cap=NO_CAP) if is_correction else one for one in verdict.charges if one.is_cost]
+        further = verdict._replace(charges=tuple(cap._replace(amount=cost) for cap in caps))
+        if (judged := _under_caps(further, call, run, now, is_charged=True)).action == "deny":
+            run.closed_calls[call.record.id] = judged
 
 
 def _under_caps(verdict: Verdict, call: PastCall, run: _Run, now: float, *, is_charged: bool = False) -> Verdict:

@@ -356,6 +356,8 @@ class Result(Judged, kw_only=True):
     ran: bool = False
     error: str | None = None
     reused_from: str | None = msgspec.field(default=None, name="source")
+    # The estimate that a denied call was not charged. Another policy's `max_cost` is tested against it.
+    refused_cost: Decimal | None = None
 
 
 class Request(Line):

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
+from decimal import Decimal
 
 import msgspec
 
@@ -299,7 +300,9 @@ class JournalWriter:
             self._fail(error)
             raise
 
-    def ended(self, record: CallRecord, json: bytes | None, error: str | None, reused_from: str | None) -> None:
+    def ended(
+        self, record: CallRecord, json: bytes | None, error: str | None, reused_from: str | None, cost: Decimal | None
+    ) -> None:
         line = lines.Result(
             call=record.id,
             verdict=record.verdict,
@@ -310,6 +313,7 @@ class JournalWriter:
             ran=record.ran,
             error=error,
             reused_from=reused_from,
+            refused_cost=cost if record.status == "denied" else None,
         )
         self.write(line, json)
         if not record.read_only:
