@@ -43,6 +43,8 @@ class Postgres:
 
     def start(self):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories={self.data}"
+        # Recovery would sync each file of a hundred databases, which outlasts `pg_ctl`'s wait on a slow disk.
+        options += " -c recovery_init_sync_method=syncfs"
         self._run("pg_ctl", "start", "-w", "-D", self.data, "-o", options, "-l", self.data / "log")
 
     def stop(self):
