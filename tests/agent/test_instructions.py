@@ -93,15 +93,29 @@ async def test_skills_that_link_to_each_other_are_each_read_once(tmp_path):
         save(tmp_path / f"s{number}/SKILL.md", PDF.replace("pdf-tools", f"s{number}"))
         for other in range(30):
             (tmp_path / f"s{number}/{other}").symlink_to(tmp_path / f"s{other}")
-    assert (await Engine(skills=tmp_path).instructions()).count("- skill__s") == 30
+    with warnings.catch_warnings(action="error"):
+        assert (await Engine(skills=tmp_path).instructions()).count("- skill__s") == 30
 
 
-async def test_a_skill_with_too_many_files_spoils_no_other(skills, monkeypatch):
-    monkeypatch.setattr("toolweave._instructions.folders._MAX_ENTRIES", 5)
-    for number in range(6):
+async def test_a_link_takes_no_folder_from_another_path(skills):
+    save(skills / "team/docs/b/SKILL.md", PDF.replace("pdf-tools", "b"))
+    save(skills / "team/docs/b/notes/a.md", "On b")
+    links = {"see": "../team/docs/b", "notes": "../team/docs/b/notes", "refs": "references", "up": ".."}
+    for name, target in links.items():
+        (skills / "pdf" / name).symlink_to(target)
+    async with Engine(skills=skills) as engine:
+        assert (await engine.call("skill__b", {"file": "notes/a.md"})).value == "On b"
+        assert (await engine.call("skill__pdf_tools", {"file": "refs/forms.md"})).value == "On forms"
+
+
+@pytest.mark.parametrize("count", [15, 21])
+async def test_a_skill_with_too_many_files_spoils_no_other(skills, monkeypatch, count):
+    monkeypatch.setattr("toolweave._instructions.folders._MAX_ENTRIES", 20)
+    save(skills / "team/docs/zeta/SKILL.md", PDF.replace("pdf-tools", "zeta"))
+    for number in range(count):
         save(skills / f"big/{number}", "")
-    with pytest.warns(UserWarning, match="big: .* holds more than 5"):
-        assert "skill__pdf_tools" in await Engine(skills=skills).instructions()
+    with pytest.warns(UserWarning, match="big: .* holds more than 20"):
+        assert (await Engine(skills=skills).instructions()).count("- skill__") == 2
 
 
 @pytest.mark.parametrize(

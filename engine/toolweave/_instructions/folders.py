@@ -7,7 +7,9 @@ that the user has trusted.
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import cache
 from hashlib import file_digest
+from heapq import heappop, heappush
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +22,8 @@ from toolweave_mcp.config.places import PROJECT_FILE, global_file
 Kind = Literal["skills", "prompts"]
 # True stands for the usual ones.
 Folders = bool | StrPath | Iterable[StrPath]
+
+SKILL_FILE = "SKILL.md"
 
 # Where other agents look too.
 _SHARED_SKILLS = Path(".agents", "skills")
@@ -91,30 +95,37 @@ def named_folders(kind: Kind, given: Any) -> Literal[True] | list[Path]:
 def list_folder(folder: Path, project: Path | None = None) -> Listing:
     """Find a folder's files, or raise `ValueError`. If it is a `project`'s, no link may lead out of that.
 
-    It goes a level at a time, so that a skill with too many files loses its deepest ones and spoils no other.
+    The folders with the fewest entries on the way to them come first, so one that is too large spoils no other.
     """
-    root, files, seen = project and up_to_root(project)[-1], list[Path](), {os.path.realpath(folder)}
-    level, left_out = _entries_of(folder, root), list[Path]()
-    if (room := _MAX_ENTRIES - len(level)) < 0:
+    root, files, left_out = project and up_to_root(project)[-1], list[Path](), list[Path]()
+    # Many links may lead to one folder.
+    names_in, room = cache(_names_in), _MAX_ENTRIES
+    is_skill = cache(lambda real: SKILL_FILE.upper() in map(str.upper, names_in(real)))
+
+    def leads_to_other_skill(path: Path, real: str, way: Iterable[str]) -> bool:
+        """Tell a link that is not worth following. Skills may all link to each other."""
+        return path.is_symlink() and is_skill(real) and any(map(is_skill, way))
+
+    _check_place(folder, root)
+    if len(names_in(real := os.path.realpath(folder))) > room:
         raise ValueError(f"it holds more than {_MAX_ENTRIES:,} files and folders")
-    while level:
-        deeper = []
-        # A folder is listed once, and by its own path if that is as near as a link to it.
-        for path in sorted(level, key=os.path.islink):
+    # For each folder: the entries on the way to it, its path, and the real paths on that way, with its own last.
+    queue: list[tuple[int, Path, tuple[str, ...]]] = [(0, folder, (real,))]
+    while queue:
+        entries, inner, way = heappop(queue)
+        if len(names := names_in(way[-1])) > room:
+            left_out.append(inner)
+            continue
+        room -= len(names)
+        for path in map(inner.joinpath, names):
             try:
+                _check_place(path, root)
                 if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises where a folder cannot be read)
-                    _check_place(path, root)
                     files.append(path)
-                elif (real := os.path.realpath(path)) not in seen:
-                    seen.add(real)
-                    if len(inner := _entries_of(path, root)) > room:
-                        left_out.append(path)
-                    else:
-                        deeper += inner
-                        room -= len(inner)
+                elif (real := os.path.realpath(path)) not in way and not leads_to_other_skill(path, real, way):
+                    heappush(queue, (entries + len(names_in(real)), path, (*way, real)))
             except ValueError as error:
                 warnings.warn(f"Cannot read {path}: {error}", stacklevel=1)
-        level = deeper
     if left_out:
         which = f"{left_out[0]}{' and others' if left_out[1:] else ''}"
         warnings.warn(f"Cannot read {which}: {folder} holds more than {_MAX_ENTRIES:,} files", stacklevel=1)
@@ -136,11 +147,11 @@ def _check_place(path: Path, root: Path | None) -> None:
         raise ValueError("a script made it")
 
 
-def _entries_of(folder: Path, root: Path | None) -> list[Path]:
-    """List what a folder directly holds, or raise `ValueError`."""
-    _check_place(folder, root)
+def _names_in(folder: str) -> list[str]:
+    """Name what a folder directly holds, or raise `ValueError`."""
     try:
-        return sorted(one for one in folder.iterdir() if not one.name.startswith(".") and one.name not in _SKIPPED)
+        names = (one.name for one in Path(folder).iterdir())
+        return sorted(name for name in names if not name.startswith(".") and name not in _SKIPPED)
     except NotADirectoryError:
         raise ValueError("it is no folder") from None
     except OSError as error:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from toolweave._instructions.folders import Folders, Listing, listings_of, named_folders, protected_folders
+from toolweave._instructions.folders import SKILL_FILE, Folders, Listing, listings_of, named_folders, protected_folders
 from toolweave._instructions.markdown import read_markdown, read_text
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.catalog import SKILL_PREFIX
@@ -22,7 +22,6 @@ from toolweave_bridge.values.encoding import to_valid_unicode
 
 SKILL_COMMAND = "skill:"
 
-_FILE = "SKILL.md"
 _NAMESPACE = Namespace("skills", "Instructions for particular kinds of task.")
 _INPUT_SCHEMA = {
     "type": "object",
@@ -85,9 +84,9 @@ class Skill(NamedTuple):
             _make_backend=partial(_UsersSkillBackend if self.is_for_user else _SkillBackend, skill=self),
         )
 
-    async def _read(self, ctx: Context, file: str = _FILE, offset: int = 0) -> str:
+    async def _read(self, ctx: Context, file: str = SKILL_FILE, offset: int = 0) -> str:
         name = posixpath.normpath(file.removeprefix(f"{self.folder}/"))
-        if name == _FILE and not self.is_for_user:
+        if name == SKILL_FILE and not self.is_for_user:
             return self._page(int(offset), running_call(ctx).limits.output_tokens * _PAGE_CHARACTERS_PER_TOKEN)
         if name not in self.files:
             others = ", ".join(list(self.files)[:_LISTED_FILES]) or "none"
@@ -138,14 +137,14 @@ def read_skills(given: Folders, workspace: StrPath | None) -> tuple[list[Tool], 
         for skill in skills_in(listing):
             first = skills.setdefault(skill.tool_name, skill)
             if not first.folder.samefile(skill.folder):
-                unused = f"The skill {skill.folder / _FILE} is not used"
+                unused = f"The skill {skill.folder / SKILL_FILE} is not used"
                 warnings.warn(f"{unused}: {first.folder} has its name", stacklevel=1)
     return [skill.as_tool() for skill in skills.values()], protected_folders("skills", folders, workspace)
 
 
 def skills_in(listing: Listing) -> Iterator[Skill]:
     """Give a folder's skills, and warn of each that cannot be read. A skill's own folder holds no other."""
-    folders = {file.parent: file for file in listing.files if file.name.upper() == _FILE.upper()}
+    folders = {file.parent: file for file in listing.files if file.name.upper() == SKILL_FILE.upper()}
     files: dict[Path, list[Path]] = {}
     for file in listing.files:
         if outermost := next((above for above in reversed(file.parents) if above in folders), None):
