@@ -1,6 +1,6 @@
 """What the pipeline needs of a journal: a place to record calls, and what earlier attempts and runs left behind."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -166,30 +166,41 @@ class PastWrite(NamedTuple):
     beneath: str | None = None
     # Whether the result is the tool's own, and not one that a person supplied.
     ran: bool = False
+    # A finished subagent is reused as a write is, since it would not do the same again.
+    is_subagent: bool = False
+    # The call of the finished subagent that made it. Reusing that uses this up.
+    part_of: str | None = None
 
 
 class ReusableWrites:
     """Past writes that must not repeat. Each is taken once, by the first call with the same tool and arguments."""
 
     def __init__(self, writes: Iterable[PastWrite] = ()) -> None:
-        self._waiting: dict[tuple[str | None, str, str], deque[PastWrite]] = defaultdict(deque)
-        # Of those not taken yet: all, and those that the script's own calls could take.
+        self._waiting: dict[tuple[str | None, str, str], OrderedDict[str, PastWrite]] = defaultdict(OrderedDict)
+        self._parts: dict[str, list[PastWrite]] = defaultdict(list)
+        # Of those not taken yet: all, and the real writes that the script's own calls could take.
         self.count = self.unreached = 0
         for write in writes:
-            self._waiting[write.beneath, write.tool, write.digest].append(write)
-            self.count += 1
-            if not write.beneath:
-                self.unreached += 1
+            self._waiting[write.beneath, write.tool, write.digest][write.call_id] = write
+            self._count(write, 1)
+            if write.part_of:
+                self._parts[write.part_of].append(write)
 
     def take(self, root_id: str, tool: str, digest: str) -> PastWrite | None:
         """Remove and give the write that a call repeats. `root_id` is the outermost call above it, or its own."""
         for beneath in (root_id, None):
             if matching := self._waiting.get((beneath, tool, digest)):
-                self.count -= 1
-                if not beneath:
-                    self.unreached -= 1
-                return matching.popleft()
+                write = next(iter(matching.values()))
+                for one in (write, *self._parts.pop(write.call_id, ())):
+                    if self._waiting[one.beneath, one.tool, one.digest].pop(one.call_id, None):
+                        self._count(one, -1)
+                return write
         return None
+
+    def _count(self, write: PastWrite, change: int) -> None:
+        self.count += change
+        if not (write.beneath or write.is_subagent):
+            self.unreached += change
 
 
 NO_REUSABLE_WRITES = ReusableWrites()

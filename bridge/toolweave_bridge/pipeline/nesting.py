@@ -58,6 +58,7 @@ def group_for_script(
 ) -> CallGroup:
     """Make the group for the calls of the script that `call` runs. `on_limit` is told only of `limits` themselves."""
     outer, above = call.pipeline, call.group
+    is_subagents = isinstance(call.found, ToolBackend) and call.found.delegates
     cost_limits = outer.cost_limits
     if limits.cost < outer.budget.limits.cost:
         cost_limits = {**(cost_limits or {}), f"cost of {call.id}": limits}
@@ -74,6 +75,8 @@ def group_for_script(
         exceeded=None,
         tasks=set(),
         told=set(),
+        # Notes may quote a call, and neither a subagent nor its caller is meant to read the other's.
+        notes={} if is_subagents else outer.notes,
     )
     # The script stands where its caller does: it can pause, and be reused, exactly if that can.
     beneath = above.beneath(call)
@@ -82,9 +85,7 @@ def group_for_script(
         pipeline=pipeline,
         # A subagent runs one script after another.
         count=(call.children or beneath).count,
-        read_only=above.read_only
-        if isinstance(call.found, ToolBackend) and call.found.delegates
-        else beneath.read_only,
+        read_only=above.read_only if is_subagents else beneath.read_only,
         serves_script=True,
         can_hold=above.can_hold,
         depth=above.depth,

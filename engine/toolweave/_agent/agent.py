@@ -134,6 +134,7 @@ class Agent:
                     if expanded:
                         # A new prompt may be meant to stop what was cut off, so nothing more of that executes.
                         await calls.close_all()
+                        spending.restart_limits()
                         await transcript.deliver("steer")
                         await transcript.add_prompt(expanded)
                 stop = await self._run_loop(loop, calls)

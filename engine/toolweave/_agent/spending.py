@@ -5,9 +5,10 @@ from typing import Protocol
 
 from toolweave._agent.hooks import StopAgent
 from toolweave._agent.requests import Bill, ChatRequest
+from toolweave._journal.history import History
 from toolweave._sessions.entries import CHARGE_TYPE, custom
 from toolweave._sessions.state import SessionState
-from toolweave_bridge.charges import COST, as_decimal
+from toolweave_bridge.charges import COST, INPUT_TOKENS, OUTPUT_TOKENS, as_decimal
 from toolweave_bridge.limits import Limits
 
 
@@ -32,6 +33,8 @@ class AgentSpending:
         self._max_cost, self._max_tokens = max_cost, max_tokens
         self.input_tokens = self.output_tokens = 0
         self.cost = Decimal(0)
+        # The parts of those totals that count against the limits.
+        self._limited_tokens, self._limited_cost = 0, Decimal(0)
 
     def check(self) -> None:
         if limit := self.limit_met():
@@ -50,23 +53,32 @@ class AgentSpending:
         self.input_tokens += input_tokens
         self.output_tokens += output_tokens
         self.cost += cost
+        self._limited_tokens += input_tokens + output_tokens
+        self._limited_cost += cost
+
+    def restart_limits(self) -> None:
+        """Keep what has been counted so far in the totals, but do not hold it against the limits."""
+        self._limited_tokens, self._limited_cost = 0, Decimal(0)
 
     def limit_met(self, more: Decimal = Decimal(0)) -> str | None:
         """Say which limit is met once `more` is spent, if any. Under a cost limit of zero, a free model runs."""
-        spent = self.cost + more
+        spent = self._limited_cost + more
         if spent and spent >= as_decimal(self._max_cost):
             return f"The agent reached its limit of {self._max_cost:g} USD"
-        if self._max_tokens and self.input_tokens + self.output_tokens >= self._max_tokens:
+        if self._max_tokens and self._limited_tokens >= self._max_tokens:
             return f"The agent reached its limit of {self._max_tokens:,} tokens"
         session_spent, session_most = self._session.tree.totals.get(COST, 0) + more, self._limits.session_cost
         if session_spent and session_spent >= as_decimal(session_most):
             return f"The session reached its `session_cost` limit of {session_most:g} USD"
         return None
 
-    def limits_for_call(self, output_tokens: int) -> Limits:
-        """Give the limits under which a call spends no more than is left."""
-        cost = min(self._limits.cost, max(0.0, float(as_decimal(self._max_cost) - self.cost)))
-        tokens = self._limits.tokens
+    def limits_for_call(self, output_tokens: int, begun: History | None) -> Limits:
+        """Give the limits under which a call spends no more than is left. One that has `begun` gets no higher ones."""
+        limits, totals = (begun.limits, begun.totals) if begun else (self._limits, {})
+        cost_left = max(Decimal(0), as_decimal(self._max_cost) - self._limited_cost)
+        cost, tokens = min(limits.cost, float(totals.get(COST, 0) + cost_left)), limits.tokens
         if self._max_tokens:
-            tokens = min(tokens, max(0, self._max_tokens - self.input_tokens - self.output_tokens))
-        return Limits(cost=cost, tokens=tokens, output_tokens=min(self._limits.output_tokens, output_tokens))
+            used = int(totals.get(INPUT_TOKENS, 0) + totals.get(OUTPUT_TOKENS, 0))
+            tokens = min(tokens, used + max(0, self._max_tokens - self._limited_tokens))
+        output_tokens = limits.output_tokens if begun else min(limits.output_tokens, output_tokens)
+        return Limits(cost=cost, tokens=tokens, output_tokens=output_tokens)

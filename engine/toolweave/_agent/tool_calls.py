@@ -21,7 +21,6 @@ from toolweave._storage.interface import ClaimedJournal
 from toolweave_bridge.catalog import SUBAGENT
 from toolweave_bridge.charges import as_decimal
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.limits import Limits
 from toolweave_bridge.models.pricing import TokenCounts
 from toolweave_bridge.records import Progress
 
@@ -76,17 +75,16 @@ class CallRunner:
     async def make_open(self, output_tokens: int) -> None:
         for call in open_calls(self._transcript):
             self._claim.check_claim()
-            if paused := await self._make(call, self._spending.limits_for_call(output_tokens)):
+            if paused := await self._make(call, output_tokens):
                 raise StopAgent("paused", paused=paused)
 
-    async def _make(self, call: OpenCall, limits: Limits) -> RunResult | None:
+    async def _make(self, call: OpenCall, output_tokens: int) -> RunResult | None:
         """Make the call, or go on from its journal. If it waits for approval, give its run and leave it open."""
         if fault := fault_of(call):
             await self._refuse(call, fault)
             return None
-        # A run that has begun keeps its own limits.
-        new_limits = None if await self._history(call) else limits
-        result = await self._call(call.block["name"], call.block["arguments"], call_id=call.id, limits=new_limits)
+        limits = self._spending.limits_for_call(output_tokens, await self._history(call))
+        result = await self._call(call.block["name"], call.block["arguments"], call_id=call.id, limits=limits)
         return await self._conclude(call, result)
 
     async def close_all(self) -> None:

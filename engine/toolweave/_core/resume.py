@@ -79,7 +79,7 @@ async def next_attempt(
     # A run may never use more tools than it could at first, nor more than its session allows now.
     toolbox = registry.toolbox_of(principal).narrowed((*first.allowed_tools, *options.allowed_tools))
     tool_list, past_writes = await recorded_tool_list(claimed.session, first), await writes_for_resume(history)
-    if decisions and not toolbox.catalog.has_exact_name(SUBAGENT) and SUBAGENT in _needed_tools(history, tool_list):
+    if options.decisions and _lacks_subagents(toolbox, history, tool_list):
         # Only its agent has the models, and acts on the decisions when it next runs.
         for call_id, decision in decisions.items():
             claimed.journal.decided(call_id, decision)
@@ -217,6 +217,8 @@ async def check_tools(toolbox: Toolbox, history: History, tool_list: ToolList) -
 
     Going on without them would fail the run for good, for what is only a forgotten option.
     """
+    if _lacks_subagents(toolbox, history, tool_list):
+        raise UsageError(f"Run {history.start.run_id} has subagents. Continue its agent, or grant --subagent-model")
     needed = _needed_tools(history, tool_list)
     for name in {call.record.tool for call in unfinished_calls(history.script)} & history.saved.keys():
         data = await history.saved_data(name)
@@ -229,6 +231,10 @@ async def check_tools(toolbox: Toolbox, history: History, tool_list: ToolList) -
                 await backend.validator.validate(decode(await call.latest_arguments.load()), is_large=True)
             except InvalidArguments as error:
                 raise UsageError(f"Run {history.start.run_id} had a model that is not granted now: {error}") from None
+
+
+def _lacks_subagents(toolbox: Toolbox, history: History, tool_list: ToolList) -> bool:
+    return not toolbox.catalog.has_exact_name(SUBAGENT) and SUBAGENT in _needed_tools(history, tool_list)
 
 
 def _needed_tools(history: History, tool_list: ToolList) -> set[str]:

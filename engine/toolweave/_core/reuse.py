@@ -104,6 +104,7 @@ async def _copy_write(claimed: ClaimedRun, write: PastWrite) -> PastWrite:
     line = lines.Inherited(
         call=write.call_id, tool=write.tool, digest=write.digest, beneath=write.beneath, ran=write.ran
     )
+    line.is_subagent, line.part_of = write.is_subagent, write.part_of
     if not result or isinstance(write.result, InMemory):
         journal.write(line, result or None)
         journal.flush_if_long()

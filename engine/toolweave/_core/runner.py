@@ -231,7 +231,7 @@ class Runner(ABC, Generic[Completion]):
         self.calls.count = sum(not call.parent for call in calls)
         restore_budget(history, self.pipeline.budget)
         self.pipeline.policy.totals = dict(history.totals)
-        self.pipeline.notes |= history.notes
+        self.pipeline.notes |= history.script.notes
         if history.learned:
             knowledge = self.pipeline.policy.knowledge
             knowledge.learned, knowledge.failures = deepcopy(history.learned), dict(history.trust_failures)

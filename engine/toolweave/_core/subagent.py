@@ -68,14 +68,17 @@ async def begin_subagent(backend: ToolBackend, call: RunningCall, toolbox: Toolb
     host = cast(NestedScripts, state.pipeline.scripts)
     runtime, parent = host.root.runtime, host.root.spec.session
     runtime.subagents = runtime.subagents or SubagentQueue()
-    ticket, name = Ticket(runtime.subagents), subagent_name(call.run_id, call.id)
+    ticket, turn, name = Ticket(runtime.subagents), host.workspace_turn, subagent_name(call.run_id, call.id)
     writes = any(tool.namespace is NAMESPACE and not tool.read_only for tool in toolbox.catalog.tools.values())
     try:
         async with AsyncExitStack() as stack:
             stack.callback(ticket.give_back)
             with state.pipeline.waits.in_queue(call.id):
+                if writes:
+                    await turn.wait_for_earlier_writer(call.id)
                 await ticket.enter(writes_workspace=writes)
-            if writes and host.has_held_writer and state.group.can_hold:
+            turn.stop_waiting_for(call.id)
+            if writes and turn.is_held and state.group.can_hold:
                 # What that one has read must still be true when it is approved.
                 raise CallHeld
             starting = await stack.enter_async_context(AsyncExitStack())
@@ -85,11 +88,11 @@ async def begin_subagent(backend: ToolBackend, call: RunningCall, toolbox: Toolb
             stack.push_async_callback(storage.close)
             subagent = Subagent(host, state, backend, toolbox, ticket, storage, starting)
             stack.callback(subagent.end_estimate)
-            await subagent.open(name)
+            await subagent.open(name, writes_workspace=writes)
             try:
                 yield subagent
             except CallHeld:
-                host.has_held_writer |= writes
+                turn.is_held |= writes
                 raise
     except StorageError as error:
         # The caller must not catch this, or an attempt that finds the storage would go another way.
@@ -128,10 +131,12 @@ class Subagent:
         # The script that an earlier attempt began last.
         self._past = history.calls[call.id].script if history and call.earlier else None
 
-    async def open(self, name: str) -> None:
+    async def open(self, name: str, *, writes_workspace: bool) -> None:
         """Record that it begins or goes on, and read or make its session."""
         call, root = self._call, self._host.root
-        self._host.write(lines.Delegate(call=call.id, verdict=call.record.verdict, rule=call.record.rule, session=name))
+        line = lines.Delegate(call=call.id, verdict=call.record.verdict, rule=call.record.rule, session=name)
+        line.writes_workspace = writes_workspace
+        self._host.write(line)
         if root.journal:
             # A later attempt finds the session by the call's id, so that id must keep its arguments.
             await root.journal.sync()
@@ -308,6 +313,10 @@ class _SubagentRunner(NestedRunner):
     def hold(self, ticket: Ticket) -> None:
         """Have its calls execute only while the subagent has a slot."""
         self._ticket, self.pipeline.take_subagent_slot = ticket, ticket.take_slot
+
+    async def borrow_worker(self) -> None:
+        # Scripts that wait for its slot may hold every worker.
+        self.worker = await self.runtime.pool.borrow(holds_one=True)
 
     def review_clock_soon(self) -> None:
         super().review_clock_soon()

@@ -66,6 +66,7 @@ class PastCall:
     script: "PastScript | None" = None
     # The name of its subagent's session, once that has begun.
     subagent: str | None = None
+    writes_workspace: bool = False
     # What its scripts that have ended used.
     fuel: int = 0
     # Set if hooks changed the arguments.
@@ -143,6 +144,8 @@ class PastScript:
     # What the saved scripts beneath it printed and stored, if it is the run's own or a subagent's.
     printed_beneath: list[tuple[lines.Printed, Data]] = field(default_factory=list)
     stored_beneath: list[Data] = field(default_factory=list)
+    # What its model is to be told of the calls beneath it.
+    notes: dict[Note, None] = field(default_factory=dict)
 
     # The rest is for a call's script. Its steps, requests and answers are kept until its call has a result, since
     # each of many scripts that go on would otherwise read the whole journal.
@@ -230,7 +233,6 @@ class History:
         self.taken: dict[str, PastCall] = {}
         self.spent_ms = 0.0
         self.totals: Totals = {}
-        self.notes: dict[Note, None] = {}
         self.inherited_taint: list[str] = []
         # The tools whose learned shapes the run was shown.
         self.shown: set[str] = set()
@@ -381,7 +383,7 @@ class History:
                 add_amounts(call.amounts, own | dict(line.lasting))
                 add_amounts(self.totals, own)
             case lines.Noted():
-                self.notes[Note(line.text, line.members)] = None
+                self._owner_of(self.calls[line.call]).notes[Note(line.text, line.members)] = None
             case lines.Shown():
                 self.shown.update(line.tools)
             case lines.Bound():
@@ -391,7 +393,8 @@ class History:
                 call = self.calls[line.call]
                 call.final_arguments, call.record.arguments = data, bounded_arguments(json, call.secret)
             case lines.Inherited():
-                self._offered.append(PastWrite(line.call, line.tool, line.digest, read.data, line.beneath, line.ran))
+                write = PastWrite(line.call, line.tool, line.digest, read.data, line.beneath, line.ran)
+                self._offered.append(write._replace(is_subagent=line.is_subagent, part_of=line.part_of))
             case lines.Reuse():
                 self.reused_run, self.seed, self.inherited_taint = line.run_id, line.seed, line.tainted_by
                 self.inherited = self._offered[len(self._offered) - line.count :]
@@ -407,8 +410,9 @@ class History:
             case lines.Saved():
                 self.saved[line.tool], self.has_nested = data, True
             case lines.Delegate():
-                self.calls[line.call].subagent, self.has_nested = line.session, True
-                self._go_on_with(self.calls[line.call])
+                call = self.calls[line.call]
+                call.subagent, call.writes_workspace, self.has_nested = line.session, line.writes_workspace, True
+                self._go_on_with(call)
             case lines.Enter():
                 self._enter(self.calls[line.call], line, data)
             case lines.Printed():
@@ -428,7 +432,7 @@ class History:
         return script
 
     def _owner_of(self, call: PastCall) -> PastScript:
-        """Give the script whose store a call's saved script has: that of a subagent above, or else the run's own."""
+        """Give the script that gets a call's notes and stored values: a subagent's above it, or else the run's own."""
         above = call.parent
         while above and not above.subagent:
             above = above.parent

@@ -149,6 +149,8 @@ class Inherited(Line):
     digest: str
     beneath: str | None = None
     ran: bool = False
+    is_subagent: bool = False
+    part_of: str | None = None
 
 
 class Reuse(Line):
@@ -300,6 +302,8 @@ class Delegate(Judged, kw_only=True):
 
     # The name under which its session is kept among the journals.
     session: str
+    # Whether it has the workspace until it ends.
+    writes_workspace: bool = False
 
 
 class SubagentScript(msgspec.Struct, omit_defaults=True, kw_only=True):

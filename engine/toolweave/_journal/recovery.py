@@ -35,6 +35,7 @@ class _Write(NamedTuple):
     call: PastCall
     result: Data | None
     beneath: str | None
+    part_of: str | None = None
 
 
 async def open_requests(script: PastScript) -> list[OpenRequest]:
@@ -103,11 +104,12 @@ async def writes_for_resume(history: History) -> list[PastWrite]:
     """List the writes that the next attempt must not repeat.
 
     Those are the inherited ones that are left, and those that a call which runs again had finished through its context.
+    None is left of a subagent that this run has reused.
     """
     calls = (call for call in unfinished_calls(history.script) if not call.script)
     beneath = (write for call in calls for child in call.children for write in _writes(child, history, call.record.id))
     finished = await _with_digests((write for write in beneath if write.result is not None), history)
-    return [*_still_inherited(history), *finished]
+    return [*(write for write in _still_inherited(history) if write.part_of not in history.calls), *finished]
 
 
 async def writes_for_reuse(history: History) -> list[PastWrite]:
@@ -210,14 +212,16 @@ def _has_succeeded(call: PastCall) -> bool:
 def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_Write]:
     """Give a call's write, or its children's. What an uncertain call wrote stays beneath it, and shares its fate.
 
-    A saved script runs again, as its caller does, so its writes count as that caller's. So do those of a subagent that
-    has not finished. One that has finished counts as a write, since it would not do the same again.
+    A saved script runs again, as its caller does, so its writes count as that caller's. So do a subagent's, whose task
+    may be reworded. One that has finished is given too, with its writes as its parts.
     """
     record = call.record
     if (record.read_only and not (call.subagent or record.status == "reused")) or record.id in history.taken:
         return
     if _has_succeeded(call) and (call.subagent or not call.script):
         yield _Write(call, call.result or InMemory(b"null"), beneath)
+        for child in call.children if call.subagent else ():
+            yield from (write._replace(part_of=record.id) for write in _writes(child, history, beneath))
         return
     if _needs_decision(call) and not call.script:
         yield _Write(call, None, beneath)
@@ -228,12 +232,16 @@ def _writes(call: PastCall, history: History, beneath: str | None) -> Iterator[_
 
 async def _with_digests(writes: Iterable[_Write], history: History) -> list[PastWrite]:
     past_writes, pacer = [], Pacer()
-    for call, result, beneath in writes:
+    for call, result, beneath, part_of in writes:
         if pacer.must_wait:
             await pacer.wait()
         with history.decoding():
             digest = digest_of(decode(await call.arguments.load()))
-        past_writes.append(PastWrite(call.record.id, call.record.tool, digest, result, beneath, call.record.ran))
+        record = call.record
+        # No other read is reused.
+        past_writes.append(
+            PastWrite(record.id, record.tool, digest, result, beneath, record.ran, record.read_only, part_of)
+        )
     return past_writes
 
 
@@ -242,6 +250,8 @@ def _still_inherited(history: History) -> Iterator[PastWrite]:
     for write in history.inherited:
         if write.call_id in history.taken:
             continue
+        if subagent := history.taken.get(write.part_of or ""):
+            write = write._replace(part_of=subagent.record.id)
         if not (successor := history.taken.get(write.beneath or "")):
             yield write
         elif not _has_succeeded(successor):
