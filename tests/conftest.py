@@ -35,7 +35,8 @@ async def engine():
 
 @pytest.fixture(scope="session")
 def postgres():
-    with servers.postgres() as server:
+    # Each recovery would sync the files of a hundred databases, for minutes on a slow disk. No test cuts the power.
+    with servers.postgres(syncs=False) as server:
         yield server
 
 

@@ -107,10 +107,9 @@ async def test_spending_adds_up_by_principal_tool_and_day(shop, fay, monkeypatch
     await shop.ask(10, 20, 150)
     await shop.ask(30, dry_run=True)
     await shop.run("await tools.log_in({password: 'abc'}); await tools.pay({amount: 40})", ANN | {"team": "us"})
-    page = await fay.until("logins", "spending")
+    page = await fay.until("Cost $1.00 Calls 5 daily: args.amount 170 logins: calls 1", "spending")
     days = [time.strftime("%F", time.gmtime(time.time() - ago * 86400)) for ago in (0, 2)]
     for row in (
-        "Cost $1.00 Calls 5 daily: args.amount 170 logins: calls 1",
         "user=ann $0.75 4 70 1 user=bob $0.25 1 100 0",
         "pay $1.00 4 170 0 log_in $0.00 1 0 1",
         f"{days[0]} $0.75 4 70 1 {days[1]} $0.25 1 100 0",

@@ -24,7 +24,8 @@ USER = "nobody" if os.geteuid() == 0 else None
 
 
 class Postgres:
-    def __init__(self, folder):
+    def __init__(self, folder, syncs):
+        self._syncs = syncs
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
         self._programs = Path(debian[-1] if debian else conda.program("initdb", "postgresql")).resolve().parent
         self.data, self.port, self._numbers = folder / "data", free_port(), count()
@@ -43,8 +44,7 @@ class Postgres:
 
     def start(self):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories={self.data}"
-        # Recovery would sync each file of a hundred databases, which outlasts `pg_ctl`'s wait on a slow disk.
-        options += " -c recovery_init_sync_method=syncfs"
+        options += f" -c fsync={self._syncs}"
         self._run("pg_ctl", "start", "-w", "-D", self.data, "-o", options, "-l", self.data / "log")
 
     def stop(self):
@@ -100,9 +100,9 @@ class Postgres:
 
 
 @contextmanager
-def postgres(certificates=None):
+def postgres(certificates=None, *, syncs=True):
     with tempfile.TemporaryDirectory() as folder:
-        server = Postgres(Path(folder))
+        server = Postgres(Path(folder), syncs)
         if certificates:
             server.offer_tls(certificates)
         server.start()

@@ -18,27 +18,6 @@ class SubagentQueue:
         self.places, self.slots, self.workspace = FastSemaphore(_ADMITTED), FastSemaphore(WORKING), FastSemaphore(1)
 
 
-class WorkspaceTurn:
-    """Keeps the workspace for a run's writer across a pause or a crash, so that what it has read stays true."""
-
-    def __init__(self, earlier_writer: str | None) -> None:
-        """`earlier_writer` is the call of the one that had it when the last attempt ended."""
-        # Whether the one that has it waits for a decision.
-        self.is_held = False
-        self.earlier_writer = earlier_writer
-        self._is_taken_up = asyncio.Event()
-
-    async def wait_for_earlier_writer(self, call_id: str) -> None:
-        """Let that one queue first, since calls need not come in the order in which they did before."""
-        if self.earlier_writer not in (None, call_id):
-            await self._is_taken_up.wait()
-
-    def stop_waiting_for(self, call_id: str) -> None:
-        """Note that a call has queued or ended. It may be the earlier writer, or one above it."""
-        if f"{self.earlier_writer}/".startswith(f"{call_id}/"):
-            self._is_taken_up.set()
-
-
 class Ticket:
     """What one subagent holds of the queue."""
 
