@@ -108,6 +108,17 @@ async def test_a_link_takes_no_folder_from_another_path(skills):
         assert (await engine.call("skill__pdf_tools", {"file": "refs/forms.md"})).value == "On forms"
 
 
+async def test_a_skill_with_many_small_folders_spoils_no_other(skills, monkeypatch):
+    monkeypatch.setattr("toolweave._instructions.folders._MAX_ENTRIES", 100)
+    save(skills / "big/SKILL.md", PDF.replace("pdf-tools", "big"))
+    for number in range(100):
+        save(skills.joinpath("big", *f"{number:07b}"), "")
+    for number in range(30):
+        save(skills / f"pdf/{number}", "")
+    with pytest.warns(UserWarning, match="big/.* holds more than 100"):
+        assert (await Engine(skills=skills).instructions()).count("- skill__") == 2
+
+
 @pytest.mark.parametrize("count", [15, 21])
 async def test_a_skill_with_too_many_files_spoils_no_other(skills, monkeypatch, count):
     monkeypatch.setattr("toolweave._instructions.folders._MAX_ENTRIES", 20)

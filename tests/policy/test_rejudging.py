@@ -1,5 +1,7 @@
 """`policy test` finds no change under the policy that the runs had, however they went."""
 
+import asyncio
+
 import pytest
 from mcp.server import MCPServer
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
@@ -125,6 +127,23 @@ async def test_a_cap_on_cost_judges_each_estimate_and_counts_each_correction(six
         assert await changes(policy, session) == []
     assert await changes(policies[1], runs[2][0]) == [(name, "deny")] * (6 - some)
     assert await changes(policies[2], runs[1][0]) == [(name, "allow")] * (6 - some)
+
+
+async def test_a_subagent_waits_for_the_estimates_of_others_and_is_not_denied():
+    together = asyncio.Barrier(4)
+
+    async def answer(messages, info):
+        await together.wait()
+        yield "done"
+
+    async with Engine() as engine:
+        model = ChatModel(FunctionModel(stream_function=answer), price=Price(output=1000))
+        agent = Agent(engine, session := await engine.session(), model=model, subagents=True)
+        await agent.engine.run(
+            'await Promise.all([1, 2, 3, 4].map(() => tools.subagent({task: "a"})))', session=session
+        )
+    # Each is estimated at a dollar, and costs a thousandth of that.
+    assert await changes(Policy(rules=[{"tools": "subagent", "max_cost": 1.5, "action": "allow"}]), session) == []
 
 
 @pytest.mark.parametrize(("name", "call"), [("outer", "tools.outer()"), ("subagent", SUBAGENT)])

@@ -144,6 +144,7 @@ async def count_as_reused(call: CallState) -> None:
 
 async def correct_cost(call: CallState, spent: Spent) -> None:
     """Charge what a call really used in place of its estimate. That is spent, so no cap refuses it."""
+    # Even a count of no output is charged, since a journal's reader knows a correction by it.
     charges = [
         Charge(INPUT_TOKENS, Decimal(spent.input_tokens), NO_CAP, "run"),
         Charge(OUTPUT_TOKENS, Decimal(spent.output_tokens), NO_CAP, "run"),

@@ -5,10 +5,9 @@ from typing import Protocol
 
 from toolweave._agent.hooks import StopAgent
 from toolweave._agent.requests import Bill, ChatRequest
-from toolweave._journal.history import History
 from toolweave._sessions.entries import CHARGE_TYPE, custom
 from toolweave._sessions.state import SessionState
-from toolweave_bridge.charges import COST, INPUT_TOKENS, OUTPUT_TOKENS, as_decimal
+from toolweave_bridge.charges import COST, as_decimal
 from toolweave_bridge.limits import Limits
 
 
@@ -72,13 +71,12 @@ class AgentSpending:
             return f"The session reached its `session_cost` limit of {session_most:g} USD"
         return None
 
-    def limits_for_call(self, output_tokens: int, begun: History | None) -> Limits:
-        """Give the limits under which a call spends no more than is left. One that has `begun` gets no higher ones."""
-        limits, totals = (begun.limits, begun.totals) if begun else (self._limits, {})
-        cost_left = max(Decimal(0), as_decimal(self._max_cost) - self._limited_cost)
-        cost, tokens = min(limits.cost, float(totals.get(COST, 0) + cost_left)), limits.tokens
+    def limits_for_call(self, output_tokens: int, earlier: Limits | None) -> Limits:
+        """Give the limits under which a call spends no more than is left. None is above its `earlier` one."""
+        limits = earlier or self._limits
+        cost = min(limits.cost, max(0.0, float(as_decimal(self._max_cost) - self._limited_cost)))
+        tokens = limits.tokens
         if self._max_tokens:
-            used = int(totals.get(INPUT_TOKENS, 0) + totals.get(OUTPUT_TOKENS, 0))
-            tokens = min(tokens, used + max(0, self._max_tokens - self._limited_tokens))
-        output_tokens = limits.output_tokens if begun else min(limits.output_tokens, output_tokens)
+            tokens = min(tokens, max(0, self._max_tokens - self._limited_tokens))
+        output_tokens = limits.output_tokens if earlier else min(limits.output_tokens, output_tokens)
         return Limits(cost=cost, tokens=tokens, output_tokens=output_tokens)

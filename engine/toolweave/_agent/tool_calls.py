@@ -83,7 +83,8 @@ class CallRunner:
         if fault := fault_of(call):
             await self._refuse(call, fault)
             return None
-        limits = self._spending.limits_for_call(output_tokens, await self._history(call))
+        history = await self._history(call)
+        limits = self._spending.limits_for_call(output_tokens, history.limits if history else None)
         result = await self._call(call.block["name"], call.block["arguments"], call_id=call.id, limits=limits)
         return await self._conclude(call, result)
 

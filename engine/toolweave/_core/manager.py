@@ -55,6 +55,10 @@ _LAST_TRY_SECONDS = 0.1
 _WIND_DOWN_SECONDS = 10.0
 
 
+class _NothingToDecide(Exception):
+    """An attempt paused only for subagents that waited for the workspace. That is free, so the next can begin."""
+
+
 class RunManager:
     """Starts, resumes, applies, replays and cancels the runs of one engine. `RecordedRuns` needs no engine."""
 
@@ -128,7 +132,7 @@ class RunManager:
         while True:
             claimed, history = await claim_begun_run(session.state, run_id)
             # If another process took the run while it queued here, it is looked at afresh.
-            with suppress(ClaimLost):
+            with suppress(ClaimLost, _NothingToDecide):
                 async with claimed:
                     return await self._go_on(runtime, claimed, history, options)
 
@@ -266,11 +270,15 @@ class RunManager:
         began = time.monotonic() - startup.waited
         while claimed := await _claim(spec, session, startup, may_exist=may_exist):
             with suppress(ClaimLost):
-                async with claimed:
-                    if claimed.history:
-                        return await self._retry(spec, startup, claimed, claimed.history, own_limits)
-                    return await _begin(spec, startup, claimed, reuse)
-            # Another process took the run while it queued here, so this call is now a retry.
+                try:
+                    async with claimed:
+                        if claimed.history:
+                            return await self._retry(spec, startup, claimed, claimed.history, own_limits)
+                        return await _begin(spec, startup, claimed, reuse)
+                except _NothingToDecide:
+                    # The journal has the time so far.
+                    began = time.monotonic()
+            # The run can go on at once, or another process took it while it queued here. This call is now a retry.
             may_exist, startup.claimed, startup.waited = True, None, time.monotonic() - began
         return await _run_unrecorded(spec, startup, ToolList()) if startup.stopped else still_running(spec.run_id)
 
@@ -393,6 +401,8 @@ async def _run_recorded(runtime: Runtime, attempt: Attempt, claimed: ClaimedRun)
     is_unfinished = RunStatus.after(result.status, result.error).is_unfinished(result.calls)
     if is_unfinished and (history := await find_history(claimed.session, claimed.run_id)):
         result.pending = await pending_calls(history)
+        if result.status == "paused" and history.has_nested and not result.pending:
+            raise _NothingToDecide
     return result
 
 

@@ -20,10 +20,9 @@ from toolweave._core.saved_work import SavedWork
 from toolweave._core.script import LIMIT_BY_STATE, ScriptRunner
 from toolweave._core.services import BadRequest, Options
 from toolweave._core.spec import ToolList, may_list_tools
-from toolweave._core.subagent_queue import WorkspaceTurn
 from toolweave._journal import lines
 from toolweave._journal.history import History
-from toolweave._journal.recovery import calls_beneath, count_calls, unfinished_calls
+from toolweave._journal.recovery import calls_beneath, count_calls, paused_writer
 from toolweave._results import RunEnd
 from toolweave._sessions.store import Store
 from toolweave_bridge.limits import LimitExceeded, Limits
@@ -51,16 +50,14 @@ class NestedScripts:
         # Held while an estimate is charged, until it is among those.
         self.charging = asyncio.Lock()
         history = root.attempt.history
-        unfinished = unfinished_calls(history.script) if history else ()
-        self.workspace_turn = WorkspaceTurn(next((one.record.id for one in unfinished if one.writes_workspace), None))
+        # The call of a subagent that has the workspace and is not at work: it is held, or has yet to go on.
+        self.paused_writer = paused_writer(history) if history else None
         # The scripts that are running, by the ids of their calls.
         self._running: dict[str, NestedRunner] = {}
         self._seeds = set(map(bytes.fromhex, history.nested_seeds if history else ()))
         root.pipeline.waits.on_change = self._also_for_each(root.review_clock_soon, lambda one: one.review_clock_soon())
         if root.journal:
             root.journal.on_idle = self._also_for_each(root.journal.on_idle or ignore, NestedRunner.deliver)
-            if self.workspace_turn.earlier_writer:
-                root.journal.on_call_end = self.workspace_turn.stop_waiting_for
 
     def _also_for_each(self, first: Callable[[], None], method: Callable[["NestedRunner"], None]) -> Callable[[], None]:
         def tell_all() -> None:

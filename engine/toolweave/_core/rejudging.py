@@ -129,6 +129,8 @@ class _Run(BranchKnowledge):
         # The verdicts on the calls that have not yet run or ended, and on those that have.
         self.open_calls: dict[str, Verdict] = {}
         self.closed_calls: dict[str, Verdict] = {}
+        # By subagent, the estimate that has not been corrected yet.
+        self.uncorrected: dict[str, Decimal] = {}
         # The principals that its calls are judged for.
         self.principals = [first.principal]
         # Its branch where it began, and where it ended. Other runs are followed in the order of time.
@@ -259,13 +261,15 @@ class _Judging(NamedTuple):
                 _close(calls[line.call], run, now)
             case lines.Charged() if event.amounts and COST in event.amounts:
                 # Only a correction tells the output's tokens.
-                is_correction = OUTPUT_TOKENS in event.amounts
-                # Any other call that is estimated again runs again, and was counted the first time.
-                if is_correction or calls[line.call].subagent:
-                    _add_cost(calls[line.call], run, now, event.amounts[COST], is_correction=is_correction)
+                if OUTPUT_TOKENS in event.amounts:
+                    _count_spent(calls[line.call], run, now, event.amounts[COST])
+                else:
+                    _judge_request(calls[line.call], run, now, event.amounts[COST])
             case lines.Result() if call := calls.get(line.call):
-                if call.subagent and line.refused_cost:
-                    _add_cost(call, run, now, line.refused_cost, is_correction=False)
+                if line.refused_cost:
+                    _judge_request(call, run, now, line.refused_cost)
+                if line.call in run.uncorrected:
+                    _count_spent(call, run, now, Decimal(0))
                 if line.call in run.open_calls and (line.status != "cancelled" or call.record.status == "cancelled"):
                     is_refused = call.hold and not call.approval and run.open_calls[line.call].action == "ask"
                     _close(call, run, None if line.status == "cancelled" or is_refused else now)
@@ -305,13 +309,21 @@ def _close(call: PastCall, run: _Run, now: float | None) -> None:
     run.closed_calls[call.record.id] = verdict if now is None else _under_caps(verdict, call, run, now, is_charged=True)
 
 
-def _add_cost(call: PastCall, run: _Run, now: float, cost: Decimal, *, is_correction: bool) -> None:
-    """Count more of a running call's cost. A cap may refuse an estimate, but not a correction, which is spent."""
-    if verdict := run.closed_calls.get(call.record.id):
-        caps = [one._replace(cap=NO_CAP) if is_correction else one for one in verdict.charges if one.is_cost]
-        further = verdict._replace(charges=tuple(cap._replace(amount=cost) for cap in caps))
-        if (judged := _under_caps(further, call, run, now, is_charged=True)).action == "deny":
+def _judge_request(call: PastCall, run: _Run, now: float, estimate: Decimal) -> None:
+    """Test a subagent's next request against its caps. It counts only later, since others would wait for its end."""
+    if call.subagent and (verdict := run.closed_calls.get(call.record.id)):
+        caps = tuple(cap._replace(amount=estimate) for cap in verdict.charges if cap.is_cost)
+        if (judged := _under_caps(verdict._replace(charges=caps), call, run, now)).action == "deny":
             run.closed_calls[call.record.id] = judged
+        run.uncorrected[call.record.id] = run.uncorrected.get(call.record.id, 0) + estimate
+
+
+def _count_spent(call: PastCall, run: _Run, now: float, correction: Decimal) -> None:
+    """Count a correction, with any estimate that has not counted yet. That is spent, so no cap refuses it."""
+    cost = run.uncorrected.pop(call.record.id, 0) + correction
+    if verdict := run.closed_calls.get(call.record.id):
+        caps = tuple(cap._replace(amount=cost, cap=NO_CAP) for cap in verdict.charges if cap.is_cost)
+        _under_caps(verdict._replace(charges=caps), call, run, now, is_charged=True)
 
 
 def _under_caps(verdict: Verdict, call: PastCall, run: _Run, now: float, *, is_charged: bool = False) -> Verdict:

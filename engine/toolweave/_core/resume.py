@@ -205,8 +205,9 @@ def _may_get_further(history: History, limits: Limits, *, has_approver: bool) ->
     """Say whether an attempt that brings no decision could end otherwise than the last one did."""
     if history.status is RunStatus.PAUSED:
         # An approver may decide, and a request that has expired is denied.
-        asked = [history.calls[call] for call, reason in waiting_calls(history).items() if reason == "approval"]
-        return any(has_approver or (call.expires and call.expires <= clock_ms()) for call in asked)
+        waiting = waiting_calls(history)
+        asked = [history.calls[call] for call, reason in waiting.items() if reason == "approval"]
+        return not waiting or any(has_approver or (call.expires and call.expires <= clock_ms()) for call in asked)
     if history.status is RunStatus.OVER_LIMIT:
         return any(value > getattr(history.limits, name) for name, value in vars(limits).items())
     return history.status.is_interrupted

@@ -68,18 +68,17 @@ async def begin_subagent(backend: ToolBackend, call: RunningCall, toolbox: Toolb
     host = cast(NestedScripts, state.pipeline.scripts)
     runtime, parent = host.root.runtime, host.root.spec.session
     runtime.subagents = runtime.subagents or SubagentQueue()
-    ticket, turn, name = Ticket(runtime.subagents), host.workspace_turn, subagent_name(call.run_id, call.id)
+    ticket, name = Ticket(runtime.subagents), subagent_name(call.run_id, call.id)
     writes = any(tool.namespace is NAMESPACE and not tool.read_only for tool in toolbox.catalog.tools.values())
     try:
         async with AsyncExitStack() as stack:
             stack.callback(ticket.give_back)
             with state.pipeline.waits.in_queue(call.id):
-                if writes:
-                    await turn.wait_for_earlier_writer(call.id)
                 await ticket.enter(writes_workspace=writes)
-            turn.stop_waiting_for(call.id)
-            if writes and turn.is_held and state.group.can_hold:
-                # What that one has read must still be true when it is approved.
+            if host.paused_writer == call.id:
+                host.paused_writer = None
+            elif writes and host.paused_writer and state.group.can_hold:
+                # What that one has read must still be true when it goes on. This one begins in a later attempt.
                 raise CallHeld
             starting = await stack.enter_async_context(AsyncExitStack())
             await starting.enter_async_context(host.starting)
@@ -92,7 +91,8 @@ async def begin_subagent(backend: ToolBackend, call: RunningCall, toolbox: Toolb
             try:
                 yield subagent
             except CallHeld:
-                turn.is_held |= writes
+                if writes:
+                    host.paused_writer = call.id
                 raise
     except StorageError as error:
         # The caller must not catch this, or an attempt that finds the storage would go another way.

@@ -6,6 +6,7 @@ that the user has trusted.
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 from hashlib import file_digest
@@ -95,7 +96,7 @@ def named_folders(kind: Kind, given: Any) -> Literal[True] | list[Path]:
 def list_folder(folder: Path, project: Path | None = None) -> Listing:
     """Find a folder's files, or raise `ValueError`. If it is a `project`'s, no link may lead out of that.
 
-    The folders with the fewest entries on the way to them come first, so one that is too large spoils no other.
+    The skill that has had the least room so far goes next, so one with too many files spoils no other.
     """
     root, files, left_out = project and up_to_root(project)[-1], list[Path](), list[Path]()
     # Many links may lead to one folder.
@@ -109,10 +110,12 @@ def list_folder(folder: Path, project: Path | None = None) -> Listing:
     _check_place(folder, root)
     if len(names_in(real := os.path.realpath(folder))) > room:
         raise ValueError(f"it holds more than {_MAX_ENTRIES:,} files and folders")
-    # For each folder: the entries on the way to it, its path, and the real paths on that way, with its own last.
+    # By skill, or outside any by topmost folder.
+    entries = Counter[str]()
+    # For each folder: its skill's entries up to its own, its path, and the real paths on the way, with its own last.
     queue: list[tuple[int, Path, tuple[str, ...]]] = [(0, folder, (real,))]
     while queue:
-        entries, inner, way = heappop(queue)
+        _, inner, way = heappop(queue)
         if len(names := names_in(way[-1])) > room:
             left_out.append(inner)
             continue
@@ -123,7 +126,9 @@ def list_folder(folder: Path, project: Path | None = None) -> Listing:
                 if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises where a folder cannot be read)
                     files.append(path)
                 elif (real := os.path.realpath(path)) not in way and not leads_to_other_skill(path, real, way):
-                    heappush(queue, (entries + len(names_in(real)), path, (*way, real)))
+                    longer = (*way, real)
+                    entries[owner := next(filter(is_skill, longer), longer[1])] += len(names_in(real))
+                    heappush(queue, (entries[owner], path, longer))
             except ValueError as error:
                 warnings.warn(f"Cannot read {path}: {error}", stacklevel=1)
     if left_out:

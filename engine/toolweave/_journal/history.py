@@ -66,7 +66,8 @@ class PastCall:
     script: "PastScript | None" = None
     # The name of its subagent's session, once that has begun.
     subagent: str | None = None
-    writes_workspace: bool = False
+    # The journal's size when that subagent last took the workspace, if it may write there.
+    took_workspace: int = 0
     # What its scripts that have ended used.
     fuel: int = 0
     # Set if hooks changed the arguments.
@@ -411,7 +412,8 @@ class History:
                 self.saved[line.tool], self.has_nested = data, True
             case lines.Delegate():
                 call = self.calls[line.call]
-                call.subagent, call.writes_workspace, self.has_nested = line.session, line.writes_workspace, True
+                call.subagent, self.has_nested = line.session, True
+                call.took_workspace = read.end if line.writes_workspace else 0
                 self._go_on_with(call)
             case lines.Enter():
                 self._enter(self.calls[line.call], line, data)

@@ -67,6 +67,12 @@ def waiting_calls(history: History) -> dict[str, Reason]:
     return {call.record.id: reason for call in unfinished_calls(history.script) if (reason := _reason_to_wait(call))}
 
 
+def paused_writer(history: History) -> str | None:
+    """Give the call of the unfinished subagent that had the workspace last, if there is one."""
+    writers = {call.took_workspace: call.record.id for call in unfinished_calls(history.script) if call.took_workspace}
+    return writers[max(writers)] if writers else None
+
+
 async def pending_calls(history: History) -> list[PendingCall]:
     """List the calls that wait for a decision, with their whole arguments."""
     pending, pacer = [], Pacer()
@@ -237,11 +243,9 @@ async def _with_digests(writes: Iterable[_Write], history: History) -> list[Past
             await pacer.wait()
         with history.decoding():
             digest = digest_of(decode(await call.arguments.load()))
-        record = call.record
+        write = PastWrite(call.record.id, call.record.tool, digest, result, beneath, call.record.ran)
         # No other read is reused.
-        past_writes.append(
-            PastWrite(record.id, record.tool, digest, result, beneath, record.ran, record.read_only, part_of)
-        )
+        past_writes.append(write._replace(is_subagent=call.record.read_only, part_of=part_of))
     return past_writes
 
 

@@ -46,8 +46,6 @@ class JournalWriter:
         self.failure: StorageError | None = None
         self.on_failure: Callable[[StorageError], None] | None = None
         self.on_idle: Callable[[], None] | None = None
-        # It is given the id of each call that ends.
-        self.on_call_end: Callable[[str], None] | None = None
         self.has_intents = False
         self.claim = claim
         self._queue: deque[tuple[lines.Line, Json | None]] = deque()
@@ -320,5 +318,3 @@ class JournalWriter:
         self.write(line, json)
         if not record.read_only:
             self.flush()
-        if self.on_call_end:
-            self.on_call_end(record.id)

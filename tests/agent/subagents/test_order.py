@@ -69,6 +69,8 @@ def counter(tmp_path):
     [
         (f"await Promise.all([{RISKY}, {ADDING}])", "2"),
         (f"const first = tools.add(); await tools.wait(); await Promise.all([first, {ADDING}])", "2"),
+        # These take all the slots that the paused one's script could have.
+        ("await Promise.all([...Array.from({length: 33}, () => tools.risky()), tools.add()])", "34"),
         # The first cannot go on, and must not be waited for.
         (f"const first = tools.refused(); await tools.wait(); await Promise.allSettled([first, {ADDING}])", "1"),
         (f"await Promise.allSettled([{subagent(ADD, tools=['read', 'write', 'gone'])}, {ADDING}])", "1"),
@@ -78,8 +80,8 @@ async def test_a_paused_writer_goes_first_in_whatever_order_calls_come(
     model, session, world, counter, tmp_path, code, total
 ):
     (scripts := tmp_path / "scripts").mkdir()
-    for name in ("add", "refused"):
-        (scripts / f"{name}.js").write_text(f'// @tool: {{"tools": ["subagent", "read", "write"]}}\nawait {ADDING}')
+    for name, call in {"add": ADDING, "refused": ADDING, "risky": RISKY}.items():
+        (scripts / f"{name}.js").write_text(f'// @tool: {{"tools": ["subagent", "read", "write"]}}\nawait {call}')
     rules = [{"tools": "write"}, {"tools": "subagent", "when": 'args.task.contains("risky")'}]
     policy = Policy(rules=[rule | {"action": "ask"} for rule in rules])
     tools = [tool(world.wait, read_only=True), tool(world.wait, name="gone")]
@@ -102,6 +104,27 @@ async def test_a_paused_writer_goes_first_in_whatever_order_calls_come(
             decisions = {call.id: Decision("approve") for call in result.pending}
             result = await engine.resume(result.run_id, session=session, decisions=decisions, limits=Limits(timeout=60))
     assert (result.status, counter.read_text()) == ("completed", total)
+
+
+async def test_a_held_writer_that_is_given_up_holds_up_no_other(model, session, world, counter, tmp_path):
+    held = subagent("await tools.guarded({text: `a`})")
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/quick.js").write_text(
+        f'// @tool: {{"tools": ["*"]}}\nawait Promise.race([{held}, tools.wait()])'
+    )
+    tools, shown = [tool(world.write, name="guarded"), tool(world.wait, read_only=True)], []
+
+    async def let_go(call):
+        if call.tool.name == "guarded":
+            asyncio.get_running_loop().call_later(0.2, world.may_go.set)
+
+    options = {"policy": Policy(rules=[{"tools": "guarded", "action": "ask"}]), "hooks": Hooks(before_call=let_go)}
+    async with Engine(tools=tools, workspace=counter.parent, scripts=tmp_path / "scripts", **options) as plain:
+        engine = Agent(plain, session, model=model.model, subagents=True).engine
+        code = f'text("once"); await tools.quick(); await {ADDING}'
+        result = await engine.run(code, session=session, on_output=shown.append)
+        assert (result.status, counter.read_text(), len(shown), world.written) == ("completed", "1", 1, [])
+        assert (await engine.replay(result.run_id, session=session)).ok
 
 
 async def test_a_writer_keeps_its_turn_while_the_run_is_paused(model, session, counter, tmp_path):
