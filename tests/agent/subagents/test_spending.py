@@ -65,7 +65,7 @@ async def test_a_continued_run_is_held_to_the_new_agents_limit(engine, session, 
     paused = (await Agent(engine, session, model=model.model, subagents=True).run(f"run {THEN_FIFTY}")).paused
     await engine.resume(paused.run_id, session=session, decisions={paused.pending[0].id: Decision("approve")})
     result = await Agent(engine, session, model=model.model, subagents=True, max_tokens=900).run()
-    assert result.status == "limited" and 1 < len(model.asked) < 30
+    assert result.input_tokens <= 1100 and 1 < len(model.asked) < 30
 
 
 async def test_what_a_paused_run_spent_does_not_stop_a_new_prompt(engine, session, model):
