@@ -23,7 +23,7 @@ from toolweave._core.plans import approved_plan, rules_to_apply_under
 from toolweave._core.recorded import CANCELLED, RecordedRuns, check_is_retry, end_for_good, result_of
 from toolweave._core.registry import empty_toolbox
 from toolweave._core.replay import ReplayRunner, ResumeRunner
-from toolweave._core.resume import ResumeOptions, check_tools, next_attempt, principal_now, replay_attempt
+from toolweave._core.resume import ResumeOptions, check_tools, needed_tools, next_attempt, principal_now, replay_attempt
 from toolweave._core.reuse import load_reusable, record_reuse
 from toolweave._core.runner import ABANDONED, LEAST_WAIT_SECONDS, Attempt, Runner, Startup
 from toolweave._core.saved_runner import host_nested_scripts
@@ -172,7 +172,7 @@ class RunManager:
             plan=plan,
         )
         # A forgotten option must not use up the plan.
-        await check_tools(spec.toolbox, dry_run, await recorded_tool_list(state, first))
+        await check_tools(spec.toolbox, dry_run, needed_tools(dry_run, await recorded_tool_list(state, first)))
         # The script may hold what its own branch had received.
         carried = state.tree.tainted_by.get(run_entry_id(dry_run.outcomes[-1]), frozenset())
         await carry_taint(state, carried, durable=True)
@@ -269,16 +269,18 @@ class RunManager:
                 await expire_journals_if_due(session, self._engine.retain)
         began = time.monotonic() - startup.waited
         while claimed := await _claim(spec, session, startup, may_exist=may_exist):
-            with suppress(ClaimLost):
-                try:
-                    async with claimed:
-                        if claimed.history:
-                            return await self._retry(spec, startup, claimed, claimed.history, own_limits)
-                        return await _begin(spec, startup, claimed, reuse)
-                except _NothingToDecide:
-                    # The journal has the time so far.
-                    began = time.monotonic()
-            # The run can go on at once, or another process took it while it queued here. This call is now a retry.
+            try:
+                async with claimed:
+                    if claimed.history:
+                        return await self._retry(spec, startup, claimed, claimed.history, own_limits)
+                    return await _begin(spec, startup, claimed, reuse)
+            except ClaimLost:
+                # Another process took the run while it queued here.
+                pass
+            except _NothingToDecide:
+                # The journal has the time so far.
+                began = time.monotonic()
+            # This call is now a retry.
             may_exist, startup.claimed, startup.waited = True, None, time.monotonic() - began
         return await _run_unrecorded(spec, startup, ToolList()) if startup.stopped else still_running(spec.run_id)
 

@@ -97,7 +97,7 @@ class NestedScripts:
 
     def limits_beneath(self, call: CallState, own: Limits) -> dict[str, Any]:
         """Give the lowest of the run's limits, which its `@options` may have lowered, a call's, and those set here."""
-        bounds = (self.root.limits, call.pipeline.budget.limits)
+        bounds = (self.root.limits, call.limits)
         lowest = {name: min(getattr(one, name) for one in bounds) for name in Limits.model_fields}
         return lowest | {name: min(lowest[name], getattr(own, name)) for name in own.model_fields_set}
 

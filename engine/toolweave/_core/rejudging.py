@@ -283,13 +283,15 @@ class _Judging(NamedTuple):
         if tool := self.tools.tools.get(as_identifier(record.tool)):
             with suppress(InvalidArguments):
                 arguments = await backend_of(tool).validator.validate(arguments, is_large=False)
+        if (cost := run.history.estimates.get(record.id)) is None and tool:
+            cost = backend_of(tool).estimate_cost(arguments)
         case = Case(
             names=_names_of(call, run),
             writes=not record.read_only,
             tool=tool,
             arguments=arguments,
             principal=None,
-            cost=run.history.estimates.get(record.id, backend_of(tool).estimate_cost(arguments) if tool else None),
+            cost=cost,
             tainted_by=run.tainted_by(),
             received_ago={name: now - at for name, at in account.received.items()} if account else None,
             knowledge=run.knowledge,

@@ -79,7 +79,8 @@ async def next_attempt(
     # A run may never use more tools than it could at first, nor more than its session allows now.
     toolbox = registry.toolbox_of(principal).narrowed((*first.allowed_tools, *options.allowed_tools))
     tool_list, past_writes = await recorded_tool_list(claimed.session, first), await writes_for_resume(history)
-    if options.decisions and _lacks_subagents(toolbox, history, tool_list):
+    needed = needed_tools(history, tool_list)
+    if options.decisions and _lacks_subagents(toolbox, needed):
         # Only its agent has the models, and acts on the decisions when it next runs.
         for call_id, decision in decisions.items():
             claimed.journal.decided(call_id, decision)
@@ -91,9 +92,9 @@ async def next_attempt(
     startup.claimed = claimed
     if toolbox.all_sources:
         async with claimed.journal.resting(), startup.wait():
-            await check_tools(toolbox, history, tool_list)
+            await check_tools(toolbox, history, needed)
     else:
-        await check_tools(toolbox, history, tool_list)
+        await check_tools(toolbox, history, needed)
     if startup.stopped:
         return await result_of(history, instead=RunEnd(startup.stopped))
 
@@ -213,17 +214,16 @@ def _may_get_further(history: History, limits: Limits, *, has_approver: bool) ->
     return history.status.is_interrupted
 
 
-async def check_tools(toolbox: Toolbox, history: History, tool_list: ToolList) -> None:
-    """Raise `UsageError` if tools that the run needs are not granted now.
+async def check_tools(toolbox: Toolbox, history: History, needed: set[str]) -> None:
+    """Raise `UsageError` if the `needed` tools, or those of the run's saved scripts, are not granted now.
 
     Going on without them would fail the run for good, for what is only a forgotten option.
     """
-    if _lacks_subagents(toolbox, history, tool_list):
+    if _lacks_subagents(toolbox, needed):
         raise UsageError(f"Run {history.start.run_id} has subagents. Continue its agent, or grant --subagent-model")
-    needed = _needed_tools(history, tool_list)
     for name in {call.record.tool for call in unfinished_calls(history.script)} & history.saved.keys():
         data = await history.saved_data(name)
-        needed |= named_tools(data.text) & _names_in(bytes(data.tools))
+        needed = needed | (named_tools(data.text) & _names_in(bytes(data.tools)))
     if missing := await missing_tools(toolbox, needed):
         raise UsageError(f"Run {history.start.run_id} had tools that are not granted now: {missing}")
     for call in unfinished_calls(history.script):
@@ -234,11 +234,11 @@ async def check_tools(toolbox: Toolbox, history: History, tool_list: ToolList) -
                 raise UsageError(f"Run {history.start.run_id} had a model that is not granted now: {error}") from None
 
 
-def _lacks_subagents(toolbox: Toolbox, history: History, tool_list: ToolList) -> bool:
-    return not toolbox.catalog.has_exact_name(SUBAGENT) and SUBAGENT in _needed_tools(history, tool_list)
+def _lacks_subagents(toolbox: Toolbox, needed: set[str]) -> bool:
+    return SUBAGENT in needed and not toolbox.catalog.has_exact_name(SUBAGENT)
 
 
-def _needed_tools(history: History, tool_list: ToolList) -> set[str]:
+def needed_tools(history: History, tool_list: ToolList) -> set[str]:
     """Name the tools that the run had, and has called or may call. A name that never found a tool is left out."""
     calls, code = history.calls.values(), history.start_data.code
     if code is None:
