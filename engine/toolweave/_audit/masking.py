@@ -9,7 +9,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from toolweave._journal.history import History, PastCall
+from toolweave._journal.history import History
+from toolweave._journal.past import PastCall
 from toolweave_bridge.policy.knowledge import scalars_in
 from toolweave_bridge.slicing import Pacer, checkpoint, sliced
 from toolweave_bridge.tools.secrecy import MASK, PATTERN_PREFIX, SecretFinder, masked, masked_whole, secret_values

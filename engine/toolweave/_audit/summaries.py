@@ -10,7 +10,8 @@ import msgspec
 from toolweave._audit.masking import Mask, ShownArguments
 from toolweave._core.recorded import has_plan, request_ids
 from toolweave._core.spec import applying_run_id
-from toolweave._journal.history import History, PastCall, was_answered
+from toolweave._journal.history import History
+from toolweave._journal.past import PastCall, was_answered
 from toolweave._journal.recovery import waiting_calls
 from toolweave._results import RunStatus
 from toolweave._storage.interface import RunKey

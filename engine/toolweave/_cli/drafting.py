@@ -11,7 +11,8 @@ from toolweave._audit.masking import Mask
 from toolweave._core.modules import may_import
 from toolweave._core.recordings import Recording, record
 from toolweave._core.saved_scripts import HEADER_MARK, Header, parse_script
-from toolweave._journal.history import History, PastCall, was_answered
+from toolweave._journal.history import History
+from toolweave._journal.past import PastCall, was_answered
 from toolweave._results import RunStatus
 from toolweave._sessions.state import SessionState
 from toolweave_bridge.catalog import normalize_name

@@ -13,7 +13,8 @@ from toolweave._audit.searching import Item
 from toolweave._audit.summaries import DecisionSummary, decisions_on
 from toolweave._core.recorded import request_ids
 from toolweave._evidence import spelt
-from toolweave._journal.history import History, PastCall, read_history
+from toolweave._journal.history import History, read_history
+from toolweave._journal.past import PastCall
 from toolweave._journal.recovery import evidence_of, waiting_calls
 from toolweave._storage.interface import RunKey, Survey
 from toolweave_bridge.decisions import Origin, Reason, Scalar

@@ -21,8 +21,9 @@ from toolweave._console.cards import (
 )
 from toolweave._core.recorded import writes_in_plan
 from toolweave._core.spec import check_run_id
-from toolweave._journal.history import History, PastCall, read_history
+from toolweave._journal.history import History, read_history
 from toolweave._journal.lines import AppliedPlan, OutcomeData
+from toolweave._journal.past import PastCall
 from toolweave._report.timeline import Bar, bars_of
 from toolweave._run_files import HandedFile, files_in
 from toolweave._storage.interface import RunKey, Storage, Survey

@@ -10,7 +10,8 @@ from toolweave._core.claimed_run import recorded_tool_list
 from toolweave._core.fetching import placements_of
 from toolweave._core.spec import ToolList
 from toolweave._journal import lines
-from toolweave._journal.history import History, PastCall, reply_in
+from toolweave._journal.history import History
+from toolweave._journal.past import PastCall, reply_in
 from toolweave._sessions.state import SessionState
 from toolweave._sessions.store import Store
 from toolweave_bridge.errors import UsageError

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from toolweave._core.commit import find_history, run_entry_id, run_journals
 from toolweave._journal import lines
-from toolweave._journal.history import History, PastCall, was_answered
+from toolweave._journal.history import History
+from toolweave._journal.past import PastCall, was_answered
 from toolweave._journal.reading import CheckedLine
 from toolweave._sessions.state import SessionState
 from toolweave._sessions.tree import Tree

@@ -13,7 +13,8 @@ from toolweave._core.script import ScriptRunner, as_answer
 from toolweave._core.services import read_options
 from toolweave._journal import lines
 from toolweave._journal.codec import as_data
-from toolweave._journal.history import QUOTED_BYTES, History, PastCall, PastReply, PastScript, reply_in
+from toolweave._journal.history import QUOTED_BYTES, History
+from toolweave._journal.past import PastCall, PastReply, PastScript, reply_in
 from toolweave._journal.reading import CheckedLine, Data
 from toolweave._model_text.truncate import cut
 from toolweave._results import RunEnd, RunError

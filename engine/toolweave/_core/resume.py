@@ -19,7 +19,8 @@ from toolweave._core.saved_scripts import SavedScript, parse_script
 from toolweave._core.saved_work import SavedWork
 from toolweave._core.spec import Job, RunSpec, ToolList, named_tools
 from toolweave._journal import lines
-from toolweave._journal.history import History, PastCall
+from toolweave._journal.history import History
+from toolweave._journal.past import PastCall
 from toolweave._journal.recovery import (
     open_requests,
     tools_heard_from,

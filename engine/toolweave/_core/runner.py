@@ -24,7 +24,8 @@ from toolweave._core.received import received_results
 from toolweave._core.reuse import ReusedRun
 from toolweave._core.saved_work import SavedWork
 from toolweave._core.spec import RunSpec, ToolList
-from toolweave._journal.history import History, PastScript
+from toolweave._journal.history import History
+from toolweave._journal.past import PastScript
 from toolweave._journal.recovery import OpenRequest, restore_budget
 from toolweave._results import ErrorKind, RunEnd, RunError, RunResult, Usage, spending
 from toolweave_bridge.callbacks import notify

@@ -11,7 +11,7 @@ from toolweave._core.runner import Attempt, Runner
 from toolweave._core.saved_scripts import SavedScript, SavedScriptBackend
 from toolweave._core.spec import Job, ToolList
 from toolweave._journal import lines
-from toolweave._journal.history import PastScript
+from toolweave._journal.past import PastScript
 from toolweave._journal.recovery import open_requests
 from toolweave._model_text.code_reading import location_in
 from toolweave._results import RunEnd, RunError

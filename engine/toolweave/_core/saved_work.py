@@ -12,7 +12,8 @@ from pathlib import PurePosixPath
 import msgspec
 
 from toolweave._journal import lines
-from toolweave._journal.history import History, PastScript
+from toolweave._journal.history import History
+from toolweave._journal.past import PastScript
 from toolweave._results import RunEnd
 from toolweave._sessions.store import Placements
 from toolweave_sandbox.host.messages import OutputItem

@@ -20,7 +20,7 @@ from toolweave._core.saved_work import SavedWork
 from toolweave._core.spec import Job, script_job
 from toolweave._core.subagent_queue import SubagentQueue, Ticket
 from toolweave._journal import lines
-from toolweave._journal.history import PastScript
+from toolweave._journal.past import PastScript
 from toolweave._journal.recovery import open_requests
 from toolweave._model_text import prompts
 from toolweave._model_text.result_text import script_text

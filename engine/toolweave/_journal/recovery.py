@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from toolweave._journal.history import History, PastCall, PastRequest, PastScript
+from toolweave._journal.history import History
+from toolweave._journal.past import PastCall, PastRequest, PastScript
 from toolweave._journal.reading import Data, InMemory
 from toolweave_bridge.decisions import PendingCall, Reason, as_time
 from toolweave_bridge.pipeline.interfaces import Evidence, PastWrite, UnfinishedCall
