@@ -1,6 +1,5 @@
 """Programs from conda-forge, installed into the Python environment on first use."""
 
-import fcntl
 import shutil
 import subprocess
 import sys
@@ -8,13 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from slow_tests import report_missing
+from toolweave_system.files import locked_folder
 
 
 @contextmanager
 def install_lock(name):
     """Let one process at a time look for `name` and install it, since tests run in parallel."""
-    with (Path(sys.prefix) / f"{name}.lock").open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    (folder := Path(sys.prefix) / "locks" / name).mkdir(parents=True, exist_ok=True)
+    with locked_folder(folder):
         yield
 
 

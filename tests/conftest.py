@@ -22,6 +22,8 @@ def own_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for kind in ("CONFIG", "DATA", "STATE"):
             patch.setenv(f"XDG_{kind}_HOME", str(tmp_path_factory.mktemp(kind.lower())))
+        # Windows has one folder for all of those.
+        patch.setenv("WIN_PD_OVERRIDE_LOCAL_APPDATA", str(tmp_path_factory.mktemp("local")))
         for name in [name for name in os.environ if name.endswith(("_API_KEY", "_BASE_URL"))]:
             patch.delenv(name)
         yield

@@ -66,7 +66,7 @@ def _uses_postgres(item):
 
 
 def _check_program(event, arguments):
-    if event == "subprocess.Popen" and (name := Path(os.fsdecode(arguments[0])).name) in _PROGRAMS:
+    if event == "subprocess.Popen" and arguments[0] and (name := Path(os.fsdecode(arguments[0])).name) in _PROGRAMS:
         _fail_if_quick(name)
 
 

@@ -19,7 +19,6 @@ DISTRIBUTIONS = {
     "opentelemetry": "opentelemetry-api",
     "PIL": "pillow",
     "pydantic_ai": "pydantic-ai-slim",
-    "re2": "google-re2",
     "yaml": "pyyaml",
 }
 # The files and folders that may import what each extra installs.

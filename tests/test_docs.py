@@ -113,7 +113,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_architecture_page_uses_the_codes_real_names():
     prose = BLOCK.sub("", (ROOT / "docs" / "architecture.md").read_text())
-    folders = ("engine", "mcp_client", "bridge", "sandbox", "tests")
+    folders = ("engine", "mcp_client", "bridge", "sandbox", "system", "tests")
     files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".js", ".c")]
     files = [path for path in files if "node_modules" not in path.parts]
     source = "\n".join(path.read_text() for path in files if not path.is_relative_to(ROOT / "tests"))

@@ -9,7 +9,7 @@ import pytest
 from toolweave import Engine, tool
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = tuple(ROOT / name for name in ("engine", "mcp_client", "bridge", "sandbox"))
+PACKAGES = tuple(ROOT / name for name in ("engine", "mcp_client", "bridge", "sandbox", "system"))
 
 
 @pytest.mark.parametrize("read_only", [True, False])
@@ -31,7 +31,14 @@ async def test_a_run_with_one_call_touches_few_files(read_only, tmp_path):
     ours = {path for path in map(Path, called) if any(map(path.resolve().is_relative_to, PACKAGES))}
     assert result.value == 3
     assert "stages.py" in {path.name for path in ours}
-    assert len(ours) <= 48, sorted(map(str, ours))
+    of_system = {path for path in ours if "toolweave_system" in path.parts}
+    assert len(ours - of_system) <= 45 and len(of_system) <= 6, sorted(map(str, ours))
+
+
+def test_only_the_system_package_asks_which_system_it_is_on():
+    asks = re.compile(r"sys\.platform|os\.name\b|platform\.system|hasattr\((os|signal|socket)\b|^import (fcntl|pwd)", re.M)
+    asking = {package.name for package in PACKAGES for path in package.rglob("*.py") if asks.search(path.read_text())}
+    assert asking == {"system"}
 
 
 def test_few_private_members_are_reached_and_each_says_why():

@@ -1,7 +1,5 @@
 """Who a principal is, apart from its role and whatever else about it may change."""
 
-import os
-import pwd
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -65,11 +63,3 @@ class Requester(NamedTuple):
 def is_equal(one: Principal, other: Principal) -> bool:
     """Compare two whole principals by their JSON, in which true is not 1."""
     return digest_of(one) == digest_of(other)
-
-
-def operator_name() -> str:
-    """Give the name of this process's user, which the journal records as who decided."""
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return f"user {os.getuid()}"

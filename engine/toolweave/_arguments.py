@@ -12,8 +12,7 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.policy.policy import Policy, RuleSet, rules_of
 from toolweave_bridge.principals import WHOLE_PRINCIPAL, Identity, Principal
 from toolweave_bridge.tools.context import inside_tool
-from toolweave_sandbox.host.pool import wall_names
-from toolweave_sandbox.wire import Wall
+from toolweave_system.interfaces import LINUX_WALLS, Wall
 
 
 def check_decisions(decisions: object) -> None:
@@ -73,10 +72,10 @@ def owner_filter(principal: Principal | EllipsisType, identity: Identity) -> Cal
 
 
 def required_walls(named: bool | Collection[str]) -> Wall:
-    """Convert `require_walls` to flags. True stands for every wall."""
-    known = dict(zip(wall_names(~Wall(0)), Wall, strict=True))
+    """Convert `require_walls` to flags. True stands for every wall that Linux has."""
+    known = dict(zip((~Wall(0)).names(), Wall, strict=True))
     if isinstance(named, bool):
-        named = list(known) if named else []
+        return LINUX_WALLS if named else Wall(0)
     if not isinstance(named, list | tuple | Set) or not all(isinstance(name, str) and name in known for name in named):
         raise UsageError(f"`require_walls` takes True, or a list from {', '.join(known)}")
     return Wall(sum({known[name] for name in named}))

@@ -53,7 +53,6 @@ from toolweave_mcp.callbacks import Answerer, CredentialSource
 from toolweave_mcp.config.loading import McpConfig
 from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.results import McpErrors
-from toolweave_sandbox.host.pool import wall_names
 
 if TYPE_CHECKING:
     from toolweave_bridge.models.provider import Provider
@@ -165,7 +164,7 @@ class Engine:
     @property
     def walls(self) -> frozenset[str]:
         """What the operating system holds each worker to: `seccomp`, `landlock`, `no_new_privs` and `rlimits`."""
-        return frozenset(wall_names(self._state.require_open().pool.walls))
+        return frozenset(self._state.require_open().pool.walls.names())
 
     async def session(
         self,

@@ -10,7 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from toolweave_bridge.errors import UsageError
-from toolweave_sandbox.host.forking import withhold
+from toolweave_system.forking import withhold
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 

@@ -10,17 +10,16 @@ import os
 import stat
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from platformdirs import user_data_path
-
-from toolweave._storage.disk import PRIVATE_FILE, PRIVATE_FOLDER, read_from, write_all
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.values.encoding import base64_size, to_valid_unicode
 from toolweave_sandbox.host.messages import OutputItem
+from toolweave_system.files import PRIVATE_FOLDER, access_of, open_folder
+from toolweave_system.paths import local_name, user_folders
 
 _FOLDER_SUFFIX = ".run-files"
 _LISTED_PATHS = 10
@@ -83,7 +82,7 @@ def save_files(run_id: str, files: Sequence[HandedFile], output: StrPath | None)
     since a run with no session has no other copy.
     """
     saved = SavedFiles()
-    chosen = user_data_path("toolweave") / "output" if output is None else Path(output)
+    chosen = user_folders.user_data_path / "output" if output is None else Path(output)
     with _saving:
         for parent in (chosen, None):
             for file in files:
@@ -104,7 +103,7 @@ def save_files(run_id: str, files: Sequence[HandedFile], output: StrPath | None)
 def _save(file: HandedFile, parent: Path, run_id: str) -> Path:
     """Save one file in the run's folder. If something else has its place there, take the run's next folder."""
     # A name that begins with a dot is hidden from the user, and other programs take it for their settings.
-    name = "_" + file.name[1:] if file.name.startswith(".") else file.name
+    name = local_name("_" + file.name[1:] if file.name.startswith(".") else file.name)
     data = base64.b64decode(file.data)
     with suppress(FileExistsError):
         parent.mkdir(parents=True)
@@ -116,46 +115,25 @@ def _save(file: HandedFile, parent: Path, run_id: str) -> Path:
 
 def _put(folder: Path, name: str, data: bytes) -> bool:
     """Make a file unless its place is taken. Tell whether it now holds this data."""
-    with _own_folder(folder) as directory:
-        if directory is None:
-            return False
-        try:
-            descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE_FILE, dir_fd=directory)
-        except FileExistsError:
-            return _holds(directory, name, data)
-        try:
-            write_all(descriptor, data)
-        except BaseException:
-            os.unlink(name, dir_fd=directory)
-            raise
-        finally:
-            os.close(descriptor)
-    return True
-
-
-@contextmanager
-def _own_folder(folder: Path) -> Iterator[int | None]:
-    """Make or open a folder, and give its descriptor. Give None if a link, a file or another's folder has its name."""
     try:
         folder.mkdir(PRIVATE_FOLDER)
     except FileExistsError:
-        status = folder.lstat()
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-            yield None
-            return
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _holds(directory: int, name: str, data: bytes) -> bool:
-    status = os.stat(name, dir_fd=directory, follow_symlinks=False)
-    if not stat.S_ISREG(status.st_mode) or status.st_size != len(data):
-        return False
-    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
-    try:
-        return read_from(descriptor, 0) == data
-    finally:
-        os.close(descriptor)
+        if (access := access_of(folder)).is_link or not (access.is_own and folder.is_dir()):
+            return False
+    with open_folder(folder) as open_inside:
+        if os.path.lexists(path := folder / name):
+            status = path.lstat()
+            if not stat.S_ISREG(status.st_mode) or status.st_size != len(data):
+                return False
+            with open(name, "rb", opener=open_inside) as file:
+                return file.read() == data
+        try:
+            with open(name, "xb", opener=open_inside) as file:
+                file.write(data)
+        except FileExistsError:
+            return False
+        except BaseException:
+            with suppress(OSError):
+                path.unlink()
+            raise
+    return True

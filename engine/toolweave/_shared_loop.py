@@ -17,6 +17,8 @@ from typing import Any, TypeVar
 from toolweave._core.engine_state import running_loop
 from toolweave_bridge.callbacks import WaitingThread
 from toolweave_bridge.errors import UsageError
+from toolweave_system.forking import after_fork
+from toolweave_system.streams import new_event_loop
 
 _Result = TypeVar("_Result")
 
@@ -54,7 +56,7 @@ def is_under_gevent() -> bool:
 def _start_loop() -> asyncio.AbstractEventLoop:
     # Not by the application's policy, since gevent cannot make a loop such as uvloop take turns.
     selector = import_module("gevent.selectors").GeventSelector() if is_under_gevent() else None
-    made = asyncio.SelectorEventLoop(selector)
+    made = new_event_loop() if selector is None else asyncio.SelectorEventLoop(selector)
     # With no lock, which a fork could leave held.
     if (loop := _loops.setdefault(os.getpid(), made)) is made:
         loop.set_default_executor(_Executor(thread_name_prefix="toolweave"))
@@ -108,7 +110,7 @@ def _start_greenlet(loop: asyncio.AbstractEventLoop, selector: BaseSelector) -> 
         for descriptor in list(selector.get_map()):
             selector.unregister(descriptor)
 
-    os.register_at_fork(after_in_child=stop_in_child)
+    after_fork(stop_in_child)
     # asyncio exports this for event loops to use.
     from asyncio import _set_running_loop as set_running_loop
 

@@ -2,24 +2,19 @@
 
 import struct
 from collections.abc import Iterator
-from enum import IntEnum, IntFlag, auto
+from enum import IntEnum
 
 HEADER = struct.Struct("<BII")  # kind, id, length of the payload
 SETTINGS = struct.Struct("<32sIIQ")  # seed, memory, open requests, transfer
 CLOCK = struct.Struct("<d")  # milliseconds since 1970
 ALLOTMENT = struct.Struct("<QQ")  # fuel and memory: allowed in BEGIN, used in SUMMARY
 LINE = struct.Struct("<I")  # at the start of a REQUEST: the script's line that made it, or 0
-SUPERVISOR_COMMAND = struct.Struct("<cQ")  # to the supervisor: START or STOP, and a worker's number
-
-START, STOP = b"+", b"-"
 
 # One argument, result or returned value. The host holds each whole.
 MAX_VALUE_BYTES = 64 << 20
 # What is kept of a request that is made in a script's last step, and so never starts.
 LATE_REQUEST_BYTES = LINE.size + 4096
 MAX_BLOB_NAME_BYTES = 64
-# While the other side has been answering within this time, each waits for it without going to sleep.
-AWAKE_SECONDS = 0.0004
 
 
 class Event:
@@ -71,18 +66,6 @@ class State(IntEnum):
     OVER_STACK = 9
     TRAPPED = 10
     STOPPED = 11
-
-
-class Wall(IntFlag):
-    """The restrictions that the operating system can put on a worker, in the order in which they are applied.
-
-    A supervisor that is ready sends one byte: those that its workers have.
-    """
-
-    NO_NEW_PRIVS = auto()
-    LANDLOCK = auto()
-    RLIMITS = auto()
-    SECCOMP = auto()
 
 
 class ProtocolError(Exception):

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -59,7 +58,7 @@ async def crash(ctx: Context) -> str:
     """Kill the host, the first time only."""
     _mark(ctx.deps, "crash")
     if marks(ctx.deps).count("crash") == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), 9)
     return "survived"
 
 
@@ -83,7 +82,7 @@ def _die_at(number, share):
         left -= 1
         write_all(file, data if left else data[: int(len(data) * share)])
         if not left:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), 9)
 
     disk.write_all = dying
 
@@ -132,7 +131,7 @@ async def start_host(folder, env=None, **options):
 async def was_killed(folder, **options):
     host = await start_host(folder, **options)
     _, errors = await host.communicate()
-    assert host.returncode in (0, -signal.SIGKILL), errors.decode()
+    assert host.returncode in (0, 9, -9), errors.decode()
     return bool(host.returncode)
 
 

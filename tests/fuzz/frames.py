@@ -8,9 +8,9 @@ from contextlib import suppress
 from fuzz.mutation import mutate_bytes, mutate_json, mutate_list
 from toolweave import Limits
 from toolweave._engine import engine_state
-from toolweave_sandbox.host.channel import Channel
 from toolweave_sandbox.host.pool import Worker
 from toolweave_sandbox.wire import ALLOTMENT, LINE, Notice, State, frame
+from toolweave_system.posix.channel import CallbackChannel
 
 _REQUESTS = {
     "options": '{"timeout_ms": 1000}',
@@ -78,7 +78,7 @@ async def lying_worker(engine, random, folder):
     """Its run gives a result, and leaves a session that still opens and that the next run can use."""
     pool, (ours, theirs) = engine_state(engine).runtime.pool, socket.socketpair()
     theirs.setblocking(False)
-    pool._idle.append(liar := Worker(2**40, Channel(ours, pool._scratch), pool._supervisor))
+    pool._idle.append(liar := Worker(2**40, CallbackChannel(ours, pool._group._scratch), pool._group))
     speaking, session = asyncio.create_task(_speak(theirs, _lies(random))), await engine.session(folder, id="s")
     result = await engine.run("1", session=session, limits=Limits(timeout=0.05))
     speaking.cancel()

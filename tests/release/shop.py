@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -24,7 +23,7 @@ def _mark(text):
     with Path(os.environ["SHOP"], "marks").open("a") as file:
         file.write(f"{text}\n")
     if text == os.environ.get("SHOP_DIES_AT"):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), 9)
 
 
 @tool(read_only=True)

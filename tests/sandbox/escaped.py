@@ -8,8 +8,10 @@ import resource
 import socket
 import threading
 
-from toolweave_sandbox.process import supervisor, worker
-from toolweave_sandbox.wire import Notice, Wall, frame
+from toolweave_sandbox.process import worker
+from toolweave_sandbox.wire import Notice, frame
+from toolweave_system.interfaces import Wall
+from toolweave_system.posix import walls
 
 
 def _fork():
@@ -53,12 +55,12 @@ def _succeeds(attempt):
 
 def main(only):
     """`only` names the walls to raise, so that each can be seen alone."""
-    describe, find = worker.WorkerProcess._describe_step, supervisor.find_walls
+    describe, find = worker.WorkerProcess._describe_step, walls.find_walls
 
     def escape(self, state):
         possible = [name for name, attempt in _ATTEMPTS.items() if _succeeds(attempt)]
         return [describe(self, state)[0], frame(Notice.VALUE, 0, json.dumps(possible).encode()), frame(Notice.DONE)]
 
     worker.WorkerProcess._describe_step = escape
-    supervisor.find_walls = lambda: find() & sum(Wall[name.upper()] for name in only)
-    supervisor.main()
+    walls.find_walls = lambda: find() & sum(Wall[name.upper()] for name in only)
+    worker.main()

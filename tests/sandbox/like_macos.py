@@ -37,6 +37,6 @@ def main():
     _ffi.wasmtime_config_macos_use_mach_ports_set = _note_mach_ports
     wasmtime.Instance = _panic_after_fork
 
-    from toolweave_sandbox.process import supervisor
+    from toolweave_sandbox.process import worker
 
-    supervisor.main()
+    worker.main()

@@ -53,7 +53,7 @@ async def until(condition):
 
 
 def supervisor(engine):
-    return psutil.Process(engine_state(engine).runtime.pool._supervisor._process.pid)
+    return psutil.Process(engine_state(engine).runtime.pool._group._process.pid)
 
 
 def workers(engine):

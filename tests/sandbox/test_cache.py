@@ -111,7 +111,7 @@ def test_a_user_with_no_home_gets_a_cache_that_cannot_be_made(monkeypatch):
 
 def test_the_supervisor_needs_no_temporary_folder():
     # Nothing is writable in some containers, and then `gettempdir` raises.
-    code = "import tempfile; del tempfile.gettempdir; import toolweave_sandbox.process.supervisor"
+    code = "import tempfile; del tempfile.gettempdir; import toolweave_sandbox.process.worker"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

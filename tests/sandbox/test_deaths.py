@@ -43,8 +43,8 @@ async def engine(gate):
 @pytest.fixture
 def started(monkeypatch):
     """The supervisors that are started from here on."""
-    supervisors, start = [], pool.SupervisorHandle
-    monkeypatch.setattr(pool, "SupervisorHandle", lambda: supervisors.append(start()) or supervisors[-1])
+    supervisors, start = [], pool.start_workers
+    monkeypatch.setattr(pool, "start_workers", lambda launch: supervisors.append(start(launch)) or supervisors[-1])
     return supervisors
 
 

@@ -9,8 +9,9 @@ import pytest
 
 from toolweave import Engine, Limits
 from toolweave_sandbox.host import output as reading
-from toolweave_sandbox.host.supervision import SupervisorHandle
 from toolweave_sandbox.wire import ALLOTMENT, HEADER, LINE, MAX_VALUE_BYTES, Notice, State, frame
+from toolweave_system.posix.channel import CallbackChannel
+from toolweave_system.posix.workers import ForkedWorkers
 
 WAITING = frame(Notice.SUMMARY, State.WAITING, ALLOTMENT.pack(1, 1))
 RETURNED = frame(Notice.SUMMARY, State.RETURNED, ALLOTMENT.pack(1, 1))
@@ -69,8 +70,12 @@ async def run_on_liar(gate, monkeypatch):
     async def run(sent, **options):
         ours, theirs = socket.socketpair()
         theirs.setblocking(False)
+
+        async def start_worker(group, number):
+            return CallbackChannel(ours, group._scratch)
+
         with theirs, monkeypatch.context() as patch:
-            patch.setattr(SupervisorHandle, "start_worker", lambda self, number: ours)
+            patch.setattr(ForkedWorkers, "start_worker", start_worker)
             running = asyncio.create_task(engine.run("return 1", **options))
             with suppress(ConnectionError):
                 await asyncio.get_running_loop().sock_sendall(theirs, sent)

@@ -1,6 +1,5 @@
 """Real PostgreSQL, PgBouncer and Temporal servers, each on a free port of its own."""
 
-import os
 import re
 import shutil
 import socket
@@ -15,12 +14,14 @@ import psutil
 import conda
 from ports import free_port, wait_until
 from slow_tests import report_missing
+from systems import IS_WINDOWS
+from toolweave_system.files import is_root
 
 PASSWORD, QUOTED_PASSWORD = "s3cret/#@word", "s3cret%2F%23%40word"
 # The kinds of storage that the `place` fixture gives.
-PLACES = ("files", "postgres")
+PLACES = ("files",) if IS_WINDOWS else ("files", "postgres")
 # PostgreSQL and PgBouncer refuse to run as root.
-USER = "nobody" if os.geteuid() == 0 else None
+USER = "nobody" if is_root() else None
 
 
 class Postgres:

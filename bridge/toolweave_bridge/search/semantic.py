@@ -10,11 +10,11 @@ import numpy
 import onnxruntime
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from numpy.typing import NDArray
-from platformdirs import user_cache_path
 from tokenizers import Tokenizer, Truncation
 
 from toolweave_bridge.search.ranking import Scorer
 from toolweave_bridge.search.terms import Fields, words
+from toolweave_system.paths import user_folders
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
@@ -50,7 +50,8 @@ class OnnxEmbedder:
     def _embed_cached(self, texts: set[str]) -> dict[str, Vector]:
         """Embed texts, through a cache on disk, since hundreds of tools take seconds."""
         keys = {text: sha256((self._cache_prefix + text).encode(errors="replace")).digest() for text in texts}
-        with closing(sqlite3.connect(user_cache_path("toolweave", ensure_exists=True) / "vectors.db")) as cache, cache:
+        (folder := user_folders.user_cache_path).mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(folder / "vectors.db")) as cache, cache:
             cache.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
             rows = {t: cache.execute("SELECT vector FROM vectors WHERE key = ?", [keys[t]]).fetchone() for t in texts}
             new = {text: self._embed(text) for text, row in rows.items() if not row}

@@ -23,11 +23,11 @@ import msgspec
 
 from toolweave._audit.filters import folded, members_of
 from toolweave._audit.summaries import CallSummary, RunSummary, SummarisedRun
-from toolweave._storage.disk import PRIVATE_FILE
 from toolweave._storage.interface import RunKey
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.tools.tool import as_identifier
 from toolweave_bridge.values.encoding import encode
+from toolweave_system.files import open_file
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -150,7 +150,7 @@ class Index:
     def _connect(self) -> sqlite3.Connection:
         # Closing a descriptor of a file that SQLite has open would drop its locks.
         if self._path and not self._path.exists():
-            os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, PRIVATE_FILE))
+            os.close(open_file(self._path, os.O_CREAT | os.O_WRONLY))
         place = self._path or ":memory:"
         connection = sqlite3.connect(place, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False)
         try:

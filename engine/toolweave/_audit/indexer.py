@@ -15,12 +15,12 @@ from toolweave._audit import index
 from toolweave._audit.index import Index, Indexed, Update
 from toolweave._audit.summaries import RunSummary, SummarisedRun, summarise
 from toolweave._journal.history import History, read_history
-from toolweave._storage.disk import PRIVATE_FOLDER
 from toolweave._storage.interface import RunKey, Storage, Survey
 from toolweave._storage.locations import StrPath
 from toolweave._storage.survey import survey_of
 from toolweave_bridge.errors import StorageError, describe
-from toolweave_sandbox.host.launching import user_cache
+from toolweave_system.files import PRIVATE_FOLDER
+from toolweave_system.paths import user_cache
 
 _BATCH_ITEMS = 500
 _READS_AT_ONCE = 4

@@ -1,5 +1,6 @@
 """Sessions as the command line names and opens them. As the operator, it may open any principal's."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,7 +35,7 @@ class Address:
         """The location, and the session's id if there is one."""
         location, mark, session_id = self.typed.rpartition("#")
         # The mark may be part of a path or a password.
-        if not mark or "/" in session_id:
+        if not mark or "/" in session_id or os.sep in session_id:
             return self.typed, None
         is_whole = "@" in session_id if self.is_database else Path(self.typed).is_file()
         return (self.typed, None) if is_whole else (location or ".", session_id)

@@ -1,6 +1,5 @@
 """What the operator can do next with a run. Each command that is printed works as it stands."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +12,7 @@ from toolweave._journal.history import History
 from toolweave._results import RunResult, RunStatus
 from toolweave_bridge.decisions import PendingCall
 from toolweave_bridge.values.encoding import encode
+from toolweave_system.paths import command_line, shell_word
 
 # With more calls than this, a command says `all`.
 _NAMED_CALLS = 50
@@ -22,7 +22,7 @@ def advice_on(address: Address, result: RunResult, options: Sequence[str], *, li
     """Say how to go on with a run, if there is a way. `options` give it its tools and policy."""
 
     def command(name: str, *more: str) -> str:
-        return one_line(shlex.join(["toolweave", name, result.run_id, "--session", address.shown, *options, *more]))
+        return one_line(command_line(["toolweave", name, result.run_id, "--session", address.shown, *options, *more]))
 
     if result.text == ONLY_DECIDED:
         return "Continue the agent, or give this command again with --subagent-model."
@@ -84,5 +84,5 @@ def why_it_waits(call: PendingCall) -> str:
 def _waiting_lines(result: RunResult) -> Iterator[str]:
     yield f"Run {result.run_id} {'waits for decisions on:' if result.pending else 'was interrupted.'}"
     for call in result.pending:
-        yield one_line(f"  {shlex.quote(call.id)}  {why_it_waits(call)}  {call.tool} {encode(call.arguments).decode()}")
+        yield one_line(f"  {shell_word(call.id)}  {why_it_waits(call)}  {call.tool} {encode(call.arguments).decode()}")
         yield from (one_line(f"    {line}") for line in evidence_lines(call))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from platformdirs import user_data_path
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.foreground import exit_soon
@@ -21,6 +20,8 @@ from toolweave._cli.terminal import ExitCode
 from toolweave._extras import require_extra
 from toolweave._sessions.projection import selected_model
 from toolweave_bridge.errors import UsageError
+from toolweave_system.paths import user_folders
+from toolweave_system.streams import is_terminal
 
 _MAX_PROMPT_CHARACTERS = 16 << 20
 
@@ -63,7 +64,7 @@ def agent(
     from toolweave._cli.agent_terminal import EventPrinter, InputLoop
     from toolweave.agent import Agent, ChatModel
 
-    is_interactive = prompt is None and sys.stdin.isatty()
+    is_interactive = prompt is None and is_terminal(sys.stdin)
     if prompt == "-" or (prompt is None and not is_interactive):
         prompt = _read_prompt() or (None if is_continued else "")
     if prompt is not None and not prompt.strip():
@@ -117,7 +118,7 @@ async def _choose_model(given: str | None, place: Address) -> tuple[str, dict[st
 
 def _conversations_folder() -> Path:
     """Give the folder for the conversations that begin in the working directory."""
-    return user_data_path("toolweave") / "conversations" / sha256(bytes(Path.cwd())).hexdigest()[:16]
+    return user_folders.user_data_path / "conversations" / sha256(bytes(Path.cwd())).hexdigest()[:16]
 
 
 def _new_session() -> Address:

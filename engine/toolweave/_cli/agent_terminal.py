@@ -4,10 +4,6 @@ It needs the `agent` extra, so `toolweave agent` imports it only after checking 
 """
 
 import asyncio
-import os
-import select
-import shlex
-import signal
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,6 +23,9 @@ from toolweave._sessions.projection import text_of
 from toolweave.agent import Agent, AgentResult
 from toolweave_bridge.catalog import CODEMODE
 from toolweave_bridge.values.encoding import encode
+from toolweave_system.paths import shell_word
+from toolweave_system.signals import on_stop
+from toolweave_system.streams import has_typed_ahead, read_some
 
 _LATER = "/later "
 _EXIT_CODES = {"completed": ExitCode.COMPLETED, "paused": ExitCode.PAUSED, "aborted": ExitCode.INTERRUPTED}
@@ -38,13 +37,12 @@ class InputLoop:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._loop = asyncio.get_running_loop()
+        self._listening: asyncio.Task[None] | None = None
         # None stands for the end of the input.
         self._typed: asyncio.Queue[str | None] = asyncio.Queue()
         self._is_working = False
         self._has_ended = False
-        self._loop.add_signal_handler(signal.SIGINT, self._interrupt)
-        self._loop.add_signal_handler(signal.SIGTERM, self._terminate)
+        on_stop(self._interrupt, self._terminate)
 
     async def answer(self, prompt: str | None) -> ExitCode:
         """Run the agent on one prompt, and read no input."""
@@ -54,7 +52,7 @@ class InputLoop:
     async def converse(self, is_continued: bool) -> ExitCode:
         """Run the agent on each line that is typed, until the input ends."""
         terminal_lock.clear_display = self._not_listening
-        self._loop.add_reader(0, self._read_input)
+        self._listening = asyncio.Task(self._read_input())
         if is_continued:
             await self._run_and_steer(None)
         while not self._has_ended or not self._typed.empty():
@@ -89,21 +87,26 @@ class InputLoop:
                     running = asyncio.Task(self._run(None))
         await running
 
-    def _read_input(self) -> None:
+    async def _read_input(self) -> None:
         """Queue all waiting input as one message, since a terminal gives pasted text one line at a time."""
         received = b""
-        while more := os.read(0, 1 << 16):
-            received += more
-            if not select.select([0], [], [], 0)[0]:
-                break
-        if text := received.decode(errors="replace").strip():
-            self._typed.put_nowait(text)
-        if not more:
-            self._end_input()
+        while not self._has_ended:
+            received += (more := await read_some(0))
+            if more and has_typed_ahead():
+                continue
+            if text := received.decode(errors="replace").strip():
+                self._typed.put_nowait(text)
+            received = b""
+            if not more:
+                self._end_input()
+
+    def _stop_listening(self) -> None:
+        if self._listening:
+            self._listening.cancel()
 
     def _end_input(self) -> None:
         self._has_ended = True
-        self._loop.remove_reader(0)
+        self._stop_listening()
         self._typed.put_nowait(None)
 
     def _interrupt(self) -> None:
@@ -119,12 +122,12 @@ class InputLoop:
     @contextmanager
     def _not_listening(self) -> Iterator[None]:
         """Stop reading input while an approval or a server's question has the keyboard."""
-        self._loop.remove_reader(0)
+        self._stop_listening()
         try:
             yield
         finally:
             if not self._has_ended:
-                self._loop.add_reader(0, self._read_input)
+                self._listening = asyncio.Task(self._read_input())
 
 
 class EventPrinter:
@@ -178,7 +181,7 @@ class EventPrinter:
             say(encode({"type": "files", "run_id": run_id, "files": listed}).decode())
         tell_where(saved)
         if not saved.is_complete:
-            session = shlex.quote(self._address.shown)
+            session = shell_word(self._address.shown)
             warn(f"To save them elsewhere: toolweave replay {run_id} --session {session} --output DIR")
 
     def _describe(self, event: dict[str, Any]) -> str | None:

@@ -3,10 +3,7 @@
 import asyncio
 import io
 import os
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +17,9 @@ from toolweave_bridge.errors import StartError, ToolweaveError, describe
 from toolweave_bridge.policy.policy import Policy
 from toolweave_sandbox.host.launching import cache_folder
 from toolweave_sandbox.paths import GUEST, guest_fingerprint
+from toolweave_system.files import access_of, can_hold_code
+from toolweave_system.interfaces import POSSIBLE_WALLS
+from toolweave_system.signals import OutOfTime, time_limit
 
 # With no cache, the guest is compiled first, which takes seconds on a busy machine.
 _GUEST_SECONDS = 60
@@ -48,26 +48,6 @@ class Check:
     summary: str
     remedy: str = ""
     detail: str = ""
-
-
-class OutOfTime(BaseException):
-    """Blocking work took too long. It is no `Exception`, so that the code which it interrupts lets it pass."""
-
-
-@contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Raise `OutOfTime` in the block once it has taken so long. It works only in the main thread."""
-
-    def interrupt(*_: object) -> None:
-        raise OutOfTime(f"It took over {seconds:g} s")
-
-    earlier = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, earlier)
 
 
 def cause_of(error: BaseException) -> str:
@@ -129,7 +109,7 @@ def _check_walls(walls: list[str], is_required: bool) -> Check:
     if not (missing := [name for name in _WALL_REMEDIES if name not in walls]):
         return Check("walls", "ok", f"Workers have {', '.join(walls)}.")
     remedy = " ".join(_WALL_REMEDIES[name] for name in missing)
-    if sys.platform != "linux":
+    if not set(missing) <= set(POSSIBLE_WALLS.names()):
         remedy = "Only Linux has them all. Use a container for scripts that you do not trust."
     return Check("walls", "failed" if is_required else "warning", f"Workers lack {', '.join(missing)}.", remedy)
 
@@ -165,15 +145,15 @@ def _fault_of(folder: Path) -> tuple[str, str] | None:
     """Say why a start does not use a cache folder, and what mends that."""
     if not os.path.isdir(folder):  # noqa: PTH112 (pathlib's raises where a folder cannot be read)
         return "cannot be made", "Make that folder"
-    if folder.is_symlink():
+    if (access := access_of(folder)).is_link:
         return "is a link", "Remove the link"
-    if (status := folder.stat()).st_uid != os.geteuid():
+    if not access.is_own:
         return "belongs to another user", "Remove it"
-    if status.st_mode & 0o022:
-        return "can be written by others", "Run `chmod 700` on it"
+    if access.others_can_write:
+        return "can be written by others", "Remove it, or run `chmod 700` on it"
     if not os.access(folder, os.W_OK):
         return "cannot be written", "Make it writable"
-    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+    if not can_hold_code(folder):
         return "is mounted with noexec", "Mount it otherwise"
     return None
 

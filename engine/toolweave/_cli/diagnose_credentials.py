@@ -262,7 +262,7 @@ class Credentials:
     def _add_stored_tokens(self) -> None:
         # A user with no home has neither.
         with suppress(RuntimeError):
-            temporal = platformdirs.user_config_path("temporalio") / "temporal.toml"
+            temporal = platformdirs.user_config_path("temporalio", appauthor=False, roaming=True) / "temporal.toml"
             self._add_unparsed(_text_of(os.environ.get("TEMPORAL_CONFIG_FILE") or temporal))
             # The SDK's store can list nothing, and makes its file when it is asked.
             store = f"{(credentials_folder() / 'oauth.sqlite3').absolute().as_uri()}?mode=ro"

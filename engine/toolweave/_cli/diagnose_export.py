@@ -35,6 +35,7 @@ from toolweave_mcp.config.entries import ApiEntry
 from toolweave_mcp.config.loading import ConfiguredServer
 from toolweave_mcp.config.reading import members, names
 from toolweave_sandbox.paths import guest_fingerprint
+from toolweave_system.files import is_root, open_file
 
 _PACKAGES = (
     *("toolweave", "wasmtime", "pyseccomp", "py-landlock", "mcp", "anyio", "click", "httpx", "httpx2", "msgspec"),
@@ -102,7 +103,7 @@ def _system_facts(walls: list[str] | None) -> dict[str, Any]:
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "platform": platform.platform(),
         "processors": os.cpu_count(),
-        "is_root": os.geteuid() == 0,
+        "is_root": is_root(),
         "guest": guest,
         "walls": walls,
         "packages": packages,
@@ -232,7 +233,7 @@ def _reduced(value: Any, mask: Mask, key: str = "") -> Any:
 def write_export(path: Path, contents: Sequence[Member]) -> None:
     """Write a new ZIP that only its owner can read, or raise `UsageError` and leave no part of it."""
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        descriptor = open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
             with os.fdopen(descriptor, "wb") as file, zipfile.ZipFile(file, "w") as archive:
                 for member in contents:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import shlex
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from toolweave._cli.address import Address
-from toolweave._cli.diagnose_checks import Check, OutOfTime, cause_of, counted, short_path, time_limit, unexpected
+from toolweave._cli.diagnose_checks import Check, cause_of, counted, short_path, unexpected
 from toolweave._cli.diagnose_credentials import Credentials, without_lookalikes
 from toolweave._cli.setup import Setup
 from toolweave._core.stored_sessions import verify
@@ -28,6 +27,8 @@ from toolweave_mcp.connection_config import ConnectionConfig
 from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.secrets import Secrets
 from toolweave_mcp.source import Source
+from toolweave_system.paths import shell_word
+from toolweave_system.signals import OutOfTime, time_limit
 
 # A connection that has timed out gets so long to stop its process, and to tell what that wrote.
 _GRACE_SECONDS = 4
@@ -144,7 +145,7 @@ def _judge_server(name: str, status: ServerStatus, *, is_api: bool) -> Check:
     if status.state == "disabled":
         return Check(name, "ok", "It is switched off.")
     if status.state == "needs sign-in":
-        login = f"toolweave mcp login {shlex.quote(without_lookalikes(status.name))}"
+        login = f"toolweave mcp login {shell_word(without_lookalikes(status.name))}"
         remedy = f"Run `{login}`, or correct the token in its entry."
         return Check(name, "failed", "It wants credentials.", remedy, status.problem or "")
     if status.state != "connected":

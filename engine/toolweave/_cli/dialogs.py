@@ -8,10 +8,10 @@ from toolweave._cli.prompting import read_line, terminal_lock
 from toolweave._cli.terminal import one_line, warn
 from toolweave._evidence import evidence_lines, script_lines
 from toolweave_bridge.decisions import ApprovalRequest, Decision, PendingCall, for_requester
-from toolweave_bridge.principals import operator_name
 from toolweave_bridge.tools.schema_validation import SchemaValidator
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_mcp.callbacks import Question
+from toolweave_system.files import user_name
 
 _BOOLEANS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
 
@@ -39,7 +39,7 @@ async def approve_in_terminal(request: ApprovalRequest, *, can_pause: bool) -> d
             chosen[number] = await _choose(prompt, f"{letters}l")
     return {
         call.id: Decision(
-            "approve" if letter in "yk" else "deny", by=operator_name(), known=call.unknown if letter == "k" else ()
+            "approve" if letter in "yk" else "deny", by=user_name(), known=call.unknown if letter == "k" else ()
         )
         for call, letter in zip(calls, chosen, strict=True)
         if not (letter == "l" and can_pause)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
@@ -18,6 +17,8 @@ from toolweave._run_files import files_in, save_files
 from toolweave_bridge.catalog import SUBAGENT
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.values.encoding import encode
+from toolweave_system.signals import on_stop
+from toolweave_system.streams import is_terminal
 
 
 class Display(TypedDict, total=False):
@@ -66,8 +67,7 @@ def stop_on_signal() -> asyncio.Event:
             os._exit(ExitCode.INTERRUPTED)
         stop.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    on_stop(on_signal, on_signal)
     return stop
 
 
@@ -119,18 +119,16 @@ async def _run_until_signal(engine: Engine, work: Work) -> tuple[RunResult, bool
         # Closing the engine aborts the run, whose result still tells which writes happened.
         async with engine:
             running = loop.create_task(work(display))
-            for number in (signal.SIGINT, signal.SIGTERM):
-                loop.add_signal_handler(number, signalled.cancel)
+            stop_listening = on_stop(signalled.cancel, signalled.cancel)
             await asyncio.wait([running, signalled], return_when=asyncio.FIRST_COMPLETED)
-            for number in (signal.SIGINT, signal.SIGTERM):
-                loop.remove_signal_handler(number)
+            stop_listening()
         return await running, signalled.done()
 
 
 @contextmanager
 def _display() -> Iterator[Display]:
     """Draw the run while the block lasts, if standard error is a terminal."""
-    if not sys.stderr.isatty():
+    if not is_terminal(sys.stderr):
         yield {}
         return
     from toolweave._cli.call_tree import live_run

@@ -24,6 +24,7 @@ from toolweave_mcp.naming import namespace_of
 from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.read_only_guess import read_only_patterns
 from toolweave_mcp.server import Server
+from toolweave_system.streams import is_terminal
 
 # They say where our files and the host's certificates are. A client may not pass them on, and they are no secrets.
 _PLACE_VARIABLES = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", *CERTIFICATE_VARIABLES)
@@ -56,7 +57,7 @@ def import_file(source: Path, target: Path, *, accept: bool, connect: bool) -> i
         if not _clash(name, entry, saved) and "readOnly" not in saved.get(name, entry) and "openapi" not in entry
     }
     proposals = asyncio.run(_propose_read_only(undecided)) if connect else {}
-    is_asking = not accept and bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
+    is_asking = not accept and is_terminal(sys.stdin) and is_terminal(sys.stderr)
     # Before the file is locked, since a person may take long.
     for name, proposal in proposals.items():
         proposal.is_accepted = asyncio.run(_offer(name, proposal)) if is_asking else accept

@@ -1,12 +1,12 @@
 """Asking the person at the terminal, one thing at a time and without stopping the event loop."""
 
 import asyncio
-import os
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
 from toolweave._cli.terminal import one_line
+from toolweave_system.streams import read_some
 
 
 class TerminalLock:
@@ -30,18 +30,7 @@ terminal_lock = TerminalLock()
 async def read_line(prompt: str) -> str | None:
     """Show a prompt and read a line. Give None at the end of the input."""
     print(one_line(prompt), end=" ", file=sys.stderr, flush=True)
-    loop = asyncio.get_running_loop()
     line = b""
-    while not line.endswith(b"\n"):
-        readable = asyncio.Event()
-        try:
-            loop.add_reader(0, readable.set)
-            await readable.wait()
-        except PermissionError:
-            pass  # A file is always readable, and cannot be watched.
-        finally:
-            loop.remove_reader(0)
-        if not (more := os.read(0, 1 << 16)):
-            break
+    while not line.endswith(b"\n") and (more := await read_some(0)):
         line += more
     return line.decode(errors="replace").strip() if line else None

@@ -1,7 +1,6 @@
 """Having a server take changes to its policy and tokens files, by itself and on SIGHUP."""
 
 import asyncio
-import signal
 import stat
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -11,6 +10,7 @@ from toolweave._cli.terminal import one_line, warn
 from toolweave._engine import Engine
 from toolweave_bridge.errors import UsageError, describe
 from toolweave_bridge.policy.policy import Policy, rules_of
+from toolweave_system.signals import on_hangup
 
 _POLL_SECONDS = 0.5
 
@@ -92,7 +92,7 @@ async def watching(files: Sequence[WatchedFile]) -> AsyncIterator[None]:
         for file in files:
             file.reload()
 
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
+    on_hangup(reload)
     polling = asyncio.Task(poll())
     try:
         yield

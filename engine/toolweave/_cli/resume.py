@@ -24,7 +24,7 @@ from toolweave._results import RunResult
 from toolweave._sessions.session import access_of, session_state
 from toolweave_bridge.decisions import OperatorDecision
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.principals import operator_name
+from toolweave_system.files import user_name
 
 _directory_option = click.option(
     "--directory",
@@ -70,7 +70,7 @@ def resume(
     if known and not approve:
         raise click.UsageError("--known needs --approve.")
     engine = _engine_to_go_on(setup)
-    decide = partial(OperatorDecision, by=operator_name(), reason=reason)
+    decide = partial(OperatorDecision, by=user_name(), reason=reason)
 
     async def work(display: Display) -> RunResult:
         session = await address.existing()
@@ -116,7 +116,7 @@ def apply(setup: Setup, run_id: str, address: Address, output: Path | None, stri
     async def work(display: Display) -> RunResult:
         session = await address.existing()
         keep_to_policy_file(engine, await RecordedRuns(session_state(session)).history(run_id))
-        approval = OperatorDecision("approve", by=operator_name())
+        approval = OperatorDecision("approve", by=user_name())
         return await RunManager(engine_state(engine)).apply(
             run_id, access_of(session), approval, limits=limits, **display
         )

@@ -1,7 +1,6 @@
 """`toolweave script`: saving a run's script as a tool, listing those, and testing them."""
 
 import asyncio
-import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +30,8 @@ from toolweave_bridge.tools.secrecy import MASK
 from toolweave_bridge.tools.tool import Tool, backend_of
 from toolweave_bridge.tools.validation import InvalidArguments
 from toolweave_bridge.values.encoding import encode
+from toolweave_system.files import open_file
+from toolweave_system.paths import command_line, portable_name
 
 _MAX_TEST_CHARACTERS = 1 << 30
 
@@ -104,12 +105,14 @@ def save(
         lines.append(f"{test_path} is still the test of an earlier script. --test replaces it.")
     if path in texts:
         option = [] if folder == SCRIPTS_FOLDER else ["--scripts", str(folder)]
-        lines.append(f"With its tools' options, this runs it: {shlex.join(['toolweave', 'run', name, *option])}")
+        lines.append(f"With its tools' options, this runs it: {command_line(['toolweave', 'run', name, *option])}")
     say("\n".join(map(one_line, lines)))
 
 
 def _check_is_free(folder: Path, path: Path, force: bool) -> None:
-    """Refuse a name that a script has, in any letter case, since some file systems would take the two for one."""
+    """Refuse a name that some file system would take for a device, or for a script that differs only in case."""
+    if portable_name(path.name) != path.name:
+        raise UsageError(f"Windows reserves the name {path.stem}, so the script could not be used there")
     for other in read_folder(folder).paths[1:] if folder.is_dir() else ():
         if other.stem.lower() == path.stem.lower():
             if other.name != path.name:
@@ -121,9 +124,8 @@ def _check_is_free(folder: Path, path: Path, force: bool) -> None:
 def _write(path: Path, text: str, *, is_private: bool) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if is_private:
-            path.touch(0o600)
-        path.write_text(text, "utf-8", newline="\n")
+        with open(path, "w", encoding="utf-8", newline="\n", opener=open_file if is_private else None) as file:
+            file.write(text)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}") from None
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import TerminalLogHandler, one_line, reserve_stdout, warn
 from toolweave._tokens import TokenTable, listed_principal
 from toolweave_mcp.sdk import require_sdk
+from toolweave_system.signals import exit_on_interrupt
 
 if TYPE_CHECKING:
     from toolweave._gateway.gateway import CommandLineGateway
@@ -113,7 +113,7 @@ async def _over_http(gateway: "CommandLineGateway", **options: Any) -> None:
 
 async def _over_stdio(gateway: "CommandLineGateway") -> None:
     # A client that interrupts it does not wait for runs to drain. Journals hold all that was done.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    exit_on_interrupt()
     # Tools and their child processes must not read the client's messages.
     stdin = os.dup(0)
     with Path(os.devnull).open("rb") as nothing:

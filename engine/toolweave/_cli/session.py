@@ -1,12 +1,10 @@
 """`toolweave session`: its subcommands, and then how sessions and recorded runs look in a terminal."""
 
 import asyncio
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +33,7 @@ from toolweave._storage.locations import sessions_in_database, storage_at
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.tools.secrecy import masked
 from toolweave_bridge.values.encoding import decode, encode
+from toolweave_system.files import open_file
 
 _address = click.argument("address", metavar="SESSION", type=Address)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -128,7 +127,7 @@ def report(address: Address, output: Path | None) -> None:
         say(page)
         return
     # Only its owner may read it, since it holds what the journals do.
-    with AsStorageError("write", str(output)), open(output, "wb", opener=partial(os.open, mode=0o600)) as file:
+    with AsStorageError("write", str(output)), open(output, "wb", opener=open_file) as file:
         file.write(page.encode())
 
 

@@ -25,6 +25,7 @@ from toolweave_bridge.principals import Identity
 from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.encoding import to_valid_unicode
 from toolweave_mcp.results import McpErrors
+from toolweave_system.streams import is_terminal
 
 if TYPE_CHECKING:
     from toolweave_bridge.models.provider import Provider
@@ -160,7 +161,7 @@ class Setup:
 
     def engine(self, *, can_pause: bool = False, **options: Any) -> Engine:
         """Build the engine. On a terminal, its user approves calls and answers servers."""
-        if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+        if is_terminal(sys.stdin) and is_terminal(sys.stderr):
             approver = functools.partial(approve_in_terminal, can_pause=can_pause)
             return self.unattended_engine(approver=approver, on_question=ask_in_terminal, **options)
         return self.unattended_engine(approver=None if can_pause else deny_without_session, **options)

@@ -24,7 +24,7 @@ from toolweave._console.web import Site
 from toolweave._engine import Engine, engine_state
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.errors import UsageError
-from toolweave_bridge.principals import operator_name
+from toolweave_system.files import user_name
 
 if TYPE_CHECKING:
     from mcp.server.auth.provider import TokenVerifier
@@ -91,7 +91,7 @@ class Console:
         self._notify = notify if notify is None else _checked_url(notify, "notify")
         self._link = None
         if not authenticate:
-            authenticate = self._link = access.OperatorLink(operator_name())
+            authenticate = self._link = access.OperatorLink(user_name())
         self._background: Background | None = None
         self._site = Site(authenticate, self._public_url)
 

@@ -1,7 +1,6 @@
 """The console's pages: what each reads, what its forms do, and which template shows it."""
 
 import asyncio
-import shlex
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import replace
@@ -29,6 +28,7 @@ from toolweave_bridge.errors import StorageError, UsageError
 from toolweave_bridge.policy.reviewers import refusal_of
 from toolweave_bridge.principals import Identity
 from toolweave_bridge.values.encoding import encode
+from toolweave_system.paths import shell_word
 
 _CARDS_PER_PAGE, _RUNS_PER_PAGE, _LISTED_RUNS = 100, 50, 10
 _MOST_COUNTED, _RENDERINGS_PER_CARD = 1000, 8
@@ -58,8 +58,8 @@ class Pages:
             "indexer": indexer,
             "background": actions.background,
             "refusal_on": _refusal_on,
-            "location": shlex.quote(indexer.survey.location),
-            "first_session": shlex.quote(f"{indexer.survey.location}#first"),
+            "location": shell_word(indexer.survey.location),
+            "first_session": shell_word(f"{indexer.survey.location}#first"),
             "past_tense": export.PAST_TENSE,
             "now": lambda: time.time() * 1000,
         }

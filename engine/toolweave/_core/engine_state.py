@@ -27,8 +27,7 @@ from toolweave_bridge.tools.tool import Tool
 from toolweave_bridge.values.memory import HostMemory
 from toolweave_mcp.results import McpErrors
 from toolweave_sandbox.host.pool import WorkerPool
-from toolweave_sandbox.host.supervision import SandboxUnavailable
-from toolweave_sandbox.wire import Wall
+from toolweave_system.interfaces import SandboxUnavailable, Wall
 
 if TYPE_CHECKING:
     from toolweave._core.subagent_queue import SubagentQueue

@@ -23,6 +23,7 @@ from toolweave_mcp.config.places import private_paths
 from toolweave_mcp.pool import ServerPool
 from toolweave_mcp.resources import ResourceTools
 from toolweave_sandbox.host.launching import cache_folder
+from toolweave_system.files import WORKSPACE_OBSTACLE
 
 if TYPE_CHECKING:
     from toolweave._workspace.workspace import Workspace
@@ -152,6 +153,8 @@ def workspace_at(
         if shell:
             raise UsageError("`shell` needs a `workspace` to run in")
         return None
+    if WORKSPACE_OBSTACLE:
+        raise UsageError(f"The workspace tools cannot be used here: {WORKSPACE_OBSTACLE}. Use WSL, or an MCP server")
     if isinstance(protect, str | os.PathLike):
         raise UsageError("`protect` takes a list of paths")
     if shell:

@@ -28,8 +28,8 @@ from toolweave_bridge.values.memory import RunMemory, TooLargeToDecode, decode_u
 from toolweave_sandbox.host.execution import Execution
 from toolweave_sandbox.host.messages import Answer, OutputItem, Program, Request, VmExit
 from toolweave_sandbox.host.pool import Worker
-from toolweave_sandbox.host.supervision import SandboxUnavailable
 from toolweave_sandbox.wire import State
+from toolweave_system.interfaces import SandboxUnavailable
 
 _TOOL_PREFIX = "tools."
 # A request whose name begins so is a call. Any other is for a service.

@@ -32,7 +32,7 @@ from toolweave._sessions.state import SessionState
 from toolweave._sessions.store import Store, entry_data, outside_entry_data
 from toolweave._storage.memory import MemoryStorage
 from toolweave._storage.subagents import SubagentStorage, subagent_name
-from toolweave._workspace.workspace import NAMESPACE
+from toolweave._workspace.namespace import NAMESPACE
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline import authorization

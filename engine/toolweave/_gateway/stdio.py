@@ -1,29 +1,16 @@
 """The gateway's standard streams, as the SDK's transport takes them. Its own take three threads' turns a request."""
 
 import asyncio
-import os
-import select
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import BinaryIO
 
-_READ_BYTES = 1 << 18
+from toolweave_system.streams import is_reader_gone, read_some, room_check
 
 
 async def lines_of(descriptor: int) -> AsyncIterator[str]:
-    """Give a stream's lines. It is left blocking, since other processes may share it."""
-    loop, pieces = asyncio.get_running_loop(), list[bytes]()
-    while True:
-        readable = asyncio.Event()
-        # A plain file cannot be watched, and is always ready.
-        with suppress(PermissionError):
-            loop.add_reader(descriptor, readable.set)
-            try:
-                await readable.wait()
-            finally:
-                loop.remove_reader(descriptor)
-        if not (chunk := os.read(descriptor, _READ_BYTES)):
-            break
+    """Give a stream's lines."""
+    pieces: list[bytes] = []
+    while chunk := await read_some(descriptor):
         *ends, rest = chunk.split(b"\n")
         for end in ends:
             line, pieces = b"".join([*pieces, end]), []
@@ -37,12 +24,11 @@ class Output:
     """Writes text to a stream: at once if that cannot block, and otherwise in a thread."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._room = file, select.poll()
-        self._room.register(file, select.POLLOUT)
+        self._file, self._has_room = file, room_check(file)
 
     async def write(self, text: str) -> None:
         data = text.encode()
-        if len(data) <= select.PIPE_BUF and self._room.poll(0):
+        if self._has_room(len(data)):
             self._write(data)
         else:
             await asyncio.to_thread(self._write, data)
@@ -51,7 +37,10 @@ class Output:
         """Do nothing, since each write is flushed."""
 
     def _write(self, data: bytes) -> None:
-        # A client that has stopped reading ends the gateway by closing its input.
-        with suppress(BrokenPipeError):
+        try:
             self._file.write(data)
             self._file.flush()
+        except OSError as error:
+            # A client that has stopped reading ends the gateway by closing its input.
+            if not is_reader_gone(error):
+                raise

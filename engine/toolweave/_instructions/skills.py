@@ -19,6 +19,7 @@ from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.context import Context, running_call
 from toolweave_bridge.tools.tool import Namespace, PythonBackend, Tool, backend_of
 from toolweave_bridge.values.encoding import to_valid_unicode
+from toolweave_system.files import changed_at
 
 SKILL_COMMAND = "skill:"
 
@@ -188,7 +189,7 @@ def _stamp_of(path: Path) -> tuple[int, int] | None:
     """Give what changes when a file is written or replaced, or None if it is gone."""
     with suppress(OSError):
         status = path.stat()
-        return status.st_ino, status.st_ctime_ns
+        return status.st_ino, changed_at(status)
     return None
 
 

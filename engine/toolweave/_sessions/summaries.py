@@ -8,21 +8,21 @@ from datetime import UTC, datetime
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 import msgspec
 
 from toolweave._sessions.projection import message_of, text_of
 from toolweave._sessions.tree import NotASession, Tree
-from toolweave._storage.disk import PRIVATE_FOLDER, AsStorageError
+from toolweave._storage.disk import AsStorageError
 from toolweave._storage.files import SUFFIX, FileStorage, journals_in
 from toolweave._storage.interface import is_run
 from toolweave._storage.locations import headers_in_database, sessions_in_database, storage_at
 from toolweave_bridge.errors import StorageError
 from toolweave_bridge.principals import Principal
 from toolweave_bridge.values.encoding import digest_of, to_valid_unicode
-from toolweave_sandbox.host.launching import user_cache
+from toolweave_system.files import PRIVATE_FOLDER, open_file, write_privately
+from toolweave_system.paths import user_cache
 
 # Is given the principal in a session's header, and says whether the session is asked for.
 OwnerFilter = Callable[[Principal], bool]
@@ -136,7 +136,7 @@ def _candidates(folder: Path) -> list[tuple[Path, tuple[int, int]]]:
 
 
 def _first_line(path: Path) -> bytes:
-    with suppress(OSError), path.open("rb") as file:
+    with suppress(OSError), open(path, "rb", opener=open_file) as file:
         return next(filter(bytes.strip, file), b"")
     return b""
 
@@ -225,6 +225,4 @@ def _save_cache(cache: Path, cached: dict[str, Listed]) -> None:
     """Write the cache, if that can be done. Without it, the next list is only slower."""
     with suppress(OSError):
         cache.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=cache.parent, delete=False) as draft:
-            draft.write(msgspec.json.encode(cached))
-        Path(draft.name).replace(cache)
+        write_privately(cache, msgspec.json.encode(cached))

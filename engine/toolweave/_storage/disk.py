@@ -1,8 +1,6 @@
 """Careful appends to a file of lines."""
 
 import asyncio
-import errno
-import fcntl
 import os
 import warnings
 from contextlib import suppress
@@ -11,12 +9,9 @@ from types import TracebackType
 from toolweave._storage.interface import Chunk, Chunks
 from toolweave._storage.pieces import PIECE_BYTES
 from toolweave_bridge.errors import StorageError
-from toolweave_sandbox.host.forking import withhold
+from toolweave_system.files import open_file, read_at, sync_file, sync_path
 
-PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 TORN_SUFFIX = ".torn"
-# What a file system answers that has no full sync, such as a network's.
-_UNSUPPORTED = (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY)
 
 
 class AsStorageError:
@@ -33,40 +28,6 @@ class AsStorageError:
             raise StorageError(f"Cannot {self._action} {self._path}: {error.strerror or error}") from error
 
 
-class LockedFile:
-    """An open file with a `flock` on it, which no forked child shares."""
-
-    __slots__ = ("__weakref__", "_descriptor")
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def fileno(self) -> int:
-        return self._descriptor
-
-    def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        try:
-            # Closing alone would leave the lock with a child that native code has forked.
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-        finally:
-            os.close(descriptor)
-
-
-def open_locked(path: str, flags: int, mode: int) -> LockedFile | None:
-    """Open a file and `flock` it, without waiting. Give None, and leave nothing open, if someone else has the lock."""
-    file = withhold(LockedFile(os.open(path, flags, PRIVATE_FILE)))
-    try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except OSError as error:
-        file.close()
-        if isinstance(error, BlockingIOError):
-            return None
-        raise
-    return file
-
-
 def read_from(file: int, start: int) -> bytes:
     with open(file, "rb", closefd=False) as reader:
         reader.seek(start)
@@ -75,7 +36,7 @@ def read_from(file: int, start: int) -> bytes:
 
 def read_range(path: str, start: int, size: int) -> bytes:
     """Give `size` bytes from `start`, or as many as there are."""
-    with open(path, "rb") as file:  # noqa: PTH123
+    with open(path, "rb", opener=open_file) as file:
         file.seek(start)
         return file.read(max(0, min(size, os.fstat(file.fileno()).st_size - start)))
 
@@ -87,7 +48,7 @@ def end_of_lines(file: int, size: int) -> int:
     length = 1
     while end:
         start = max(0, end - length)
-        if (at := os.pread(file, end - start, start).rfind(b"\n")) >= 0:
+        if (at := read_at(file, end - start, start).rfind(b"\n")) >= 0:
             return start + at + 1
         end, length = start, PIECE_BYTES
     return 0
@@ -122,24 +83,7 @@ async def sync(*paths: str) -> None:
 
 def _sync_paths(paths: tuple[str, ...]) -> None:
     for path in paths:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            _sync_to_medium(file)
-        finally:
-            os.close(file)
-
-
-def _sync_to_medium(file: int) -> None:
-    """Sync one descriptor, as fully as the system can. On macOS, `fsync` leaves the data in the drive's cache."""
-    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
-        try:
-            fcntl.fcntl(file, full_sync)
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
-        else:
-            return
-    os.fsync(file)
+        sync_path(path)
 
 
 def warn_of_torn_line(path: str, size: int) -> None:
@@ -152,12 +96,12 @@ def warn_of_torn_line(path: str, size: int) -> None:
 
 def set_torn_line_aside(file: int, path: str, size: int) -> None:
     """Move a torn last line to a file of its own, leaving `size` bytes."""
-    kept = os.open(path + TORN_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, PRIVATE_FILE)
+    kept = open_file(path + TORN_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     try:
         for start in range(size, os.fstat(file).st_size, PIECE_BYTES):
-            write_all(kept, os.pread(file, PIECE_BYTES, start))
+            write_all(kept, read_at(file, PIECE_BYTES, start))
         write_all(kept, b"\n")
-        _sync_to_medium(kept)
+        sync_file(kept)
     finally:
         os.close(kept)
     os.ftruncate(file, size)

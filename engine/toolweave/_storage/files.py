@@ -1,11 +1,9 @@
 """A session in a file, which several processes may share, with its journals in a folder beside it."""
 
 import asyncio
-import fcntl
 import json
 import os
 import shutil
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from toolweave._storage import disk, journal_file
-from toolweave._storage.disk import PRIVATE_FOLDER, TORN_SUFFIX, AsStorageError, LockedFile
+from toolweave._storage.disk import TORN_SUFFIX, AsStorageError
 from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, OnLines
-from toolweave_bridge.errors import StorageError
+from toolweave_bridge.errors import StorageError, UsageError
+from toolweave_system.files import PRIVATE_FOLDER, LockedFile, open_file, open_locked, replace
+from toolweave_system.paths import name_fault
 
 SUFFIX, RUNS_SUFFIX = ".jsonl", ".runs"
 # Beside the sessions of a folder, for the documents that they share.
@@ -25,11 +25,12 @@ _LOCK_SECONDS = 30.0
 
 
 class FileStorage:
-    """A `Storage` in a JSON Lines file. Each read and append holds a `flock` on it for a moment."""
+    """A `Storage` in a JSON Lines file. Each read and append holds a lock on it for a moment."""
 
     is_lasting = True
 
     def __init__(self, path: Path) -> None:
+        _check_name(str(path), "session")
         # Resolved, so that every spelling of the file has the same journals.
         self.location = os.path.realpath(path)
         self._path = Path(self.location)
@@ -52,7 +53,7 @@ class FileStorage:
                 return
             if (status.st_ino, status.st_size) == (self._inode, self._size):
                 return
-            file = await self._open_locked(os.O_RDONLY, fcntl.LOCK_SH)
+            file = await self._open_locked(os.O_RDONLY, shared=True)
             try:
                 self._read_new(file.fileno(), on_lines)
             finally:
@@ -71,7 +72,7 @@ class FileStorage:
             if is_new := not self._size:
                 self._path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
                 flags |= os.O_CREAT
-            file = await self._open_locked(flags, fcntl.LOCK_EX)
+            file = await self._open_locked(flags)
             try:
                 self._read_new(file.fileno(), on_lines)
                 if lines := compose():
@@ -128,12 +129,14 @@ class FileStorage:
             Path(path).unlink(missing_ok=True)
 
     def journal_location(self, name: str) -> str:
-        return f"{self.location}{RUNS_SUFFIX}/{name}{SUFFIX}"
+        location = f"{self.location}{RUNS_SUFFIX}{os.sep}{name}{SUFFIX}"
+        _check_name(location, "run")
+        return location
 
     async def read_shared(self, name: str) -> bytes | None:
         path = self._path.with_name(SHARED_FOLDER) / name
         with AsStorageError("read", str(path)), suppress(FileNotFoundError):
-            return path.read_bytes()
+            return disk.read_range(str(path), 0, EVERYTHING)
         return None
 
     async def write_shared(self, name: str, data: bytes) -> None:
@@ -145,7 +148,7 @@ class FileStorage:
         with AsStorageError("write to", str(folder)):
             folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
             # The document itself is replaced, and a lock on it would go with it.
-            lock = await self._open_locked(os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX, str(folder / f"{name}.lock"))
+            lock = await self._open_locked(os.O_RDWR | os.O_CREAT, str(folder / f"{name}.lock"))
             try:
                 if await self.read_shared(name) != old:
                     return False
@@ -162,20 +165,20 @@ class FileStorage:
         folder = self._path.with_name(SHARED_FOLDER)
         with AsStorageError("write to", str(folder)):
             folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
-            file, partial = tempfile.mkstemp(dir=folder, prefix=".")
+            partial = folder / f".{os.urandom(8).hex()}"
             try:
-                disk.write_all(file, data)
-                yield partial
-                Path(partial).replace(folder / name)
+                with open(partial, "xb", opener=open_file) as file:
+                    file.write(data)
+                yield str(partial)
+                replace(partial, folder / name)
             finally:
-                os.close(file)
-                Path(partial).unlink(missing_ok=True)
+                partial.unlink(missing_ok=True)
 
-    async def _open_locked(self, flags: int, mode: int, path: str | None = None) -> LockedFile:
+    async def _open_locked(self, flags: int, path: str | None = None, *, shared: bool = False) -> LockedFile:
         """Open and lock the session's file, or the one at `path`."""
         deadline, path = time.monotonic() + _LOCK_SECONDS, path or self.location
         pause = 0.001
-        while not (file := disk.open_locked(path, flags, mode)):
+        while not (file := open_locked(path, flags, shared=shared)):
             if time.monotonic() > deadline:
                 raise StorageError(f"Another process has kept {path} locked for {_LOCK_SECONDS:g} s")
             await asyncio.sleep(pause)
@@ -192,6 +195,9 @@ class FileStorage:
         status = os.fstat(file)
         if self._size and (status.st_ino != self._inode or status.st_size < self._size):
             raise StorageError(f"{self.location} was replaced or cut short while it was open. Open it again")
+        if self._inode is None:
+            # Another session may have made the file since this one was named.
+            _check_name(self.location, "session")
         self._inode = status.st_ino
         if status.st_size == self._size:
             self._torn = b""
@@ -221,6 +227,12 @@ class FileStorage:
         self._lacks_line_break = False
 
 
+def _check_name(path: str, whose: str) -> None:
+    """Refuse a file whose name would reach a device, or the file of another session or run."""
+    if fault := name_fault(path):
+        raise UsageError(f"{fault}, so give the {whose} another id")
+
+
 def journals_in(folder: Path) -> dict[str, Extent]:
     """List the journals in a session's folder of them, by name."""
     found = {}
@@ -228,7 +240,8 @@ def journals_in(folder: Path) -> dict[str, Extent]:
         for file in files:
             if file.name.endswith(SUFFIX) and not file.name.startswith("."):
                 with suppress(FileNotFoundError):
-                    status = file.stat()
+                    # What Windows lists of a file that is being written may be out of date.
+                    status = os.stat(file.path)  # noqa: PTH116 (a Path costs more than the call)
                     found[file.name.removesuffix(SUFFIX)] = Extent(status.st_size, status.st_mtime)
     return found
 

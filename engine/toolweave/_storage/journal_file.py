@@ -1,15 +1,14 @@
-"""A journal in a file, claimed by a `flock` on it.
+"""A journal in a file, claimed by a lock on it.
 
 A lock needs a descriptor, and a process has few. So while a run only waits, its journal rests: it gives up both, and a
 marker file beside it holds the claim. All the markers of a process are hard links to one file, on which it holds a
-`flock`. So any process can tell whether a marker still counts, and none does once its process has died.
+lock. So any process can tell whether a marker still counts, and none does once its process has died.
 
 An earlier release does not know of markers. So before a journal that has rested is written again, it takes the lock and
 makes sure that nobody has written meanwhile.
 """
 
 import asyncio
-import fcntl
 import os
 import time
 from contextlib import suppress
@@ -17,8 +16,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolweave._storage import disk
-from toolweave._storage.disk import AsStorageError, LockedFile
+from toolweave._storage.disk import AsStorageError
 from toolweave._storage.interface import Chunks, ClaimLost
+from toolweave_system.files import CAN_LINK_OPEN_FILES, LockedFile, open_locked
+from toolweave_system.forking import after_fork
 
 _FLAGS = os.O_RDWR | os.O_APPEND
 # Whoever only looks whether a journal is claimed holds its lock for a moment.
@@ -36,7 +37,7 @@ class _MarkerLock:
 
 # By device, since a link cannot cross from one to another.
 _marker_locks: dict[int, _MarkerLock] = {}
-os.register_at_fork(after_in_child=_marker_locks.clear)
+after_fork(_marker_locks.clear)
 
 
 def claim(path: str, folders: tuple[str, ...]) -> "JournalFile | None":
@@ -44,7 +45,7 @@ def claim(path: str, folders: tuple[str, ...]) -> "JournalFile | None":
 
     `folders` are synced with it the first time.
     """
-    if not (file := disk.open_locked(path, _FLAGS | os.O_CREAT, fcntl.LOCK_EX)):
+    if not (file := open_locked(path, _FLAGS | os.O_CREAT)):
         return None
     journal = None
     try:
@@ -58,7 +59,7 @@ def claim(path: str, folders: tuple[str, ...]) -> "JournalFile | None":
 
 def is_claimed(path: str) -> bool:
     """Say whether a living process has a journal, by its lock or by a marker."""
-    if not (file := disk.open_locked(path, os.O_RDONLY, fcntl.LOCK_SH)):
+    if not (file := open_locked(path, os.O_RDONLY, shared=True)):
         return True
     try:
         return _is_marked(path)
@@ -110,7 +111,7 @@ class JournalFile:
         """Do nothing, since the claim lasts as long as this process."""
 
     def rest(self) -> None:
-        if (file := self._file) and _mark(self._path, self._device):
+        if CAN_LINK_OPEN_FILES and (file := self._file) and _mark(self._path, self._device):
             self._file = None
             file.close()
 
@@ -139,7 +140,7 @@ class JournalFile:
         Give None if another process has the lock, and raise if one has written or removed the journal.
         """
         with suppress(FileNotFoundError):
-            if not (file := disk.open_locked(self._path, _FLAGS, fcntl.LOCK_EX)):
+            if not (file := open_locked(self._path, _FLAGS)):
                 return None
             status = os.fstat(file.fileno())
             is_same = (status.st_ino, status.st_size) == (self._inode, self.size + self._torn_bytes)
@@ -163,7 +164,7 @@ def _mark(journal: str, device: int) -> bool:
         Path(marker).unlink(missing_ok=True)
         if lock := _marker_locks.get(device):
             os.link(next(iter(lock.markers)), marker)
-        elif file := disk.open_locked(marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, fcntl.LOCK_EX):
+        elif file := open_locked(marker, os.O_RDWR | os.O_CREAT | os.O_EXCL):
             lock = _marker_locks[device] = _MarkerLock(file)
         else:
             return False
@@ -192,7 +193,7 @@ def _is_marked(journal: str) -> bool:
     if not os.access(marker, os.F_OK):
         return False
     try:
-        if not (file := disk.open_locked(marker, os.O_RDONLY, fcntl.LOCK_SH)):
+        if not (file := open_locked(marker, os.O_RDONLY, shared=True)):
             return True
     except FileNotFoundError:
         return False

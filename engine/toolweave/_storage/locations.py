@@ -6,14 +6,13 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import platformdirs
-
 from toolweave._extras import require_extra
 from toolweave._storage.files import RUNS_SUFFIX, SUFFIX, FileStorage
 from toolweave._storage.interface import Storage
 from toolweave._storage.memory import MemoryStorage
 from toolweave._storage.urls import DEFAULT_LEASE, is_url, read_url
 from toolweave_bridge.errors import StorageError, UsageError
+from toolweave_system.paths import user_folders
 
 StrPath = str | os.PathLike[str]
 
@@ -48,7 +47,7 @@ def storage_at(location: StrPath | None, session_id: str | None) -> Storage:
 
 def default_location() -> Path:
     """Give the folder in which a gateway keeps its sessions, unless it is told another."""
-    return platformdirs.user_state_path("toolweave") / "sessions"
+    return user_folders.user_state_path / "sessions"
 
 
 def folder_at(location: object) -> Path:

@@ -15,6 +15,7 @@ from toolweave._storage.locations import StrPath, folder_at
 from toolweave._storage.urls import is_url, read_url
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.values.encoding import to_valid_unicode
+from toolweave_system.files import changed_at
 
 # A file system's clock is coarse, so a folder that changed this lately may change again and keep its time.
 _RECENT_NANOSECONDS = 2_000_000_000
@@ -54,7 +55,7 @@ class FolderSurvey:
         return self._storage(session)
 
     def _storage(self, session: str) -> FileStorage:
-        if "/" in session or "\0" in session:
+        if "/" in session or os.sep in session or "\0" in session:
             raise UsageError(f"There is no session {session[:200]!r}")
         return FileStorage(Path(self.location, session + SUFFIX))
 
@@ -76,8 +77,8 @@ class FolderSurvey:
 
 
 def _changed_at(path: str) -> int:
-    """Give the time of a file's last change, which no program can set back, or 0 if there is no such file."""
+    """Give the time of a file's last change, or 0 if there is no such file."""
     try:
-        return os.stat(path).st_ctime_ns  # noqa: PTH116 (a Path costs more than the call)
+        return changed_at(os.stat(path))  # noqa: PTH116 (a Path costs more than the call)
     except OSError:
         return 0

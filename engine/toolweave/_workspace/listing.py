@@ -40,7 +40,7 @@ def find_paths(access: Access, pattern: str, path: str, limit: int) -> str:
     output = LineOutput(limit=limit, counting="results", when_empty="No files found matching pattern")
     with access.locate(path, "search") as real:
         relative = pattern.removeprefix(str(real)) if pattern.startswith(f"{real}/") else pattern
-        glob = Glob(relative or "*", ignore_case=relative == relative.lower())
+        glob = Glob(relative or "*", access.stop_if_cancelled, ignore_case=relative == relative.lower())
         with closing(Walk(access, real, output).entries()) as entries:
             for entry in entries:
                 if glob.matches(entry.path, is_folder=entry.is_folder):

@@ -24,7 +24,7 @@ def search(
     """Give the lines that match in a file, or in every file beneath a folder."""
     output = LineOutput(limit=limit, counting="matches", when_empty="No matches found")
     searcher = _Searcher(access, LinePattern(pattern, literal=literal, ignore_case=ignore_case), context, output)
-    selection = _Selection(glob)
+    selection = _Selection(glob, access)
     with access.locate(path, "search") as real:
         # This only chooses the way: each opens the path afresh, following no link.
         if real.is_dir():
@@ -38,9 +38,9 @@ def search(
 class _Selection:
     """The `glob` argument. It picks files, even ignored ones, or after a `!` leaves files and folders out."""
 
-    def __init__(self, pattern: str) -> None:
+    def __init__(self, pattern: str, access: Access) -> None:
         self._excludes = pattern.startswith("!")
-        self._glob = Glob(pattern.removeprefix("!")) if pattern else None
+        self._glob = Glob(pattern.removeprefix("!"), access.stop_if_cancelled) if pattern else None
 
     def overrule(self, entry: WalkEntry) -> bool | None:
         """Say whether the glob keeps an entry or drops it, or give None to leave that to the ignore rules."""
@@ -103,7 +103,7 @@ class _Searcher:
         for block in self._blocks(stream, name):
             if not self.pattern.is_ascii:
                 self._note_undecoded(block, name)
-            matching = self.pattern.matching_lines(block)
+            matching = self.pattern.matching_lines(block, self.access.stop_if_cancelled)
             if matching or self.context:
                 lines = block.split("\n")
                 for index in _near(matching, len(lines), self.context):
@@ -113,7 +113,7 @@ class _Searcher:
     def _blocks(self, stream: TextIOWrapper, name: str) -> Iterator[str]:
         """Yield runs of whole lines, joined by LF."""
         longest = self.pattern.longest_line
-        while block := stream.read(min(_BLOCK_LENGTH, longest)):
+        while block := stream.read(self.pattern.block_length):
             self.access.stop_if_cancelled()
             if not block.endswith("\n"):
                 block += stream.readline(longest)

@@ -14,7 +14,7 @@ import anyio
 from toolweave._workspace.access import describe_failure
 from toolweave._workspace.keys import environment_without_keys
 from toolweave_bridge.errors import ToolError
-from toolweave_sandbox.host.forking import withhold
+from toolweave_system.forking import withhold
 
 # Kept from each end of the output, which would otherwise grow for as long as the command prints.
 _KEPT_BYTES = 2**19

@@ -4,35 +4,47 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from toolweave._workspace.access import MAX_DEPTH, Access, ProtectedPath, Refusal, describe_failure, printable
 from toolweave._workspace.output import LineOutput
-from toolweave._workspace.patterns import RegexSet, translate_glob, with_folder_slash
+from toolweave._workspace.patterns import translate_glob, with_folder_slash
+from toolweave_bridge.regex.matching import Regex
+from toolweave_bridge.regex.syntax import joined, parse
 
-# Compiling the rules holds the GIL.
+# Each path is matched against all the rules.
 _MAX_IGNORE_FILE_BYTES = 2**16
+# More could be too large for native code.
+_RULES_AT_ONCE = 100
 
 
 class _RuleFile:
     """The rules of one ignore file. A script can write such a file, so they are untrusted too."""
 
-    def __init__(self, folder: str, text: str) -> None:
-        self._folder = folder
-        self._patterns = RegexSet()
-        self._ignores: list[bool] = []
-        for line in _rule_lines(text):
-            # Git passes over a malformed pattern too.
-            with suppress(ValueError):
-                self._patterns.add(translate_glob(line.removeprefix("!"), braces=False))
-                self._ignores.append(not line.startswith("!"))
-        self._patterns.compile()
+    def __init__(self, folder: str, text: str, pause: Callable[[], None]) -> None:
+        self._folder, self._pause = folder, pause
+        # Neighbouring rules that all ignore, or all keep, are matched as one. The last come first.
+        self._groups: list[tuple[Regex, bool]] = []
+        for ignores, lines in groupby(_rule_lines(text), lambda line: not line.startswith("!")):
+            rules = []
+            for line in lines:
+                pause()
+                # Git passes over a malformed pattern too.
+                with suppress(ValueError):
+                    rules.append(parse(translate_glob(line.removeprefix("!"), braces=False)))
+            for start in range(0, len(rules), _RULES_AT_ONCE):
+                self._groups.append((Regex(joined("choice", rules[start : start + _RULES_AT_ONCE])), ignores))
+        self._groups.reverse()
 
     def ignores(self, path: str) -> bool | None:
         """Say whether the last rule that matches ignores a path, or give None if none matches."""
-        matching = self._patterns.matching(path.removeprefix(self._folder))
-        return self._ignores[max(matching)] if matching else None
+        path = path.removeprefix(self._folder)
+        for regex, ignores in self._groups:
+            if regex.is_in(path, self._pause):
+                return ignores
+        return None
 
 
 @dataclass(frozen=True)
@@ -69,7 +81,7 @@ def _load_rule_file(access: Access, folder: int, name: str, prefix: str) -> _Rul
         data = file.read(_MAX_IGNORE_FILE_BYTES + 1)
     if len(data) > _MAX_IGNORE_FILE_BYTES:
         raise ValueError("too many patterns")
-    return _RuleFile(prefix, data.decode("utf-8-sig", "replace"))
+    return _RuleFile(prefix, data.decode("utf-8-sig", "replace"), access.stop_if_cancelled)
 
 
 def _rule_lines(text: str) -> Iterator[str]:

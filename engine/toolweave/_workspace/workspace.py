@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from toolweave._workspace.access import Access
 from toolweave._workspace.keys import erase_keys_from_proc
 from toolweave._workspace.listing import find_paths, list_folder
+from toolweave._workspace.namespace import NAMESPACE
 from toolweave._workspace.protection import Protection
 from toolweave._workspace.reading import read_file
 from toolweave._workspace.searching import search
@@ -20,12 +21,10 @@ from toolweave._workspace.shell import run_command
 from toolweave._workspace.writing import Replacement, edit_file, write_file
 from toolweave_bridge.errors import ToolError, UsageError
 from toolweave_bridge.tools.decorator import tool
-from toolweave_bridge.tools.tool import Namespace, Tool
+from toolweave_bridge.tools.tool import Tool
 
 _Result = TypeVar("_Result")
 _Count = Annotated[int, Field(ge=0)]
-
-NAMESPACE = Namespace("workspace", "The files of one folder. Paths are relative to it.")
 
 
 def _object_schema(**properties: dict[str, str]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """What a failed request means. Above all: may the server have acted on it?"""
 
-import shlex
-
 import httpx2
 from mcp import types
 from mcp.client.oauth import AuthorizationRequiredError, OAuthError
@@ -13,6 +11,7 @@ from toolweave_mcp.client.credentials import CHALLENGE, OAuthNotes, provider_var
 from toolweave_mcp.client.exchange import Exchange
 from toolweave_mcp.client.raw_messages import TOO_LARGE, words_of
 from toolweave_mcp.connection_config import ConnectionConfig, Dropped, NeedsSignIn, Throttled, TimedOut, Transient
+from toolweave_system.paths import shell_word
 
 _MAX_CHARACTERS = 2000
 # With these codes, the server or something before it says that it lost track of the request.
@@ -92,7 +91,7 @@ async def _sign_in_advice(error: AuthorizationRequiredError, config: ConnectionC
     if error.challenge and (error.challenge.insufficient_scope or not await notes.get(CHALLENGE)):
         await notes.set(CHALLENGE, error.challenge.model_dump_json())
     need = "more permissions" if error.reason == "insufficient_scope" else "a sign-in"
-    advice = f"toolweave mcp login {shlex.quote(config.name)}"
+    advice = f"toolweave mcp login {shell_word(config.name)}"
     if config.entry.headers:
         advice += ", or check its `headers`"
     return f"{server} needs {need}. The user can run: {advice}"

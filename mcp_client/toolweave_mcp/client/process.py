@@ -3,13 +3,10 @@
 The SDK's own way leaves the server's children behind.
 """
 
-import asyncio
 import logging
 import os
-import signal
-import subprocess
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import anyio
@@ -18,14 +15,11 @@ from mcp.client.stdio import get_default_environment
 from toolweave_bridge.errors import ToolError
 from toolweave_mcp.config.entries import ServerEntry
 from toolweave_mcp.connection_config import ConnectionConfig
-from toolweave_sandbox.host.forking import withhold
+from toolweave_system.interfaces import Program
+from toolweave_system.programs import running
 
 _GRACE_SECONDS = 1.0
 _TAIL_BYTES = 1500
-_BUFFER_BYTES = 1 << 20
-# A shell that kills the server's group. It is told the group, and then waits for its input to close,
-# which the host's death does too.
-_WATCHDOG = 'read group || exit; read _; kill -s TERM -- "-$group" && sleep 1 && kill -s KILL -- "-$group"'
 
 # Which authorities to trust. They hold no secret, and without them nothing works behind a company's TLS proxy.
 CERTIFICATE_VARIABLES = (
@@ -37,27 +31,22 @@ CERTIFICATE_VARIABLES = (
 _PROXY_VARIABLES = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY")
 
 
-class ServerProcess(asyncio.subprocess.SubprocessStreamProtocol):
+class ServerProcess:
     """A server's process, with its pipes. Its standard error goes to the log, and the end of that is kept."""
 
-    transport: asyncio.SubprocessTransport
-    stdin: asyncio.StreamWriter
-    stdout: asyncio.StreamReader
+    program: Program
 
     def __init__(self, config: ConnectionConfig) -> None:
-        super().__init__(_BUFFER_BYTES, asyncio.get_running_loop())
         self.has_sent_message = self._was_stopped = False
         # What it has written since its last answer that was no message.
         self.unread_output = b""
         self._config = config
         self._stderr_tail = self._stderr_line = b""
-        self._exited = asyncio.Event()
-        self._owner = os.getpid()
 
     @property
     def exit_details(self) -> str:
         """Text to add to an error: how the process ended if it has, and the end of its standard error."""
-        status = self.transport.get_returncode()
+        status = self.program.returncode
         tail = self._config.secrets.mask(self._stderr_tail.decode(errors="replace"))
         ending = ""
         if status is not None and not self._was_stopped:
@@ -72,19 +61,7 @@ class ServerProcess(asyncio.subprocess.SubprocessStreamProtocol):
         text = self._config.secrets.mask(self.unread_output[-8 * _TAIL_BYTES :].decode(errors="replace")).strip()
         return text and f". Its output that could not be read as an answer ends: {text[-_TAIL_BYTES // 3 :]}"
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.SubprocessTransport)
-        super().connection_made(transport)
-        self.transport = transport
-        for pipe in filter(None, map(transport.get_pipe_transport, range(3))):
-            if file := pipe.get_extra_info("pipe"):
-                withhold(file)
-
-    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
-        assert isinstance(data, bytes)
-        if fd != 2:
-            super().pipe_data_received(fd, data)
-            return
+    def note_stderr(self, data: bytes) -> None:
         # More is kept than shown, so that a secret which is cut in two does not show.
         self._stderr_tail = (self._stderr_tail + data)[-8 * _TAIL_BYTES :]
         lines, _, rest = (self._stderr_line + data).rpartition(b"\n")
@@ -92,77 +69,39 @@ class ServerProcess(asyncio.subprocess.SubprocessStreamProtocol):
         if lines:
             self._config.log(logging.INFO, lines.decode(errors="replace"))
 
-    def process_exited(self) -> None:
-        super().process_exited()
-        self._exited.set()
-        # What it started may hold its pipes open.
-        asyncio.get_running_loop().call_later(0.1, self.transport.close)
-
     async def has_exited_within(self, seconds: float) -> bool:
         with anyio.move_on_after(seconds, shield=True):
-            await self._exited.wait()
-        return self._exited.is_set()
+            await self.program.exited.wait()
+        return self.program.exited.is_set()
 
     async def stop(self) -> None:
-        """End the process and its group: close its input, then send SIGTERM if need be, and then SIGKILL."""
-        self._was_stopped = not self._exited.is_set()
-        self.stdin.close()
+        """End the process and its children: close its input, then ask them to end if need be, and then kill them."""
+        self._was_stopped = not self.program.exited.is_set()
+        self.program.stdin.close()
         if not await self.has_exited_within(_GRACE_SECONDS if self.has_sent_message else 0):
-            self.signal_group(signal.SIGTERM)
+            self.program.terminate()
             await self.has_exited_within(_GRACE_SECONDS)
-        self.signal_group(signal.SIGKILL)
+        self.program.kill()
         await self.has_exited_within(_GRACE_SECONDS)
-
-    def signal_group(self, number: int) -> None:
-        # A forked child that exits unwinds its copy of the connection.
-        if os.getpid() == self._owner:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.transport.get_pid(), number)
 
 
 @asynccontextmanager
 async def server_process(config: ConnectionConfig) -> AsyncIterator[ServerProcess]:
-    """Run a server's process during the block. Its whole group ends after that, or with the host however that dies."""
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        ["/bin/sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={}, start_new_session=True
-    ) as watchdog:
-        assert watchdog.stdin
-        withhold(watchdog.stdin)
-        try:
-            process = await _start_process(config)
-            try:
-                os.write(watchdog.stdin.fileno(), b"%d\n" % process.transport.get_pid())
-                yield process
-            finally:
-                try:
-                    await process.stop()
-                finally:
-                    process.signal_group(signal.SIGKILL)
-                    process.transport.close()
-        finally:
-            watchdog.kill()
-
-
-async def _start_process(config: ConnectionConfig) -> ServerProcess:
-    entry = config.entry
-    process = ServerProcess(config)
+    """Run a server's process during the block. Its children end after that too, or with the host however that dies."""
+    entry, process = config.entry, ServerProcess(config)
     if entry.cwd and not Path(entry.cwd).is_dir():
         raise ToolError(f"its `cwd`, {entry.cwd}, is not a folder")
     certificates = {name: os.environ[name] for name in CERTIFICATE_VARIABLES if name in os.environ}
-    try:
-        await asyncio.get_running_loop().subprocess_exec(
-            lambda: process,
-            entry.command or "",
-            *entry.args,
-            env=get_default_environment() | certificates | entry.env,
-            cwd=entry.cwd,
-            start_new_session=True,
-        )
-    except OSError as error:
-        hint = ". `command` is one program, and its arguments go in `args`" if " " in (entry.command or "") else ""
-        raise ToolError(f"cannot start {entry.command}: {error.strerror}{hint}") from None
-    return process
+    command, env = entry.command or "", get_default_environment() | certificates | entry.env
+    async with AsyncExitStack() as stack:
+        try:
+            started = running([command, *entry.args], env, entry.cwd, process.note_stderr)
+            process.program = await stack.enter_async_context(started)
+        except OSError as error:
+            hint = ". `command` is one program, and its arguments go in `args`" if " " in command else ""
+            raise ToolError(f"cannot start {command}: {error.strerror}{hint}") from None
+        stack.push_async_callback(process.stop)
+        yield process
 
 
 def proxy_advice(entry: ServerEntry) -> str:

@@ -31,7 +31,7 @@ from toolweave_mcp.client.raw_messages import (
 )
 from toolweave_mcp.connection_config import ConnectionConfig
 from toolweave_mcp.results import LongResult
-from toolweave_sandbox.host.awake import StayAwake
+from toolweave_system.awake import StayAwake
 
 _EDGE_BYTES = 200
 # One read may bring a hundred thousand lines.
@@ -96,10 +96,10 @@ class Pipes:
         self, name: str, arguments: dict[str, Any], meta: dict[str, Any], on_progress: _OnProgress
     ) -> dict[str, Any] | LongResult:
         """Send `tools/call`, and give its result. It fails with the errors that the SDK would raise."""
-        stdin = self._process.stdin.transport
+        stdin = self._process.program.stdin.transport
         if stdin.get_write_buffer_size():
             with suppress(OSError):
-                await self._process.stdin.drain()
+                await self._process.program.stdin.drain()
         if self._is_closed or stdin.is_closing():
             raise _connection_closed()
         number = _FIRST_CALL_ID + self._sent
@@ -131,7 +131,7 @@ class Pipes:
                         self._note_notification((message.params or {}).get("requestId", 0))
                 self._unsent.append(as_json(message))
                 self._flush()
-                await self._process.stdin.drain()
+                await self._process.program.stdin.drain()
 
     def _note_request(self, number: int) -> None:
         self._sent += 1
@@ -151,8 +151,8 @@ class Pipes:
 
     def _flush(self) -> None:
         unsent, self._unsent = self._unsent, []
-        if unsent and not self._process.stdin.is_closing():
-            self._process.stdin.write(b"\n".join([*unsent, b""]))
+        if unsent and not self._process.program.stdin.is_closing():
+            self._process.program.stdin.write(b"\n".join([*unsent, b""]))
             self._awake.asked()
 
     def _close(self) -> None:
@@ -281,7 +281,7 @@ async def _lines(process: ServerProcess) -> AsyncIterator[list[tuple[bytes, bool
             pieces = [b"".join(pieces[:_EDGE_BYTES])[:_EDGE_BYTES], b"".join(pieces[-2:])[-_EDGE_BYTES:]]
 
     # A line within one read is too short to pass the cap.
-    while chunk := await process.stdout.read(1 << 20):
+    while chunk := await process.program.stdout.read(1 << 20):
         *ended, rest = chunk.split(b"\n") if b"\n" in chunk else [chunk]
         lines = [(line, True) for line in ended]
         if pieces and ended:

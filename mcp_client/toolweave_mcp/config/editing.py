@@ -1,19 +1,18 @@
 """Changing the servers in one of our own files, and nothing else in it."""
 
-import fcntl
 import json
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 from toolweave_bridge.errors import UsageError
 from toolweave_mcp.config import trust
 from toolweave_mcp.config.places import PROJECT_FILE
 from toolweave_mcp.config.reading import parse, read_bytes
+from toolweave_system.files import PRIVATE_FOLDER, locked_folder, write_privately
 
 
 @contextmanager
@@ -28,9 +27,9 @@ def editing(path: Path) -> Iterator[dict[str, Any]]:
         content = json.dumps(document, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
         if _has_comments(before):
             copy = path.with_name(f"{path.name}.{os.urandom(3).hex()}.bak")
-            _replace(copy, before)
+            write_privately(copy, before, durable=True)
             warnings.warn(f"Comments are not kept, so the earlier file is now {copy}", stacklevel=1)
-        _replace(path.resolve(), content)
+        write_privately(path.resolve(), content, durable=True)
         if path == PROJECT_FILE and (not before or trust.is_trusted(path, before)):
             trust.trust(path, content)
 
@@ -39,13 +38,9 @@ def editing(path: Path) -> Iterator[dict[str, Any]]:
 def _locked(path: Path) -> Iterator[None]:
     """Lock a file's folder against other editors, and turn an `OSError` in the block into a `UsageError`."""
     try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        with locked_folder(path.parent):
             yield
-        finally:
-            os.close(folder)
     except OSError as error:
         raise UsageError(f"Cannot change {path}: {error.strerror}") from None
 
@@ -56,12 +51,3 @@ def _has_comments(content: bytes) -> bool:
     except ValueError:
         return True
     return False
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Give a file new contents atomically."""
-    with NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(content)
-        draft.flush()
-        os.fsync(draft.fileno())
-    Path(draft.name).replace(path)

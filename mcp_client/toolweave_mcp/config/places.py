@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-import platformdirs
+from toolweave_system.paths import user_folders
 
 PROJECT_FILE = Path(".toolweave", "mcp.json")
 
 
 def global_file() -> Path:
-    return platformdirs.user_config_path("toolweave") / "mcp.json"
+    return user_folders.user_config_path / "mcp.json"
 
 
 def trust_folder() -> Path:
@@ -16,11 +16,11 @@ def trust_folder() -> Path:
 
 
 def credentials_folder() -> Path:
-    return platformdirs.user_data_path("toolweave") / "credentials"
+    return user_folders.user_data_path / "credentials"
 
 
 def log_file() -> Path:
-    return platformdirs.user_log_path("toolweave") / "mcp.log"
+    return user_folders.user_log_path / "mcp.log"
 
 
 def private_paths() -> list[Path]:

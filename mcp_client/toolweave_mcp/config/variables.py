@@ -97,7 +97,7 @@ class _Expansion:
         program = self._path(command)
         if any("\0" in text for text in (program, *arguments, *env, *env.values())):
             raise UsageError("its `command`, `args` or `env` has a NUL character")
-        if "/" not in program and (character := lookalike_in(program)):
+        if "/" not in program and os.sep not in program and (character := lookalike_in(program)):
             raise UsageError(f"its `command` has {character}. Type it again")
         return {"command": program, "args": arguments, "env": env, "cwd": entry.cwd and self._path(entry.cwd)}
 
@@ -203,7 +203,9 @@ class _Expansion:
 
     def _path(self, text: str) -> str:
         expanded = self._text(text)
-        return f"{Path.home()}{expanded[1:]}" if expanded == "~" or expanded.startswith("~/") else expanded
+        return (
+            f"{Path.home()}{expanded[1:]}" if expanded == "~" or expanded.startswith(("~/", f"~{os.sep}")) else expanded
+        )
 
     def _value(self, name: str, text: str) -> str:
         """Expand a value, which after a `!` is a command's output.

@@ -311,7 +311,7 @@ class Execution:
         """Report that the worker is gone. `unread` says that it left some of our bytes unread."""
         # A worker that died while idle, or with its supervisor, says nothing about this script.
         has_asked_nothing = self._steps == 1 and self.in_step and self._last_request_id < 0
-        never_began = has_asked_nothing and (unread or not self._worker.supervisor.alive)
+        never_began = has_asked_nothing and (unread or not self._worker.group.alive)
         self._fail("The worker process died", never_began=never_began)
 
     def _fail(self, reason: str, *, never_began: bool) -> None:

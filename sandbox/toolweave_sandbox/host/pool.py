@@ -10,15 +10,11 @@ import itertools
 import time
 from dataclasses import dataclass
 
-from toolweave_sandbox.host.channel import Channel
-from toolweave_sandbox.host.supervision import SandboxUnavailable, SupervisorHandle
-from toolweave_sandbox.wire import Wall
+from toolweave_sandbox.host.launching import launch
+from toolweave_system.interfaces import Channel, SandboxUnavailable, Wall, WorkerGroup
+from toolweave_system.workers import start_workers
 
 IDLE_SECONDS = 30.0
-
-
-def wall_names(walls: Wall) -> list[str]:
-    return [str(wall.name).lower() for wall in walls]
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +23,7 @@ class Worker:
 
     number: int
     channel: Channel
-    supervisor: SupervisorHandle
+    group: WorkerGroup
     # The first of `Program.data`, which it loads into each new VM.
     preloaded: bytes | None = None
     idle_since: float = 0.0
@@ -36,22 +32,21 @@ class Worker:
 
     def stop(self) -> None:
         """Have the process ended. If it is inside a step, it first sends the output so far."""
-        self.supervisor.stop_worker(self.number)
+        self.group.stop_worker(self.number)
 
 
 class WorkerPool:
-    """Lends workers to runs, and starts them and their supervisor as they are needed."""
+    """Lends workers to runs, and starts them as they are needed."""
 
     def __init__(self, max_workers: int, required: Wall) -> None:
-        # Those that the workers have, known once the supervisor is ready.
+        # Those that the workers have, known once their group is ready.
         self.walls = Wall(0)
         self._required = required
         self._capacity = asyncio.Semaphore(max_workers)
         self._numbers = itertools.count()
-        self._scratch = Channel.new_scratch()
         self._idle: list[Worker] = []
-        self._supervisor: SupervisorHandle | None = None
-        self._starting: asyncio.Task[SupervisorHandle] | None = None
+        self._group: WorkerGroup | None = None
+        self._starting: asyncio.Task[WorkerGroup] | None = None
         self._trimmer: asyncio.TimerHandle | None = None
         self.is_closed = False
 
@@ -61,7 +56,7 @@ class WorkerPool:
         return self._capacity.locked()
 
     async def start(self) -> None:
-        """Start the supervisor and one worker, and begin to trim idle workers."""
+        """Start one worker, and begin to trim idle workers."""
         self.give_back(await self.borrow(), reusable=True)
         self._trim()
 
@@ -75,10 +70,9 @@ class WorkerPool:
                 if not worker.channel.closed:
                     worker.is_extra = is_extra
                     return worker
-            supervisor = await self._live_supervisor()
+            group = await self._live_group()
             number = next(self._numbers)
-            channel = Channel(supervisor.start_worker(number), self._scratch)
-            return Worker(number, channel, supervisor, is_extra=is_extra)
+            return Worker(number, await group.start_worker(number), group, is_extra=is_extra)
         except BaseException as error:
             if not is_extra:
                 self._capacity.release()
@@ -105,20 +99,20 @@ class WorkerPool:
             self._trimmer.cancel()
         while self._idle:
             self._idle.pop().channel.close()
-        if self._starting and self._supervisor:
+        if self._starting and self._group:
             self._starting.cancel()
-            self._supervisor.kill()
-        if self._supervisor:
-            await self._supervisor.close()
+            self._group.kill()
+        if self._group:
+            await self._group.close()
 
-    async def _live_supervisor(self) -> SupervisorHandle:
-        """Give the supervisor, first starting one if there is none or it has died."""
+    async def _live_group(self) -> WorkerGroup:
+        """Give the group of workers, first starting one if there is none or its supervisor has died."""
         if self.is_closed:
             raise SandboxUnavailable("the engine is closed")
         if not self._starting:
-            if self._supervisor and self._supervisor.alive:
-                return self._supervisor
-            self._starting = asyncio.Task(self._replace_supervisor())
+            if self._group and self._group.alive:
+                return self._group
+            self._starting = asyncio.Task(self._replace_group())
         # One replacement serves every waiter, and outlives any that gives up.
         starting = self._starting
         await asyncio.wait([starting])
@@ -126,19 +120,19 @@ class WorkerPool:
             raise SandboxUnavailable("the engine is closed")
         return starting.result()
 
-    async def _replace_supervisor(self) -> SupervisorHandle:
+    async def _replace_group(self) -> WorkerGroup:
         try:
-            if self._supervisor:
-                self._supervisor.kill()
-                await self._supervisor.close()
+            if self._group:
+                self._group.kill()
+                await self._group.close()
             if self.is_closed:
                 raise SandboxUnavailable("the engine is closed")
-            self._supervisor = SupervisorHandle()
-            self.walls = await self._supervisor.wait_until_ready()
+            self._group = start_workers(launch)
+            self.walls = await self._group.wait_until_ready()
             if missing := self._required & ~self.walls:
-                await self._supervisor.close()
-                raise SandboxUnavailable(f"this machine cannot raise these walls: {', '.join(wall_names(missing))}")
-            return self._supervisor
+                await self._group.close()
+                raise SandboxUnavailable(f"this machine cannot raise these walls: {', '.join(missing.names())}")
+            return self._group
         finally:
             self._starting = None
 

@@ -7,7 +7,6 @@ and `OUTPUT`, `REQUESTS`, `VALUE`, `REPORT` and the attachments, which the step 
 import ctypes
 import mmap
 import struct
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ import wasmtime
 from wasmtime import _ffi  # For the unchecked calls, which cost far less than its public ones.
 
 from toolweave_sandbox.wire import MAX_BLOB_NAME_BYTES, ProtocolError, State
+from toolweave_system.machine import drop_pages, make_read_only, prefer_huge_pages
 
 _WORD = struct.Struct("<I")
 _BUFFER = struct.Struct("<III")  # address, length, capacity
@@ -41,11 +41,6 @@ _AMPLE_FUEL = 1 << 40
 # So much of the stack is cleared in place at a reset. The rest is seldom used, and is handed back to the system.
 _USUAL_STACK = 64 << 10
 
-_IS_LINUX = sys.platform == "linux"
-_MADV_DONTNEED, _MADV_HUGEPAGE = 4, 14
-_libc = ctypes.CDLL(None)
-_libc.madvise.argtypes = _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-
 _STATES = list(State)
 _TRAP_POINTER = ctypes.POINTER(_ffi.wasm_trap_t)
 _TRAP_STATES = {wasmtime.TrapCode.OUT_OF_FUEL: State.OVER_FUEL, wasmtime.TrapCode.STACK_OVERFLOW: State.OVER_STACK}
@@ -65,6 +60,8 @@ class Vm:
     def __init__(self, engine: wasmtime.Engine, module: wasmtime.Module) -> None:
         self._store = wasmtime.Store(engine)
         self._context = self._store._context()  # noqa: SLF001 (the unchecked calls take the raw store)
+        # Where its memory cannot be mapped from the module, filling it takes fuel.
+        self._store.set_fuel(_AMPLE_FUEL)
         exports: Any = wasmtime.Instance(self._store, module, []).exports(self._store)
         self._step, self._reserve = _raw(exports["step"]), _raw(exports["reserve"])
         self._memory, self._exports = exports["memory"], exports
@@ -76,18 +73,14 @@ class Vm:
         self._fuel, self._memory_limit = _AMPLE_FUEL, 0
         self._fuel_left, self._trap = ctypes.c_uint64(), _TRAP_POINTER()
         self._fuel_left_pointer, self._trap_pointer = ctypes.byref(self._fuel_left), ctypes.byref(self._trap)
-        self._store.set_fuel(self._fuel)
         self._mailbox: int = exports["mailbox"](self._store)
         self._peak_memory_at = self._word(self._mailbox + _PEAK_MEMORY)
         self._first_peak = self.peak_memory
         self._fetch: Callable[[bytes], bytes] | None = None
         self._can_fetch, self._blob = False, b""
         # A reset leaves the tables alone, so nothing may write to them.
-        self._can_reset = _IS_LINUX and not _libc.mprotect(
-            self._base + _STACK_TOP, _DATA_START - _STACK_TOP, mmap.PROT_READ
-        )
-        if _IS_LINUX:
-            _libc.madvise(self._base + self._size, _ADDRESS_SPACE - self._size, _MADV_HUGEPAGE)
+        self._can_reset = make_read_only(self._base + _STACK_TOP, _DATA_START - _STACK_TOP)
+        prefer_huge_pages(self._base + self._size, _ADDRESS_SPACE - self._size)
 
     def close(self) -> None:
         self._store.close()
@@ -116,10 +109,7 @@ class Vm:
         ctypes.memset(self._base + stack_start, 0, _USUAL_STACK)
         self._fetch, self._blob = None, b""
         self._set_fuel(_AMPLE_FUEL)
-        return not (
-            _libc.madvise(self._base, stack_start, _MADV_DONTNEED)
-            or _libc.madvise(self._base + used_end, self._size - used_end, _MADV_DONTNEED)
-        )
+        return drop_pages(self._base, stack_start) and drop_pages(self._base + used_end, self._size - used_end)
 
     def set_limits(self, fuel: int, memory: int) -> None:
         self._set_fuel(fuel)

@@ -1,22 +1,18 @@
 """A worker process: it runs one script at a time, each in a VM that was made fresh while it was idle."""
 
 import _thread
-import os
 import re
-import select
-import signal
-import socket
+import sys
 import time
+from pathlib import Path
 from typing import NoReturn
 
 import wasmtime
 
-from toolweave_sandbox.process.module import THREAD_STACK
+from toolweave_sandbox.process.module import THREAD_STACK, load_guest
 from toolweave_sandbox.process.vm import OUTPUT, REPORT, REQUESTS, VALUE, Vm
-from toolweave_sandbox.process.walls import Walls
 from toolweave_sandbox.wire import (
     ALLOTMENT,
-    AWAKE_SECONDS,
     HEADER,
     LATE_REQUEST_BYTES,
     MAX_VALUE_BYTES,
@@ -26,6 +22,9 @@ from toolweave_sandbox.wire import (
     frame,
     split_frames,
 )
+from toolweave_system.interfaces import AWAKE_SECONDS, HostLink
+from toolweave_system.machine import yield_processor
+from toolweave_system.worker_process import serve
 
 _OUTPUT_FRAME_BYTES = 1 << 18
 _LINE_END = re.compile(b"\n")
@@ -36,65 +35,42 @@ _DONE = frame(Notice.DONE)
 class WorkerProcess:
     """The worker's main loop: it reads the host's commands, runs each step in the VM, and sends back its frames.
 
-    The supervisor makes one, with its first VM, and never runs it. Each worker is forked with a copy, and shares every
+    A supervisor makes one, with its first VM, and never runs it. Each worker is forked with a copy, and shares every
     page of it that it does not write to.
     """
 
-    def __init__(self, engine: wasmtime.Engine, module: wasmtime.Module, walls: Walls) -> None:
-        self._walls = walls
+    def __init__(self, engine: wasmtime.Engine, module: wasmtime.Module, host: HostLink) -> None:
+        self._host, self._channel, self._incoming = host, host.socket, host.incoming
         self._engine, self._module, self._vm = engine, module, Vm(engine, module)
         self._image = self._vm.take_image()
-        # It only keeps a descriptor's number, for the host's socket.
-        channel = self._channel = socket.socket(socket.AF_UNIX)
-        self._incoming = channel.makefile("rb")
-        self._arrivals = select.poll()
-        self._arrivals.register(channel, select.POLLIN)
         self._preload = b""
         self._in_step = self._last_run_could_fetch = False
         # Whether the last answer came quickly, and whether the last script did.
         self._has_quick_answers = self._has_quick_scripts = False
         self._sending = _thread.allocate_lock()
 
-    def connect(self, channel: int) -> None:
-        """Take a copy of the descriptor of the host's socket."""
-        os.dup2(channel, self._channel.fileno())
+    def run(self) -> NoReturn:
+        """Serve the host on a thread with a large stack, until the host dies or stops this worker."""
+        self._host.run(self._serve, self._send_output_and_exit, THREAD_STACK)
 
-    def run(self, supervisor_pipe: int) -> NoReturn:
-        """Serve the host on a thread with a large stack, until the supervisor dies or stops this worker.
-
-        The main thread stays free, so the worker can end whatever the script does.
-        """
-        signal.signal(signal.SIGTERM, lambda *_: self._send_output_and_exit())
-        _thread.stack_size(THREAD_STACK)
-        self._walls.apply_to_thread()
-        # `threading` would touch some fifty pages more.
-        _thread.start_new_thread(self._serve, ())
-        os.read(supervisor_pipe, 1)
-        os._exit(0)
-
-    def _serve(self) -> NoReturn:
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        try:
-            self._walls.apply_to_process()
-            while header := self._incoming.read(HEADER.size):
-                kind, number, length = HEADER.unpack(header)
-                if kind == Command.STEP:
-                    self._step(length)
-                elif kind == Command.BEGIN:
-                    self._vm.set_limits(*ALLOTMENT.unpack(self._incoming.read(length)))
-                    if number:
-                        self._vm.allow_fetching(self._fetch)
-                    self._last_run_could_fetch = bool(number)
-                elif kind == Command.PRELOAD:
-                    if self._preload:
-                        self._renew_vm()
-                    self._preload = self._incoming.read(length)
-                    self._load_ahead()
-                elif kind == Command.ABANDON:
+    def _serve(self) -> None:
+        while header := self._incoming.read(HEADER.size):
+            kind, number, length = HEADER.unpack(header)
+            if kind == Command.STEP:
+                self._step(length)
+            elif kind == Command.BEGIN:
+                self._vm.set_limits(*ALLOTMENT.unpack(self._incoming.read(length)))
+                if number:
+                    self._vm.allow_fetching(self._fetch)
+                self._last_run_could_fetch = bool(number)
+            elif kind == Command.PRELOAD:
+                if self._preload:
                     self._renew_vm()
-                    self._load_ahead()
-        finally:
-            os._exit(0)
+                self._preload = self._incoming.read(length)
+                self._load_ahead()
+            elif kind == Command.ABANDON:
+                self._renew_vm()
+                self._load_ahead()
 
     def _renew_vm(self) -> None:
         if not self._vm.reset(self._image):
@@ -148,10 +124,10 @@ class WorkerProcess:
         """
         deadline = time.perf_counter() + AWAKE_SECONDS
         while expects_it_soon and time.perf_counter() < deadline:
-            if self._arrivals.poll(0):
+            if self._host.has_input(wait=False):
                 return True
-            os.sched_yield()
-        self._arrivals.poll()
+            yield_processor()
+        self._host.has_input(wait=True)
         return time.perf_counter() < deadline
 
     def _describe_step(self, state: State) -> list[bytes | memoryview]:
@@ -182,15 +158,14 @@ class WorkerProcess:
             self._channel.sendall(part)
 
     def _send_output_and_exit(self) -> NoReturn:
-        try:
-            with self._sending:
+        with self._sending:
+            try:
                 if self._in_step:
                     output = self._vm.copy_while_running(OUTPUT)
                     summary = frame(Notice.SUMMARY, State.STOPPED, ALLOTMENT.pack(0, self._vm.peak_memory))
                     self._send([summary, *_output_frames(output), _DONE])
-                os._exit(0)
-        finally:
-            os._exit(1)
+            finally:
+                self._host.exit()
 
 
 def _output_frames(lines: bytes | memoryview) -> list[bytes | memoryview]:
@@ -203,3 +178,8 @@ def _output_frames(lines: bytes | memoryview) -> list[bytes | memoryview]:
         parts += HEADER.pack(Notice.OUTPUT, 0, size), rest[:size]
         rest = rest[size:]
     return parts
+
+
+def main() -> NoReturn:
+    """Begin the process that `launching.launch` started. Its second argument is the cache's folder."""
+    serve(lambda host: WorkerProcess(*load_guest(Path(sys.argv[2])), host).run)

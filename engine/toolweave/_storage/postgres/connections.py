@@ -162,7 +162,7 @@ async def _log_in(
 async def _made_ready(connection: Connection, parameters: Parameters) -> Connection:
     """Set the socket's options, and find out whether a pooler is in between."""
     try:
-        if connection.socket.family != socket.AF_UNIX:
+        if connection.socket.family in (socket.AF_INET, socket.AF_INET6):
             for option in parameters.socket_options:
                 # The system may lack the option, or refuse so large a value.
                 with suppress(OSError):

@@ -169,7 +169,7 @@ class Client:
                 anchored[key] = str((Path.cwd() if is_for_here else project) / path)
         arguments = anchored["args"] if isinstance(anchored.get("args"), list) else []
         words = [anchored.get("command"), *arguments, *str(anchored.get("headersHelper", "")).split()]
-        relative = (word for word in words if isinstance(word, str) and word and not word.startswith("/"))
+        relative = (word for word in words if isinstance(word, str) and word and not Path(word).anchor)
         if any(os.path.exists(project / word) for word in relative):  # noqa: PTH110 (pathlib raises for a long name)
             anchored.setdefault("cwd", str(project))
         return anchored
@@ -184,6 +184,11 @@ def in_seconds(entry: Members, least: float = 0) -> Members:
 def user_folder(variable: str, default: str) -> Path:
     """Give the folder that an environment variable names, or else the default one in the user's home."""
     return Path(os.environ.get(variable) or Path.home() / default)
+
+
+def beneath(variable: str, name: str) -> list[Path]:
+    """List a folder inside the one that an environment variable names, if it is set. Windows names its own so."""
+    return [Path(folder, name)] if (folder := os.environ.get(variable)) else []
 
 
 def _up_to_repository(start: Path) -> list[Path]:

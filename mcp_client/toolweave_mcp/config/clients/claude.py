@@ -7,13 +7,17 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
-from toolweave_mcp.config.clients.base import Client, in_seconds, user_folder
+from toolweave_mcp.config.clients.base import Client, beneath, in_seconds, user_folder
 from toolweave_mcp.config.entries import simplified
 from toolweave_mcp.config.reading import Members, items, members, names
 from toolweave_mcp.config.restrictions import Restrictions, patterns_after
 from toolweave_mcp.config.translation import translated, with_texts
 
-_MANAGED_FOLDERS = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
+_MANAGED_FOLDERS = (
+    Path("/etc/claude-code"),
+    Path("/Library/Application Support/ClaudeCode"),
+    *beneath("PROGRAMFILES", "ClaudeCode"),
+)
 _FILE_NAMES = (".claude.json", ".mcp.json", "managed-mcp.json")
 
 

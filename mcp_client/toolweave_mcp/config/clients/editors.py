@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from toolweave_mcp.config.clients.base import Client, in_seconds, user_folder
+from toolweave_mcp.config.clients.base import Client, beneath, in_seconds, user_folder
 from toolweave_mcp.config.reading import Members, items, members, names
 from toolweave_mcp.config.restrictions import Action, Restrictions, Rule, patterns_after
 from toolweave_mcp.config.translation import is_set, translated, with_texts
@@ -41,7 +41,7 @@ class VsCode(Client):
         is_users = folder.name == "User" or folder.parts[-3:-1] == ("User", "profiles")
         if not is_users and folder.name != ".vscode":
             return []
-        user = folder if is_users else platformdirs.user_config_path("Code") / "User"
+        user = folder if is_users else platformdirs.user_config_path("Code", appauthor=False, roaming=True) / "User"
         return [user / "settings.json", *self.in_folders(".vscode/settings.json")]
 
     def restrict(self, restrictions: Restrictions, entry: Members, settings: Members, path: Path | None) -> None:
@@ -115,10 +115,10 @@ class Zed(Client):
         return entry if default is None else {"timeout": default} | entry
 
     def side_paths(self) -> list[Path]:
-        if self.file.location.parent.name not in (".zed", "zed"):
+        if self.file.location.parent.name not in (".zed", "zed", "Zed"):
             return []
-        user = user_folder("XDG_CONFIG_HOME", ".config") / "zed"
-        return [user / "settings.json", *self.in_folders(".zed/settings.json")]
+        users = [user_folder("XDG_CONFIG_HOME", ".config") / "zed", *beneath("APPDATA", "Zed")]
+        return [*(folder / "settings.json" for folder in users), *self.in_folders(".zed/settings.json")]
 
     def restrict(self, restrictions: Restrictions, entry: Members, settings: Members, path: Path | None) -> None:
         self.adopt_entry(restrictions, entry, settings)

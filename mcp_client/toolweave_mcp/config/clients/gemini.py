@@ -3,12 +3,16 @@
 import re
 from pathlib import Path
 
-from toolweave_mcp.config.clients.base import Client, in_seconds, user_folder
+from toolweave_mcp.config.clients.base import Client, beneath, in_seconds, user_folder
 from toolweave_mcp.config.reading import Members, items, members, names
 from toolweave_mcp.config.restrictions import Action, Restrictions, Rule, patterns_after
 from toolweave_mcp.config.translation import bare_reference, is_set, optional_bare_reference, translated, with_texts
 
-_SYSTEM_FOLDERS = (Path("/etc/gemini-cli"), Path("/Library/Application Support/GeminiCli"))
+_SYSTEM_FOLDERS = (
+    Path("/etc/gemini-cli"),
+    Path("/Library/Application Support/GeminiCli"),
+    *beneath("PROGRAMDATA", "gemini-cli"),
+)
 _SWITCHES = "mcp-server-enablement.json"
 _DECISIONS: dict[str, Action] = {"allow": "allow", "ask_user": "ask"}
 _VARIABLE = re.compile(r"\$\{[^{}]*\}|\$([A-Za-z_]\w*)")

@@ -4,7 +4,9 @@ Such a child may outlive the host. With a copy of a descriptor, it would keep a 
 """
 
 import os
+import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -16,6 +18,12 @@ class _HasDescriptor(Protocol):
 _File = TypeVar("_File", bound=_HasDescriptor)
 
 _withheld: weakref.WeakSet[_HasDescriptor] = weakref.WeakSet()
+
+
+def after_fork(callback: Callable[[], object]) -> None:
+    """Have a function called in each child that this process forks. Windows has no such children."""
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=callback)
 
 
 def withhold(file: _File) -> _File:
@@ -35,4 +43,4 @@ def _replace_descriptors() -> None:
     _withheld.clear()
 
 
-os.register_at_fork(after_in_child=_replace_descriptors)
+after_fork(_replace_descriptors)

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextvars
-import os
 from time import perf_counter
 
-from toolweave_sandbox.wire import AWAKE_SECONDS
+from toolweave_system.interfaces import AWAKE_SECONDS
+from toolweave_system.machine import yield_processor
 
 
 class StayAwake:
@@ -34,5 +34,5 @@ class StayAwake:
         self._is_ticking = perf_counter() < self._until
         if self._is_ticking:
             # The other process may need this very processor.
-            os.sched_yield()
+            yield_processor()
             self._loop.call_soon(self._tick, context=self._no_variables)

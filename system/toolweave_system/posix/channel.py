@@ -1,4 +1,4 @@
-"""The host's end of a worker's socket. It never blocks the event loop."""
+"""The host's end of a worker's socket, on an event loop that can say when a socket is ready."""
 
 import asyncio
 import contextvars
@@ -6,18 +6,14 @@ import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from toolweave_sandbox.host.awake import StayAwake
+from toolweave_system.awake import StayAwake
 
 _READ_BYTES = 1 << 18
 _JOINED_BYTES = 1 << 20
 
 
-class Channel:
-    """Sends bytes to one worker, and passes on what it sends back.
-
-    It calls `on_data` with each chunk, which is valid only during that call. If the connection breaks, it calls
-    `on_lost` once, with whether the worker left our bytes unread.
-    """
+class CallbackChannel:
+    """A `Channel` that uses callbacks alone, since a task switch for each frame would cost more than a short script."""
 
     def __init__(self, connection: socket.socket, scratch: memoryview) -> None:
         self.on_data: Callable[[memoryview], None] = lambda data: None
@@ -40,7 +36,6 @@ class Channel:
         return memoryview(bytearray(_READ_BYTES))
 
     def send(self, parts: Sequence[bytes | memoryview], size: int) -> None:
-        """Send the parts in order, queueing what the socket cannot take yet. A small `size` joins them first."""
         if self.closed:
             return
         is_backed_up = bool(self._unsent)
@@ -52,7 +47,6 @@ class Channel:
         self._awake.asked()
 
     async def drain(self) -> None:
-        """Wait until the socket has taken all that was sent, or is closed."""
         if self._unsent:
             self._drained = asyncio.Event()
             await self._drained.wait()

@@ -2,37 +2,36 @@
 
 import asyncio
 import os
-import signal
 import socket
+import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
-from toolweave_sandbox.host.forking import withhold
-from toolweave_sandbox.host.launching import launch
-from toolweave_sandbox.wire import START, STOP, SUPERVISOR_COMMAND, Wall
+from toolweave_system.forking import withhold
+from toolweave_system.interfaces import START, STOP, SUPERVISOR_COMMAND, Launched, Wall
+from toolweave_system.posix.channel import CallbackChannel
+
+assert sys.platform != "win32"
 
 
-class SandboxUnavailable(Exception):
-    """No worker can be started."""
+class ForkedWorkers:
+    """The `WorkerGroup` of Linux and macOS. It starts a supervisor process, and has that fork and stop workers."""
 
-
-class SupervisorHandle:
-    """Starts a supervisor process, and has it start and stop workers."""
-
-    def __init__(self) -> None:
+    def __init__(self, launch: Callable[[], Launched]) -> None:
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
-        self._process, self._control = launch()
+        self._scratch = CallbackChannel.new_scratch()
+        self._supervisor = launch()
+        self._process, self._control = self._supervisor.process, self._supervisor.socket
         self._owner = os.getpid()
 
     async def wait_until_ready(self) -> Wall:
-        """Wait until it has loaded the guest, and give the walls that its workers have."""
         assert self._process.stderr
-        with self._process.stderr as stderr:
+        with self._process.stderr:
             if not (walls := await self._loop.sock_recv(self._control, 1)):
-                lines = stderr.read().decode(errors="replace").strip().splitlines()
-                raise SandboxUnavailable(lines[-1] if lines else "its supervisor was killed")
+                raise self._supervisor.failure()
         # It sends nothing more, so the socket turns readable only when it dies.
         self._loop.add_reader(self._control, self._on_death)
         return Wall(walls[0])
@@ -45,17 +44,15 @@ class SupervisorHandle:
         except OSError as error:
             return isinstance(error, BlockingIOError)
 
-    def start_worker(self, number: int) -> socket.socket:
-        """Have a worker forked, and give its socket. What is sent before the worker exists waits for it."""
+    async def start_worker(self, number: int) -> CallbackChannel:
         ours, theirs = map(withhold, socket.socketpair())
         self._send_command(SUPERVISOR_COMMAND.pack(START, number), theirs)
-        return ours
+        return CallbackChannel(ours, self._scratch)
 
     def stop_worker(self, number: int) -> None:
         self._send_command(SUPERVISOR_COMMAND.pack(STOP, number), None)
 
     async def close(self) -> None:
-        """End the supervisor and its workers."""
         if self._control.fileno() < 0:
             return
         self._loop.remove_reader(self._control)
@@ -69,7 +66,7 @@ class SupervisorHandle:
         """Kill the supervisor's process group, which has its workers too. In a forked child, do nothing."""
         if self._process.returncode is None and os.getpid() == self._owner:
             with suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                self._supervisor.kill()
 
     def _on_death(self) -> None:
         self._loop.remove_reader(self._control)

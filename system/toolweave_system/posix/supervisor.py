@@ -3,6 +3,7 @@
 It has no threads, so forking is safe, and it was started with an empty environment, so workers hold no secrets.
 """
 
+import _thread
 import gc
 import os
 import select
@@ -11,27 +12,65 @@ import socket
 import sys
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from toolweave_sandbox.process.module import load_guest
-from toolweave_sandbox.process.walls import Walls, find_walls
-from toolweave_sandbox.process.worker import WorkerProcess
-from toolweave_sandbox.wire import START, SUPERVISOR_COMMAND
+from toolweave_system.interfaces import START, STOP_SECONDS, SUPERVISOR_COMMAND, PrepareWorker
+from toolweave_system.posix import walls
 
-# How long a worker has to send its script's output before it is killed.
-_GRACE_SECONDS = 0.1
+assert sys.platform != "win32"
+
 _TICK_SECONDS = 1.0
+
+
+class _Link:
+    """The `HostLink` of a forked worker. It is made before the fork, so that a worker has little to do."""
+
+    # The end of a pipe to which nothing is ever written. A read returns when the supervisor dies.
+    lifeline: int
+
+    def __init__(self, ready: walls.Walls) -> None:
+        self._walls = ready
+        # It only keeps a descriptor's number, for the host's socket.
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.incoming = self.socket.makefile("rb")
+        self._arrivals = select.poll()
+        self._arrivals.register(self.socket, select.POLLIN)
+
+    def has_input(self, *, wait: bool) -> bool:
+        return bool(self._arrivals.poll(None if wait else 0))
+
+    def run(self, serve: Callable[[], None], on_stop: Callable[[], None], stack_size: int) -> NoReturn:
+        signal.signal(signal.SIGTERM, lambda *_: on_stop())
+        _thread.stack_size(stack_size)
+        self._walls.apply_to_thread()
+        # `threading` would touch some fifty pages more.
+        _thread.start_new_thread(self._serve, (serve,))
+        os.read(self.lifeline, 1)
+        self.exit()
+
+    def exit(self) -> NoReturn:
+        os._exit(0)
+
+    def _serve(self, serve: Callable[[], None]) -> NoReturn:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        try:
+            self._walls.apply_to_process()
+            serve()
+        finally:
+            self.exit()
 
 
 class Supervisor:
     """The supervisor's main loop, and the workers that it has forked."""
 
-    def __init__(self, control: socket.socket, cache: Path) -> None:
+    def __init__(self, control: socket.socket, prepare: PrepareWorker) -> None:
         self._control = control
         self._host = os.getppid()
-        self.walls = find_walls()
-        self._worker = WorkerProcess(*load_guest(cache), Walls(self.walls))
+        self.walls = walls.find_walls()
+        self._link = _Link(walls.Walls(self.walls))
+        self._run_worker = prepare(self._link)
         # The socket of each worker that is still to be forked, by its number.
         self._to_fork: OrderedDict[int, int] = OrderedDict()
         # The process id of each worker, by its number. None is reaped before it is stopped, so no id is ever another's.
@@ -40,8 +79,7 @@ class Supervisor:
         self._stopping: dict[int, float] = {}
         self._commands = select.poll()
         self._commands.register(control, select.POLLIN)
-        # Nothing is ever written here. The workers read the end of it when this process dies.
-        self._lifeline, _ = os.pipe()
+        self._link.lifeline, _ = os.pipe()
 
     def run(self) -> None:
         """Follow the host's commands until the host is gone, and then kill every worker."""
@@ -64,7 +102,7 @@ class Supervisor:
         if self._to_fork:
             wait = 0.0
         elif self._stopping:
-            wait = _GRACE_SECONDS / 4
+            wait = STOP_SECONDS / 4
         else:
             wait = _TICK_SECONDS
         while self._commands.poll(wait * 1000):
@@ -78,7 +116,7 @@ class Supervisor:
                 os.close(self._to_fork.pop(number))
             elif worker := self._workers.pop(number, None):
                 os.kill(worker, signal.SIGTERM)
-                self._stopping[worker] = time.monotonic() + _GRACE_SECONDS
+                self._stopping[worker] = time.monotonic() + STOP_SECONDS
             wait = 0
         return True
 
@@ -93,10 +131,10 @@ class Supervisor:
     def _become_worker(self, channel: int) -> NoReturn:
         try:
             os.close(self._control.fileno())
-            self._worker.connect(channel)
+            os.dup2(channel, self._link.socket.fileno())
             # Below the lifeline are the socket and the compiled module. Above it are other workers' descriptors.
-            os.closerange(self._lifeline + 1, _find_descriptor_bound())
-            self._worker.run(self._lifeline)
+            os.closerange(self._link.lifeline + 1, _find_descriptor_bound())
+            self._run_worker()
         finally:
             os._exit(1)
 
@@ -117,10 +155,9 @@ def _find_descriptor_bound() -> int:
     return os.sysconf("SC_OPEN_MAX")
 
 
-def main() -> None:
-    """Run the supervisor. Its arguments are the descriptor of the host's socket, and the cache's folder."""
-    control = socket.socket(fileno=int(sys.argv[1]))
-    supervisor = Supervisor(control, Path(sys.argv[2]))
+def supervise(control: socket.socket, prepare: PrepareWorker) -> NoReturn:
+    """Be the supervisor of the host whose socket this is."""
+    supervisor = Supervisor(control, prepare)
     # The host reads stderr only to explain a failed start.
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
     # Collecting in a worker would otherwise copy the pages that it shares with this process.

@@ -10,7 +10,9 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-from toolweave_sandbox.wire import Wall
+from toolweave_system.interfaces import POSSIBLE_WALLS, WORKER_MEMORY, Wall
+
+assert sys.platform != "win32"
 
 # Memory, waiting, signals to itself, and the descriptors that it already has.
 _SYSTEM_CALLS = """
@@ -29,8 +31,7 @@ _LIMITS = {
 }
 # macOS refuses a limit below the address space already mapped, which on Arm starts at hundreds of GiB.
 if sys.platform != "darwin":
-    # The largest VM, with room for Python and for what crosses the socket.
-    _LIMITS[resource.RLIMIT_DATA] = 3 << 30
+    _LIMITS[resource.RLIMIT_DATA] = WORKER_MEMORY
 
 
 class Walls:
@@ -83,7 +84,7 @@ def find_walls() -> Wall:
             get_abi_version()
     if not (trial := os.fork()):
         found = Wall(0)
-        for wall in Wall if sys.platform == "linux" else [Wall.RLIMITS]:
+        for wall in POSSIBLE_WALLS:
             with suppress(Exception):
                 one = Walls(wall)
                 one.apply_to_thread()

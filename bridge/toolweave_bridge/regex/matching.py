@@ -1,0 +1,24 @@
+"""Searching a text for a pattern that may be hostile, without holding up the event loop."""
+
+from collections.abc import Callable
+
+from toolweave_bridge.regex.automaton import Search
+from toolweave_bridge.regex.native import compiled
+from toolweave_bridge.regex.syntax import Node
+
+# Native code takes about 15 ms for so many steps, which only a hostile pattern and text come near.
+_NATIVE_STEPS = 1 << 21
+
+
+class Regex:
+    """A compiled pattern. `quick_length` is the length of the longest text that it searches at native speed."""
+
+    def __init__(self, pattern: Node) -> None:
+        self._pattern, self._native, self.size = pattern, compiled(pattern.spelling), pattern.size
+        self.quick_length = _NATIVE_STEPS // self.size if self._native else 0
+
+    def is_in(self, text: str, pause: Callable[[], None]) -> bool:
+        """Say whether a text has a match. A long search calls `pause` often, which may raise to stop it."""
+        if self._native and len(text) <= self.quick_length:
+            return self._native(text)
+        return Search(self._pattern, pause).finds_in(text)

@@ -1,0 +1,1 @@
+"""The ways of Linux and macOS."""
