@@ -23,7 +23,7 @@ CAN_LINK_OPEN_FILES, WORKSPACE_OBSTACLE = _system.CAN_LINK_OPEN_FILES, _system.W
 open_file, read_at, replace, changed_at = _system.open_file, _system.read_at, _system.replace, _system.changed_at
 sync_file, sync_path, locked_folder = _system.sync_file, _system.sync_path, _system.locked_folder
 access_of, open_folder, can_hold_code = _system.access_of, _system.open_folder, _system.can_hold_code
-seal, is_sealed, load_open_file = _system.seal, _system.is_sealed, _system.load_open_file
+seal, is_sealed, load_code = _system.seal, _system.is_sealed, _system.load_code
 unchangeable_file = _system.unchangeable_file
 user_name, is_root = _system.user_name, _system.is_root
 

@@ -1,15 +1,16 @@
 """Running the command with a real terminal for its input and its standard error."""
 
 import os
-import pty
 import subprocess
 import sys
 from contextlib import suppress
 
+import pytest
+
 
 def run_in_terminal(*arguments, typed=b"", on_shown=lambda shown: None, **options):
     """Give the finished process, with what the terminal showed as its `stderr`."""
-    keyboard, terminal = pty.openpty()
+    keyboard, terminal = pytest.importorskip("pty").openpty()
     os.write(keyboard, typed)
     command, shown = [sys.executable, "-m", "toolweave", *arguments], b""
     with subprocess.Popen(command, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE, **options) as process:

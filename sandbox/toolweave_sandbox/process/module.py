@@ -11,7 +11,7 @@ from contextlib import chdir, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
+from typing import IO, BinaryIO
 
 import wasmtime
 from wasmtime import _ffi
@@ -82,7 +82,7 @@ def _load_installed(engine: wasmtime.Engine) -> wasmtime.Module:
                 raise GuestUnavailable(f"{path} lacks the sticky bit, which shows that no script wrote it")
             if path.with_suffix(".crc").read_bytes() != _checksum(file.read()):
                 raise GuestUnavailable(f"{path} is damaged")
-            return files.load_open_file(file, partial(wasmtime.Module.deserialize_file, engine))
+            return _load(engine, file)
     except FileNotFoundError:
         raise GuestUnavailable("there is none for this release") from None
     except (OSError, wasmtime.WasmtimeError) as error:
@@ -110,9 +110,9 @@ def _load_cached(engine: wasmtime.Engine, cache: Path) -> wasmtime.Module:
         # Wasmtime refuses a file from another version or processor, but does not notice damaged code.
         with suppress(OSError, wasmtime.WasmtimeError):
             if _is_private(compiled) and compiled.with_suffix(".crc").read_bytes() == _checksum(compiled.read_bytes()):
-                return wasmtime.Module.deserialize_file(engine, str(compiled))
+                return _load(engine, compiled)
         _save(compiled, is_for_all=False)
-        return wasmtime.Module.deserialize_file(engine, str(compiled))
+        return _load(engine, compiled)
 
 
 def _is_private(path: Path) -> bool:
@@ -125,11 +125,20 @@ def _load_afresh(engine: wasmtime.Engine) -> wasmtime.Module:
     """Compile the guest for this start alone. In a container, no folder may be both writable and executable."""
     # Every worker maps it, so none may ever change it.
     if file := files.unchangeable_file(partial(_compile_into, is_portable=False)):
-        return files.load_open_file(file, partial(wasmtime.Module.deserialize_file, engine))
+        return _load(engine, file)
     with TemporaryFile() as scratch:
         _compile_into(scratch, is_portable=False)
         scratch.seek(0)
         return wasmtime.Module.deserialize(engine, scratch.read())
+
+
+def _load(engine: wasmtime.Engine, file: Path | BinaryIO) -> wasmtime.Module:
+    def deserialize(source: str | bytes) -> wasmtime.Module:
+        if isinstance(source, bytes):
+            return wasmtime.Module.deserialize(engine, source)
+        return wasmtime.Module.deserialize_file(engine, source)
+
+    return files.load_code(file, deserialize)
 
 
 def _new_engine(*, is_portable: bool = False) -> wasmtime.Engine:

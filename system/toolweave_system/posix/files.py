@@ -123,11 +123,14 @@ def is_sealed(file: int) -> bool:
     return stat.S_ISREG(mode) and bool(mode & stat.S_ISVTX)
 
 
-def load_open_file(file: BinaryIO, load: Callable[[str], _Loaded]) -> _Loaded:
-    """Close a file, and have a library open that very one, whatever has taken its path meanwhile.
+def load_code(file: Path | BinaryIO, load: Callable[[str | bytes], _Loaded]) -> _Loaded:
+    """Have a library load a file of machine code, by a path that it can map or else as bytes.
 
-    It leaves no free descriptor below the one that the library keeps, since a worker closes all above the next one.
+    An open file is closed, and the library gets that very one, whatever has taken its path meanwhile. No descriptor is
+    left free below the one that the library keeps, since a worker closes all above the next one.
     """
+    if isinstance(file, Path):
+        return load(str(file))
     # Moved up, so that the library opens it under the number that it had.
     with os.fdopen(os.dup(file.fileno()), "rb") as moved:
         file.close()

@@ -154,9 +154,11 @@ def is_sealed(file: int) -> bool:
     return True
 
 
-def load_open_file(file: BinaryIO, load: Callable[[str], _Result]) -> _Result:
-    with file:
-        return load(str(file.name))
+def load_code(file: Path | BinaryIO, load: Callable[[str | bytes], _Result]) -> _Result:
+    # VMs share no pages here anyway, and a file that is mapped could not be replaced.
+    with file.open("rb") if isinstance(file, Path) else file as opened:
+        opened.seek(0)
+        return load(opened.read())
 
 
 def unchangeable_file(write: Callable[[BinaryIO], None]) -> BinaryIO | None:
