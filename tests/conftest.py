@@ -5,10 +5,12 @@ import pytest
 
 from cases.fixtures import TOOLS
 from scale import servers
+from systems import IS_WINDOWS
 from toolweave import Engine
 
 # These compare with a library that has no wheel for Python 3.15.
 collect_ignore = ["servers/test_stems.py"] if sys.version_info >= (3, 15) else []
+collect_ignore.append("windows/test_under_wine.py" if IS_WINDOWS else "windows/test_on_windows.py")
 
 
 @pytest.fixture(scope="session")

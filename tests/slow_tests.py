@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 # What a fresh machine lacks. Playwright drives Chromium through its own `node`.
-_PROGRAMS = {"clang", "git", "initdb", "llama-server", "micromamba", "node", "npm", "npx", "psql", "temporal"}
+_PROGRAMS = {"clang", "git", "initdb", "llama-server", "micromamba", "node", "npm", "npx", "psql", "temporal", "wine"}
 # The benchmarks use the tests' helpers too, with no test running.
 _is_quick = False
 

@@ -180,3 +180,23 @@ def test_beside_the_pydantic_and_json5_that_crewai_holds(tmp_path):
 def test_beside_fastmcp_whose_server_runs_in_this_process(tmp_path):
     done = layered(tmp_path, "fastmcp==4.2.12").run(Path(__file__).parent / "servers/fastmcp_program.py")
     assert done.stdout.splitlines() == ["opened", "7 for Ann of acme", "[(1, 2)]", "closed"], done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("python", ["3.11", "3.14"])
+@pytest.mark.parametrize(
+    "system",
+    [
+        *(
+            f"{processor}-{libc}"
+            for processor in ("x86_64", "aarch64")
+            for libc in ("manylinux_2_28", "unknown-linux-musl")
+        ),
+        *("aarch64-apple-darwin", "x86_64-apple-darwin", "x86_64-pc-windows-msvc"),
+    ],
+)
+def test_a_plain_install_needs_only_wheels(system, python):
+    target = ["--python-platform", system, "--python-version", python]
+    command = [sys.executable, "-m", "uv", "pip", "compile", "--only-binary", ":all:", *target, "pyproject.toml"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "wasmtime==" in done.stdout, done.stderr

@@ -36,7 +36,9 @@ async def test_a_run_with_one_call_touches_few_files(read_only, tmp_path):
 
 
 def test_only_the_system_package_asks_which_system_it_is_on():
-    asks = re.compile(r"sys\.platform|os\.name\b|platform\.system|hasattr\((os|signal|socket)\b|^import (fcntl|pwd)", re.M)
+    asks = re.compile(
+        r"sys\.platform|os\.name\b|platform\.system|hasattr\((os|signal|socket)\b|^import (fcntl|pwd)", re.M
+    )
     asking = {package.name for package in PACKAGES for path in package.rglob("*.py") if asks.search(path.read_text())}
     assert asking == {"system"}
 

@@ -13,6 +13,7 @@ import pytest
 
 from gateway.serving import until
 from servers.starting import config, plain
+from systems import IS_WINDOWS, not_on_windows
 from toolweave import Decision, Engine, Limits, Policy, UsageError, tool
 from toolweave._engine import engine_state
 
@@ -66,6 +67,7 @@ class Gate:
         await self.opened.wait()
 
 
+@not_on_windows("markers for journals")
 async def test_a_run_that_only_queues_holds_no_descriptor(tmp_path):
     gate, process = Gate(), psutil.Process()
     async with Engine(tools=[gate.tool], max_workers=1) as engine:
@@ -95,7 +97,9 @@ async def test_other_processes_see_a_queued_runs_claim_for_as_long_as_its_proces
     host = await asyncio.create_subprocess_exec(sys.executable, "-c", QUEUEING_HOST, tmp_path)
     async with Engine() as engine:
         try:
-            await until(lambda: len(list(tmp_path.glob("s.jsonl.runs/*.waiting"))) == 2)
+            # On Windows a queued run keeps its journal open, and has no marker.
+            claims = "s.jsonl.runs/*.jsonl" if IS_WINDOWS else "s.jsonl.runs/*.waiting"
+            await until(lambda: sum(1 for path in tmp_path.glob(claims) if not IS_WINDOWS or path.stat().st_size) == 2)
             session = await engine.session(tmp_path, id="s")
             for run_id in "bc":
                 with pytest.raises(UsageError, match="running"):
@@ -118,6 +122,7 @@ async def test_waiting_for_a_server_counts_against_the_deadline(code):
         assert engine_state(engine).registry.toolbox_of(None).sources[0].state == "connecting"
 
 
+@not_on_windows("fork")
 async def test_a_forked_child_holds_neither_a_claim_nor_a_server(place, tmp_path):
     servers = config(s=plain(tmp_path))
     # In a database, the killed host's claim lasts until its lease runs out.

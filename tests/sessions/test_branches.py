@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from systems import is_private
 from toolweave import StorageError, UsageError
 
 
@@ -129,7 +130,7 @@ async def test_an_id_cannot_leave_its_folder(engine, tmp_path, session_id):
 async def test_delete_leaves_nothing(engine, tmp_path):
     session = await engine.session(tmp_path, id="s")
     await engine.run('await tools.note({text: "secret"})', session=session)
-    assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
+    assert {is_private(path) for path in tmp_path.rglob("*")} == {True}
     await session.delete()
     with pytest.raises(StorageError, match="deleted"):
         await engine.run("return 1", session=session)

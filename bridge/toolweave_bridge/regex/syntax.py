@@ -145,7 +145,9 @@ class _Parser:
         if (most is not None and most < least) or times * item.copies > _MAX_COUNT:
             raise ValueError(f"invalid repetition size: {found[0]}")
         spelling = f"(?:{item.spelling}{{{least},{'' if most is None else most}}})"
-        node = Node("repeat", spelling, (item,), times * item.size + 1, times * item.copies, item.depth + 1, least, most)
+        node = Node(
+            "repeat", spelling, (item,), times * item.size + 1, times * item.copies, item.depth + 1, least, most
+        )
         self._items.append(_checked(node))
 
     def _add_edge(self, is_start: bool, *, is_of_line: bool = False) -> None:
