@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from toolweave_bridge.threads import Job, Outcome, outcome_of, start_in_thread
+from toolweave_system.signals import SIGNAL_SECONDS
 
 _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
@@ -56,9 +57,15 @@ class WaitingThread:
             self._jobs.put(partial(ended.append, task))
 
         self._loop.call_soon_threadsafe(start)
+        taken: list[Callable[[], object]] = []
         while not ended:
             try:
-                self._jobs.get()()
+                if not taken:
+                    # In one native step, so that an interruption which is noticed just then loses no job.
+                    taken.extend(map(self._jobs.get, [True], [SIGNAL_SECONDS]))
+                taken.pop()()
+            except queue.Empty:
+                pass
             except BaseException as error:
                 # A second one does not wait.
                 if self._interruption:

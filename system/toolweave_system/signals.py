@@ -7,6 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+# The longest that the main thread should wait on a lock at a time. On Windows, Ctrl-C does not end such a wait.
+SIGNAL_SECONDS = 0.1 if sys.platform == "win32" else None
+
 _Handler = Callable[[], object]
 
 

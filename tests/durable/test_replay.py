@@ -12,6 +12,7 @@ import pytest
 
 import toolweave_sandbox
 from durable import bank
+from systems import not_on_windows
 from toolweave import Engine, Limits
 from toolweave._journal import codec, lines
 from toolweave._journal.reading import Reader
@@ -111,6 +112,7 @@ def other_build(tmp_path):
     return os.environ | {"PYTHONPATH": str(package.parent), "XDG_CACHE_HOME": str(tmp_path / "cache")}
 
 
+@not_on_windows("compiler in these tests")
 async def test_a_run_resumes_under_another_guest_build(engine, file_session, tmp_path, other_build):
     code = "for (const n of 'abc') await tools.pay({to: JSON.stringify([n, Math.random(), Date.now()])}); return 1"
     stopped = await engine.run(code, session=file_session, run_id="run", deps=tmp_path, limits=Limits(calls=2))

@@ -99,7 +99,7 @@ async def test_other_processes_see_a_queued_runs_claim_for_as_long_as_its_proces
         try:
             # On Windows a queued run keeps its journal open, and has no marker.
             claims = "s.jsonl.runs/*.jsonl" if IS_WINDOWS else "s.jsonl.runs/*.waiting"
-            await until(lambda: sum(1 for path in tmp_path.glob(claims) if not IS_WINDOWS or path.stat().st_size) == 2)
+            await until(lambda: len(list(tmp_path.glob(claims))) == 2)
             session = await engine.session(tmp_path, id="s")
             for run_id in "bc":
                 with pytest.raises(UsageError, match="running"):

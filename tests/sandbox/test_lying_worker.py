@@ -70,12 +70,8 @@ async def run_on_liar(gate, monkeypatch):
     async def run(sent, **options):
         ours, theirs = socket.socketpair()
         theirs.setblocking(False)
-
-        async def start_worker(group, number):
-            return CallbackChannel(ours, group._scratch)
-
         with theirs, monkeypatch.context() as patch:
-            patch.setattr(ForkedWorkers, "start_worker", start_worker)
+            patch.setattr(ForkedWorkers, "start_worker", lambda group, _: CallbackChannel(ours, group._scratch))
             running = asyncio.create_task(engine.run("return 1", **options))
             with suppress(ConnectionError):
                 await asyncio.get_running_loop().sock_sendall(theirs, sent)

@@ -134,4 +134,5 @@ async def test_delete_leaves_nothing(engine, tmp_path):
     await session.delete()
     with pytest.raises(StorageError, match="deleted"):
         await engine.run("return 1", session=session)
-    assert list(tmp_path.iterdir()) == []
+    # What the folder's sessions share may have been saved meanwhile.
+    assert {path.name for path in tmp_path.iterdir()} <= {".toolweave-shared"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -14,14 +15,16 @@ import pytest
 from servers.starting import config, plain
 from toolweave import BlockingEngine, Engine, Limits, Policy, StartError, UsageError, tool
 from toolweave._run_files import files_in, save_files
+from toolweave_sandbox.host import launching
 from toolweave_system.signals import OutOfTime, time_limit
 from toolweave_system.windows import kernel, worker_process
+from toolweave_system.windows.workers import SpawnedWorkers
 
 ARGUMENTS = ["-y", "a b", "a&echo b", 'say "hi" & echo', "^|<>()", "!PATH!", "", "C:\\a b\\", 'a\\"b', "x=1;y,2", "é"]
 
 
 def children():
-    return [one for one in psutil.Process().children(recursive=True) if one.name() != "conhost.exe"]
+    return psutil.Process().children()
 
 
 @pytest.fixture
@@ -76,6 +79,14 @@ async def test_a_runaway_is_killed_and_closing_leaves_no_process():
     assert set(children()) <= set(before)
 
 
+async def test_a_burst_of_runs_takes_whichever_workers_are_ready(monkeypatch):
+    async with Engine() as engine:
+        # No other ever is.
+        monkeypatch.setattr(SpawnedWorkers, "prepare_worker", lambda group: asyncio.Future())
+        results = await asyncio.gather(*(engine.run(f"return {n}") for n in range(20)))
+    assert [result.value for result in results] == list(range(20))
+
+
 async def test_a_worker_that_dies_fails_its_run_alone():
     @tool(read_only=True)
     def kill() -> None:
@@ -87,6 +98,12 @@ async def test_a_worker_that_dies_fails_its_run_alone():
     async with Engine(tools=[kill]) as engine:
         assert (await engine.run("await tools.kill()")).error.kind == "sandbox"
         assert (await engine.run("return 1")).value == 1
+
+
+async def test_a_worker_that_cannot_start_says_why(monkeypatch):
+    monkeypatch.setattr(launching, "_PROGRAM", "import absent_module")
+    with pytest.raises(StartError, match="No module named 'absent_module'"):
+        await Engine().__aenter__()
 
 
 async def test_deep_recursion_and_large_values(engine):
@@ -162,6 +179,15 @@ def test_a_blocking_engine_with_a_policy_on_zones_and_patterns(tmp_path):
     with BlockingEngine(mcp=config(s=plain(tmp_path)), policy=policy) as engine:
         calls = [engine.run(f"await tools.mcp__s__act({{to: '{to}'}})").calls[0] for to in ("eve", "ann")]
     assert [call.status for call in calls] == ["denied", "ok"]
+
+
+def test_ctrl_c_ends_a_blocking_run():
+    @tool(read_only=True)
+    async def press() -> None:
+        signal.raise_signal(signal.SIGINT)
+
+    with BlockingEngine(tools=[press]) as engine, pytest.raises(KeyboardInterrupt):
+        engine.run("await tools.press(); for (;;);", limits=Limits(timeout=3600, fuel=10**15))
 
 
 def test_editors_of_the_configuration_take_turns(tmp_path):

@@ -64,8 +64,10 @@ async def test_a_gateway_in_front_of_a_python_server(wine):
     server = {"command": wine.python, "args": [windows_path(SERVERS / "sdk_server.py"), "stdio"]}
     (wine.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"sdk": server}}))
     (wine.folder / "policy.toml").write_text(ASK_IF_LARGE)
-    program, *arguments = wine.command("-m", "toolweave", "serve", "--mcp", "mcp.json", "--policy", "policy.toml")
-    gateway, user = StdioServerParameters(command=program, args=arguments, env=wine.env, cwd=wine.folder), User()
+    command = wine.command("-m", "toolweave", "serve", "--mcp", "mcp.json", "--policy", "policy.toml")
+    # Under Wine, Python takes only a pipe for its standard error.
+    piped = ["-c", 'exec "$@" 2> >(cat >&2)', "bash", *command]
+    gateway, user = StdioServerParameters(command="bash", args=piped, env=wine.env, cwd=wine.folder), User()
     async with Client(gateway, elicitation_callback=user) as client:
         code = "return store('a', (await tools.mcp__sdk__echo({a: 203})).structuredContent.a)"
         assert (status(await script(client, code)), len(user.questions)) == ("completed", 1)
@@ -117,7 +119,7 @@ def test_a_paused_run_and_a_large_value_move_between_systems(wine, shop, begins_
 
 def test_the_console_shows_what_waits_and_stops_on_ctrl_c(wine, shop):
     assert wine.cli("run", "refund.js", "--session", "sessions#shop", *shop).returncode == 3
-    with wine.start("-m", "toolweave", "console", "sessions", "--port", "0", *shop) as console:
+    with wine.start("-m", "toolweave", "console", "--sessions", "sessions", "--port", "0", *shop) as console:
         try:
             link = re.search(r"http://\S+", console.stderr.readline())[0]
             with httpx.Client(follow_redirects=True, trust_env=False, timeout=60) as browser:

@@ -60,9 +60,10 @@ def booted():
         report_missing("Wine and micromamba")
     with install_lock("windows"):
         _install()
-        keeper = subprocess.Popen(["wine", "cmd"], env=_environment(), stdin=subprocess.PIPE, **_QUIET)
+        # The first command makes Wine's folder, which two at once would spoil.
         subprocess.run(["wine", "winecfg", "-v", "win10"], env=_environment(), check=True, **_QUIET)
-    with keeper:
+    with subprocess.Popen(["wine", "cmd"], env=_environment(), stdin=subprocess.PIPE, **_QUIET):
+        subprocess.run(["wine", "cmd", "/c", "exit"], env=_environment(), check=True, **_QUIET)
         yield
 
 

@@ -45,6 +45,7 @@ class WorkerPool:
         self._capacity = asyncio.Semaphore(max_workers)
         self._numbers = itertools.count()
         self._idle: list[Worker] = []
+        self._next_idle: asyncio.Future[None] | None = None
         self._group: WorkerGroup | None = None
         self._starting: asyncio.Task[WorkerGroup] | None = None
         self._trimmer: asyncio.TimerHandle | None = None
@@ -65,14 +66,9 @@ class WorkerPool:
         if not (is_extra := holds_one and self.is_full):
             await self._capacity.acquire()
         try:
-            while self._idle:
-                worker = self._idle.pop()
-                if not worker.channel.closed:
-                    worker.is_extra = is_extra
-                    return worker
-            group = await self._live_group()
-            number = next(self._numbers)
-            return Worker(number, await group.start_worker(number), group, is_extra=is_extra)
+            worker = self._take_idle() or await self._take_new()
+            worker.is_extra = is_extra
+            return worker
         except BaseException as error:
             if not is_extra:
                 self._capacity.release()
@@ -92,6 +88,9 @@ class WorkerPool:
         worker.channel.on_lost = lambda unread: self._retire(worker)
         worker.idle_since = time.monotonic()
         self._idle.append(worker)
+        if self._next_idle:
+            self._next_idle.set_result(None)
+            self._next_idle = None
 
     async def close(self) -> None:
         self.is_closed = True
@@ -104,6 +103,25 @@ class WorkerPool:
             self._group.kill()
         if self._group:
             await self._group.close()
+
+    def _take_idle(self) -> Worker | None:
+        while self._idle:
+            if not (worker := self._idle.pop()).channel.closed:
+                return worker
+        return None
+
+    async def _take_new(self) -> Worker:
+        """Start a worker. Where that takes long, take one that is given back meanwhile."""
+        while True:
+            group, number = await self._live_group(), next(self._numbers)
+            if channel := group.start_worker(number):
+                return Worker(number, channel, group)
+            self._next_idle = self._next_idle or asyncio.get_running_loop().create_future()
+            await asyncio.wait([preparing := group.prepare_worker(), self._next_idle], return_when="FIRST_COMPLETED")
+            if worker := self._take_idle():
+                return worker
+            if preparing.done():
+                preparing.result()
 
     async def _live_group(self) -> WorkerGroup:
         """Give the group of workers, first starting one if there is none or its supervisor has died."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import socket
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
@@ -11,6 +12,8 @@ from toolweave_system.interfaces import STOP_SECONDS, Launched, SandboxUnavailab
 
 _READ_BYTES = 1 << 18
 _JOINED_BYTES = 1 << 20
+# More would only slow each other, and the runs that are going on.
+_SPAWNS_AT_ONCE = min(os.cpu_count() or 1, 4)
 
 
 class SpawnedWorkers:
@@ -23,20 +26,30 @@ class SpawnedWorkers:
         # Every process that is not known to have ended.
         self._launched: set[Launched] = set()
         self._workers: dict[int, Launched] = {}
-        # Those that are ready and that nobody has taken: the first, and any whose borrower gave up.
+        # Those that are ready and that nobody has taken yet.
         self._spare: list[Launched] = []
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._spawning: list[asyncio.Task[None]] = []
 
     async def wait_until_ready(self) -> Wall:
-        await self._add_spare()
+        await asyncio.wait([spawning := self.prepare_worker()])
+        spawning.result()
         assert self._walls is not None
         return self._walls
 
-    async def start_worker(self, number: int) -> "TaskChannel":
-        while not self._spare:
-            await self._add_spare()
+    def start_worker(self, number: int) -> "TaskChannel | None":
+        if not self._spare:
+            return None
         worker = self._workers[number] = self._spare.pop()
         return TaskChannel(worker.socket)
+
+    def prepare_worker(self) -> "asyncio.Future[None]":
+        self._spawning = [task for task in self._spawning if not task.done()]
+        if len(self._spawning) < _SPAWNS_AT_ONCE:
+            self._spawning.append(task := self._in_background(self._spawn()))
+            # Nobody may be left to hear that it failed.
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return self._spawning[0]
 
     def stop_worker(self, number: int) -> None:
         if worker := self._workers.pop(number, None):
@@ -63,10 +76,6 @@ class SpawnedWorkers:
         self._tasks.add(task := asyncio.Task(work, context=contextvars.Context()))
         task.add_done_callback(self._tasks.discard)
         return task
-
-    async def _add_spare(self) -> None:
-        """Spawn a worker. That goes on if this is cancelled, or runs with short timeouts might never get one."""
-        await asyncio.shield(self._in_background(self._spawn()))
 
     async def _spawn(self) -> None:
         self._launched.add(worker := await asyncio.to_thread(self._launch))
