@@ -32,11 +32,13 @@ async def test_a_run_with_one_call_touches_few_files(read_only, tmp_path):
     assert result.value == 3
     assert "stages.py" in {path.name for path in ours}
     of_system = {path for path in ours if "toolweave_system" in path.parts}
-    assert len(ours - of_system) <= 45 and len(of_system) <= 6, sorted(map(str, ours))
+    assert len(ours - of_system) <= 46 and len(of_system) <= 6, sorted(map(str, ours))
 
 
 def test_only_the_system_package_asks_which_system_it_is_on():
-    asks = re.compile(r"sys\.platform|os\.name\b|platform\.system|hasattr\((os|signal|socket)\b|^import (fcntl|pwd)", re.M)
+    asks = re.compile(
+        r"sys\.platform|os\.name\b|platform\.system|hasattr\((os|signal|socket)\b|^import (fcntl|pwd)", re.M
+    )
     asking = {package.name for package in PACKAGES for path in package.rglob("*.py") if asks.search(path.read_text())}
     assert asking == {"system"}
 

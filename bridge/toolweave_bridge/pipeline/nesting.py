@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from toolweave_bridge.limits import LimitExceeded, Limits
-from toolweave_bridge.pipeline.calls import CallGroup, CallState
+from toolweave_bridge.pipeline.calls import CallState
+from toolweave_bridge.pipeline.groups import CallGroup
 from toolweave_bridge.pipeline.state import Budget
 from toolweave_bridge.toolbox import Toolbox
 from toolweave_bridge.tools.tool import ToolBackend
@@ -79,8 +80,8 @@ def group_for_script(
         notes={} if is_subagents else outer.notes,
     )
     # The script stands where its caller does: it can pause, and be reused, exactly if that can.
-    beneath = above.beneath(call)
-    call.children = replace(
+    beneath = CallGroup.beneath(call)
+    call.children = group = replace(
         beneath,
         pipeline=pipeline,
         # A subagent runs one script after another.
@@ -94,4 +95,4 @@ def group_for_script(
     if call.reservation:
         # Its calls need room too, and would wait for this for ever.
         call.reservation.release()
-    return call.children
+    return group

@@ -34,8 +34,8 @@ from toolweave_bridge.decisions import ApprovalRequest
 from toolweave_bridge.discovery.tool_search import outside_conversation
 from toolweave_bridge.limits import LimitExceeded, Limits
 from toolweave_bridge.pipeline.approvals import ApprovalBatcher
-from toolweave_bridge.pipeline.calls import CallGroup
 from toolweave_bridge.pipeline.eager import ReadyCalls
+from toolweave_bridge.pipeline.groups import CallGroup
 from toolweave_bridge.pipeline.interfaces import PastWrite, ReusableWrites
 from toolweave_bridge.pipeline.run_policy import Branch, RunPolicy
 from toolweave_bridge.pipeline.stages import run_stages
