@@ -37,7 +37,7 @@ _MODULES = {
     "schedule": "submit",
     "agent": "agent",
     "compile": "compile",
-    "diagnose": "diagnose",
+    "diagnose": "diagnose.command",
 }
 # These start their sandbox while the engine is being imported.
 _IN_A_HURRY = ("run", "check", "resume", "apply", "replay", "serve")

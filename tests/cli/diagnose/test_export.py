@@ -17,7 +17,7 @@ from ports import free_port
 from scale.servers import PASSWORD, QUOTED_PASSWORD
 from servers.starting import config, over_http
 from servers.test_credentials import log_in
-from toolweave._cli.diagnose_credentials import Credentials
+from toolweave._cli.diagnose.credentials import Credentials
 from toolweave._storage.locations import storage_at
 
 slow = pytest.mark.slow

@@ -12,10 +12,11 @@ from pathlib import Path
 import click
 
 from toolweave._cli.address import Address, session_option
-from toolweave._cli.diagnose_checks import Check, cause_of, check_policy, check_sandbox, check_tools, unexpected
-from toolweave._cli.diagnose_credentials import Credentials
-from toolweave._cli.diagnose_export import Member, fact_members, session_members, write_export
-from toolweave._cli.diagnose_services import CheckedServers, check_storage, load_servers
+from toolweave._cli.diagnose.checks import Check, cause_of, check_policy, check_sandbox, check_tools, unexpected
+from toolweave._cli.diagnose.credentials import Credentials
+from toolweave._cli.diagnose.export import Member, fact_members, session_members, write_export
+from toolweave._cli.diagnose.servers import CheckedServers, load_servers
+from toolweave._cli.diagnose.storage import check_storage
 from toolweave._cli.setup import Setup, with_setup
 from toolweave._cli.terminal import ExitCode, one_line, reserve_stdout, say
 from toolweave_bridge.errors import UsageError
@@ -27,7 +28,6 @@ _ABOUT_SESSION = (
     "It holds the conversation, with its scripts and what the tools answered. Known credentials and secret arguments "
     "are masked, but nothing else is. Read it before you share it."
 )
-
 _HEED_IT = "Correct the file or option that it names."
 
 
@@ -72,12 +72,12 @@ def diagnose(
         say(_describe_checks(checks))
     try:
         if export_file:
-            members = diagnosis.export_members()
+            members, has_session = diagnosis.export_members(), bool(diagnosis.session)
             write_export(export_file, members)
             listing = [{"name": one.name, "size": len(one.content), "holds": one.holds} for one in members]
-            report["export"] = {"path": str(export_file), "has_session": bool(diagnosis.session), "members": listing}
+            report["export"] = {"path": str(export_file), "has_session": has_session, "members": listing}
             if not as_json:
-                say(_describe_export(export_file, members, has_session=bool(diagnosis.session)))
+                say(_describe_export(export_file, members, has_session=has_session))
     finally:
         if as_json:
             say(json.dumps(report))
@@ -105,7 +105,7 @@ class _Diagnosis:
             # First and alone, so that neither a tools file nor busy servers can disturb it.
             asyncio.run(self._check_sandbox())
             self._check_files()
-            asyncio.run(self._check_services(include_session=include_session))
+            asyncio.run(self._check_servers_and_storage(include_session=include_session))
         for text in dict.fromkeys(str(warning.message) for warning in caught):
             self.checks.append(Check("settings", "warning", "Loading them gave a warning.", _HEED_IT, text))
 
@@ -136,7 +136,7 @@ class _Diagnosis:
             checks = [unexpected("servers", error)]
         self.checks += checks
 
-    async def _check_services(self, *, include_session: bool) -> None:
+    async def _check_servers_and_storage(self, *, include_session: bool) -> None:
         servers, (storage, is_readable) = await asyncio.gather(self._check_servers(), self._check_storage())
         self.checks += [*servers, *storage]
         # Connecting may have renewed a stored token.

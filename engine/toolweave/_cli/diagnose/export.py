@@ -20,8 +20,8 @@ from urllib.parse import urlsplit
 
 from toolweave._audit.masking import Mask
 from toolweave._cli.address import Address
-from toolweave._cli.diagnose_checks import Check
-from toolweave._cli.diagnose_credentials import Credentials, without_lookalikes
+from toolweave._cli.diagnose.checks import Check
+from toolweave._cli.diagnose.credentials import Credentials, without_lookalikes
 from toolweave._cli.setup import Setup
 from toolweave._storage.interface import is_run
 from toolweave._storage.locations import storage_at
@@ -40,8 +40,7 @@ from toolweave_system.files import is_root, open_file
 _PACKAGES = (
     *("toolweave", "wasmtime", "pyseccomp", "py-landlock", "mcp", "anyio", "click", "httpx", "httpx2", "msgspec"),
     *("pydantic", "asyncpg", "temporalio", "pydantic-ai-slim", "pillow"),
-    *("langchain-core", "langgraph", "openai-agents"),
-    "onnxruntime",
+    *("langchain-core", "langgraph", "openai-agents", "onnxruntime"),
 )
 # Of these, the export tells only which are set.
 _VARIABLES = (
@@ -136,9 +135,10 @@ async def session_members(address: Address, credentials: Credentials, secret_nam
     """Give a session, its subagents' conversations and its runs' journals, masked. Damage in them does no harm."""
     storage, own = storage_at(*address.parts), list[bytes]()
     await storage.read(own.extend)
-    if not own or _decoded(own[0]).get("type") != "session":
+    header = _decoded(own[0]) if own else {}
+    if header.get("type") != "session":
         raise StorageError("There is no session there")
-    if "parentCall" in _decoded(own[0]):
+    if "parentCall" in header:
         # Only the parent's journals tell which values are secret.
         raise StorageError("It is a subagent's session. Name its parent, whose export includes it")
     files = {"session/session.jsonl": ("THE WHOLE CONVERSATION", list(map(_decoded, own)))}
@@ -198,7 +198,8 @@ def _mask_for(lines: Sequence[dict[str, Any]], credentials: Credentials, of_tool
 def _objects_in(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict):
         yield value
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        value = list(value.values())
+    for inner in value if isinstance(value, list) else ():
         yield from _objects_in(inner)
 
 

@@ -1,0 +1,1 @@
+"""`toolweave diagnose`: its checks, the masking of what they quote, and its export."""
