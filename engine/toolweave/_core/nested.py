@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Callable
 from hashlib import sha256
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,7 +19,7 @@ from toolweave._core.runner import ABANDONED, Attempt, Runner, ignore
 from toolweave._core.saved_work import SavedWork
 from toolweave._core.script import LIMIT_BY_STATE, ScriptRunner
 from toolweave._core.services import BadRequest, Options
-from toolweave._core.spec import ToolList, may_list_tools
+from toolweave._core.spec import RunSpec, ToolList, may_list_tools
 from toolweave._journal import lines
 from toolweave._journal.history import History
 from toolweave._journal.recovery import calls_beneath, count_calls, paused_writer
@@ -35,6 +35,15 @@ from toolweave_sandbox.host.messages import OutputItem, VmExit
 _TOO_MUCH_OUTPUT = (
     "The run's saved scripts and subagents passed the limit of 16 Mi characters, 100,000 items or 64 MiB of files."
 )
+
+
+class Owner(NamedTuple):
+    """A subagent's script, as the saved scripts beneath it have it. It gets their text and what they store."""
+
+    spec: RunSpec
+    # The store that it began with.
+    store: Store
+    work: SavedWork
 
 
 class NestedScripts:
@@ -54,6 +63,8 @@ class NestedScripts:
         self.paused_writer = paused_writer(history) if history else None
         # The scripts that are running, by the ids of their calls.
         self._running: dict[str, NestedRunner] = {}
+        # Those of them that subagents wrote.
+        self._owners: dict[str, Owner] = {}
         self._seeds = set(map(bytes.fromhex, history.nested_seeds if history else ()))
         root.pipeline.waits.on_change = self._also_for_each(root.review_clock_soon, lambda one: one.review_clock_soon())
         if root.journal:
@@ -67,10 +78,9 @@ class NestedScripts:
 
         return tell_all
 
-    def subagent_above(self, call: CallState) -> "NestedRunner | None":
-        """Give the runner of the subagent's script that a call is beneath, if there is one."""
-        above = (runner for runner in self._running.values() if call.id.startswith(f"{runner.call.id}/"))
-        return next((runner for runner in above if runner.saved), None) if call.pipeline.take_subagent_slot else None
+    def owner_of(self, call: CallState) -> Owner | None:
+        """Give the subagent's script that a call is beneath, if there is one."""
+        return next((owner for above, owner in self._owners.items() if call.id.startswith(f"{above}/")), None)
 
     def write(self, line: lines.Line, data: object = None) -> None:
         if journal := self.root.journal:
@@ -101,14 +111,17 @@ class NestedScripts:
         lowest = {name: min(getattr(one, name) for one in bounds) for name in Limits.model_fields}
         return lowest | {name: min(lowest[name], getattr(own, name)) for name in own.model_fields_set}
 
-    async def execute(self, runner: "NestedRunner") -> RunEnd:
-        """Run a script to its end. Raise `CallHeld` if it pauses."""
+    async def execute(self, runner: "NestedRunner", as_owner: Owner | None = None) -> RunEnd:
+        """Run a script to its end. Raise `CallHeld` if it pauses. A subagent's script runs `as_owner`."""
         call = runner.call
         self._running[call.id] = runner
+        if as_owner:
+            self._owners[call.id] = as_owner
         try:
             end = await runner.execute()
         finally:
             del self._running[call.id]
+            self._owners.pop(call.id, None)
         if end.error and end.error.kind in ("aborted", "sandbox"):
             self.root.end(RunEnd(end.error))
         # A script that was stopped in its step sends its last output late.
@@ -122,14 +135,13 @@ class NestedScripts:
 
 
 class NestedRunner(ScriptRunner):
-    """Runs the script of one call. `store` is given unless it is the one that the run began with.
-
-    Only a subagent's has `saved`. For a saved script beneath that, it is the `owner`, which gets its text and store.
-    """
+    """Runs the script of one call. `store` is given unless it is the one that the run began with."""
 
     def __init__(self, host: NestedScripts, call: CallState, attempt: Attempt, store: Store | None) -> None:
         self.call, self.script_id, self._host, self.store = call, call.id, host, store
-        self.owner = host.subagent_above(call)
+        self.owner = host.owner_of(call)
+        # None of its calls lies before this place among the run's records.
+        self.first_record = 0 if attempt.past_script else len(call.pipeline.records)
         self._printed = attempt.past_script.printed if attempt.past_script else 0
         super().__init__(host.root.runtime, attempt)
 
@@ -171,7 +183,7 @@ class NestedRunner(ScriptRunner):
 
     @property
     def keeps_values(self) -> bool:
-        return bool(self.claimed or self.owner or self.saved)
+        return bool(self.claimed or self.owner)
 
     def printed(self, output: list[OutputItem]) -> None:
         host, new = self._host, output[self._printed :]
@@ -179,7 +191,7 @@ class NestedRunner(ScriptRunner):
             return
         self._printed = len(output)
         for is_text, group in groupby(new, lambda item: bool(self.owner) and item.type != "file"):
-            work, items = (is_text and self.owner and self.owner.saved) or host.work, list(group)
+            work, items = self.owner.work if is_text and self.owner else host.work, list(group)
             if not work.add_output(items, after := work.joined_count):
                 host.root.fail("budget", _TOO_MUCH_OUTPUT)
                 return

@@ -38,8 +38,8 @@ def host_nested_scripts(runner: Runner[Any]) -> None:
 class _Host(NestedScripts):
     """The `ScriptHost` of one attempt."""
 
-    # The store after so many saved scripts have stored something.
-    _store: tuple[int, Store] | None = None
+    # The store that the run began with. It is decoded only once a saved script has stored something.
+    _first_store: Store | None = None
 
     async def pin(self, backend: ToolBackend) -> None:
         script, root = cast(SavedScriptBackend, backend).script, self.root
@@ -59,7 +59,6 @@ class _Host(NestedScripts):
         if backend.secret_names:
             # A default may be one too.
             state.secrets = (await sliced(secret_values, inputs, backend.secret_names)).union(state.secrets)
-        first_record = 0 if state.earlier else len(state.pipeline.records)
         try:
             runner = await self._runner_for(script, inputs, state)
         except StorageError as error:
@@ -72,7 +71,7 @@ class _Host(NestedScripts):
             raise ToolError(_failure_of(script, end.error) + _on_unlisted_tool(runner))
         for message in dict.fromkeys(end.unhandled):
             call.add_note(Note(f"Unhandled rejection in {script.name}: {await call.mask(message[:300])}"))
-        _name_sources(state, first_record)
+        _name_sources(state, runner.first_record)
         return Encoded(bytes(end.json or b"null"))
 
     async def _runner_for(self, script: SavedScript, inputs: dict[str, Any], call: CallState) -> NestedRunner:
@@ -82,8 +81,8 @@ class _Host(NestedScripts):
         stored_before = past.stored_before if past else None
         requests = deque(await open_requests(past)) if past else None
         given = await past.inputs.load() if past else encode(inputs)
-        owner = self.subagent_above(call)
-        store = _store_of(owner, stored_before) if owner else await self._store_after(stored_before)
+        owner = self.owner_of(call)
+        store = owner.work.store_after(owner.store, stored_before) if owner else await self._store_after(stored_before)
         call.stop_if_ended()
         seed = bytes.fromhex(past.seed) if past else self.next_seed(script.name, inputs)
         line = lines.Enter(call=call.id, verdict=call.record.verdict, rule=call.record.rule, seed=seed.hex())
@@ -112,16 +111,12 @@ class _Host(NestedScripts):
         """Give the store once so many saved scripts, or all so far, have stored. Give None if it is as it began."""
         if not (len(self.work.stored) if count is None else count):
             return None
-        if not self._store or (count is not None and count < self._store[0]):
+        if not self._first_store:
             claimed = self.root.claimed
             data = claimed and claimed.start_data
             outside = await placements_of(data, claimed.session, claimed.run_id) if claimed and data else {}
-            self._store = 0, Store(decode(self.root.attempt.store or b"{}"), outside)
-        (done, store), count = self._store, len(self.work.stored) if count is None else count
-        for stored in self.work.stored[done:count]:
-            store = store.changed(stored.changes, stored.outside)
-        self._store = count, store
-        return store
+            self._first_store = Store(decode(self.root.attempt.store or b"{}"), outside)
+        return self.work.store_after(self._first_store, count)
 
     def _leave(self, runner: NestedRunner, end: RunEnd) -> None:
         """Record what a script that has ended used and stored."""
@@ -132,16 +127,7 @@ class _Host(NestedScripts):
         self.write(lines.Leave(script=runner.call.id, fuel=runner.usage.fuel), stored)
         self.work.fuel += runner.usage.fuel - past.fuel
         if stored:
-            ((runner.owner and runner.owner.saved) or self.work).stored.append(stored)
-
-
-def _store_of(subagent: NestedRunner, count: int | None) -> Store:
-    """Give a subagent's store once so many of its script's saved scripts, or all so far, have stored."""
-    assert subagent.store and subagent.saved
-    store = subagent.store
-    for stored in subagent.saved.stored[:count]:
-        store = store.changed(stored.changes, stored.outside)
-    return store
+            (runner.owner.work if runner.owner else self.work).stored.append(stored)
 
 
 def _depth_of(call: CallState) -> int:

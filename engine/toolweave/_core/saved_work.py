@@ -15,7 +15,7 @@ from toolweave._journal import lines
 from toolweave._journal.history import History
 from toolweave._journal.past import PastScript
 from toolweave._results import RunEnd
-from toolweave._sessions.store import Placements
+from toolweave._sessions.store import Placements, Store
 from toolweave_sandbox.host.messages import OutputItem
 from toolweave_sandbox.host.output import MAX_FILE_BYTES, MAX_OUTPUT_CHARACTERS, MAX_OUTPUT_ITEMS, folded_name
 
@@ -37,6 +37,8 @@ class SavedWork:
         self._waiting: deque[tuple[int, Sequence[OutputItem]]] = deque()
         self._file_names: set[str] = set()
         self._items = self._characters = self._file_bytes = 0
+        # What `store_after` last gave, and for which count.
+        self._last_store: tuple[int, Store] | None = None
 
     @classmethod
     async def of(cls, history: History) -> "SavedWork":
@@ -92,6 +94,15 @@ class SavedWork:
         name = next(name for name in names if folded_name(name) not in self._file_names)
         self._file_names.add(folded_name(name))
         return replace(item, name=name)
+
+    def store_after(self, first: Store, count: int | None) -> Store:
+        """Give the store that began as `first`, once so many saved scripts, or all so far, have stored."""
+        count = len(self.stored) if count is None else count
+        done, store = self._last_store if self._last_store and self._last_store[0] <= count else (0, first)
+        for stored in self.stored[done:count]:
+            store = store.changed(stored.changes, stored.outside)
+        self._last_store = count, store
+        return store
 
     def with_stored(self, end: RunEnd, tainted_by: Collection[str]) -> RunEnd:
         """Add what saved scripts stored to the end of a run that has completed. Its own script has the last word."""

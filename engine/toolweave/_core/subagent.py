@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 from toolweave._core.claimed_run import recorded_tool_list
-from toolweave._core.nested import NestedRunner, NestedScripts, ResumedNestedRunner
+from toolweave._core.nested import NestedRunner, NestedScripts, Owner, ResumedNestedRunner
 from toolweave._core.runner import Attempt
 from toolweave._core.saved_work import SavedWork
 from toolweave._core.spec import Job, script_job
@@ -225,8 +225,8 @@ class Subagent:
         if fault := (job := script_job(code)).fault:
             yield ScriptResult(fault.message, True, [])
             return
-        runner = await self._runner_for(model_call, job, output_tokens)
-        end = await host.execute(runner)
+        runner, as_owner = await self._runner_for(model_call, job, output_tokens)
+        end = await host.execute(runner, as_owner)
         call.waiting_beneath = ()
         text = await sliced(runner.text_for_model, end)
         if host.root.journal:
@@ -240,8 +240,8 @@ class Subagent:
         host.write(lines.Leave(script=call.id, fuel=runner.usage.fuel))
         host.work.fuel += runner.usage.fuel
 
-    async def _runner_for(self, model_call: str, job: Job, output_tokens: int) -> "_SubagentRunner":
-        """Record that a script begins or goes on, and give its runner."""
+    async def _runner_for(self, model_call: str, job: Job, output_tokens: int) -> tuple["_SubagentRunner", Owner]:
+        """Record that a script begins or goes on. Give its runner, and what saved scripts beneath it need."""
         call, host, root = self._call, self._host, self._host.root
         past: PastScript | None = self._past if self._past and self._past.model_call == model_call else None
         history, data = root.attempt.history, lines.SubagentScript(code=job.code or "")
@@ -285,7 +285,7 @@ class Subagent:
         )
         runner = (_ResumedSubagentRunner if past else _SubagentRunner)(host, call, attempt, store)
         runner.hold(self._ticket)
-        return runner
+        return runner, Owner(spec, store, saved)
 
     @cached_property
     def _digest(self) -> str:
@@ -326,6 +326,10 @@ class _SubagentRunner(NestedRunner):
         if not self.ending.done() and self.only_waits:
             self._ticket.release_slot()
 
+    @property
+    def keeps_values(self) -> bool:
+        return True
+
     def shares_limit(self, name: str) -> bool:
         return name != "memory"
 
@@ -337,10 +341,11 @@ class _SubagentRunner(NestedRunner):
 
     def text_for_model(self, end: RunEnd) -> str:
         own = {record.id for record in self.records_by_request.values()}
-        for record in self.pipeline.records:
+        records = self.pipeline.records[self.first_record :]
+        for record in records:
             if record.parent_id in own:
                 own.add(record.id)
-        diagnosis = self.diagnosis_of([record for record in self.pipeline.records if record.id in own])
+        diagnosis = self.diagnosis_of([record for record in records if record.id in own])
         return script_text(end, self.output, diagnosis, self.limits.output_tokens, run_id=None, has_store=True)
 
 
