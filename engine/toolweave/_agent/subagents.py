@@ -166,6 +166,8 @@ class _Answers:
     def __init__(self, schema: dict[str, Any] | None) -> None:
         self._schema = schema
         self._validator: SchemaValidator | None = None
+        # The last reply that fitted the schema, and its value.
+        self._accepted: tuple[str, Any] | None = None
         self.section = None if schema is None else f"{_ON_SCHEMA}\n{encode(schema).decode()}"
 
     async def compile(self) -> None:
@@ -186,7 +188,7 @@ class _Answers:
         if not self._validator or tries >= _CORRECTIONS:
             return None
         try:
-            await sliced(_checked, message_text(pair_results(turn.messages)[-1]), self._validator)
+            await self._value_in(message_text(pair_results(turn.messages)[-1]), self._validator)
         except (NotJson, InvalidArguments) as error:
             return f"That is not JSON that fits the schema: {error}. Reply again, with only the JSON."
         return None
@@ -197,10 +199,15 @@ class _Answers:
         if not self._validator:
             return message_text(reply)
         try:
-            return await sliced(_checked, message_text(reply), self._validator)
+            return await self._value_in(message_text(reply), self._validator)
         except (NotJson, InvalidArguments):
             # The fault would quote the answer.
             raise ToolError(f"The subagent's answer did not fit `schema` in {_CORRECTIONS + 1} tries") from None
+
+    async def _value_in(self, text: str, validator: SchemaValidator) -> Any:
+        if not (self._accepted and self._accepted[0] == text):
+            self._accepted = text, await sliced(_checked, text, validator)
+        return self._accepted[1]
 
 
 def _checked(text: str, validator: SchemaValidator) -> Any:
