@@ -12,9 +12,9 @@ from typing import Any, NoReturn, TypedDict
 from toolweave._cli.saving import tell_where
 from toolweave._cli.terminal import ExitCode, one_line, say, warn
 from toolweave._engine import Engine
+from toolweave._model_text.subagent_calls import subagents_by_call
 from toolweave._results import RunResult
 from toolweave._run_files import files_in, save_files
-from toolweave_bridge.catalog import SUBAGENT
 from toolweave_bridge.records import OutputCallback, ProgressCallback
 from toolweave_bridge.values.encoding import encode
 from toolweave_system.signals import on_stop
@@ -96,12 +96,10 @@ def show_result(result: RunResult, *, as_json: bool, output: Path | None) -> boo
 
 def _tell_of_subagents_writes(result: RunResult) -> None:
     """Show a person the arguments that a model's text leaves out: of a plan, or of a run that failed."""
-    above: set[str | None] = set()
-    for call in result.calls:
-        if call.parent_id in above or (call.tool == SUBAGENT and call.read_only):
-            above.add(call.id)
-            if call.status in ("planned", "uncertain") or (result.error and call.ran and not call.read_only):
-                warn(one_line(f"By a subagent, {call.status}: {call.tool} {encode(call.arguments).decode()}"))
+    of_subagents = subagents_by_call(result.calls)
+    for call in (call for call in result.calls if call.id in of_subagents):
+        if call.status in ("planned", "uncertain") or (result.error and call.ran and not call.read_only):
+            warn(one_line(f"By a subagent, {call.status}: {call.tool} {encode(call.arguments).decode()}"))
 
 
 def exit_code_of(result: RunResult, strict: bool, is_saved: bool) -> ExitCode:
