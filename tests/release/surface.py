@@ -138,7 +138,8 @@ def _assigned_in(cls):
 
 def _of_constructor(name, cls):
     """Give nothing for a class that only the engine can make."""
-    if cls is toolweave.Session or (issubclass(cls, Exception) and not inspect.isfunction(cls.__init__)):
+    is_session = cls.__name__ in ("Session", "BlockingSession")
+    if is_session or (issubclass(cls, Exception) and not inspect.isfunction(cls.__init__)):
         return {}
     parameters = list(inspect.signature(cls).parameters.values())
     if any(one.name.startswith("_") and one.default is one.empty for one in parameters):
