@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 
 from agent.scripted import MODEL
+from homes import home_without_skills  # noqa: F401
 from models.stand_in import serving
 from toolweave import Engine, Policy, tool
 from toolweave.agent import Agent

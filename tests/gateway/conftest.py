@@ -1,6 +1,7 @@
 import pytest
 
 from gateway.serving import ERAS, Shop
+from homes import home_without_skills  # noqa: F401
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from homes import home_without_skills  # noqa: F401
 from openapi.serving import THINGS, config, opened, serving
 
 
