@@ -9,7 +9,7 @@ import click
 
 from toolweave._cli.parameters import SCRIPTS_FOLDER, read_script, saved_script_for
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import ExitCode, one_line, say
+from toolweave._cli.terminal import ExitCode, json_option, one_line, say
 from toolweave._core.spec import MAX_CODE_BYTES
 from toolweave._inspection import ScriptCheck
 from toolweave_bridge.values.encoding import encode
@@ -19,7 +19,7 @@ from toolweave_bridge.values.encoding import encode
 @click.argument("file", metavar="[FILE|NAME]", required=False)
 @click.option("-e", "code", metavar="CODE", help="The script itself, in place of FILE.")
 @with_setup
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def check(setup: Setup, file: str | None, code: str | None, as_json: bool) -> None:
     """Show the tools that a script names and the policy's verdicts, without running it.
 

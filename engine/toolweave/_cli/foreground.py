@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TypedDict
 
+import click
+
 from toolweave._cli.saving import tell_where
 from toolweave._cli.terminal import ExitCode, one_line, say, warn
 from toolweave._engine import Engine
@@ -33,6 +35,8 @@ Adviser = Callable[[RunResult], str | None]
 
 # A tool that ignores its cancellation would otherwise keep the process alive for good.
 _EXIT_SECONDS = 2.0
+
+result_json_option = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 
 
 def run_in_foreground(

@@ -14,7 +14,7 @@ import click
 from toolweave._cli.parameters import EXISTING_FILE, split_pairs
 from toolweave._cli.prompting import read_line
 from toolweave._cli.server_log import log_servers_to_file
-from toolweave._cli.terminal import ExitCode, one_line, say, warn
+from toolweave._cli.terminal import ExitCode, json_option, one_line, say, warn
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.sources import ServerStatus, status_of
 from toolweave_bridge.values.encoding import encode
@@ -146,7 +146,7 @@ def remove(name: str, path: Path) -> None:
 
 @mcp.command("list")
 @mcp_files
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def list_servers(files: tuple[Path, ...], as_json: bool) -> None:
     """Connect to each server and show how it stands. Exit with 1 if one that is enabled cannot be used."""
     server_pool = ServerPool(files or True)

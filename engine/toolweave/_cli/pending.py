@@ -13,7 +13,7 @@ from toolweave._audit.summaries import CallSummary, SummarisedRun, summarise
 from toolweave._cli.address import Address
 from toolweave._cli.advice import recorded_advice, why_it_waits
 from toolweave._cli.audit import shown_arguments, with_filters
-from toolweave._cli.terminal import one_line, say, warn
+from toolweave._cli.terminal import json_option, one_line, say, warn
 from toolweave._core import overview
 from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._journal.history import History
@@ -35,7 +35,7 @@ class _Unfinished(NamedTuple):
 @click.argument("address", metavar="SESSION", type=Address)
 @with_filters
 @click.option("--commands", is_flag=True, help="Print each run's evidence, and the command that goes on with it.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def pending(address: Address, commands: bool, as_json: bool, **typed: str | None) -> None:
     """List each call that waits, and each run that crashed. SESSION may be a whole folder or database."""
     found = asyncio.run(_find(address, read_filter(typed)))

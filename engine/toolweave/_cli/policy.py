@@ -8,7 +8,7 @@ import click
 
 from toolweave._cli.address import Address
 from toolweave._cli.parameters import EXISTING_FILE, read_identity
-from toolweave._cli.terminal import one_line, reserve_stdout, say, warn
+from toolweave._cli.terminal import json_option, one_line, reserve_stdout, say, warn
 from toolweave._cli.tools_file import load_tools_files
 from toolweave._core.rejudging import Change, Report, rejudge
 from toolweave_bridge.catalog import Catalog
@@ -30,7 +30,7 @@ def policy() -> None:
 @click.option(
     "--identity", "members", metavar="MEMBER", multiple=True, help="In place of the identity that each run had."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def test(file: Path, place: Address, tool_files: tuple[Path, ...], members: tuple[str, ...], as_json: bool) -> None:
     """List the recorded calls whose verdict would change under FILE. LOCATION is a session, folder or database."""
     rules, identity = rules_of(Policy.load(file)), read_identity(members)

@@ -10,7 +10,7 @@ import click
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
-from toolweave._cli.foreground import Display, run_in_foreground, show_result
+from toolweave._cli.foreground import Display, result_json_option, run_in_foreground, show_result
 from toolweave._cli.parameters import read_json, read_limits
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
@@ -35,7 +35,6 @@ _directory_option = click.option(
     callback=lambda context, option, folder: os.chdir(folder) if folder else None,
     help="Work in this folder, as the run did.",
 )
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
 
 
 @click.command()
@@ -51,7 +50,7 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print the w
 @_directory_option
 @output_option
 @click.option("--strict", is_flag=True, help="Also fail if any call did.")
-@_json_option
+@result_json_option
 def resume(
     setup: Setup,
     run_id: str,
@@ -108,7 +107,7 @@ def resume(
 @_directory_option
 @output_option
 @click.option("--strict", is_flag=True, help="Also fail if any call did.")
-@_json_option
+@result_json_option
 def apply(setup: Setup, run_id: str, address: Address, output: Path | None, strict: bool, as_json: bool) -> None:
     """Approve a dry run's writes, and run its script for real. Applying it again repeats nothing."""
     engine, limits = _engine_to_go_on(setup), read_limits(setup.limits)
@@ -144,7 +143,7 @@ def _split_resolution(pair: str, history: History) -> tuple[str, str]:
 @click.argument("run_id", metavar="RUN")
 @session_option(required=True)
 @output_option
-@_json_option
+@result_json_option
 def replay(run_id: str, address: Address, output: Path | None, as_json: bool) -> None:
     """Run a script again from its journal, with no tool executed. It exits as the run did, or with 1 if it diverges."""
     engine = Engine()
@@ -159,7 +158,7 @@ def replay(run_id: str, address: Address, output: Path | None, as_json: bool) ->
 @click.argument("run_id", metavar="RUN")
 @session_option(required=True)
 @output_option
-@_json_option
+@result_json_option
 def cancel(run_id: str, address: Address, output: Path | None, as_json: bool) -> None:
     """End an unfinished run for good. Its finished writes stand."""
 

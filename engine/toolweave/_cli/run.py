@@ -9,7 +9,7 @@ import click
 
 from toolweave._cli.address import Address, session_option
 from toolweave._cli.advice import advice_on
-from toolweave._cli.foreground import Display, run_in_foreground
+from toolweave._cli.foreground import Display, result_json_option, run_in_foreground
 from toolweave._cli.parameters import SCRIPTS_FOLDER, check_inputs, read_inputs, read_script, saved_script_for
 from toolweave._cli.saving import output_option
 from toolweave._cli.setup import Setup, with_setup
@@ -37,7 +37,7 @@ from toolweave_bridge.errors import UsageError
 @with_setup
 @output_option
 @click.option("--strict", is_flag=True, help="Also fail if any call did.")
-@click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
+@result_json_option
 def run(
     setup: Setup,
     file: str | None,

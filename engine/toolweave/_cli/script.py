@@ -13,7 +13,7 @@ from toolweave._cli.address import Address, session_option
 from toolweave._cli.drafting import call_of_saved_script, draft_script, draft_test, require_completed
 from toolweave._cli.parameters import SCRIPTS_FOLDER, read_limits, read_script, saved_script, scripts_option
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import ExitCode, one_line, say, warn
+from toolweave._cli.terminal import ExitCode, json_option, one_line, say, warn
 from toolweave._core.engine_state import EngineState
 from toolweave._core.manager import RunManager
 from toolweave._core.recorded import RecordedRuns
@@ -132,7 +132,7 @@ def _write(path: Path, text: str, *, is_private: bool) -> None:
 
 @script.command("list")
 @_folder_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def list_scripts(folder: Path, as_json: bool) -> None:
     """Show the saved scripts. Exit with 1 if one cannot be used."""
     found = read_folder(folder) if folder.exists() or folder != SCRIPTS_FOLDER else None

@@ -16,7 +16,7 @@ from rich.text import Text
 from toolweave._cli.address import Address
 from toolweave._cli.call_tree import call_tree
 from toolweave._cli.pending import pending
-from toolweave._cli.terminal import ExitCode, one_line, reserve_stdout, say, warn
+from toolweave._cli.terminal import ExitCode, json_option, one_line, reserve_stdout, say, warn
 from toolweave._core import overview, stored_sessions
 from toolweave._core.recorded import RecordedRuns, result_of
 from toolweave._core.stored_sessions import copy_session
@@ -36,7 +36,6 @@ from toolweave_bridge.values.encoding import decode, encode
 from toolweave_system.files import open_file
 
 _address = click.argument("address", metavar="SESSION", type=Address)
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _PIPED_WIDTH = 1000
 _SHOWN_INPUTS = 4000
 
@@ -49,7 +48,7 @@ def session() -> None:
 @session.command("list")
 @click.argument("place", metavar="[FOLDER|URL]", type=Address, default=".")
 @click.option("--top", type=click.IntRange(1), metavar="N", help="Only the newest N. For a database, that is 100.")
-@_json_option
+@json_option
 def list_sessions(place: Address, top: int | None, as_json: bool) -> None:
     """List the sessions in a folder or database, newest first."""
     if not place.is_many:
@@ -67,7 +66,7 @@ def list_sessions(place: Address, top: int | None, as_json: bool) -> None:
 @session.command()
 @_address
 @click.argument("run_id", metavar="[RUN]", required=False)
-@_json_option
+@json_option
 def show(address: Address, run_id: str | None, as_json: bool) -> None:
     """Draw the session's branches, or show one run's source and calls."""
 
@@ -148,7 +147,7 @@ def fork(address: Address, target: Address, at: str | None) -> None:
 
 @session.command()
 @_address
-@_json_option
+@json_option
 def verify(address: Address, as_json: bool) -> None:
     """Check every journal against its hashes. SESSION may be a whole folder or database. Exit with 1 on a fault."""
     found: list[dict[str, Any]] = []

@@ -24,7 +24,7 @@ from toolweave._cli.parameters import (
     scripts_option,
 )
 from toolweave._cli.saving import output_option
-from toolweave._cli.terminal import ExitCode, one_line, say, warn
+from toolweave._cli.terminal import ExitCode, json_option, one_line, say, warn
 from toolweave._cli.worker import connect_to_temporal, with_temporal_options
 from toolweave._core import stored_sessions
 from toolweave._core.recorded import RecordedRuns
@@ -43,8 +43,6 @@ if TYPE_CHECKING:
 
 # More would push other schedules off the screen. JSON has all that Temporal remembers.
 _SHOWN_FIRINGS = 5
-
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +89,7 @@ class _Order:
 @click.option("--time-input", metavar="NAME", help="This member of `inputs` gets the time at which each run is due.")
 @with_temporal_options
 @click.option("--task-queue", default="toolweave", show_default=True, help="The queue of the workers.")
-@_json_option
+@json_option
 def submit(
     file: str | None,
     code: str | None,
@@ -248,7 +246,7 @@ def schedule() -> None:
 @schedule.command("list")
 @click.option("--session", "address", type=Address, metavar="[LOCATION#]ID", help="Only this session's.")
 @with_temporal_options
-@_json_option
+@json_option
 def list_schedules(address: Address | None, host: str | None, namespace: str | None, as_json: bool) -> None:
     """List the schedules, each with its next time and what came of its last ones."""
 

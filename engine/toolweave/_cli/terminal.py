@@ -8,12 +8,16 @@ from enum import IntEnum
 from functools import cache
 from typing import BinaryIO
 
+import click
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
 # In a label, a line break or a change of direction could also forge its neighbours, and some characters hide.
 _CONTROLS_IN_LABELS = re.compile(
     r"[\x00-\x1f\x7f-\x9f\xad\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ud800-\udfff\ufeff]"
 )
 _TOOL_LOGGER = "toolweave.tools"
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 class ExitCode(IntEnum):

@@ -18,7 +18,7 @@ from toolweave._cli.diagnose.export import Member, fact_members, session_members
 from toolweave._cli.diagnose.servers import CheckedServers, load_servers
 from toolweave._cli.diagnose.storage import check_storage
 from toolweave._cli.setup import Setup, with_setup
-from toolweave._cli.terminal import ExitCode, one_line, reserve_stdout, say
+from toolweave._cli.terminal import ExitCode, json_option, one_line, reserve_stdout, say
 from toolweave_bridge.errors import UsageError
 
 _DEFAULT_EXPORT = "toolweave-diagnosis.zip"
@@ -51,7 +51,7 @@ _HEED_IT = "Correct the file or option that it names."
     metavar="SECONDS",
     help="How long a server, a database or a file may take (20).",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 @with_setup
 def diagnose(
     setup: Setup, address: Address | None, export_file: Path | None, include_session: bool, seconds: int, as_json: bool
