@@ -14,7 +14,7 @@ import click
 from toolweave._cli.saving import tell_where
 from toolweave._cli.terminal import ExitCode, one_line, say, warn
 from toolweave._engine import Engine
-from toolweave._model_text.subagent_calls import subagents_by_call
+from toolweave._model_text.result_text import subagents_by_call
 from toolweave._results import RunResult
 from toolweave._run_files import files_in, save_files
 from toolweave_bridge.records import OutputCallback, ProgressCallback

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby, islice
 
@@ -11,9 +11,9 @@ from toolweave._model_text.call_hints import on_unawaited
 from toolweave._model_text.code_reading import Script, location_in
 from toolweave._model_text.hints import Failure, hint_for
 from toolweave._model_text.shapes import describe_sample
-from toolweave._model_text.subagent_calls import NotShown, as_caller_sees, is_subagent, starts_subagent
 from toolweave._model_text.truncate import Item, cut, fit
 from toolweave._results import RunEnd, RunError
+from toolweave_bridge.catalog import SUBAGENT
 from toolweave_bridge.declarations.render import declare_tools
 from toolweave_bridge.records import MAX_ERROR_CHARACTERS, CallRecord
 from toolweave_bridge.slicing import checkpoint
@@ -44,6 +44,13 @@ _PLANNED = (
 )
 
 
+class _NotShown(str):
+    """What a model reads in place of a call's arguments."""
+
+
+_TASK = _NotShown("{…}")
+
+
 class LatestResults:
     """Keeps the start of the last result of each of the last few tools, to describe to a model that misread one."""
 
@@ -65,7 +72,7 @@ class LatestResults:
             f"- {tool}: {describe_sample(sample, toolbox.backend_named(tool), is_cut=len(sample) == _SAMPLE_BYTES)}"
             for tool, sample in reversed(self._samples.items())
             # The keys of its answer are a model's text, which may come from what it read.
-            if not is_subagent(tool, toolbox)
+            if not _is_subagent(tool, toolbox)
         ]
         return ["The latest results had these shapes:", *lines] if lines else []
 
@@ -131,7 +138,7 @@ class Diagnosis:
     def declare_misused_tools(self) -> Iterator[str]:
         """Give the declarations of the first few tools that were called with invalid arguments."""
         names = dict.fromkeys(
-            call.tool for call in as_caller_sees(self.calls, self.toolbox) if call.status == "invalid"
+            call.tool for call in _as_caller_sees(self.calls, self.toolbox) if call.status == "invalid"
         )
         found = [tool for tool in map(self.toolbox.resolve, list(names)[:_SIGNATURES]) if isinstance(tool, Tool)]
         identifiers = self.toolbox.catalog.identifiers
@@ -165,7 +172,7 @@ def script_text(
     `run_id` is given if a session keeps the run. Without it, what it stored is kept only if it `has_store`. `unreached`
     counts the reusable writes that the script did not make.
     """
-    calls, has_store = as_caller_sees(diagnosis.calls, diagnosis.toolbox), has_store or bool(run_id)
+    calls, has_store = _as_caller_sees(diagnosis.calls, diagnosis.toolbox), has_store or bool(run_id)
     notes: list[str] = []
     files = [item for item in output if item.type == "file"]
     shown = [item for item in output if item.type != "file"]
@@ -195,7 +202,7 @@ def script_text(
     notes += diagnosis.notes_on_results()
     if unreached and not end.is_paused:
         notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
-    has_answers = bool(error) and any(starts_subagent(call) and call.status in ("ok", "reused") for call in calls)
+    has_answers = bool(error) and any(_starts_subagent(call) and call.status in ("ok", "reused") for call in calls)
     if error and can_be_reused and (unreached or has_answers or _has_reusable(calls, diagnosis.toolbox)):
         skipped = "finished subagents and writes" if has_answers else "writes"
         notes.append(
@@ -220,7 +227,7 @@ def call_text(
     result_notes: Iterable[Note] = (),
 ) -> str:
     """Give the text of a direct call, in at most so many tokens. `run_id` is given if a session keeps the run."""
-    on_calls, calls = [], as_caller_sees(calls, toolbox)
+    on_calls, calls = [], _as_caller_sees(calls, toolbox)
     if _needs_notes(end, calls):
         on_calls = _notes_on_calls(end, calls, _failed_calls(end, calls, toolbox), toolbox)
     notes = "\n".join([*on_calls, *(note.text for note in result_notes if not note.members)])
@@ -270,8 +277,52 @@ def _has_reusable(calls: Sequence[CallRecord], toolbox: Toolbox) -> bool:
     return any(call.status == "uncertain" for call in calls) or bool(_finished_writes(calls, toolbox))
 
 
+def _is_subagent(tool: str, toolbox: Toolbox | None) -> bool:
+    """Say whether a tool is ours of that name. A run that is read from its journal has no tools to tell by."""
+    backend = toolbox.backend_named(tool) if toolbox and tool == SUBAGENT else None
+    return backend.delegates if backend else tool == SUBAGENT
+
+
+def subagents_by_call(calls: Sequence[CallRecord], toolbox: Toolbox | None = None) -> dict[str, str]:
+    """Map the id of each call that starts a subagent, and of each call beneath it, to the id of the former."""
+    found: dict[str, str] = {}
+    if any(call.tool == SUBAGENT and call.read_only for call in calls) and _is_subagent(SUBAGENT, toolbox):
+        for call in calls:
+            checkpoint()
+            if call.parent_id in found:
+                found[call.id] = found[call.parent_id]
+            elif call.tool == SUBAGENT:
+                found[call.id] = call.id
+    return found
+
+
+def _as_caller_sees(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> Sequence[CallRecord]:
+    """Leave out all that a subagent was told or wrote, which may be text that its caller is not meant to read.
+
+    Its calls keep only their tool and status, and those that failed by its own mistake go.
+    """
+    if not (subagents := subagents_by_call(calls, toolbox)):
+        return calls
+    seen = []
+    for call in calls:
+        checkpoint()
+        if not (subagent := subagents.get(call.id)):
+            seen.append(call)
+        elif subagent == call.id:
+            seen.append(replace(call, arguments=_TASK))
+        elif call.ran or call.status not in ("invalid", "error", "cancelled"):
+            shown = _NotShown(f"(by the subagent of call {subagent.partition('/')[2] or '1'})")
+            seen.append(replace(call, arguments=shown, error=call.error and f"its status is {call.status}"))
+    return seen
+
+
+def _starts_subagent(call: CallRecord) -> bool:
+    """Say whether a call that `_as_caller_sees` gave is one that starts a subagent."""
+    return call.arguments is _TASK
+
+
 def _shown_arguments(call: CallRecord) -> str:
-    return call.arguments if isinstance(call.arguments, NotShown) else encode(call.arguments).decode()
+    return call.arguments if isinstance(call.arguments, _NotShown) else encode(call.arguments).decode()
 
 
 def _failed_calls(end: RunEnd, calls: Sequence[CallRecord], toolbox: Toolbox | None) -> list[CallRecord]:
@@ -311,7 +362,7 @@ def _notes_on_calls(
         parents = {call.parent_id for call in calls}
         held = [call for call in calls if call.status == "pending" and call.id not in parents]
         # A subagent may only wait for its turn at the workspace.
-        held = [call for call in held if not starts_subagent(call) or call.verdict == "ask"]
+        held = [call for call in held if not _starts_subagent(call) or call.verdict == "ask"]
         notes += _list_calls("These calls wait for approval:", held)
     notes += _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
     is_complete = end.status == "completed"
