@@ -32,7 +32,6 @@ _SAMPLE_BYTES, _SAMPLED_TOOLS = 1 << 18, 3
 _LISTED_CALLS, _LISTED_PLANS, _COUNTED_TOOLS = 10, 200, 50
 _LINE = 300
 _NAMED_TOOLS = 3
-_TASK = "{…}"
 # What reading a member that is not there tends to leave.
 _EMPTY = ("", "undefined", "{}", "[]")
 # A script that goes through an MCP result's blocks need not be told of them.
@@ -47,6 +46,9 @@ _PLANNED = (
 
 class _NotShown(str):
     """What a model reads in place of a call's arguments."""
+
+
+_TASK = _NotShown("{…}")
 
 
 class LatestResults:
@@ -200,7 +202,7 @@ def script_text(
     notes += diagnosis.notes_on_results()
     if unreached and not end.is_paused:
         notes.append(f"Writes of the earlier run that this script did not make again, and which stand: {unreached}")
-    has_answers = bool(error) and any(call.arguments == _TASK and call.status in ("ok", "reused") for call in calls)
+    has_answers = bool(error) and any(_starts_subagent(call) and call.status in ("ok", "reused") for call in calls)
     if error and can_be_reused and (unreached or has_answers or _has_reusable(calls, diagnosis.toolbox)):
         skipped = "finished subagents and writes" if has_answers else "writes"
         notes.append(
@@ -275,33 +277,48 @@ def _has_reusable(calls: Sequence[CallRecord], toolbox: Toolbox) -> bool:
     return any(call.status == "uncertain" for call in calls) or bool(_finished_writes(calls, toolbox))
 
 
+def _is_subagent(tool: str, toolbox: Toolbox | None) -> bool:
+    """Say whether a tool is ours of that name. A run that is read from its journal has no tools to tell by."""
+    backend = toolbox.backend_named(tool) if toolbox and tool == SUBAGENT else None
+    return backend.delegates if backend else tool == SUBAGENT
+
+
+def subagents_by_call(calls: Sequence[CallRecord], toolbox: Toolbox | None = None) -> dict[str, str]:
+    """Map the id of each call that starts a subagent, and of each call beneath it, to the id of the former."""
+    found: dict[str, str] = {}
+    if any(call.tool == SUBAGENT and call.read_only for call in calls) and _is_subagent(SUBAGENT, toolbox):
+        for call in calls:
+            checkpoint()
+            if call.parent_id in found:
+                found[call.id] = found[call.parent_id]
+            elif call.tool == SUBAGENT:
+                found[call.id] = call.id
+    return found
+
+
 def _as_caller_sees(calls: Sequence[CallRecord], toolbox: Toolbox | None) -> Sequence[CallRecord]:
     """Leave out all that a subagent was told or wrote, which may be text that its caller is not meant to read.
 
     Its calls keep only their tool and status, and those that failed by its own mistake go.
     """
-    if not any(call.tool == SUBAGENT and call.read_only for call in calls) or not _is_subagent(SUBAGENT, toolbox):
+    if not (subagents := subagents_by_call(calls, toolbox)):
         return calls
-    # By the id of a subagent's call or one beneath it, which of the run's calls that subagent is.
-    seen, subagents = [], dict[str | None, str]()
+    seen = []
     for call in calls:
         checkpoint()
-        if which := subagents.get(call.parent_id):
-            subagents[call.id], shown = which, _NotShown(f"(by the subagent of call {which})")
-            if call.ran or call.status not in ("invalid", "error", "cancelled"):
-                seen.append(replace(call, arguments=shown, error=call.error and f"its status is {call.status}"))
-        elif call.tool == SUBAGENT:
-            subagents[call.id] = call.id.partition("/")[2] or "1"
-            seen.append(replace(call, arguments=_NotShown(_TASK)))
-        else:
+        if not (subagent := subagents.get(call.id)):
             seen.append(call)
+        elif subagent == call.id:
+            seen.append(replace(call, arguments=_TASK))
+        elif call.ran or call.status not in ("invalid", "error", "cancelled"):
+            shown = _NotShown(f"(by the subagent of call {subagent.partition('/')[2] or '1'})")
+            seen.append(replace(call, arguments=shown, error=call.error and f"its status is {call.status}"))
     return seen
 
 
-def _is_subagent(tool: str, toolbox: Toolbox | None) -> bool:
-    """Say whether a tool is ours of that name. A run that is read from its journal has no tools to tell by."""
-    backend = toolbox.backend_named(tool) if toolbox and tool == SUBAGENT else None
-    return backend.delegates if backend else tool == SUBAGENT
+def _starts_subagent(call: CallRecord) -> bool:
+    """Say whether a call that `_as_caller_sees` gave is one that starts a subagent."""
+    return call.arguments is _TASK
 
 
 def _shown_arguments(call: CallRecord) -> str:
@@ -345,7 +362,7 @@ def _notes_on_calls(
         parents = {call.parent_id for call in calls}
         held = [call for call in calls if call.status == "pending" and call.id not in parents]
         # A subagent may only wait for its turn at the workspace.
-        held = [call for call in held if call.arguments != _TASK or call.verdict == "ask"]
+        held = [call for call in held if not _starts_subagent(call) or call.verdict == "ask"]
         notes += _list_calls("These calls wait for approval:", held)
     notes += _list_calls("These writes may or may not have happened; check before you repeat them:", uncertain)
     is_complete = end.status == "completed"
