@@ -72,7 +72,7 @@ async def test_a_gateway_in_front_of_a_python_server(wine):
         code = "return store('a', (await tools.mcp__sdk__echo({a: 203})).structuredContent.a)"
         assert (status(await script(client, code)), len(user.questions)) == ("completed", 1)
         assert "203 Grüße 中" in text(await script(client, "return load('a') + ' Grüße 中'"))
-        handed = text(await script(client, "file('a.csv', 'a\\nb\\r\\n')"))
+        handed = (await script(client, "file('a.csv', 'a\\nb\\r\\n')")).content[-1].text
     (saved,) = wine.folder.glob("local/toolweave/output/*/a.csv")
     assert (saved.read_bytes(), windows_path(saved) in handed) == (b"a\nb\r\n", True)
 

@@ -37,7 +37,7 @@ _SECRET_SETTING = re.compile(r"token|secret|key|pass|pwd|credential|auth(?!or(?!
 _PLAIN_VARIABLE = re.compile(
     r"_|(?:OLD)?PWD|HOME|HOSTNAME|USER|LOGNAME|SHELL|LANG(?:UAGE)?|LC_\w+|TZ|(?:COLOR)?TERM(?:_PROGRAM)?|LS_COLORS"
     r"|XDG_\w+|(?:MAN|PYTHON|LD_LIBRARY_)?PATH|VIRTUAL_ENV\w*|CONDA_DEFAULT_ENV|NO_PROXY|TOOLWEAVE_MODEL"
-    r"|PG(?:HOST|USER|DATABASE|SSLMODE)",
+    r"|PG(?:HOST|USER|DATABASE|SSLMODE)|USER(?:NAME|PROFILE|DOMAIN\w*)|(?:LOCAL)?APPDATA|PATHEXT|PROCESSOR_\w+|OS",
     re.I,
 )
 _PLAIN_KEYS = {
@@ -294,11 +294,11 @@ def _encodings(secret: str) -> Iterator[str]:
 
 def _is_path(value: str) -> bool:
     """Say whether a value is the path of something that exists, or that would lie in a folder that does."""
-    if not value.startswith(("/", "~/", "./")) or re.search(r"[\s=\0]", value):
+    if not (Path(value).anchor or value.replace(os.sep, "/").startswith(("~/", "./"))) or re.search(r"[\s=\0]", value):
         return False
     path = os.path.expanduser(value)  # noqa: PTH111 (pathlib raises for a long name, and with no home)
-    folder = str(Path(path).parent)
-    return os.path.exists(path) or (folder != "/" and os.path.isdir(folder))  # noqa: PTH110, PTH112
+    folder = Path(path).parent
+    return os.path.exists(path) or (str(folder) != folder.anchor and os.path.isdir(folder))  # noqa: PTH110, PTH112
 
 
 def _text_of(path: str | Path) -> str:
