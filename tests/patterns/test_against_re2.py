@@ -1,6 +1,7 @@
 """Our regular expressions take and refuse the patterns that RE2 does, and find what it finds, by both of their ways."""
 
 import random
+import time
 
 import pytest
 import re2
@@ -117,3 +118,27 @@ def test_a_hostile_search_can_be_stopped():
 
     with pytest.raises(TimeoutError):
         regex.is_in(text, pause)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "(?i)" + "[\0-\U0010ffff]?" * 1300,
+        "(?i)[" + r"\p{Any}" * 1100 + "]",
+        "(?i)" + r"\p{Cs}?" * 1100,
+        "[" + "[:a" * 60_000 + "]",
+    ],
+    ids=["wide ranges", "one wide class", "surrogates", "unclosed names"],
+)
+def test_a_hostile_pattern_compiles_quickly(pattern):
+    began = time.thread_time()
+    assert Regex(parse(pattern)).is_in("a", lambda: None)
+    assert time.thread_time() - began < 1
+
+
+def test_one_step_through_many_states_pauses():
+    pauses = []
+    search = Search(parse("(a?){1000}" * 50), lambda: pauses.append(1))
+    pauses.clear()
+    assert search.finds_in("")
+    assert len(pauses) > 10

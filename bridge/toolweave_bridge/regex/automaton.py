@@ -13,7 +13,7 @@ from toolweave_bridge.regex import syntax
 from toolweave_bridge.regex.native import compiled
 from toolweave_bridge.regex.syntax import Node
 
-_PIECE_LENGTH = 1 << 14
+_PIECE_LENGTH, _STATES_BETWEEN_PAUSES = 1 << 14, 4096
 # How many states and steps are remembered. A pattern can have exponentially many sets of states.
 _MAX_REMEMBERED = 200_000
 _MATCH = 0
@@ -71,7 +71,7 @@ class Search:
 
     def _add(self, needs: Node | None, *following: int) -> int:
         self._states.append((needs, list(following)))
-        if not len(self._states) % 4096:
+        if not len(self._states) % _STATES_BETWEEN_PAUSES:
             self._pause()
         return len(self._states) - 1
 
@@ -109,6 +109,8 @@ class Search:
                 return None
             if state not in seen:
                 seen.add(state)
+                if not len(seen) % _STATES_BETWEEN_PAUSES:
+                    self._pause()
                 needs, following = self._states[state]
                 if needs and needs.kind == "character":
                     reading.append((needs.spelling, following[0]))

@@ -8,13 +8,16 @@ from toolweave_bridge.regex.syntax import Node
 
 # Native code takes about 15 ms for so many steps, which only a hostile pattern and text come near.
 _NATIVE_STEPS = 1 << 21
+# It takes about as long to fold the case of so many characters, when it compiles a pattern.
+_NATIVE_FOLDS = 1 << 23
 
 
 class Regex:
     """A compiled pattern. `quick_length` is the length of the longest text that it searches at native speed."""
 
     def __init__(self, pattern: Node) -> None:
-        self._pattern, self._native, self.size = pattern, compiled(pattern.spelling), pattern.size
+        self._pattern, self.size = pattern, pattern.size
+        self._native = compiled(pattern.spelling) if pattern.folds <= _NATIVE_FOLDS else None
         self.quick_length = _NATIVE_STEPS // self.size if self._native else 0
 
     def is_in(self, text: str, pause: Callable[[], None]) -> bool:

@@ -10,10 +10,14 @@ _MAX_COUNT, _MAX_DEPTH = 1000, 200
 
 _PERL_CLASSES = {"d": "0-9", "s": r"\t\n\f\r ", "w": "0-9A-Za-z_"}
 _NAMED_CLASS = re.compile(r"\^?(alnum|alpha|ascii|blank|cntrl|digit|graph|lower|print|punct|space|upper|word|xdigit)")
-_CATEGORY = re.compile("Any|C[cfo]|L[lmotu]?|M[cen]?|N[dlo]?|P[cdefios]?|S[ckmo]?|Z[lps]?")
-_NOTHING = r"[^\x00-\x{10FFFF}]"
-# To Rust, the first includes what is unassigned, and the second is unknown.
-_OTHER_CATEGORIES = {"C": r"\p{Cc}\p{Cf}\p{Co}", "Cs": _NOTHING}
+_CATEGORY = re.compile("C[cfo]|L[lmotu]?|M[cen]?|N[dlo]?|P[cdefios]?|S[ckmo]?|Z[lps]?")
+# To negate every character instead, Rust would first fold the case of each.
+_NOTHING = "[0&&1]"
+# To Rust, the first includes what is unassigned, and the second is unknown. The third is a range for `_folds_in`.
+_OTHER_CATEGORIES = {"C": r"\p{Cc}\p{Cf}\p{Co}", "Cs": _NOTHING, "Any": r"\x{0}-\x{10ffff}"}
+_SPELT_RANGE = re.compile(r"\\x\{(\w+)\}-\\x\{(\w+)\}")
+# Folding the largest category takes as long as folding a range of so many characters.
+_FOLDS_IN_CATEGORY = 100_000
 _CONTROLS = dict(zip("afnrtv", b"\a\f\n\r\t\v", strict=True))
 
 _NUMBER = "0|[1-9][0-9]{0,8}"
@@ -41,6 +45,8 @@ class Node(NamedTuple):
     depth: int = 0
     least: int = 0
     most: int | None = None
+    # How many characters Rust folds to ignore case. It takes them one by one, and no limit of its own counts them.
+    folds: int = 0
 
 
 def joined(kind: Literal["sequence", "choice"], nodes: Iterable[Node]) -> Node:
@@ -49,7 +55,8 @@ def joined(kind: Literal["sequence", "choice"], nodes: Iterable[Node]) -> Node:
         return parts[0]
     spelling = ("|" if kind == "choice" else "").join(part.spelling for part in parts)
     copies, depth = max((part.copies for part in parts), default=1), max((part.depth for part in parts), default=0)
-    return Node(kind, f"(?:{spelling})", parts, sum(part.size for part in parts) + 1, copies, depth + 1)
+    size, folds = sum(part.size for part in parts) + 1, sum(part.folds for part in parts)
+    return Node(kind, f"(?:{spelling})", parts, size, copies, depth + 1, folds=folds)
 
 
 def parse(pattern: str, *, ignore_case: bool = False, by_lines: bool = False) -> Node:
@@ -66,6 +73,8 @@ class _Parser:
         self._choices: list[Node] = []
         self._items: list[Node] = []
         self._outer: list[tuple[list[Node], list[Node], set[str]]] = []
+        # Without this, each `[:` that is never closed would be followed to the pattern's end.
+        self._last_name_end = pattern.rfind(":]")
 
     def parse(self) -> Node:
         last_repeat = ""
@@ -145,8 +154,10 @@ class _Parser:
         if (most is not None and most < least) or times * item.copies > _MAX_COUNT:
             raise ValueError(f"invalid repetition size: {found[0]}")
         spelling = f"(?:{item.spelling}{{{least},{'' if most is None else most}}})"
-        node = Node("repeat", spelling, (item,), times * item.size + 1, times * item.copies, item.depth + 1, least, most)
-        self._items.append(_checked(node))
+        node = Node(
+            "repeat", spelling, (item,), times * item.size + 1, times * item.copies, item.depth + 1, least, most
+        )
+        self._items.append(_checked(node._replace(folds=item.folds)))
 
     def _add_edge(self, is_start: bool, *, is_of_line: bool = False) -> None:
         start, end = (LINE_START, LINE_END) if is_of_line or self._by_lines else (TEXT_START, TEXT_END)
@@ -156,7 +167,10 @@ class _Parser:
         self._add_class(f"[{_range(code, code)}]")
 
     def _add_class(self, spelling: str) -> None:
-        self._items.append(Node("character", f"(?i:{spelling})" if "i" in self._flags else spelling))
+        if "i" in self._flags:
+            self._items.append(Node("character", f"(?i:{spelling})", folds=_folds_in(spelling)))
+        else:
+            self._items.append(Node("character", spelling))
 
     def _read_escape(self) -> None:
         letter = self._pattern[self._at + 1 : self._at + 2]
@@ -201,11 +215,13 @@ class _Parser:
             if self._at == len(self._pattern):
                 raise ValueError(f"missing ]: {self._pattern[start:]}")
             members.append(self._read_member())
-        return f"[{negation}{''.join(members)}]"
+        # Rust would fold a category as often as it is named.
+        return f"[{negation}{''.join(dict.fromkeys(members))}]"
 
     def _read_member(self) -> str:
         pattern, start = self._pattern, self._at
-        if pattern.startswith("[:", start) and (end := pattern.find(":]", start + 2)) >= 0:
+        if pattern.startswith("[:", start) and start + 2 <= self._last_name_end:
+            end = pattern.index(":]", start + 2)
             self._at = end + 2
             if not _NAMED_CLASS.fullmatch(pattern, start + 2, end):
                 raise ValueError(f"invalid character class range: {pattern[start : self._at]}")
@@ -224,6 +240,12 @@ def _checked(node: Node) -> Node:
     if node.depth > _MAX_DEPTH:
         raise ValueError("expression nests too deeply")
     return node
+
+
+def _folds_in(spelling: str) -> int:
+    """Estimate how many characters a class has, before any negation."""
+    in_ranges = sum(int(high, 16) - int(low, 16) for low, high in _SPELT_RANGE.findall(spelling))
+    return in_ranges + spelling.count(r"\p") * _FOLDS_IN_CATEGORY
 
 
 def _range(low: int, high: int) -> str:
