@@ -7,6 +7,7 @@ import pytest
 
 from openapi.serving import THINGS, config, document, opened, operation, parameter
 from toolweave import Decision, Engine, Policy
+from toolweave_mcp.openapi.document import server_urls
 
 YAML = """\
 openapi: 3.1
@@ -30,6 +31,8 @@ paths:
               schema: {type: [integer, "null"]}
 """
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
+LONG_BOMB = f"a: &a {'x' * 100_000}\nb: &b [{'*a,' * 40}]\nc: [{'*b,' * 40}]"
+DEEP_BOMB = f"a: &a {'[' * 150}{']' * 150}\nb: {'[' * 150}*a{']' * 150}"
 
 
 @pytest.mark.parametrize("content", [YAML, "\ufeff" + YAML.replace("\n", "\r\n"), f"---\n{YAML}---\n"])
@@ -64,6 +67,8 @@ async def test_yaml_means_what_it_says(open_shop, content):
         (b"a: 1\n---\nb: 2", "several YAML documents"),
         (b"a: &a [*a]", "the alias *a"),
         (BOMB.encode(), "its aliases stand for over"),
+        (LONG_BOMB.encode(), "its aliases stand for over"),
+        (DEEP_BOMB.encode(), "line 2: it is nested more than"),
         (b"- " * 10_000, "nest"),
         (b'{"a":' * 10_000, "not valid JSON"),
     ],
@@ -74,6 +79,11 @@ async def test_what_is_no_document_is_told(open_shop, content, cause):
     status, message = await shop.failure("list")
     assert message.startswith("The API 'shop' could not be loaded: Cannot read") and cause in message, message
     assert (status, (await shop.status()).state) == ("error", "failed")
+
+
+def test_the_default_of_a_servers_variable_is_taken_as_it_is():
+    variables = {"a": {"default": "{b}{b}"}, "b": {"default": 2}}
+    assert server_urls({"servers": [{"url": "/{a}/{b}/{c}", "variables": variables}]}) == ["/{b}{b}/2/{c}"]
 
 
 async def test_a_flawed_operation_spoils_no_other_and_nothing_is_fetched(open_shop, outside):

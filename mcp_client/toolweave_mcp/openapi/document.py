@@ -12,9 +12,10 @@ from toolweave_bridge.errors import UsageError
 from toolweave_bridge.slicing import checkpoint
 from toolweave_bridge.tools.schema_graph import at_pointer
 from toolweave_mcp.config.reading import Members, fence_in, members
+from toolweave_mcp.openapi.addresses import PLACEHOLDER
 
 MAX_MEBIBYTES = 128
-_LONGEST_CHAIN = 32
+_LONGEST_CHAIN, _LONGEST_URL = 32, 2048
 _JSON_START = re.compile(rb"\s*(?:[{\[]|/[/*])")
 _CONVERT = (
     "it is Swagger 2, and only OpenAPI 3 is read. Convert it with: npx swagger2openapi DOCUMENT --outfile openapi.json"
@@ -91,13 +92,22 @@ def is_true(value: object) -> bool:
 
 def server_urls(part: Members) -> list[str]:
     """List the `servers` of a document, path or operation, with their variables at their defaults."""
-    urls = []
-    for server in map(members, servers if isinstance(servers := part.get("servers"), list) else ()):
-        url = text_at(server, "url")
-        for name, variable in members(server, "variables").items():
-            url = url.replace(f"{{{name}}}", str(members(variable).get("default", "")))
-        urls.append(url.rstrip("/"))
-    return urls
+    servers = part.get("servers")
+    return [_url_of(members(server)) for server in servers] if isinstance(servers, list) else []
+
+
+def _url_of(server: Members) -> str:
+    variables = members(server, "variables")
+
+    def filled(placeholder: re.Match[str]) -> str:
+        checkpoint()
+        if placeholder[1] not in variables:
+            return placeholder[0]
+        default = members(variables, placeholder[1]).get("default")
+        return str(default)[:_LONGEST_URL] if isinstance(default, str | int | float) else ""
+
+    # In one pass, or defaults that name other variables could double the text again and again.
+    return PLACEHOLDER.sub(filled, text_at(server, "url")[:_LONGEST_URL])[:_LONGEST_URL].rstrip("/")
 
 
 def _parsed(content: bytes) -> Any:

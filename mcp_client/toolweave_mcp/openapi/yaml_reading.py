@@ -16,6 +16,8 @@ from toolweave_bridge.values.encoding import MAX_DEPTH, TOO_DEEP
 
 # A few lines of aliases can stand for billions of values.
 _MOST_REPEATED_VALUES = 2_000_000
+# A long text counts as several values, since each alias of it is written out in the end.
+_CHARACTERS_PER_VALUE = 64
 _WORDS = {
     spelling: value
     for word, value in (("true", True), ("false", False), ("null", None))
@@ -37,6 +39,8 @@ class _Open:
     count_before: int
     # The key whose value comes next.
     key: str | None = None
+    # How many levels its deepest member has.
+    levels: int = 0
 
 
 def parse_yaml(text: str) -> Any:
@@ -68,12 +72,12 @@ def _where(mark: Any) -> str:
 
 
 class _Builder:
-    """Builds values from events. An alias shares its anchor's value, and counts as all the values in that."""
+    """Builds values from events. An alias shares its anchor's value, and counts as all its values and levels."""
 
     def __init__(self) -> None:
         self.documents: list[Any] = []
         self._open = [_Open(self.documents, None, 0)]
-        self._anchored: dict[str, tuple[Any, int]] = {}
+        self._anchored: dict[str, tuple[Any, int, int]] = {}
         self._count = self._repeated = 0
 
     def take(self, event: yaml.Event) -> None:
@@ -81,8 +85,9 @@ class _Builder:
             inner = self._open[-1]
             is_key = inner.key is None and isinstance(inner.value, dict)
             is_text = is_key or event.style or event.tag in ("!", "tag:yaml.org,2002:str")
-            self._count += 1
-            self._add(event.value if is_text else _plain_value(event.value), event.anchor, 1)
+            count = 1 + len(event.value) // _CHARACTERS_PER_VALUE
+            self._count += count
+            self._add(event.value if is_text else _plain_value(event.value), event.anchor, count, 0)
         elif isinstance(event, yaml.CollectionStartEvent):
             if len(self._open) > MAX_DEPTH:
                 raise ValueError(TOO_DEEP)
@@ -90,24 +95,27 @@ class _Builder:
             self._count += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             ended = self._open.pop()
-            self._add(ended.value, ended.anchor, self._count - ended.count_before)
+            self._add(ended.value, ended.anchor, self._count - ended.count_before, ended.levels + 1)
         elif isinstance(event, yaml.AliasEvent):
             self._repeat(event.anchor or "")
 
     def _repeat(self, anchor: str) -> None:
         if anchor not in self._anchored:
             raise ValueError(f"the alias *{anchor} has no anchor that ends before it. For a circle, use `$ref`")
-        value, count = self._anchored[anchor]
+        value, count, levels = self._anchored[anchor]
+        if len(self._open) - 1 + levels > MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
         self._count += count
         self._repeated += count
         if self._repeated > _MOST_REPEATED_VALUES:
             raise ValueError(f"its aliases stand for over {_MOST_REPEATED_VALUES:,} values")
-        self._add(value, None, count)
+        self._add(value, None, count, levels)
 
-    def _add(self, value: Any, anchor: str | None, count: int) -> None:
+    def _add(self, value: Any, anchor: str | None, count: int, levels: int) -> None:
         if anchor:
-            self._anchored[anchor] = value, count
+            self._anchored[anchor] = value, count, levels
         inner = self._open[-1]
+        inner.levels = max(inner.levels, levels)
         if isinstance(inner.value, list):
             inner.value.append(value)
         elif inner.key is None:
