@@ -1,6 +1,7 @@
 """One server's entry, in our own format."""
 
 import difflib
+import json
 import re
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
@@ -17,6 +18,8 @@ _WAYS_IN = (
     *("url", "headers", "headers_helper", "oauth", "auth", "type"),
 )
 _ONLY_FOR_MCP = ("command", "args", "pass_env", "oauth", "auth", "protocol", "roots", "trust_hints")
+# No variable, path or argument can hold one. Those that are left out stand for the bytes of a name that is not UTF-8.
+_HALF_A_PAIR = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 
 # People write ports and switches without quotes.
 Text = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, int | float) else value)]
@@ -215,6 +218,9 @@ def check_entry(given: object, kind: type[ServerEntry] | None = None) -> ServerE
     if not isinstance(given, dict):
         raise UsageError("it must be an object with a `command` or a `url`")
     try:
-        return (kind or (ApiEntry if names_api(given) else ServerEntry)).model_validate(given)
+        entry = (kind or (ApiEntry if names_api(given) else ServerEntry)).model_validate(given)
     except ValidationError as error:
         raise UsageError(describe_invalid(error).replace("Value error, ", "")) from None
+    if _HALF_A_PAIR.search(json.dumps(entry.model_dump(exclude={"description"}), ensure_ascii=False, default=str)):
+        raise UsageError("it has half of a surrogate pair, such as \\ud800. Type the character itself")
+    return entry

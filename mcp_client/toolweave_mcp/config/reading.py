@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolweave_bridge.errors import UsageError
+from toolweave_bridge.values.encoding import MAX_DEPTH, TOO_DEEP
 
 Members = dict[str, Any]
 
@@ -62,10 +63,20 @@ def parse_value(content: bytes, path: Path, *, refuses_conflicts: bool) -> Any:
         return {}
     try:
         if path.suffix.lower() == ".toml":
-            return tomllib.loads(text)
-        return _parse_json(text, _without_conflicts if refuses_conflicts else dict)
+            return _shallow(tomllib.loads(text))
+        return _shallow(_parse_json(text, _without_conflicts if refuses_conflicts else dict))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read {path}: {_cause(text, str(error).replace('<string>:', 'line '))}") from None
+
+
+def _shallow(document: Any) -> Any:
+    """Give a document back, unless it is too deep for the code that walks it by recursion."""
+    level: list[Any] = [[document]]
+    for _ in range(MAX_DEPTH + 1):
+        inner = (one for outer in level for one in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [one for one in inner if isinstance(one, dict | list)]):
+            return document
+    raise ValueError(TOO_DEEP)
 
 
 def _parse_json(text: str, make_object: Any) -> Any:
