@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from toolweave._core.recordings import parse_recording
+
 TOOLS = """
 from pathlib import Path
 from typing import Annotated, TypedDict
@@ -273,3 +275,8 @@ def test_a_script_with_a_tools_name_is_never_taken_for_that_tool(cli, save, fold
     assert refused.returncode == 2 and "another tool has its name" in refused.stderr
     assert not (tmp_path / "paid").exists()
     assert cli("run", "job", "--input", "days:=1", *GRANTS).returncode == 0
+
+
+def test_a_recording_that_is_too_deep_to_decode_is_refused():
+    with pytest.raises(ValueError, match="depth"):
+        parse_recording("[" * 100_000)

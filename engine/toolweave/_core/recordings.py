@@ -16,6 +16,7 @@ from toolweave._sessions.state import SessionState
 from toolweave._sessions.store import Store
 from toolweave_bridge.errors import UsageError
 from toolweave_bridge.values.encoding import decode, encode
+from toolweave_bridge.values.memory import decode_untrusted
 
 VERSION = 1
 _NOTICE = "This file holds real data: the inputs, stored values, arguments and results of a run."
@@ -67,7 +68,7 @@ class Recording(msgspec.Struct, omit_defaults=True, kw_only=True, forbid_unknown
 
 def parse_recording(text: str) -> Recording:
     """Read a recording's file. Raise `ValueError` with what is wrong."""
-    given = decode(text)
+    given = decode_untrusted(text.encode())
     if isinstance(given, dict) and isinstance(given.get("version"), int) and given["version"] != VERSION:
         raise ValueError(f"it has format version {given['version']}, not {VERSION}. Upgrade Toolweave")
     recording = msgspec.convert(given, Recording)
