@@ -199,6 +199,8 @@ def _lookup(connection: sqlite3.Connection, kind: Kind, wanted: Filter) -> str:
 
 def _trigrams_from(connection: sqlite3.Connection, start: str) -> Iterator[str]:
     """Give the trigrams that begin with a shorter text."""
+    # The tokenizer reads these two as U+FFFD.
+    start = start.replace("\ufffe", "\ufffd").replace("\uffff", "\ufffd")
     statement, after = "SELECT term FROM trigrams WHERE term >= ? LIMIT 1", start
     while (found := connection.execute(statement, [after]).fetchall()) and found[0][0].startswith(start):
         yield found[0][0]
