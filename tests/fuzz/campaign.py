@@ -11,7 +11,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 from cases.fixtures import TOOLS
-from fuzz import files, frames, scripts
+from fuzz import documents, files, frames, languages, scripts
 from fuzz.codec import fuzz_codec
 from toolweave import Engine, Tool
 
@@ -21,6 +21,17 @@ TARGETS = {
     "sessions": files.damaged_session,
     "journals": files.damaged_journal,
     "policies": files.damaged_policy,
+    "openapi": documents.damaged_openapi,
+    "saved": documents.damaged_saved_script,
+    "instructions": documents.damaged_instructions,
+    "images": documents.damaged_image,
+    "configs": documents.damaged_config,
+    "calls": languages.written_call,
+    "csv": languages.odd_csv,
+    "dates": languages.odd_date,
+    "conditions": languages.odd_condition,
+    "patterns": languages.large_pattern,
+    "filters": languages.odd_filter,
 }
 
 
