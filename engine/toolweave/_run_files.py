@@ -18,7 +18,7 @@ from pathlib import Path
 from toolweave._storage.locations import StrPath
 from toolweave_bridge.values.encoding import base64_size, to_valid_unicode
 from toolweave_sandbox.host.messages import OutputItem
-from toolweave_system.files import PRIVATE_FOLDER, access_of, open_folder
+from toolweave_system.files import PRIVATE_FOLDER, open_folder, permissions_of
 from toolweave_system.paths import local_name, user_folders
 
 _FOLDER_SUFFIX = ".run-files"
@@ -118,7 +118,7 @@ def _put(folder: Path, name: str, data: bytes) -> bool:
     try:
         folder.mkdir(PRIVATE_FOLDER)
     except FileExistsError:
-        if (access := access_of(folder)).is_link or not (access.is_own and folder.is_dir()):
+        if (found := permissions_of(folder)).is_link or not (found.is_own and folder.is_dir()):
             return False
     with open_folder(folder) as open_inside:
         if os.path.lexists(path := folder / name):

@@ -25,7 +25,7 @@ SUPERVISOR_COMMAND = struct.Struct("<cQ")
 START, STOP = b"+", b"-"
 
 
-class FileAccess(NamedTuple):
+class Permissions(NamedTuple):
     """Who can change a file or folder."""
 
     owner: int | str

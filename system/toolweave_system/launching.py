@@ -28,7 +28,7 @@ def launch_python(code: str, arguments: list[str]) -> Launched:
         command = [python, "-IS", "-X", "utf8", "-c", code, "-", *arguments]
         ours, theirs = socket_pair()
         # With no console, it is out of reach of Ctrl-C.
-        process = job.start(command, subprocess.DETACHED_PROCESS, env=env, cwd=env.get("SYSTEMROOT"))
+        process = job.start(command, subprocess.DETACHED_PROCESS, waits=True, env=env, cwd=env.get("SYSTEMROOT"))
         assert process.stdin
         with theirs:
             process.stdin.write(theirs.share(process.pid))

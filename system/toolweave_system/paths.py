@@ -51,7 +51,7 @@ def name_fault(path: str) -> str | None:
     if portable_name(name) != name:
         return f"Windows reserves the name {name!r}"
     if (found := Path(os.path.realpath(path)).name) != name and found.upper() == name.upper():
-        return f"Windows takes {name!r} and {found!r} for one file"
+        return f"Windows takes {name!r} and {found!r} for one file. If you mean that one, spell it so"
     return None
 
 

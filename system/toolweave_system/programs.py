@@ -20,3 +20,8 @@ def running(
     No shell reads the arguments. The program is looked for on the `PATH` of `env`.
     """
     return _system.running(command, env, cwd, on_stderr)
+
+
+def run_in_shell(command: str, env: dict[str, str], cwd: str | None, seconds: float) -> tuple[int, bytes]:
+    """Run a command with no input, and give its status and output. Raise `subprocess.TimeoutExpired` or `OSError`."""
+    return _system.run_in_shell(command, env, cwd, seconds)

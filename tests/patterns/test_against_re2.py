@@ -69,13 +69,13 @@ def compare(pattern, texts):
             parse(pattern)
         return False
     tree = parse(pattern)
-    ours = Regex(tree)
+    ours, search = Regex(tree), Search(tree, lambda: None)
     for text in texts:
         # RE2 also finds this place between the bytes of one character.
         if r"\B" not in pattern or text.isascii():
             found = bool(theirs.search(text.encode()))
             assert ours.is_in(text, lambda: None) == found, (pattern, text)
-            assert Search(tree, lambda: None).finds_in(text) == found, (pattern, text)
+            assert search.finds_in(text) == found, (pattern, text)
     return True
 
 

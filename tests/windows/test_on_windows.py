@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -15,7 +17,11 @@ import pytest
 from servers.starting import config, plain
 from toolweave import BlockingEngine, Engine, Limits, Policy, StartError, UsageError, tool
 from toolweave._run_files import files_in, save_files
+from toolweave_mcp.config.entries import ServerEntry
+from toolweave_mcp.config.variables import Expander
+from toolweave_mcp.secrets import Secrets
 from toolweave_sandbox.host import launching
+from toolweave_system.programs import run_in_shell
 from toolweave_system.signals import OutOfTime, time_limit
 from toolweave_system.windows import kernel, worker_process
 from toolweave_system.windows.workers import SpawnedWorkers
@@ -59,7 +65,7 @@ async def test_the_walls_are_those_that_hold(engine):
 def test_a_job_is_a_wall_only_if_both_of_its_limits_hold(monkeypatch, limits_memory, limits_processes):
     monkeypatch.setattr(kernel, "can_commit", lambda size: not limits_memory)
     if limits_processes:
-        monkeypatch.setattr(sys, "executable", "C:\\absent.exe")
+        monkeypatch.setattr(subprocess, "Popen", Mock(side_effect=OSError(0, "Over quota", None, 1816)))
     assert worker_process._is_bounded() == (limits_memory and limits_processes)
 
 
@@ -132,7 +138,7 @@ async def test_ids_that_differ_in_case_never_share_a_file(engine, tmp_path):
     assert (await engine.run("store('k', 1); return 1", session=session, run_id="pay")).value == 1
     with pytest.raises(UsageError, match=r"takes 'ann\.jsonl' and 'Ann\.jsonl' for one file"):
         await engine.session(tmp_path, id="ann")
-    with pytest.raises(UsageError, match="give the run another id"):
+    with pytest.raises(UsageError, match="The run cannot have this id"):
         await engine.run("store('k', 1); return 1", session=session, run_id="PAY")
     opened = await asyncio.gather(*(engine.session(tmp_path, id=id) for id in ("bob", "BOB")), return_exceptions=True)
     assert sum(isinstance(one, UsageError) for one in opened) == 1
@@ -196,6 +202,23 @@ def test_editors_of_the_configuration_take_turns(tmp_path):
     assert [editor.wait() for editor in editors] == [0, 0, 0]
     (file,) = (tmp_path / ".toolweave").iterdir()
     assert sorted(json.loads(file.read_text())["mcpServers"]) == ["a", "b", "c"]
+
+
+def test_the_command_line_takes_its_arguments_as_they_are(tmp_path):
+    text = "${OS} %OS% $$5 ~ *"
+    command = [sys.executable, "-m", "toolweave", "run", "-e", "return inputs.text", "--input", f"text={text}"]
+    assert subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True).stdout.strip() == text
+
+
+def test_a_command_for_a_value_prints_utf8(tmp_path):
+    (tmp_path / "show.py").write_text(f"import sys; sys.stdout.buffer.write({'Zoë'.encode()!a})")
+    entry = ServerEntry(command="server", env={"WHO": f'!"{sys.executable}" "{tmp_path / "show.py"}"'})
+    assert Expander(tmp_path, Secrets(), runs_commands=True).entry(entry).env == {"WHO": "Zoë"}
+
+
+def test_a_command_that_takes_too_long_ends_with_what_it_started():
+    with pytest.raises(subprocess.TimeoutExpired):
+        run_in_shell(f'"{sys.executable}" -c "import time; time.sleep(3600)"', dict(os.environ), None, 2)
 
 
 def test_a_time_limit_ends_a_sleep():

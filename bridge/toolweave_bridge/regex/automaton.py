@@ -16,6 +16,8 @@ from toolweave_bridge.regex.syntax import Node
 _PIECE_LENGTH, _STATES_BETWEEN_PAUSES = 1 << 14, 4096
 # How many states and steps are remembered. A pattern can have exponentially many sets of states.
 _MAX_REMEMBERED = 200_000
+# And how many are kept for the next text.
+_MAX_KEPT = 50_000
 _MATCH = 0
 _WORD = frozenset(string.ascii_letters + string.digits + "_")
 
@@ -46,10 +48,10 @@ class _Position(dict[str, "_Position"]):
 
 
 class Search:
-    """One search for a pattern. It calls `pause` every few milliseconds, which may raise to stop it."""
+    """Searches for a pattern, in one text at a time. It calls `pause` every few milliseconds, which may raise."""
 
     def __init__(self, pattern: Node, pause: Callable[[], None]) -> None:
-        self._pause = pause
+        self.pause = pause
         # For each state, the character or place that it needs, if any, and the states that follow.
         self._states: list[tuple[Node | None, list[int]]] = [(None, [])]
         self._start = self._build(pattern, _MATCH)
@@ -58,21 +60,22 @@ class Search:
         self._matched = _Position(frozenset(), "", lambda position, character: position)
 
     def finds_in(self, text: str) -> bool:
-        position = _Position(frozenset(), "", self._step)
+        position = self._position(frozenset(), "")
         try:
             for start in range(0, len(text), _PIECE_LENGTH):
-                self._pause()
+                self.pause()
                 position = reduce(getitem, text[start : start + _PIECE_LENGTH], position)
                 if position is self._matched:
                     return True
             return self._reach(position, "") is None
         finally:
-            self._forget()
+            if self._remembered > _MAX_KEPT:
+                self._forget()
 
     def _add(self, needs: Node | None, *following: int) -> int:
         self._states.append((needs, list(following)))
         if not len(self._states) % _STATES_BETWEEN_PAUSES:
-            self._pause()
+            self.pause()
         return len(self._states) - 1
 
     def _build(self, node: Node, then: int) -> int:
@@ -110,7 +113,7 @@ class Search:
             if state not in seen:
                 seen.add(state)
                 if not len(seen) % _STATES_BETWEEN_PAUSES:
-                    self._pause()
+                    self.pause()
                 needs, following = self._states[state]
                 if needs and needs.kind == "character":
                     reading.append((needs.spelling, following[0]))
@@ -119,7 +122,7 @@ class Search:
         return reading
 
     def _step(self, position: _Position, character: str) -> _Position:
-        self._pause()
+        self.pause()
         if (reading := self._reach(position, character)) is None:
             return self._matched
         taking = {spelling for spelling in dict(reading) if self._takes(spelling, character)}
@@ -128,14 +131,16 @@ class Search:
             self._forget()
         self._remembered += 1
         # Places tell only these kinds of character apart.
-        key = states, "a" if character in _WORD else character if character == "\n" else " "
-        if key not in self._positions:
+        return self._position(states, "a" if character in _WORD else character if character == "\n" else " ")
+
+    def _position(self, states: frozenset[int], before: str) -> _Position:
+        if (key := (states, before)) not in self._positions:
             self._positions[key] = _Position(*key, self._step)
             self._remembered += len(states) + 8
         return self._positions[key]
 
     def _takes(self, spelling: str, character: str) -> bool:
-        self._pause()
+        self.pause()
         search = _class_of(spelling)
         assert search
         return search(character)

@@ -19,9 +19,16 @@ class Regex:
         self._pattern, self.size = pattern, pattern.size
         self._native = compiled(pattern.spelling) if pattern.folds <= _NATIVE_FOLDS else None
         self.quick_length = _NATIVE_STEPS // self.size if self._native else 0
+        # The last search, with what it has learned. Only a dict's `pop` takes it in one step for every thread.
+        self._idle: dict[int, Search] = {}
 
     def is_in(self, text: str, pause: Callable[[], None]) -> bool:
         """Say whether a text has a match. A long search calls `pause` often, which may raise to stop it."""
         if self._native and len(text) <= self.quick_length:
             return self._native(text)
-        return Search(self._pattern, pause).finds_in(text)
+        # Taken out while it is used, since a search that has paused may be overtaken by another.
+        search = self._idle.pop(0, None) or Search(self._pattern, pause)
+        search.pause = pause
+        is_found = search.finds_in(text)
+        self._idle[0] = search
+        return is_found

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import jsonschema_rs
 
-# Compiling holds that lock too, for about 10 ms at this size.
-_OPTIONS = jsonschema_rs.RegexOptions(size_limit=2 << 20, dfa_size_limit=1 << 20, syntax="engine")
+# Compiling holds that lock too, for up to 40 ms at this size.
+_OPTIONS = jsonschema_rs.RegexOptions(size_limit=10 << 20, dfa_size_limit=2 << 20, syntax="engine")
 
 
 def compiled(spelling: str) -> Callable[[str], bool] | None:

@@ -46,6 +46,11 @@ _IN_A_HURRY = ("run", "check", "resume", "apply", "replay", "serve")
 class _LazyCommands(click.Group):
     """Imports each subcommand on demand, and turns its errors into messages and exit codes."""
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        # On Windows, Click would expand globs and `${NAME}` in every argument, scripts and references to secrets too.
+        options["windows_expand_args"] = False
+        return super().main(*arguments, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 

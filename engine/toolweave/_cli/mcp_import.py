@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import sysconfig
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -204,5 +205,6 @@ def _variables_of(servers: Members) -> dict[str, bool]:
 
 def _own_command() -> list[str]:
     """Give the command that starts this installation, whatever a client's `PATH` is."""
-    program = Path(sys.executable).with_name("toolweave")
-    return [str(program)] if program.is_file() else [sys.executable, "-m", "toolweave"]
+    program = Path(sysconfig.get_path("scripts"), "toolweave" + sysconfig.get_config_var("EXE"))
+    # Without -P, Python would import from the folder in which the client starts it.
+    return [str(program)] if program.is_file() else [sys.executable, "-P", "-m", "toolweave"]

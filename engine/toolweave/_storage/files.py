@@ -230,7 +230,7 @@ class FileStorage:
 def _check_name(path: str, whose: str) -> None:
     """Refuse a file whose name would reach a device, or the file of another session or run."""
     if fault := name_fault(path):
-        raise UsageError(f"{fault}, so give the {whose} another id")
+        raise UsageError(f"The {whose} cannot have this id or name: {fault}")
 
 
 def journals_in(folder: Path) -> dict[str, Extent]:

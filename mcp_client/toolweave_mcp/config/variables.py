@@ -4,17 +4,18 @@ import json
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from subprocess import TimeoutExpired
 from urllib.parse import urlsplit
 
 from toolweave_bridge.errors import UsageError
 from toolweave_mcp.config.entries import ApiEntry, OAuth, ServerEntry, is_url
 from toolweave_mcp.config.reading import as_text, lookalike_in, read_bytes
 from toolweave_mcp.secrets import Secrets
+from toolweave_system.programs import run_in_shell
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
 # After one of these, a shell or an interpreter takes its script.
@@ -305,22 +306,14 @@ def _check_url(url: str) -> None:
 def _run(label: str, command: str, env: Mapping[str, str], cwd: str | None) -> str:
     """Give what a shell command prints. An error calls it `label`, since its text and output may hold secrets."""
     try:
-        done = subprocess.run(
-            command,
-            shell=True,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_COMMAND_SECONDS,
-            env={**os.environ, **env},
-            cwd=cwd,
-        )
-    except subprocess.TimeoutExpired:
+        status, output = run_in_shell(command, {**os.environ, **env}, cwd, _COMMAND_SECONDS)
+        text = output.decode("utf-8-sig")
+    except TimeoutExpired:
         raise UsageError(f"{label} took over {_COMMAND_SECONDS} s") from None
     except OSError as error:
         raise UsageError(f"{label} cannot start in {cwd or 'this folder'}: {error.strerror}") from None
     except ValueError:
         raise UsageError(f"{label} has a NUL character, or prints what is not text") from None
-    if done.returncode:
-        raise UsageError(f"{label} exited with {done.returncode}")
-    return done.stdout.strip()
+    if status:
+        raise UsageError(f"{label} exited with {status}")
+    return text.replace("\r\n", "\n").strip()

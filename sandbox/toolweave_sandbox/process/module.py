@@ -91,11 +91,11 @@ def _load_installed(engine: wasmtime.Engine) -> wasmtime.Module:
 
 def _require_trusted(path: Path, file: int | None = None) -> None:
     """Refuse what someone could write who could not change the package's own code."""
-    if (access := files.access_of(path, file)).is_link:
+    if (found := files.permissions_of(path, file)).is_link:
         raise GuestUnavailable(f"{path} is a link")
-    if not (access.is_own or access.is_systems or access.owner == files.access_of(GUEST.parent.resolve()).owner):
+    if not (found.is_own or found.is_systems or found.owner == files.permissions_of(GUEST.parent.resolve()).owner):
         raise GuestUnavailable(f"{path} belongs to neither root, this user nor the package's owner")
-    if access.others_can_write:
+    if found.others_can_write:
         raise GuestUnavailable(f"{path} can be written by others than its owner")
 
 
@@ -104,7 +104,7 @@ def _load_cached(engine: wasmtime.Engine, cache: Path) -> wasmtime.Module:
     cache.mkdir(files.PRIVATE_FOLDER, parents=True, exist_ok=True)
     # Checked and used from inside, so that whoever may write above it cannot swap it in between.
     with chdir(cache):
-        if files.access_of(cache).is_link or not (_is_private(Path()) and files.can_hold_code(Path())):
+        if files.permissions_of(cache).is_link or not (_is_private(Path()) and files.can_hold_code(Path())):
             raise GuestUnavailable(f"{cache} is not private, or cannot hold code")
         compiled = Path(_file_name())
         # Wasmtime refuses a file from another version or processor, but does not notice damaged code.
@@ -117,8 +117,8 @@ def _load_cached(engine: wasmtime.Engine, cache: Path) -> wasmtime.Module:
 
 def _is_private(path: Path) -> bool:
     """Say whether only this user can write to a path."""
-    access = files.access_of(path)
-    return access.is_own and not (access.is_link or access.others_can_write) and os.access(path, os.W_OK)
+    found = files.permissions_of(path)
+    return found.is_own and not (found.is_link or found.others_can_write) and os.access(path, os.W_OK)
 
 
 def _load_afresh(engine: wasmtime.Engine) -> wasmtime.Module:

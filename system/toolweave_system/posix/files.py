@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from toolweave_system.interfaces import PRIVATE_FILE, FileAccess
+from toolweave_system.interfaces import PRIVATE_FILE, Permissions
 
 assert sys.platform != "win32"
 
@@ -79,7 +79,7 @@ def sync_path(path: str) -> None:
 
 
 def replace(source: Path, target: Path) -> None:
-    """Put one file in the place of another, which others may be reading."""
+    """Put one file in the place of another, which others may be reading for a moment."""
     source.replace(target)
 
 
@@ -88,11 +88,11 @@ def changed_at(status: os.stat_result) -> int:
     return status.st_ctime_ns
 
 
-def access_of(path: Path, file: int | None = None) -> FileAccess:
+def permissions_of(path: Path, file: int | None = None) -> Permissions:
     """Tell who can change what is at a path, or the file that was opened from it. A link is not followed."""
     status = path.lstat() if file is None else os.fstat(file)
     owner, mode = status.st_uid, status.st_mode
-    return FileAccess(owner, owner == os.geteuid(), owner == 0, stat.S_ISLNK(mode), bool(mode & 0o022))
+    return Permissions(owner, owner == os.geteuid(), owner == 0, stat.S_ISLNK(mode), bool(mode & 0o022))
 
 
 @contextmanager

@@ -89,3 +89,10 @@ async def running(
                 group.transport.close()
         finally:
             watchdog.kill()
+
+
+def run_in_shell(command: str, env: dict[str, str], cwd: str | None, seconds: float) -> tuple[int, bytes]:
+    done = subprocess.run(
+        command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, env=env, cwd=cwd
+    )
+    return done.returncode, done.stdout

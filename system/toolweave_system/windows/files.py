@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from toolweave_system.interfaces import PRIVATE_FILE, FileAccess
+from toolweave_system.interfaces import PRIVATE_FILE, Permissions
 from toolweave_system.windows import kernel
 
 assert sys.platform == "win32"
@@ -35,6 +35,8 @@ _ACCESS_DENIED, _SHARING_VIOLATION, _LOCK_VIOLATION = 5, 32, 33
 _LOCKED_BYTE = 1 << 62
 # A virus scanner, an indexer or another reader holds a file for a moment.
 _BUSY_SECONDS, _FOLDER_LOCK_SECONDS = 0.5, 30.0
+# Access is also denied to a file just as it is being replaced or removed, but more often for good.
+_DENIED_SECONDS = 0.03
 
 _ADMINISTRATORS = "S-1-5-32-544"
 # With the system itself and its installer.
@@ -46,14 +48,14 @@ _CHANGING_RIGHTS = 0x2 | 0x4 | 0x40 | 0x10000 | 0x40000 | 0x80000 | 0x10000000 |
 _LINKS = (stat.IO_REPARSE_TAG_SYMLINK, stat.IO_REPARSE_TAG_MOUNT_POINT)
 
 
-def _patiently(act: Callable[[], _Result], seconds: float = _BUSY_SECONDS) -> _Result:
-    """Act on a file, trying again while another program is in the way."""
-    deadline = time.monotonic() + seconds
+def _patiently(act: Callable[[], _Result], busy: float = _BUSY_SECONDS, denied: float = _DENIED_SECONDS) -> _Result:
+    """Act on a file, trying again for some seconds while it is busy or access is denied."""
+    began, seconds = time.monotonic(), {_SHARING_VIOLATION: busy, _ACCESS_DENIED: denied}
     while True:
         try:
             return act()
         except PermissionError as error:
-            if error.winerror not in (_ACCESS_DENIED, _SHARING_VIOLATION) or time.monotonic() > deadline:
+            if time.monotonic() - began >= seconds.get(error.winerror, 0):
                 raise
         time.sleep(0.002)
 
@@ -118,7 +120,8 @@ def sync_path(path: str) -> None:
 
 
 def replace(source: Path, target: Path) -> None:
-    _patiently(lambda: source.replace(target))
+    # That is denied for as long as anyone is reading the target.
+    _patiently(lambda: source.replace(target), denied=_BUSY_SECONDS)
 
 
 def changed_at(status: os.stat_result) -> int:
@@ -126,14 +129,14 @@ def changed_at(status: os.stat_result) -> int:
     return status.st_mtime_ns
 
 
-def access_of(path: Path, file: int | None = None) -> FileAccess:
+def permissions_of(path: Path, file: int | None = None) -> Permissions:
     is_link = path.lstat().st_reparse_tag in _LINKS
     owner, grants = kernel.owner_and_grants(str(path))
     trusted = {owner, *_OWNER, *_SYSTEM_OWNERS, kernel.this_user()}
     others_can_write = any(rights & _CHANGING_RIGHTS and who not in trusted for who, rights in grants)
     # What an administrator makes belongs to the whole group.
     is_own = owner in (kernel.this_user(), _ADMINISTRATORS)
-    return FileAccess(owner, is_own, owner in _SYSTEM_OWNERS, is_link, others_can_write)
+    return Permissions(owner, is_own, owner in _SYSTEM_OWNERS, is_link, others_can_write)
 
 
 @contextmanager

@@ -66,31 +66,34 @@ class _JobLimits(ctypes.Structure):
 
 
 class Job:
-    """A job object: a process and all that it starts. Windows kills them when this process ends, however it does."""
+    """A job object: a process and all that it starts. Windows can kill them when this process ends, however it does."""
 
-    def __init__(self, *, memory: int | None = None) -> None:
+    def __init__(self, *, memory: int | None = None, ends_with_host: bool = True) -> None:
         """With `memory`, the job takes a single process, which may commit so many bytes."""
         self._handle = _create_job(None, None)
         # Only once nothing refers to it, so that no thread can use a handle that has become another's.
         weakref.finalize(self, _close, self._handle).atexit = False
-        limits = _JobLimits(flags=_KILL_ON_CLOSE)
+        limits = _JobLimits(flags=_KILL_ON_CLOSE if ends_with_host else 0)
         if memory:
             limits.flags |= _LIMIT_ACTIVE_PROCESS | _LIMIT_PROCESS_MEMORY | _DIE_ON_EXCEPTION
             limits.processes, limits.process_memory = 1, memory
         _set_job(self._handle, _EXTENDED_LIMITS, byref(limits), sizeof(limits))
 
-    def start(self, command: str | list[str], flags: int, **options: Any) -> "subprocess.Popen[bytes]":
-        """Start a process with three pipes. It is in the job before it runs, so nothing that it starts is outside."""
-        pipe = subprocess.PIPE
-        process = subprocess.Popen(
-            command, 0, stdin=pipe, stdout=pipe, stderr=pipe, creationflags=flags | CREATE_SUSPENDED, **options
-        )
+    def start(
+        self, command: str | list[str], flags: int, *, waits: bool = False, **options: Any
+    ) -> "subprocess.Popen[bytes]":
+        """Start a process with three pipes. It is in the job before it runs, so nothing that it starts is outside.
+
+        One that `waits` for its input by itself is not suspended meanwhile, so it ends if this process dies just then.
+        """
+        pipe, flags = subprocess.PIPE, flags | (0 if waits else CREATE_SUSPENDED)
+        process = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=pipe, creationflags=flags, **options)
         try:
             handle = _open_process(_PROCESS_RIGHTS, False, process.pid)
             try:
                 _assign_to_job(self._handle, handle)
                 # `Popen` has closed the handle of the thread, which the documented way would need.
-                if ctypes.windll.ntdll.NtResumeProcess(HANDLE(handle)):
+                if not waits and ctypes.windll.ntdll.NtResumeProcess(HANDLE(handle)):
                     raise OSError(0, "the process cannot be resumed")
             finally:
                 _close(handle)

@@ -57,8 +57,7 @@ class _Errors(asyncio.Protocol):
 async def running(
     command: Sequence[str], env: dict[str, str], cwd: str | None, on_stderr: Callable[[bytes], None]
 ) -> AsyncIterator[_JobProgram]:
-    # Of two names that differ only in case, Windows would take either.
-    env = {name.upper(): value for name, value in env.items()}
+    env = _environment(env)
     loop, job, exited = asyncio.get_running_loop(), kernel.Job(), asyncio.Event()
     line = _command_line(_find(command[0], env.get("PATH", ""), cwd), command[1:])
     # A hidden console of its own keeps it from our Ctrl-C, and keeps what it starts from opening windows.
@@ -90,6 +89,27 @@ async def running(
         yield _JobProgram(stdin, stdout, exited, process, job)
 
 
+def run_in_shell(command: str, env: dict[str, str], cwd: str | None, seconds: float) -> tuple[int, bytes]:
+    # What it leaves running, such as a password manager's agent, may stay.
+    job = kernel.Job(ends_with_host=False)
+    with job.start(_in_cmd(command), subprocess.CREATE_NO_WINDOW, env=_environment(env), cwd=cwd) as process:
+        try:
+            output, _ = process.communicate(timeout=seconds)
+        except BaseException:
+            job.kill()
+            raise
+    return process.returncode, output
+
+
+def _environment(env: dict[str, str]) -> dict[str, str]:
+    """Give each name one spelling, since Windows would take either. Keep cmd from looking in the current folder."""
+    return {"NODEFAULTCURRENTDIRECTORYINEXEPATH": "1"} | {name.upper(): value for name, value in env.items()}
+
+
+def _in_cmd(command: str) -> str:
+    return f'"{Path(os.environ["SYSTEMROOT"], "System32", "cmd.exe")}" /d /v:off /s /c "{command}"'
+
+
 def _find(program: str, search_path: str, cwd: str | None) -> Path:
     """Find a program's file. Windows itself would try only `.exe`, and would look in the current folder first."""
     folders = [cwd or "."] if re.search(r"[\\/]", program) else filter(None, search_path.replace('"', "").split(";"))
@@ -110,8 +130,7 @@ def _command_line(program: Path, arguments: Sequence[str]) -> str:
     if any(re.search("[%\r\n]", word) for word in words):
         cause = f"cmd would change an argument of {program.name} that has a % or a line break"
         raise OSError(errno.EINVAL, f"{cause}. Pass that value in `env`, or run the .exe that the file starts")
-    shell = Path(os.environ["SYSTEMROOT"], "System32", "cmd.exe")
-    return f'"{shell}" /d /v:off /s /c "{" ".join(map(_quoted_for_batch, words))}"'
+    return _in_cmd(" ".join(map(_quoted_for_batch, words)))
 
 
 def _quoted_for_batch(word: str) -> str:

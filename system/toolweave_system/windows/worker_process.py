@@ -15,6 +15,9 @@ from toolweave_system.windows import kernel
 
 assert sys.platform == "win32"
 
+# What a job answers to one process too many.
+_OVER_QUOTA = 1816
+
 
 class _Link:
     """The `HostLink` of a spawned worker."""
@@ -63,8 +66,8 @@ def _is_bounded() -> bool:
         return False
     try:
         child = subprocess.Popen([sys.executable], creationflags=kernel.CREATE_SUSPENDED | subprocess.DETACHED_PROCESS)
-    except OSError:
-        return True
+    except OSError as error:
+        return error.winerror == _OVER_QUOTA
     with child:
         child.kill()
     return False

@@ -17,7 +17,7 @@ from toolweave_bridge.errors import StartError, ToolweaveError, describe
 from toolweave_bridge.policy.policy import Policy
 from toolweave_sandbox.host.launching import cache_folder
 from toolweave_sandbox.paths import GUEST, guest_fingerprint
-from toolweave_system.files import access_of, can_hold_code
+from toolweave_system.files import can_hold_code, permissions_of
 from toolweave_system.interfaces import POSSIBLE_WALLS
 from toolweave_system.signals import OutOfTime, time_limit
 
@@ -68,7 +68,7 @@ def counted(number: int, noun: str) -> str:
 def short_path(path: Path) -> str:
     """Spell a path without the user's home folder."""
     home = os.path.expanduser("~")  # noqa: PTH111 (pathlib's raises for a user with no home)
-    return f"~/{path.relative_to(home)}" if home != "/" and path.is_relative_to(home) else str(path)
+    return str("~" / path.relative_to(home)) if home != "/" and path.is_relative_to(home) else str(path)
 
 
 async def check_sandbox(*, require_walls: bool) -> tuple[list[Check], list[str] | None]:
@@ -108,10 +108,11 @@ async def _run_script() -> tuple[Check, list[str] | None]:
 def _check_walls(walls: list[str], is_required: bool) -> Check:
     if not (missing := [name for name in _WALL_REMEDIES if name not in walls]):
         return Check("walls", "ok", f"Workers have {', '.join(walls)}.")
-    remedy = " ".join(_WALL_REMEDIES[name] for name in missing)
+    summary, remedy = f"Workers lack {', '.join(missing)}.", " ".join(_WALL_REMEDIES[name] for name in missing)
     if not set(missing) <= set(POSSIBLE_WALLS.names()):
-        remedy = "Only Linux has them all. Use a container for scripts that you do not trust."
-    return Check("walls", "failed" if is_required else "warning", f"Workers lack {', '.join(missing)}.", remedy)
+        summary = f"Workers have {', '.join(walls) or 'no wall'}. This system offers only {POSSIBLE_WALLS.names()[0]}."
+        remedy = "Only Linux has all four. Use it, in a container or WSL, for scripts that you do not trust."
+    return Check("walls", "failed" if is_required else "warning", summary, remedy)
 
 
 def _check_installed_copy() -> Check | None:
@@ -132,12 +133,12 @@ def _check_cache(cached: Path, before: tuple[int, int] | None) -> Check:
     """Tell from what a start did to the cached file whether the cache works."""
     folder, after = short_path(cached.parent), _identity_of(cached)
     if fault := _fault_of(cached.parent) or (None if after else ("cannot take the VM", "Free some space there")):
-        others = "set XDG_CACHE_HOME to a folder of your own, or run `toolweave compile`"
+        others = "run `toolweave compile`, or on Linux set XDG_CACHE_HOME to a folder of your own"
         summary = f"{folder} {fault[0]}, so each start compiles the VM again."
         return Check("cache", "warning", summary, f"{fault[1]}, {others}.")
     if before not in (None, after):
         summary = f"The compiled VM in {folder} was damaged or out of date, and has been compiled again."
-        return Check("cache", "warning", summary, "If this comes back, give each machine its own XDG_CACHE_HOME.")
+        return Check("cache", "warning", summary, "If this comes back, give each machine a cache folder of its own.")
     return Check("cache", "ok", f"The compiled VM is in {folder}.")
 
 
@@ -145,12 +146,12 @@ def _fault_of(folder: Path) -> tuple[str, str] | None:
     """Say why a start does not use a cache folder, and what mends that."""
     if not os.path.isdir(folder):  # noqa: PTH112 (pathlib's raises where a folder cannot be read)
         return "cannot be made", "Make that folder"
-    if (access := access_of(folder)).is_link:
+    if (found := permissions_of(folder)).is_link:
         return "is a link", "Remove the link"
-    if not access.is_own:
+    if not found.is_own:
         return "belongs to another user", "Remove it"
-    if access.others_can_write:
-        return "can be written by others", "Remove it, or run `chmod 700` on it"
+    if found.others_can_write:
+        return "can be written by others", "Remove it"
     if not os.access(folder, os.W_OK):
         return "cannot be written", "Make it writable"
     if not can_hold_code(folder):
