@@ -26,6 +26,9 @@ if sys.platform == "win32":
                 result.set_result(stream.read(_READ_BYTES) or b"")
         except OSError as error:
             result.set_exception(error)
+else:
+    # By descriptor, what the latest caller waits on.
+    _readers: dict[int, asyncio.Event] = {}
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -50,10 +53,14 @@ async def read_some(descriptor: int) -> bytes:
         # A plain file cannot be watched, and is always ready.
         with suppress(PermissionError):
             loop.add_reader(descriptor, readable.set)
+            _readers[descriptor] = readable
             try:
                 await readable.wait()
             finally:
-                loop.remove_reader(descriptor)
+                # A caller that was cancelled may unwind only after the next has begun.
+                if _readers.get(descriptor) is readable:
+                    del _readers[descriptor]
+                    loop.remove_reader(descriptor)
         return os.read(descriptor, _READ_BYTES)
 
 
