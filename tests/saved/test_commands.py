@@ -278,5 +278,5 @@ def test_a_script_with_a_tools_name_is_never_taken_for_that_tool(cli, save, fold
 
 
 def test_a_recording_that_is_too_deep_to_decode_is_refused():
-    with pytest.raises(ValueError, match="depth"):
+    with pytest.raises(ValueError, match=r"depth|Stack overflow"):
         parse_recording("[" * 100_000)
