@@ -163,7 +163,7 @@ class Engine:
 
     @property
     def walls(self) -> frozenset[str]:
-        """What the operating system holds each worker to: `seccomp`, `landlock`, `no_new_privs` and `rlimits`."""
+        """What the operating system holds each worker to: `seccomp`, `landlock`, `no_new_privs`, `rlimits`, `job`."""
         return frozenset(self._state.require_open().pool.walls.names())
 
     async def session(

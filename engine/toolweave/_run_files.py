@@ -10,7 +10,7 @@ import os
 import stat
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -121,19 +121,25 @@ def _put(folder: Path, name: str, data: bytes) -> bool:
         if (found := permissions_of(folder)).is_link or not (found.is_own and folder.is_dir()):
             return False
     with open_folder(folder) as open_inside:
-        if os.path.lexists(path := folder / name):
-            status = path.lstat()
-            if not stat.S_ISREG(status.st_mode) or status.st_size != len(data):
-                return False
-            with open(name, "rb", opener=open_inside) as file:
-                return file.read() == data
         try:
-            with open(name, "xb", opener=open_inside) as file:
+            descriptor = open_inside(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        except (FileExistsError, PermissionError):
+            # Windows denies access if it is a folder that has the name.
+            if not os.path.lexists(folder / name):
+                raise
+            return _holds(folder / name, open_inside, data)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
                 file.write(data)
-        except FileExistsError:
-            return False
         except BaseException:
-            with suppress(OSError):
-                path.unlink()
+            (folder / name).unlink()
             raise
     return True
+
+
+def _holds(path: Path, open_inside: Callable[[str, int], int], data: bytes) -> bool:
+    status = path.lstat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size != len(data):
+        return False
+    with open(path.name, "rb", opener=open_inside) as file:
+        return file.read() == data

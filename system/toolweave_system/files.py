@@ -5,7 +5,8 @@ Where a file is opened here, it is binary, and may be renamed or removed while i
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from toolweave_system.forking import withhold
@@ -62,15 +63,21 @@ def open_locked(path: str, flags: int, *, shared: bool = False) -> LockedFile | 
     return file
 
 
-def write_privately(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """Give a file new contents atomically. Only this user can read it."""
+@contextmanager
+def replacing(path: Path, content: bytes) -> Iterator[str]:
+    """Write a private draft and give its path. After the block, it takes the place of `path` atomically."""
     draft = path.with_name(f".{os.urandom(8).hex()}")
     try:
         with open(draft, "xb", opener=open_file) as file:
             file.write(content)
-            file.flush()
-            if durable:
-                sync_file(file.fileno())
+        yield str(draft)
         replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_privately(path: Path, content: bytes, *, durable: bool = False) -> None:
+    """Give a file new contents atomically. Only this user can read it."""
+    with replacing(path, content) as draft:
+        if durable:
+            sync_path(draft)

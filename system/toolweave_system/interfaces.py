@@ -126,11 +126,11 @@ class WorkerGroup(Protocol):
     def alive(self) -> bool:
         """Whether it can still start workers."""
 
-    def start_worker(self, number: int) -> Channel | None:
-        """Start a worker and give its channel, or give None if one must first be prepared."""
+    def start_worker(self, number: int) -> "Channel | asyncio.Future[None]":
+        """Start a worker and give its channel. If one must first be prepared, give a future after which to ask again.
 
-    def prepare_worker(self) -> "asyncio.Future[None]":
-        """Begin the slow part of starting a worker, which goes on whether or not anyone waits for it."""
+        The preparing goes on whether or not anyone waits for it.
+        """
 
     def stop_worker(self, number: int) -> None:
         """Tell a worker to end, and kill it if it has not in a moment."""

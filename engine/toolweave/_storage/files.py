@@ -6,15 +6,15 @@ import os
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from toolweave._storage import disk, journal_file
 from toolweave._storage.disk import TORN_SUFFIX, AsStorageError
 from toolweave._storage.interface import EVERYTHING, ClaimedJournal, Extent, OnLines
 from toolweave_bridge.errors import StorageError, UsageError
-from toolweave_system.files import PRIVATE_FOLDER, LockedFile, open_file, open_locked, replace
+from toolweave_system.files import PRIVATE_FOLDER, LockedFile, open_locked, replacing, write_privately
 from toolweave_system.paths import name_fault
 
 SUFFIX, RUNS_SUFFIX = ".jsonl", ".runs"
@@ -140,8 +140,10 @@ class FileStorage:
         return None
 
     async def write_shared(self, name: str, data: bytes) -> None:
-        with self._replacing_shared(name, data):
-            pass
+        folder = self._path.with_name(SHARED_FOLDER)
+        with AsStorageError("write to", str(folder)):
+            folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            write_privately(folder / name, data)
 
     async def swap_shared(self, name: str, old: bytes | None, new: bytes) -> bool:
         folder = self._path.with_name(SHARED_FOLDER)
@@ -152,27 +154,12 @@ class FileStorage:
             try:
                 if await self.read_shared(name) != old:
                     return False
-                with self._replacing_shared(name, new) as partial:
-                    await disk.sync(partial)
+                with replacing(folder / name, new) as draft:
+                    await disk.sync(draft)
             finally:
                 lock.close()
             await disk.sync(str(folder), *([str(folder.parent)] if old is None else []))
         return True
-
-    @contextmanager
-    def _replacing_shared(self, name: str, data: bytes) -> Iterator[str]:
-        """Write a document to a file of its own, give that file's path, and then put it in the document's place."""
-        folder = self._path.with_name(SHARED_FOLDER)
-        with AsStorageError("write to", str(folder)):
-            folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
-            partial = folder / f".{os.urandom(8).hex()}"
-            try:
-                with open(partial, "xb", opener=open_file) as file:
-                    file.write(data)
-                yield str(partial)
-                replace(partial, folder / name)
-            finally:
-                partial.unlink(missing_ok=True)
 
     async def _open_locked(self, flags: int, path: str | None = None, *, shared: bool = False) -> LockedFile:
         """Open and lock the session's file, or the one at `path`."""

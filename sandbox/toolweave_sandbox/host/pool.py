@@ -114,14 +114,14 @@ class WorkerPool:
         """Start a worker. Where that takes long, take one that is given back meanwhile."""
         while True:
             group, number = await self._live_group(), next(self._numbers)
-            if channel := group.start_worker(number):
-                return Worker(number, channel, group)
+            if not isinstance(started := group.start_worker(number), asyncio.Future):
+                return Worker(number, started, group)
             self._next_idle = self._next_idle or asyncio.get_running_loop().create_future()
-            await asyncio.wait([preparing := group.prepare_worker(), self._next_idle], return_when="FIRST_COMPLETED")
+            await asyncio.wait([started, self._next_idle], return_when="FIRST_COMPLETED")
             if worker := self._take_idle():
                 return worker
-            if preparing.done():
-                preparing.result()
+            if started.done():
+                started.result()
 
     async def _live_group(self) -> WorkerGroup:
         """Give the group of workers, first starting one if there is none or its supervisor has died."""

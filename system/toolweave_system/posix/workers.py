@@ -49,11 +49,6 @@ class ForkedWorkers:
         self._send_command(SUPERVISOR_COMMAND.pack(START, number), theirs)
         return CallbackChannel(ours, self._scratch)
 
-    def prepare_worker(self) -> "asyncio.Future[None]":
-        """Give a future that is done, since a fork needs no preparing."""
-        (ready := self._loop.create_future()).set_result(None)
-        return ready
-
     def stop_worker(self, number: int) -> None:
         self._send_command(SUPERVISOR_COMMAND.pack(STOP, number), None)
 

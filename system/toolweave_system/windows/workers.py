@@ -37,9 +37,9 @@ class SpawnedWorkers:
         assert self._walls is not None
         return self._walls
 
-    def start_worker(self, number: int) -> "TaskChannel | None":
+    def start_worker(self, number: int) -> "TaskChannel | asyncio.Future[None]":
         if not self._spare:
-            return None
+            return self.prepare_worker()
         worker = self._workers[number] = self._spare.pop()
         return TaskChannel(worker.socket)
 
