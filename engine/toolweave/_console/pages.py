@@ -70,6 +70,10 @@ class Pages:
         wanted = _filter_of(visit, {name: age})
         after = _number(visit, "after", -1)
         items = await self._index.run(searching.items, "waiting", wanted, after, _CARDS_PER_PAGE + 1)
+        # Counted again, a call that is indexed just now would be in the heading and have no card.
+        count = len(items)
+        if after != -1 or count > _CARDS_PER_PAGE:
+            count = await self._index.run(searching.count, "waiting", wanted, _MOST_COUNTED + 1)
         whose = replace(wanted, tool="", text="")
         stalled = await self._index.run(searching.items, "stalled", whose, -1, 10 * _LISTED_RUNS)
         lately = replace(whose, since=wanted.since or round(time.time() * 1000) - _PLAN_DAYS * DAY_MS)
@@ -77,7 +81,7 @@ class Pages:
             "inbox.html",
             visit,
             cards=self._as_html(visit, await self._cards.of(items[:_CARDS_PER_PAGE])),
-            count=await self._index.run(searching.count, "waiting", wanted, _MOST_COUNTED + 1),
+            count=count,
             most_counted=_MOST_COUNTED,
             after=items[-2].id if len(items) > _CARDS_PER_PAGE else None,
             stalled=[one.run for one in stalled if not self._actions.background.has(one.run.key)][:_LISTED_RUNS],
